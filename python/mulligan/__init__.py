@@ -1,0 +1,1 @@
+"""Fault tolerance for unmodified PyTorch jobs."""
