@@ -1,0 +1,1 @@
+"""The coordinator: membership, verdicts, the recovery plan, the journal and the gRPC service."""

@@ -1,0 +1,126 @@
+"""The job's history: one JSON object a line, each with "event" and "time", only ever appended to."""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+from mulligan.errors import MulliganError
+
+FORMAT = 1
+Entry = dict[str, Any]
+
+
+class Journal:
+    """Writes a journal, from any thread, and serves it to followers from memory.
+
+    A new journal opens with `started`, which carries the format and the given fields. An existing one is
+    continued.
+    """
+
+    def __init__(self, path: Path, **started: object) -> None:
+        self._path = path
+        self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+
+        # Guarded by _lock.
+        self._lock = threading.Lock()
+        self._entries = read(path)
+        self._followers: set[Callable[[], object]] = set()
+        self._warned = False
+        self._closed = False
+        size = os.fstat(self._file).st_size
+        torn = size > 0 and os.pread(self._file, 1, size - 1) != b"\n"
+        self._unwritten = b"\n" if torn else b""
+
+        if not self._entries:
+            self.write("started", format=FORMAT, **started)
+
+    def write(self, event: str, **fields: object) -> None:
+        """Append an entry. If the disk is full it is kept, and written with the next one that fits."""
+        line = json.dumps({"event": event, "time": time.time(), **fields}, default=str)
+        with self._lock:
+            if self._closed:
+                return
+            self._entries.append(json.loads(line))
+            self._unwritten += line.encode() + b"\n"
+            self._flush()
+            self._wake()
+
+    def close(self) -> None:
+        """End every follower. Later entries are dropped, so that `finished` stays the last."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._flush()
+                os.close(self._file)
+                self._wake()
+
+    def entries(self) -> list[Entry]:
+        with self._lock:
+            return list(self._entries)
+
+    async def follow(self) -> AsyncIterator[Entry]:
+        """Every entry from the first, as it is written, until the journal closes."""
+        loop = asyncio.get_running_loop()
+        changed = asyncio.Event()
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(changed.set)
+
+        with self._lock:
+            self._followers.add(wake)
+        try:
+            sent = 0
+            while True:
+                changed.clear()
+                with self._lock:
+                    fresh, closed = self._entries[sent:], self._closed
+                sent += len(fresh)
+                for entry in fresh:
+                    yield entry
+                if closed:
+                    return
+                await changed.wait()
+        finally:
+            with self._lock:
+                self._followers.discard(wake)
+
+    def _flush(self) -> None:
+        try:
+            while self._unwritten:
+                self._unwritten = self._unwritten[os.write(self._file, self._unwritten) :]
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                warning = f"mulligan: cannot write {self._path} ({error.strerror}); the job goes on"
+                with contextlib.suppress(OSError):  # Standard error may be on the same disk.
+                    print(warning, file=sys.stderr)
+
+    def _wake(self) -> None:
+        for wake in self._followers:
+            with contextlib.suppress(RuntimeError):  # The follower's loop has closed.
+                wake()
+
+
+def read(path: Path) -> list[Entry]:
+    """The entries on disk, without any line that a crash or a full disk left unfinished."""
+    entries = []
+    for line in path.read_bytes().splitlines():
+        try:
+            entry = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(entry, dict) and "event" in entry and "time" in entry:
+            entries.append(entry)
+    version = entries[0].get("format", FORMAT) if entries else FORMAT
+    if not isinstance(version, int) or version > FORMAT:
+        raise MulliganError(
+            f"{path} is in journal format {version}, and this Mulligan reads up to format {FORMAT}; upgrade it"
+        )
+    return entries

@@ -1,0 +1,83 @@
+"""Faults to inject, and their notation: `KIND[:rank=R][,step=S][,phase=P | ,call=K]`."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mulligan.errors import MulliganError
+
+KINDS = ("sticky", "kill", "hang", "nccl", "lost")
+PHASES = ("forward", "backward", "collective", "optimizer", "recovery")
+_UNSUPPORTED_KINDS = ("bitflip", "slow", "trainer")
+_FIELDS = ("rank", "step", "phase", "call")
+_LARGEST = 2**31 - 1  # The numbers end up in C integers.
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What strikes, where and when. It strikes once.
+
+    No rank means rank 0. A phase without a step means that phase's next occurrence, a call without a step
+    counts from the start of the job, and with none of the three the fault strikes now.
+    """
+
+    kind: str
+    rank: int | None = None
+    step: int | None = None
+    phase: str | None = None
+    call: int | None = None
+
+    def __str__(self) -> str:
+        fields = ",".join(f"{name}={value}" for name in _FIELDS if (value := getattr(self, name)) is not None)
+        return f"{self.kind}:{fields}" if fields else self.kind
+
+
+def parse(text: str) -> Fault:
+    """Read a fault as the user writes it, or raise MulliganError."""
+    try:
+        return _parse(text)
+    except ValueError as error:
+        raise MulliganError(f"bad fault {text!r}: {error}") from None
+
+
+def _parse(text: str) -> Fault:
+    kind, *items = (part.strip() for part in text.replace(":", ",", 1).split(","))
+    if kind in _UNSUPPORTED_KINDS:
+        raise ValueError(f"{kind} faults are not supported yet; use one of {', '.join(KINDS)}")
+    _check_word("kind", kind, KINDS)
+
+    fields: dict[str, str] = {}
+    for item in items:
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if not equals:
+            raise ValueError(f"expected NAME=VALUE, as in {kind}:rank=1,step=5, but found {item!r}")
+        _check_word("field", name, _FIELDS)
+        if name in fields:
+            raise ValueError(f"{name} is given twice")
+        fields[name] = value
+
+    if "phase" in fields:
+        _check_word("phase", fields["phase"], PHASES)
+        if "call" in fields:
+            raise ValueError("give either a phase or a call, not both")
+    return Fault(
+        kind, _number(fields, "rank"), _number(fields, "step"), fields.get("phase"), _number(fields, "call")
+    )
+
+
+def _check_word(what: str, word: str, known: Sequence[str]) -> None:
+    if word in known:
+        return
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    advice = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(known)}"
+    raise ValueError(f"unknown {what} {word!r}; {advice}")
+
+
+def _number(fields: dict[str, str], name: str) -> int | None:
+    if name not in fields:
+        return None
+    text = fields[name]
+    if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) > _LARGEST:
+        raise ValueError(f"{name} must be a whole number from 0 to {_LARGEST}, not {text!r}")
+    return int(text)

@@ -1,0 +1,28 @@
+"""This node's GPUs and how to reach them. Real and simulated ones are described alike."""
+
+from dataclasses import dataclass, field
+
+LIBRARIES = (
+    "libcuda.so.1",
+    "libcudart.so.13",
+    "libcublas.so.13",
+    "libcublasLt.so.13",
+    "libnccl.so.2",
+    "libnvidia-ml.so.1",
+)
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: tuple[str, ...]
+    """The UUID of every GPU in NVML's order, with spares and those that CUDA_VISIBLE_DEVICES hides."""
+    spares: tuple[int, ...] = ()
+    """Indices into `gpus` that are held back from the job."""
+    libraries: dict[str, str] = field(default_factory=lambda: {name: name for name in LIBRARIES})
+    """What to pass to dlopen for each of LIBRARIES: a path, or the bare soname."""
+    device_environment: dict[str, str] = field(default_factory=dict)
+    """Variables for every process that loads those libraries."""
+    trainer_environment: dict[str, str] = field(default_factory=dict)
+    """Variables for the job's command, with CUDA_VISIBLE_DEVICES when there are spares to hide."""
+    trainer_path: tuple[str, ...] = ()
+    """Folders to put at the front of the trainers' PYTHONPATH."""

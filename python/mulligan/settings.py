@@ -1,0 +1,39 @@
+"""What the user asked of one `mulligan run`, with every default filled in."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mulligan.faults import Fault
+from mulligan.memory import GIB, MIB, available_memory
+
+DEFAULT_HANG_TIMEOUT = 60.0
+DEFAULT_LOG_BUDGET = 2 * GIB
+DEFAULT_COPY_BUDGET = 4 * MIB
+
+
+def default_snapshot_memory() -> int:
+    return available_memory() // 2
+
+
+@dataclass(frozen=True)
+class Settings:
+    job_dir: Path
+    command: tuple[str, ...]
+    sim_gpus: int | None = None
+    """How many simulated GPUs the job sees, or None for the machine's real ones."""
+    spare_gpus: int = 0
+    hang_timeout: float = DEFAULT_HANG_TIMEOUT
+    """Seconds for which a device with work outstanding may make no progress."""
+    snapshot_every: int | None = None
+    """Steps between snapshots, or None to choose automatically."""
+    snapshot_memory: int = field(default_factory=default_snapshot_memory)
+    """Bytes of host memory for the snapshots of all ranks on this node."""
+    log_budget: int = DEFAULT_LOG_BUDGET
+    """Bytes of shared memory for one rank's log: a multiple of 1 MiB."""
+    copy_budget: int = DEFAULT_COPY_BUDGET
+    """Bytes a step below which gradients and outputs are copied rather than presumed dead."""
+    max_recoveries: int | None = None
+    """None for no bound."""
+    validate: bool = True
+    allow_inject: bool = False
+    faults: tuple[Fault, ...] = ()
