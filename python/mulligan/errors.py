@@ -1,5 +1,29 @@
-"""The one exception that is meant for the user's eyes."""
+"""What the user gets to see when something is wrong."""
+
+import contextlib
+import os
+import sys
 
 
 class MulliganError(Exception):
     """One line that says what happened and what to do. It is printed without a traceback."""
+
+    status = 1
+    """What the `mulligan` program exits with."""
+
+
+class UsageError(MulliganError):
+    """The command line itself is wrong."""
+
+    status = 2
+
+
+class JobEnded(MulliganError):
+    """The job has no coordinator any more. Its journal is still in its folder."""
+
+
+def say(message: str) -> None:
+    """Tell the user something: one write to standard error, which may well be closed or full."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            os.write(2, f"mulligan: {message}\n".encode(errors="backslashreplace"))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mulligan.errors import MulliganError
+from mulligan.errors import UsageError
 
 KINDS = ("sticky", "kill", "hang", "nccl", "lost")
 PHASES = ("forward", "backward", "collective", "optimizer", "recovery")
@@ -34,11 +34,11 @@ class Fault:
 
 
 def parse(text: str) -> Fault:
-    """Read a fault as the user writes it, or raise MulliganError."""
+    """Read a fault as the user writes it, or raise UsageError."""
     try:
         return _parse(text)
     except ValueError as error:
-        raise MulliganError(f"bad fault {text!r}: {error}") from None
+        raise UsageError(f"bad fault {text!r}: {error}") from None
 
 
 def _parse(text: str) -> Fault:

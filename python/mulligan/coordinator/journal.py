@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import json
 import os
-import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
-from mulligan.errors import MulliganError
+from mulligan.errors import MulliganError, say
 
 FORMAT = 1
 Entry = dict[str, Any]
@@ -98,9 +97,7 @@ class Journal:
         except OSError as error:
             if not self._warned:
                 self._warned = True
-                warning = f"mulligan: cannot write {self._path} ({error.strerror}); the job goes on"
-                with contextlib.suppress(OSError):  # Standard error may be on the same disk.
-                    print(warning, file=sys.stderr)
+                say(f"cannot write {self._path} ({error.strerror}); the job goes on")
 
     def _wake(self) -> None:
         for wake in self._followers:
@@ -121,6 +118,6 @@ def read(path: Path) -> list[Entry]:
     version = entries[0].get("format", FORMAT) if entries else FORMAT
     if not isinstance(version, int) or version > FORMAT:
         raise MulliganError(
-            f"{path} is in journal format {version}, and this Mulligan reads up to format {FORMAT}; upgrade it"
+            f"{path} is in journal format {version}, and this Mulligan reads up to {FORMAT}; upgrade it"
         )
     return entries

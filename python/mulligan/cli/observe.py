@@ -1,0 +1,139 @@
+"""The commands that talk to a job: `status`, `log`, `events` and `inject`."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mulligan import faults, job_folder
+from mulligan.errors import JobEnded, MulliganError, say
+from mulligan.job_folder import JobFolder
+
+if TYPE_CHECKING:
+    from mulligan.rpc.client import Client
+
+JobDir = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The job's folder; by default that of your latest job.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
+_WATCH_SECONDS = 0.5
+
+
+def status(
+    job_dir: JobDir = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until the job ends.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show each rank's step, GPU, processes and protection."""
+    folder = job_folder.find(job_dir)
+    statuses = _watch(folder) if watch else iter([_status(folder)])
+    if as_json:
+        for each in statuses:
+            print(json.dumps(each), flush=True)
+    else:
+        from mulligan.cli import display
+
+        display.show_statuses(statuses, in_place=watch and sys.stdout.isatty())
+
+
+def log(
+    rank: Annotated[int, typer.Option(metavar="R", help="Whose log to show.")],
+    job_dir: JobDir = None,
+    whole: Annotated[
+        bool, typer.Option("--all", help="All that is kept, not only the running step.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show a rank's redo log, decoded, and how far the device has got."""
+    if not 0 <= rank < 2**31:
+        raise MulliganError(f"there is no rank {rank}")
+    decoded = _client(job_folder.find(job_dir)).read_log(rank, whole)
+    if as_json:
+        print(json.dumps(decoded))
+    else:
+        from mulligan.cli import display
+
+        display.show_log(decoded)
+
+
+def events(
+    job_dir: JobDir = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep printing until the job ends.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show the job's journal. This works after the job has ended, too."""
+    entries = _entries(job_folder.find(job_dir), follow)
+    if as_json:
+        for entry in entries:
+            print(json.dumps(entry), flush=True)
+    else:
+        from mulligan.cli import display
+
+        display.show_entries(entries)
+
+
+def inject(
+    fault: Annotated[str, typer.Argument(metavar="FAULT", help="KIND[:rank=R][,step=S][,phase=P|,call=K]")],
+    job_dir: JobDir = None,
+) -> None:
+    """Strike a job that runs with --allow-inject."""
+    parsed = faults.parse(fault)
+    folder = job_folder.find(job_dir)
+    _client(folder).inject(parsed)
+    say(f"injected {parsed} into the job in {folder.path}")
+
+
+def _client(folder: JobFolder) -> "Client":
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    from mulligan.rpc.client import Client
+
+    return Client(folder)
+
+
+def _status(folder: JobFolder) -> dict[str, Any]:
+    try:
+        return _client(folder).status()
+    except JobEnded:
+        entries = _written_entries(folder)
+    last = {entry["event"]: entry for entry in entries}
+    return {
+        "state": "finished",
+        "recoveries": sum(entry["event"] == "recovered" for entry in entries),
+        "ranks": [],
+        "exit_code": last.get("finished", {}).get("exit_code"),
+        "steps": last.get("finished", {}).get("steps"),
+        "reason": last.get("stopped", {}).get("reason"),
+    }
+
+
+def _watch(folder: JobFolder) -> Iterator[dict[str, Any]]:
+    while True:
+        current = _status(folder)
+        yield current
+        if current["state"] == "finished":
+            return
+        time.sleep(_WATCH_SECONDS)
+
+
+def _entries(folder: JobFolder, follow: bool) -> Iterator[dict[str, Any]]:
+    shown = 0
+    try:
+        for entry in _client(folder).events(follow):
+            shown += 1
+            yield entry
+    except JobEnded:
+        yield from _written_entries(folder)[shown:]
+
+
+def _written_entries(folder: JobFolder) -> list[dict[str, Any]]:
+    from mulligan.coordinator import journal
+
+    try:
+        return journal.read(folder.journal)
+    except OSError as error:
+        raise MulliganError(f"cannot read {folder.journal}: {error.strerror}") from None

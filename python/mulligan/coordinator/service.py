@@ -1,0 +1,104 @@
+"""Serves a job over gRPC. protos/mulligan/v1/coordinator.proto documents the methods."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, Protocol
+
+import grpc
+
+from mulligan.coordinator.journal import Entry, Journal
+from mulligan.errors import MulliganError
+from mulligan.faults import Fault
+from mulligan.rpc import coordinator_pb2 as pb
+from mulligan.rpc import coordinator_pb2_grpc, messages
+
+# Long enough for followers to receive the last entries, short enough that a stalled one holds nothing up.
+_DRAIN_SECONDS = 1.0
+
+
+class ServedJob(Protocol):
+    def status(self) -> Mapping[str, Any]: ...
+    def read_log(self, rank: int, whole: bool) -> Mapping[str, Any]: ...
+    def inject(self, fault: Fault) -> None: ...
+
+
+class Service:
+    """Calls the job on the event loop that started it, and nowhere else."""
+
+    def __init__(self, job: ServedJob, journal: Journal, allow_inject: bool) -> None:
+        self._job: ServedJob | None = job
+        self._journal = journal
+        self._allow_inject = allow_inject
+        self._server = grpc.aio.server()
+        coordinator_pb2_grpc.add_CoordinatorServicer_to_server(self, self._server)
+
+    async def start(self, address: str) -> None:
+        try:
+            self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise MulliganError(
+                "cannot make a Unix socket in the job folder; choose one on a local disk with --job-dir"
+            ) from None
+        await self._server.start()
+
+    def release_job(self) -> None:
+        """The job is ending: from now on, serve only its journal."""
+        self._job = None
+
+    async def stop(self) -> None:
+        await self._server.stop(_DRAIN_SECONDS)
+
+    async def Status(
+        self, request: pb.StatusRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> pb.StatusResponse:
+        async with self._asking(context) as job:
+            return messages.encode_status(job.status())
+
+    async def ReadLog(
+        self, request: pb.ReadLogRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> AsyncIterator[pb.ReadLogResponse]:
+        async with self._asking(context) as job:
+            responses = list(messages.encode_log(job.read_log(request.rank, request.whole)))
+        for response in responses:
+            yield response
+
+    async def Events(
+        self, request: pb.EventsRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> AsyncIterator[pb.EventsResponse]:
+        if request.follow:
+            async for entry in self._journal.follow():
+                yield _encode_entry(entry)
+        else:
+            for entry in self._journal.entries():
+                yield _encode_entry(entry)
+
+    async def Inject(
+        self, request: pb.InjectRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> pb.InjectResponse:
+        if not self._allow_inject:
+            refusal = "this job takes no faults; start it with `mulligan run --allow-inject`"
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, refusal)
+        try:
+            fault = messages.decode_fault(request.fault)
+        except MulliganError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        async with self._asking(context) as job:
+            job.inject(fault)
+        return pb.InjectResponse()
+
+    @contextlib.asynccontextmanager
+    async def _asking(self, context: "grpc.aio.ServicerContext[Any, Any]") -> AsyncIterator[ServedJob]:
+        """Failures go to the client alone: looking at a job must not end it, or write to its terminal."""
+        if self._job is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the job is ending")
+        try:
+            yield self._job
+        except MulliganError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        except Exception as error:
+            await context.abort(grpc.StatusCode.INTERNAL, f"internal error in the coordinator: {error!r}")
+
+
+def _encode_entry(entry: Entry) -> pb.EventsResponse:
+    return pb.EventsResponse(event=entry["event"], time=entry["time"], json=json.dumps(entry))

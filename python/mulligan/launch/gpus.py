@@ -1,0 +1,95 @@
+"""Describes this node's GPUs. Simulated ones differ only in which libraries are loaded."""
+
+import contextlib
+import ctypes
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pynvml
+
+from mulligan.errors import MulliganError
+from mulligan.machine import Machine
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@contextlib.contextmanager
+def open_machine(sim_gpus: int | None, spare_gpus: int, simulator_folder: Path) -> Iterator[Machine]:
+    """Leaves NVML initialised, and the devices' variables in this process's environment."""
+    if sim_gpus is None:
+        yield _with_gpus(Machine(gpus=()), spare_gpus, simulated=False)
+        return
+
+    from mulligan_sim.machine import start
+
+    simulator_folder.mkdir(mode=0o700, exist_ok=True)
+    with start(sim_gpus + spare_gpus, simulator_folder) as simulator:
+        machine = Machine(
+            gpus=(),
+            libraries={name: str(path) for name, path in simulator.libraries.items()},
+            device_environment=dict(simulator.device_environment),
+            trainer_environment=dict(simulator.trainer_environment),
+            trainer_path=tuple(map(str, simulator.trainer_path)),
+        )
+        os.environ.update(machine.device_environment)
+        pynvml.nvmlLib = ctypes.CDLL(machine.libraries["libnvidia-ml.so.1"])
+        yield _with_gpus(machine, spare_gpus, simulated=True)
+
+
+def visible_gpus(gpus: Sequence[str], variable: str | None) -> list[int]:
+    """The indices that CUDA_VISIBLE_DEVICES allows, in its order and by CUDA's rules.
+
+    An entry is an index or the start of a UUID. The list ends at the first invalid entry, and a repeated one
+    voids it.
+    """
+    if variable is None:
+        return list(range(len(gpus)))
+    visible: list[int] = []
+    for entry in map(str.strip, variable.split(",")):
+        matches = [
+            index
+            for index, uuid in enumerate(gpus)
+            if entry == str(index) or (entry.startswith("GPU-") and uuid.startswith(entry))
+        ]
+        if len(matches) != 1:
+            break
+        if matches[0] in visible:
+            return []
+        visible += matches
+    return visible
+
+
+def hold_back_spares(machine: Machine, count: int, variable: str | None) -> Machine:
+    visible = visible_gpus(machine.gpus, variable)
+    if not visible:
+        raise MulliganError(
+            f"no GPU: {_VISIBLE}={variable!r} hides all {len(machine.gpus)}; unset it"
+            " (it applies to --sim-gpus too)"
+        )
+    if count == 0:
+        return machine
+    if count >= len(visible):
+        raise MulliganError(
+            f"--spare-gpus {count} leaves the job none of the {len(visible)} visible; lower it"
+        )
+    kept = {_VISIBLE: ",".join(map(str, visible[:-count]))}
+    return dataclasses.replace(
+        machine, spares=tuple(visible[-count:]), trainer_environment=machine.trainer_environment | kept
+    )
+
+
+def _with_gpus(machine: Machine, spare_gpus: int, simulated: bool) -> Machine:
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        gpus = tuple(os.fsdecode(pynvml.nvmlDeviceGetUUID(handle)) for handle in handles)
+        reason = "the driver lists none"
+    except pynvml.NVMLError as error:
+        if simulated:
+            raise
+        gpus, reason = (), str(error)
+    if not gpus:
+        raise MulliganError(f"no GPU found ({reason}); to run on simulated GPUs, add --sim-gpus N")
+    return hold_back_spares(dataclasses.replace(machine, gpus=gpus), spare_gpus, os.environ.get(_VISIBLE))

@@ -1,0 +1,130 @@
+"""Checks that turn a job which cannot work into one clear line, before anything has started."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mulligan.errors import MulliganError
+from mulligan.memory import MIB, format_size
+from mulligan.settings import DEFAULT_LOG_BUDGET
+
+SHARED_MEMORY = Path("/dev/shm")
+_SHARED_MEMORY_PER_GPU = 32 * MIB
+_CUDA_MAJOR = "13"
+_PYTHON_NAME = re.compile(r"python[0-9.]*t?")
+# `-c` puts the working folder on the path, which a script's interpreter would not.
+_FIND_TORCH = (
+    "import sys; sys.path = [entry for entry in sys.path if entry]; import importlib.util; "
+    "print(importlib.util.find_spec('torch').origin)"
+)
+
+
+class CommandError(MulliganError):
+    """The command cannot be run. `status` is what a shell would exit with."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def resolve_command(command: Sequence[str]) -> tuple[str, ...]:
+    """The command, with its program as a path."""
+    if not command:
+        raise CommandError("no command to run; for example: mulligan run -- python train.py", 2)
+    name = command[0]
+    # Beside our interpreter is where `torchrun` is when the virtual environment has not been activated.
+    program = shutil.which(name) or shutil.which(name, path=os.path.dirname(sys.executable))
+    if program:
+        return (program, *command[1:])
+    if os.path.isdir(name) and os.sep in name:
+        raise CommandError(f"cannot run {name}: it is a folder", 126)
+    if os.path.isfile(name):
+        advice = f"`python {name}`" if name.endswith(".py") else f"./{Path(name).name}, made executable"
+        if os.sep not in name:
+            raise CommandError(f"command not found: {name}; did you mean {advice}?", 127)
+        advice = f"run it as `python {name}`" if name.endswith(".py") else "use chmod +x"
+        raise CommandError(f"cannot run {name}: it is not executable; {advice}", 126)
+    raise CommandError(f"command not found: {name or repr(name)}", 127)
+
+
+def check_torch(program: str, simulated: bool) -> None:
+    """Refuse a torch that cannot use our GPUs. It is not imported, which would take seconds."""
+    spec = importlib.util.find_spec("torch")
+    ours = Path(spec.origin).parent if spec and spec.origin else None
+    if simulated and ours is None:
+        raise MulliganError(f"the simulator needs torch, and {sys.executable} has none; pip install torch")
+    interpreter = _interpreter_of(program)
+    theirs = _torch_of(interpreter) if interpreter and interpreter != sys.executable else None
+    if torch := theirs or ours:
+        _check_build(torch)
+    elif interpreter:
+        raise MulliganError(f"{interpreter} has no torch; install one that is built for CUDA {_CUDA_MAJOR}")
+
+
+def choose_log_budget(wanted: int | None, gpus: int, folder: Path = SHARED_MEMORY) -> int:
+    """Logs are sparse files, so a folder that is too small would only show later, as SIGBUS in a trainer."""
+    fix = f"enlarge {folder} (in Docker: --shm-size=8g)"
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise MulliganError(
+            f"too little shared memory: {folder} is not a writable folder; mount a tmpfs there"
+        )
+    free = shutil.disk_usage(folder).free
+    each = max(wanted or 0, _SHARED_MEMORY_PER_GPU)
+    if free < each * gpus:
+        if free >= _SHARED_MEMORY_PER_GPU * gpus:
+            fix += " or lower --log-budget"
+        raise MulliganError(
+            f"too little shared memory: {folder} has {format_size(free)} free, and the job needs "
+            f"{format_size(each * gpus)} ({format_size(each)} a GPU); {fix}"
+        )
+    return (wanted or min(DEFAULT_LOG_BUDGET, free // 2 // gpus)) // MIB * MIB
+
+
+def _interpreter_of(program: str) -> str | None:
+    if _PYTHON_NAME.fullmatch(os.path.basename(program)):
+        return program
+    try:
+        with open(program, "rb") as file:
+            line = os.fsdecode(file.readline(4096))
+    except OSError:
+        return None
+    if not line.startswith("#!"):
+        return None
+    # Any word, so that `#!/usr/bin/env -S python3 -u` is understood too.
+    names = (word for word in line[2:].split() if _PYTHON_NAME.fullmatch(os.path.basename(word)))
+    return shutil.which(next(names, ""))
+
+
+def _torch_of(interpreter: str) -> Path | None:
+    try:
+        output = subprocess.check_output(
+            [interpreter, "-c", _FIND_TORCH], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=30
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    origin = os.fsdecode(output).strip().rpartition("\n")[2]  # A sitecustomize may have printed first.
+    return Path(origin).parent if os.path.isfile(origin) else None
+
+
+def _check_build(torch: Path) -> None:
+    try:
+        text = (torch / "version.py").read_text(errors="replace")
+    except OSError:
+        return
+    values = dict(re.findall(r"""^(\w+)(?::[^=\n]+)? *= *['"]([^'"]*)['"]""", text, re.MULTILINE))
+    cuda = values.get("cuda")
+    if cuda is None:
+        problem = "is built for ROCm" if "hip" in values else "is a CPU-only build"
+    elif cuda.partition(".")[0] != _CUDA_MAJOR:
+        problem = f"is built for CUDA {cuda}"
+    else:
+        return
+    name = f"torch {values.get('__version__', '')}".strip()
+    raise MulliganError(
+        f"{name} in {torch.parent} {problem}; install one that is built for CUDA {_CUDA_MAJOR}"
+    )

@@ -1,0 +1,103 @@
+"""Finds and ends this process's descendants, whatever session they have moved to."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
+
+_PR_SET_CHILD_SUBREAPER = 36
+# A process inside a hung driver cannot die, and must not keep us from exiting.
+_KILL_SECONDS = 10.0
+_FREEZE_SECONDS = 0.5
+_POLL_SECONDS = 0.002
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    state: str
+    threads: int
+
+    @property
+    def dead(self) -> bool:
+        # The main thread is a zombie while the others are still exiting and hold the process's memory.
+        return self.state in "ZX" and self.threads <= 1
+
+
+def adopt_orphans() -> None:
+    """Have descendants whose parent dies become our children, so that none leaves the tree."""
+    arguments = map(ctypes.c_ulong, (1, 0, 0, 0))
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *arguments) != 0:
+        raise OSError(ctypes.get_errno(), "cannot become a child subreaper")
+
+
+def exit_code(wait_status: int) -> int:
+    """As a shell reports it: 128 + N for signal N."""
+    code = os.waitstatus_to_exitcode(wait_status)
+    return code if code >= 0 else 128 - code
+
+
+def descendants(spared: Collection[int] = ()) -> list[Process]:
+    """Parents come before their children. The spared processes' own descendants are left out too."""
+    children = defaultdict(list)
+    for name in os.listdir("/proc"):
+        if name.isdigit() and int(name) not in spared and (process := _read(int(name))):
+            children[process.parent].append(process)
+    found = children.pop(os.getpid(), [])
+    for process in found:
+        found.extend(children.pop(process.pid, ()))
+    return found
+
+
+def kill_descendants(spared: Collection[int] = ()) -> None:
+    """Kill them and wait until they are dead, but leave them for their owners to reap.
+
+    All are stopped first: a launcher or a peer that saw another die would print a traceback.
+    """
+    _signal_until(signal.SIGSTOP, "Tt", _FREEZE_SECONDS, spared)
+    _signal_until(signal.SIGKILL, "", _KILL_SECONDS, spared)
+
+
+def reap_children() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def dead_children() -> set[int]:
+    try:
+        if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+            return set()
+    except ChildProcessError:
+        return set()
+    return {process.pid for process in descendants() if process.dead and process.parent == os.getpid()}
+
+
+def _signal_until(number: int, states: str, seconds: float, spared: Collection[int]) -> None:
+    deadline = time.monotonic() + seconds
+    # A scan can miss a process whose parent exits while it runs, so it takes two to be sure.
+    clean_scans = 0
+    while clean_scans < 2 and time.monotonic() < deadline:
+        left = [process for process in descendants(spared) if not (process.dead or process.state in states)]
+        for process in left:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(process.pid, number)
+        clean_scans = 0 if left else clean_scans + 1
+        if left:
+            time.sleep(_POLL_SECONDS)
+
+
+def _read(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()  # The name before it may hold anything.
+    except OSError:
+        return None
+    if not fields:
+        return None
+    return Process(pid, int(fields[1]), int(fields[2]), fields[0].decode(), int(fields[17]))

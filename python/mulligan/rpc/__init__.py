@@ -1,0 +1,1 @@
+"""The coordinator's gRPC interface: the modules generated from protos/, and a client."""

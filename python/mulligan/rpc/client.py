@@ -1,0 +1,98 @@
+"""A client of the coordinator.
+
+>>> from mulligan import faults, job_folder
+>>> client = Client(job_folder.find())
+>>> client.inject(faults.parse("kill:rank=1"))
+>>> client.status()["state"]
+"""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import grpc
+
+from mulligan.errors import JobEnded, MulliganError
+from mulligan.faults import Fault
+from mulligan.job_folder import JobFolder
+from mulligan.rpc import coordinator_pb2 as pb
+from mulligan.rpc import messages
+from mulligan.rpc.coordinator_pb2_grpc import CoordinatorStub
+from mulligan.rpc.messages import Record
+
+_T = TypeVar("_T")
+_RETRY_SECONDS = 0.05
+_CHANNEL_OPTIONS = (
+    ("grpc.use_local_subchannel_pool", 1),  # Or a retry would inherit the last attempt's back-off.
+    ("grpc.enable_http_proxy", 0),
+)
+
+
+class Client:
+    """Answers are dictionaries with the fields of the service's messages. Failures raise MulliganError.
+
+    A call to a job that is still starting waits for it, for up to `timeout` seconds.
+    """
+
+    def __init__(self, folder: JobFolder, timeout: float = 30) -> None:
+        self._folder = folder
+        self._timeout = timeout
+
+    def status(self) -> Record:
+        response = self._call(lambda stub: stub.Status(pb.StatusRequest(), timeout=self._timeout))
+        return messages.decode_status(response)
+
+    def read_log(self, rank: int, whole: bool = False) -> Record:
+        request = pb.ReadLogRequest(rank=rank, whole=whole)
+        return self._call(lambda stub: messages.decode_log(stub.ReadLog(request, timeout=self._timeout)))
+
+    def inject(self, fault: Fault) -> None:
+        request = pb.InjectRequest(fault=messages.encode_fault(fault))
+        self._call(lambda stub: stub.Inject(request, timeout=self._timeout))
+
+    def events(self, follow: bool = False) -> Iterator[Record]:
+        request = pb.EventsRequest(follow=follow)
+        sent = 0
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                with self._stub() as stub:
+                    responses = stub.Events(request, timeout=None if follow else self._timeout)
+                    for number, response in enumerate(responses):
+                        if number == sent:
+                            sent += 1
+                            yield json.loads(response.json)
+                return
+            except grpc.RpcError as error:
+                if sent:
+                    deadline = time.monotonic() + self._timeout
+                self._pause_or_raise(error, deadline)
+
+    def _call(self, call: Callable[[CoordinatorStub], _T]) -> _T:
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                with self._stub() as stub:
+                    return call(stub)
+            except grpc.RpcError as error:
+                self._pause_or_raise(error, deadline)
+
+    @contextlib.contextmanager
+    def _stub(self) -> Iterator[CoordinatorStub]:
+        if not self._folder.is_live():
+            raise JobEnded(f"the job in {self._folder.path} has finished")
+        with self._folder.address() as address, grpc.insecure_channel(address, _CHANNEL_OPTIONS) as channel:
+            yield CoordinatorStub(channel)
+
+    def _pause_or_raise(self, error: grpc.RpcError, deadline: float) -> None:
+        """A job that is live but does not serve is starting or ending, and will soon have done so."""
+        passing = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
+        if error.code() not in passing:
+            raise MulliganError(error.details() or error.code().name) from None
+        if time.monotonic() > deadline:
+            raise MulliganError(
+                f"the job in {self._folder.path} did not answer within {self._timeout:g} seconds"
+            ) from None
+        time.sleep(_RETRY_SECONDS)

@@ -1,0 +1,68 @@
+"""Faults and sizes as users write them."""
+
+import pytest
+
+from mulligan import faults, memory
+from mulligan.errors import MulliganError
+
+
+@pytest.mark.parametrize("text", ["kill", "sticky:rank=1,step=5,phase=backward", "hang:rank=0,call=0"])
+def test_fault_round_trips(text):
+    assert str(faults.parse(text)) == text
+
+
+def test_fault_fields_come_in_any_order():
+    assert faults.parse("lost:call=3, step=2,rank=1") == faults.Fault("lost", 1, 2, None, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "use one of sticky"),
+        ("bitflip", "not supported yet"),
+        ("kill:rnak=1", "did you mean 'rank'"),
+        ("kill:phase=backwards", "did you mean 'backward'"),
+        ("kill:1", "NAME=VALUE"),
+        ("kill:step=1,step=2", "twice"),
+        ("kill:step=-1", "whole number"),
+        ("kill:call=9999999999", "whole number"),
+        ("kill:phase=forward,call=1", "not both"),
+    ],
+)
+def test_bad_fault_is_explained(text, message):
+    with pytest.raises(MulliganError, match=message):
+        faults.parse(text)
+
+
+def test_sizes():
+    assert [memory.parse_size(text) for text in ("0", "64MiB", "2g", "1.5 KB")] == [
+        0,
+        64 << 20,
+        2 << 30,
+        1536,
+    ]
+    assert [memory.format_size(size) for size in (0, 1536, 2 << 30)] == ["0 B", "1.5 KiB", "2 GiB"]
+    for text in ("", "-1", "4X", "1e9"):
+        with pytest.raises(ValueError, match="not a size"):
+            memory.parse_size(text)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "available"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/b/memory.current": "1"}, 1024_000),
+        (
+            "0::/a/b",
+            {"a/memory.max": "900", "a/memory.current": "300", "a/memory.stat": "inactive_file 50"},
+            650,
+        ),
+        ("4:memory:/a", {"memory/memory.limit_in_bytes": "900", "memory/memory.usage_in_bytes": "100"}, 800),
+    ],
+)
+def test_available_memory_respects_cgroups(tmp_path, membership, files, available):
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    contents |= {"proc/meminfo": "MemFree: 1 kB\nMemAvailable: 1000 kB\n", "proc/self/cgroup": membership}
+    for name, text in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory.available_memory(tmp_path) == available
