@@ -6,6 +6,9 @@ STAMPS := .venv/stamps
 
 sources = $(shell find $(wildcard $(1)) /dev/null -type f -not -path '*/__pycache__/*')
 C_SOURCES = $(filter %.c %.h,$(call sources,proxy simulator tests))
+# The Python that may have a hand in generated C: all but the parts that certainly have none.
+GENERATORS = $(filter-out $(foreach part,cli coordinator hooks launch rpc,python/mulligan/$(part)/%),\
+	$(filter %.py,$(call sources,python/mulligan/*/)))
 
 .PHONY: setup test lint format demo wheel clean
 .DELETE_ON_ERROR:
@@ -50,7 +53,7 @@ $(STAMPS)/protos: $(STAMPS)/installed scripts/build_protos.py $(call sources,pro
 	$(BIN)/python scripts/build_protos.py
 	@touch $@
 
-$(STAMPS)/native: $(STAMPS)/installed scripts/build_native.py scripts/vendor_headers.py $(call sources,proxy python/mulligan/calls)
+$(STAMPS)/native: $(STAMPS)/installed scripts/build_native.py scripts/vendor_headers.py $(call sources,proxy) $(GENERATORS)
 	$(BIN)/python scripts/build_native.py
 	@touch $@
 

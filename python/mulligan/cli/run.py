@@ -18,7 +18,7 @@ _SMALLEST_LOG_BUDGET = 4 * MIB
 
 def run(
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="-- COMMAND...", help="What you would run without Mulligan.")
+        list[str] | None, typer.Argument(metavar="-- COMMAND", help="What you would run without Mulligan.")
     ] = None,
     job_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where the job keeps its socket and journal.")
