@@ -1,0 +1,1 @@
+"""A simulated GPU behind the vendor's C interfaces, with real numbers. See `docs/simulator.md`."""

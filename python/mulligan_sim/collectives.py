@@ -1,0 +1,119 @@
+"""The arithmetic and data movement of NCCL operations, once every rank has posted its part."""
+
+import functools
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+
+from mulligan_sim.memory import Memory
+
+Kind = IntEnum(
+    "Kind",
+    "ALL_REDUCE BROADCAST REDUCE ALL_GATHER REDUCE_SCATTER ALL_TO_ALL GATHER SCATTER SEND RECEIVE",
+    start=0,
+)
+
+_SUM, _PRODUCT, _MAX, _MIN, _AVERAGE, _PREMULTIPLIED_SUM = range(6)
+_COMBINE: dict[int, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    _PRODUCT: torch.mul,
+    _MAX: torch.maximum,
+    _MIN: torch.minimum,
+}
+# In the order of ncclDataType_t. PyTorch has no arithmetic on wide unsigned types, so they pass as signed.
+_TYPES = (
+    *(torch.int8, torch.uint8, torch.int32, torch.int32, torch.int64, torch.int64),
+    *(torch.float16, torch.float32, torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2),
+)
+_UNSIGNED = (3, 5)
+
+
+class Part(NamedTuple):
+    """One rank's side of an operation, as `simulator/collectives.c` posts it."""
+
+    memory: Memory
+    ticket: int
+    kind: int
+    elements: int
+    type: int
+    reduction: int
+    root: int  # or the peer
+    send: int
+    receive: int
+    multiplier: int
+
+    @property
+    def size(self) -> int:
+        return self.elements * _TYPES[self.type].itemsize
+
+    @property
+    def signature(self) -> tuple[int, ...]:
+        """What the ranks must agree on."""
+        return self.kind, self.elements, self.type, self.reduction, self.root
+
+    def sent(self, block: int = 0) -> torch.Tensor:
+        return self.memory.flat(self.send + block * self.size, self.size, torch.uint8)
+
+    def received(self, block: int = 0) -> torch.Tensor:
+        return self.memory.flat(self.receive + block * self.size, self.size, torch.uint8)
+
+    def spoil(self, rank: int, ranks: int) -> None:
+        blocks = {
+            Kind.ALL_GATHER: ranks,
+            Kind.ALL_TO_ALL: ranks,
+            Kind.GATHER: ranks * (rank == self.root),
+            Kind.REDUCE: int(rank == self.root),
+            Kind.BROADCAST: int(rank != self.root),
+            Kind.SEND: 0,
+        }
+        self.memory.spoil(self.receive, blocks.get(Kind(self.kind), 1) * self.size)
+
+
+def perform(parts: Sequence[Part]) -> None:
+    """`parts` are in rank order. Any of them may be in place."""
+    kind, root = parts[0].kind, parts[parts[0].root]
+    if kind in (Kind.ALL_REDUCE, Kind.REDUCE):
+        result = _reduce(parts, 0)
+        for part in parts if kind == Kind.ALL_REDUCE else [root]:
+            part.received().copy_(result)
+    elif kind == Kind.REDUCE_SCATTER:
+        results = [_reduce(parts, rank) for rank in range(len(parts))]
+        for part, result in zip(parts, results, strict=True):
+            part.received().copy_(result)
+    elif kind in (Kind.BROADCAST, Kind.SCATTER):
+        for rank, part in enumerate(parts):
+            part.received().copy_(root.sent(rank if kind == Kind.SCATTER else 0))
+    elif kind in (Kind.ALL_GATHER, Kind.GATHER):
+        for part in parts if kind == Kind.ALL_GATHER else [root]:
+            for rank, source in enumerate(parts):
+                part.received(rank).copy_(source.sent())
+    else:
+        blocks = [[source.sent(rank).clone() for source in parts] for rank in range(len(parts))]
+        for part, incoming in zip(parts, blocks, strict=True):
+            for rank, block in enumerate(incoming):
+                part.received(rank).copy_(block)
+
+
+def _reduce(parts: Sequence[Part], block: int) -> torch.Tensor:
+    """Always in rank order, and once for all ranks, so that they get equal bits."""
+    reduction, dtype = parts[0].reduction, _TYPES[parts[0].type]
+    wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+    values = [part.sent(block).view(dtype).to(wide) for part in parts]
+    if reduction == _PREMULTIPLIED_SUM:
+        scalars = [torch.tensor([part.multiplier]).view(dtype)[0].to(wide) for part in parts]
+        values = [value * scalar for value, scalar in zip(values, scalars, strict=True)]
+    unsigned = parts[0].type in _UNSIGNED
+    # Flipping the top bit turns the order of unsigned numbers into that of signed ones.
+    flip = torch.iinfo(dtype).min if unsigned and reduction in (_MAX, _MIN) else 0
+    if flip:
+        values = [value ^ flip for value in values]
+    result = functools.reduce(_COMBINE.get(reduction, torch.add), values)
+    if flip:
+        result = result ^ flip
+    if reduction == _AVERAGE and unsigned:
+        numbers = result.numpy().view(f"u{dtype.itemsize}") // len(parts)
+        result = torch.from_numpy(numbers.view(f"i{dtype.itemsize}"))
+    elif reduction == _AVERAGE:
+        result = result.div(len(parts), rounding_mode=None if dtype.is_floating_point else "trunc")
+    return result.to(dtype).view(torch.uint8)

@@ -1,0 +1,221 @@
+"""Runs inside the trainer, from `import torch`: puts a bracket around each of PyTorch's CUDA kernels.
+
+PyTorch's own kernel still runs and makes its usual calls. The launch that closes the bracket then carries
+the operator, so that the device can compute what the compiled kernels would have.
+"""
+
+import contextlib
+import json
+import re
+import threading
+import warnings
+from typing import Any
+
+import torch
+
+from mulligan_sim import messages
+from mulligan_sim.launcher import Launcher
+
+# These launch nothing.
+_UNWRAPPED = re.compile(
+    r"(empty|empty_strided|resize_|set_|is_set_to|record_stream|_fused_sdp_choice|_efficientzerotensor"
+    r"|_use_(cudnn|miopen)_ctc_loss)$"
+)
+# For these the device is asked first what the results look like, and PyTorch's kernel is left out: it
+# would read its own results on the host, or call a library that is not simulated.
+_MEASURED = re.compile(
+    r"(nonzero|masked_select|_?unique\w*|equal|isin|bincount|histc|repeat_interleave|_fft_\w+"
+    r"|_?linalg_(?!vector_norm|cross|_powsum)\w+|cholesky\w*|_cholesky_solve_helper|geqrf|ormqr"
+    r"|triangular_solve|_embedding_bag\w*|_ctc_loss\w*|segment_reduce|_segment_reduce_backward)$"
+)
+_REPORT_BYTES = 1024
+_NUMBERS = (bool, int, float, complex)
+
+
+class _Thread(threading.local):
+    bracket: Launcher | None = None
+    undoable = False
+    interrupted = False
+
+
+_thread = _Thread()
+_launchers: dict[tuple[int, int], Launcher] = {}
+_libraries: list[torch.library.Library] = []  # the wrappers last as long as their library
+
+
+def _launcher(device: int) -> Launcher:
+    key = (device, torch._C._cuda_getCurrentRawStream(device))
+    return _launchers.get(key) or _launchers.setdefault(key, Launcher(*key))
+
+
+def _device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    for value in (*args, *kwargs.values()):
+        if type(value) is list and value:
+            value = value[0]
+        if isinstance(value, torch.Tensor):
+            if value.is_cuda:
+                return value.get_device()
+        elif isinstance(value, torch.device) and value.index is not None:
+            return value.index
+    return torch._C._cuda_getDevice()
+
+
+def _needs_no_kernel(target: torch.Tensor, source: Any) -> bool:
+    """Whether `copy_` is one memcpy, or is made of other operators, which get their own brackets."""
+    return (
+        not isinstance(source, torch.Tensor)
+        or target.device != source.device
+        or (
+            (target.dtype, target.shape) == (source.dtype, source.shape)
+            and target.is_contiguous()
+            and source.is_contiguous()
+            and not (target.is_conj() or source.is_conj() or target.is_neg() or source.is_neg())
+        )
+    )
+
+
+class _Wrapper:
+    def __init__(self, name: str, operator: Any) -> None:
+        schema = operator._schema
+        self._name = name
+        self._schema = schema
+        self._original = torch.library.get_kernel(operator, "CUDA")
+        self._random = torch.Tag.nondeterministic_seeded in operator.tags
+        self._measured = bool(_MEASURED.match(name.partition(".")[0]))
+        self._tensors = [i for i, argument in enumerate(schema.arguments) if str(argument.type) == "Tensor"]
+        self._allocates = any(result.alias_info is None for result in schema.returns)
+        # The CPU operator must find its inputs as they were, and an output may be an input too.
+        self._undoable = schema.is_mutable and name != "copy_"
+
+    def __call__(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if _thread.bracket is not None and not self._measured:
+            return self._call_original(keys, args, kwargs)
+        device = _device_of(args, kwargs)
+        if device == torch._C._cuda_getDevice():
+            return self._run(device, keys, args, kwargs)
+        with torch.cuda.device(device):
+            return self._run(device, keys, args, kwargs)
+
+    def _run(self, device: int, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        launcher = _launcher(device)
+        with launcher.lock:
+            if self._measured:
+                return self._run_measured(launcher, device, args, kwargs)
+            if self._name == "_local_scalar_dense" or (self._name == "copy_" and _needs_no_kernel(*args[:2])):
+                return self._call_original(keys, args, kwargs)
+            random_state = self._random_state(device, args, kwargs) if self._random else None
+            launcher.open(self._undoable)
+            _thread.bracket, _thread.undoable, _thread.interrupted = launcher, self._undoable, False
+            try:
+                results = self._call_original(keys, args, kwargs)
+                outputs = self._outputs(results)
+                call = messages.Call(self._name, list(args), kwargs, outputs, random_state)
+                message = messages.encode(call, unconditional=_thread.interrupted)
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # the first error says more
+                    launcher.close(b"")
+                raise
+            finally:
+                _thread.bracket = None
+            launcher.close(message)
+            return results
+
+    def _call_original(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for index in self._tensors:
+            if index < len(args) and type(args[index]) in _NUMBERS:
+                # A wrapped number reaches Python as a plain one, and cannot be handed back as such.
+                other = next((args[i] for i in self._tensors if torch.is_tensor(args[i])), args[index])
+                dtype = torch.result_type(other, args[index])
+                wide = torch.float64 if type(args[index]) is float else None
+                tensor = torch.tensor(args[index], dtype=wide, device="cpu").to(dtype)
+                args = (*args[:index], tensor, *args[index + 1 :])
+        return self._original.call_boxed(keys, *args, **kwargs)
+
+    def _outputs(self, results: Any) -> list[torch.Tensor | None]:
+        if not self._allocates:
+            return []
+        return [
+            result if isinstance(result, torch.Tensor) and result.is_cuda else None
+            for result in messages.flatten(results)
+        ]
+
+    @staticmethod
+    def _random_state(device: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int]:
+        """Read before PyTorch's kernel, which advances the offset."""
+        given = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator))
+        generator = next(given, None) or torch.cuda.default_generators[device]
+        if generator.device.type != "cuda":
+            return 0, 0  # PyTorch's kernel is about to refuse it
+        return generator.initial_seed(), generator.get_offset()
+
+    def _run_measured(
+        self, launcher: Launcher, device: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        # Another kernel may need the true answer, as indexing needs `nonzero`'s. Its bracket makes way.
+        outer, _thread.bracket = _thread.bracket, None
+        if outer is not None:
+            outer.close(b"")
+        try:
+            call = messages.Call(self._name, list(args), kwargs, [])
+            results = self._allocate(self._measure(launcher, device, call), device, kwargs)
+            if any(isinstance(result, torch.Tensor) for result in results):
+                launcher.close(messages.encode(call._replace(outputs=self._outputs(results)), True))
+            return results[0] if len(results) == 1 else tuple(results)
+        finally:
+            if outer is not None:
+                _thread.bracket, _thread.interrupted = outer, True
+                outer.open(_thread.undoable)
+
+    @staticmethod
+    def _measure(launcher: Launcher, device: int, call: messages.Call) -> list[Any]:
+        report = torch.empty(_REPORT_BYTES, dtype=torch.uint8, device=torch.device("cuda", device))
+        launcher.close(messages.encode(call._replace(report=report), unconditional=True))
+        description = json.loads(bytes(report.tolist()))
+        if isinstance(description, str):
+            raise RuntimeError(description)
+        return list(description)
+
+    def _allocate(self, description: list[Any], device: int, kwargs: dict[str, Any]) -> list[Any]:
+        outs = [kwargs[argument.name] for argument in self._schema.arguments if argument.is_out]
+        if outs:
+            return [out.resize_(shape) for out, (_, shape, _) in zip(outs, description, strict=True)]
+        where = torch.device("cuda", device)
+        return [
+            torch.empty_strided(item[1], item[2], dtype=getattr(torch, item[0]), device=where)
+            if isinstance(item, list)
+            else item
+            for item in description
+        ]
+
+
+def _wrapped_operators() -> dict[str, Any]:
+    operators = {}
+    for qualified in (*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"):
+        namespace, _, name = qualified.partition("::")
+        if namespace == "aten" and not _UNWRAPPED.match(name.partition(".")[0]):
+            operator = messages.find_operator(name)
+            if not operator.is_view:
+                operators[name] = operator
+    return operators
+
+
+def _keep_cudnn_off() -> None:
+    """cuDNN is not simulated. PyTorch has kernels of its own, and uses them even if the script insists."""
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch._C._set_cudnn_enabled = torch._C._set_sdp_use_cudnn = lambda _: None  # type: ignore[assignment]
+    switch = torch.backends.ContextProp(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled)  # type: ignore[no-untyped-call]
+    torch.backends.cudnn.CudnnModule.enabled = switch
+
+
+def install() -> None:
+    """The `torch.backends` entry point. It makes no CUDA call."""
+    if torch.version.cuda is None or _libraries:
+        return
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    _libraries.append(library)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that kernels are being overridden
+        for name, operator in _wrapped_operators().items():
+            library.impl(operator, _Wrapper(name, operator), "CUDA", with_keyset=True)  # type: ignore[no-untyped-call]
+    _keep_cudnn_off()

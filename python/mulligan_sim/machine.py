@@ -1,0 +1,151 @@
+"""Starts and stops a simulated machine. Importing this module does not import torch."""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+LIBRARY = PACKAGE / "libmulligan_sim.so"
+MAX_GPUS = 64
+SERVICES = ("layouts", "fabric", "executor")
+
+_SONAMES = (
+    "libcuda.so.1",
+    "libcudart.so.13",
+    "libcublas.so.13",
+    "libcublasLt.so.13",
+    "libnccl.so.2",
+    "libnvidia-ml.so.1",
+)
+
+
+@dataclass(frozen=True)
+class RecordedEnvironment:
+    """The NCCL_* and CUBLAS* variables that a process had when it made something."""
+
+    made: str  # "context", "cublas" or "communicator"
+    gpu: int
+    pid: int
+    variables: dict[str, str]
+
+
+class Machine:
+    """A running machine. Its processes end with `close`, or with the process that started it."""
+
+    def __init__(self, gpus: int, folder: Path) -> None:
+        if not 1 <= gpus <= MAX_GPUS:
+            raise ValueError(f"a simulated machine has 1 to {MAX_GPUS} GPUs, not {gpus}")
+        if not LIBRARY.exists():
+            raise FileNotFoundError(f"{LIBRARY} is missing: run scripts/build_simulator.py")
+        self.folder = folder.resolve()
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        name = f"mulligan-sim-{secrets.token_hex(12)}"
+        (self.folder / "board").unlink(missing_ok=True)
+        (self.folder / "board").touch(mode=0o600)
+        (self.folder / "environments").write_text("")
+        (self.folder / "machine").write_text(f"{name} {gpus}\n")
+
+        self.libraries = dict.fromkeys(_SONAMES, str(LIBRARY))
+        self.device_environment = device_environment(self.folder)
+        self.trainer_path = [str(_make_site(self.folder / "site"))]
+        # Without the first, PyTorch sends some operators to Triton, whose kernels cannot be computed.
+        self.trainer_environment = {"TORCH_DISABLE_NATIVE_JIT": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+        self._process = _start_services(name, self.trainer_path[0])
+
+    @property
+    def process_group(self) -> int:
+        return self._process.pid
+
+    def direct_environment(self) -> dict[str, str]:
+        """The whole environment of a job that loads the library itself, with nothing in between."""
+        nvml = self.folder / "lib" / "libnvidia-ml.so.1"
+        nvml.parent.mkdir(exist_ok=True)
+        _link(nvml, LIBRARY)
+        environment = os.environ | self.device_environment | self.trainer_environment
+        first = {"LD_PRELOAD": LIBRARY, "LD_LIBRARY_PATH": nvml.parent, "PYTHONPATH": self.trainer_path[0]}
+        for variable, entry in first.items():
+            environment[variable] = ":".join(filter(None, [str(entry), environment.get(variable)]))
+        return environment
+
+    def close(self) -> None:
+        assert self._process.stdin is not None
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        self._process.stdin.close()
+
+    def __enter__(self) -> "Machine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def start(gpus: int, folder: Path) -> Machine:
+    """Returns at once: the first calls that need PyTorch wait until the machine has imported it."""
+    return Machine(gpus, folder)
+
+
+def device_environment(folder: Path) -> dict[str, str]:
+    """What a process needs to find the machine that was started in `folder`."""
+    name, gpus = (folder / "machine").read_text().split()
+    return {"MULLIGAN_SIM_MACHINE": name, "MULLIGAN_SIM_GPUS": gpus, "MULLIGAN_SIM_FOLDER": str(folder)}
+
+
+def recorded_environments(folder: Path) -> list[RecordedEnvironment]:
+    records = []
+    for line in (folder / "environments").read_text().splitlines():
+        made, gpu, pid, *entries = line.split("\t")
+        variables = dict(entry.split("=", 1) for entry in entries)
+        records.append(RecordedEnvironment(made, int(gpu), int(pid), variables))
+    return records
+
+
+def _link(link: Path, target: Path) -> None:
+    if not link.is_symlink():
+        link.symlink_to(target)
+
+
+def _make_site(site: Path) -> Path:
+    """A folder for PYTHONPATH that makes `import torch` load the hook, in any Python environment."""
+    metadata = site / "mulligan_sim_hook-0.dist-info"
+    metadata.mkdir(parents=True, exist_ok=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: mulligan-sim-hook\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text("[torch.backends]\nmulligan_sim = mulligan_sim.hook:install\n")
+    _link(site / PACKAGE.name, PACKAGE)
+    return site
+
+
+def _start_services(name: str, site: str) -> subprocess.Popen[bytes]:
+    environment = os.environ | {
+        "PYTHONPATH": ":".join(filter(None, [site, os.environ.get("PYTHONPATH")])),
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        "TORCH_DISABLE_NATIVE_JIT": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        # One thread makes sums repeatable, and forking safe.
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    }
+    environment.pop("LD_PRELOAD", None)
+    with contextlib.ExitStack() as stack:
+        # Listening here lets clients connect before the services run. Abstract names leave no files.
+        listeners = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in SERVICES]
+        for listener, service in zip(listeners, SERVICES, strict=True):
+            listener.bind(f"\0{name}-{service}")
+            listener.listen(socket.SOMAXCONN)
+        descriptors = [listener.fileno() for listener in listeners]
+        return subprocess.Popen(
+            [sys.executable, "-m", "mulligan_sim.services", *map(str, descriptors)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            env=environment,
+            cwd=site,
+            start_new_session=True,
+        )

@@ -1,0 +1,44 @@
+"""`python -m mulligan_sim.sabotage FOLDER HOW GPU` makes simulated hardware fail, telling nobody."""
+
+import argparse
+import ctypes
+import fcntl
+import os
+from pathlib import Path
+
+from mulligan_sim import machine
+
+WAYS = {
+    "xid": "Xid 79 through NVML; the GPU's open contexts fail",
+    "ecc": "a double-bit ECC error and Xid 48 through NVML; the GPU's open contexts fail",
+    "vanish": "NVML says that the GPU is lost; its contexts fail and no new one opens",
+    "network": "the GPU's communicators report ncclRemoteError and finish nothing more",
+    "flaky": "every context on the GPU dies of an ECC error after 500 to 1,500 calls",
+    "abort-hangs": "ncclCommAbort does not return on this GPU",
+    "repair": "ends vanish, flaky and abort-hangs",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m mulligan_sim.sabotage",
+        epilog="\n".join(f"{way:12} {effect}" for way, effect in WAYS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("folder", type=Path, help="the folder that the machine was started in")
+    parser.add_argument("how", choices=WAYS)
+    parser.add_argument("gpu", type=int, help="the GPU's index in NVML")
+    arguments = parser.parse_args()
+    if not (arguments.folder / "machine").exists():
+        parser.error(f"no simulated machine was started in {arguments.folder}")
+    os.environ.update(machine.device_environment(arguments.folder))
+    sabotage = ctypes.CDLL(str(machine.LIBRARY)).mulligan_sim_sabotage
+    sabotage.restype = ctypes.c_bool
+    with (arguments.folder / "board").open() as board:
+        fcntl.flock(board, fcntl.LOCK_EX)
+        if not sabotage(arguments.how.encode(), arguments.gpu):
+            parser.error(f"the machine has no GPU {arguments.gpu}")
+
+
+if __name__ == "__main__":
+    main()

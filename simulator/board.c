@@ -1,0 +1,170 @@
+/* The machine's settings, and the board: a mapped file through which its processes see one hardware. */
+#include "sim.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <stdarg.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+static Machine settings;
+
+static int open_in_folder(const char *name, int flags) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", settings.folder, name);
+    return open(path, flags | O_CLOEXEC, 0600);
+}
+
+static size_t memory_size(const char *text) {
+    if (!text)
+        return 4096 * MIB;
+    char *unit = NULL;
+    size_t bytes = strtoull(text, &unit, 10);
+    const char *units = "KMG";
+    const char *found = *unit ? strchr(units, *unit) : NULL;
+    return found ? bytes << (10 * (found - units + 1)) : bytes;
+}
+
+static void read_settings(void) {
+    const char *name = getenv("MULLIGAN_SIM_MACHINE");
+    const char *folder = getenv("MULLIGAN_SIM_FOLDER");
+    const char *gpus = getenv("MULLIGAN_SIM_GPUS");
+    if (!name || !folder || !gpus)
+        return;
+    const char *seed = getenv("MULLIGAN_SIM_SEED");
+    const char *nondeterministic = getenv("MULLIGAN_SIM_NONDETERMINISTIC");
+    settings.name = strdup(name);
+    settings.folder = strdup(folder);
+    settings.memory = memory_size(getenv("MULLIGAN_SIM_MEMORY"));
+    settings.hostile = !seed || strcmp(seed, "off") != 0;
+    settings.seed = seed ? strtoull(seed, NULL, 10) : 0;
+    settings.nondeterministic = nondeterministic && strcmp(nondeterministic, "1") == 0;
+
+    long count = strtol(gpus, NULL, 10);
+    int file = open_in_folder("board", O_RDWR);
+    if (file < 0)
+        return;
+    void *board = MAP_FAILED;
+    if (count <= MAX_GPUS && ftruncate(file, sizeof(Board)) == 0)
+        board = mmap(NULL, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close(file);
+    if (board != MAP_FAILED) {
+        settings.board = board;
+        settings.gpus = (int)count;
+    }
+}
+
+const Machine *machine(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_settings);
+    return &settings;
+}
+
+uint64_t mix(uint64_t value) {
+    value += 0x9E3779B97F4A7C15;
+    value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9;
+    value = (value ^ (value >> 27)) * 0x94D049BB133111EB;
+    return value ^ (value >> 31);
+}
+
+void gpu_uuid(int gpu, unsigned char bytes[16], char text[UUID_TEXT]) {
+    uint64_t halves[2] = {(uint64_t)gpu, 0};
+    for (const char *letter = machine()->name; *letter; letter++)
+        halves[0] = mix(halves[0]) + (unsigned char)*letter;
+    halves[1] = mix(halves[0]);
+    memcpy(bytes, halves, 16);
+    int length = snprintf(text, UUID_TEXT, "GPU");
+    for (int i = 0; i < 16; i++) {
+        bool dash = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
+        length += snprintf(text + length, UUID_TEXT - length, "%s%02x", dash ? "-" : "", bytes[i]);
+    }
+}
+
+void record_environment(const char *what, int gpu) {
+    char *line = NULL;
+    size_t length = 0;
+    FILE *text = open_memstream(&line, &length);
+    if (!text)
+        return;
+    fprintf(text, "%s\t%d\t%d", what, gpu, getpid());
+    for (char **entry = environ; *entry; entry++)
+        if ((!strncmp(*entry, "NCCL_", 5) || !strncmp(*entry, "CUBLAS", 6)) && !strpbrk(*entry, "\t\n"))
+            fprintf(text, "\t%s", *entry);
+    fputc('\n', text);
+    fclose(text);
+    /* One write, so that the lines of several processes do not interleave. */
+    int file = open_in_folder("environments", O_WRONLY | O_APPEND | O_CREAT);
+    if (file >= 0) {
+        if (write(file, line, length) < 0)
+            complain("cannot record the environment in %s", settings.folder);
+        close(file);
+    }
+    free(line);
+}
+
+static void post_xid(int gpu, uint32_t xid) {
+    Board *board = machine()->board;
+    uint32_t slot = board->xid_count % COUNT(board->xids);
+    board->xids[slot].gpu = (uint32_t)gpu;
+    board->xids[slot].xid = xid;
+    board->xid_count++;
+    syscall(SYS_futex, &board->xid_count, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+/* Called by `mulligan_sim.sabotage`, one caller at a time. */
+EXPORT bool mulligan_sim_sabotage(const char *how, int index) {
+    if (index < 0 || index >= machine()->gpus)
+        return false;
+    Gpu *gpu = &machine()->board->gpus[index];
+    if (!strcmp(how, "xid")) {
+        gpu->resets++;
+        post_xid(index, 79);
+    } else if (!strcmp(how, "ecc")) {
+        gpu->ecc_errors++;
+        post_xid(index, 48);
+    } else if (!strcmp(how, "vanish")) {
+        gpu->lost = true;
+    } else if (!strcmp(how, "network")) {
+        gpu->network_errors++;
+    } else if (!strcmp(how, "flaky")) {
+        gpu->flaky = true;
+    } else if (!strcmp(how, "abort-hangs")) {
+        gpu->abort_hangs = true;
+    } else if (!strcmp(how, "repair")) {
+        gpu->lost = gpu->flaky = gpu->abort_hangs = false;
+    } else {
+        return false;
+    }
+    return true;
+}
+
+uint64_t now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return ((uint64_t)time.tv_sec * 1000000000) + (uint64_t)time.tv_nsec;
+}
+
+void complain(const char *format, ...) {
+    char text[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    dprintf(STDERR_FILENO, "mulligan-sim: %s\n", text);
+}
+
+void *resize(void *block, size_t bytes) {
+    void *resized = realloc(block, bytes ? bytes : 1);
+    if (!resized) {
+        complain("the host is out of memory");
+        abort();
+    }
+    return resized;
+}
+
+void *allocate(size_t bytes) {
+    return memset(resize(NULL, bytes), 0, bytes);
+}

@@ -1,0 +1,81 @@
+/* NCCL's state. Each communicator has a socket to the fabric, which matches the ranks' operations and
+ * moves the data between their memory files. The library's one lock guards all of this too. */
+#ifndef MULLIGAN_SIM_COMMUNICATORS_H
+#define MULLIGAN_SIM_COMMUNICATORS_H
+
+#include "sim.h"
+
+/* These mirror `python/mulligan_sim/fabric.py` and `collectives.py`. */
+enum { MAKE_ID, JOIN, SPLIT, CONNECT, POST, LEAVE, ABORT };
+enum { READY, CONNECTED, DONE, FAILED };
+enum {
+    ALL_REDUCE,
+    BROADCAST,
+    REDUCE,
+    ALL_GATHER,
+    REDUCE_SCATTER,
+    ALL_TO_ALL,
+    GATHER,
+    SCATTER,
+    SEND,
+    RECEIVE
+};
+
+typedef struct {
+    int64_t verb, values[11];
+} Request;
+
+typedef struct {
+    int64_t verb, values[3];
+} Reply;
+
+typedef struct {
+    bool exists, on_device;
+    ncclDataType_t type;
+    uint64_t value; /* the scalar's bytes, or its address */
+} Multiplier;
+
+typedef struct Group Group;
+typedef struct Operation Operation;
+
+/* Never freed: queued work may refer to one whose handle is gone. */
+typedef struct Communicator {
+    ncclComm_t handle;
+    char fabric[SERVICE_NAME];
+    int socket, device, rank, size;
+    int64_t token, splits;
+    pthread_t reader;
+    bool blocking, ready, connecting, connected, finalized, closing, aborted;
+    ncclResult_t error;
+    uint32_t network_errors;     /* the board's count when it was made */
+    struct Communicator *parent; /* while it is being split off */
+    ncclComm_t *announce_at;
+    int unfinished_splits;
+    Group *late;       /* accepted with ncclInProgress, and not on its streams yet */
+    Operation *posted; /* sent to the fabric, and not done */
+    Point last;
+    Multiplier multipliers[16];
+} Communicator;
+
+struct Operation {
+    Communicator *communicator;
+    Operation *next_posted;
+    Stream *stream;
+    int kind, root, reduction;
+    ncclDataType_t type;
+    size_t count;
+    Span send, receive;
+    Multiplier multiplier;
+    bool is_posted, done;
+};
+
+bool fabric_send(const Communicator *communicator, Request request);
+ncclResult_t communicator_state(Communicator *communicator);
+ncclResult_t communicator_find(ncclComm_t handle, Communicator **communicator); /* only a usable one */
+ncclResult_t nccl_reject(ncclResult_t result, const char *reason);
+bool group_defer_creation(Communicator *communicator);
+void group_poll(Group *group);
+void group_cancel(Group *group);
+size_t nccl_type_bytes(ncclDataType_t type);
+
+#endif

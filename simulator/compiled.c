@@ -1,0 +1,158 @@
+/* What compiled CUDA code calls when this library is loaded straight into it: registration, and launches
+ * by host function. Modules are loaded at first use, since PyTorch registers hundreds. */
+#include "sim.h"
+
+#include <dlfcn.h>
+
+typedef struct {
+    int magic, version;
+    const void *data;
+} FatbinWrapper;
+
+typedef struct {
+    const void *image;
+    CUmodule modules[MAX_GPUS];
+} Binary;
+
+typedef struct Kernel {
+    struct Kernel *next;
+    const void *host_function;
+    const char *name;
+    Binary *binary;
+    CUfunction *functions; /* by device */
+} Kernel;
+
+static Kernel *kernels[8192];
+static _Thread_local Launch configurations[8];
+static _Thread_local size_t configuration_count;
+
+static Kernel **bucket(const void *host_function) {
+    return &kernels[mix((uintptr_t)host_function) % COUNT(kernels)];
+}
+
+static int enter_kernel(const void *host_function, Function **function) {
+    TRY(enter());
+    Kernel *kernel = *bucket(host_function);
+    while (kernel && kernel->host_function != host_function)
+        kernel = kernel->next;
+    if (!kernel)
+        return cudaErrorInvalidDeviceFunction;
+    if (!kernel->functions)
+        kernel->functions = (CUfunction *)allocate(device_count() * sizeof(CUfunction));
+    CUmodule *module = &kernel->binary->modules[current_device];
+    CUfunction *handle = &kernel->functions[current_device];
+    if (!*module)
+        TRY(module_load(module, kernel->binary->image));
+    if (!*handle)
+        TRY(module_function(handle, *module, kernel->name));
+    *function = handle_find(FUNCTION, *handle);
+    return 0;
+}
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the compiler's names
+EXPORT void **__cudaRegisterFatBinary(const FatbinWrapper *wrapper) {
+    Binary *binary = allocate(sizeof *binary);
+    binary->image = wrapper->data;
+    return (void **)binary;
+}
+
+EXPORT void __cudaRegisterFunction(void **binary, const char *host_function, const char *device_function,
+                                   const char *name) {
+    LOCKED;
+    (void)device_function;
+    Kernel *kernel = allocate(sizeof *kernel);
+    *kernel = (Kernel){*bucket(host_function), host_function, name, (Binary *)binary, NULL};
+    *bucket(host_function) = kernel;
+}
+
+/* Nothing to do for these; but the vendor's versions must not see this library's handles. */
+EXPORT void __cudaRegisterFatBinaryEnd(void) {}
+EXPORT void __cudaUnregisterFatBinary(void) {}
+EXPORT void __cudaRegisterVar(void) {}
+
+EXPORT unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+    if (configuration_count == COUNT(configurations))
+        return 1;
+    configurations[configuration_count++] =
+        (Launch){{grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared, stream, NULL};
+    return 0;
+}
+
+EXPORT cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, cudaStream_t *stream) {
+    if (!configuration_count)
+        return cudaErrorMissingConfiguration;
+    const Launch *how = &configurations[--configuration_count];
+    *grid = (dim3){how->grid[0], how->grid[1], how->grid[2]};
+    *block = (dim3){how->block[0], how->block[1], how->block[2]};
+    *shared = how->shared;
+    *stream = how->stream;
+    return cudaSuccess;
+}
+
+EXPORT cudaError_t __cudaGetKernel(const void **kernel, const void *host_function) {
+    *kernel = host_function;
+    return cudaSuccess;
+}
+
+EXPORT cudaError_t __cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
+                                      size_t shared, cudaStream_t stream) {
+    return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+cudaError_t cudaLaunchKernel(const void *host_function, dim3 grid, dim3 block, void **arguments,
+                             size_t shared, cudaStream_t stream) {
+    LOCKED;
+    Function *function = NULL;
+    RUNTIME_TRY(enter_kernel(host_function, &function));
+    Launch how = {{grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared, stream, arguments};
+    return report(launch(function, &how));
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *host_function,
+                                void **arguments) {
+    return cudaLaunchKernel(host_function, config->gridDim, config->blockDim, arguments,
+                            config->dynamicSmemBytes, config->stream);
+}
+
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *host_function) {
+    LOCKED;
+    Function *function = NULL;
+    RUNTIME_TRY(enter_kernel(host_function, &function));
+    *attributes = (struct cudaFuncAttributes){.maxThreadsPerBlock = MAX_THREADS,
+                                              .numRegs = REGISTERS,
+                                              .ptxVersion = 80,
+                                              .binaryVersion = 80,
+                                              .maxDynamicSharedSizeBytes = function->shared_limit,
+                                              .preferredShmemCarveout = function->carveout};
+    return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void *host_function, enum cudaFuncAttribute attribute, int value) {
+    LOCKED;
+    Function *function = NULL;
+    RUNTIME_TRY(enter_kernel(host_function, &function));
+    return report(function_set(function, attribute, value));
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, const void *host_function,
+                                                                   int threads, size_t shared,
+                                                                   unsigned flags) {
+    LOCKED;
+    (void)flags;
+    Function *function = NULL;
+    RUNTIME_TRY(enter_kernel(host_function, &function));
+    return report(function_occupancy(function, blocks, threads, shared));
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
+                                             unsigned long long flags,
+                                             enum cudaDriverEntryPointQueryResult *result) {
+    (void)version, (void)flags;
+    Dl_info self;
+    void *library = dladdr(kernels, &self) ? dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD) : NULL;
+    *function = library ? dlsym(library, name) : NULL;
+    if (result)
+        *result = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+    return cudaSuccess;
+}

@@ -1,0 +1,271 @@
+/* The process's view of the machine: its visible devices, their contexts, and the error that ends them. */
+#include "sim.h"
+
+#include <time.h>
+
+typedef struct {
+    int gpu;
+    bool open;
+    uint32_t ecc_errors, resets; /* the board's counts when the context was opened */
+    int calls_left;              /* on a flaky GPU */
+} Context;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static Context contexts[MAX_GPUS];
+static int visible = -1;
+static int sticky;
+static int draining;
+static bool forked;
+static uint64_t dice;
+_Thread_local int current_device;
+static _Thread_local int last_error;
+
+int take_lock(void) {
+    return pthread_mutex_lock(&lock);
+}
+
+void release_lock(void) {
+    pthread_mutex_unlock(&lock);
+}
+
+void drop_lock(const int *unused) {
+    (void)unused;
+    release_lock();
+}
+
+void await_on(pthread_cond_t *condition, uint64_t timeout_ns) {
+    if (!timeout_ns) {
+        pthread_cond_wait(condition, &lock);
+        return;
+    }
+    uint64_t end = now_ns() + timeout_ns;
+    struct timespec deadline = {(time_t)(end / 1000000000), (long)(end % 1000000000)};
+    pthread_cond_clockwait(condition, &lock, CLOCK_MONOTONIC, &deadline);
+}
+
+/* Sabotage comes from another process and announces nothing, hence the timeout. */
+void await_change(void) {
+    await_on(&changed, 100000000);
+}
+
+void announce_change(void) {
+    pthread_cond_broadcast(&changed);
+}
+
+uint32_t roll(uint32_t sides) {
+    return (uint32_t)(mix(dice++) % sides);
+}
+
+bool hostile_chance(uint32_t one_in) {
+    return machine()->hostile && roll(one_in) == 0;
+}
+
+static void after_fork(void) {
+    pthread_mutex_init(&lock, NULL);
+    forked = true;
+    service_forget_all();
+    memory_forget();
+}
+
+static int gpu_named(const char *name, size_t length) {
+    for (int gpu = 0; gpu < machine()->gpus; gpu++) {
+        unsigned char bytes[16];
+        char uuid[UUID_TEXT];
+        char index[16];
+        gpu_uuid(gpu, bytes, uuid);
+        snprintf(index, sizeof index, "%d", gpu);
+        if ((length > 4 && !strncmp(name, uuid, length)) ||
+            (length == strlen(index) && !strncmp(name, index, length)))
+            return gpu;
+    }
+    return -1;
+}
+
+/* As with the vendor's driver, the list ends at its first invalid entry, and a repeat voids it. */
+static void read_visible_devices(void) {
+    const char *list = getenv("CUDA_VISIBLE_DEVICES");
+    visible = 0;
+    if (!list) {
+        for (; visible < machine()->gpus; visible++)
+            contexts[visible].gpu = visible;
+        return;
+    }
+    while (*list) {
+        list += strspn(list, " ");
+        int gpu = gpu_named(list, strcspn(list, ", "));
+        if (gpu < 0)
+            return;
+        for (int device = 0; device < visible; device++)
+            if (contexts[device].gpu == gpu) {
+                visible = 0;
+                return;
+            }
+        contexts[visible++].gpu = gpu;
+        list += strcspn(list, ",");
+        list += *list == ',';
+    }
+}
+
+int find_devices(void) {
+    if (forked)
+        return cudaErrorInitializationError;
+    if (visible < 0) {
+        read_visible_devices();
+        if (machine()->board)
+            dice = mix(mix(machine()->seed) + machine()->board->processes++);
+        pthread_atfork(NULL, NULL, after_fork);
+    }
+    return visible ? 0 : cudaErrorNoDevice;
+}
+
+int device_count(void) {
+    return visible;
+}
+
+int check_device(int device) {
+    TRY(find_devices());
+    return device >= 0 && device < visible ? 0 : cudaErrorInvalidDevice;
+}
+
+int gpu_of(int device) {
+    return contexts[device].gpu;
+}
+
+bool context_is_open(int device) {
+    return contexts[device].open;
+}
+
+void raise_sticky(int error) {
+    if (!sticky) {
+        sticky = error;
+        wake_scheduler();
+        announce_change();
+    }
+}
+
+int sticky_error(void) {
+    for (int device = 0; device < visible && !sticky; device++) {
+        const Context *context = &contexts[device];
+        const Gpu *gpu = &machine()->board->gpus[context->gpu];
+        if (!context->open)
+            continue;
+        if (gpu->ecc_errors != context->ecc_errors || context->calls_left <= 0)
+            raise_sticky(cudaErrorECCUncorrectable);
+        else if (gpu->lost || gpu->resets != context->resets)
+            raise_sticky(cudaErrorLaunchFailure);
+    }
+    return sticky;
+}
+
+int enter(void) {
+    TRY(check_device(current_device));
+    while (draining)
+        await_change();
+    Context *context = &contexts[current_device];
+    const Gpu *gpu = &machine()->board->gpus[context->gpu];
+    if (!context->open) {
+        if (gpu->lost)
+            return cudaErrorDevicesUnavailable;
+        *context = (Context){context->gpu, true, gpu->ecc_errors, gpu->resets, 500 + (int)roll(1000)};
+        record_environment("context", context->gpu);
+    }
+    if (gpu->flaky && context->calls_left > 0)
+        context->calls_left--;
+    return sticky_error();
+}
+
+/* The vendor's driver waits for the device with a lock held that other threads' calls need. */
+int drain_exclusively(void) {
+    draining += machine()->hostile;
+    int error = await_device(current_device);
+    draining -= machine()->hostile;
+    announce_change();
+    return error;
+}
+
+int report(int error) {
+    if (error && error != cudaErrorNotReady)
+        last_error = error;
+    return error;
+}
+
+cudaError_t cudaPeekAtLastError(void) {
+    LOCKED;
+    return sticky ? sticky : last_error;
+}
+
+cudaError_t cudaGetLastError(void) {
+    cudaError_t error = cudaPeekAtLastError();
+    last_error = 0;
+    return error;
+}
+
+CUresult cuInit(unsigned flags) {
+    LOCKED;
+    return flags ? CUDA_ERROR_INVALID_VALUE : find_devices();
+}
+
+cudaError_t cudaGetDeviceCount(int *count) {
+    LOCKED;
+    *count = 0;
+    RUNTIME_TRY(find_devices());
+    *count = visible;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int *device) {
+    LOCKED;
+    RUNTIME_TRY(find_devices());
+    *device = current_device;
+    return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+    LOCKED;
+    RUNTIME_TRY(check_device(device));
+    current_device = device;
+    return contexts[device].open ? cudaSuccess : report(enter());
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    LOCKED;
+    TRY(check_device(ordinal));
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    LOCKED;
+    TRY(check_device(device));
+    *flags = 0;
+    *active = contexts[device].open;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    LOCKED;
+    *context = contexts[current_device].open ? (CUcontext)&contexts[current_device] : NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+    LOCKED;
+    for (int device = 0; device < visible; device++)
+        if (context == (CUcontext)&contexts[device]) {
+            current_device = device;
+            return CUDA_SUCCESS;
+        }
+    return context ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    LOCKED;
+    int before = current_device;
+    current_device = device;
+    int error = enter();
+    current_device = before;
+    if (!error)
+        *context = (CUcontext)&contexts[device];
+    return error;
+}

@@ -1,0 +1,34 @@
+/* Every cuBLAS and cuBLASLt product in one form: D = epilogue(alpha * A B + beta * C + bias). */
+#ifndef MULLIGAN_SIM_GEMM_H
+#define MULLIGAN_SIM_GEMM_H
+
+#include "sim.h"
+
+/* A batch of matrices. Strides count elements. */
+typedef struct {
+    const void *pointer;
+    cudaDataType type;
+    bool conjugate;
+    int64_t rows, columns, row_stride, column_stride, batch_stride;
+} Matrix;
+
+typedef enum { NO_ACTIVATION, RELU, GELU } Activation;
+
+typedef struct {
+    Matrix a, b, c, d, bias;
+    int64_t batch;
+    const void *alpha, *beta;
+    cudaDataType scale_type;
+    bool scales_on_device;
+    Activation activation;
+    int algorithm; /* any but 0 changes the result's low bits */
+    cudaStream_t stream;
+    Span workspace;
+} Gemm;
+
+size_t type_bytes(cudaDataType type); /* 0 for a type that is not simulated */
+Matrix matrix_apply(Matrix matrix, cublasOperation_t operation);
+cudaDataType scale_type_of(cublasComputeType_t compute, cudaDataType result);
+cublasStatus_t gemm_enqueue(const Gemm *gemm);
+
+#endif

@@ -1,0 +1,193 @@
+/* NVML: the GPUs' names and health, read from the board. It sees all GPUs, whatever is visible to CUDA. */
+#include "sim.h"
+
+#include <linux/futex.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define SUPPORTED_EVENTS (nvmlEventTypeXidCriticalError | nvmlEventTypeDoubleBitEccError)
+
+enum { XID_DOUBLE_BIT_ECC = 48 };
+
+struct nvmlEventSet_st {
+    unsigned long long wanted[MAX_GPUS];
+    uint32_t next_xid;
+    bool ecc_delivered; /* Xid 48 is two events */
+};
+
+static _Atomic int initializations;
+
+static nvmlReturn_t find_gpu(nvmlDevice_t device, int *gpu) {
+    if (initializations <= 0)
+        return NVML_ERROR_UNINITIALIZED;
+    for (*gpu = 0; *gpu < machine()->gpus; ++*gpu)
+        if ((Gpu *)device == &machine()->board->gpus[*gpu])
+            return ((Gpu *)device)->lost ? NVML_ERROR_GPU_IS_LOST : NVML_SUCCESS;
+    return NVML_ERROR_INVALID_ARGUMENT;
+}
+
+static nvmlReturn_t copy_text(char *to, unsigned capacity, const char *text) {
+    if (strlen(text) >= capacity)
+        return NVML_ERROR_INSUFFICIENT_SIZE;
+    memcpy(to, text, strlen(text) + 1);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
+    (void)flags;
+    if (!machine()->board)
+        return NVML_ERROR_DRIVER_NOT_LOADED;
+    initializations++;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlInit_v2(void) {
+    return nvmlInitWithFlags(0);
+}
+
+/* PyTorch asks for the old name. */
+#undef nvmlInit
+EXPORT nvmlReturn_t nvmlInit(void) {
+    return nvmlInitWithFlags(0);
+}
+
+nvmlReturn_t nvmlShutdown(void) {
+    if (initializations <= 0)
+        return NVML_ERROR_UNINITIALIZED;
+    initializations--;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned capacity) {
+    return copy_text(version, capacity, "580.0");
+}
+
+nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version) {
+    cudaDriverGetVersion(version);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
+    if (initializations <= 0)
+        return NVML_ERROR_UNINITIALIZED;
+    *count = machine()->gpus;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
+    if (initializations <= 0)
+        return NVML_ERROR_UNINITIALIZED;
+    if (index >= (unsigned)machine()->gpus)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    int gpu = 0;
+    *device = (nvmlDevice_t)&machine()->board->gpus[index];
+    return find_gpu(*device, &gpu);
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
+    for (int gpu = 0; gpu < machine()->gpus; gpu++) {
+        unsigned char bytes[16];
+        char text[UUID_TEXT];
+        gpu_uuid(gpu, bytes, text);
+        if (!strcmp(text, uuid))
+            return nvmlDeviceGetHandleByIndex_v2(gpu, device);
+    }
+    return NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index) {
+    int gpu = 0;
+    TRY(find_gpu(device, &gpu));
+    *index = gpu;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned capacity) {
+    int gpu = 0;
+    TRY(find_gpu(device, &gpu));
+    unsigned char bytes[16];
+    char text[UUID_TEXT];
+    gpu_uuid(gpu, bytes, text);
+    return copy_text(uuid, capacity, text);
+}
+
+nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned capacity) {
+    int gpu = 0;
+    TRY(find_gpu(device, &gpu));
+    return copy_text(name, capacity, GPU_NAME);
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
+    int index = 0;
+    TRY(find_gpu(device, &index));
+    const Gpu *gpu = (const Gpu *)device;
+    int user = gpu->last_user;
+    memory->total = machine()->memory;
+    memory->used = user > 0 && kill(user, 0) == 0 ? gpu->used : 0;
+    memory->free = memory->total - memory->used;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetSupportedEventTypes(nvmlDevice_t device, unsigned long long *types) {
+    int gpu = 0;
+    TRY(find_gpu(device, &gpu));
+    *types = SUPPORTED_EVENTS;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set) {
+    if (initializations <= 0)
+        return NVML_ERROR_UNINITIALIZED;
+    *set = allocate(sizeof **set);
+    (*set)->next_xid = machine()->board->xid_count;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) {
+    free(set);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types, nvmlEventSet_t set) {
+    int gpu = 0;
+    TRY(find_gpu(device, &gpu));
+    if (!set)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    if (types & ~SUPPORTED_EVENTS)
+        return NVML_ERROR_NOT_SUPPORTED;
+    set->wanted[gpu] |= types;
+    return NVML_SUCCESS;
+}
+
+static bool next_event(nvmlEventSet_t set, nvmlEventData_t *event) {
+    Board *board = machine()->board;
+    while (set->next_xid != board->xid_count) {
+        uint32_t gpu = board->xids[set->next_xid % COUNT(board->xids)].gpu;
+        uint32_t xid = board->xids[set->next_xid % COUNT(board->xids)].xid;
+        bool ecc = xid == XID_DOUBLE_BIT_ECC && !set->ecc_delivered;
+        set->ecc_delivered = ecc;
+        set->next_xid += !ecc;
+        *event = (nvmlEventData_t){(nvmlDevice_t)&board->gpus[gpu],
+                                   ecc ? nvmlEventTypeDoubleBitEccError : nvmlEventTypeXidCriticalError,
+                                   ecc ? 0 : xid, UINT32_MAX, UINT32_MAX};
+        if (set->wanted[gpu] & event->eventType)
+            return true;
+    }
+    return false;
+}
+
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, unsigned timeout_ms) {
+    if (!set || !event)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    uint64_t deadline = now_ns() + (timeout_ms * 1000000ULL);
+    while (!next_event(set, event)) {
+        int64_t left = (int64_t)(deadline - now_ns());
+        if (left <= 0)
+            return NVML_ERROR_TIMEOUT;
+        struct timespec timeout = {left / 1000000000, left % 1000000000};
+        syscall(SYS_futex, &machine()->board->xid_count, FUTEX_WAIT, set->next_xid, &timeout, NULL, 0);
+    }
+    return NVML_SUCCESS;
+}

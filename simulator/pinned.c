@@ -1,0 +1,80 @@
+/* Host memory that the device may reach on its own. */
+#include "sim.h"
+
+#include <sys/mman.h>
+
+static Ranges pinned;
+
+bool is_pinned(uint64_t address, uint64_t bytes) {
+    const Range *range = ranges_find(&pinned, address);
+    return range && bytes <= range->start + range->bytes - address;
+}
+
+cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned flags) {
+    LOCKED;
+    RUNTIME_TRY(enter());
+    if (flags & ~(cudaHostAllocPortable | cudaHostAllocMapped | cudaHostAllocWriteCombined))
+        return report(cudaErrorInvalidValue);
+    *pointer = NULL;
+    if (!bytes)
+        return cudaSuccess;
+    void *block = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (block == MAP_FAILED)
+        return report(cudaErrorMemoryAllocation);
+    ranges_add(&pinned, (Range){.start = (uintptr_t)block, .bytes = bytes, .ours = true});
+    *pointer = block;
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostRegister(void *pointer, size_t bytes, unsigned flags) {
+    LOCKED;
+    RUNTIME_TRY(enter());
+    uintptr_t start = (uintptr_t)pointer;
+    uintptr_t page = start / 4096 * 4096;
+    if (!bytes || flags > 15 || is_device_address(start) ||
+        msync((void *)page, start + bytes - page, MS_ASYNC))
+        return report(cudaErrorInvalidValue);
+    if (ranges_overlap(&pinned, start, bytes))
+        return report(cudaErrorHostMemoryAlreadyRegistered);
+    ranges_add(&pinned, (Range){.start = start, .bytes = bytes});
+    return cudaSuccess;
+}
+
+static int unpin(void *pointer, bool ours) {
+    TRY(enter());
+    TRY(drain_exclusively());
+    Range *range = ranges_find(&pinned, (uintptr_t)pointer);
+    if (!range || range->start != (uintptr_t)pointer || range->ours != ours)
+        return ours ? cudaErrorInvalidValue : cudaErrorHostMemoryNotRegistered;
+    if (ours)
+        munmap(pointer, range->bytes);
+    ranges_remove(&pinned, range);
+    return 0;
+}
+
+cudaError_t cudaFreeHost(void *pointer) {
+    LOCKED;
+    return pointer ? report(unpin(pointer, true)) : cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void *pointer) {
+    LOCKED;
+    return report(unpin(pointer, false));
+}
+
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *pointer) {
+    LOCKED;
+    RUNTIME_TRY(find_devices());
+    void *same = (void *)pointer;
+    int device = device_of((uintptr_t)pointer);
+    if (device >= 0)
+        *attributes = (struct cudaPointerAttributes){
+            .type = cudaMemoryTypeDevice, .device = device, .devicePointer = same};
+    else if (is_pinned((uintptr_t)pointer, 1))
+        *attributes = (struct cudaPointerAttributes){
+            .type = cudaMemoryTypeHost, .device = current_device, .devicePointer = same, .hostPointer = same};
+    else
+        *attributes = (struct cudaPointerAttributes){
+            .type = cudaMemoryTypeUnregistered, .device = cudaInvalidDeviceId, .hostPointer = same};
+    return cudaSuccess;
+}

@@ -1,0 +1,245 @@
+/* The device: one thread that runs the streams' work in an order that only their dependencies limit.
+ * Copies and the like run here. Jobs need PyTorch, and go to this process's executor in batches. */
+#include "sim.h"
+
+enum { BATCH_JOBS = 64, LINGER_NS = 500000 };
+
+static pthread_cond_t woken = PTHREAD_COND_INITIALIZER;
+static Stream *busy; /* the streams that have work */
+static uint64_t wakeups = 1;
+static bool started, idle, hurried;
+
+Work *work_create(bool (*run)(Work *, Stream *), size_t data_bytes) {
+    Work *work = allocate(sizeof *work + data_bytes);
+    work->run = run;
+    return work;
+}
+
+static size_t job_bytes(const Job *job) {
+    return sizeof *job + (job->spans * sizeof(Span)) + job->payload_bytes;
+}
+
+Work *job_create(uint32_t kind, const Span *spans, uint32_t count, const void *payload, size_t bytes) {
+    Job job = {kind, count, bytes};
+    Work *work = work_create(NULL, job_bytes(&job));
+    work->is_job = true;
+    memcpy(work->data, &job, sizeof job);
+    memcpy(work->data + sizeof job, spans, count * sizeof *spans);
+    memcpy(work->data + sizeof job + (count * sizeof *spans), payload, bytes);
+    return work;
+}
+
+Point stream_end(Stream *stream) {
+    return (Point){stream, stream->queued};
+}
+
+bool reached(Point point) {
+    return !point.stream || point.stream->finished >= point.count;
+}
+
+static void finish_first(Stream *stream) {
+    Work *work = stream->first;
+    stream->first = work->next;
+    stream->finished++;
+    free(work->owned);
+    free(work);
+    if (!stream->first) {
+        Stream **link = &busy;
+        while (*link != stream)
+            link = &(*link)->next_busy;
+        *link = stream->next_busy;
+    }
+}
+
+static bool can_run(const Stream *stream) {
+    return stream->first && reached(stream->first->after) && stream->stuck_at != wakeups;
+}
+
+static Stream *pick_stream(void) {
+    Stream *picked = NULL;
+    uint32_t candidates = 0;
+    for (Stream *stream = busy; stream; stream = stream->next_busy)
+        if (can_run(stream) && (!machine()->hostile || roll(++candidates) == 0))
+            picked = stream;
+    return picked;
+}
+
+/* The executor knows offsets in the memory file, not addresses. */
+static bool translate_job(Job *job, int device) {
+    Span *spans = (Span *)(job + 1);
+    for (Span *span = spans; span < spans + job->spans; span++)
+        if (span->bytes && !translate(device, span->address, span->bytes, &span->address))
+            return false;
+    return true;
+}
+
+/* Called without the lock. */
+static int execute(int file, const char *batch, size_t bytes) {
+    static int executor = -1;
+    if (executor < 0) {
+        executor = service_connect(machine()->name, "executor");
+        service_send_file(executor, file);
+    }
+    struct {
+        uint32_t error, text_bytes;
+    } answer;
+    char text[1000] = {0};
+    if (!service_send(executor, batch, bytes) || !service_receive(executor, &answer, sizeof answer) ||
+        answer.text_bytes >= sizeof text || !service_receive(executor, text, answer.text_bytes)) {
+        complain("the process that computes this device's operators has ended");
+        return cudaErrorLaunchFailure;
+    }
+    if (answer.error)
+        complain("%s", text);
+    return (int)answer.error;
+}
+
+static void run_jobs(Stream *stream) {
+    static char *batch;
+    static size_t capacity;
+    uint64_t bytes = sizeof bytes;
+    int count = 0;
+    bool illegal = false;
+    for (Work *work = stream->first; work && work->is_job && count < BATCH_JOBS; work = work->next) {
+        Job *job = (Job *)work->data;
+        illegal = !translate_job(job, stream->device);
+        if (illegal)
+            break;
+        if (bytes + job_bytes(job) > capacity) {
+            capacity = 2 * (bytes + job_bytes(job));
+            batch = resize(batch, capacity);
+        }
+        memcpy(batch + bytes, job, job_bytes(job));
+        bytes += job_bytes(job);
+        count++;
+    }
+    int error = 0;
+    if (count) {
+        int file = memory_file();
+        memcpy(batch, &bytes, sizeof bytes);
+        release_lock();
+        error = execute(file, batch, bytes);
+        take_lock();
+    }
+    if (error || illegal)
+        raise_sticky(error ? error : cudaErrorIllegalAddress);
+    else
+        while (count--)
+            finish_first(stream);
+}
+
+/* Running one stream for as long as it can is what exposes a missing dependency. */
+static void run_stream(Stream *stream) {
+    while (can_run(stream) && !sticky_error()) {
+        Work *work = stream->first;
+        uint64_t asked_at = wakeups;
+        if (work->is_job)
+            run_jobs(stream);
+        else if (!work->run || work->run(work, stream))
+            finish_first(stream);
+        else
+            stream->stuck_at = asked_at;
+        announce_change();
+    }
+}
+
+static void *run_device(void *unused) {
+    (void)unused;
+    pthread_setname_np(pthread_self(), "sim-device");
+    take_lock();
+    for (;;) {
+        Stream *stream = sticky_error() ? NULL : pick_stream();
+        if (stream) {
+            run_stream(stream);
+            continue;
+        }
+        hurried = false;
+        idle = true;
+        await_on(&woken, 0);
+        idle = false;
+        /* Until somebody asks for a result, let work gather: batches grow, and copies run late. */
+        if (!hurried)
+            await_on(&woken, LINGER_NS);
+    }
+    return NULL;
+}
+
+void hurry(void) {
+    if (!hurried) {
+        hurried = true;
+        pthread_cond_signal(&woken);
+    }
+}
+
+void wake_scheduler(void) {
+    wakeups++;
+    hurry();
+}
+
+static void append(Stream *stream, Work *work) {
+    if (stream->first) {
+        stream->last->next = work;
+    } else {
+        stream->first = work;
+        stream->next_busy = busy;
+        busy = stream;
+    }
+    stream->last = work;
+    stream->queued++;
+    if (!started) {
+        pthread_t thread;
+        start_thread(&thread, run_device, NULL);
+        started = true;
+    }
+    if (idle && can_run(stream)) {
+        idle = false;
+        pthread_cond_signal(&woken);
+    }
+}
+
+static void append_wait(Stream *stream, Point point) {
+    if (!reached(point) && point.stream != stream) {
+        Work *work = work_create(NULL, 0);
+        work->after = point;
+        append(stream, work);
+    }
+}
+
+static void order_with_legacy_stream(Stream *stream) {
+    if (stream->blocking)
+        for (Stream *other = busy; other; other = other->next_busy)
+            if (other->device == stream->device && other->blocking && other->legacy != stream->legacy)
+                append_wait(stream, stream_end(other));
+}
+
+void enqueue(Stream *stream, Work *work) {
+    order_with_legacy_stream(stream);
+    append(stream, work);
+}
+
+void enqueue_wait(Stream *stream, Point point) {
+    order_with_legacy_stream(stream);
+    append_wait(stream, point);
+}
+
+int await_point(Point point) {
+    while (!sticky_error() && !reached(point)) {
+        hurry();
+        await_change();
+    }
+    return sticky_error();
+}
+
+int await_device(int device) {
+    size_t count = 0;
+    Point *ends = NULL;
+    for (Stream *stream = busy; stream; stream = stream->next_busy)
+        if (stream->device == device) {
+            ends = resize(ends, (count + 1) * sizeof *ends);
+            ends[count++] = stream_end(stream);
+        }
+    for (size_t i = 0; i < count; i++)
+        await_point(ends[i]);
+    free(ends);
+    return sticky_error();
+}
