@@ -1,0 +1,72 @@
+"""A machine leaves nothing behind."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from mulligan_sim import machine
+
+
+def members(group):
+    """The live processes of a process group."""
+    found = set()
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, its_group = stat.read_text().rpartition(")")[2].split()[:3]
+            if int(its_group) == group and state != "Z":
+                found.add(int(stat.parent.name))
+    return found
+
+
+def holders_of_device_memory(group):
+    found = set()
+    for pid in members(group):
+        with contextlib.suppress(OSError):
+            if "mulligan-sim-memory" in Path(f"/proc/{pid}/maps").read_text():
+                found.add(pid)
+    return found
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_closing_ends_every_process(tmp_path):
+    with machine.start(1, tmp_path) as running:
+        until(lambda: len(members(running.process_group)) > 1)
+    until(lambda: not members(running.process_group))
+
+
+def test_killing_the_starter_ends_every_process(tmp_path):
+    script = (
+        "import pathlib, sys; from mulligan_sim import machine\n"
+        "running = machine.start(1, pathlib.Path(sys.argv[1]))\n"
+        "print(running.process_group, 'torch' in sys.modules, flush=True); sys.stdin.read()"
+    )
+    command = [sys.executable, "-c", script, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as starter:
+        group, imported_torch = starter.stdout.readline().split()
+        assert imported_torch == "False"
+        until(lambda: len(members(int(group))) > 1)
+        starter.kill()
+    until(lambda: not members(int(group)))
+
+
+def test_device_memory_dies_with_its_process(simulated, start_job):
+    until(lambda: not holders_of_device_memory(simulated.process_group))
+    client = start_job("nccl.py", "use_the_executor_and_the_fabric")
+    until(lambda: len(holders_of_device_memory(simulated.process_group)) == 2)
+    client.kill()
+    until(lambda: not holders_of_device_memory(simulated.process_group))
+
+
+def test_a_machine_needs_a_gpu(tmp_path):
+    with pytest.raises(ValueError, match="1 to 64 GPUs"):
+        machine.start(0, tmp_path)
