@@ -1,0 +1,184 @@
+// The memory that one trainer shares with its proxy and the agent, and the pieces of a log record.
+// cffi reads this file too, so it holds only enums and structs.
+//
+// A position counts the bytes logged since the trainer started. A record's ticket is the position
+// of its end: the record has finished on the device once done[its stream] has reached the ticket.
+#pragma once
+#include <stdint.h>
+
+enum {
+    MG_MAX_DEVICES = 16,
+    MG_FIRST_SERVICE_SLOT = 16, // stream slots 0..15 are the default streams, 16..31 the proxy's own
+    MG_FIRST_STREAM_SLOT = 32,
+    MG_MAX_STREAMS = 4096,
+    MG_MAX_EVENTS = 262144,
+    MG_MAX_COMMS = 4096,
+    MG_MAX_KERNELS = 65536,
+    MG_MAX_BLAS_HANDLES = 1024,
+    MG_MAX_PARAMETERS = 1024,
+    MG_MAX_LAUNCH_ATTRIBUTES = 16,
+    MG_MAILBOX_BYTES = 16384,
+    MG_LOG_CHUNK = 1048576, // the log gets and returns its memory in these units
+    MG_COPY_CHUNK = 524288, // larger host copies are split, so that any budget can carry them
+    MG_GRANULE = 2097152,   // device memory is mapped in these units
+    MG_ARENA_BITS = 40,     // the device arena and the pinned arena each span 1 TiB
+};
+
+// A stream is described by its handle alone, so a proxy can make it on first use.
+enum {
+    MG_STREAM_SLOT_MASK = 4095,
+    MG_STREAM_NON_BLOCKING = 4096,
+    MG_STREAM_DEVICE_SHIFT = 16,   // 4 bits
+    MG_STREAM_PRIORITY_SHIFT = 20, // 8 bits, negated
+};
+
+enum {
+    MG_ON_STREAM = 1, // the record is work for `stream`
+    MG_BACKWARD = 2,  // an autograd thread logged it
+    MG_REJECTED = 4,  // set by the proxy: the vendor refused it, and the script was told
+};
+
+typedef struct {
+    uint32_t size; // with this header; a multiple of 8
+    uint16_t op;
+    uint8_t device;
+    uint8_t flags;
+    uint32_t thread;
+    uint32_t stream;
+} mg_record;
+
+// A cuBLAS handle's state travels with every call, so handles need no rebuilding.
+typedef struct {
+    uint32_t handle;
+    int32_t math_mode, pointer_mode, atomics_mode, sm_count;
+    int32_t has_workspace;
+    uint64_t workspace, workspace_bytes;
+} mg_blas;
+
+typedef struct {
+    uint64_t device_pointer; // 0: the scalar is in `value`
+    uint64_t value[2];
+} mg_scalar;
+
+typedef struct {
+    int32_t op;        // negative: a pre-multiplied sum
+    int32_t residence; // of its factor
+    uint64_t factor;   // the bytes, or a device address
+} mg_reduction;
+
+// Likewise a kernel's settings travel with every launch. -1 leaves the driver's default.
+typedef struct {
+    uint32_t kernel;
+    int32_t max_shared, carveout, large_clusters;
+} mg_function;
+
+// One attribute of one cuBLASLt descriptor.
+enum { MG_LT_OPERATION, MG_LT_A, MG_LT_B, MG_LT_C, MG_LT_D, MG_LT_PREFERENCE, MG_LT_DESCRIPTORS };
+typedef struct {
+    uint16_t descriptor, bytes;
+    uint32_t attribute;
+    uint64_t value;
+} mg_lt_attribute;
+
+// What the step hooks know about a range of device memory at the end of an update.
+typedef enum {
+    MG_ROLE_SEGMENT,    // PyTorch's allocator owns it: whatever no other entry covers is free
+    MG_ROLE_REPLICATED, // weights and optimizer state, in an order that all replicas share
+    MG_ROLE_PRIVATE,
+    MG_ROLE_GUARDED, // presumed dead: not restored, and watched until it is released
+    MG_ROLE_SCRATCH, // always written before it is read
+    MG_ROLE_INPUT,   // read by the update
+} mg_role;
+typedef struct {
+    uint64_t address, bytes, role;
+} mg_block;
+
+// How the host will read an answer, if the step hooks know.
+typedef enum { MG_EXACT, MG_FLOAT16, MG_BFLOAT16, MG_FLOAT32, MG_FLOAT64 } mg_meaning;
+
+// Kernels and their modules are defined in the catalog, a file that is never trimmed.
+typedef struct {
+    uint64_t image, image_bytes; // where the module is in the catalog
+    uint64_t name, name_bytes;
+} mg_kernel_entry;
+
+typedef struct {
+    uint32_t count, bytes;
+    int32_t attributes[16]; // by CUfunction_attribute
+    uint16_t offsets[1024], sizes[1024];
+} mg_kernel_layout;
+
+typedef enum { MG_AWAKE, MG_NAPPING, MG_ASLEEP } mg_sleep;
+typedef enum {
+    MG_IDLE,    // nothing to do
+    MG_BUSY,    // the device, or a vendor call, owes us progress
+    MG_WAITING, // for the host, for other ranks, or on a job that has its own deadline
+} mg_activity;
+
+typedef struct {
+    uint64_t collectives; // dispatched
+    uint64_t balance;     // sums to zero over the members once every send has its receive
+    int32_t rank, size;
+    int32_t error; // an ncclResult_t that is the script's to see
+} mg_comm;
+
+typedef struct {
+    uint64_t ticket;
+    double milliseconds;
+} mg_event_time;
+
+// Fields are grouped by writer, on separate cache lines. A writer stores the data first and then,
+// with release order, the counter that announces it.
+typedef struct {
+    // Written once, before the proxy starts.
+    uint64_t log_bytes, arena, pinned;
+    uint64_t gap0[5];
+
+    // The shim, under its append lock.
+    uint64_t tail, calls;
+    uint64_t gap1[6];
+
+    // The shim.
+    uint64_t round_trips;
+    uint64_t awaited;  // the highest ticket that a thread has blocked on
+    uint64_t starved;  // non-zero while an append waits for room
+    uint64_t asked;    // mailbox: number of the last query
+    uint64_t asked_at; // and the tail at that time
+    uint32_t waiters;  // threads asleep on `answers`
+    uint32_t gap2[5];
+
+    // The agent.
+    uint64_t head;      // the log before this is gone
+    uint32_t epoch;     // a proxy that is in another epoch is frozen
+    uint32_t interrupt; // also the proxy's own threads: a message is waiting
+    uint64_t gap3[6];
+
+    // Futexes: bumped by anyone with news for the proxy, or for the trainer.
+    uint32_t work, answers;
+    uint32_t sleep; // the proxy: an mg_sleep
+    uint32_t gap4[13];
+
+    // The proxy.
+    uint64_t dispatched; // goes back in a recovery
+    uint64_t reached;    // never goes back
+    uint64_t needed;     // the proxy has no more use for the log before this
+    uint64_t progress;   // changes whenever anything moves
+    uint64_t met;        // no gate up to here will be held again
+    uint64_t served;     // mailbox: number of the last query answered
+    uint64_t step;
+    uint32_t activity;
+    uint32_t draining;      // at a gate, waiting for its own device
+    int32_t deferred_error; // a queued call was rejected; the shim takes it
+    int32_t script_error;   // the script broke its context: every call fails
+    double restored_at;     // stands in for the time of events that a recovery skipped
+    int32_t reply_status;
+    uint32_t reply_bytes;
+    uint64_t reply[2048];
+    uint64_t done[4096];
+    mg_comm comms[4096];
+    mg_event_time event_times[262144];
+
+    // The shim again.
+    uint64_t request[2048];         // an mg_record
+    mg_kernel_entry kernels[65536]; // filled in before a record names it
+} mg_channel;

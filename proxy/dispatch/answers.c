@@ -1,0 +1,83 @@
+// Delivering downloads, and judging replayed ones. The script may have overwritten what it was given,
+// so the record keeps a digest of it.
+#include <math.h>
+
+#include "internal.h"
+
+typedef struct {
+    double sum, magnitude;
+    bool whole_numbers;
+} summary;
+
+static uint64_t hash_bytes(const char *bytes, size_t count) {
+    uint64_t hash = count, word;
+    size_t at = 0;
+    for (; at + sizeof word <= count; at += sizeof word) {
+        memcpy(&word, bytes + at, sizeof word);
+        hash += mix(word + at * UINT64_C(0x9E3779B97F4A7C15));
+    }
+    word = 0;
+    memcpy(&word, bytes + at, count - at);
+    return mix(hash ^ word);
+}
+
+static double half_value(uint16_t bits) {
+    int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    double value = exponent == 31 ? INFINITY : ldexp(exponent ? fraction + 1024 : 2 * fraction, exponent - 25);
+    return bits >> 15 ? -value : value;
+}
+
+// Staging memory is aligned for any of these.
+static double element(const void *bytes, mg_meaning meaning, size_t index) {
+    if (meaning == MG_FLOAT64)
+        return ((const double *)bytes)[index];
+    if (meaning == MG_FLOAT32)
+        return ((const float *)bytes)[index];
+    uint16_t bits = ((const uint16_t *)bytes)[index];
+    union {
+        uint32_t bits;
+        float value;
+    } wide = {(uint32_t)bits << 16};
+    return meaning == MG_BFLOAT16 ? wide.value : half_value(bits);
+}
+
+static summary summarize(const mg_download *download, const char *bytes) {
+    static const size_t widths[] = {[MG_FLOAT16] = 2, [MG_BFLOAT16] = 2, [MG_FLOAT32] = 4, [MG_FLOAT64] = 8};
+    summary result = {.whole_numbers = true};
+    for (size_t i = 0; i < download->bytes / widths[download->meaning]; i++) {
+        double value = element(bytes, (mg_meaning)download->meaning, i);
+        // Uneven weights, so that two values that trade places do not cancel.
+        result.sum += value * (1 + (double)(i % 61) / 61);
+        result.magnitude += fabs(value);
+        result.whole_numbers = result.whole_numbers && value == floor(value);
+    }
+    return result;
+}
+
+void deliver_answer(mg_download *download, const char *bytes) {
+    memcpy(state.pinned + download->pinned_offset, bytes, download->bytes);
+    download->hash = hash_bytes(bytes, download->bytes);
+    if (download->meaning == MG_EXACT)
+        return;
+    summary seen = summarize(download, bytes);
+    download->sum = seen.sum;
+    download->magnitude = seen.magnitude;
+    download->whole_numbers = seen.whole_numbers;
+}
+
+// Kernels that add in a varying order change a float's last bits, and the script cannot have depended on
+// those. It can depend on a count, an index or a flag, which are integers or whole-numbered floats.
+bool confirm_answer(const mg_download *download, const char *bytes) {
+    static const double tolerances[] = {
+        [MG_FLOAT16] = 4e-3, [MG_BFLOAT16] = 2e-2, [MG_FLOAT32] = 1e-3, [MG_FLOAT64] = 1e-3};
+    if (hash_bytes(bytes, download->bytes) == download->hash)
+        return true;
+    if (download->meaning == MG_EXACT)
+        return false;
+    summary seen = summarize(download, bytes);
+    double allowed = tolerances[download->meaning] * download->magnitude;
+    bool drifted = isfinite(allowed) && !(seen.whole_numbers && download->whole_numbers) &&
+                   fabs(seen.sum - download->sum) <= allowed && fabs(seen.magnitude - download->magnitude) <= allowed;
+    state.drifts += drifted;
+    return drifted;
+}

@@ -1,0 +1,100 @@
+// The dispatch loop, as the proxy's Python sees it. cffi reads this file.
+// Everything but the functions at the end belongs to the proxy's device thread.
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "calls.h"
+
+// Why mg_run came back.
+typedef enum {
+    MG_DONE,        // what the mode asked for has happened
+    MG_MANUAL,      // the record at the cursor is for Python, which then calls mg_advance
+    MG_QUERY,       // the query in the mailbox is for Python, which then calls mg_reply
+    MG_NEED_KERNEL, // `kernel` is not loaded on `device`
+    MG_TRAPPED,     // the record at the cursor is the one that the trap was set for
+    MG_AT_CUT,      // between two operators: a place for a snapshot
+    MG_CAUGHT_UP,   // a replay has confirmed everything that the host had seen
+    MG_INTERRUPTED,
+    MG_TIMED_OUT,
+    MG_FROZEN,
+    MG_FAILED,   // a vendor call failed: see `error`
+    MG_TAINTED,  // the record at the cursor names memory that a recovery did not restore
+    MG_DIVERGED, // a replayed answer is not the one that the host was given
+} mg_stop;
+
+enum {
+    MG_UNTIL_LIMIT = 1,
+    MG_UNTIL_DRAINED = 2, // at the limit, with the device idle
+    MG_UNTIL_NEWS = 4,    // the log has grown past `seen`, or the host waits for something past the limit
+    MG_SERVE = 8,         // answer queries that the cursor has reached
+    MG_SERVE_EARLY = 16,  // and those that it has not: it is being held
+    MG_SETTLE = 32,       // go on when frozen, delivering nothing
+    MG_FIND_CUT = 64,
+};
+
+typedef enum { MG_RUNTIME, MG_DRIVER, MG_BLAS, MG_NCCL } mg_domain;
+
+typedef struct {
+    mg_domain domain;
+    int code;
+    const char *call;
+    bool missing;   // the library has no such function
+    bool in_record; // the record at the cursor failed, as opposed to work that was already queued
+    bool in_query;
+} mg_error;
+
+typedef struct {
+    uint64_t address, bytes;
+} mg_range;
+
+typedef struct {
+    mg_channel *channel;
+    char *log, *pinned;
+    uint64_t cursor, calls;
+    uint64_t seen;
+    uint32_t epoch;
+    bool spin;
+    bool withhold;    // deliver nothing new: other ranks have yet to confirm their answers
+    bool catching_up; // MG_CAUGHT_UP is still to come
+
+    uint64_t trap_call; // stop before the call with this number; 0: none
+    int trap_op;        // or before this operation, if its MG_BACKWARD flag equals trap_flags; -1: none
+    int trap_flags;
+
+    mg_range *guards; // sorted, and owned by Python
+    size_t guard_count;
+
+    uint32_t kernel;
+    int device;
+    uint64_t address; // of MG_TAINTED or MG_DIVERGED
+    uint64_t drifts;  // replayed floats that differed in their last bits
+    mg_error error;
+} mg_dispatcher;
+
+extern mg_dispatcher state;
+
+// Loads one vendor library's functions. Returns the loader's complaint, or NULL.
+const char *mg_load_library(const char *soname, const char *path);
+mg_stop mg_run(uint64_t limit, unsigned mode, int64_t timeout_ns);
+void mg_advance(void);
+void mg_reply(int status);
+// Starts again from an earlier position. The device must be idle.
+void mg_rewind(uint64_t position, uint64_t calls);
+// The first record from `position` that could keep an update from being skipped, or else the tail.
+uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls);
+bool mg_use_device(int device);
+// A stream for Python to put work on. The next drain includes it.
+bool mg_borrow_stream(int device, bool service, void **stream);
+void mg_set_function(uint32_t kernel, int device, void *function, const mg_kernel_layout *layout);
+void mg_set_comm(uint32_t comm, void *real);
+bool mg_device_is_idle(void);
+
+// Held around every NCCL call, so that an abort never meets another thread inside the library.
+void mg_lock_nccl(void);
+void mg_unlock_nccl(void);
+
+// For the agent too.
+void mg_poke_trainer(mg_channel *channel);
+void mg_interrupt(mg_channel *channel);
+void mg_freeze(mg_channel *channel, uint32_t epoch);

@@ -1,0 +1,110 @@
+// One record, or one query, to the vendor's libraries.
+#include "internal.h"
+
+static outcome as_outcome(bool succeeded) { return succeeded ? EXECUTED : FAILED; }
+
+static outcome upload(const mg_upload *call, cudaStream_t on, uint64_t ticket) {
+    staging staged;
+    if (!stage(call->bytes, &staged))
+        return FAILED;
+    if (!staged.memory)
+        return BLOCKED;
+    memcpy(staged.memory, call + 1, call->bytes);
+    note_work(call->record.stream, ticket);
+    return as_outcome(
+        CALL(RUNTIME, cudaMemcpyAsync, (void *)call->dst, staged.memory, call->bytes, cudaMemcpyHostToDevice, on) &&
+        add_fence(call->record.stream, 0, &staged, NULL));
+}
+
+static outcome download(mg_download *call, cudaStream_t on, uint64_t ticket) {
+    staging staged;
+    if (!stage(call->bytes, &staged))
+        return FAILED;
+    if (!staged.memory)
+        return BLOCKED;
+    note_work(call->record.stream, ticket);
+    return as_outcome(
+        CALL(RUNTIME, cudaMemcpyAsync, staged.memory, (void *)call->src, call->bytes, cudaMemcpyDeviceToHost, on) &&
+        add_fence(call->record.stream, 0, &staged, call));
+}
+
+static bool record_event(const mg_event_record *call, cudaStream_t on) {
+    cudaEvent_t event;
+    return real_event(call->event, call->record.device, &event) && CALL(RUNTIME, cudaEventRecord, event, on) &&
+           add_fence(call->record.stream, call->timed ? call->event : 0, NULL, NULL);
+}
+
+static bool wait_event(const mg_event_wait *call, cudaStream_t on) {
+    cudaEvent_t event;
+    return real_event(call->event, (int)call->event_device, &event) &&
+           (!event || CALL(RUNTIME, cudaStreamWaitEvent, on, event, 0));
+}
+
+static bool enqueue(const mg_record *record, cudaStream_t on) {
+    const mg_copy *copy = (const mg_copy *)record;
+    const mg_copy_2d *rows = (const mg_copy_2d *)record;
+    switch (record->op) {
+    case MG_OP_copy:
+        return CALL(RUNTIME, cudaMemcpyAsync, (void *)copy->dst, (void *)copy->src, copy->bytes,
+                    cudaMemcpyDeviceToDevice, on);
+    case MG_OP_copy_2d:
+        return CALL(RUNTIME, cudaMemcpy2DAsync, (void *)rows->dst, rows->dpitch, (void *)rows->src, rows->spitch,
+                    rows->width, rows->height, cudaMemcpyDeviceToDevice, on);
+    case MG_OP_matmul:
+        return execute_matmul((const mg_matmul *)record, on);
+    case MG_OP_event_record:
+        return record_event((const mg_event_record *)record, on);
+    case MG_OP_event_wait:
+        return wait_event((const mg_event_wait *)record, on);
+    case MG_OP_fence:
+        return add_fence(record->stream, 0, NULL, NULL);
+    default:
+        return execute_generated(record, on);
+    }
+}
+
+static outcome execute_on_stream(mg_record *record, uint64_t ticket) {
+    cudaStream_t on;
+    if (!real_stream(record->stream, &on))
+        return FAILED;
+    if (record->op == MG_OP_upload)
+        return upload((const mg_upload *)record, on, ticket);
+    if (record->op == MG_OP_download)
+        return download((mg_download *)record, on, ticket);
+    if (record->op == MG_OP_launch) {
+        outcome launched = execute_launch((const mg_launch *)record, on);
+        if (launched != NO_KERNEL)
+            note_work(record->stream, ticket);
+        return launched;
+    }
+    note_work(record->stream, ticket);
+    return as_outcome(enqueue(record, on));
+}
+
+outcome execute(mg_record *record, uint64_t ticket) {
+    bool completed;
+    if (record->flags & MG_REJECTED)
+        return EXECUTED;
+    if (record->flags & MG_ON_STREAM)
+        return execute_on_stream(record, ticket);
+    switch (record->op) {
+    case MG_OP_group:
+        return execute_group(record, ticket);
+    case MG_OP_observed:
+        if (!has_completed((uint32_t)((mg_observed *)record)->slot, ((mg_observed *)record)->ticket, &completed))
+            return FAILED;
+        return completed ? EXECUTED : BLOCKED;
+    case MG_OP_release:
+        release_guards(((mg_release *)record)->address, ((mg_release *)record)->bytes);
+        return EXECUTED;
+    default:
+        return as_outcome(unknown_record(record));
+    }
+}
+
+outcome serve(const mg_record *request) {
+    if (request->op == MG_OP_occupancy)
+        return serve_occupancy((const mg_occupancy *)request);
+    return as_outcome(request->op == MG_OP_heuristic ? serve_heuristic((const mg_heuristic *)request)
+                                                     : serve_generated(request));
+}

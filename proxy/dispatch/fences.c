@@ -1,0 +1,268 @@
+// How far the device has got. A fence is an event of ours on a stream; retiring it delivers its answer and
+// publishes its ticket. The loop polls fences and never synchronizes, so no wait holds up another thread's calls.
+#include "internal.h"
+
+enum { STAGING_BYTES = 32 << 20, STAGING_ALIGNMENT = 256 };
+
+typedef struct fence {
+    struct fence *next;        // on its stream, or in a pool
+    struct fence *next_staged; // in the order of the staging ring
+    cudaEvent_t event;
+    uint64_t ticket;
+    uint32_t timed_event; // the trainer's event that takes its time from this one, or 0
+    int device;
+    bool timed, retired;
+    staging staged;
+    mg_download *download;
+    uint64_t position; // of the record that it was made for
+} fence;
+
+typedef struct {
+    uint32_t stream;
+    bool unfenced, listed;
+    uint64_t latest;    // ticket of the last work dispatched
+    uint64_t completed; // in this timeline; the channel's `done` may be ahead during a replay
+    uint64_t confirm;   // the replay has yet to put a fence at this ticket
+    fence *first, *last;
+} slot_state;
+
+static slot_state slots[MG_MAX_STREAMS];
+static uint32_t active[MG_MAX_STREAMS], active_count; // slots with fences or unfenced work
+static size_t fence_count, unfenced_count;
+static fence *pools[MG_MAX_DEVICES][2];
+static uint64_t next_confirm = UINT64_MAX;
+
+static char *staging_memory;
+static uint64_t staging_head, staging_tail;
+static fence *first_staged, *last_staged;
+
+static struct {
+    cudaEvent_t event;
+    double milliseconds;
+} clocks[MG_MAX_DEVICES];
+
+static bool is_service(uint32_t slot) { return slot >= MG_FIRST_SERVICE_SLOT && slot < MG_FIRST_STREAM_SLOT; }
+static double now_ms(void) { return (double)now_ns() / MILLISECONDS; }
+
+void note_work(uint32_t stream, uint64_t ticket) {
+    slot_state *slot = &slots[stream_slot(stream)];
+    slot->stream = stream;
+    slot->latest = ticket;
+    unfenced_count += !slot->unfenced;
+    slot->unfenced = true;
+    if (!slot->listed)
+        active[active_count++] = stream_slot(stream);
+    slot->listed = true;
+}
+
+// Copies go through the proxy's own pinned memory: a pageable copy could block the loop, and a download
+// must not reach the trainer before it is known to be good.
+bool stage(size_t bytes, staging *claimed) {
+    if (!staging_memory &&
+        !CALL(RUNTIME, cudaHostAlloc, (void **)&staging_memory, STAGING_BYTES, cudaHostAllocPortable))
+        return false;
+    if (!first_staged)
+        staging_head = staging_tail = 0;
+    uint64_t start = staging_tail;
+    if (start % STAGING_BYTES + bytes > STAGING_BYTES)
+        start = ROUND_UP(start, (uint64_t)STAGING_BYTES);
+    claimed->end = start + ROUND_UP(bytes, (uint64_t)STAGING_ALIGNMENT);
+    claimed->memory = claimed->end - staging_head > STAGING_BYTES ? NULL : staging_memory + start % STAGING_BYTES;
+    return true;
+}
+
+static void recycle(fence *spare) {
+    spare->next = pools[spare->device][spare->timed];
+    pools[spare->device][spare->timed] = spare;
+}
+
+bool add_fence(uint32_t stream, uint32_t timed_event, const staging *staged, mg_download *download) {
+    slot_state *slot = &slots[stream_slot(stream)];
+    int device = stream_device(stream);
+    bool timed = timed_event != 0;
+    cudaStream_t real;
+    if (!real_stream(stream, &real))
+        return false;
+    fence *added = pools[device][timed];
+    if (added)
+        pools[device][timed] = added->next;
+    else
+        added = must_allocate(sizeof *added);
+    *added = (fence){.event = added->event, .ticket = slot->latest, .timed_event = timed_event, .device = device,
+                     .timed = timed, .download = download, .position = state.cursor};
+    unsigned flags = timed ? cudaEventDefault : cudaEventDisableTiming;
+    if ((!added->event && !CALL(RUNTIME, cudaEventCreateWithFlags, &added->event, flags)) ||
+        !CALL(RUNTIME, cudaEventRecord, added->event, real)) {
+        recycle(added);
+        return false;
+    }
+    *(slot->first ? &slot->last->next : &slot->first) = added;
+    slot->last = added;
+    fence_count++;
+    unfenced_count -= slot->unfenced;
+    slot->unfenced = false;
+    if (staged) {
+        added->staged = *staged;
+        staging_tail = staged->end;
+        *(first_staged ? &last_staged->next_staged : &first_staged) = added;
+        last_staged = added;
+    }
+    return true;
+}
+
+bool fence_all(void) {
+    for (uint32_t i = 0; unfenced_count && i < active_count; i++)
+        if (slots[active[i]].unfenced && !add_fence(slots[active[i]].stream, 0, NULL, NULL))
+            return false;
+    return true;
+}
+
+bool has_unfenced_work(void) { return unfenced_count; }
+bool has_fences(void) { return fence_count; }
+bool mg_device_is_idle(void) { return !fence_count && !unfenced_count; }
+uint64_t oldest_needed(void) { return first_staged ? first_staged->position : state.cursor; }
+
+bool has_completed(uint32_t number, uint64_t ticket, bool *completed) {
+    slot_state *slot = &slots[number];
+    *completed = slot->completed >= ticket || (!slot->first && !slot->unfenced);
+    bool covered = slot->first && slot->last->ticket >= ticket;
+    return *completed || covered || !slot->unfenced || add_fence(slot->stream, 0, NULL, NULL);
+}
+
+// The device gives only differences, as floats, so the base moves up before they lose precision.
+static bool read_clock(fence *timed, double *milliseconds) {
+    float elapsed = 0;
+    cudaEvent_t base = clocks[timed->device].event;
+    if (base && !CALL(RUNTIME, cudaEventElapsedTime, &elapsed, base, timed->event))
+        return false;
+    *milliseconds = base ? clocks[timed->device].milliseconds + elapsed : now_ms();
+    if (!base || elapsed > 1000) {
+        clocks[timed->device].event = timed->event;
+        clocks[timed->device].milliseconds = *milliseconds;
+        timed->event = base;
+    }
+    return true;
+}
+
+static mg_stop deliver(uint32_t number, fence *finished) {
+    mg_channel *channel = state.channel;
+    if (finished->ticket <= channel->done[number]) {
+        if (!finished->download || confirm_answer(finished->download, finished->staged.memory))
+            return MG_DONE;
+        state.address = finished->download->src;
+        return MG_DIVERGED;
+    }
+    if (finished->download)
+        deliver_answer(finished->download, finished->staged.memory);
+    mg_event_time *time = &channel->event_times[finished->timed_event];
+    if (finished->timed && finished->ticket > time->ticket) {
+        if (!read_clock(finished, &time->milliseconds))
+            return MG_FAILED;
+        time->ticket = finished->ticket;
+    }
+    STORE(channel->done[number], finished->ticket);
+    wake_trainer(channel);
+    return MG_DONE;
+}
+
+static void pop_fence(slot_state *slot) {
+    fence *finished = slot->first;
+    slot->first = finished->next;
+    slot->completed = finished->ticket > slot->completed ? finished->ticket : slot->completed;
+    fence_count--;
+    finished->retired = true;
+    if (!finished->staged.memory)
+        recycle(finished);
+    while (first_staged && first_staged->retired) {
+        fence *released = first_staged;
+        first_staged = released->next_staged;
+        staging_head = released->staged.end;
+        recycle(released);
+    }
+    note_progress();
+}
+
+static mg_stop retire_slot(uint32_t number) {
+    slot_state *slot = &slots[number];
+    while (slot->first) {
+        cudaError_t status = vendor.cudaEventQuery(slot->first->event);
+        if (status == cudaErrorNotReady)
+            break;
+        if (!note_status(MG_RUNTIME, "cudaEventQuery", status))
+            return MG_FAILED;
+        // Only now: a collective that failed or was aborted still finishes, and leaves garbage.
+        if (!is_service(number)) {
+            if (!check_comms())
+                return MG_FAILED;
+            bool frozen = is_frozen();
+            if (!frozen && state.withhold && slot->first->ticket > state.channel->done[number])
+                break;
+            mg_stop stop = frozen ? MG_DONE : deliver(number, slot->first);
+            if (stop != MG_DONE)
+                return stop;
+        }
+        pop_fence(slot);
+    }
+    return MG_DONE;
+}
+
+mg_stop retire_fences(void) {
+    for (uint32_t i = 0; i < active_count;) {
+        slot_state *slot = &slots[active[i]];
+        mg_stop stop = retire_slot(active[i]);
+        if (stop != MG_DONE)
+            return stop;
+        if (slot->first || slot->unfenced) {
+            i++;
+        } else {
+            slot->listed = false;
+            active[i] = active[--active_count];
+        }
+    }
+    return MG_DONE;
+}
+
+// A replay puts a fence exactly where each stream's deliveries ended, whatever fences the first run had.
+bool replay_fences(void) {
+    if (state.cursor < next_confirm)
+        return true;
+    next_confirm = UINT64_MAX;
+    for (uint32_t number = 0; number < MG_MAX_STREAMS; number++) {
+        slot_state *slot = &slots[number];
+        if (slot->confirm > state.cursor) {
+            next_confirm = slot->confirm < next_confirm ? slot->confirm : next_confirm;
+        } else if (slot->confirm) {
+            if (slot->listed) {
+                note_work(slot->stream, slot->confirm);
+                if (!add_fence(slot->stream, 0, NULL, NULL))
+                    return false;
+            }
+            slot->confirm = 0;
+        }
+    }
+    return true;
+}
+
+bool is_caught_up(void) {
+    for (uint32_t i = 0; i < active_count; i++) {
+        const fence *first = slots[active[i]].first;
+        if (first && first->ticket <= state.channel->done[active[i]])
+            return false;
+    }
+    return next_confirm == UINT64_MAX;
+}
+
+// Everything before a recovery point has finished, including the update that a failed rank skips.
+void rewind_fences(uint64_t position) {
+    state.channel->restored_at = now_ms();
+    for (uint32_t number = 0; number < MG_MAX_STREAMS; number++) {
+        if (is_service(number))
+            continue;
+        uint64_t *done = &state.channel->done[number];
+        slots[number].latest = slots[number].completed = position;
+        slots[number].confirm = *done > position ? *done : 0;
+        if (*done < position)
+            STORE(*done, position);
+    }
+    next_confirm = 0;
+}

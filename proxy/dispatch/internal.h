@@ -1,0 +1,90 @@
+// Shared by the parts of the dispatch loop. A function that returns false has filled in state.error.
+#pragma once
+#include <stdlib.h>
+#include <string.h>
+
+#include "dispatch.h"
+#include "sync.h"
+#include "vendor_table.h"
+
+typedef struct {
+    const char *library, *name;
+    void **slot;
+} vendor_symbol;
+extern const vendor_symbol vendor_symbols[];
+extern const bool is_manual[MG_OP_COUNT];
+
+// library.c
+_Noreturn void missing_function(const char *name);
+bool note_status(mg_domain domain, const char *call, int code);
+bool note_missing(mg_domain domain, const char *call);
+bool unknown_record(const mg_record *record);
+void *must_allocate(size_t bytes);
+#define NEED(name) (vendor.name ? vendor.name : (missing_function(#name), vendor.name))
+#define CALL(domain, name, ...)                                                                              \
+    (vendor.name ? note_status(MG_##domain, #name, (int)vendor.name(__VA_ARGS__)) : note_missing(MG_##domain, #name))
+
+static inline mg_record *record_at(uint64_t position) {
+    return (mg_record *)(state.log + position % state.channel->log_bytes);
+}
+
+// Sequentially consistent, so that an answer read before this says "no" was there before any abort.
+static inline bool is_frozen(void) { return __atomic_load_n(&state.channel->epoch, __ATOMIC_SEQ_CST) != state.epoch; }
+
+static inline void note_progress(void) { STORE(state.channel->progress, state.channel->progress + 1); }
+
+// streams.c
+bool real_stream(uint32_t stream, cudaStream_t *real);
+bool real_event(uint32_t number, int device, cudaEvent_t *real);
+
+// fences.c
+typedef struct {
+    char *memory;
+    uint64_t end; // in the staging ring
+} staging;
+void note_work(uint32_t stream, uint64_t ticket);
+bool stage(size_t bytes, staging *claimed); // `memory` is NULL if there is no room yet
+bool add_fence(uint32_t stream, uint32_t timed_event, const staging *staged, mg_download *download);
+bool fence_all(void);
+bool has_unfenced_work(void);
+bool has_fences(void);
+bool has_completed(uint32_t slot, uint64_t ticket, bool *completed);
+mg_stop retire_fences(void); // MG_DONE if all is well
+bool replay_fences(void);
+bool is_caught_up(void);
+uint64_t oldest_needed(void);
+void rewind_fences(uint64_t position);
+
+// answers.c
+void deliver_answer(mg_download *download, const char *bytes);
+bool confirm_answer(const mg_download *download, const char *bytes);
+
+// execute.c
+typedef enum { EXECUTED, BLOCKED, FAILED, NO_KERNEL } outcome;
+outcome execute(mg_record *record, uint64_t ticket);
+outcome serve(const mg_record *request);
+bool execute_generated(const mg_record *record, cudaStream_t on);
+bool serve_generated(const mg_record *record);
+
+// launch.c
+outcome execute_launch(const mg_launch *launch, cudaStream_t on);
+outcome serve_occupancy(const mg_occupancy *request);
+
+// guards.c
+bool is_tainted(const mg_record *record);
+void release_guards(uint64_t address, uint64_t bytes);
+
+// blas.c
+typedef struct {
+    _Alignas(16) uint64_t value[2];
+} scalar_space;
+const void *unpack_scalar(const mg_scalar *scalar, scalar_space *space);
+bool blas_handle(const mg_blas *wanted, cudaStream_t on, cublasHandle_t *handle);
+bool execute_matmul(const mg_matmul *call, cudaStream_t on);
+bool serve_heuristic(const mg_heuristic *request);
+
+// nccl.c
+outcome execute_group(const mg_record *group, uint64_t ticket);
+ncclComm_t count_nccl_call(uint32_t comm, int direction, int peer);
+bool reduction(const mg_reduction *wanted, int type, ncclComm_t comm, ncclRedOp_t *op);
+bool check_comms(void);

@@ -1,0 +1,46 @@
+// Loading the vendor's libraries by name, and noting their errors.
+#include <dlfcn.h>
+#include <stdio.h>
+
+#include "internal.h"
+
+const char *mg_load_library(const char *soname, const char *path) {
+    // Global, so that NCCL and cuBLAS find the same driver and runtime when they open them by soname.
+    void *library = dlopen(path, RTLD_LAZY | RTLD_GLOBAL);
+    if (!library)
+        return dlerror();
+    // A function that this version lacks is an error only for the job that calls it.
+    for (const vendor_symbol *symbol = vendor_symbols; symbol->name; symbol++)
+        if (!strcmp(symbol->library, soname))
+            *symbol->slot = dlsym(library, symbol->name);
+    return NULL;
+}
+
+void missing_function(const char *name) {
+    dprintf(STDERR_FILENO, "mulligan: the proxy needs %s, which this machine's CUDA libraries lack\n", name);
+    _exit(70);
+}
+
+bool note_status(mg_domain domain, const char *call, int code) {
+    if (!code || (domain == MG_NCCL && code == ncclInProgress))
+        return true;
+    state.error = (mg_error){.domain = domain, .code = code, .call = call};
+    return false;
+}
+
+bool note_missing(mg_domain domain, const char *call) {
+    state.error = (mg_error){.domain = domain, .call = call, .missing = true};
+    return false;
+}
+
+bool unknown_record(const mg_record *record) {
+    dprintf(STDERR_FILENO, "mulligan: the log is damaged: operation %u at position %lu\n", record->op, state.cursor);
+    _exit(70);
+}
+
+void *must_allocate(size_t bytes) {
+    void *memory = calloc(1, bytes);
+    if (!memory)
+        abort(); // the agent treats it like any other lost proxy
+    return memory;
+}

@@ -1,0 +1,251 @@
+// The dispatch loop. It comes back to Python for whatever needs a decision, and never for a plain call.
+#include "internal.h"
+
+enum {
+    BATCH = 32,       // records between two looks at the device and the mailbox
+    FENCE_EVERY = 512 // records; with the timer below, this is what shows the device's progress
+};
+#define FENCE_DELAY MILLISECONDS
+#define COMM_POLL (20 * MILLISECONDS)
+#define SPIN_TIME (200 * MICROSECONDS)
+
+mg_dispatcher state = {.trap_op = -1};
+static uint64_t cut_offered = UINT64_MAX; // so that each place is offered once
+static bool after_fence;
+static int64_t last_progress, last_fencing, last_comm_poll;
+
+static void publish_cursor(void) {
+    mg_channel *channel = state.channel;
+    STORE(channel->dispatched, state.cursor);
+    if (state.cursor > channel->reached)
+        STORE(channel->reached, state.cursor);
+    note_progress();
+}
+
+static void step_over(const mg_record *record) {
+    if (record->op != MG_OP_observed) {
+        state.calls++;
+        after_fence = record->op == MG_OP_fence;
+    }
+    state.cursor += record->size;
+    publish_cursor();
+}
+
+void mg_advance(void) {
+    step_over(record_at(state.cursor));
+    wake_trainer(state.channel);
+}
+
+void mg_reply(int status) {
+    state.channel->reply_status = status;
+    STORE(state.channel->served, state.channel->asked);
+    note_progress();
+    wake_trainer(state.channel);
+}
+
+void mg_rewind(uint64_t position, uint64_t calls) {
+    state.cursor = position;
+    state.calls = calls;
+    after_fence = false;
+    rewind_fences(position);
+    STORE(state.channel->needed, position);
+    publish_cursor();
+    wake_trainer(state.channel);
+}
+
+uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls) {
+    for (uint64_t tail = LOAD(state.channel->tail); position < tail;) {
+        const mg_record *record = record_at(position);
+        bool talks_to_host = record->op == MG_OP_upload || record->op == MG_OP_download || record->op == MG_OP_fence;
+        bool harmless = record->op == MG_OP_observed || record->op == MG_OP_release ||
+                        record->op == MG_OP_event_record || record->op == MG_OP_event_wait;
+        if (!harmless && (!(record->flags & MG_ON_STREAM) || talks_to_host || record->thread != thread))
+            break;
+        *calls += record->op != MG_OP_observed;
+        position += record->size;
+    }
+    return position;
+}
+
+static bool is_trapped(const mg_record *record) {
+    if (record->op == MG_OP_observed)
+        return false;
+    if (record->op == state.trap_op)
+        return record->op == MG_OP_group || (record->flags & MG_BACKWARD) == state.trap_flags;
+    return state.trap_call && state.calls + 1 >= state.trap_call;
+}
+
+// Where the host has waited, the device is about to be idle anyway. Before a collective, ranks can line up.
+static bool offer_cut(const mg_record *next) {
+    if (state.cursor == cut_offered || state.cursor < state.channel->reached)
+        return false;
+    if (!after_fence && !(next && next->op == MG_OP_group))
+        return false;
+    cut_offered = state.cursor;
+    after_fence = false;
+    return true;
+}
+
+static mg_stop failed_record(void) {
+    state.error.in_record = true;
+    return MG_FAILED;
+}
+
+static mg_stop dispatch_batch(uint64_t limit, unsigned mode) {
+    uint64_t tail = LOAD(state.channel->tail);
+    for (int count = 0; count < BATCH && state.cursor < limit; count++) {
+        if (!replay_fences())
+            return MG_FAILED;
+        mg_record *record = state.cursor < tail ? record_at(state.cursor) : NULL;
+        if (mode & MG_FIND_CUT && offer_cut(record))
+            return MG_AT_CUT;
+        if (!record)
+            break;
+        if (is_trapped(record))
+            return MG_TRAPPED;
+        if (record->op >= MG_OP_COUNT || is_manual[record->op])
+            return MG_MANUAL;
+        if (state.guard_count && is_tainted(record))
+            return MG_TAINTED;
+        outcome result = execute(record, state.cursor + record->size);
+        if (result == BLOCKED)
+            break;
+        if (result != EXECUTED)
+            return result == NO_KERNEL ? MG_NEED_KERNEL : failed_record();
+        step_over(record);
+        if (state.calls % FENCE_EVERY == 0 && !fence_all())
+            return MG_FAILED;
+    }
+    return replay_fences() ? MG_DONE : MG_FAILED;
+}
+
+// Answering in order keeps a slow first use from overtaking calls that other ranks are waiting for.
+static bool query_is_due(unsigned mode) {
+    mg_channel *channel = state.channel;
+    if (!(mode & (MG_SERVE | MG_SERVE_EARLY)) || LOAD(channel->asked) == channel->served || is_frozen())
+        return false;
+    return mode & MG_SERVE_EARLY || state.cursor >= channel->asked_at;
+}
+
+static mg_stop serve_query(void) {
+    const mg_record *request = (const mg_record *)state.channel->request;
+    if (request->op == MG_OP_reserve || request->op == MG_OP_layout)
+        return MG_QUERY;
+    outcome result = serve(request);
+    if (result == EXECUTED)
+        mg_reply(0);
+    state.error.in_query = result == FAILED;
+    if (result == NO_KERNEL)
+        return MG_NEED_KERNEL;
+    return result == FAILED ? MG_FAILED : MG_DONE;
+}
+
+static bool has_news(uint64_t limit) {
+    mg_channel *channel = state.channel;
+    return LOAD(channel->tail) > state.seen || LOAD(channel->awaited) > limit || LOAD(channel->starved);
+}
+
+static bool is_finished(uint64_t limit, unsigned mode) {
+    if (mode & MG_UNTIL_NEWS)
+        return has_news(limit);
+    return state.cursor >= limit && (mode & MG_UNTIL_LIMIT || (mode & MG_UNTIL_DRAINED && mg_device_is_idle()));
+}
+
+// A nap ends by itself, so the trainer need not pay a system call for each record. Only a long sleep does.
+static void rest(uint64_t limit, unsigned mode, uint32_t seen, uint64_t tail, int64_t now, int64_t deadline) {
+    mg_channel *channel = state.channel;
+    int64_t quiet = now - last_progress;
+    if (state.spin && quiet < SPIN_TIME)
+        return;
+    bool watching = has_fences() || has_unfenced_work();
+    bool napping = watching || quiet < 2 * MILLISECONDS;
+    int64_t longest = state.spin && quiet < SECONDS ? 200 * MICROSECONDS : 2 * MILLISECONDS;
+    int64_t length = napping ? 40 * MICROSECONDS + quiet / 8 : SECONDS;
+    length = napping && length > longest ? longest : length;
+    length = deadline - now < length ? deadline - now : length;
+    // Held at a gate, only the end of the update or a wait is news, and those wake a nap too.
+    STORE(channel->sleep, napping || state.cursor >= limit ? MG_NAPPING : MG_ASLEEP);
+    STORE(channel->needed, oldest_needed());
+    if (!watching || state.withhold)
+        STORE(channel->activity, state.cursor >= limit || state.withhold ? MG_WAITING : MG_IDLE);
+    FULL_FENCE();
+    if (LOAD(channel->tail) == tail && !query_is_due(mode) && !is_finished(limit, mode) && length > 0)
+        futex_sleep(&channel->work, seen, length);
+    STORE(channel->sleep, MG_AWAKE);
+}
+
+static mg_stop watch_device(bool moved, unsigned mode, uint64_t limit, int64_t now) {
+    bool draining = mode & MG_UNTIL_DRAINED && state.cursor >= limit;
+    if (has_unfenced_work() && (draining || (!moved && now - last_fencing > FENCE_DELAY))) {
+        last_fencing = now;
+        if (!fence_all())
+            return MG_FAILED;
+    }
+    if (has_fences() && now - last_comm_poll > COMM_POLL) {
+        last_comm_poll = now;
+        if (!check_comms())
+            return MG_FAILED;
+    }
+    return retire_fences();
+}
+
+static mg_stop run(uint64_t limit, unsigned mode, int64_t deadline) {
+    mg_channel *channel = state.channel;
+    for (;;) {
+        uint32_t seen = LOAD(channel->work);
+        uint64_t tail = LOAD(channel->tail), before = channel->progress, cursor = state.cursor;
+        if (is_frozen() && !(mode & MG_SETTLE))
+            return MG_FROZEN;
+        if (LOAD(channel->interrupt) && __atomic_exchange_n(&channel->interrupt, 0, __ATOMIC_SEQ_CST))
+            return MG_INTERRUPTED;
+        if (channel->activity != MG_BUSY && (state.cursor < limit && state.cursor < tail))
+            STORE(channel->activity, MG_BUSY);
+        mg_stop stop = dispatch_batch(limit, mode);
+        if (stop == MG_DONE && query_is_due(mode))
+            stop = serve_query();
+        int64_t now = now_ns();
+        if (stop == MG_DONE)
+            stop = watch_device(state.cursor != cursor, mode, limit, now);
+        if (stop != MG_DONE)
+            return stop;
+        // While frozen, fences retire unexamined, which must not pass for finished work.
+        if (is_frozen() && !(mode & MG_SETTLE))
+            return MG_FROZEN;
+        if (state.catching_up && is_caught_up()) {
+            state.catching_up = false;
+            return MG_CAUGHT_UP;
+        }
+        if (is_finished(limit, mode))
+            return MG_DONE;
+        if (now >= deadline)
+            return MG_TIMED_OUT;
+        if (channel->progress == before) {
+            rest(limit, mode, seen, tail, now, deadline);
+        } else {
+            last_progress = now;
+            if (LOAD(channel->starved))
+                wake_trainer(channel);
+        }
+    }
+}
+
+mg_stop mg_run(uint64_t limit, unsigned mode, int64_t timeout_ns) {
+    last_progress = now_ns();
+    STORE(state.channel->activity, MG_BUSY);
+    mg_stop stop = run(limit, mode, timeout_ns < 0 ? INT64_MAX : last_progress + timeout_ns);
+    STORE(state.channel->activity, MG_BUSY);
+    return stop;
+}
+
+
+void mg_poke_trainer(mg_channel *channel) { futex_bump(&channel->answers); }
+
+void mg_interrupt(mg_channel *channel) {
+    __atomic_store_n(&channel->interrupt, 1, __ATOMIC_SEQ_CST);
+    futex_bump(&channel->work);
+}
+
+void mg_freeze(mg_channel *channel, uint32_t epoch) {
+    __atomic_store_n(&channel->epoch, epoch, __ATOMIC_SEQ_CST);
+    futex_bump(&channel->work);
+}

@@ -1,0 +1,135 @@
+// NCCL calls. Every communicator is non-blocking, so that an abort never has to wait for this thread.
+#include <pthread.h>
+
+#include "internal.h"
+
+static pthread_mutex_t nccl_lock = PTHREAD_MUTEX_INITIALIZER;
+static ncclComm_t comms[MG_MAX_COMMS];
+static uint32_t live[MG_MAX_COMMS], live_count;
+
+// The operators made for the group that is being issued.
+typedef struct {
+    ncclRedOp_t op;
+    ncclComm_t comm;
+} made_operator;
+static made_operator *operators;
+static size_t operator_count;
+
+void mg_lock_nccl(void) { pthread_mutex_lock(&nccl_lock); }
+void mg_unlock_nccl(void) { pthread_mutex_unlock(&nccl_lock); }
+
+// Once frozen, the communicators belong to whoever aborts them.
+static bool enter(void) {
+    if (is_frozen())
+        return false;
+    mg_lock_nccl();
+    if (!is_frozen())
+        return true;
+    mg_unlock_nccl();
+    return false;
+}
+
+void mg_set_comm(uint32_t comm, void *real) {
+    uint32_t index = 0;
+    while (index < live_count && live[index] != comm)
+        index++;
+    if (real && index == live_count)
+        live[live_count++] = comm;
+    else if (!real && index < live_count)
+        live[index] = live[--live_count];
+    comms[comm] = real;
+}
+
+static bool poll_comms(bool *in_progress) {
+    bool sound = true;
+    *in_progress = false;
+    if (!live_count || !enter())
+        return true;
+    for (uint32_t i = 0; i < live_count && sound; i++) {
+        ncclResult_t status = ncclSuccess;
+        sound = CALL(NCCL, ncclCommGetAsyncError, comms[live[i]], &status) &&
+                note_status(MG_NCCL, "a communicator", (int)status);
+        *in_progress = *in_progress || status == ncclInProgress;
+    }
+    mg_unlock_nccl();
+    return sound;
+}
+
+bool check_comms(void) {
+    bool in_progress;
+    return poll_comms(&in_progress);
+}
+
+// The counts tell whether a cut across ranks leaves a collective or a message half done.
+ncclComm_t count_nccl_call(uint32_t comm, int direction, int peer) {
+    mg_comm *counts = &state.channel->comms[comm];
+    uint64_t sender = (uint64_t)(direction > 0 ? counts->rank : peer);
+    uint64_t receiver = (uint64_t)(direction > 0 ? peer : counts->rank);
+    counts->collectives += !direction;
+    counts->balance += (uint64_t)direction * mix((sender << 32 | receiver) + 1);
+    return comms[comm];
+}
+
+bool reduction(const mg_reduction *wanted, int type, ncclComm_t comm, ncclRedOp_t *op) {
+    *op = (ncclRedOp_t)wanted->op;
+    if (wanted->op >= 0)
+        return true;
+    void *factor = wanted->residence == ncclScalarDevice ? (void *)wanted->factor : (void *)&wanted->factor;
+    if (!CALL(NCCL, ncclRedOpCreatePreMulSum, op, factor, type, wanted->residence, comm))
+        return false;
+    operators[operator_count++] = (made_operator){*op, comm};
+    return true;
+}
+
+static bool issue(const mg_record *group, uint64_t ticket) {
+    if (!CALL(NCCL, ncclGroupStart, ))
+        return false;
+    bool issued = true;
+    const char *end = (const char *)group + group->size;
+    for (const char *at = (const char *)(group + 1); at < end && issued; at += ((const mg_record *)at)->size) {
+        const mg_record *call = (const mg_record *)at;
+        cudaStream_t on;
+        issued = real_stream(call->stream, &on) && execute_generated(call, on);
+        note_work(call->stream, ticket);
+    }
+    mg_error first = state.error;
+    if (issued)
+        return CALL(NCCL, ncclGroupEnd, );
+    (void)vendor.ncclGroupEnd();
+    state.error = first;
+    return false;
+}
+
+// Until NCCL says so the kernel is not on its stream, and nothing may be queued behind it. The first use of
+// a communicator waits here for its peers, so earlier answers must keep flowing meanwhile.
+static outcome await_enqueued(void) {
+    for (int64_t start = now_ns();;) {
+        bool in_progress;
+        if (!poll_comms(&in_progress))
+            return FAILED;
+        if (!in_progress)
+            return is_frozen() ? BLOCKED : EXECUTED;
+        int64_t waited = now_ns() - start;
+        if (waited > MILLISECONDS && retire_fences() == MG_FAILED)
+            return FAILED;
+        if (!state.spin || waited > MILLISECONDS)
+            usleep(waited > 10 * MILLISECONDS ? 1000 : 20);
+    }
+}
+
+outcome execute_group(const mg_record *group, uint64_t ticket) {
+    if (!enter())
+        return BLOCKED;
+    operators = must_allocate(group->size / sizeof(mg_record) * sizeof *operators);
+    operator_count = 0;
+    bool issued = issue(group, ticket);
+    mg_unlock_nccl();
+    outcome result = issued ? await_enqueued() : FAILED;
+    if (operator_count && enter()) {
+        for (size_t i = 0; i < operator_count; i++)
+            (void)vendor.ncclRedOpDestroy(operators[i].op, operators[i].comm);
+        mg_unlock_nccl();
+    }
+    free(operators);
+    return result;
+}

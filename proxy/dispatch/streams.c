@@ -1,0 +1,68 @@
+// Real streams and events, made when a record first names them. A new proxy therefore rebuilds only what is in use.
+#include "internal.h"
+
+static int current_device = -1;
+
+static struct {
+    uint32_t described;
+    cudaStream_t real;
+} streams[MG_MAX_STREAMS];
+
+static struct {
+    int device;
+    cudaEvent_t real;
+} events[MG_MAX_EVENTS];
+
+bool mg_use_device(int device) {
+    if (device == current_device)
+        return true;
+    if (!CALL(RUNTIME, cudaSetDevice, device))
+        return false;
+    current_device = device;
+    return true;
+}
+
+// Also makes the stream's device the current one.
+bool real_stream(uint32_t stream, cudaStream_t *real) {
+    uint32_t slot = stream_slot(stream);
+    if (!mg_use_device(stream_device(stream)))
+        return false;
+    if (slot >= MG_FIRST_SERVICE_SLOT && streams[slot].described != stream) {
+        if (streams[slot].described && !CALL(RUNTIME, cudaStreamDestroy, streams[slot].real))
+            return false;
+        streams[slot].described = 0;
+        unsigned flags = stream & MG_STREAM_NON_BLOCKING ? cudaStreamNonBlocking : cudaStreamDefault;
+        if (!CALL(RUNTIME, cudaStreamCreateWithPriority, &streams[slot].real, flags, stream_priority(stream)))
+            return false;
+        streams[slot].described = stream;
+    }
+    *real = streams[slot].real;
+    return true;
+}
+
+// `device` must be the current one if the event is about to be recorded. NULL stands for an event that
+// was last recorded before the recovery point, and so needs no waiting for.
+bool real_event(uint32_t number, int device, cudaEvent_t *real) {
+    if (events[number].device != device && events[number].real) {
+        if (!CALL(RUNTIME, cudaEventDestroy, events[number].real))
+            return false;
+        events[number].real = NULL;
+    }
+    events[number].device = device;
+    if (!events[number].real && device == current_device &&
+        !CALL(RUNTIME, cudaEventCreateWithFlags, &events[number].real, cudaEventDisableTiming))
+        return false;
+    *real = events[number].real;
+    return true;
+}
+
+bool mg_borrow_stream(int device, bool service, void **stream) {
+    static uint64_t service_ticket;
+    uint32_t described = default_stream(device);
+    if (service)
+        described = (described + MG_FIRST_SERVICE_SLOT) | MG_STREAM_NON_BLOCKING;
+    if (!real_stream(described, (cudaStream_t *)stream))
+        return false;
+    note_work(described, service ? ++service_ticket : state.cursor);
+    return true;
+}

@@ -1,0 +1,196 @@
+// Finding the agent, mapping the channel, and staying out of the way until then.
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "shim.h"
+
+enum { CHANNEL_FILE, LOG_FILE, CATALOG_FILE, PINNED_FILE, FILES };
+
+struct attachment attachment = {.socket = -1};
+static pthread_mutex_t attach_lock = PTHREAD_MUTEX_INITIALIZER;
+static bool forked;
+
+static int connect_to_agent(void) {
+    const char *folder = getenv("MULLIGAN_JOB_DIR");
+    int folder_file = folder ? open(folder, O_PATH | O_CLOEXEC) : -1;
+    if (folder_file < 0)
+        return -1;
+    // Through the descriptor, because the folder's path may be longer than a socket's can be.
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    (void)snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/agent.sock", folder_file);
+    int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (connection >= 0 && connect(connection, (struct sockaddr *)&address, sizeof address)) {
+        close(connection);
+        connection = -1;
+    }
+    close(folder_file);
+    return connection;
+}
+
+// A request is a list of strings, each with its NUL, and ends with an empty one.
+static void send_string(int connection, const char *text) {
+    for (size_t left = strlen(text) + 1; left;) {
+        ssize_t sent = send(connection, text, left, MSG_NOSIGNAL);
+        if (sent < 0 && errno != EINTR)
+            return; // the agent has gone, which the next read shows
+        if (sent > 0) {
+            text += sent;
+            left -= (size_t)sent;
+        }
+    }
+}
+
+void stop_job(const char *format, ...) {
+    char reason[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(reason, sizeof reason, format, arguments);
+    va_end(arguments);
+    int connection = connect_to_agent();
+    if (connection < 0) {
+        dprintf(STDERR_FILENO, "mulligan: %s\n", reason);
+        _exit(1);
+    }
+    const char *request[] = {"stop", reason, ""};
+    for (size_t i = 0; i < 3; i++)
+        send_string(connection, request[i]);
+    // The agent ends the whole job. Leaving first would make the launcher print a traceback.
+    char ignored;
+    while (read(connection, &ignored, 1) < 0 && errno == EINTR) {
+    }
+    _exit(1);
+}
+
+void refuse(const char *call, const char *reason) { stop_job("%s is not supported: %s", call, reason); }
+
+void check_agent(void) {
+    char ignored;
+    if (recv(attachment.socket, &ignored, 1, MSG_DONTWAIT | MSG_PEEK) == 0)
+        kill(getpid(), SIGKILL); // no answer will ever come, and nobody is left to clean up after us
+}
+
+// Device pointers must mean nothing else in the trainer, so their range is blocked here too.
+static uint64_t reserve_arenas(void) {
+    for (uint64_t base = 32 * ARENA_BYTES; base < 64 * ARENA_BYTES; base += 2 * ARENA_BYTES) {
+        void *got = mmap((void *)base, 2 * ARENA_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        if (got == (void *)base)
+            return base;
+        if (got != MAP_FAILED)
+            munmap(got, 2 * ARENA_BYTES);
+    }
+    stop_job("cannot reserve 2 TiB of address space for device memory; lift `ulimit -v`");
+}
+
+static void receive_files(int connection, int files[FILES]) {
+    char byte;
+    union {
+        struct cmsghdr header;
+        char space[CMSG_SPACE(FILES * sizeof(int))];
+    } control;
+    struct iovec data = {&byte, 1};
+    struct msghdr message = {
+        .msg_iov = &data, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+    ssize_t got;
+    while ((got = recvmsg(connection, &message, MSG_CMSG_CLOEXEC)) < 0 && errno == EINTR) {
+    }
+    if (got != 1 || !CMSG_FIRSTHDR(&message) || control.header.cmsg_len != CMSG_LEN(FILES * sizeof(int)))
+        stop_job("the agent gave this process no log; the job has ended, or the process is out of descriptors");
+    memcpy(files, CMSG_DATA(&control.header), FILES * sizeof(int));
+}
+
+static void *map_shared(void *at, size_t bytes, int file) {
+    void *memory = mmap(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | (at ? MAP_FIXED : 0), file, 0);
+    if (memory == MAP_FAILED || madvise(memory, bytes, MADV_DONTFORK))
+        stop_job("cannot map the log: %s", strerror(errno));
+    return memory;
+}
+
+static void introduce(int connection, uint64_t arena) {
+    int gpus[MG_MAX_DEVICES];
+    int count = visible_gpus(gpus);
+    char text[32 + 12 * MG_MAX_DEVICES];
+    int length = snprintf(text, sizeof text, "%lu %d", arena, current_device);
+    for (int i = 0; i < count; i++)
+        length += snprintf(text + length, sizeof text - (size_t)length, " %d", gpus[i]);
+    send_string(connection, "attach");
+    send_string(connection, text);
+    // As it is now, not as it was at exec: scripts set CUDA's variables late.
+    for (char **variable = environ; *variable; variable++)
+        if (**variable)
+            send_string(connection, *variable);
+    send_string(connection, "");
+}
+
+static cudaError_t attach_now(void) {
+    if (!device_count())
+        return cudaErrorNoDevice;
+    int connection = connect_to_agent();
+    if (connection < 0)
+        stop_job("this process uses CUDA, but its `mulligan run` has ended");
+    introduce(connection, reserve_arenas());
+    int files[FILES];
+    receive_files(connection, files);
+    mg_channel *channel = map_shared(NULL, sizeof *channel, files[CHANNEL_FILE]);
+    close(files[CHANNEL_FILE]);
+    char *log = mmap(NULL, 2 * channel->log_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (log == MAP_FAILED)
+        stop_job("cannot map the log: %s", strerror(errno));
+    attachment.log = map_shared(log, channel->log_bytes, files[LOG_FILE]);
+    map_shared(log + channel->log_bytes, channel->log_bytes, files[LOG_FILE]);
+    attachment.socket = connection;
+    attachment.log_file = files[LOG_FILE];
+    attachment.catalog_file = files[CATALOG_FILE];
+    attachment.pinned_file = files[PINNED_FILE];
+    STORE(attachment.channel, channel);
+    return cudaSuccess;
+}
+
+cudaError_t attach_slowly(void) {
+    if (forked)
+        return cudaErrorInitializationError; // as CUDA answers in a child that was forked after first use
+    pthread_mutex_lock(&attach_lock);
+    cudaError_t status = attachment.channel ? cudaSuccess : attach_now();
+    pthread_mutex_unlock(&attach_lock);
+    return status;
+}
+
+static void before_fork(void) { pthread_mutex_lock(&attach_lock); }
+static void after_fork(void) { pthread_mutex_unlock(&attach_lock); }
+
+static void in_child(void) {
+    after_fork();
+    if (!attachment.channel)
+        return;
+    forked = true;
+    attachment.channel = NULL;
+    // The agent takes the end of the connection for the end of the trainer.
+    close(attachment.socket);
+    close(attachment.log_file);
+    close(attachment.catalog_file);
+    close(attachment.pinned_file);
+}
+
+// Whatever is loaded first under a soname answers every later dlopen of it. The NVML stand-in is not
+// preloaded, because nvidia-smi needs the real library.
+static void load_nvml_stand_in(void) {
+    Dl_info self;
+    char path[PATH_MAX];
+    if (!strncmp(program_invocation_short_name, "nvidia-", 7) || !dladdr(&attachment, &self))
+        return;
+    const char *slash = strrchr(self.dli_fname, '/');
+    int folder = slash ? (int)(slash + 1 - self.dli_fname) : 0;
+    (void)snprintf(path, sizeof path, "%.*slibmulligan_nvml.so", folder, self.dli_fname);
+    dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+}
+
+__attribute__((constructor)) static void on_load(void) {
+    pthread_atfork(before_fork, after_fork, in_child);
+    load_nvml_stand_in();
+}

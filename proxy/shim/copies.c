@@ -1,0 +1,143 @@
+// Copies. An upload's bytes go into the log, because the script reuses its buffers. A download is an
+// answer: the proxy writes it into pinned memory once the device has finished with it.
+#include "shim.h"
+
+enum { BOUNCE_BYTES = 16 * MG_COPY_CHUNK, BOUNCE_BUFFERS = 16 };
+
+static const domain_t domain = RUNTIME;
+THREAD_LOCAL mg_meaning answer_meaning;
+static void *spare_bounce[BOUNCE_BUFFERS];
+
+static size_t at_most(size_t bytes, size_t limit) { return bytes < limit ? bytes : limit; }
+
+// Hardware reads a pinned source when the copy runs, which may be after a download has filled it.
+static cudaError_t await_downloads(const void *src, size_t bytes) {
+    allocation item;
+    if (!is_pinned(src))
+        return cudaSuccess;
+    TRY(VALID(find_allocation(src, bytes, &item)));
+    if (item.download_slot == MANY_SLOTS || item.exposed)
+        return await_streams(-1);
+    return await_work(item.download_slot, item.download_ticket);
+}
+
+static cudaError_t upload(char *dst, const char *src, size_t bytes, uint32_t stream) {
+    TRY(await_downloads(src, bytes));
+    for (size_t at = 0; at < bytes; at += MG_COPY_CHUNK) {
+        size_t part = at_most(bytes - at, MG_COPY_CHUNK);
+        mg_upload *record = begin_record(MG_OP_upload, sizeof *record + part, stream, MG_ON_STREAM);
+        record->dst = (uint64_t)(dst + at);
+        record->bytes = part;
+        memset((char *)record + record->record.size - 8, 0, 8);
+        memcpy(record + 1, src + at, part);
+        end_record(&record->record);
+    }
+    return cudaSuccess;
+}
+
+static uint64_t download_pinned(const char *dst, const char *src, size_t bytes, uint32_t stream) {
+    uint64_t ticket = 0;
+    for (size_t at = 0; at < bytes; at += MG_COPY_CHUNK) {
+        mg_download *record = begin_record(MG_OP_download, sizeof *record, stream, MG_ON_STREAM);
+        *record = (mg_download){.record = record->record,
+                                .pinned_offset = (uint64_t)(dst + at) - attachment.channel->pinned,
+                                .src = (uint64_t)(src + at),
+                                .bytes = at_most(bytes - at, MG_COPY_CHUNK),
+                                .meaning = answer_meaning};
+        ticket = end_record(&record->record);
+    }
+    return ticket;
+}
+
+static cudaError_t download_pageable(char *dst, const char *src, size_t bytes, uint32_t stream) {
+    void *bounce = NULL;
+    for (int i = 0; i < BOUNCE_BUFFERS && !bounce; i++)
+        bounce = __atomic_exchange_n(&spare_bounce[i], NULL, __ATOMIC_ACQ_REL);
+    if (!bounce)
+        TRY(allocate_pinned(&bounce, BOUNCE_BYTES));
+    cudaError_t status = cudaSuccess;
+    for (size_t at = 0; at < bytes && !status; at += BOUNCE_BYTES) {
+        size_t part = at_most(bytes - at, BOUNCE_BYTES);
+        status = await_work(stream_slot(stream), download_pinned(bounce, src + at, part, stream));
+        if (!status)
+            memcpy(dst + at, bounce, part);
+    }
+    for (int i = 0; i < BOUNCE_BUFFERS && bounce; i++)
+        bounce = __atomic_exchange_n(&spare_bounce[i], bounce, __ATOMIC_ACQ_REL);
+    (void)free_pinned(bounce);
+    return status;
+}
+
+// Addresses tell the direction, as they do in CUDA.
+cudaError_t copy_memory(void *dst, const void *src, size_t bytes, uint32_t stream) {
+    allocation item;
+    TRY(attach());
+    if (!bytes)
+        return cudaSuccess;
+    TRY(VALID(dst && src));
+    TRY(VALID(!(on_device(dst) || is_pinned(dst)) || find_allocation(dst, bytes, &item)));
+    TRY(VALID(!on_device(src) || find_allocation(src, bytes, &item)));
+    if (on_device(dst) && on_device(src)) {
+        mg_copy record = {.dst = (uint64_t)dst, .src = (uint64_t)src, .bytes = bytes};
+        return log_work(MG_OP_copy, stream, &record.record, sizeof record);
+    }
+    if (on_device(dst))
+        return upload(dst, src, bytes, stream);
+    if (!on_device(src)) {
+        TRY(await_stream(stream));
+        memmove(dst, src, bytes);
+        return cudaSuccess;
+    }
+    if (!is_pinned(dst))
+        return download_pageable(dst, src, bytes, stream);
+    note_download(dst, stream_slot(stream), download_pinned(dst, src, bytes, stream));
+    return cudaSuccess;
+}
+
+static cudaError_t check_direction(const void *dst, const void *src, size_t bytes, enum cudaMemcpyKind kind) {
+    if (kind > cudaMemcpyDefault)
+        return cudaErrorInvalidMemcpyDirection;
+    TRY(attach());
+    bool from_device = kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice;
+    bool to_device = kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice;
+    return VALID(!bytes || ((!from_device || on_device(src) || is_pinned(src)) &&
+                            (!to_device || on_device(dst) || is_pinned(dst))));
+}
+
+EXPORT cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind,
+                                   cudaStream_t stream) {
+    uint32_t on;
+    CHECK(check_direction(dst, src, count, kind));
+    CHECK(find_stream(stream, &on));
+    return runtime_result(copy_memory(dst, src, count, on));
+}
+
+EXPORT cudaError_t cudaMemcpy(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind) {
+    CHECK(cudaMemcpyAsync(dst, src, count, kind, NULL));
+    return on_device(dst) && on_device(src) ? cudaSuccess : cudaStreamSynchronize(NULL);
+}
+
+EXPORT cudaError_t cudaMemcpyPeerAsync(void *dst, int dstDevice, const void *src, int srcDevice, size_t count,
+                                       cudaStream_t stream) {
+    (void)dstDevice, (void)srcDevice;
+    return cudaMemcpyAsync(dst, src, count, cudaMemcpyDeviceToDevice, stream);
+}
+
+EXPORT cudaError_t cudaMemcpy2DAsync(void *dst, size_t dpitch, const void *src, size_t spitch, size_t width,
+                                     size_t height, enum cudaMemcpyKind kind, cudaStream_t stream) {
+    uint32_t on;
+    CHECK(check_direction(dst, src, width * height, kind));
+    CHECK(width <= dpitch && width <= spitch ? cudaSuccess : cudaErrorInvalidPitchValue);
+    CHECK(find_stream(stream, &on));
+    if (on_device(dst) && on_device(src)) {
+        mg_copy_2d record = {{0}, (uint64_t)dst, dpitch, (uint64_t)src, spitch, width, height};
+        return runtime_result(log_work(MG_OP_copy_2d, on, &record.record, sizeof record));
+    }
+    for (size_t row = 0; row < height; row++)
+        CHECK(copy_memory((char *)dst + row * dpitch, (const char *)src + row * spitch, width, on));
+    return cudaSuccess;
+}
+
+EXPORT cudaError_t cudaMemset(void *devPtr, int value, size_t count) {
+    return cudaMemsetAsync(devPtr, value, count, NULL);
+}

@@ -1,0 +1,241 @@
+// The driver stand-in. The shim has the driver's soname, so whoever opens libcuda.so.1 gets these.
+#include <dlfcn.h>
+#include <stdio.h>
+
+#include "shim.h"
+
+static const domain_t domain = DRIVER;
+
+static cudaError_t check_device(int device) {
+    bool known = device >= 0 && device < MG_MAX_DEVICES && (device_in_use(device) || device < device_count());
+    return known ? cudaSuccess : cudaErrorInvalidDevice;
+}
+
+EXPORT CUresult cuInit(unsigned Flags) {
+    CHECK(VALID(!Flags));
+    return device_count() ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
+
+EXPORT CUresult cuDriverGetVersion(int *driverVersion) { return driver_result(cudaDriverGetVersion(driverVersion)); }
+
+EXPORT CUresult cuDeviceGetCount(int *count) {
+    CHECK(VALID(count));
+    *count = device_count();
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    CHECK(VALID(device));
+    CHECK(check_device(ordinal));
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+static const struct {
+    CUresult error;
+    const char *name, *text;
+} errors[] = {
+#define ERROR(name, text) {name, #name, text}
+    ERROR(CUDA_SUCCESS, "no error"),
+    ERROR(CUDA_ERROR_INVALID_VALUE, "invalid argument"),
+    ERROR(CUDA_ERROR_OUT_OF_MEMORY, "out of memory"),
+    ERROR(CUDA_ERROR_NOT_INITIALIZED, "initialization error"),
+    ERROR(CUDA_ERROR_NO_DEVICE, "no CUDA-capable device is detected"),
+    ERROR(CUDA_ERROR_INVALID_DEVICE, "invalid device ordinal"),
+    ERROR(CUDA_ERROR_INVALID_IMAGE, "device kernel image is invalid"),
+    ERROR(CUDA_ERROR_INVALID_CONTEXT, "invalid device context"),
+    ERROR(CUDA_ERROR_NO_BINARY_FOR_GPU, "no kernel image is available for execution on the device"),
+    ERROR(CUDA_ERROR_INVALID_PTX, "a PTX JIT compilation failed"),
+    ERROR(CUDA_ERROR_INVALID_HANDLE, "invalid resource handle"),
+    ERROR(CUDA_ERROR_NOT_FOUND, "named symbol not found"),
+    ERROR(CUDA_ERROR_NOT_READY, "device not ready"),
+    ERROR(CUDA_ERROR_ILLEGAL_ADDRESS, "an illegal memory access was encountered"),
+    ERROR(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "too many resources requested for launch"),
+    ERROR(CUDA_ERROR_ASSERT, "device-side assert triggered"),
+    ERROR(CUDA_ERROR_ILLEGAL_INSTRUCTION, "an illegal instruction was encountered"),
+    ERROR(CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned address"),
+    ERROR(CUDA_ERROR_LAUNCH_FAILED, "unspecified launch failure"),
+    ERROR(CUDA_ERROR_NOT_SUPPORTED, "operation not supported"),
+    ERROR(CUDA_ERROR_UNKNOWN, "unknown error"),
+};
+
+static size_t error_index(CUresult error) {
+    size_t index = 0;
+    while (errors[index].error != error && errors[index].error != CUDA_ERROR_UNKNOWN)
+        index++;
+    return index;
+}
+
+EXPORT CUresult cuGetErrorString(CUresult error, const char **pStr) {
+    CHECK(VALID(pStr));
+    *pStr = errors[error_index(error)].text;
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuGetErrorName(CUresult error, const char **pStr) {
+    CHECK(VALID(pStr));
+    *pStr = errors[error_index(error)].name;
+    return CUDA_SUCCESS;
+}
+
+// A versioned name wins over the bare one: only the current declaration of a function is exported.
+static void *entry_point(const char *symbol) {
+    static const char *const suffixes[] = {"_v4", "_v3", "_v2", ""};
+    void *self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), *found = NULL;
+    for (size_t i = 0; self && !found && i < 4; i++) {
+        char name[128];
+        (void)snprintf(name, sizeof name, "%s%s", symbol, suffixes[i]);
+        found = dlsym(self, name);
+    }
+    if (self)
+        dlclose(self);
+    return found;
+}
+
+EXPORT CUresult cuGetProcAddress_v2(const char *symbol, void **pfn, int cudaVersion, cuuint64_t flags,
+                                    CUdriverProcAddressQueryResult *symbolStatus) {
+    (void)flags;
+    CHECK(VALID(symbol && pfn && cudaVersion <= CUDA_VERSION));
+    *pfn = entry_point(symbol);
+    if (symbolStatus)
+        *symbolStatus = *pfn ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+    return CUDA_SUCCESS;
+}
+
+EXPORT cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **funcPtr, unsigned cudaVersion,
+                                                    unsigned long long flags,
+                                                    enum cudaDriverEntryPointQueryResult *driverStatus) {
+    CUdriverProcAddressQueryResult status = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+    CUresult result = cuGetProcAddress_v2(symbol, funcPtr, (int)cudaVersion, flags, &status);
+    if (driverStatus)
+        *driverStatus = (enum cudaDriverEntryPointQueryResult)status;
+    return runtime_result((cudaError_t)result);
+}
+
+// Only primary contexts exist, so a context is its device.
+EXPORT CUresult cuCtxGetCurrent(CUcontext *pctx) {
+    CHECK(VALID(pctx));
+    *pctx = device_in_use(current_device) ? make_handle(CONTEXT_TAG, (uint32_t)current_device) : NULL;
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuCtxSetCurrent(CUcontext ctx) {
+    if (ctx && !has_tag(ctx, CONTEXT_TAG))
+        return CUDA_ERROR_INVALID_CONTEXT;
+    return ctx ? driver_result(select_device((int)handle_number(ctx))) : CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuCtxGetDevice(CUdevice *device) {
+    CHECK(VALID(device));
+    *device = current_device;
+    return device_in_use(current_device) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+EXPORT CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned *flags, int *active) {
+    CHECK(VALID(flags && active));
+    CHECK(check_device(dev));
+    *flags = 0;
+    *active = device_in_use(dev);
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev) {
+    int previous = current_device;
+    CHECK(VALID(pctx));
+    CHECK(select_device(dev));
+    current_device = previous;
+    *pctx = make_handle(CONTEXT_TAG, (uint32_t)dev);
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuModuleLoadData(CUmodule *loaded, const void *image) {
+    return driver_result(load_module(image, (module **)loaded));
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): the vendor's signature
+EXPORT CUresult cuModuleLoadDataEx(CUmodule *loaded, const void *image, unsigned numOptions, CUjit_option *options,
+                                   void **optionValues) {
+    (void)options, (void)optionValues;
+    if (numOptions)
+        refuse("cuModuleLoadDataEx with options", "compile the module first, and load the result");
+    return cuModuleLoadData(loaded, image);
+}
+
+// A replay may still need the module.
+EXPORT CUresult cuModuleUnload(CUmodule hmod) { return driver_result(VALID(hmod)); }
+
+EXPORT CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name) {
+    return driver_result(module_kernel((module *)hmod, name, (kernel **)hfunc));
+}
+
+EXPORT CUresult cuFuncGetAttribute(int *pi, CUfunction_attribute attrib, CUfunction hfunc) {
+    return driver_result(get_function_attribute(hfunc, (int)attrib, pi));
+}
+
+EXPORT CUresult cuFuncSetAttribute(CUfunction hfunc, CUfunction_attribute attrib, int value) {
+    return driver_result(set_function_attribute(hfunc, (int)attrib, value));
+}
+
+// The older way to ask for a carve-out.
+EXPORT CUresult cuFuncSetCacheConfig(CUfunction hfunc, CUfunc_cache config) {
+    static const int shared_percent[] = {-1, 100, 0, 50};
+    CHECK(VALID(config <= CU_FUNC_CACHE_PREFER_EQUAL));
+    return cuFuncSetAttribute(hfunc, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, shared_percent[config]);
+}
+
+EXPORT CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **kernelParams, void **extra) {
+    CHECK(VALID(config));
+    return driver_result(launch(f, config, kernelParams, extra));
+}
+
+EXPORT CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
+                               unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ, unsigned sharedMemBytes,
+                               CUstream hStream, void **kernelParams, void **extra) {
+    CUlaunchConfig config = {gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes, hStream, NULL, 0};
+    return cuLaunchKernelEx(&config, f, kernelParams, extra);
+}
+
+EXPORT CUresult cuLaunchCooperativeKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
+                                          unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
+                                          unsigned sharedMemBytes, CUstream hStream, void **kernelParams) {
+    CUlaunchConfig config = {gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes, hStream, NULL, 0};
+    return driver_result(launch_cooperative(f, config, kernelParams));
+}
+
+EXPORT CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *numBlocks, CUfunction func, int blockSize,
+                                                            size_t dynamicSMemSize) {
+    return driver_result(occupancy(numBlocks, func, blockSize, dynamicSMemSize, 0));
+}
+
+EXPORT CUresult cuMemGetAddressRange_v2(CUdeviceptr *pbase, size_t *psize, CUdeviceptr dptr) {
+    allocation item;
+    if (!on_device((void *)dptr) || !find_allocation((void *)dptr, 0, &item))
+        return CUDA_ERROR_NOT_FOUND;
+    if (pbase)
+        *pbase = item.address;
+    if (psize)
+        *psize = item.bytes;
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdeviceptr ptr) {
+    struct cudaPointerAttributes known;
+    CHECK(VALID(data && !cudaPointerGetAttributes(&known, (void *)ptr) && known.type != cudaMemoryTypeUnregistered));
+    switch (attribute) {
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+    case CU_POINTER_ATTRIBUTE_HOST_POINTER:
+        *(void **)data = attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER ? known.hostPointer : known.devicePointer;
+        return driver_result(VALID(*(void **)data));
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+        *(unsigned *)data = known.type == cudaMemoryTypeDevice ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
+        return CUDA_SUCCESS;
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+        *(int *)data = known.device;
+        return CUDA_SUCCESS;
+    case CU_POINTER_ATTRIBUTE_CONTEXT:
+        *(CUcontext *)data = make_handle(CONTEXT_TAG, (uint32_t)known.device);
+        return CUDA_SUCCESS;
+    default:
+        return CUDA_ERROR_NOT_SUPPORTED;
+    }
+}

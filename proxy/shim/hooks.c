@@ -1,0 +1,57 @@
+// The marks that the step hooks put in the log. All but mulligan_attached do nothing in a process without a log.
+#include "shim.h"
+
+#pragma GCC visibility push(default)
+#include "hooks.h"
+#pragma GCC visibility pop
+
+int64_t script_timeout_ms;
+
+int mulligan_attached(void) { return attachment.channel && !attach(); }
+
+uint64_t mulligan_calls(void) { return mulligan_attached() ? LOAD(attachment.channel->calls) : 0; }
+
+void mulligan_update_begin(uint64_t step) {
+    mg_update_begin record = {.step = step};
+    if (mulligan_attached())
+        (void)log_note(MG_OP_update_begin, &record.record, sizeof record, NULL);
+}
+
+void mulligan_update_end(uint64_t step, uint64_t settings, uint64_t calls, const mg_block *blocks, size_t count) {
+    if (!mulligan_attached())
+        return;
+    bool fits = count * sizeof *blocks < attachment.channel->log_bytes / 4;
+    size_t bytes = fits ? count * sizeof *blocks : 0;
+    mg_update_end *record = begin_record(MG_OP_update_end, sizeof *record + bytes, 0, 0);
+    record->step = step;
+    record->settings = settings;
+    record->mapped = fits && calls == attachment.channel->calls;
+    memcpy(record + 1, blocks, bytes);
+    end_record(&record->record);
+    futex_bump(&attachment.channel->work); // the gate is waiting for this
+}
+
+void mulligan_release(uint64_t address, uint64_t bytes) {
+    mg_release record = {.address = address, .bytes = bytes};
+    if (mulligan_attached())
+        (void)log_note(MG_OP_release, &record.record, sizeof record, NULL);
+}
+
+size_t mulligan_take_workspaces(mg_block *blocks, size_t room) {
+    return mulligan_attached() ? take_workspaces(blocks, room) : 0;
+}
+
+int mulligan_expect(int meaning) {
+    mg_meaning previous = answer_meaning;
+    answer_meaning = (mg_meaning)meaning;
+    return (int)previous;
+}
+
+void mulligan_set_timeout(int64_t milliseconds) { script_timeout_ms = milliseconds; }
+
+// PyTorch passes kernels large structs that it fills only in part, so whatever was on the stack ends up
+// in the log. A stale address there would look like a use of memory that is presumed dead.
+void mulligan_scrub_stack(void) {
+    char below[96 * 1024];
+    explicit_bzero(below, sizeof below);
+}

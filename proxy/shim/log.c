@@ -1,0 +1,193 @@
+// Appending to the redo log, and waiting for the proxy.
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+
+#include "shim.h"
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
+// How far the host may run ahead of the dispatch loop, which the driver's queue ties to the device.
+#define MAX_LEAD (UINT64_C(64) << 20)
+
+// Guarded by append_lock; other threads only peek.
+static pthread_mutex_t append_lock = PTHREAD_MUTEX_INITIALIZER;
+static uint64_t writable; // the log has room, and memory, up to this position
+static uint64_t offset;   // of the tail, in the mapping
+static uint64_t last_observed[MG_MAX_STREAMS];
+uint64_t last_work[MG_MAX_STREAMS];
+uint32_t last_stream[MG_MAX_STREAMS];
+
+static THREAD_LOCAL uint32_t thread_number;
+static THREAD_LOCAL uint8_t thread_flags;
+
+static void sleep_unless(const uint64_t *counter, uint64_t target) {
+    mg_channel *channel = attachment.channel;
+    ADD(channel->waiters, 1);
+    uint32_t seen = LOAD(channel->answers);
+    if (LOAD(*counter) < target && !LOAD(channel->script_error))
+        futex_sleep(&channel->answers, seen, 500 * MILLISECONDS);
+    ADD(channel->waiters, (uint32_t)-1);
+    if (LOAD(channel->answers) == seen && LOAD(*counter) < target)
+        check_agent();
+}
+
+static void wake_proxy(mg_sleep at_least) {
+    FULL_FENCE();
+    if (LOAD(attachment.channel->sleep) >= at_least) {
+        STORE(attachment.channel->sleep, MG_AWAKE); // so that the next append does not pay for it again
+        futex_bump(&attachment.channel->work);
+    }
+}
+
+static cudaError_t wait_until(const uint64_t *counter, uint64_t target) {
+    // Going to sleep costs more than a short wait, but only where a core is free to spin.
+    static int64_t spin = -1;
+    if (spin < 0)
+        spin = sysconf(_SC_NPROCESSORS_ONLN) >= 8 ? 200 * MICROSECONDS : 0;
+    wake_proxy(MG_NAPPING);
+    for (int64_t start = now_ns(); LOAD(*counter) < target;) {
+        TRY((cudaError_t)LOAD(attachment.channel->script_error));
+        if (now_ns() - start >= spin)
+            sleep_unless(counter, target);
+    }
+    return cudaSuccess;
+}
+
+cudaError_t await(const uint64_t *counter, uint64_t target) {
+    ADD(attachment.channel->round_trips, 1);
+    return wait_until(counter, target);
+}
+
+cudaError_t await_ticket(const uint64_t *counter, uint64_t ticket) {
+    // A gate must not hold back what the host is waiting for.
+    uint64_t *awaited = &attachment.channel->awaited;
+    for (uint64_t seen = LOAD(*awaited); seen < ticket;)
+        __atomic_compare_exchange_n(awaited, &seen, ticket, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+    return await(counter, ticket);
+}
+
+// Asking for the pages, where touching them would do, turns a full /dev/shm from SIGBUS into a message.
+static void back_with_memory(uint64_t at) {
+    if (!madvise(attachment.log + at, MG_LOG_CHUNK, MADV_POPULATE_WRITE))
+        return;
+    int error;
+    while ((error = posix_fallocate(attachment.log_file, (off_t)at, MG_LOG_CHUNK)) == EINTR) {
+    }
+    if (error)
+        stop_job("too little shared memory: the log cannot grow (%s); enlarge /dev/shm or lower --log-budget",
+                 strerror(error));
+}
+
+static void wait_for_room(const uint64_t *counter, uint64_t end, uint64_t distance) {
+    if (end <= LOAD(*counter) + distance)
+        return;
+    STORE(attachment.channel->starved, 1);
+    // Once the script has broken its context nobody reads the log, and it may be overwritten.
+    (void)wait_until(counter, end - distance);
+    STORE(attachment.channel->starved, 0);
+}
+
+static void make_room(size_t bytes) {
+    mg_channel *channel = attachment.channel;
+    if (bytes > channel->log_bytes / 2)
+        stop_job("one call needs %zu bytes of log, which is over half of --log-budget", bytes);
+    for (; writable < channel->tail + bytes; writable += MG_LOG_CHUNK) {
+        wait_for_room(&channel->reached, channel->tail, MAX_LEAD);
+        wait_for_room(&channel->head, writable + MG_LOG_CHUNK, channel->log_bytes);
+        back_with_memory(writable % channel->log_bytes);
+    }
+}
+
+static void name_thread(void) {
+    static uint32_t threads;
+    char name[16] = "";
+    prctl(PR_GET_NAME, name);
+    thread_flags = strncmp(name, "pt_autograd", 11) ? 0 : MG_BACKWARD;
+    thread_number = ADD(threads, 1);
+}
+
+void fill_header(mg_record *record, mg_op op, size_t bytes, uint32_t stream, int flags) {
+    if (!thread_number)
+        name_thread();
+    *record = (mg_record){.size = (uint32_t)ROUND_UP(bytes, 8),
+                          .op = (uint16_t)op,
+                          .device = (uint8_t)(flags & MG_ON_STREAM ? stream_device(stream) : current_device),
+                          .flags = (uint8_t)(flags | thread_flags),
+                          .thread = thread_number,
+                          .stream = stream};
+}
+
+void *begin_record(mg_op op, size_t bytes, uint32_t stream, int flags) {
+    pthread_mutex_lock(&append_lock);
+    if (attachment.channel->tail + ROUND_UP(bytes, 8) > writable)
+        make_room(ROUND_UP(bytes, 8));
+    mg_record *record = (mg_record *)(attachment.log + offset);
+    fill_header(record, op, bytes, stream, flags);
+    return record;
+}
+
+static void note_work(const mg_record *record, uint64_t ticket) {
+    if (record->flags & MG_ON_STREAM) {
+        last_stream[stream_slot(record->stream)] = record->stream;
+        STORE(last_work[stream_slot(record->stream)], ticket);
+    }
+}
+
+uint64_t end_record(mg_record *record) {
+    mg_channel *channel = attachment.channel;
+    uint64_t ticket = channel->tail + record->size;
+    note_work(record, ticket);
+    if (record->op == MG_OP_group)
+        for (char *at = (char *)(record + 1); at < (char *)record + record->size; at += ((mg_record *)at)->size)
+            note_work((mg_record *)at, ticket);
+    offset += record->size;
+    if (offset >= channel->log_bytes)
+        offset -= channel->log_bytes;
+    channel->calls += record->op != MG_OP_observed;
+    STORE(channel->tail, ticket);
+    pthread_mutex_unlock(&append_lock);
+    wake_proxy(MG_ASLEEP);
+    return ticket;
+}
+
+static uint64_t append(mg_op op, uint32_t stream, int flags, const mg_record *record, size_t bytes) {
+    mg_record *logged = begin_record(op, bytes, stream, flags);
+    memcpy(logged + 1, record + 1, bytes - sizeof *record);
+    return end_record(logged);
+}
+
+cudaError_t log_work(mg_op op, uint32_t stream, mg_record *record, size_t bytes) {
+    TRY(attach());
+    append(op, stream, MG_ON_STREAM, record, bytes);
+    return cudaSuccess;
+}
+
+cudaError_t log_note(mg_op op, mg_record *record, size_t bytes, uint64_t *ticket) {
+    TRY(attach());
+    uint64_t end = append(op, 0, 0, record, bytes);
+    if (ticket)
+        *ticket = end;
+    return cudaSuccess;
+}
+
+// What the host has seen finish is an ordering that no stream shows: the allocator reuses a block on
+// another stream because of it. A replay waits for the same thing at the same place.
+void observe(uint32_t slot, uint64_t ticket) {
+    if (ticket <= LOAD(last_observed[slot]))
+        return;
+    mg_observed *record = begin_record(MG_OP_observed, sizeof *record, 0, 0);
+    record->slot = slot;
+    record->ticket = ticket;
+    if (ticket > last_observed[slot])
+        STORE(last_observed[slot], ticket);
+    end_record(&record->record);
+}
+
+cudaError_t take_deferred_error(void) {
+    int32_t *error = &attachment.channel->deferred_error;
+    return LOAD(*error) ? (cudaError_t)__atomic_exchange_n(error, 0, __ATOMIC_ACQ_REL) : cudaSuccess;
+}

@@ -1,0 +1,285 @@
+// NCCL. The script's unique id is only a name: the proxies make a real one each time they build the
+// communicator. A thread's group is buffered and logged as one record, because NCCL keeps groups by thread.
+#include <stddef.h>
+#include <stdio.h>
+#include <sys/random.h>
+
+#include "shim.h"
+
+enum { MAX_REDUCTIONS = 1024, FIRST_REDUCTION = 1024 };
+
+static const domain_t domain = NCCL;
+static pthread_mutex_t nccl_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct {
+    bool live;
+    int device;
+} comms[MG_MAX_COMMS];
+static uint32_t comms_made;
+static mg_reduction reductions[MAX_REDUCTIONS]; // free while `op` is 0
+
+static THREAD_LOCAL struct {
+    char *records;
+    size_t bytes, capacity;
+    int depth;
+} group;
+
+size_t nccl_type_bytes(ncclDataType_t type) {
+    static const size_t bytes[ncclNumTypes] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+    return type < ncclNumTypes ? bytes[type] : 0;
+}
+
+cudaError_t find_comm(ncclComm_t handle, uint32_t *comm) {
+    *comm = handle_number(handle);
+    if (!attachment.channel)
+        return cudaErrorInitializationError;
+    return VALID(has_tag(handle, COMM_TAG) && *comm < MG_MAX_COMMS && comms[*comm].live);
+}
+
+cudaError_t check_nccl_call(uint32_t comm, int peer, ncclDataType_t type) {
+    return VALID(peer >= 0 && peer < attachment.channel->comms[comm].size && nccl_type_bytes(type));
+}
+
+cudaError_t pack_reduction(ncclRedOp_t op, mg_reduction *reduction) {
+    unsigned index = (unsigned)op - FIRST_REDUCTION;
+    TRY(VALID(op < ncclNumOps || (index < MAX_REDUCTIONS && reductions[index].op)));
+    *reduction = op < ncclNumOps ? (mg_reduction){.op = (int32_t)op} : reductions[index];
+    return cudaSuccess;
+}
+
+static cudaError_t flush_group(void) {
+    size_t bytes = group.bytes;
+    group.bytes = 0;
+    if (!bytes)
+        return cudaSuccess;
+    TRY(attach());
+    mg_group *record = begin_record(MG_OP_group, sizeof *record + bytes, 0, 0);
+    memcpy(record + 1, group.records, bytes);
+    end_record(&record->record);
+    return cudaSuccess;
+}
+
+cudaError_t log_nccl(mg_op op, uint32_t stream, mg_record *record, size_t bytes) {
+    fill_header(record, op, bytes, stream, MG_ON_STREAM);
+    if (group.bytes + record->size > group.capacity) {
+        group.capacity = 2 * (group.bytes + record->size);
+        group.records = must_allocate(group.records, group.capacity);
+    }
+    memcpy(group.records + group.bytes, record, bytes);
+    group.bytes += record->size;
+    return group.depth ? cudaSuccess : flush_group();
+}
+
+EXPORT ncclResult_t ncclGroupStart(void) {
+    group.depth++;
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclGroupEnd(void) {
+    if (!group.depth)
+        return ncclInvalidUsage;
+    if (--group.depth == 0)
+        CHECK(flush_group());
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
+    CHECK(VALID(uniqueId));
+    memset(uniqueId, 0, sizeof *uniqueId);
+    return getrandom(uniqueId, 16, 0) == 16 ? ncclSuccess : ncclSystemError;
+}
+
+// PyTorch sets some of NCCL's variables itself, just before it makes a communicator.
+static void describe(FILE *out, const ncclConfig_t *given) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    if (given)
+        memcpy(&config, given, given->size < sizeof config ? given->size : sizeof config);
+#define NUMBER(field)                                                                                        \
+    if (config.field != NCCL_CONFIG_UNDEF_INT)                                                               \
+    (void)fprintf(out, "config." #field "=%d%c", config.field, 0)
+    NUMBER(cgaClusterSize);
+    NUMBER(minCTAs);
+    NUMBER(maxCTAs);
+    NUMBER(trafficClass);
+    NUMBER(collnetEnable);
+    NUMBER(CTAPolicy);
+    NUMBER(nvlsCTAs);
+    NUMBER(nChannelsPerNetPeer);
+    NUMBER(nvlinkCentricSched);
+    if (config.netName)
+        (void)fprintf(out, "config.netName=%s%c", config.netName, 0);
+    if (config.commName)
+        (void)fprintf(out, "config.commName=%s%c", config.commName, 0);
+    (void)fprintf(out, "timeout=%ld%c", script_timeout_ms, 0);
+    for (char **variable = environ; *variable; variable++)
+        if (!strncmp(*variable, "NCCL_", 5))
+            (void)fprintf(out, "%s%c", *variable, 0);
+}
+
+// `record` is an mg_comm_init or an mg_comm_split: both start with the new communicator's number.
+static ncclResult_t create(mg_op op, mg_record *record, size_t bytes, const ncclConfig_t *config, int device,
+                           ncclComm_t *handle) {
+    CHECK(VALID(handle));
+    CHECK(attach());
+    uint32_t comm = ADD(comms_made, 1);
+    if (comm >= MG_MAX_COMMS)
+        stop_job("the trainer has made more than %d NCCL communicators", MG_MAX_COMMS - 1);
+    ((mg_comm_init *)record)->comm = comm;
+    char *text = NULL;
+    size_t text_bytes = 0;
+    FILE *out = open_memstream(&text, &text_bytes);
+    if (!out)
+        return ncclSystemError;
+    describe(out, config);
+    (void)fclose(out);
+    mg_record *logged = begin_record(op, bytes + text_bytes, 0, 0);
+    logged->device = (uint8_t)device;
+    memcpy(logged + 1, record + 1, bytes - sizeof *record);
+    memcpy((char *)logged + bytes, text, text_bytes);
+    free(text);
+    CHECK(await_ticket(&attachment.channel->reached, end_record(logged)));
+    const mg_comm *made = &attachment.channel->comms[comm];
+    comms[comm].device = device;
+    comms[comm].live = made->size && !made->error; // a split without a colour leaves this rank out
+    *handle = comms[comm].live ? make_handle(COMM_TAG, comm) : NULL;
+    return (ncclResult_t)made->error;
+}
+
+EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
+                                           ncclConfig_t *config) {
+    CHECK(VALID(rank >= 0 && rank < nranks));
+    if (group.depth && nranks > 1)
+        refuse("ncclCommInitRank inside a group", "start one process for each GPU, as torchrun does");
+    mg_comm_init record;
+    memset(&record, 0, sizeof record);
+    record.rank = rank;
+    record.size = nranks;
+    memcpy(record.name, &commId, sizeof record.name);
+    return create(MG_OP_comm_init, &record.record, sizeof record, config, use_device(), comm);
+}
+
+EXPORT ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank) {
+    return ncclCommInitRankConfig(comm, nranks, commId, rank, NULL);
+}
+
+// Every rank is given the same ids, so the first will do for a name.
+EXPORT ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myrank, int nId,
+                                             ncclUniqueId *commIds, ncclConfig_t *config) {
+    CHECK(VALID(nId > 0 && commIds));
+    return ncclCommInitRankConfig(newcomm, nranks, commIds[0], myrank, config);
+}
+
+EXPORT ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config) {
+    mg_comm_split record = {.color = color, .key = key};
+    CHECK(find_comm(comm, &record.parent));
+    CHECK(VALID(color >= NCCL_SPLIT_NOCOLOR));
+    return create(MG_OP_comm_split, &record.record, sizeof record, config, comms[record.parent].device, newcomm);
+}
+
+static ncclResult_t end_comm(ncclComm_t handle, bool aborted) {
+    mg_comm_end record = {.aborted = aborted};
+    if (!handle)
+        return ncclSuccess;
+    CHECK(find_comm(handle, &record.comm));
+    comms[record.comm].live = false;
+    (void)log_note(MG_OP_comm_end, &record.record, sizeof record, NULL); // a broken context has none left
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclCommDestroy(ncclComm_t comm) { return end_comm(comm, false); }
+EXPORT ncclResult_t ncclCommAbort(ncclComm_t comm) { return end_comm(comm, true); }
+
+// The proxy finalizes when it destroys, and stays until its peers have no more need of it.
+EXPORT ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+    uint32_t number;
+    CHECK(find_comm(comm, &number));
+    return ncclSuccess;
+}
+
+// Faults are Mulligan's business, so PyTorch's watchdog hears only of the script's own errors.
+EXPORT ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
+    uint32_t number;
+    CHECK(VALID(asyncError));
+    CHECK(find_comm(comm, &number));
+    *asyncError = (ncclResult_t)LOAD(attachment.channel->comms[number].error);
+    return ncclSuccess;
+}
+
+EXPORT const char *ncclGetLastError(ncclComm_t comm) {
+    (void)comm;
+    return "see the line that Mulligan printed";
+}
+
+EXPORT ncclResult_t ncclCommCount(ncclComm_t comm, int *count) {
+    uint32_t number;
+    CHECK(count ? find_comm(comm, &number) : cudaErrorInvalidValue);
+    *count = attachment.channel->comms[number].size;
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank) {
+    uint32_t number;
+    CHECK(rank ? find_comm(comm, &number) : cudaErrorInvalidValue);
+    *rank = attachment.channel->comms[number].rank;
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device) {
+    uint32_t number;
+    CHECK(device ? find_comm(comm, &number) : cudaErrorInvalidValue);
+    *device = comms[number].device;
+    return ncclSuccess;
+}
+
+// Registering a buffer only lets NCCL skip a copy, so leaving it out changes no result.
+EXPORT ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle) {
+    uint32_t number;
+    CHECK(handle && size ? find_comm(comm, &number) : cudaErrorInvalidValue);
+    *handle = buff;
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle) {
+    (void)handle;
+    return ncclCommFinalize(comm);
+}
+
+EXPORT ncclResult_t ncclMemAlloc(void **ptr, size_t size) {
+    CHECK(allocate_device(ptr, size));
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclMemFree(void *ptr) {
+    CHECK(free_device(ptr));
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t datatype,
+                                             ncclScalarResidence_t residence, ncclComm_t comm) {
+    uint32_t number;
+    CHECK(find_comm(comm, &number));
+    CHECK(VALID(op && scalar && nccl_type_bytes(datatype)));
+    mg_reduction made = {.op = -1, .residence = (int32_t)residence};
+    if (residence == ncclScalarDevice)
+        made.factor = (uint64_t)scalar;
+    else
+        memcpy(&made.factor, scalar, nccl_type_bytes(datatype));
+    pthread_mutex_lock(&nccl_lock);
+    int index = 0;
+    while (index < MAX_REDUCTIONS && reductions[index].op)
+        index++;
+    if (index == MAX_REDUCTIONS)
+        stop_job("the trainer has more than %d NCCL reduction operators", MAX_REDUCTIONS);
+    reductions[index] = made;
+    pthread_mutex_unlock(&nccl_lock);
+    *op = (ncclRedOp_t)(FIRST_REDUCTION + index);
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
+    (void)comm;
+    mg_reduction known;
+    CHECK(VALID(op >= ncclNumOps));
+    CHECK(pack_reduction(op, &known));
+    STORE(reductions[op - FIRST_REDUCTION].op, 0);
+    return ncclSuccess;
+}

@@ -1,0 +1,171 @@
+// The shim: the vendor's interfaces inside the trainer, with no GPU behind them.
+//
+// It lives in other people's processes, so:
+//  - it does nothing until the first call that needs a device, and starts no thread;
+//  - it never calls Python, and never calls a vendor library;
+//  - it holds the append lock while it waits for room in the log, and for nothing else;
+//  - a forked child does not have its parent's log mapped, and its calls fail.
+//
+// Inside, every status is a cudaError_t. CHECK turns it into the caller's kind on the way out.
+#pragma once
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "calls.h"
+#include "sync.h"
+#include "vendor.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
+
+typedef enum { RUNTIME, DRIVER, BLAS, NCCL } domain_t;
+int fail(domain_t domain, cudaError_t error);
+// For exported functions, which declare their `domain`.
+#define CHECK(expression)                                                                                    \
+    do {                                                                                                     \
+        cudaError_t status_ = (expression);                                                                  \
+        if (status_)                                                                                         \
+            return fail(domain, status_);                                                                    \
+    } while (0)
+#define TRY(expression)                                                                                      \
+    do {                                                                                                     \
+        cudaError_t status_ = (expression);                                                                  \
+        if (status_)                                                                                         \
+            return status_;                                                                                  \
+    } while (0)
+#define VALID(condition) ((condition) ? cudaSuccess : cudaErrorInvalidValue)
+
+static inline cudaError_t runtime_result(cudaError_t status) { return status ? fail(RUNTIME, status) : 0; }
+static inline CUresult driver_result(cudaError_t status) { return status ? fail(DRIVER, status) : 0; }
+
+// Handles are numbers under a tag. The tags are no valid address, so a stray pointer is never taken for one.
+enum { STREAM_TAG = 0x4D530000, EVENT_TAG, CONTEXT_TAG, BLAS_TAG, COMM_TAG };
+static inline void *make_handle(uint32_t tag, uint32_t number) { return (void *)((uint64_t)tag << 32 | number); }
+static inline bool has_tag(const void *handle, uint32_t tag) { return (uint64_t)handle >> 32 == tag; }
+static inline uint32_t handle_number(const void *handle) { return (uint32_t)(uint64_t)handle; }
+
+// attach.c
+extern struct attachment {
+    mg_channel *channel; // NULL until attached, and in a forked child
+    char *log;           // mapped twice in a row, so that no record wraps
+    int socket, log_file, catalog_file, pinned_file;
+} attachment;
+cudaError_t attach_slowly(void);
+static inline cudaError_t attach(void) {
+    mg_channel *channel = LOAD(attachment.channel);
+    return channel ? (cudaError_t)LOAD(channel->script_error) : attach_slowly();
+}
+void check_agent(void);
+_Noreturn void stop_job(const char *format, ...) __attribute__((format(printf, 1, 2)));
+_Noreturn void refuse(const char *call, const char *reason);
+
+// gpus.c, shared with the NVML stand-in
+int machine_gpu_count(void);
+bool machine_gpu_uuid(int index, char uuid[96]);
+int visible_gpus(int indices[MG_MAX_DEVICES]);
+
+// devices.c
+extern THREAD_LOCAL int current_device;
+int device_count(void);
+int use_device(void); // the current device, which from now on counts as having a context
+cudaError_t select_device(int device);
+bool device_in_use(int device);
+
+// log.c
+extern uint64_t last_work[MG_MAX_STREAMS]; // ticket of each slot's latest record
+extern uint32_t last_stream[MG_MAX_STREAMS];
+// Returns room for a record with its header filled in, and holds the append lock until end_record.
+// The trainer must be attached.
+void *begin_record(mg_op op, size_t bytes, uint32_t stream, int flags);
+uint64_t end_record(mg_record *record);
+void fill_header(mg_record *record, mg_op op, size_t bytes, uint32_t stream, int flags);
+cudaError_t log_work(mg_op op, uint32_t stream, mg_record *record, size_t bytes);
+cudaError_t log_note(mg_op op, mg_record *record, size_t bytes, uint64_t *ticket);
+cudaError_t await(const uint64_t *counter, uint64_t target);
+cudaError_t await_ticket(const uint64_t *counter, uint64_t ticket);
+void observe(uint32_t slot, uint64_t ticket);
+cudaError_t take_deferred_error(void);
+
+// queries.c
+cudaError_t ask(mg_op op, int device, mg_record *request, size_t bytes, void *reply, size_t reply_bytes);
+cudaError_t ask_once(mg_op op, int device, mg_record *request, size_t bytes, void *reply, size_t reply_bytes);
+
+// streams.c
+cudaError_t find_stream(cudaStream_t handle, uint32_t *stream);
+cudaError_t await_stream(uint32_t stream);
+cudaError_t await_streams(int device); // -1: of every device
+cudaError_t await_work(uint32_t slot, uint64_t ticket);
+
+// memory.c
+typedef struct {
+    uint64_t address, bytes;
+    int device;
+    bool exposed;             // pinned: a kernel has been given its address
+    uint32_t download_slot;   // pinned: the stream of the latest download into it, or MANY_SLOTS
+    uint64_t download_ticket; // and its ticket
+} allocation;
+enum { MANY_SLOTS = MG_MAX_STREAMS };
+static inline bool on_device(const void *pointer) {
+    return attachment.channel && (uint64_t)pointer - attachment.channel->arena < ARENA_BYTES;
+}
+static inline bool is_pinned(const void *pointer) {
+    return attachment.channel && (uint64_t)pointer - attachment.channel->pinned < ARENA_BYTES;
+}
+bool find_allocation(const void *pointer, size_t bytes, allocation *found);
+void note_download(const void *pinned, uint32_t slot, uint64_t ticket);
+void expose_pinned(const void *pointer);
+cudaError_t allocate_device(void **pointer, size_t bytes);
+cudaError_t free_device(void *pointer);
+cudaError_t allocate_pinned(void **pointer, size_t bytes);
+cudaError_t free_pinned(void *pointer);
+
+// copies.c
+extern THREAD_LOCAL mg_meaning answer_meaning;
+cudaError_t copy_memory(void *dst, const void *src, size_t bytes, uint32_t stream);
+
+// kernels.c
+typedef struct module module;
+typedef struct kernel {
+    module *module;
+    const char *name;
+    struct kernel *next;      // in its module
+    mg_function function;     // its number is 0 until the catalog has it
+    mg_kernel_layout *layout; // NULL until first used
+} kernel;
+cudaError_t find_kernel(const void *key, kernel **found); // by host function or by handle, ready to launch
+cudaError_t load_module(const void *image, module **loaded);
+cudaError_t module_kernel(module *owner, const char *name, kernel **found);
+
+// launch.c
+cudaError_t launch(const void *key, const CUlaunchConfig *config, void **arguments, void **extra);
+cudaError_t launch_cooperative(const void *key, CUlaunchConfig config, void **arguments);
+cudaError_t set_function_attribute(const void *key, int attribute, int value);
+cudaError_t get_function_attribute(const void *key, int attribute, int *value);
+cudaError_t occupancy(int *blocks, const void *key, int block, size_t shared, unsigned flags);
+
+// blas.c
+cudaError_t pack_blas(cublasHandle_t handle, mg_blas *state, uint32_t *stream);
+cudaError_t pack_scalar(const void *pointer, size_t bytes, bool is_device, mg_scalar *scalar);
+cudaError_t pack_result(void *result, mg_blas *state, uint64_t *address);
+cudaError_t fetch_result(void *result, uint64_t address, size_t bytes, uint32_t stream);
+size_t data_type_bytes(cudaDataType type);
+size_t gemm_scalar_bytes(cublasComputeType_t compute, cudaDataType output);
+size_t take_workspaces(mg_block *blocks, size_t room);
+
+// hooks.c
+extern int64_t script_timeout_ms;
+
+// nccl.c
+cudaError_t find_comm(ncclComm_t handle, uint32_t *comm);
+cudaError_t pack_reduction(ncclRedOp_t op, mg_reduction *reduction);
+cudaError_t check_nccl_call(uint32_t comm, int peer, ncclDataType_t type);
+cudaError_t log_nccl(mg_op op, uint32_t stream, mg_record *record, size_t bytes);
+size_t nccl_type_bytes(ncclDataType_t type);
+
+static inline void *must_allocate(void *old, size_t bytes) {
+    void *memory = old ? realloc(old, bytes) : calloc(1, bytes);
+    if (!memory)
+        stop_job("the trainer is out of host memory");
+    return memory;
+}

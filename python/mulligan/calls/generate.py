@@ -1,0 +1,227 @@
+"""Makes the shim's wrappers and the proxy's dispatch from the call table, at build time."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mulligan.calls.headers import Declaration, Parameter
+from mulligan.calls.kinds import Query, Queued, Record, Table
+
+_SHORT = {"u64": "uint64_t", "u32": "uint32_t", "i32": "int32_t"}
+_WIDE = ("size_t", "long long int", "long long", "int64_t", "CUdeviceptr")
+_STREAMS = ("cudaStream_t", "CUstream")
+_OPAQUE = re.compile(r"cudaStream_t|cudaEvent_t|CU(stream|module|function)|ncclComm_t|cublas\w*(Handle|Desc|Layout|Preference)_t")
+_DOMAINS = {"cudaError_t": "RUNTIME", "CUresult": "DRIVER", "cublasStatus_t": "BLAS", "ncclResult_t": "NCCL"}
+_LIBRARIES = {
+    "cublasLt": "libcublasLt.so.13",
+    "cublas": "libcublas.so.13",
+    "cuda": "libcudart.so.13",
+    "cu": "libcuda.so.1",
+    "nccl": "libnccl.so.2",
+}
+
+
+@dataclass(frozen=True)
+class _Argument:
+    """How one parameter crosses the log."""
+
+    field: str  # its declaration in the record, if it has one
+    pack: str  # shim: a statement that fills `a`
+    unpack: str  # proxy: an expression
+
+
+def _argument(call: Queued, parameter: Parameter) -> _Argument:
+    kind, name = parameter.type.removeprefix("const "), parameter.name
+    if kind in _STREAMS:
+        return _Argument("", f"CHECK(find_stream({name}, &on));", "on")
+    if kind == "cublasHandle_t":
+        return _Argument("mg_blas blas", f"CHECK(pack_blas({name}, &a.blas, &on));", "handle")
+    if kind == "ncclComm_t":
+        return _Argument("uint32_t comm", f"CHECK(find_comm({name}, &a.comm));", "comm")
+    if kind == "ncclRedOp_t":
+        return _Argument("mg_reduction op", f"CHECK(pack_reduction({name}, &a.op));", "op")
+    if call.scalar and name in ("alpha", "beta"):
+        pack = f"CHECK(pack_scalar({name}, {call.scalar}, a.blas.pointer_mode, &a.{name}));"
+        return _Argument(f"mg_scalar {name}", pack, f"unpack_scalar(&a->{name}, &(scalar_space){{0}})")
+    if call.result and name == "result":
+        return _Argument("uint64_t result", "CHECK(pack_result(result, &a.blas, &a.result));", "(void *)a->result")
+    if call.host_info and name == "info":
+        return _Argument("", "if (info) *info = 0;", "&(int){0}")
+    if parameter.is_pointer:
+        return _Argument(f"uint64_t {name}", f"a.{name} = (uint64_t){name};", f"(void *)a->{name}")
+    width = "int64_t" if kind in _WIDE else "int32_t"
+    return _Argument(f"{width} {name}", f"a.{name} = ({width}){name};", f"({kind})a->{name}")
+
+
+def _pointee(parameter: Parameter) -> str:
+    return parameter.type.removesuffix("*").strip()
+
+
+class Generator:
+    def __init__(self, table: Table, declared: Mapping[str, Declaration]) -> None:
+        self._table, self._declared = table, declared
+        called = [call.name for call in (*table.queued, *table.queries)] + table.proxy_only
+        unknown = [name for name in (*called, *table.host_only, *table.probes) if name not in declared]
+        if unknown:
+            raise ValueError(f"not in the vendor's headers: {', '.join(unknown)}")
+        self._called = [declared[name] for name in called]
+
+    def files(self) -> dict[str, str]:
+        return {
+            "calls.h": self._calls_header(),
+            "bindings.h": self._bindings_header(),
+            "vendor_table.h": self._vendor_header(),
+            "shim_calls.c": self._shim_calls(),
+            "shim_refusals.c": self._shim_refusals(),
+            "proxy_calls.c": self._proxy_calls(),
+        }
+
+    def refused(self) -> list[str]:
+        table = self._table
+        known = {call.name for call in (*table.queued, *table.queries)}
+        known.update(table.local, table.host_only, table.probes)
+        return [name for name in (*self._declared, *table.undeclared) if name not in known]
+
+    def _arguments(self, call: Queued) -> list[_Argument]:
+        return [_argument(call, parameter) for parameter in self._declared[call.name].parameters]
+
+    def _fields(self, entry: Queued | Query | Record) -> list[str]:
+        if isinstance(entry, Record):
+            fields = [field.strip() for field in entry.fields.split(",") if field]
+            return [re.sub(r"^\w+", lambda kind: _SHORT.get(kind[0], kind[0]), field) for field in fields]
+        if isinstance(entry, Query):
+            parameters = self._declared[entry.name].parameters
+            return [f"int64_t {parameter.name}" for parameter in parameters if not parameter.is_pointer]
+        return [argument.field for argument in self._arguments(entry) if argument.field] + ["uint64_t bytes"]
+
+    def _calls_header(self) -> str:
+        lines = ["#pragma once", '#include "channel.h"', "typedef enum {"]
+        lines += [f"    MG_OP_{entry.name}," for entry in self._table.operations]
+        lines += ["    MG_OP_COUNT", "} mg_op;"]
+        for entry in self._table.operations:
+            body = " ".join(f"{field};" for field in self._fields(entry))
+            lines.append(f"typedef struct {{ mg_record record; {body} }} mg_{entry.name};")
+        return "\n".join(lines) + "\n"
+
+    def _vendor_header(self) -> str:
+        members = "".join(f"    __typeof__(&{call.name}) {call.name};\n" for call in self._called)
+        return f'#pragma once\n#include "vendor.h"\nextern struct vendor {{\n{members}}} vendor;\n'
+
+    def _binding(self, call: Declaration) -> str:
+        """A vendor function as Python sees it: every pointer and handle is untyped."""
+
+        def plain(parameter: Parameter) -> str:
+            kind = parameter.type.removeprefix("const ")
+            if parameter.is_pointer or _OPAQUE.fullmatch(kind):
+                return "void *"
+            return kind + " " if kind == "ncclUniqueId" else "int64_t "
+
+        parameters = ", ".join(plain(parameter) + parameter.name for parameter in call.parameters)
+        returns = "const char *" if "char" in call.returns else "int "
+        return f"{returns}mg_call_{call.name}({parameters or 'void'})"
+
+    def _bindings_header(self) -> str:
+        return "#pragma once\n" + "".join(self._binding(call) + ";\n" for call in self._called)
+
+    def _shim_calls(self) -> str:
+        parts = ['#include "shim/shim.h"']
+        parts += [self._shim_queued(call) for call in self._table.queued]
+        parts += [self._shim_query(call) for call in self._table.queries]
+        # A local call that nobody wrote must fail the build, not fall through to the vendor's library.
+        local = [name for name in self._table.local if name in self._declared]
+        parts.append("const void *const local_calls[] = {" + ", ".join(f"(void *){n}" for n in local) + "};")
+        return "\n".join(parts) + "\n"
+
+    def _shim_queued(self, call: Queued) -> str:
+        declaration = self._declared[call.name]
+        domain = _DOMAINS[declaration.returns]
+        lines = [f"EXPORT {declaration.prototype} {{", f"    const domain_t domain = {domain};"]
+        lines += [f"    mg_{call.name} a;", "    memset(&a, 0, sizeof a);", "    uint32_t on = 0;"]
+        lines += [f"    {argument.pack}" for argument in self._arguments(call)]
+        lines.append(f"    a.bytes = {call.bytes};")
+        if domain == "NCCL":
+            peer = next((p.name for p in declaration.parameters if p.name in ("peer", "root")), "0")
+            lines.append(f"    CHECK(check_nccl_call(a.comm, {peer}, datatype));")
+        log = "log_nccl" if domain == "NCCL" else "log_work"
+        lines.append(f"    CHECK({log}(MG_OP_{call.name}, on, &a.record, sizeof a));")
+        if call.result:
+            lines.append(f"    CHECK(fetch_result(result, a.result, {call.result}, on));")
+        return "\n".join([*lines, "    return 0;", "}"])
+
+    def _reply(self, call: Query) -> str:
+        results = [p for p in self._declared[call.name].parameters if p.is_pointer]
+        return "struct { " + " ".join(f"{_pointee(p)} {p.name};" for p in results) + " }"
+
+    def _shim_query(self, call: Query) -> str:
+        declaration = self._declared[call.name]
+        lines = [f"EXPORT {declaration.prototype} {{"]
+        lines += [f"    const domain_t domain = {_DOMAINS[declaration.returns]};", f"    mg_{call.name} a = {{0}};"]
+        lines += [f"    a.{p.name} = {p.name};" for p in declaration.parameters if not p.is_pointer]
+        lines.append(f"    {self._reply(call)} reply;")
+        ask = "ask_once" if call.cached else "ask"
+        device = "use_device()" if call.context else "0"
+        lines.append(f"    CHECK({ask}(MG_OP_{call.name}, {device}, &a.record, sizeof a, &reply, sizeof reply));")
+        lines += [f"    if ({p.name}) *{p.name} = reply.{p.name};" for p in declaration.parameters if p.is_pointer]
+        return "\n".join([*lines, "    return 0;", "}"])
+
+    def _shim_refusals(self) -> str:
+        """These never return or never read an argument, so they need no true signature."""
+        export = '__attribute__((visibility("default")))'
+        lines = ["_Noreturn void refuse(const char *call, const char *reason);"]
+        for name in self.refused():
+            reason = next(why for pattern, why in self._table.reasons.items() if re.search(pattern, name))
+            lines.append(f'{export} int {name}(void) {{ refuse("{name}", "{reason}"); }}')
+        lines += [f"{export} int {name}(void) {{ return 801; }}" for name in self._table.probes]
+        return "\n".join(lines) + "\n"
+
+    def _proxy_calls(self) -> str:
+        parts = ['#include "dispatch/internal.h"', '#include "bindings.h"', "struct vendor vendor;"]
+        parts.append("const vendor_symbol vendor_symbols[] = {")
+        for call in self._called:
+            library = next(soname for prefix, soname in _LIBRARIES.items() if call.name.startswith(prefix))
+            parts.append(f'    {{"{library}", "{call.name}", (void **)&vendor.{call.name}}},')
+        parts.append("    {0}};")
+        for call in self._called:
+            names = ", ".join(parameter.name for parameter in call.parameters)
+            parts.append(f"{self._binding(call)} {{ return NEED({call.name})({names}); }}")
+        parts.append("bool execute_generated(const mg_record *record, cudaStream_t on) {")
+        parts += ["    switch (record->op) {", *(self._proxy_queued(call) for call in self._table.queued)]
+        parts += ["    default: return unknown_record(record);", "    }", "}"]
+        parts.append("bool serve_generated(const mg_record *record) {")
+        parts += ["    switch (record->op) {", *(self._proxy_query(call) for call in self._table.queries)]
+        parts += ["    default: return unknown_record(record);", "    }", "}"]
+        manual = [r.name for r in self._table.records if r.handler == "python"]
+        parts.append("const bool is_manual[MG_OP_COUNT] = {" + ", ".join(f"[MG_OP_{n}] = true" for n in manual) + "};")
+        return "\n".join(parts) + "\n"
+
+    def _proxy_queued(self, call: Queued) -> str:
+        declaration = self._declared[call.name]
+        domain = _DOMAINS[declaration.returns]
+        arguments = [argument.unpack for argument in self._arguments(call)]
+        lines = [f"    case MG_OP_{call.name}: {{", f"const mg_{call.name} *a = (const void *)record;"]
+        if "handle" in arguments:
+            lines += ["cublasHandle_t handle;", "if (!blas_handle(&a->blas, on, &handle)) return false;"]
+        if "comm" in arguments:
+            peer = "a->peer" if call.balance else "0"
+            lines.append(f"ncclComm_t comm = count_nccl_call(a->comm, {call.balance}, {peer});")
+        if "op" in arguments:
+            lines += ["ncclRedOp_t op;", "if (!reduction(&a->op, a->datatype, comm, &op)) return false;"]
+        lines.append(f"return CALL({domain}, {call.name}, {', '.join(arguments)});")
+        return "\n        ".join(lines) + "\n    }"
+
+    def _proxy_query(self, call: Query) -> str:
+        declaration = self._declared[call.name]
+        arguments = [f"&reply->{p.name}" if p.is_pointer else f"a->{p.name}" for p in declaration.parameters]
+        lines = [f"    case MG_OP_{call.name}: {{", f"const mg_{call.name} *a = (const void *)record;", "(void)a;"]
+        lines.append(f"{self._reply(call)} *reply = (void *)state.channel->reply;")
+        if call.context:
+            lines.append("if (!mg_use_device(record->device)) return false;")
+        lines.append(f"return CALL({_DOMAINS[declaration.returns]}, {call.name}, {', '.join(arguments)});")
+        return "\n        ".join(lines) + "\n    }"
+
+
+def nvml_refusals(declared: Mapping[str, Declaration], written: set[str]) -> str:
+    """Monitoring is optional, so what the NVML stand-in cannot answer says "not supported" and no more."""
+    export = '__attribute__((visibility("default")))'
+    names = [name for name in declared if name.startswith("nvml") and name not in written]
+    return "".join(f"{export} int {name}(void) {{ return 3; }}\n" for name in names)

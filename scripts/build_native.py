@@ -1,0 +1,165 @@
+"""Builds the shim, the NVML stand-in and the dispatch loop. Run as a script, it builds them in place."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from cffi import FFI
+from vendor_headers import include_dirs
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "python"))
+
+from mulligan.calls.generate import Generator, nvml_refusals  # noqa: E402
+from mulligan.calls.headers import Declaration, declarations  # noqa: E402
+from mulligan.calls.table import TABLE  # noqa: E402
+
+NATIVE = ROOT / "proxy"
+WORK = ROOT / "build" / "native"
+SOURCES = sorted(NATIVE.glob("*/*.c"))
+COMPILER = shlex.split(os.environ.get("CC", "cc"))
+
+# The vendor's structs that the proxy's Python fills in. The compiler supplies their layout.
+_VENDOR_TYPES = """
+typedef struct { char internal[128]; } ncclUniqueId;
+typedef struct {
+    size_t size; unsigned version; const char *netName, *commName;
+    int blocking, cgaClusterSize, minCTAs, maxCTAs, trafficClass, collnetEnable, CTAPolicy, nvlsCTAs;
+    int nChannelsPerNetPeer, nvlinkCentricSched; ...;
+} ncclConfig_t;
+static const ncclConfig_t mg_default_config;
+typedef int... CUmemLocationType;
+typedef int... CUmemAllocationType;
+typedef int... CUmemAllocationHandleType;
+typedef int... CUmemAccess_flags;
+typedef struct { CUmemLocationType type; int id; ...; } CUmemLocation;
+typedef struct {
+    CUmemAllocationType type; CUmemAllocationHandleType requestedHandleTypes; CUmemLocation location;
+    struct { unsigned char compressionType, gpuDirectRDMACapable; unsigned short usage; unsigned char reserved[4]; } allocFlags;
+    ...;
+} CUmemAllocationProp;
+typedef struct { CUmemLocation location; CUmemAccess_flags flags; ...; } CUmemAccessDesc;
+typedef struct {
+    unsigned gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ; void *hStream; ...;
+} CUlaunchConfig;
+enum {
+    CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, CU_MEM_ALLOC_GRANULARITY_MINIMUM,
+    cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaErrorInvalidValue, cudaErrorMemoryAllocation,
+    cudaErrorNotReady, cudaErrorIllegalAddress, cudaErrorAssert, cudaErrorHardwareStackError,
+    cudaErrorIllegalInstruction, cudaErrorMisalignedAddress, cudaErrorInvalidAddressSpace, cudaErrorInvalidPc,
+    cudaErrorLaunchFailure, cudaErrorNotSupported, CUBLAS_STATUS_ALLOC_FAILED, ncclUint8, ncclInProgress,
+    ncclInvalidArgument, ncclInvalidUsage, ncclRemoteError, ncclUnhandledCudaError, ...
+};
+#define cudaHostRegisterPortable ...
+#define cudaHostRegisterMapped ...
+"""
+
+
+def _includes() -> list[str]:
+    return [f"-I{NATIVE}", *(flag for folder in (*include_dirs(), WORK) for flag in ("-isystem", str(folder)))]
+
+
+def flags() -> list[str]:
+    return ["-std=gnu11", "-D_GNU_SOURCE=1", "-O2", "-g", "-Wall", "-Wextra", "-Werror", *_includes()]
+
+
+def _run(*arguments: str | Path) -> None:
+    if subprocess.run([*COMPILER, *map(str, arguments)], check=False).returncode:
+        raise SystemExit(f"cannot build: {COMPILER[0]} failed")
+
+
+def vendor_declarations(source: str = '#include "vendor.h"') -> dict[str, Declaration]:
+    command = [*COMPILER, "-E", "-P", *_includes(), "-x", "c", "-"]
+    return declarations(subprocess.run(command, input=source, text=True, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def _generate() -> None:
+    files = Generator(TABLE, vendor_declarations()).files()
+    written = set(re.findall(r"EXPORT .*?(nvml\w+)\(", (NATIVE / "shim/nvml.c").read_text()))
+    files["nvml_refusals.c"] = nvml_refusals(vendor_declarations("#include <nvml.h>"), written)
+    for name, text in files.items():
+        (WORK / name).write_text(text)
+
+
+def _compile(sources: list[Path]) -> list[Path]:
+    def one(source: Path) -> Path:
+        target = WORK / f"{source.parent.name}_{source.stem}.o"
+        _run(*flags(), "-fPIC", "-fvisibility=hidden", "-c", source, "-o", target)
+        return target
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(one, sources))
+
+
+def _link(target: Path, soname: str, sources: list[Path]) -> None:
+    """Written aside and then renamed, because a running job may have the old one mapped."""
+    fresh = WORK / target.name
+    options = [f"-Wl,-soname,{soname}", "-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,-z,nodelete"]
+    _run("-shared", *options, *_compile(sources), "-ldl", "-lpthread", "-o", fresh)
+    _install(fresh, target)
+
+
+def _install(fresh: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(fresh, aside := target.with_name(target.name + ".new"))
+    aside.replace(target)
+
+
+def _declared_in(*headers: Path) -> str:
+    return "".join(re.sub(r"(?m)^#.*$", "", header.read_text()) for header in headers)
+
+
+def _bind_shim(package_dir: Path) -> None:
+    """The shim has no Python in it, so cffi binds it by its ABI."""
+    ffi = FFI()
+    ffi.cdef(_declared_in(NATIVE / "channel.h", NATIVE / "shim/hooks.h"))
+    ffi.set_source("_shim", None)
+    _install(Path(ffi.compile(tmpdir=str(WORK))), package_dir / "_shim.py")
+
+
+def _build_dispatch(package_dir: Path) -> None:
+    objects = _compile([*NATIVE.glob("dispatch/*.c"), WORK / "proxy_calls.c"])
+    ffi = FFI()
+    ffi.cdef(_VENDOR_TYPES)
+    ffi.cdef(_declared_in(NATIVE / "channel.h", WORK / "calls.h", NATIVE / "dispatch/dispatch.h", WORK / "bindings.h"))
+    source = """
+        #include "vendor.h"
+        #include "dispatch/dispatch.h"
+        #include "bindings.h"
+        static const ncclConfig_t mg_default_config = NCCL_CONFIG_INITIALIZER;
+    """
+    ffi.set_source(
+        "_native",
+        source,
+        extra_objects=list(map(str, objects)),
+        extra_compile_args=[*_includes(), "-O1", "-g0", "-w"],
+        libraries=["m", "dl"],
+        define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    )
+    (WORK / "_native.abi3.so").unlink(missing_ok=True)
+    _install(Path(ffi.compile(tmpdir=str(WORK), target="_native.abi3.so")), package_dir / "_native.abi3.so")
+
+
+def build(package_dir: Path) -> None:
+    if shutil.which(COMPILER[0]) is None:
+        raise SystemExit(f"cannot build: no C compiler ({COMPILER[0]}); install one, or set CC")
+    WORK.mkdir(parents=True, exist_ok=True)
+    _generate()
+    nvml = NATIVE / "shim/nvml.c"
+    shim = [source for source in NATIVE.glob("shim/*.c") if source != nvml]
+    shim += [WORK / "shim_calls.c", WORK / "shim_refusals.c"]
+    _link(package_dir / "lib/libmulligan_shim.so", "libcuda.so.1", shim)
+    stand_in = [nvml, NATIVE / "shim/gpus.c", WORK / "nvml_refusals.c"]
+    _link(package_dir / "lib/libmulligan_nvml.so", "libnvidia-ml.so.1", stand_in)
+    _bind_shim(package_dir)
+    _build_dispatch(package_dir)
+
+
+if __name__ == "__main__":
+    build(ROOT / "python" / "mulligan")
