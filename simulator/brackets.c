@@ -63,12 +63,10 @@ void bracket_settle(Stream *stream) {
     }
 }
 
+/* Outside a bracket this may be the tail of one that a replay began within, and then a close comes next.
+ * So the verdict waits for the next open, or for a call that could reveal a result. */
 void bracket_note_kernel(Stream *stream, const char *name) {
     stream->bracket.kernel = name;
-    /* A stream's first calls may be the tail of a bracket that was opened in an earlier context. Then a
-     * close comes next; anything that could reveal a result settles the matter before. */
-    if (stream->bracket.ever_opened)
-        bracket_settle(stream);
 }
 
 void bracket_note_write(Stream *stream, Span span) {
@@ -90,7 +88,7 @@ void bracket_open(Stream *stream, bool undoable) {
     Bracket *bracket = &stream->bracket;
     bracket_settle(stream);
     end_undo(stream, false);
-    bracket->open = bracket->ever_opened = true;
+    bracket->open = true;
     bracket->undoable = undoable;
     bracket->read_back = false;
     bracket->kernel = NULL;

@@ -145,6 +145,13 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, 
     return report(function_occupancy(function, blocks, threads, shared));
 }
 
+/* NVRTC calls this on any libcuda.so.1 that it finds, without checking that it exists. */
+CUresult cuGetExportTable(const void **table, const CUuuid *identity) {
+    (void)identity;
+    *table = NULL;
+    return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
                                              unsigned long long flags,
                                              enum cudaDriverEntryPointQueryResult *result) {

@@ -87,12 +87,13 @@ static void read_visible_devices(void) {
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
     visible = 0;
     if (!list) {
-        for (; visible < machine()->gpus; visible++)
-            contexts[visible].gpu = visible;
+        for (int gpu = 0; gpu < MAX_GPUS; gpu++)
+            contexts[gpu].gpu = gpu;
+        visible = machine()->gpus;
         return;
     }
-    while (*list) {
-        list += strspn(list, " ");
+    for (; list; list = strchr(list, ',')) {
+        list += strspn(list, visible ? ", " : " ");
         int gpu = gpu_named(list, strcspn(list, ", "));
         if (gpu < 0)
             return;
@@ -102,8 +103,6 @@ static void read_visible_devices(void) {
                 return;
             }
         contexts[visible++].gpu = gpu;
-        list += strcspn(list, ",");
-        list += *list == ',';
     }
 }
 

@@ -127,6 +127,11 @@ cudaError_t cudaDriverGetVersion(int *version) {
     return cudaSuccess;
 }
 
+CUresult cuDriverGetVersion(int *version) {
+    *version = SIMULATED_VERSION;
+    return CUDA_SUCCESS;
+}
+
 cudaError_t cudaRuntimeGetVersion(int *version) {
     *version = SIMULATED_VERSION;
     return cudaSuccess;

@@ -8,6 +8,7 @@ static pthread_cond_t woken = PTHREAD_COND_INITIALIZER;
 static Stream *busy; /* the streams that have work */
 static uint64_t wakeups = 1;
 static bool started, idle, hurried;
+static bool working; /* perhaps without the lock, in a buffer whose owner is waiting */
 
 Work *work_create(bool (*run)(Work *, Stream *), size_t data_bytes) {
     Work *work = allocate(sizeof *work + data_bytes);
@@ -105,7 +106,7 @@ static void run_jobs(Stream *stream) {
         illegal = !translate_job(job, stream->device);
         if (illegal)
             break;
-        if (bytes + job_bytes(job) > capacity) {
+        if (!batch || bytes + job_bytes(job) > capacity) {
             capacity = 2 * (bytes + job_bytes(job));
             batch = resize(batch, capacity);
         }
@@ -133,12 +134,14 @@ static void run_stream(Stream *stream) {
     while (can_run(stream) && !sticky_error()) {
         Work *work = stream->first;
         uint64_t asked_at = wakeups;
+        working = !work->is_job;
         if (work->is_job)
             run_jobs(stream);
         else if (!work->run || work->run(work, stream))
             finish_first(stream);
         else
             stream->stuck_at = asked_at;
+        working = false;
         announce_change();
     }
 }
@@ -223,7 +226,7 @@ void enqueue_wait(Stream *stream, Point point) {
 }
 
 int await_point(Point point) {
-    while (!sticky_error() && !reached(point)) {
+    while (!reached(point) && (!sticky_error() || working)) {
         hurry();
         await_change();
     }

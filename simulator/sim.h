@@ -98,7 +98,12 @@ void drop_lock(const int *unused);
             return failure;                                                                                  \
     } while (0)
 /* The runtime also keeps each thread's last error. */
-#define RUNTIME_TRY(call) TRY(report(call))
+#define RUNTIME_TRY(call)                                                                                    \
+    do {                                                                                                     \
+        int failure = (call);                                                                                \
+        if (failure)                                                                                         \
+            return report(failure);                                                                          \
+    } while (0)
 
 extern _Thread_local int current_device;
 int report(int error);
@@ -120,7 +125,8 @@ bool hostile_chance(uint32_t one_in);
 /* ---- handles.c: opaque values that are never valid twice ---- */
 
 typedef enum {
-    STREAM = 1,
+    FREE_SLOT,
+    STREAM,
     EVENT,
     ALLOCATION,
     MODULE,
@@ -206,7 +212,7 @@ struct Work {
 typedef struct Undo Undo;
 
 typedef struct {
-    bool open, ever_opened, undoable, read_back;
+    bool open, undoable, read_back;
     const char *kernel; /* the last compiled kernel that no operator has accounted for yet */
     Undo *undo;
     char *message;

@@ -32,8 +32,9 @@ def _weights(
         scores += bias
     if diagonal is not None:
         scores += torch.full(scores.shape[-2:], -math.inf).triu_(diagonal + 1)
-    weights = torch.ops.aten._safe_softmax(scores, -1)
-    return weights, scores
+    if bias is None and (diagonal or 0) >= 0:
+        return scores.softmax(-1), scores
+    return torch.ops.aten._safe_softmax(scores, -1), scores  # a whole row may be masked
 
 
 def _dropout_factors(weights: Tensor, probability: float) -> Tensor | None:
@@ -53,7 +54,8 @@ def _forward(
     weights, scores = _weights(query, key, bias, diagonal, query.size(-1) ** -0.5 if scale is None else scale)
     factors = _dropout_factors(weights, dropout)
     kept = weights if factors is None else weights * factors
-    return kept @ _per_query_head(value, query), scores.logsumexp(-1)
+    log_sum_exp = scores.amax(-1) - weights.amax(-1).clamp_min(1e-30).log()
+    return kept @ _per_query_head(value, query), log_sum_exp
 
 
 def _backward(
@@ -77,7 +79,7 @@ def _backward(
     of_key, of_value = of_scores.mT @ query * scale, kept.mT @ gradient
     if key.size(1) != query.size(1):
         groups = (key.size(1), query.size(1) // key.size(1))
-        of_key, of_value = of_key.unflatten(1, groups).sum(2), of_value.unflatten(1, groups).sum(2)
+        of_key, of_value = (torch.unflatten(whole, 1, groups).sum(2) for whole in (of_key, of_value))
     return of_query, of_key, of_value, of_scores
 
 

@@ -33,7 +33,7 @@ class _Client:
     rank: int = -1
     gpu: int = 0
     connecting: bool = False
-    gets_garbage: bool = False
+    fate: str | None = None  # of operations that need a rank that was lost
     # Its collectives, sends and receives that have no partner yet; the last two by peer.
     collectives: deque[Part] = field(default_factory=deque)
     sends: dict[int, deque[Part]] = field(default_factory=lambda: defaultdict(deque))
@@ -49,6 +49,7 @@ class _Communicator:
     size: int
     members: dict[int, _Client] = field(default_factory=dict)
     ready: bool = False
+    connected: bool = False
     broken: bool = False
     # By the split's number, then by rank: color, key and the new communicator's connection.
     splits: dict[int, dict[int, tuple[int, int, _Client]]] = field(default_factory=dict)
@@ -88,6 +89,8 @@ class _Fabric:
         else:
             assert client.memory is not None
             self._post(client, Part(client.memory, *values[:9]))
+        if client.fate:
+            self._meet_fate(client)
         return True
 
     def _map(self, file: int) -> Memory:
@@ -148,16 +151,14 @@ class _Fabric:
         assert client.communicator is not None
         members = client.communicator.members.values()
         if sum(member.connecting for member in members) == client.communicator.size:
+            client.communicator.connected = True
             for member in members:
                 member.tell(_CONNECTED)
 
     def _post(self, client: _Client, part: Part) -> None:
         communicator = client.communicator
         assert communicator is not None
-        if client.gets_garbage:
-            part.spoil(client.rank, communicator.size)
-            client.tell(_DONE, part.ticket)
-        elif part.kind == Kind.SEND:
+        if part.kind == Kind.SEND:
             client.sends[part.root].append(part)
             self._match_pair(client, communicator.members.get(part.root))
         elif part.kind == Kind.RECEIVE:
@@ -204,25 +205,33 @@ class _Fabric:
         if communicator is None:
             return
         del communicator.members[client.rank]
-        if not communicator.broken and farewell != _LEAVE:
-            communicator.broken = True
-            for peer in communicator.members.values():
-                self._bereave(peer, aborted=farewell == _ABORT and communicator.ready)
-            for entries in communicator.splits.values():
-                for _, _, child in entries.values():
-                    child.tell(_FAILED, _REMOTE_ERROR)
+        if farewell == _LEAVE:
+            return
+        communicator.broken = True
+        fates = ("told", "hangs", "garbage") if farewell == _ABORT else ("told", "hangs")
+        for peer in communicator.members.values():
+            peer.fate = peer.fate or (self._dice.choice(fates) if self._dice else "told")
+            self._meet_fate(peer)
+        for entries in communicator.splits.values():
+            for _, _, child in entries.values():
+                child.tell(_FAILED, _REMOTE_ERROR)
 
-    def _bereave(self, peer: _Client, aborted: bool) -> None:
-        """A rank that loses a peer is told, or hangs, or after an abort goes on with garbage."""
-        fates = ("told", "hangs", "garbage") if aborted else ("told", "hangs")
-        fate = self._dice.choice(fates) if self._dice else "told"
-        if fate == "told":
-            peer.tell(_FAILED, _REMOTE_ERROR)
-        elif fate == "garbage":
-            peer.gets_garbage = True
-            for waiting in (peer.collectives, *peer.sends.values(), *peer.receives.values()):
-                while waiting:
-                    self._post(peer, waiting.popleft())
+    @staticmethod
+    def _meet_fate(client: _Client) -> None:
+        """A rank that needs a lost peer is told, or hangs, or after an abort goes on with garbage."""
+        communicator = client.communicator
+        assert communicator is not None
+        queues = [client.collectives]
+        for by_peer in (client.sends, client.receives):
+            queues += [queue for rank, queue in by_peer.items() if rank not in communicator.members]
+        setting_up = not communicator.ready or (client.connecting and not communicator.connected)
+        if client.fate == "garbage" and not setting_up:
+            for queue in queues:
+                while queue:
+                    queue[0].spoil(client.rank, communicator.size)
+                    client.tell(_DONE, queue.popleft().ticket)
+        elif client.fate != "hangs" and (setting_up or any(queues)):
+            client.tell(_FAILED, _REMOTE_ERROR)
 
 
 def serve(listener: socket.socket) -> None:

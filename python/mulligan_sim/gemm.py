@@ -53,7 +53,7 @@ def _multiply(memory: Memory, spans: Sequence[int], payload: bytes) -> None:
     a, b = matrix(0), matrix(1)
     alpha, beta = scale(_ALPHA, alpha_bytes), scale(_BETA, beta_bytes)
     wide = _ACCUMULATORS.get(a.dtype, a.dtype)
-    result = torch.bmm(b.to(wide), a.to(wide))
+    result = torch.bmm(b.to(wide), a.to(wide)) if batch > 1 else torch.mm(b[0].to(wide), a[0].to(wide))[None]
     if alpha != 1:
         result *= alpha
     if beta != 0:

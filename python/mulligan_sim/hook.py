@@ -24,10 +24,12 @@ _UNWRAPPED = re.compile(
 # For these the device is asked first what the results look like, and PyTorch's kernel is left out: it
 # would read its own results on the host, or call a library that is not simulated.
 _MEASURED = re.compile(
-    r"(nonzero|masked_select|_?unique\w*|equal|isin|bincount|histc|repeat_interleave|_fft_\w+"
+    r"(nonzero|masked_select|_?unique\w*|equal|isin|bincount|histc|mode|repeat_interleave|_fft_\w+"
     r"|_?linalg_(?!vector_norm|cross|_powsum)\w+|cholesky\w*|_cholesky_solve_helper|geqrf|ormqr"
     r"|triangular_solve|_embedding_bag\w*|_ctc_loss\w*|segment_reduce|_segment_reduce_backward)$"
 )
+# These have no CUDA kernel to their name, and launch one all the same.
+_COMPOSITES = ("aten::copy_", "aten::ldexp.out", "aten::ldexp.Tensor", "aten::ldexp_")
 _REPORT_BYTES = 1024
 _NUMBERS = (bool, int, float, complex)
 
@@ -190,7 +192,7 @@ class _Wrapper:
 
 def _wrapped_operators() -> dict[str, Any]:
     operators = {}
-    for qualified in (*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"):
+    for qualified in (*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *_COMPOSITES):
         namespace, _, name = qualified.partition("::")
         if namespace == "aten" and not _UNWRAPPED.match(name.partition(".")[0]):
             operator = messages.find_operator(name)

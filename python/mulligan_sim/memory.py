@@ -2,9 +2,10 @@
 
 import mmap
 import os
-from collections.abc import Sequence
 
 import torch
+
+_MOST_VIEWS = 20_000
 
 
 class Memory:
@@ -12,6 +13,7 @@ class Memory:
         """Takes over `file`, the client's memory file."""
         self._bytes = mmap.mmap(file, 0)
         os.close(file)
+        self._views: dict[tuple[object, ...], torch.Tensor] = {}
 
     def flat(self, offset: int, size: int, dtype: torch.dtype) -> torch.Tensor:
         """The `size` bytes at `offset`, without a copy."""
@@ -20,11 +22,18 @@ class Memory:
         return torch.frombuffer(self._bytes, dtype=dtype, count=size // dtype.itemsize, offset=offset)
 
     def strided(
-        self, offset: int, size: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+        self, offset: int, size: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> torch.Tensor:
+        """Each step asks for the same views, so they are kept: do not change one's shape."""
         if not size:
-            return torch.empty(tuple(shape), dtype=dtype)
-        return self.flat(offset, size, dtype).as_strided(shape, strides)
+            return torch.empty(shape, dtype=dtype)
+        key = (offset, dtype, shape, strides)
+        view = self._views.get(key)
+        if view is None:
+            if len(self._views) >= _MOST_VIEWS:
+                self._views.clear()
+            view = self._views[key] = self.flat(offset, size, dtype).as_strided(shape, strides)
+        return view
 
     def spoil(self, offset: int, size: int) -> None:
         """Writes garbage, which is NaN in every floating-point format."""

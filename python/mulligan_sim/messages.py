@@ -13,6 +13,7 @@ from mulligan_sim.memory import Memory
 _HEAD = struct.Struct("<II40s")  # `Message` in simulator/brackets.c
 _DEVICE_TENSOR, _HOST_TENSOR, _CONSTANT, _DEVICE = range(4)
 _PLAIN = frozenset({int, float, bool, complex, str, type(None)})
+_SEQUENCES = (list, tuple)
 _MARSHAL_VERSION = 2  # later ones depend on reference counts, so equal calls would differ
 _CONSTANTS = {
     name: value
@@ -62,7 +63,7 @@ def _encode(value: Any, spans: list[int]) -> Any:
         spans += (value.data_ptr() if size else 0, size)
         marks = value.is_conj() + 2 * value.is_neg()
         return (_DEVICE_TENSOR, len(spans) - 2, _NAMES[value.dtype], shape, strides, marks)
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return [_encode(item, spans) for item in value]
     if isinstance(value, torch.device):
         return (_DEVICE,)
@@ -100,7 +101,7 @@ def decode(memory: Memory, spans: Sequence[int], payload: bytes) -> Call:
 
 
 def flatten(results: Any) -> list[Any]:
-    if isinstance(results, list | tuple):
+    if isinstance(results, _SEQUENCES):
         return [leaf for item in results for leaf in flatten(item)]
     return [results]
 

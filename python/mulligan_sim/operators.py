@@ -58,6 +58,9 @@ class _Operator:
             if index < len(args) and isinstance(args[index], int | float | complex):
                 wide = torch.float64 if isinstance(args[index], float) else None
                 args[index] = torch.tensor(args[index], dtype=wide)
+        for name in self.outs:  # an operator may resize these, and the memory's views are shared
+            if isinstance(kwargs[name], torch.Tensor):
+                kwargs[name] = kwargs[name].detach()
         if not self._widened:
             try:
                 return self._function(*args, **kwargs)

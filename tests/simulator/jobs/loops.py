@@ -193,6 +193,23 @@ def products_in_place(device):
     ]
 
 
+@loop()
+def kernels_compiled_at_run_time(device):
+    return [data(device, 5).erfc()]
+
+
+@loop()
+def accumulating_by_index(device):
+    target, index = data(device, 6, 3), torch.randint(6, (9,)).to(device)
+    torch.use_deterministic_algorithms(True)
+    try:
+        target.index_add_(0, index, data(device, 9, 3))
+        target[:, 0].scatter_add_(0, index, data(device, 9))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    return [target.index_put_((index,), data(device, 9, 3), accumulate=True), F.one_hot(index)]
+
+
 @loop(0)
 def checkpointing_repeats_dropout(device):
     model, inputs = nn.Sequential(mlp(device), nn.Dropout(0.5)), data(device, 5, 8)
@@ -237,7 +254,7 @@ def a_caught_error_changes_nothing(device):
             attempt()
             return [torch.tensor(device == "cuda")]
         except RuntimeError:
-            x = x * 2
+            x.mul_(2)
     return [x]
 
 

@@ -30,7 +30,7 @@ def on_all(ranks, inputs, count, issue, code="i"):
     for rank in range(len(ranks)):
         call("cudaSetDevice", rank)
         assert issue(rank, *buffers[rank]) in (0, v.NCCL_IN_PROGRESS)
-    assert not any([v.settle(communicator) for communicator in ranks])
+    assert all(v.settle(communicator) == 0 for communicator in ranks)
     results = []
     for rank, (_, receive) in enumerate(buffers):
         call("cudaSetDevice", rank)
@@ -98,7 +98,7 @@ def scenario_a_split_orders_ranks_by_key():
     parents, children = communicators(3), [c_void_p() for _ in range(3)]
     for rank, color in enumerate((4, 4, -1)):
         status("ncclCommSplit", parents[rank], color, -rank, byref(children[rank]), 0)
-    assert not any([v.settle(parent) for parent in parents])
+    assert all(v.settle(parent) == 0 for parent in parents)
     assert children[2].value is None
     rank = c_int()
     call("ncclCommUserRank", children[0], byref(rank))
@@ -157,7 +157,7 @@ def join_and_wait_to_be_killed(identity):
     sys.stdin.read()
 
 
-def scenario_a_dead_peer_may_be_reported():
+def scenario_a_dead_peer_may_be_reported_once_it_is_needed():
     def reported():
         identity = v.unique_id()
         with v.in_another_process(
@@ -167,7 +167,13 @@ def scenario_a_dead_peer_may_be_reported():
             assert v.settle(communicator) == 0
             peer.kill()
         communicators(1)  # time for the news to arrive
-        return v.settle(communicator) == v.NCCL_REMOTE
+        assert v.settle(communicator) == 0  # a rank that has finished with its peer does not miss it
+        address, state = upload(bytes(4)), c_int()
+        status("ncclAllReduce", address, address, 1, INT32, SUM, communicator, 0)
+        communicators(1)
+        call("ncclCommGetAsyncError", communicator, byref(state))
+        call("ncclCommAbort", communicator)
+        return state.value == v.NCCL_REMOTE
 
     v.until(reported)
 
