@@ -118,6 +118,7 @@ typedef enum {
 typedef struct {
     uint64_t collectives; // dispatched
     uint64_t balance;     // sums to zero over the members once every send has its receive
+    int64_t timeout_ms;   // written by the shim: the script's, or 0
     int32_t rank, size;
     int32_t error; // an ncclResult_t that is the script's to see
 } mg_comm;
@@ -132,11 +133,12 @@ typedef struct {
 typedef struct {
     // Written once, before the proxy starts.
     uint64_t log_bytes, arena, pinned;
-    uint64_t gap0[5];
+    uint64_t first_device; // current when the trainer first needed one
+    uint64_t gap0[4];
 
     // The shim, under its append lock.
-    uint64_t tail, calls;
-    uint64_t gap1[6];
+    uint64_t tail, calls, steps_logged;
+    uint64_t gap1[5];
 
     // The shim.
     uint64_t round_trips;
@@ -166,7 +168,10 @@ typedef struct {
     uint64_t met;        // no gate up to here will be held again
     uint64_t served;     // mailbox: number of the last query answered
     uint64_t step;
+    uint64_t step_start, previous_step_start;
     uint32_t activity;
+    uint32_t devices_used;  // a bit for each device that it has made a context on
+    uint32_t issuing;       // the NCCL group at the cursor is counted, and not yet on its streams
     uint32_t draining;      // at a gate, waiting for its own device
     int32_t deferred_error; // a queued call was rejected; the shim takes it
     int32_t script_error;   // the script broke its context: every call fails

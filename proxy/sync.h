@@ -41,9 +41,15 @@ static inline void wake_trainer(mg_channel *channel) {
         futex_bump(&channel->answers);
 }
 
-static inline uint32_t stream_slot(uint32_t stream) { return stream & MG_STREAM_SLOT_MASK; }
-static inline int stream_device(uint32_t stream) { return (int)(stream >> MG_STREAM_DEVICE_SHIFT) & 15; }
-static inline int stream_priority(uint32_t stream) { return -(int)(stream >> MG_STREAM_PRIORITY_SHIFT); }
+static inline uint32_t stream_slot(uint32_t stream) {
+    return stream & MG_STREAM_SLOT_MASK;
+}
+static inline int stream_device(uint32_t stream) {
+    return (int)(stream >> MG_STREAM_DEVICE_SHIFT) & 15;
+}
+static inline int stream_priority(uint32_t stream) {
+    return -(int)(stream >> MG_STREAM_PRIORITY_SHIFT);
+}
 
 // The streams that need no creating: a device's default stream, and the proxy's own.
 static inline uint32_t default_stream(int device) {

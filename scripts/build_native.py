@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cffi import FFI
+
 from vendor_headers import include_dirs
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -58,11 +59,16 @@ enum {
 };
 #define cudaHostRegisterPortable ...
 #define cudaHostRegisterMapped ...
+void *mmap(void *, size_t, int, int, int, long);
+int munmap(void *, size_t);
 """
 
 
 def _includes() -> list[str]:
-    return [f"-I{NATIVE}", *(flag for folder in (*include_dirs(), WORK) for flag in ("-isystem", str(folder)))]
+    return [
+        f"-I{NATIVE}",
+        *(flag for folder in (*include_dirs(), WORK) for flag in ("-isystem", str(folder))),
+    ]
 
 
 def flags() -> list[str]:
@@ -76,7 +82,9 @@ def _run(*arguments: str | Path) -> None:
 
 def vendor_declarations(source: str = '#include "vendor.h"') -> dict[str, Declaration]:
     command = [*COMPILER, "-E", "-P", *_includes(), "-x", "c", "-"]
-    return declarations(subprocess.run(command, input=source, text=True, stdout=subprocess.PIPE, check=True).stdout)
+    return declarations(
+        subprocess.run(command, input=source, text=True, stdout=subprocess.PIPE, check=True).stdout
+    )
 
 
 def _generate() -> None:
@@ -127,8 +135,13 @@ def _build_dispatch(package_dir: Path) -> None:
     objects = _compile([*NATIVE.glob("dispatch/*.c"), WORK / "proxy_calls.c"])
     ffi = FFI()
     ffi.cdef(_VENDOR_TYPES)
-    ffi.cdef(_declared_in(NATIVE / "channel.h", WORK / "calls.h", NATIVE / "dispatch/dispatch.h", WORK / "bindings.h"))
+    ffi.cdef(
+        _declared_in(
+            NATIVE / "channel.h", WORK / "calls.h", NATIVE / "dispatch/dispatch.h", WORK / "bindings.h"
+        )
+    )
     source = """
+        #include <sys/mman.h>
         #include "vendor.h"
         #include "dispatch/dispatch.h"
         #include "bindings.h"

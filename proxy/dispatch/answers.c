@@ -23,7 +23,8 @@ static uint64_t hash_bytes(const char *bytes, size_t count) {
 
 static double half_value(uint16_t bits) {
     int exponent = bits >> 10 & 31, fraction = bits & 1023;
-    double value = exponent == 31 ? INFINITY : ldexp(exponent ? fraction + 1024 : 2 * fraction, exponent - 25);
+    double value =
+        exponent == 31 ? INFINITY : ldexp(exponent ? fraction + 1024 : 2 * fraction, exponent - 25);
     return bits >> 15 ? -value : value;
 }
 
@@ -77,7 +78,8 @@ bool confirm_answer(const mg_download *download, const char *bytes) {
     summary seen = summarize(download, bytes);
     double allowed = tolerances[download->meaning] * download->magnitude;
     bool drifted = isfinite(allowed) && !(seen.whole_numbers && download->whole_numbers) &&
-                   fabs(seen.sum - download->sum) <= allowed && fabs(seen.magnitude - download->magnitude) <= allowed;
+                   fabs(seen.sum - download->sum) <= allowed &&
+                   fabs(seen.magnitude - download->magnitude) <= allowed;
     state.drifts += drifted;
     return drifted;
 }

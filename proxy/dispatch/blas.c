@@ -66,10 +66,12 @@ bool blas_handle(const mg_blas *wanted, cudaStream_t on, cublasHandle_t *handle)
 static uint32_t apply_attribute(descriptors *built, const mg_lt_attribute *entry) {
     const void *value = &entry->value;
     if (entry->descriptor == MG_LT_PREFERENCE)
-        return CALL(BLAS, cublasLtMatmulPreferenceSetAttribute, built->preference, entry->attribute, value, entry->bytes);
+        return CALL(BLAS, cublasLtMatmulPreferenceSetAttribute, built->preference, entry->attribute, value,
+                    entry->bytes);
     if (entry->descriptor == MG_LT_OPERATION) {
         if (built->operation)
-            return CALL(BLAS, cublasLtMatmulDescSetAttribute, built->operation, entry->attribute, value, entry->bytes);
+            return CALL(BLAS, cublasLtMatmulDescSetAttribute, built->operation, entry->attribute, value,
+                        entry->bytes);
         return 2 * CALL(BLAS, cublasLtMatmulDescCreate, &built->operation, entry[0].value, entry[1].value);
     }
     cublasLtMatrixLayout_t *layout = &built->layouts[entry->descriptor];
@@ -125,9 +127,9 @@ bool serve_heuristic(const mg_heuristic *request) {
     reply->status = reply->count = 0;
     bool done = mg_use_device(device) && CALL(BLAS, cublasLtMatmulPreferenceCreate, &built.preference) &&
                 build(&built, device, (const mg_lt_attribute *)(request + 1), request->attributes) &&
-                CALL(BLAS, cublasLtMatmulAlgoGetHeuristic, light_handles[device], built.operation, layouts[MG_LT_A],
-                     layouts[MG_LT_B], layouts[MG_LT_C], layouts[MG_LT_D], built.preference, (int)request->wanted,
-                     reply->results, &reply->count);
+                CALL(BLAS, cublasLtMatmulAlgoGetHeuristic, light_handles[device], built.operation,
+                     layouts[MG_LT_A], layouts[MG_LT_B], layouts[MG_LT_C], layouts[MG_LT_D], built.preference,
+                     (int)request->wanted, reply->results, &reply->count);
     discard(&built);
     // PyTorch takes another path on "not supported", so it needs the very status.
     if (done || state.error.domain != MG_BLAS ||

@@ -29,7 +29,7 @@ enum {
     MG_UNTIL_NEWS = 4,    // the log has grown past `seen`, or the host waits for something past the limit
     MG_SERVE = 8,         // answer queries that the cursor has reached
     MG_SERVE_EARLY = 16,  // and those that it has not: it is being held
-    MG_SETTLE = 32,       // go on when frozen, delivering nothing
+    MG_SETTLE = 32,       // no collective is involved: ignore network errors, and go on when frozen
     MG_FIND_CUT = 64,
 };
 
@@ -56,6 +56,7 @@ typedef struct {
     uint32_t epoch;
     bool spin;
     bool withhold;    // deliver nothing new: other ranks have yet to confirm their answers
+    bool rehearsing;  // count answers that diverge, and go on: other ranks need the collectives
     bool catching_up; // MG_CAUGHT_UP is still to come
 
     uint64_t trap_call; // stop before the call with this number; 0: none
@@ -69,6 +70,7 @@ typedef struct {
     int device;
     uint64_t address; // of MG_TAINTED or MG_DIVERGED
     uint64_t drifts;  // replayed floats that differed in their last bits
+    uint64_t divergences;
     mg_error error;
 } mg_dispatcher;
 
@@ -84,6 +86,7 @@ void mg_rewind(uint64_t position, uint64_t calls);
 // The first record from `position` that could keep an update from being skipped, or else the tail.
 uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls);
 bool mg_use_device(int device);
+bool mg_has_context(void);
 // A stream for Python to put work on. The next drain includes it.
 bool mg_borrow_stream(int device, bool service, void **stream);
 void mg_set_function(uint32_t kernel, int device, void *function, const mg_kernel_layout *layout);

@@ -1,7 +1,9 @@
 // One record, or one query, to the vendor's libraries.
 #include "internal.h"
 
-static outcome as_outcome(bool succeeded) { return succeeded ? EXECUTED : FAILED; }
+static outcome as_outcome(bool succeeded) {
+    return succeeded ? EXECUTED : FAILED;
+}
 
 static outcome upload(const mg_upload *call, cudaStream_t on, uint64_t ticket) {
     staging staged;
@@ -11,9 +13,9 @@ static outcome upload(const mg_upload *call, cudaStream_t on, uint64_t ticket) {
         return BLOCKED;
     memcpy(staged.memory, call + 1, call->bytes);
     note_work(call->record.stream, ticket);
-    return as_outcome(
-        CALL(RUNTIME, cudaMemcpyAsync, (void *)call->dst, staged.memory, call->bytes, cudaMemcpyHostToDevice, on) &&
-        add_fence(call->record.stream, 0, &staged, NULL));
+    return as_outcome(CALL(RUNTIME, cudaMemcpyAsync, (void *)call->dst, staged.memory, call->bytes,
+                           cudaMemcpyHostToDevice, on) &&
+                      add_fence(call->record.stream, 0, &staged, NULL));
 }
 
 static outcome download(mg_download *call, cudaStream_t on, uint64_t ticket) {
@@ -23,14 +25,15 @@ static outcome download(mg_download *call, cudaStream_t on, uint64_t ticket) {
     if (!staged.memory)
         return BLOCKED;
     note_work(call->record.stream, ticket);
-    return as_outcome(
-        CALL(RUNTIME, cudaMemcpyAsync, staged.memory, (void *)call->src, call->bytes, cudaMemcpyDeviceToHost, on) &&
-        add_fence(call->record.stream, 0, &staged, call));
+    return as_outcome(CALL(RUNTIME, cudaMemcpyAsync, staged.memory, (void *)call->src, call->bytes,
+                           cudaMemcpyDeviceToHost, on) &&
+                      add_fence(call->record.stream, 0, &staged, call));
 }
 
 static bool record_event(const mg_event_record *call, cudaStream_t on) {
     cudaEvent_t event;
-    return real_event(call->event, call->record.device, &event) && CALL(RUNTIME, cudaEventRecord, event, on) &&
+    return real_event(call->event, call->record.device, &event) &&
+           CALL(RUNTIME, cudaEventRecord, event, on) &&
            add_fence(call->record.stream, call->timed ? call->event : 0, NULL, NULL);
 }
 
@@ -48,8 +51,8 @@ static bool enqueue(const mg_record *record, cudaStream_t on) {
         return CALL(RUNTIME, cudaMemcpyAsync, (void *)copy->dst, (void *)copy->src, copy->bytes,
                     cudaMemcpyDeviceToDevice, on);
     case MG_OP_copy_2d:
-        return CALL(RUNTIME, cudaMemcpy2DAsync, (void *)rows->dst, rows->dpitch, (void *)rows->src, rows->spitch,
-                    rows->width, rows->height, cudaMemcpyDeviceToDevice, on);
+        return CALL(RUNTIME, cudaMemcpy2DAsync, (void *)rows->dst, rows->dpitch, (void *)rows->src,
+                    rows->spitch, rows->width, rows->height, cudaMemcpyDeviceToDevice, on);
     case MG_OP_matmul:
         return execute_matmul((const mg_matmul *)record, on);
     case MG_OP_event_record:
@@ -91,7 +94,8 @@ outcome execute(mg_record *record, uint64_t ticket) {
     case MG_OP_group:
         return execute_group(record, ticket);
     case MG_OP_observed:
-        if (!has_completed((uint32_t)((mg_observed *)record)->slot, ((mg_observed *)record)->ticket, &completed))
+        if (!has_completed((uint32_t)((mg_observed *)record)->slot, ((mg_observed *)record)->ticket,
+                           &completed))
             return FAILED;
         return completed ? EXECUTED : BLOCKED;
     case MG_OP_release:

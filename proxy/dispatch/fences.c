@@ -1,5 +1,6 @@
 // How far the device has got. A fence is an event of ours on a stream; retiring it delivers its answer and
-// publishes its ticket. The loop polls fences and never synchronizes, so no wait holds up another thread's calls.
+// publishes its ticket. The loop polls fences and never synchronizes, so no wait holds up another thread's
+// calls.
 #include "internal.h"
 
 enum { STAGING_BYTES = 32 << 20, STAGING_ALIGNMENT = 256 };
@@ -41,8 +42,12 @@ static struct {
     double milliseconds;
 } clocks[MG_MAX_DEVICES];
 
-static bool is_service(uint32_t slot) { return slot >= MG_FIRST_SERVICE_SLOT && slot < MG_FIRST_STREAM_SLOT; }
-static double now_ms(void) { return (double)now_ns() / MILLISECONDS; }
+static bool is_service(uint32_t slot) {
+    return slot >= MG_FIRST_SERVICE_SLOT && slot < MG_FIRST_STREAM_SLOT;
+}
+static double now_ms(void) {
+    return (double)now_ns() / MILLISECONDS;
+}
 
 void note_work(uint32_t stream, uint64_t ticket) {
     slot_state *slot = &slots[stream_slot(stream)];
@@ -67,7 +72,8 @@ bool stage(size_t bytes, staging *claimed) {
     if (start % STAGING_BYTES + bytes > STAGING_BYTES)
         start = ROUND_UP(start, (uint64_t)STAGING_BYTES);
     claimed->end = start + ROUND_UP(bytes, (uint64_t)STAGING_ALIGNMENT);
-    claimed->memory = claimed->end - staging_head > STAGING_BYTES ? NULL : staging_memory + start % STAGING_BYTES;
+    claimed->memory =
+        claimed->end - staging_head > STAGING_BYTES ? NULL : staging_memory + start % STAGING_BYTES;
     return true;
 }
 
@@ -88,8 +94,13 @@ bool add_fence(uint32_t stream, uint32_t timed_event, const staging *staged, mg_
         pools[device][timed] = added->next;
     else
         added = must_allocate(sizeof *added);
-    *added = (fence){.event = added->event, .ticket = slot->latest, .timed_event = timed_event, .device = device,
-                     .timed = timed, .download = download, .position = state.cursor};
+    *added = (fence){.event = added->event,
+                     .ticket = slot->latest,
+                     .timed_event = timed_event,
+                     .device = device,
+                     .timed = timed,
+                     .download = download,
+                     .position = state.cursor};
     unsigned flags = timed ? cudaEventDefault : cudaEventDisableTiming;
     if ((!added->event && !CALL(RUNTIME, cudaEventCreateWithFlags, &added->event, flags)) ||
         !CALL(RUNTIME, cudaEventRecord, added->event, real)) {
@@ -117,10 +128,18 @@ bool fence_all(void) {
     return true;
 }
 
-bool has_unfenced_work(void) { return unfenced_count; }
-bool has_fences(void) { return fence_count; }
-bool mg_device_is_idle(void) { return !fence_count && !unfenced_count; }
-uint64_t oldest_needed(void) { return first_staged ? first_staged->position : state.cursor; }
+bool has_unfenced_work(void) {
+    return unfenced_count;
+}
+bool has_fences(void) {
+    return fence_count;
+}
+bool mg_device_is_idle(void) {
+    return !fence_count && !unfenced_count;
+}
+uint64_t oldest_needed(void) {
+    return first_staged ? first_staged->position : state.cursor;
+}
 
 bool has_completed(uint32_t number, uint64_t ticket, bool *completed) {
     slot_state *slot = &slots[number];
@@ -150,7 +169,8 @@ static mg_stop deliver(uint32_t number, fence *finished) {
         if (!finished->download || confirm_answer(finished->download, finished->staged.memory))
             return MG_DONE;
         state.address = finished->download->src;
-        return MG_DIVERGED;
+        state.divergences++;
+        return state.rehearsing ? MG_DONE : MG_DIVERGED;
     }
     if (finished->download)
         deliver_answer(finished->download, finished->staged.memory);
@@ -182,7 +202,7 @@ static void pop_fence(slot_state *slot) {
     note_progress();
 }
 
-static mg_stop retire_slot(uint32_t number) {
+static mg_stop retire_slot(uint32_t number, bool settling) {
     slot_state *slot = &slots[number];
     while (slot->first) {
         cudaError_t status = vendor.cudaEventQuery(slot->first->event);
@@ -192,7 +212,7 @@ static mg_stop retire_slot(uint32_t number) {
             return MG_FAILED;
         // Only now: a collective that failed or was aborted still finishes, and leaves garbage.
         if (!is_service(number)) {
-            if (!check_comms())
+            if (!settling && !check_comms())
                 return MG_FAILED;
             bool frozen = is_frozen();
             if (!frozen && state.withhold && slot->first->ticket > state.channel->done[number])
@@ -206,10 +226,10 @@ static mg_stop retire_slot(uint32_t number) {
     return MG_DONE;
 }
 
-mg_stop retire_fences(void) {
+mg_stop retire_fences(bool settling) {
     for (uint32_t i = 0; i < active_count;) {
         slot_state *slot = &slots[active[i]];
-        mg_stop stop = retire_slot(active[i]);
+        mg_stop stop = retire_slot(active[i], settling);
         if (stop != MG_DONE)
             return stop;
         if (slot->first || slot->unfenced) {

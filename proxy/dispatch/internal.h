@@ -22,16 +22,21 @@ bool unknown_record(const mg_record *record);
 void *must_allocate(size_t bytes);
 #define NEED(name) (vendor.name ? vendor.name : (missing_function(#name), vendor.name))
 #define CALL(domain, name, ...)                                                                              \
-    (vendor.name ? note_status(MG_##domain, #name, (int)vendor.name(__VA_ARGS__)) : note_missing(MG_##domain, #name))
+    (vendor.name ? note_status(MG_##domain, #name, (int)vendor.name(__VA_ARGS__))                            \
+                 : note_missing(MG_##domain, #name))
 
 static inline mg_record *record_at(uint64_t position) {
     return (mg_record *)(state.log + position % state.channel->log_bytes);
 }
 
 // Sequentially consistent, so that an answer read before this says "no" was there before any abort.
-static inline bool is_frozen(void) { return __atomic_load_n(&state.channel->epoch, __ATOMIC_SEQ_CST) != state.epoch; }
+static inline bool is_frozen(void) {
+    return __atomic_load_n(&state.channel->epoch, __ATOMIC_SEQ_CST) != state.epoch;
+}
 
-static inline void note_progress(void) { STORE(state.channel->progress, state.channel->progress + 1); }
+static inline void note_progress(void) {
+    STORE(state.channel->progress, state.channel->progress + 1);
+}
 
 // streams.c
 bool real_stream(uint32_t stream, cudaStream_t *real);
@@ -49,7 +54,7 @@ bool fence_all(void);
 bool has_unfenced_work(void);
 bool has_fences(void);
 bool has_completed(uint32_t slot, uint64_t ticket, bool *completed);
-mg_stop retire_fences(void); // MG_DONE if all is well
+mg_stop retire_fences(bool settling); // MG_DONE if all is well
 bool replay_fences(void);
 bool is_caught_up(void);
 uint64_t oldest_needed(void);

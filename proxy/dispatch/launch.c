@@ -35,11 +35,12 @@ static outcome prepare(const mg_function *wanted, int device, function **found) 
         return NO_KERNEL;
     }
     mg_function *has = &loaded->settings;
-    bool applied =
-        apply(loaded->real, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, wanted->max_shared, &has->max_shared) &&
-        apply(loaded->real, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, wanted->carveout, &has->carveout) &&
-        apply(loaded->real, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, wanted->large_clusters,
-              &has->large_clusters);
+    bool applied = apply(loaded->real, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, wanted->max_shared,
+                         &has->max_shared) &&
+                   apply(loaded->real, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, wanted->carveout,
+                         &has->carveout) &&
+                   apply(loaded->real, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+                         wanted->large_clusters, &has->large_clusters);
     return applied ? EXECUTED : FAILED;
 }
 
@@ -53,9 +54,16 @@ outcome execute_launch(const mg_launch *launch, cudaStream_t on) {
     void *arguments[MG_MAX_PARAMETERS];
     for (uint32_t i = 0; i < loaded->count; i++)
         arguments[i] = buffer + loaded->offsets[i];
-    CUlaunchConfig config = {launch->grid[0],  launch->grid[1],  launch->grid[2], launch->block[0],
-                             launch->block[1], launch->block[2], launch->shared,  on,
-                             launch->attributes ? attributes : NULL, launch->attributes};
+    CUlaunchConfig config = {launch->grid[0],
+                             launch->grid[1],
+                             launch->grid[2],
+                             launch->block[0],
+                             launch->block[1],
+                             launch->block[2],
+                             launch->shared,
+                             on,
+                             launch->attributes ? attributes : NULL,
+                             launch->attributes};
     return CALL(DRIVER, cuLaunchKernelEx, &config, loaded->real, arguments, NULL) ? EXECUTED : FAILED;
 }
 

@@ -34,7 +34,8 @@ bool note_missing(mg_domain domain, const char *call) {
 }
 
 bool unknown_record(const mg_record *record) {
-    dprintf(STDERR_FILENO, "mulligan: the log is damaged: operation %u at position %lu\n", record->op, state.cursor);
+    dprintf(STDERR_FILENO, "mulligan: the log is damaged: operation %u at position %lu\n", record->op,
+            state.cursor);
     _exit(70);
 }
 

@@ -56,7 +56,8 @@ void mg_rewind(uint64_t position, uint64_t calls) {
 uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls) {
     for (uint64_t tail = LOAD(state.channel->tail); position < tail;) {
         const mg_record *record = record_at(position);
-        bool talks_to_host = record->op == MG_OP_upload || record->op == MG_OP_download || record->op == MG_OP_fence;
+        bool talks_to_host =
+            record->op == MG_OP_upload || record->op == MG_OP_download || record->op == MG_OP_fence;
         bool harmless = record->op == MG_OP_observed || record->op == MG_OP_release ||
                         record->op == MG_OP_event_record || record->op == MG_OP_event_wait;
         if (!harmless && (!(record->flags & MG_ON_STREAM) || talks_to_host || record->thread != thread))
@@ -148,7 +149,8 @@ static bool has_news(uint64_t limit) {
 static bool is_finished(uint64_t limit, unsigned mode) {
     if (mode & MG_UNTIL_NEWS)
         return has_news(limit);
-    return state.cursor >= limit && (mode & MG_UNTIL_LIMIT || (mode & MG_UNTIL_DRAINED && mg_device_is_idle()));
+    return state.cursor >= limit &&
+           (mode & MG_UNTIL_LIMIT || (mode & MG_UNTIL_DRAINED && mg_device_is_idle()));
 }
 
 // A nap ends by itself, so the trainer need not pay a system call for each record. Only a long sleep does.
@@ -181,12 +183,12 @@ static mg_stop watch_device(bool moved, unsigned mode, uint64_t limit, int64_t n
         if (!fence_all())
             return MG_FAILED;
     }
-    if (has_fences() && now - last_comm_poll > COMM_POLL) {
+    if (has_fences() && !(mode & MG_SETTLE) && now - last_comm_poll > COMM_POLL) {
         last_comm_poll = now;
         if (!check_comms())
             return MG_FAILED;
     }
-    return retire_fences();
+    return retire_fences(mode & MG_SETTLE);
 }
 
 static mg_stop run(uint64_t limit, unsigned mode, int64_t deadline) {
@@ -237,8 +239,9 @@ mg_stop mg_run(uint64_t limit, unsigned mode, int64_t timeout_ns) {
     return stop;
 }
 
-
-void mg_poke_trainer(mg_channel *channel) { futex_bump(&channel->answers); }
+void mg_poke_trainer(mg_channel *channel) {
+    futex_bump(&channel->answers);
+}
 
 void mg_interrupt(mg_channel *channel) {
     __atomic_store_n(&channel->interrupt, 1, __ATOMIC_SEQ_CST);

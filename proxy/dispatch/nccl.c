@@ -15,8 +15,12 @@ typedef struct {
 static made_operator *operators;
 static size_t operator_count;
 
-void mg_lock_nccl(void) { pthread_mutex_lock(&nccl_lock); }
-void mg_unlock_nccl(void) { pthread_mutex_unlock(&nccl_lock); }
+void mg_lock_nccl(void) {
+    pthread_mutex_lock(&nccl_lock);
+}
+void mg_unlock_nccl(void) {
+    pthread_mutex_unlock(&nccl_lock);
+}
 
 // Once frozen, the communicators belong to whoever aborts them.
 static bool enter(void) {
@@ -86,7 +90,8 @@ static bool issue(const mg_record *group, uint64_t ticket) {
         return false;
     bool issued = true;
     const char *end = (const char *)group + group->size;
-    for (const char *at = (const char *)(group + 1); at < end && issued; at += ((const mg_record *)at)->size) {
+    for (const char *at = (const char *)(group + 1); at < end && issued;
+         at += ((const mg_record *)at)->size) {
         const mg_record *call = (const mg_record *)at;
         cudaStream_t on;
         issued = real_stream(call->stream, &on) && execute_generated(call, on);
@@ -110,7 +115,7 @@ static outcome await_enqueued(void) {
         if (!in_progress)
             return is_frozen() ? BLOCKED : EXECUTED;
         int64_t waited = now_ns() - start;
-        if (waited > MILLISECONDS && retire_fences() == MG_FAILED)
+        if (waited > MILLISECONDS && retire_fences(false) == MG_FAILED)
             return FAILED;
         if (!state.spin || waited > MILLISECONDS)
             usleep(waited > 10 * MILLISECONDS ? 1000 : 20);
@@ -124,7 +129,9 @@ outcome execute_group(const mg_record *group, uint64_t ticket) {
     operator_count = 0;
     bool issued = issue(group, ticket);
     mg_unlock_nccl();
+    STORE(state.channel->issuing, 1);
     outcome result = issued ? await_enqueued() : FAILED;
+    STORE(state.channel->issuing, 0);
     if (operator_count && enter()) {
         for (size_t i = 0; i < operator_count; i++)
             (void)vendor.ncclRedOpDestroy(operators[i].op, operators[i].comm);

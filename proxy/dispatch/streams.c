@@ -1,4 +1,5 @@
-// Real streams and events, made when a record first names them. A new proxy therefore rebuilds only what is in use.
+// Real streams and events, made when a record first names them. A new proxy therefore rebuilds only what is
+// in use.
 #include "internal.h"
 
 static int current_device = -1;
@@ -13,9 +14,14 @@ static struct {
     cudaEvent_t real;
 } events[MG_MAX_EVENTS];
 
+bool mg_has_context(void) {
+    return current_device >= 0;
+}
+
 bool mg_use_device(int device) {
     if (device == current_device)
         return true;
+    state.channel->devices_used |= 1U << device;
     if (!CALL(RUNTIME, cudaSetDevice, device))
         return false;
     current_device = device;

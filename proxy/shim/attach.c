@@ -68,7 +68,9 @@ void stop_job(const char *format, ...) {
     _exit(1);
 }
 
-void refuse(const char *call, const char *reason) { stop_job("%s is not supported: %s", call, reason); }
+void refuse(const char *call, const char *reason) {
+    stop_job("%s is not supported: %s", call, reason);
+}
 
 void check_agent(void) {
     char ignored;
@@ -79,7 +81,8 @@ void check_agent(void) {
 // Device pointers must mean nothing else in the trainer, so their range is blocked here too.
 static uint64_t reserve_arenas(void) {
     for (uint64_t base = 32 * ARENA_BYTES; base < 64 * ARENA_BYTES; base += 2 * ARENA_BYTES) {
-        void *got = mmap((void *)base, 2 * ARENA_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        void *got = mmap((void *)base, 2 * ARENA_BYTES, PROT_NONE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
         if (got == (void *)base)
             return base;
         if (got != MAP_FAILED)
@@ -101,7 +104,8 @@ static void receive_files(int connection, int files[FILES]) {
     while ((got = recvmsg(connection, &message, MSG_CMSG_CLOEXEC)) < 0 && errno == EINTR) {
     }
     if (got != 1 || !CMSG_FIRSTHDR(&message) || control.header.cmsg_len != CMSG_LEN(FILES * sizeof(int)))
-        stop_job("the agent gave this process no log; the job has ended, or the process is out of descriptors");
+        stop_job(
+            "the agent gave this process no log; the job has ended, or the process is out of descriptors");
     memcpy(files, CMSG_DATA(&control.header), FILES * sizeof(int));
 }
 
@@ -139,7 +143,8 @@ static cudaError_t attach_now(void) {
     receive_files(connection, files);
     mg_channel *channel = map_shared(NULL, sizeof *channel, files[CHANNEL_FILE]);
     close(files[CHANNEL_FILE]);
-    char *log = mmap(NULL, 2 * channel->log_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    char *log =
+        mmap(NULL, 2 * channel->log_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (log == MAP_FAILED)
         stop_job("cannot map the log: %s", strerror(errno));
     attachment.log = map_shared(log, channel->log_bytes, files[LOG_FILE]);
@@ -161,8 +166,12 @@ cudaError_t attach_slowly(void) {
     return status;
 }
 
-static void before_fork(void) { pthread_mutex_lock(&attach_lock); }
-static void after_fork(void) { pthread_mutex_unlock(&attach_lock); }
+static void before_fork(void) {
+    pthread_mutex_lock(&attach_lock);
+}
+static void after_fork(void) {
+    pthread_mutex_unlock(&attach_lock);
+}
 
 static void in_child(void) {
     after_fork();
@@ -190,7 +199,20 @@ static void load_nvml_stand_in(void) {
     dlopen(path, RTLD_LAZY | RTLD_LOCAL);
 }
 
+// Launch scripts often set PYTHONPATH outright, which would lose the step hooks.
+static void keep_python_path(void) {
+    const char *ours = getenv("MULLIGAN_PYTHONPATH"), *path = getenv("PYTHONPATH");
+    char *joined;
+    if (!ours || (path && !strncmp(path, ours, strlen(ours))))
+        return;
+    if (asprintf(&joined, path && *path ? "%s:%s" : "%s", ours, path) > 0) {
+        setenv("PYTHONPATH", joined, 1);
+        free(joined);
+    }
+}
+
 __attribute__((constructor)) static void on_load(void) {
+    keep_python_path();
     pthread_atfork(before_fork, after_fork, in_child);
     load_nvml_stand_in();
 }

@@ -161,7 +161,8 @@ EXPORT cublasStatus_t cublasGetStream_v2(cublasHandle_t handle, cudaStream_t *st
     return CUBLAS_STATUS_SUCCESS;
 }
 
-EXPORT cublasStatus_t cublasSetWorkspace_v2(cublasHandle_t handle, void *workspace, size_t workspaceSizeInBytes) {
+EXPORT cublasStatus_t cublasSetWorkspace_v2(cublasHandle_t handle, void *workspace,
+                                            size_t workspaceSizeInBytes) {
     FIND(found, handle);
     CHECK(VALID((uint64_t)workspace % 256 == 0));
     found->state.has_workspace = true;

@@ -10,7 +10,9 @@ typedef struct {
 
 static const domain_t domain = BLAS;
 
-static bool is_descriptor(const descriptor *target) { return target && target->magic == DESCRIPTOR_MAGIC; }
+static bool is_descriptor(const descriptor *target) {
+    return target && target->magic == DESCRIPTOR_MAGIC;
+}
 
 static uint32_t index_of(const descriptor *target, uint32_t attribute) {
     uint32_t index = 0;
@@ -64,8 +66,8 @@ EXPORT cublasStatus_t cublasLtDestroy(cublasLtHandle_t lightHandle) {
 }
 
 // The proxy relies on a descriptor's creation arguments being its first attributes, in this order.
-EXPORT cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *matmulDesc, cublasComputeType_t computeType,
-                                               cudaDataType_t scaleType) {
+EXPORT cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *matmulDesc,
+                                               cublasComputeType_t computeType, cudaDataType_t scaleType) {
     cublasStatus_t status = create((void *)matmulDesc);
     if (status)
         return status;
@@ -84,10 +86,18 @@ EXPORT cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *matLayo
     return set(*matLayout, CUBLASLT_MATRIX_LAYOUT_LD, &ld, sizeof ld);
 }
 
-EXPORT cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *pref) { return create((void *)pref); }
-EXPORT cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t matmulDesc) { return destroy(matmulDesc); }
-EXPORT cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t matLayout) { return destroy(matLayout); }
-EXPORT cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t pref) { return destroy(pref); }
+EXPORT cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *pref) {
+    return create((void *)pref);
+}
+EXPORT cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t matmulDesc) {
+    return destroy(matmulDesc);
+}
+EXPORT cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t matLayout) {
+    return destroy(matLayout);
+}
+EXPORT cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t pref) {
+    return destroy(pref);
+}
 
 EXPORT cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
                                                      cublasLtMatmulDescAttributes_t attr, const void *buf,
@@ -125,12 +135,11 @@ static void write_attributes(const void *const *descriptors, int count, mg_lt_at
     }
 }
 
-EXPORT cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t operationDesc,
-                                                     cublasLtMatrixLayout_t Adesc, cublasLtMatrixLayout_t Bdesc,
-                                                     cublasLtMatrixLayout_t Cdesc, cublasLtMatrixLayout_t Ddesc,
-                                                     cublasLtMatmulPreference_t preference, int requestedAlgoCount,
-                                                     cublasLtMatmulHeuristicResult_t heuristicResultsArray[],
-                                                     int *returnAlgoCount) {
+EXPORT cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
+    cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t operationDesc, cublasLtMatrixLayout_t Adesc,
+    cublasLtMatrixLayout_t Bdesc, cublasLtMatrixLayout_t Cdesc, cublasLtMatrixLayout_t Ddesc,
+    cublasLtMatmulPreference_t preference, int requestedAlgoCount,
+    cublasLtMatmulHeuristicResult_t heuristicResultsArray[], int *returnAlgoCount) {
     const void *descriptors[] = {operationDesc, Adesc, Bdesc, Cdesc, Ddesc, preference};
     struct {
         mg_heuristic head;
@@ -140,8 +149,10 @@ EXPORT cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t lightHandl
         int32_t status, count;
         cublasLtMatmulHeuristicResult_t results[MAX_ALGORITHMS];
     } reply;
-    CHECK(VALID(has_tag(lightHandle, BLAS_TAG) && requestedAlgoCount > 0 && heuristicResultsArray && returnAlgoCount));
-    request.head = (mg_heuristic){.wanted = requestedAlgoCount < MAX_ALGORITHMS ? requestedAlgoCount : MAX_ALGORITHMS};
+    CHECK(VALID(has_tag(lightHandle, BLAS_TAG) && requestedAlgoCount > 0 && heuristicResultsArray &&
+                returnAlgoCount));
+    request.head =
+        (mg_heuristic){.wanted = requestedAlgoCount < MAX_ALGORITHMS ? requestedAlgoCount : MAX_ALGORITHMS};
     CHECK(count_attributes(descriptors, MG_LT_DESCRIPTORS, &request.head.attributes));
     write_attributes(descriptors, MG_LT_DESCRIPTORS, request.attributes);
     // Of an address only the alignment counts, and the cache must not tell two biases apart.
@@ -158,7 +169,8 @@ EXPORT cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t lightHandl
     return (cublasStatus_t)reply.status;
 }
 
-static cudaError_t pack_scales(const descriptor *operation, const void *alpha, const void *beta, mg_matmul *call) {
+static cudaError_t pack_scales(const descriptor *operation, const void *alpha, const void *beta,
+                               mg_matmul *call) {
     uint64_t mode = value_of(operation, CUBLASLT_MATMUL_DESC_POINTER_MODE);
     size_t bytes = data_type_bytes((cudaDataType)value_of(operation, CUBLASLT_MATMUL_DESC_SCALE_TYPE));
     TRY(pack_scalar(alpha, bytes, mode != CUBLASLT_POINTER_MODE_HOST, &call->alpha));
@@ -168,15 +180,19 @@ static cudaError_t pack_scales(const descriptor *operation, const void *alpha, c
     return pack_scalar(beta, bytes, is_device, &call->beta);
 }
 
-EXPORT cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t computeDesc, const void *alpha,
-                                     const void *A, cublasLtMatrixLayout_t Adesc, const void *B,
-                                     cublasLtMatrixLayout_t Bdesc, const void *beta, const void *C,
-                                     cublasLtMatrixLayout_t Cdesc, void *D, cublasLtMatrixLayout_t Ddesc,
-                                     const cublasLtMatmulAlgo_t *algo, void *workspace, size_t workspaceSizeInBytes,
-                                     cudaStream_t stream) {
+EXPORT cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t computeDesc,
+                                     const void *alpha, const void *A, cublasLtMatrixLayout_t Adesc,
+                                     const void *B, cublasLtMatrixLayout_t Bdesc, const void *beta,
+                                     const void *C, cublasLtMatrixLayout_t Cdesc, void *D,
+                                     cublasLtMatrixLayout_t Ddesc, const cublasLtMatmulAlgo_t *algo,
+                                     void *workspace, size_t workspaceSizeInBytes, cudaStream_t stream) {
     const void *descriptors[] = {computeDesc, Adesc, Bdesc, Cdesc, Ddesc};
-    mg_matmul call = {.A = (uint64_t)A, .B = (uint64_t)B, .C = (uint64_t)C, .D = (uint64_t)D,
-                      .workspace = (uint64_t)workspace, .workspace_bytes = workspaceSizeInBytes,
+    mg_matmul call = {.A = (uint64_t)A,
+                      .B = (uint64_t)B,
+                      .C = (uint64_t)C,
+                      .D = (uint64_t)D,
+                      .workspace = (uint64_t)workspace,
+                      .workspace_bytes = workspaceSizeInBytes,
                       .has_algo = algo != NULL};
     uint32_t on;
     CHECK(VALID(has_tag(lightHandle, BLAS_TAG)));

@@ -8,7 +8,9 @@ static const domain_t domain = RUNTIME;
 THREAD_LOCAL mg_meaning answer_meaning;
 static void *spare_bounce[BOUNCE_BUFFERS];
 
-static size_t at_most(size_t bytes, size_t limit) { return bytes < limit ? bytes : limit; }
+static size_t at_most(size_t bytes, size_t limit) {
+    return bytes < limit ? bytes : limit;
+}
 
 // Hardware reads a pinned source when the copy runs, which may be after a download has filled it.
 static cudaError_t await_downloads(const void *src, size_t bytes) {

@@ -15,7 +15,8 @@ int fail(domain_t caller, cudaError_t error) {
         if (error != cudaErrorNotReady)
             last_error = error;
         return (int)error;
-    case DRIVER: // the two share their numbers, except for the launch errors that only the runtime tells apart
+    case DRIVER: // the two share their numbers, except for the launch errors that only the runtime tells
+                 // apart
         return error == cudaErrorInvalidConfiguration ? CUDA_ERROR_INVALID_VALUE : (int)error;
     case BLAS:
         if (error == cudaErrorNotSupported)
@@ -44,7 +45,9 @@ int use_device(void) {
     return current_device;
 }
 
-bool device_in_use(int device) { return in_use[device]; }
+bool device_in_use(int device) {
+    return in_use[device];
+}
 
 cudaError_t select_device(int device) {
     if (device < 0 || device >= MG_MAX_DEVICES || (!in_use[device] && device >= device_count()))
@@ -66,7 +69,9 @@ EXPORT cudaError_t cudaGetDevice(int *device) {
     return cudaSuccess;
 }
 
-EXPORT cudaError_t cudaSetDevice(int device) { return runtime_result(select_device(device)); }
+EXPORT cudaError_t cudaSetDevice(int device) {
+    return runtime_result(select_device(device));
+}
 
 EXPORT cudaError_t cudaPeekAtLastError(void) {
     mg_channel *channel = attachment.channel;
@@ -86,7 +91,9 @@ EXPORT cudaError_t cudaDriverGetVersion(int *driverVersion) {
     return cudaSuccess;
 }
 
-EXPORT cudaError_t cudaRuntimeGetVersion(int *runtimeVersion) { return cudaDriverGetVersion(runtimeVersion); }
+EXPORT cudaError_t cudaRuntimeGetVersion(int *runtimeVersion) {
+    return cudaDriverGetVersion(runtimeVersion);
+}
 
 EXPORT cudaError_t cudaDeviceGetPCIBusId(char *pciBusId, int len, int device) {
     struct cudaDeviceProp properties;
@@ -110,5 +117,9 @@ EXPORT cudaError_t cudaDeviceEnablePeerAccess(int peerDevice, unsigned flags) {
 }
 
 // They only tell an attached profiler when to record, and the trainer has nothing for one to see.
-EXPORT cudaError_t cudaProfilerStart(void) { return cudaSuccess; }
-EXPORT cudaError_t cudaProfilerStop(void) { return cudaSuccess; }
+EXPORT cudaError_t cudaProfilerStart(void) {
+    return cudaSuccess;
+}
+EXPORT cudaError_t cudaProfilerStop(void) {
+    return cudaSuccess;
+}

@@ -16,7 +16,9 @@ EXPORT CUresult cuInit(unsigned Flags) {
     return device_count() ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
 
-EXPORT CUresult cuDriverGetVersion(int *driverVersion) { return driver_result(cudaDriverGetVersion(driverVersion)); }
+EXPORT CUresult cuDriverGetVersion(int *driverVersion) {
+    return driver_result(cudaDriverGetVersion(driverVersion));
+}
 
 EXPORT CUresult cuDeviceGetCount(int *count) {
     CHECK(VALID(count));
@@ -153,8 +155,8 @@ EXPORT CUresult cuModuleLoadData(CUmodule *loaded, const void *image) {
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): the vendor's signature
-EXPORT CUresult cuModuleLoadDataEx(CUmodule *loaded, const void *image, unsigned numOptions, CUjit_option *options,
-                                   void **optionValues) {
+EXPORT CUresult cuModuleLoadDataEx(CUmodule *loaded, const void *image, unsigned numOptions,
+                                   CUjit_option *options, void **optionValues) {
     (void)options, (void)optionValues;
     if (numOptions)
         refuse("cuModuleLoadDataEx with options", "compile the module first, and load the result");
@@ -162,7 +164,9 @@ EXPORT CUresult cuModuleLoadDataEx(CUmodule *loaded, const void *image, unsigned
 }
 
 // A replay may still need the module.
-EXPORT CUresult cuModuleUnload(CUmodule hmod) { return driver_result(VALID(hmod)); }
+EXPORT CUresult cuModuleUnload(CUmodule hmod) {
+    return driver_result(VALID(hmod));
+}
 
 EXPORT CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name) {
     return driver_result(module_kernel((module *)hmod, name, (kernel **)hfunc));
@@ -180,25 +184,30 @@ EXPORT CUresult cuFuncSetAttribute(CUfunction hfunc, CUfunction_attribute attrib
 EXPORT CUresult cuFuncSetCacheConfig(CUfunction hfunc, CUfunc_cache config) {
     static const int shared_percent[] = {-1, 100, 0, 50};
     CHECK(VALID(config <= CU_FUNC_CACHE_PREFER_EQUAL));
-    return cuFuncSetAttribute(hfunc, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, shared_percent[config]);
+    return cuFuncSetAttribute(hfunc, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                              shared_percent[config]);
 }
 
-EXPORT CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **kernelParams, void **extra) {
+EXPORT CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **kernelParams,
+                                 void **extra) {
     CHECK(VALID(config));
     return driver_result(launch(f, config, kernelParams, extra));
 }
 
 EXPORT CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
-                               unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ, unsigned sharedMemBytes,
-                               CUstream hStream, void **kernelParams, void **extra) {
-    CUlaunchConfig config = {gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes, hStream, NULL, 0};
+                               unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
+                               unsigned sharedMemBytes, CUstream hStream, void **kernelParams, void **extra) {
+    CUlaunchConfig config = {gridDimX,  gridDimY,       gridDimZ, blockDimX, blockDimY,
+                             blockDimZ, sharedMemBytes, hStream,  NULL,      0};
     return cuLaunchKernelEx(&config, f, kernelParams, extra);
 }
 
-EXPORT CUresult cuLaunchCooperativeKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
-                                          unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
-                                          unsigned sharedMemBytes, CUstream hStream, void **kernelParams) {
-    CUlaunchConfig config = {gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes, hStream, NULL, 0};
+EXPORT CUresult cuLaunchCooperativeKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY,
+                                          unsigned gridDimZ, unsigned blockDimX, unsigned blockDimY,
+                                          unsigned blockDimZ, unsigned sharedMemBytes, CUstream hStream,
+                                          void **kernelParams) {
+    CUlaunchConfig config = {gridDimX,  gridDimY,       gridDimZ, blockDimX, blockDimY,
+                             blockDimZ, sharedMemBytes, hStream,  NULL,      0};
     return driver_result(launch_cooperative(f, config, kernelParams));
 }
 
@@ -220,11 +229,13 @@ EXPORT CUresult cuMemGetAddressRange_v2(CUdeviceptr *pbase, size_t *psize, CUdev
 
 EXPORT CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdeviceptr ptr) {
     struct cudaPointerAttributes known;
-    CHECK(VALID(data && !cudaPointerGetAttributes(&known, (void *)ptr) && known.type != cudaMemoryTypeUnregistered));
+    CHECK(VALID(data && !cudaPointerGetAttributes(&known, (void *)ptr) &&
+                known.type != cudaMemoryTypeUnregistered));
     switch (attribute) {
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:
-        *(void **)data = attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER ? known.hostPointer : known.devicePointer;
+        *(void **)data =
+            attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER ? known.hostPointer : known.devicePointer;
         return driver_result(VALID(*(void **)data));
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
         *(unsigned *)data = known.type == cudaMemoryTypeDevice ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;

@@ -36,14 +36,16 @@ EXPORT cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) 
     if (number == MG_MAX_EVENTS)
         stop_job("the trainer has more than %d events", MG_MAX_EVENTS - 1);
     first_free = events[number].next_free;
-    events[number] =
-        (event_state){.device = (uint8_t)use_device(), .live = true, .timed = !(flags & cudaEventDisableTiming)};
+    events[number] = (event_state){
+        .device = (uint8_t)use_device(), .live = true, .timed = !(flags & cudaEventDisableTiming)};
     pthread_mutex_unlock(&events_lock);
     *event = make_handle(EVENT_TAG, number);
     return cudaSuccess;
 }
 
-EXPORT cudaError_t cudaEventCreate(cudaEvent_t *event) { return cudaEventCreateWithFlags(event, 0); }
+EXPORT cudaError_t cudaEventCreate(cudaEvent_t *event) {
+    return cudaEventCreateWithFlags(event, 0);
+}
 
 EXPORT cudaError_t cudaEventDestroy(cudaEvent_t event) {
     event_state state;

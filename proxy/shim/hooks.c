@@ -1,15 +1,18 @@
-// The marks that the step hooks put in the log. All but mulligan_attached do nothing in a process without a log.
+// The marks that the step hooks put in the log. All but mulligan_attached do nothing in a process without a
+// log.
 #include "shim.h"
 
 #pragma GCC visibility push(default)
 #include "hooks.h"
 #pragma GCC visibility pop
 
-int64_t script_timeout_ms;
+int mulligan_attached(void) {
+    return attachment.channel && !attach();
+}
 
-int mulligan_attached(void) { return attachment.channel && !attach(); }
-
-uint64_t mulligan_calls(void) { return mulligan_attached() ? LOAD(attachment.channel->calls) : 0; }
+uint64_t mulligan_calls(void) {
+    return mulligan_attached() ? LOAD(attachment.channel->calls) : 0;
+}
 
 void mulligan_update_begin(uint64_t step) {
     mg_update_begin record = {.step = step};
@@ -17,13 +20,15 @@ void mulligan_update_begin(uint64_t step) {
         (void)log_note(MG_OP_update_begin, &record.record, sizeof record, NULL);
 }
 
-void mulligan_update_end(uint64_t step, uint64_t settings, uint64_t calls, const mg_block *blocks, size_t count) {
+void mulligan_update_end(uint64_t step, uint64_t settings, uint64_t calls, const mg_block *blocks,
+                         size_t count) {
     if (!mulligan_attached())
         return;
     bool fits = count * sizeof *blocks < attachment.channel->log_bytes / 4;
     size_t bytes = fits ? count * sizeof *blocks : 0;
     mg_update_end *record = begin_record(MG_OP_update_end, sizeof *record + bytes, 0, 0);
     record->step = step;
+    attachment.channel->steps_logged = step + 1;
     record->settings = settings;
     record->mapped = fits && calls == attachment.channel->calls;
     memcpy(record + 1, blocks, bytes);
@@ -47,7 +52,11 @@ int mulligan_expect(int meaning) {
     return (int)previous;
 }
 
-void mulligan_set_timeout(int64_t milliseconds) { script_timeout_ms = milliseconds; }
+void mulligan_set_timeout(uint64_t comm, int64_t milliseconds) {
+    uint32_t number;
+    if (!find_comm((ncclComm_t)comm, &number))
+        STORE(attachment.channel->comms[number].timeout_ms, milliseconds);
+}
 
 // PyTorch passes kernels large structs that it fills only in part, so whatever was on the stack ends up
 // in the log. A stale address there would look like a use of memory that is presumed dead.

@@ -7,11 +7,12 @@ int mulligan_attached(void);
 uint64_t mulligan_calls(void);
 void mulligan_update_begin(uint64_t step);
 // The map counts only if no call has been logged since `calls`.
-void mulligan_update_end(uint64_t step, uint64_t settings, uint64_t calls, const mg_block *blocks, size_t count);
+void mulligan_update_end(uint64_t step, uint64_t settings, uint64_t calls, const mg_block *blocks,
+                         size_t count);
 void mulligan_release(uint64_t address, uint64_t bytes);
 size_t mulligan_take_workspaces(mg_block *blocks, size_t room);
 // How this thread will read its next answers. Returns the previous meaning.
 int mulligan_expect(int meaning);
-// The timeout that the script gave the process group that it made last.
-void mulligan_set_timeout(int64_t milliseconds);
+// The timeout that the script asked for. A handle that is no communicator is ignored.
+void mulligan_set_timeout(uint64_t comm, int64_t milliseconds);
 void mulligan_scrub_stack(void);

@@ -1,5 +1,6 @@
 // Modules and their kernels. Importing PyTorch registers over 20,000 and a job launches a few dozen, so
-// registering only takes notes. A kernel's first use copies its module to the catalog and asks for its layout.
+// registering only takes notes. A kernel's first use copies its module to the catalog and asks for its
+// layout.
 #include <elf.h>
 #include <errno.h>
 
@@ -20,8 +21,8 @@ typedef struct {
 } fatbin_header;
 
 struct module {
-    const void *image;   // in the program's memory, until the catalog has it
-    uint64_t at, bytes;  // in the catalog
+    const void *image;  // in the program's memory, until the catalog has it
+    uint64_t at, bytes; // in the catalog
     kernel *kernels;
 };
 
@@ -82,12 +83,15 @@ static size_t elf_bytes(const Elf64_Ehdr *elf) {
     return bytes;
 }
 
-static bool starts_with(const void *image, uint32_t magic) { return !strncmp(image, (const char *)&magic, 4); }
+static bool starts_with(const void *image, uint32_t magic) {
+    return !strncmp(image, (const char *)&magic, 4);
+}
 
 static uint64_t add_to_catalog(const void *data, size_t bytes) {
     uint64_t start = catalog_bytes;
     for (size_t done = 0; done < bytes;) {
-        ssize_t written = pwrite(attachment.catalog_file, (const char *)data + done, bytes - done, (off_t)(start + done));
+        ssize_t written =
+            pwrite(attachment.catalog_file, (const char *)data + done, bytes - done, (off_t)(start + done));
         if (written < 0 && errno != EINTR)
             stop_job("cannot keep a kernel's code: %s", strerror(errno));
         done += written > 0 ? (size_t)written : 0;
@@ -128,8 +132,10 @@ static cudaError_t learn_layout(kernel *used) {
     pthread_mutex_unlock(&registry_lock);
     mg_layout request = {.kernel = used->function.kernel};
     mg_kernel_layout *layout = must_allocate(NULL, sizeof *layout), *none = NULL;
-    cudaError_t status = ask(MG_OP_layout, use_device(), &request.record, sizeof request, layout, sizeof *layout);
-    if (status || !__atomic_compare_exchange_n(&used->layout, &none, layout, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+    cudaError_t status =
+        ask(MG_OP_layout, use_device(), &request.record, sizeof request, layout, sizeof *layout);
+    if (status ||
+        !__atomic_compare_exchange_n(&used->layout, &none, layout, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
         free(layout);
     return status;
 }
@@ -176,8 +182,12 @@ cudaError_t module_kernel(module *owner, const char *name, kernel **found) {
     return find_kernel(known, found);
 }
 
-static void lock_registry(void) { pthread_mutex_lock(&registry_lock); }
-static void unlock_registry(void) { pthread_mutex_unlock(&registry_lock); }
+static void lock_registry(void) {
+    pthread_mutex_lock(&registry_lock);
+}
+static void unlock_registry(void) {
+    pthread_mutex_unlock(&registry_lock);
+}
 
 __attribute__((constructor)) static void guard_forks(void) {
     pthread_atfork(lock_registry, unlock_registry, unlock_registry);
@@ -221,5 +231,7 @@ EXPORT cudaError_t __cudaGetKernel(kernel **handle, const void *host_function) {
 EXPORT void __cudaRegisterVar(void) {}
 EXPORT void __cudaRegisterManagedVar(void) {}
 EXPORT void __cudaRegisterFatBinaryEnd(void) {}
-EXPORT char __cudaInitModule(void) { refuse("__cudaInitModule", "managed variables cannot cross into the proxy"); }
+EXPORT char __cudaInitModule(void) {
+    refuse("__cudaInitModule", "managed variables cannot cross into the proxy");
+}
 // NOLINTEND(bugprone-reserved-identifier)

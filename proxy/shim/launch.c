@@ -11,14 +11,16 @@ static THREAD_LOCAL int pushed_count;
 
 static int dynamic_shared_limit(const kernel *launched) {
     int chosen = launched->function.max_shared;
-    return chosen >= 0 ? chosen : launched->layout->attributes[CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES];
+    return chosen >= 0 ? chosen
+                       : launched->layout->attributes[CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES];
 }
 
 // What the driver would reject must fail now, where the caller checks for it.
 static cudaError_t check_shape(const kernel *launched, const CUlaunchConfig *config) {
     uint64_t threads = (uint64_t)config->blockDimX * config->blockDimY * config->blockDimZ;
     if (!threads || threads > 1024 || config->blockDimZ > 64 || !config->gridDimX || !config->gridDimY ||
-        !config->gridDimZ || config->gridDimX > INT_MAX || config->gridDimY > 65535 || config->gridDimZ > 65535)
+        !config->gridDimZ || config->gridDimX > INT_MAX || config->gridDimY > 65535 ||
+        config->gridDimZ > 65535)
         return cudaErrorInvalidConfiguration;
     if (threads > (uint64_t)launched->layout->attributes[CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK])
         return cudaErrorLaunchOutOfResources;
@@ -26,9 +28,11 @@ static cudaError_t check_shape(const kernel *launched, const CUlaunchConfig *con
     TRY(VALID(config->numAttrs <= MG_MAX_LAUNCH_ATTRIBUTES));
     for (unsigned i = 0; i < config->numAttrs; i++) {
         CUlaunchAttributeID id = config->attrs[i].id;
-        if (id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT || id == CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT ||
+        if (id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT ||
+            id == CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT ||
             id == CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE)
-            refuse("a launch attribute that holds an event or a graph node", "record an event after the launch");
+            refuse("a launch attribute that holds an event or a graph node",
+                   "record an event after the launch");
     }
     return cudaSuccess;
 }
@@ -79,7 +83,8 @@ cudaError_t launch(const void *key, const CUlaunchConfig *config, void **argumen
     // The gaps between arguments stay zero: the log gets its memory fresh.
     char *buffer = (char *)(record + 1) + attribute_bytes;
     for (uint32_t i = 0; i < layout->count; i++)
-        memcpy(buffer + layout->offsets[i], arguments ? arguments[i] : packed + layout->offsets[i], layout->sizes[i]);
+        memcpy(buffer + layout->offsets[i], arguments ? arguments[i] : packed + layout->offsets[i],
+               layout->sizes[i]);
     end_record(&record->record);
     return cudaSuccess;
 }
@@ -101,7 +106,8 @@ cudaError_t set_function_attribute(const void *key, int attribute, int value) {
     switch (attribute) {
     case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
         TRY(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, current_device));
-        TRY(VALID(value >= 0 && value <= limit - found->layout->attributes[CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES]));
+        TRY(VALID(value >= 0 &&
+                  value <= limit - found->layout->attributes[CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES]));
         found->function.max_shared = value;
         return cudaSuccess;
     case CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT:
@@ -125,7 +131,8 @@ cudaError_t get_function_attribute(const void *key, int attribute, int *value) {
         *value = dynamic_shared_limit(found);
     if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT && found->function.carveout >= 0)
         *value = found->function.carveout;
-    if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED && found->function.large_clusters >= 0)
+    if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED &&
+        found->function.large_clusters >= 0)
         *value = found->function.large_clusters;
     return cudaSuccess;
 }
@@ -143,8 +150,8 @@ static CUlaunchConfig shape(dim3 grid, dim3 block, size_t shared, cudaStream_t s
     return (CUlaunchConfig){grid.x, grid.y, grid.z, block.x, block.y, block.z, bytes, stream, NULL, 0};
 }
 
-EXPORT cudaError_t cudaLaunchKernel(const void *func, dim3 gridDim, dim3 blockDim, void **args, size_t sharedMem,
-                                    cudaStream_t stream) {
+EXPORT cudaError_t cudaLaunchKernel(const void *func, dim3 gridDim, dim3 blockDim, void **args,
+                                    size_t sharedMem, cudaStream_t stream) {
     CUlaunchConfig config = shape(gridDim, blockDim, sharedMem, stream);
     return runtime_result(launch(func, &config, args, NULL));
 }
@@ -156,7 +163,8 @@ EXPORT cudaError_t cudaLaunchCooperativeKernel(const void *func, dim3 gridDim, d
 
 EXPORT cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *func, void **args) {
     CHECK(VALID(config));
-    CUlaunchConfig converted = shape(config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream);
+    CUlaunchConfig converted =
+        shape(config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream);
     converted.attrs = (CUlaunchAttribute *)config->attrs;
     converted.numAttrs = config->numAttrs;
     return runtime_result(launch(func, &converted, args, NULL));
@@ -192,13 +200,14 @@ EXPORT cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attr, const 
 }
 
 EXPORT cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *numBlocks, const void *func,
-                                                                          int blockSize, size_t dynamicSMemSize,
+                                                                          int blockSize,
+                                                                          size_t dynamicSMemSize,
                                                                           unsigned flags) {
     return runtime_result(occupancy(numBlocks, func, blockSize, dynamicSMemSize, flags));
 }
 
-EXPORT cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *numBlocks, const void *func, int blockSize,
-                                                                 size_t dynamicSMemSize) {
+EXPORT cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *numBlocks, const void *func,
+                                                                 int blockSize, size_t dynamicSMemSize) {
     return runtime_result(occupancy(numBlocks, func, blockSize, dynamicSMemSize, 0));
 }
 
@@ -220,8 +229,8 @@ EXPORT cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *s
     return cudaSuccess;
 }
 
-EXPORT cudaError_t __cudaLaunchKernel(const void *handle, dim3 grid, dim3 block, void **arguments, size_t shared,
-                                      cudaStream_t stream) {
+EXPORT cudaError_t __cudaLaunchKernel(const void *handle, dim3 grid, dim3 block, void **arguments,
+                                      size_t shared, cudaStream_t stream) {
     return cudaLaunchKernel(handle, grid, block, arguments, shared, stream);
 }
 

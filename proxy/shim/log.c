@@ -142,7 +142,8 @@ uint64_t end_record(mg_record *record) {
     uint64_t ticket = channel->tail + record->size;
     note_work(record, ticket);
     if (record->op == MG_OP_group)
-        for (char *at = (char *)(record + 1); at < (char *)record + record->size; at += ((mg_record *)at)->size)
+        for (char *at = (char *)(record + 1); at < (char *)record + record->size;
+             at += ((mg_record *)at)->size)
             note_work((mg_record *)at, ticket);
     offset += record->size;
     if (offset >= channel->log_bytes)

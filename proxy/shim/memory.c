@@ -29,7 +29,8 @@ static size_t search(const ranges *list, uint64_t address) {
 
 static allocation *containing(const ranges *list, const void *pointer) {
     size_t index = search(list, (uint64_t)pointer);
-    return index < list->count && list->items[index].address <= (uint64_t)pointer ? &list->items[index] : NULL;
+    return index < list->count && list->items[index].address <= (uint64_t)pointer ? &list->items[index]
+                                                                                  : NULL;
 }
 
 static void insert(ranges *list, size_t index, uint64_t address, uint64_t bytes) {
@@ -80,8 +81,8 @@ void note_download(const void *pinned, uint32_t slot, uint64_t ticket) {
     allocation *item = containing(&pinned_memory, pinned);
     if (item) {
         uint32_t earlier = item->download_slot;
-        bool alone = earlier == slot ||
-                     (earlier != MANY_SLOTS && LOAD(attachment.channel->done[earlier]) >= item->download_ticket);
+        bool alone = earlier == slot || (earlier != MANY_SLOTS &&
+                                         LOAD(attachment.channel->done[earlier]) >= item->download_ticket);
         item->download_slot = alone ? slot : MANY_SLOTS;
         item->download_ticket = ticket;
     }
@@ -181,10 +182,18 @@ cudaError_t free_pinned(void *pointer) {
     return cudaSuccess;
 }
 
-EXPORT cudaError_t cudaMalloc(void **devPtr, size_t size) { return runtime_result(allocate_device(devPtr, size)); }
-EXPORT cudaError_t cudaFree(void *devPtr) { return runtime_result(free_device(devPtr)); }
-EXPORT cudaError_t cudaMallocHost(void **ptr, size_t size) { return runtime_result(allocate_pinned(ptr, size)); }
-EXPORT cudaError_t cudaFreeHost(void *ptr) { return runtime_result(free_pinned(ptr)); }
+EXPORT cudaError_t cudaMalloc(void **devPtr, size_t size) {
+    return runtime_result(allocate_device(devPtr, size));
+}
+EXPORT cudaError_t cudaFree(void *devPtr) {
+    return runtime_result(free_device(devPtr));
+}
+EXPORT cudaError_t cudaMallocHost(void **ptr, size_t size) {
+    return runtime_result(allocate_pinned(ptr, size));
+}
+EXPORT cudaError_t cudaFreeHost(void *ptr) {
+    return runtime_result(free_pinned(ptr));
+}
 
 EXPORT cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned flags) {
     CHECK(VALID(flags < 2 * cudaHostAllocWriteCombined));
@@ -199,7 +208,8 @@ EXPORT cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags) {
     use_device();
     pthread_mutex_lock(&memory_lock);
     size_t index = search(&registered_memory, (uint64_t)ptr);
-    bool taken = index < registered_memory.count && registered_memory.items[index].address < (uint64_t)ptr + size;
+    bool taken =
+        index < registered_memory.count && registered_memory.items[index].address < (uint64_t)ptr + size;
     if (!taken)
         insert(&registered_memory, index, (uint64_t)ptr, size);
     pthread_mutex_unlock(&memory_lock);
@@ -208,13 +218,15 @@ EXPORT cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags) {
 
 EXPORT cudaError_t cudaHostUnregister(void *ptr) {
     CHECK(attach());
-    return runtime_result(give_back(&registered_memory, ptr) ? cudaSuccess : cudaErrorHostMemoryNotRegistered);
+    return runtime_result(give_back(&registered_memory, ptr) ? cudaSuccess
+                                                             : cudaErrorHostMemoryNotRegistered);
 }
 
 EXPORT cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *ptr) {
     allocation item;
     CHECK(VALID(attributes));
-    *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered, .device = cudaInvalidDeviceId};
+    *attributes =
+        (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered, .device = cudaInvalidDeviceId};
     if (!attachment.channel || !find_allocation(ptr, 0, &item))
         return cudaSuccess;
     attributes->type = on_device(ptr) ? cudaMemoryTypeDevice : cudaMemoryTypeHost;

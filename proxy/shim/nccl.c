@@ -8,6 +8,9 @@
 
 enum { MAX_REDUCTIONS = 1024, FIRST_REDUCTION = 1024 };
 
+// The step hooks end a communicator's name with this and the milliseconds.
+#define TIMEOUT_TAG " timeout="
+
 static const domain_t domain = NCCL;
 static pthread_mutex_t nccl_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
@@ -109,7 +112,6 @@ static void describe(FILE *out, const ncclConfig_t *given) {
         (void)fprintf(out, "config.netName=%s%c", config.netName, 0);
     if (config.commName)
         (void)fprintf(out, "config.commName=%s%c", config.commName, 0);
-    (void)fprintf(out, "timeout=%ld%c", script_timeout_ms, 0);
     for (char **variable = environ; *variable; variable++)
         if (!strncmp(*variable, "NCCL_", 5))
             (void)fprintf(out, "%s%c", *variable, 0);
@@ -124,6 +126,9 @@ static ncclResult_t create(mg_op op, mg_record *record, size_t bytes, const nccl
     if (comm >= MG_MAX_COMMS)
         stop_job("the trainer has made more than %d NCCL communicators", MG_MAX_COMMS - 1);
     ((mg_comm_init *)record)->comm = comm;
+    const char *timeout = config && config->commName ? strstr(config->commName, TIMEOUT_TAG) : NULL;
+    attachment.channel->comms[comm].timeout_ms =
+        timeout ? strtol(timeout + strlen(TIMEOUT_TAG), NULL, 10) : 0;
     char *text = NULL;
     size_t text_bytes = 0;
     FILE *out = open_memstream(&text, &text_bytes);
@@ -168,11 +173,13 @@ EXPORT ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, in
     return ncclCommInitRankConfig(newcomm, nranks, commIds[0], myrank, config);
 }
 
-EXPORT ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config) {
+EXPORT ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm,
+                                  ncclConfig_t *config) {
     mg_comm_split record = {.color = color, .key = key};
     CHECK(find_comm(comm, &record.parent));
     CHECK(VALID(color >= NCCL_SPLIT_NOCOLOR));
-    return create(MG_OP_comm_split, &record.record, sizeof record, config, comms[record.parent].device, newcomm);
+    return create(MG_OP_comm_split, &record.record, sizeof record, config, comms[record.parent].device,
+                  newcomm);
 }
 
 static ncclResult_t end_comm(ncclComm_t handle, bool aborted) {
@@ -185,8 +192,12 @@ static ncclResult_t end_comm(ncclComm_t handle, bool aborted) {
     return ncclSuccess;
 }
 
-EXPORT ncclResult_t ncclCommDestroy(ncclComm_t comm) { return end_comm(comm, false); }
-EXPORT ncclResult_t ncclCommAbort(ncclComm_t comm) { return end_comm(comm, true); }
+EXPORT ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+    return end_comm(comm, false);
+}
+EXPORT ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    return end_comm(comm, true);
+}
 
 // The proxy finalizes when it destroys, and stays until its peers have no more need of it.
 EXPORT ncclResult_t ncclCommFinalize(ncclComm_t comm) {

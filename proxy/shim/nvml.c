@@ -13,9 +13,15 @@ static nvmlReturn_t handle_for(int index, nvmlDevice_t *device) {
     return NVML_SUCCESS;
 }
 
-EXPORT nvmlReturn_t nvmlInit_v2(void) { return NVML_SUCCESS; }
-EXPORT nvmlReturn_t nvmlInit(void) { return NVML_SUCCESS; }
-EXPORT nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
+EXPORT nvmlReturn_t nvmlInit_v2(void) {
+    return NVML_SUCCESS;
+}
+EXPORT nvmlReturn_t nvmlInit(void) {
+    return NVML_SUCCESS;
+}
+EXPORT nvmlReturn_t nvmlShutdown(void) {
+    return NVML_SUCCESS;
+}
 
 EXPORT nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     (void)flags;
@@ -68,7 +74,8 @@ EXPORT nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned 
     char known[96];
     if (!has_tag(device, CONTEXT_TAG) || !uuid || !machine_gpu_uuid((int)handle_number(device), known))
         return NVML_ERROR_INVALID_ARGUMENT;
-    return (unsigned)snprintf(uuid, length, "%s", known) < length ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+    return (unsigned)snprintf(uuid, length, "%s", known) < length ? NVML_SUCCESS
+                                                                  : NVML_ERROR_INSUFFICIENT_SIZE;
 }
 
 EXPORT nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *cudaDriverVersion) {

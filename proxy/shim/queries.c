@@ -47,7 +47,8 @@ static const answer *remembered(answer **bucket, const mg_record *request) {
 
 // The first answer is final: a later proxy might choose another algorithm, and with it other bits.
 // The request must have no padding.
-cudaError_t ask_once(mg_op op, int device, mg_record *request, size_t bytes, void *reply, size_t reply_bytes) {
+cudaError_t ask_once(mg_op op, int device, mg_record *request, size_t bytes, void *reply,
+                     size_t reply_bytes) {
     TRY(attach());
     address(request, op, device, bytes);
     uint64_t hash = 0;

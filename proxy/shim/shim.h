@@ -36,14 +36,24 @@ int fail(domain_t domain, cudaError_t error);
     } while (0)
 #define VALID(condition) ((condition) ? cudaSuccess : cudaErrorInvalidValue)
 
-static inline cudaError_t runtime_result(cudaError_t status) { return status ? fail(RUNTIME, status) : 0; }
-static inline CUresult driver_result(cudaError_t status) { return status ? fail(DRIVER, status) : 0; }
+static inline cudaError_t runtime_result(cudaError_t status) {
+    return status ? fail(RUNTIME, status) : 0;
+}
+static inline CUresult driver_result(cudaError_t status) {
+    return status ? fail(DRIVER, status) : 0;
+}
 
 // Handles are numbers under a tag. The tags are no valid address, so a stray pointer is never taken for one.
 enum { STREAM_TAG = 0x4D530000, EVENT_TAG, CONTEXT_TAG, BLAS_TAG, COMM_TAG };
-static inline void *make_handle(uint32_t tag, uint32_t number) { return (void *)((uint64_t)tag << 32 | number); }
-static inline bool has_tag(const void *handle, uint32_t tag) { return (uint64_t)handle >> 32 == tag; }
-static inline uint32_t handle_number(const void *handle) { return (uint32_t)(uint64_t)handle; }
+static inline void *make_handle(uint32_t tag, uint32_t number) {
+    return (void *)((uint64_t)tag << 32 | number);
+}
+static inline bool has_tag(const void *handle, uint32_t tag) {
+    return (uint64_t)handle >> 32 == tag;
+}
+static inline uint32_t handle_number(const void *handle) {
+    return (uint32_t)(uint64_t)handle;
+}
 
 // attach.c
 extern struct attachment {
@@ -152,9 +162,6 @@ cudaError_t fetch_result(void *result, uint64_t address, size_t bytes, uint32_t 
 size_t data_type_bytes(cudaDataType type);
 size_t gemm_scalar_bytes(cublasComputeType_t compute, cudaDataType output);
 size_t take_workspaces(mg_block *blocks, size_t room);
-
-// hooks.c
-extern int64_t script_timeout_ms;
 
 // nccl.c
 cudaError_t find_comm(ncclComm_t handle, uint32_t *comm);

@@ -19,11 +19,13 @@ static cudaError_t create_stream(cudaStream_t *handle, unsigned flags, int prior
     pthread_mutex_lock(&streams_lock);
     // A slot whose work is still running is left alone, or the new stream would seem to wait for it.
     uint32_t slot = MG_FIRST_STREAM_SLOT;
-    while (slot < MG_MAX_STREAMS && (live[slot] || LOAD(last_work[slot]) > LOAD(attachment.channel->done[slot])))
+    while (slot < MG_MAX_STREAMS &&
+           (live[slot] || LOAD(last_work[slot]) > LOAD(attachment.channel->done[slot])))
         slot++;
     if (slot == MG_MAX_STREAMS)
         stop_job("the trainer has more than %d streams", MG_MAX_STREAMS - MG_FIRST_STREAM_SLOT);
-    live[slot] = slot | (flags ? MG_STREAM_NON_BLOCKING : 0) | (uint32_t)use_device() << MG_STREAM_DEVICE_SHIFT |
+    live[slot] = slot | (flags ? MG_STREAM_NON_BLOCKING : 0) |
+                 (uint32_t)use_device() << MG_STREAM_DEVICE_SHIFT |
                  (uint32_t)-priority << MG_STREAM_PRIORITY_SHIFT;
     if (slot == slots_used)
         STORE(slots_used, slot + 1);
@@ -81,7 +83,9 @@ cudaError_t await_streams(int device) {
     return cudaSuccess;
 }
 
-EXPORT cudaError_t cudaDeviceSynchronize(void) { return runtime_result(await_streams(use_device())); }
+EXPORT cudaError_t cudaDeviceSynchronize(void) {
+    return runtime_result(await_streams(use_device()));
+}
 
 EXPORT cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, int priority) {
     return runtime_result(create_stream(pStream, flags, priority));
@@ -91,7 +95,9 @@ EXPORT cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned fla
     return cudaStreamCreateWithPriority(pStream, flags, 0);
 }
 
-EXPORT cudaError_t cudaStreamCreate(cudaStream_t *pStream) { return cudaStreamCreateWithFlags(pStream, 0); }
+EXPORT cudaError_t cudaStreamCreate(cudaStream_t *pStream) {
+    return cudaStreamCreateWithFlags(pStream, 0);
+}
 
 EXPORT cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     uint32_t found;
@@ -143,10 +149,12 @@ EXPORT cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCap
 }
 
 // NOLINTBEGIN(readability-non-const-parameter): the vendor's signature
-EXPORT cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *captureStatus_out,
+EXPORT cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
+                                            enum cudaStreamCaptureStatus *captureStatus_out,
                                             unsigned long long *id_out, cudaGraph_t *graph_out,
                                             const cudaGraphNode_t **dependencies_out,
-                                            const cudaGraphEdgeData **edgeData_out, size_t *numDependencies_out) {
+                                            const cudaGraphEdgeData **edgeData_out,
+                                            size_t *numDependencies_out) {
     (void)id_out, (void)graph_out, (void)dependencies_out, (void)edgeData_out, (void)numDependencies_out;
     return cudaStreamIsCapturing(stream, captureStatus_out);
 }

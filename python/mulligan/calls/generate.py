@@ -10,7 +10,9 @@ from mulligan.calls.kinds import Query, Queued, Record, Table
 _SHORT = {"u64": "uint64_t", "u32": "uint32_t", "i32": "int32_t"}
 _WIDE = ("size_t", "long long int", "long long", "int64_t", "CUdeviceptr")
 _STREAMS = ("cudaStream_t", "CUstream")
-_OPAQUE = re.compile(r"cudaStream_t|cudaEvent_t|CU(stream|module|function)|ncclComm_t|cublas\w*(Handle|Desc|Layout|Preference)_t")
+_OPAQUE = re.compile(
+    r"cudaStream_t|cudaEvent_t|CU(stream|module|function)|ncclComm_t|cublas\w*(Handle|Desc|Layout|Preference)_t"
+)
 _DOMAINS = {"cudaError_t": "RUNTIME", "CUresult": "DRIVER", "cublasStatus_t": "BLAS", "ncclResult_t": "NCCL"}
 _LIBRARIES = {
     "cublasLt": "libcublasLt.so.13",
@@ -44,7 +46,9 @@ def _argument(call: Queued, parameter: Parameter) -> _Argument:
         pack = f"CHECK(pack_scalar({name}, {call.scalar}, a.blas.pointer_mode, &a.{name}));"
         return _Argument(f"mg_scalar {name}", pack, f"unpack_scalar(&a->{name}, &(scalar_space){{0}})")
     if call.result and name == "result":
-        return _Argument("uint64_t result", "CHECK(pack_result(result, &a.blas, &a.result));", "(void *)a->result")
+        return _Argument(
+            "uint64_t result", "CHECK(pack_result(result, &a.blas, &a.result));", "(void *)a->result"
+        )
     if call.host_info and name == "info":
         return _Argument("", "if (info) *info = 0;", "&(int){0}")
     if parameter.is_pointer:
@@ -155,13 +159,20 @@ class Generator:
     def _shim_query(self, call: Query) -> str:
         declaration = self._declared[call.name]
         lines = [f"EXPORT {declaration.prototype} {{"]
-        lines += [f"    const domain_t domain = {_DOMAINS[declaration.returns]};", f"    mg_{call.name} a = {{0}};"]
+        lines += [
+            f"    const domain_t domain = {_DOMAINS[declaration.returns]};",
+            f"    mg_{call.name} a = {{0}};",
+        ]
         lines += [f"    a.{p.name} = {p.name};" for p in declaration.parameters if not p.is_pointer]
         lines.append(f"    {self._reply(call)} reply;")
         ask = "ask_once" if call.cached else "ask"
         device = "use_device()" if call.context else "0"
-        lines.append(f"    CHECK({ask}(MG_OP_{call.name}, {device}, &a.record, sizeof a, &reply, sizeof reply));")
-        lines += [f"    if ({p.name}) *{p.name} = reply.{p.name};" for p in declaration.parameters if p.is_pointer]
+        lines.append(
+            f"    CHECK({ask}(MG_OP_{call.name}, {device}, &a.record, sizeof a, &reply, sizeof reply));"
+        )
+        lines += [
+            f"    if ({p.name}) *{p.name} = reply.{p.name};" for p in declaration.parameters if p.is_pointer
+        ]
         return "\n".join([*lines, "    return 0;", "}"])
 
     def _shim_refusals(self) -> str:
@@ -191,7 +202,9 @@ class Generator:
         parts += ["    switch (record->op) {", *(self._proxy_query(call) for call in self._table.queries)]
         parts += ["    default: return unknown_record(record);", "    }", "}"]
         manual = [r.name for r in self._table.records if r.handler == "python"]
-        parts.append("const bool is_manual[MG_OP_COUNT] = {" + ", ".join(f"[MG_OP_{n}] = true" for n in manual) + "};")
+        parts.append(
+            "const bool is_manual[MG_OP_COUNT] = {" + ", ".join(f"[MG_OP_{n}] = true" for n in manual) + "};"
+        )
         return "\n".join(parts) + "\n"
 
     def _proxy_queued(self, call: Queued) -> str:
@@ -212,7 +225,11 @@ class Generator:
     def _proxy_query(self, call: Query) -> str:
         declaration = self._declared[call.name]
         arguments = [f"&reply->{p.name}" if p.is_pointer else f"a->{p.name}" for p in declaration.parameters]
-        lines = [f"    case MG_OP_{call.name}: {{", f"const mg_{call.name} *a = (const void *)record;", "(void)a;"]
+        lines = [
+            f"    case MG_OP_{call.name}: {{",
+            f"const mg_{call.name} *a = (const void *)record;",
+            "(void)a;",
+        ]
         lines.append(f"{self._reply(call)} *reply = (void *)state.channel->reply;")
         if call.context:
             lines.append("if (!mg_use_device(record->device)) return false;")

@@ -13,7 +13,11 @@ QUEUED = [
     Queued("cuMemsetD32Async", bytes="4 * N"),
     *(Queued(f"cublas{t}{name}", scalar=size) for t, size in _TYPED.items() for name in _SCALED.split()),
     *(Queued(f"cublas{t}{name}") for t in _TYPED for name in ("getrfBatched", "copy_v2", "swap_v2")),
-    *(Queued(f"cublas{t}{name}Batched", host_info=True) for t in _TYPED for name in ("getrs", "geqrf", "gels")),
+    *(
+        Queued(f"cublas{t}{name}Batched", host_info=True)
+        for t in _TYPED
+        for name in ("getrs", "geqrf", "gels")
+    ),
     *(Queued(f"cublas{name}_v2", result=size) for name, size in _DOTS.items()),
     Queued("cublasDotEx", result="data_type_bytes(resultType)"),
     Queued("cublasSgemmEx", scalar="4"),
@@ -71,66 +75,220 @@ RECORDS = [
     Record("heuristic", "cublasLtMatmulAlgoGetHeuristic", "u32 wanted, u32 attributes", "query"),  # [those]
 ]
 
-LOCAL = """
-    cudaGetDeviceCount cudaGetDevice cudaSetDevice cudaGetLastError cudaPeekAtLastError cudaDriverGetVersion
-    cudaRuntimeGetVersion cudaDeviceGetPCIBusId cudaDeviceEnablePeerAccess cudaProfilerStart cudaProfilerStop
-    cudaGetDriverEntryPointByVersion cudaDeviceSynchronize
-    cudaStreamCreate cudaStreamCreateWithFlags cudaStreamCreateWithPriority cudaStreamDestroy
-    cudaStreamGetPriority cudaStreamGetFlags cudaStreamQuery cudaStreamSynchronize cudaStreamWaitEvent
-    cudaStreamIsCapturing cudaStreamGetCaptureInfo cudaThreadExchangeStreamCaptureMode
-    cudaEventCreate cudaEventCreateWithFlags cudaEventDestroy cudaEventRecord cudaEventRecordWithFlags
-    cudaEventQuery cudaEventSynchronize cudaEventElapsedTime
-    cudaMalloc cudaFree cudaHostAlloc cudaMallocHost cudaFreeHost cudaHostRegister cudaHostUnregister
-    cudaPointerGetAttributes cudaMemcpy cudaMemcpyAsync cudaMemcpyPeerAsync cudaMemcpy2DAsync cudaMemset
-    cudaLaunchKernel cudaLaunchKernelExC cudaLaunchCooperativeKernel cudaFuncGetAttributes cudaFuncSetAttribute
-    cudaOccupancyMaxActiveBlocksPerMultiprocessor cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags
+LOCAL = [
+    "cudaGetDeviceCount",
+    "cudaGetDevice",
+    "cudaSetDevice",
+    "cudaGetLastError",
+    "cudaPeekAtLastError",
+    "cudaDriverGetVersion",
+    "cudaRuntimeGetVersion",
+    "cudaDeviceGetPCIBusId",
+    "cudaDeviceEnablePeerAccess",
+    "cudaProfilerStart",
+    "cudaProfilerStop",
+    "cudaGetDriverEntryPointByVersion",
+    "cudaDeviceSynchronize",
+    "cudaStreamCreate",
+    "cudaStreamCreateWithFlags",
+    "cudaStreamCreateWithPriority",
+    "cudaStreamDestroy",
+    "cudaStreamGetPriority",
+    "cudaStreamGetFlags",
+    "cudaStreamQuery",
+    "cudaStreamSynchronize",
+    "cudaStreamWaitEvent",
+    "cudaStreamIsCapturing",
+    "cudaStreamGetCaptureInfo",
+    "cudaThreadExchangeStreamCaptureMode",
+    "cudaEventCreate",
+    "cudaEventCreateWithFlags",
+    "cudaEventDestroy",
+    "cudaEventRecord",
+    "cudaEventRecordWithFlags",
+    "cudaEventQuery",
+    "cudaEventSynchronize",
+    "cudaEventElapsedTime",
+    "cudaMalloc",
+    "cudaFree",
+    "cudaHostAlloc",
+    "cudaMallocHost",
+    "cudaFreeHost",
+    "cudaHostRegister",
+    "cudaHostUnregister",
+    "cudaPointerGetAttributes",
+    "cudaMemcpy",
+    "cudaMemcpyAsync",
+    "cudaMemcpyPeerAsync",
+    "cudaMemcpy2DAsync",
+    "cudaMemset",
+    "cudaLaunchKernel",
+    "cudaLaunchKernelExC",
+    "cudaLaunchCooperativeKernel",
+    "cudaFuncGetAttributes",
+    "cudaFuncSetAttribute",
+    "cudaOccupancyMaxActiveBlocksPerMultiprocessor",
+    "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
+    "cuInit",
+    "cuDriverGetVersion",
+    "cuDeviceGet",
+    "cuDeviceGetCount",
+    "cuGetErrorString",
+    "cuGetErrorName",
+    "cuGetProcAddress_v2",
+    "cuCtxGetCurrent",
+    "cuCtxSetCurrent",
+    "cuCtxGetDevice",
+    "cuDevicePrimaryCtxGetState",
+    "cuDevicePrimaryCtxRetain",
+    "cuModuleLoadData",
+    "cuModuleLoadDataEx",
+    "cuModuleUnload",
+    "cuModuleGetFunction",
+    "cuFuncGetAttribute",
+    "cuFuncSetAttribute",
+    "cuFuncSetCacheConfig",
+    "cuLaunchKernel",
+    "cuLaunchKernelEx",
+    "cuLaunchCooperativeKernel",
+    "cuOccupancyMaxActiveBlocksPerMultiprocessor",
+    "cuPointerGetAttribute",
+    "cuMemGetAddressRange_v2",
+    "cublasCreate_v2",
+    "cublasDestroy_v2",
+    "cublasSetStream_v2",
+    "cublasGetStream_v2",
+    "cublasSetWorkspace_v2",
+    "cublasSetMathMode",
+    "cublasGetMathMode",
+    "cublasSetPointerMode_v2",
+    "cublasGetPointerMode_v2",
+    "cublasSetAtomicsMode",
+    "cublasGetAtomicsMode",
+    "cublasSetSmCountTarget",
+    "cublasGetSmCountTarget",
+    "cublasLtCreate",
+    "cublasLtDestroy",
+    "cublasLtMatmul",
+    "cublasLtMatmulAlgoGetHeuristic",
+    "cublasLtMatmulDescCreate",
+    "cublasLtMatmulDescDestroy",
+    "cublasLtMatmulDescSetAttribute",
+    "cublasLtMatrixLayoutCreate",
+    "cublasLtMatrixLayoutDestroy",
+    "cublasLtMatrixLayoutSetAttribute",
+    "cublasLtMatmulPreferenceCreate",
+    "cublasLtMatmulPreferenceDestroy",
+    "cublasLtMatmulPreferenceSetAttribute",
+    "ncclGetUniqueId",
+    "ncclCommInitRank",
+    "ncclCommInitRankConfig",
+    "ncclCommInitRankScalable",
+    "ncclCommSplit",
+    "ncclCommFinalize",
+    "ncclCommDestroy",
+    "ncclCommAbort",
+    "ncclCommGetAsyncError",
+    "ncclCommCount",
+    "ncclCommUserRank",
+    "ncclCommCuDevice",
+    "ncclCommRegister",
+    "ncclCommDeregister",
+    "ncclGroupStart",
+    "ncclGroupEnd",
+    "ncclGetLastError",
+    "ncclRedOpCreatePreMulSum",
+    "ncclRedOpDestroy",
+    "ncclMemAlloc",
+    "ncclMemFree",
+]
 
-    cuInit cuDriverGetVersion cuDeviceGet cuDeviceGetCount cuGetErrorString cuGetErrorName cuGetProcAddress_v2
-    cuCtxGetCurrent cuCtxSetCurrent cuCtxGetDevice cuDevicePrimaryCtxGetState cuDevicePrimaryCtxRetain
-    cuModuleLoadData cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction cuFuncGetAttribute
-    cuFuncSetAttribute cuFuncSetCacheConfig cuLaunchKernel cuLaunchKernelEx cuLaunchCooperativeKernel
-    cuOccupancyMaxActiveBlocksPerMultiprocessor cuPointerGetAttribute cuMemGetAddressRange_v2
+HOST_ONLY = [
+    "cudaGetErrorString",
+    "cudaGetErrorName",
+    "cublasGetStatusName",
+    "cublasGetStatusString",
+    "cublasGetProperty",
+    "cublasGetCudartVersion",
+    "cublasLtGetVersion",
+    "cublasLtGetCudartVersion",
+    "cublasLtGetProperty",
+    "cublasLtGetStatusName",
+    "cublasLtGetStatusString",
+    "ncclGetVersion",
+    "ncclGetErrorString",
+]
 
-    cublasCreate_v2 cublasDestroy_v2 cublasSetStream_v2 cublasGetStream_v2 cublasSetWorkspace_v2
-    cublasSetMathMode cublasGetMathMode cublasSetPointerMode_v2 cublasGetPointerMode_v2 cublasSetAtomicsMode
-    cublasGetAtomicsMode cublasSetSmCountTarget cublasGetSmCountTarget
-    cublasLtCreate cublasLtDestroy cublasLtMatmul cublasLtMatmulAlgoGetHeuristic
-    cublasLtMatmulDescCreate cublasLtMatmulDescDestroy cublasLtMatmulDescSetAttribute
-    cublasLtMatrixLayoutCreate cublasLtMatrixLayoutDestroy cublasLtMatrixLayoutSetAttribute
-    cublasLtMatmulPreferenceCreate cublasLtMatmulPreferenceDestroy cublasLtMatmulPreferenceSetAttribute
+PROBES = ["cuGetExportTable", "cuModuleGetLoadingMode", "cuLogsRegisterCallback", "cuLogsUnregisterCallback"]
 
-    ncclGetUniqueId ncclCommInitRank ncclCommInitRankConfig ncclCommInitRankScalable ncclCommSplit
-    ncclCommFinalize ncclCommDestroy ncclCommAbort ncclCommGetAsyncError ncclCommCount ncclCommUserRank
-    ncclCommCuDevice ncclCommRegister ncclCommDeregister ncclGroupStart ncclGroupEnd ncclGetLastError
-    ncclRedOpCreatePreMulSum ncclRedOpDestroy ncclMemAlloc ncclMemFree
-""".split()
-
-HOST_ONLY = """
-    cudaGetErrorString cudaGetErrorName cublasGetStatusName cublasGetStatusString cublasGetProperty
-    cublasGetCudartVersion cublasLtGetVersion cublasLtGetCudartVersion cublasLtGetProperty
-    cublasLtGetStatusName cublasLtGetStatusString ncclGetVersion ncclGetErrorString
-""".split()
-
-PROBES = "cuGetExportTable cuModuleGetLoadingMode cuLogsRegisterCallback cuLogsUnregisterCallback".split()
-
-PROXY_ONLY = """
-    cuInit cuGetErrorString cuMemAddressReserve cuMemGetAllocationGranularity cuMemCreate cuMemMap
-    cuMemSetAccess cuMemUnmap cuMemRelease cuModuleLoadData cuModuleGetFunction cuFuncGetParamInfo
-    cuFuncGetAttribute cuFuncSetAttribute cuLaunchKernelEx cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags
-    cudaSetDevice cudaGetLastError cudaGetErrorString cudaStreamCreateWithPriority cudaStreamDestroy
-    cudaStreamQuery cudaStreamWaitEvent cudaEventCreateWithFlags cudaEventDestroy cudaEventRecord cudaEventQuery
-    cudaEventElapsedTime cudaMemcpyAsync cudaMemcpy2DAsync cudaMalloc cudaHostAlloc cudaHostRegister
-    cudaHostUnregister
-    cublasCreate_v2 cublasDestroy_v2 cublasSetStream_v2 cublasSetWorkspace_v2 cublasSetMathMode
-    cublasSetPointerMode_v2 cublasSetAtomicsMode cublasSetSmCountTarget
-    cublasLtCreate cublasLtMatmul cublasLtMatmulAlgoGetHeuristic
-    cublasLtMatmulDescCreate cublasLtMatmulDescDestroy cublasLtMatmulDescSetAttribute
-    cublasLtMatrixLayoutCreate cublasLtMatrixLayoutDestroy cublasLtMatrixLayoutSetAttribute
-    cublasLtMatmulPreferenceCreate cublasLtMatmulPreferenceDestroy cublasLtMatmulPreferenceSetAttribute
-    ncclGetVersion ncclGetUniqueId ncclCommInitRankConfig ncclCommFinalize ncclCommDestroy ncclCommAbort
-    ncclCommGetAsyncError ncclGetErrorString ncclGroupStart ncclGroupEnd ncclRedOpCreatePreMulSum
-    ncclRedOpDestroy
-""".split()
+PROXY_ONLY = [
+    "cuInit",
+    "cuGetErrorString",
+    "cuMemAddressReserve",
+    "cuMemGetAllocationGranularity",
+    "cuMemCreate",
+    "cuMemMap",
+    "cuMemSetAccess",
+    "cuMemUnmap",
+    "cuMemRelease",
+    "cuModuleLoadData",
+    "cuModuleGetFunction",
+    "cuFuncGetParamInfo",
+    "cuFuncGetAttribute",
+    "cuFuncSetAttribute",
+    "cuLaunchKernelEx",
+    "cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
+    "cudaSetDevice",
+    "cudaGetLastError",
+    "cudaGetErrorString",
+    "cudaStreamCreateWithPriority",
+    "cudaStreamDestroy",
+    "cudaStreamQuery",
+    "cudaStreamWaitEvent",
+    "cudaEventCreateWithFlags",
+    "cudaEventDestroy",
+    "cudaEventRecord",
+    "cudaEventQuery",
+    "cudaEventElapsedTime",
+    "cudaMemcpyAsync",
+    "cudaMemcpy2DAsync",
+    "cudaMalloc",
+    "cudaHostAlloc",
+    "cudaHostRegister",
+    "cudaHostUnregister",
+    "cublasCreate_v2",
+    "cublasDestroy_v2",
+    "cublasSetStream_v2",
+    "cublasSetWorkspace_v2",
+    "cublasSetMathMode",
+    "cublasSetPointerMode_v2",
+    "cublasSetAtomicsMode",
+    "cublasSetSmCountTarget",
+    "cublasLtCreate",
+    "cublasLtMatmul",
+    "cublasLtMatmulAlgoGetHeuristic",
+    "cublasLtMatmulDescCreate",
+    "cublasLtMatmulDescDestroy",
+    "cublasLtMatmulDescSetAttribute",
+    "cublasLtMatrixLayoutCreate",
+    "cublasLtMatrixLayoutDestroy",
+    "cublasLtMatrixLayoutSetAttribute",
+    "cublasLtMatmulPreferenceCreate",
+    "cublasLtMatmulPreferenceDestroy",
+    "cublasLtMatmulPreferenceSetAttribute",
+    "ncclGetVersion",
+    "ncclGetUniqueId",
+    "ncclCommInitRankConfig",
+    "ncclCommFinalize",
+    "ncclCommDestroy",
+    "ncclCommAbort",
+    "ncclCommGetAsyncError",
+    "ncclGetErrorString",
+    "ncclGroupStart",
+    "ncclGroupEnd",
+    "ncclRedOpCreatePreMulSum",
+    "ncclRedOpDestroy",
+]
 
 # The first pattern that matches gives the reason.
 REASONS = {
@@ -146,10 +304,23 @@ REASONS = {
 }
 
 # Nothing in these libraries reaches a device without one of these handles.
-UNDECLARED = """
-    cudnnCreate cufftCreate cufftPlan1d cufftPlan2d cufftPlan3d cufftPlanMany cusolverDnCreate cusolverSpCreate
-    cusparseCreate cusparseLtInit curandCreateGenerator cublasXtCreate cuFileDriverOpen cuFileHandleRegister
-    cuFileBufRegister ncclDevCommCreate
-""".split()
+UNDECLARED = [
+    "cudnnCreate",
+    "cufftCreate",
+    "cufftPlan1d",
+    "cufftPlan2d",
+    "cufftPlan3d",
+    "cufftPlanMany",
+    "cusolverDnCreate",
+    "cusolverSpCreate",
+    "cusparseCreate",
+    "cusparseLtInit",
+    "curandCreateGenerator",
+    "cublasXtCreate",
+    "cuFileDriverOpen",
+    "cuFileHandleRegister",
+    "cuFileBufRegister",
+    "ncclDevCommCreate",
+]
 
 TABLE = Table(QUEUED, QUERIES, RECORDS, LOCAL, HOST_ONLY, PROBES, PROXY_ONLY, REASONS, UNDECLARED)

@@ -1,0 +1,1 @@
+"""The agent: holds each trainer's log and snapshots, runs its proxy, and keeps the gate."""

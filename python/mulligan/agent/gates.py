@@ -1,0 +1,77 @@
+"""The gate and the snapshot commit, as a state machine with no I/O. Ranks are named by trainer number."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+
+from mulligan.messages import Arrival, Verdict
+from mulligan.points import Holdings, Point, Seal, is_behind, is_consistent
+
+
+class Gates:
+    def __init__(self) -> None:
+        self.holdings: dict[int, Holdings] = {}
+        self.waiting: dict[int, Arrival] = {}
+        self.saving: dict[int, frozenset[int]] = {}
+        """For each rank that was told to take a snapshot, all that were told with it."""
+        self._saved: dict[int, Point | None] = {}
+
+    def arrive(self, rank: int, arrival: Arrival, group: Collection[int]) -> list[int] | None:
+        """None if the group has met. Otherwise the ranks that must be let through, or they would wait for ever."""
+        self.waiting[rank] = arrival
+        counts = {member: self.waiting[member].counts for member in group if member in self.waiting}
+        everyone = len(counts) == len(group)
+        if everyone and is_consistent(counts.values()):
+            return None
+        behind = [
+            member
+            for member, mine in counts.items()
+            if any(is_behind(mine, theirs) for theirs in counts.values())
+        ]
+        return behind or (list(counts) if everyone else [])
+
+    def open(self, group: Collection[int], snapshot: bool) -> Mapping[int, Verdict]:
+        """Precondition: the group has met. Its new points count from here on, because an update may now run."""
+        arrivals = {member: self.waiting.pop(member) for member in group}
+        opened = all(arrival.point for arrival in arrivals.values())
+        verdicts = {}
+        for member, arrival in arrivals.items():
+            held = self.holdings[member]
+            if opened:
+                self.holdings[member] = Holdings(held.snapshot, arrival.point, arrival.inputs, arrival.seal)
+            if snapshot:
+                self.saving[member] = frozenset(group)
+            store = 1 - held.snapshot.store if held.snapshot else 0
+            verdicts[member] = Verdict(opened, store if snapshot else None)
+        return verdicts
+
+    def let_through(self, rank: int) -> Verdict:
+        """The old point stays. If this rank's update overwrites it, the checksums will say so."""
+        del self.waiting[rank]
+        return Verdict()
+
+    def seal(self, rank: int, seal: Seal) -> None:
+        """Counts even after a freeze: finishing the update is a healthy rank's first duty."""
+        held = self.holdings[rank]
+        if held.point and held.point.position == seal.point.position:
+            self.holdings[rank] = dataclasses.replace(held, point=seal.point, seal=seal)
+
+    def saved(self, rank: int, snapshot: Point | None) -> bool | None:
+        """Whether the group's snapshot was committed, once that is known. Until then the old one stands."""
+        self._saved[rank] = snapshot
+        group = self.saving[rank]
+        if not group <= self._saved.keys():
+            return None
+        snapshots = {member: self._saved.pop(member) for member in group}
+        whole = all(snapshots.values())
+        for member in group:
+            del self.saving[member]
+            if whole:
+                self.holdings[member] = dataclasses.replace(self.holdings[member], snapshot=snapshots[member])
+        return whole
+
+    def freeze(self, group: Collection[int]) -> None:
+        """No gate opens and no snapshot commits for what these ranks began before now."""
+        for member in group:
+            self.waiting.pop(member, None)
+            self.saving.pop(member, None)
+            self._saved.pop(member, None)

@@ -1,0 +1,147 @@
+"""Keeps logs and snapshots within their budgets."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Sequence
+
+from mulligan import messages
+from mulligan._native import lib
+from mulligan.agent.gates import Gates
+from mulligan.agent.trainer import Trainer
+from mulligan.memory import format_size
+from mulligan.settings import Settings
+
+_COST_RATIO = 200  # of the time between automatic snapshots to the time that one takes
+_SHORTEST_INTERVAL_SECONDS = 10.0
+# Shares of the log budget used since the last snapshot.
+_SNAPSHOT_AT = 0.4
+_CUT_AT = 0.6
+
+
+class Keeper:
+    def __init__(self, settings: Settings, gates: Gates, trainers: Callable[[], int]) -> None:
+        self._settings, self._gates, self._trainers = settings, gates, trainers
+
+    def is_due(self, trainer: Trainer, arrival: messages.Arrival) -> bool:
+        snapshot = self._gates.holdings[trainer.number].snapshot
+        if not arrival.at_update or snapshot is None or self._pressure(trainer) > _SNAPSHOT_AT:
+            return True
+        every = self._settings.snapshot_every
+        if every is not None:
+            return arrival.step // every > snapshot.step // every
+        return snapshot.step == 0 or time.monotonic() - trainer.protection.snapshot_time > self._interval(
+            trainer
+        )
+
+    def fits_two(self, trainer: Trainer) -> bool:
+        return self._held_bytes(trainer) + trainer.protection.live_bytes <= self._share
+
+    def make_room(self, group: Sequence[Trainer]) -> bool:
+        """Whether a snapshot fits. The old one stays until the new one is whole, unless both cannot fit."""
+        for member in group:
+            if member.protection.live_bytes > self._share:
+                sizes = format_size(member.protection.live_bytes), format_size(self._share)
+                for each in group:
+                    each.protection.no_snapshot = (
+                        "a snapshot needs {}, and --snapshot-memory leaves a rank {}".format(*sizes)
+                    )
+                    self.postpone_cut(each, 1.0)
+                return False
+        for member in group:
+            if not self.fits_two(member):
+                self._drop(member, snapshot=None)
+                self._empty_stores(member)
+        return True
+
+    def postpone_cut(self, trainer: Trainer, wasted: float) -> None:
+        trainer.protection.next_cut = time.monotonic() + 20 * wasted
+
+    def is_pressed(self, trainer: Trainer) -> bool:
+        return bool(trainer.shared.tail - trainer.shared.head > _SNAPSHOT_AT * trainer.channel.log_bytes)
+
+    def review(self, group: Sequence[Trainer], now: float) -> None:
+        """Precondition: the group is not recovering."""
+        busy = any(m.number in self._gates.saving or m.protection.rehearsing_from is not None for m in group)
+        if busy:
+            return
+        wanted = all(now >= m.protection.next_cut and m.alive for m in group) and any(
+            self._needs_cut(m, now) for m in group
+        )
+        for member in group:
+            if member.protection.finding_cut != wanted:
+                member.protection.finding_cut = wanted
+                member.send(messages.FindCut(wanted))
+            self._empty_stores(member)
+            self._trim(member)
+
+    def _needs_cut(self, trainer: Trainer, now: float) -> bool:
+        """For a script with no optimizer steps, or one that is a long way from the next."""
+        protection, pressure = trainer.protection, self._pressure(trainer)
+        quiet = now - max(protection.snapshot_time, protection.update_time)
+        return pressure > _CUT_AT or (
+            pressure > 0 and quiet > self._interval(trainer) and not self._settings.snapshot_every
+        )
+
+    def _trim(self, trainer: Trainer) -> None:
+        shared, held = trainer.shared, self._gates.holdings[trainer.number]
+        if (
+            held.point
+            and held.snapshot
+            and held.point.position < held.snapshot.position
+            and self.is_pressed(trainer)
+        ):
+            self._drop(trainer, point=None, inputs=None, seal=None)
+        # The last whole step stays for `mulligan log`, while there is room.
+        wanted = [shared.needed] if self.is_pressed(trainer) else [shared.needed, shared.previous_step_start]
+        held = self._gates.holdings[trainer.number]
+        trainer.trim_log(min(wanted + [point.position for point in (held.snapshot, held.point) if point]))
+
+        full = shared.tail + trainer.channel.log_bytes // 2 > shared.head + trainer.channel.log_bytes
+        stuck = (
+            shared.starved and full and shared.activity == lib.MG_IDLE and shared.dispatched == shared.tail
+        )
+        if stuck and self._was_stuck(trainer):
+            # The job comes first: it goes on with less protection, until a snapshot can be taken.
+            if held.snapshot:
+                trainer.protection.no_snapshot = (
+                    trainer.protection.no_snapshot
+                    or "the log outgrew --log-budget before a snapshot could be taken"
+                )
+                self._drop(trainer, snapshot=None)
+            elif held.point:
+                self._drop(trainer, point=None, inputs=None, seal=None)
+
+    def _was_stuck(self, trainer: Trainer) -> bool:
+        """Seen twice with nothing moving between, so that room made a moment ago has had its chance."""
+        mark = trainer.shared.head, trainer.shared.tail
+        was, trainer.protection.stuck_at = trainer.protection.stuck_at, mark
+        return was == mark
+
+    def _drop(self, trainer: Trainer, **gone: None) -> None:
+        self._gates.holdings[trainer.number] = dataclasses.replace(
+            self._gates.holdings[trainer.number], **gone
+        )
+
+    def _empty_stores(self, trainer: Trainer) -> None:
+        snapshot = self._gates.holdings[trainer.number].snapshot
+        for store, file in enumerate(trainer.snapshot_stores):
+            if (not snapshot or store != snapshot.store) and os.fstat(file).st_size:
+                os.ftruncate(file, 0)
+
+    def _pressure(self, trainer: Trainer) -> float:
+        snapshot = self._gates.holdings[trainer.number].snapshot
+        return (
+            float((trainer.shared.tail - snapshot.position) / trainer.channel.log_bytes) if snapshot else 1.0
+        )
+
+    def _interval(self, trainer: Trainer) -> float:
+        return max(_SHORTEST_INTERVAL_SECONDS, _COST_RATIO * trainer.protection.snapshot_seconds)
+
+    def _held_bytes(self, trainer: Trainer) -> int:
+        snapshot = self._gates.holdings[trainer.number].snapshot
+        return snapshot.saved_bytes if snapshot else 0
+
+    @property
+    def _share(self) -> int:
+        return self._settings.snapshot_memory // max(self._trainers(), 1)

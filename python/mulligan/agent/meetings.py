@@ -1,0 +1,172 @@
+"""Runs the gate for live ranks: when to wait, when to take a snapshot, and when to validate."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+
+from mulligan import messages
+from mulligan._native import lib
+from mulligan.agent.gates import Gates
+from mulligan.agent.keeper import Keeper
+from mulligan.agent.trainer import Trainer
+from mulligan.points import is_behind, is_consistent
+from mulligan.settings import Settings
+
+# How long a rank is held for one that is busy on the host, which might be waiting for the held one.
+_PATIENCE_SECONDS = 10.0
+_SHORT_PATIENCE_SECONDS = 0.05
+_CUT_PATIENCE_SECONDS = 1.0
+_VALIDATION_GROWTH = 16
+
+
+class Meetings:
+    def __init__(self, settings: Settings, gates: Gates, keeper: Keeper, note: Callable[..., None]) -> None:
+        self._settings, self._gates, self._keeper, self._note = settings, gates, keeper, note
+        self._held_since: dict[int, float] = {}
+        self._rehearsed: dict[int, list[messages.Rehearsed]] = {}
+
+    def arrive(self, trainer: Trainer, arrival: messages.Arrival, group: Sequence[Trainer]) -> None:
+        trainer.protection.live_bytes = arrival.live_bytes
+        if arrival.at_update:
+            trainer.protection.reason, trainer.protection.update_time = arrival.reason, time.monotonic()
+        stragglers = self._gates.arrive(trainer.number, arrival, [member.number for member in group])
+        if stragglers is None:
+            self._open(group)
+        for member in group:
+            if member.number in (stragglers or ()):
+                self._let_through(member)
+
+    def saved(self, trainer: Trainer, message: messages.Saved, group: Sequence[Trainer]) -> None:
+        trainer.protection.snapshot_seconds = message.seconds
+        group = [member for member in group if member.number in self._gates.saving[trainer.number]]
+        committed = self._gates.saved(trainer.number, message.snapshot)
+        if committed is None:
+            return
+        for member in group:
+            member.protection.snapshot_time = time.monotonic()
+            member.protection.no_snapshot = "" if committed else "the host had no memory for a snapshot"
+        if trainer.protection.rehearsing_from is not None:
+            self._rehearse(group, False if committed else None)
+
+    def rehearsed(self, trainer: Trainer, message: messages.Rehearsed, group: Sequence[Trainer]) -> None:
+        self._rehearsed.setdefault(trainer.number, []).append(message)
+        rounds = [self._rehearsed.get(member.number, []) for member in group]
+        if len({len(each) for each in rounds}) > 1:
+            return
+        bits = [all(each[turn].same_bits for each in rounds) for turn in range(len(rounds[0]))]
+        answers = [all(each[turn].same_answers for each in rounds) for turn in range(len(rounds[0]))]
+        if bits[0] and answers[0]:
+            self.conclude(group, "passed")
+        elif len(bits) == 1:
+            self._rehearse(group, True)
+            return
+        elif (bits[1] and not bits[0]) or (answers[1] and not answers[0]):
+            self.conclude(group, "failed")
+        else:
+            self.conclude(group, "inconclusive")
+        self._rehearse(group, None)
+
+    def conclude(self, group: Sequence[Trainer], result: str) -> None:
+        """Inconclusive means that the kernels are not deterministic: the control replay differed too."""
+        step = max(member.shared.step for member in group) - 1
+        for member in group:
+            member.protection.validated = result
+            if result == "failed":
+                member.protection.barred = (
+                    f"validation failed: step {step} read memory that was presumed dead"
+                )
+        self._note("validated", ranks=sorted(member.rank for member in group), step=step, result=result)
+
+    def freeze(self, group: Sequence[Trainer]) -> None:
+        self._gates.freeze([member.number for member in group])
+        for member in group:
+            member.protection.rehearsing_from = None
+            self._held_since.pop(member.number, None)
+            self._rehearsed.pop(member.number, None)
+
+    def review(self, group: Sequence[Trainer], now: float) -> None:
+        """Lets go of ranks that are held for others who will not come."""
+        held = [m for m in group if m.number in self._gates.waiting or m.shared.draining]
+        absent = [member for member in group if member not in held]
+        for member in absent:
+            self._held_since.pop(member.number, None)
+        for member in held:
+            # A rank whose device is working, or hung, is worth the wait: it arrives, or starts a recovery.
+            if any(other.shared.activity == lib.MG_BUSY for other in absent):
+                self._held_since[member.number] = now
+            waited = now - self._held_since.setdefault(member.number, now)
+            arrival = self._gates.waiting.get(member.number)
+            if arrival is None:
+                if waited > self._patience(member, True) and not is_consistent(m.counts() for m in group):
+                    self._time_out(member, waited)
+                    member.send(messages.GiveUp())
+            elif any(
+                is_behind(arrival.counts, other.counts()) or _has_finished(other)
+                for other in group
+                if other is not member
+            ):
+                self._let_through(member)
+            elif absent and waited > self._patience(member, arrival.at_update):
+                self._time_out(member, waited)
+                self._let_through(member)
+
+    def _patience(self, trainer: Trainer, at_update: bool) -> float:
+        if not at_update:
+            return _CUT_PATIENCE_SECONDS
+        return _PATIENCE_SECONDS if trainer.protection.timeouts < 2 else _SHORT_PATIENCE_SECONDS
+
+    def _time_out(self, trainer: Trainer, waited: float) -> None:
+        trainer.protection.timeouts += 1
+        self._held_since.pop(trainer.number, None)
+        self._keeper.postpone_cut(trainer, waited)
+
+    def _let_through(self, trainer: Trainer) -> None:
+        if self._gates.waiting[trainer.number].at_update:
+            trainer.protection.reason = "the ranks did not take their last optimizer step together"
+        self._held_since.pop(trainer.number, None)
+        self._send(trainer, self._gates.let_through(trainer.number))
+
+    def _send(self, trainer: Trainer, verdict: messages.Verdict) -> None:
+        trainer.send(dataclasses.replace(verdict, just_in_time=not trainer.protection.barred))
+
+    def _open(self, group: Sequence[Trainer]) -> None:
+        arrivals = {member.number: self._gates.waiting[member.number] for member in group}
+        before = {member.number: self._gates.holdings[member.number] for member in group}
+        validating = self._settings.validate and all(
+            arrival.point
+            and arrival.step >= member.protection.next_validation
+            and self._keeper.fits_two(member)
+            for member, arrival in zip(group, arrivals.values(), strict=True)
+        )
+        # A step can be rehearsed if a snapshot was taken where it began, and it made no communicator.
+        starts = {
+            number: (held.seal.point, held.snapshot)
+            for number, held in before.items()
+            if held.seal and held.snapshot and held.seal.point.position == held.snapshot.position
+            if held.snapshot.objects.counts.keys() == arrivals[number].counts.keys()
+        }
+        wanted = validating or any(self._keeper.is_due(member, arrivals[member.number]) for member in group)
+        verdicts = self._gates.open(list(arrivals), wanted and self._keeper.make_room(group))
+        for member in group:
+            verdict = verdicts[member.number]
+            member.protection.timeouts = 0
+            self._held_since.pop(member.number, None)
+            if verdict.snapshot_store is not None:
+                member.protection.finding_cut = False
+            if validating and len(starts) == len(group):
+                verdict = dataclasses.replace(verdict, rehearse_from=starts[member.number])
+                member.protection.rehearsing_from = starts[member.number][1].position
+                member.protection.next_validation = _VALIDATION_GROWTH * arrivals[member.number].step
+            self._send(member, verdict)
+
+    def _rehearse(self, group: Sequence[Trainer], control: bool | None) -> None:
+        for member in group:
+            member.send(messages.RehearseAgain(control))
+            if control is None:
+                member.protection.rehearsing_from = None
+                self._rehearsed.pop(member.number, None)
+
+
+def _has_finished(trainer: Trainer) -> bool:
+    shared = trainer.shared
+    return bool(shared.script_error) or (not trainer.alive and shared.dispatched == shared.tail)

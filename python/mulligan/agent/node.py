@@ -1,0 +1,270 @@
+"""The agent itself: this node's trainers and proxies, and the messages between them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+from mulligan import messages
+from mulligan._native import lib
+from mulligan.agent import environment
+from mulligan.agent.doorway import Doorway
+from mulligan.agent.gates import Gates
+from mulligan.agent.gpus import Gpus
+from mulligan.agent.keeper import Keeper
+from mulligan.agent.meetings import Meetings
+from mulligan.agent.proxy_process import ProxyProcess
+from mulligan.agent.rendezvous import Rendezvous
+from mulligan.agent.stalls import Stalls
+from mulligan.agent.trainer import Attach, Trainer
+from mulligan.machine import Machine
+from mulligan.points import Holdings
+from mulligan.settings import Settings
+
+_TICK_SECONDS, _QUICK_TICK_SECONDS = 0.05, 0.005
+_ADDRESS_TRIES = 20
+_START_SECONDS = 120.0
+_EXIT_SECONDS = 10.0
+
+
+class Listener(Protocol):
+    """The coordinator."""
+
+    def note(self, event: str, **fields: object) -> None: ...
+    def stop(self, reason: str) -> None: ...
+    def on_named(self, trainer: Trainer) -> None: ...
+    def on_proxy(self, trainer: Trainer) -> None: ...
+    def on_ended(self, trainer: Trainer) -> None: ...
+    def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None: ...
+    def on_message(self, trainer: Trainer, message: object) -> None: ...
+
+
+class Node:
+    def __init__(self, settings: Settings, machine: Machine, listener: Listener) -> None:
+        self._settings, self._machine, self._listener = settings, machine, listener
+        self.trainers: dict[int, Trainer] = {}
+        self.gates = Gates()
+        self._keeper = Keeper(settings, self.gates, lambda: len(self.trainers))
+        self.meetings = Meetings(settings, self.gates, self._keeper, listener.note)
+        self.stalls = Stalls(settings.hang_timeout, self.latest_position, listener.note)
+        self.gpus = Gpus(machine, self._on_gpu_trouble)
+        self.recovering: set[int] = set()
+        self.aborting: set[int] = set()
+        """Those in the first phase of a recovery, which has a deadline of its own."""
+        self._rendezvous = Rendezvous()
+        self._attached = 0
+        self._address_misses: dict[int, int] = {}
+        self._endings: set[asyncio.Task[None]] = set()
+        self._attention = asyncio.Event()
+        self._doorway = Doorway(settings.job_dir, self._attach, self._stop_for)
+        self._monitor = asyncio.create_task(self._watch())
+        self._monitor.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    async def close(self) -> None:
+        self._monitor.cancel()
+        self._doorway.close()
+        self.gpus.close()
+        for trainer in list(self.trainers.values()):
+            self._retire(trainer)
+        await asyncio.gather(*self._endings)
+
+    def group_of(self, trainers: Iterable[Trainer]) -> list[Trainer]:
+        """All that are tied to these by communicators, however indirectly."""
+        group = list(trainers)
+        for member in group:
+            names = {join.name for join in member.communicators.values()}
+            group += [
+                other
+                for other in self.trainers.values()
+                if other not in group and any(join.name in names for join in other.communicators.values())
+            ]
+        return group
+
+    def latest_position(self, trainer: Trainer) -> int:
+        """A recent record boundary that is still in the log."""
+        shared, held = trainer.shared, self.gates.holdings[trainer.number]
+        starts = [shared.step_start, *(point.position for point in (held.point, held.snapshot) if point)]
+        return int(
+            max((s for s in starts if shared.head <= s <= shared.dispatched), default=shared.dispatched)
+        )
+
+    def freeze(self, group: Sequence[Trainer], epoch: int) -> None:
+        """From here nothing that these ranks compute is delivered or committed. Only then may any abort."""
+        for member in group:
+            lib.mg_freeze(member.shared, epoch)
+            self.stalls.reset(member)
+        self.meetings.freeze(group)
+        self._rendezvous.withdraw([member.number for member in group])
+
+    def start_proxy(self, trainer: Trainer, replacement: bool) -> None:
+        def on_exit() -> None:
+            self._listener.on_fault(trainer, messages.Failed("kill", "its proxy died"))
+
+        shared = trainer.shared
+        shared.activity, shared.draining, shared.issuing = lib.MG_WAITING, 0, 0
+        trainer.protection.finding_cut = False
+        trainer.started = time.monotonic(), shared.progress
+        trainer.proxy = ProxyProcess(
+            environment.for_proxy(trainer.environment, trainer.gpus, self._machine),
+            trainer.files,
+            lambda epoch, message: self._on_message(trainer, epoch, message),
+            on_exit,
+        )
+        files = trainer.channel_file, trainer.log_file, trainer.catalog_file, trainer.pinned_file
+        trainer.send(
+            messages.Start(
+                trainer.libraries, *files, trainer.private_stores, trainer.snapshot_stores, replacement
+            )
+        )
+        self._listener.on_proxy(trainer)
+
+    def _attach(self, attach: Attach) -> tuple[Sequence[int], Callable[[], None]]:
+        libraries = environment.libraries_of(attach.pid, self._machine)
+        self._attached += 1
+        trainer = Trainer(self._attached, attach, self._settings.log_budget)
+        trainer.libraries = libraries
+        trainer.gpus = [self.gpus.stand_in(gpu) for gpu in trainer.gpus]
+        self.trainers[trainer.number] = trainer
+        self.gates.holdings[trainer.number] = Holdings()
+        self._name(trainer, trainer.rank)
+        self.start_proxy(trainer, replacement=False)
+
+        def on_end() -> None:
+            trainer.alive = False
+            self._attention.set()
+
+        return trainer.shim_files, on_end
+
+    def _name(self, trainer: Trainer, rank: int) -> None:
+        """A process whose launcher gave it no rank takes a free number, until a communicator gives it one."""
+        trainer.rank, trainer.is_named = rank, rank >= 0
+        for other in self.trainers.values():
+            taken = {each.rank for each in self.trainers.values() if each is not other and each.alive}
+            if not other.is_named and (other.rank < 0 or other.rank in taken):
+                other.rank = min(set(range(len(taken) + 1)) - taken)
+            self._listener.on_named(other)
+
+    def _stop_for(self, pid: int, reason: str) -> None:
+        rank = next((trainer.rank for trainer in self.trainers.values() if trainer.pid == pid), None)
+        self._listener.stop(reason if rank is None else f"rank {rank}: {reason}")
+
+    def _on_message(self, trainer: Trainer, epoch: int, message: object) -> None:
+        current = epoch == trainer.shared.epoch
+        match message:
+            case messages.Stop(reason):
+                self._stop_for(trainer.pid, reason)
+            case messages.Unreplayable(reason):
+                trainer.protection.unreplayable = reason
+                self._listener.note("unprotected", ranks=[trainer.rank], reason=reason)
+            case messages.Seal():
+                self.gates.seal(trainer.number, message)
+            case messages.Failed("address", detail):
+                self._try_another_proxy(trainer, detail)
+            case messages.Failed(kind) if current or kind == "sticky":
+                self._listener.on_fault(trainer, message)
+            case messages.Struck():
+                self._listener.on_message(trainer, message)
+            case _ if not current:
+                pass  # begun before a freeze
+            case messages.Join():
+                self._join(trainer, message)
+            case messages.Arrival():
+                self._listener.on_message(trainer, message)
+                self.meetings.arrive(trainer, message, self.group_of([trainer]))
+                if trainer.number in self.gates.waiting:
+                    self._attention.set()
+            case messages.Saved():
+                self.meetings.saved(trainer, message, self.group_of([trainer]))
+            case messages.Rehearsed():
+                self.meetings.rehearsed(trainer, message, self.group_of([trainer]))
+            case _:
+                self._listener.on_message(trainer, message)
+
+    def _join(self, trainer: Trainer, join: messages.Join) -> None:
+        if join.slot is not None:
+            trainer.communicators[join.slot] = join
+            if not trainer.is_named and join.size > 1:
+                trainer.world_size = join.size
+                self._name(trainer, join.rank)
+            if trainer.world_size and trainer.environment.get("LOCAL_WORLD_SIZE", "").isdecimal():
+                local = int(trainer.environment["LOCAL_WORLD_SIZE"])
+                if join.size > local:
+                    self._listener.stop(
+                        f"a communicator spans {join.size} ranks and this node has {local}; Mulligan runs jobs on one node"
+                    )
+        for number, joined in self._rendezvous.join(trainer.number, join).items():
+            self.trainers[number].send(joined)
+
+    def _try_another_proxy(self, trainer: Trainer, detail: str) -> None:
+        """The driver takes an address as a hint. The proxy had done nothing yet, so this is no recovery."""
+        misses = self._address_misses[trainer.number] = self._address_misses.get(trainer.number, 0) + 1
+        if misses == _ADDRESS_TRIES:
+            self._stop_for(trainer.pid, f"no proxy could reserve the device addresses: {detail}")
+            return
+        self._end_proxy(trainer)
+        self.start_proxy(trainer, replacement=trainer.number in self.recovering)
+
+    def _on_gpu_trouble(self, gpu: int, kind: str, detail: str) -> None:
+        if kind == "lost":
+            self.gpus.retired.setdefault(gpu, "is lost")
+        for trainer in list(self.trainers.values()):
+            if gpu in trainer.gpus_in_use:
+                self._listener.on_fault(trainer, messages.Failed(kind, detail))
+
+    async def _watch(self) -> None:
+        while True:
+            now, hurry = time.monotonic(), False
+            unseen = list(self.trainers.values())
+            while unseen:
+                group = self.group_of(unseen[:1])
+                unseen = [trainer for trainer in unseen if trainer not in group]
+                hurry |= any(m.number in self.gates.waiting or self._keeper.is_pressed(m) for m in group)
+                self._review(group, now)
+            await asyncio.sleep(_QUICK_TICK_SECONDS)
+            self._attention.clear()
+            if not hurry:
+                timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._attention.set)
+                await self._attention.wait()
+                timer.cancel()
+
+    def _review(self, group: Sequence[Trainer], now: float) -> None:
+        numbers = {member.number for member in group}
+        if numbers & self.aborting:
+            return
+        if not numbers & self.recovering:
+            # A rank that has finished stays until its group has: the others may need its weights and its log.
+            if not any(member.alive for member in group):
+                for member in group:
+                    self._retire(member)
+                return
+            self._keeper.review(group, now)
+        self.meetings.review(group, now)
+        hung = self.stalls.hung(group, now)
+        for member in group:
+            started, progress = member.started
+            if member.shared.progress != progress:
+                self._address_misses.pop(member.number, None)
+            elif now - started > _START_SECONDS and member.shared.activity == lib.MG_WAITING:
+                hung.append(member)
+        for member in hung:
+            detail = f"no progress for {self._settings.hang_timeout:g} s"
+            self._listener.on_fault(member, messages.Failed("hang", detail))
+
+    def _end_proxy(self, trainer: Trainer) -> None:
+        async def reap(proxy: ProxyProcess) -> None:
+            await proxy.wait(_EXIT_SECONDS)
+
+        if trainer.proxy:
+            trainer.proxy.kill()
+            task = asyncio.create_task(reap(trainer.proxy))
+            self._endings.add(task)
+            task.add_done_callback(self._endings.discard)
+
+    def _retire(self, trainer: Trainer) -> None:
+        self._listener.on_ended(trainer)
+        self._end_proxy(trainer)
+        self.meetings.freeze([trainer])
+        self._rendezvous.withdraw([trainer.number])
+        self.stalls.reset(trainer)
+        del self.trainers[trainer.number], self.gates.holdings[trainer.number]
+        trainer.close()

@@ -1,0 +1,94 @@
+"""One proxy, as the agent sees it."""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from mulligan import messages
+
+# Isolated, so that nothing in the job's folder or environment can be imported in place of our own modules.
+_BOOTSTRAP = "import sys; sys.path[:0] = sys.argv[2:]; from mulligan.proxy.main import main; main()"
+
+
+def import_paths() -> list[str]:
+    import _cffi_backend
+
+    return [str(Path(__file__).parents[2]), str(Path(_cffi_backend.__file__).parent)]
+
+
+class ProxyProcess:
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        files: Sequence[int],
+        on_message: Callable[[int, object], None],
+        on_exit: Callable[[], None],
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(theirs.fileno()), *import_paths()]
+            self._process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno(), *files]
+            )
+        self.pid = self._process.pid
+        self._socket, self._on_message, self._on_exit = ours, on_message, on_exit
+        self._received, self._unsent = bytearray(), bytearray()
+        self._loop = asyncio.get_running_loop()
+        ours.setblocking(False)
+        self._loop.add_reader(ours, self._read)
+
+    def send(self, message: object) -> None:
+        if self._socket.fileno() >= 0:
+            self._unsent += messages.encode(message)
+            self._write()
+
+    def kill(self) -> None:
+        """Nothing more is heard from it."""
+        self._hang_up()
+        self._process.kill()
+
+    async def wait(self, seconds: float) -> bool:
+        """Until it has let go of its GPU memory. False if it is stuck in the driver."""
+        deadline = self._loop.time() + seconds
+        while self._process.poll() is None and self._loop.time() < deadline:
+            await asyncio.sleep(0.002)
+        return self._process.returncode is not None
+
+    def _hang_up(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket)
+            self._loop.remove_writer(self._socket)
+            self._socket.close()
+
+    def _write(self) -> None:
+        # A proxy that has gone shows as the end of what it sends.
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            del self._unsent[: self._socket.send(self._unsent)]
+        if self._unsent:
+            self._loop.add_writer(self._socket, self._write)
+        else:
+            self._loop.remove_writer(self._socket)
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        if not data:
+            self._hang_up()
+            self._on_exit()
+            return
+        self._received += data
+        while self._socket.fileno() >= 0 and len(self._received) >= messages.HEADER_BYTES:
+            end = messages.HEADER_BYTES + messages.body_bytes(bytes(self._received[: messages.HEADER_BYTES]))
+            if len(self._received) < end:
+                break
+            epoch, message = messages.decode(self._received[messages.HEADER_BYTES : end])
+            del self._received[:end]
+            self._on_message(epoch, message)

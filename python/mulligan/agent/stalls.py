@@ -1,0 +1,145 @@
+"""Tells a hung device from a slow rank, and both from a script whose collectives do not match."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from mulligan._native import lib
+from mulligan.agent.trainer import Trainer
+from mulligan.calls import decode
+from mulligan.errors import say
+from mulligan.points import is_behind
+
+_NCCL_TIMEOUT = 8
+_POINT_TO_POINT = (lib.MG_OP_ncclSend, lib.MG_OP_ncclRecv)
+_LOOK_AFTER_SECONDS = 0.5
+
+
+@dataclass
+class _Watch:
+    progress: int
+    since: float
+    explanation: str | None = None
+    """How the collectives of the group differ, once that has been looked into."""
+    excused: bool = False
+    explained_at: float = 0.0
+
+
+def _owes_progress(trainer: Trainer) -> bool:
+    shared = trainer.shared
+    unread = shared.dispatched < shared.tail or shared.served < shared.asked
+    return not shared.script_error and (
+        shared.activity == lib.MG_BUSY or (shared.activity == lib.MG_IDLE and unread)
+    )
+
+
+def _latest_collectives(trainer: Trainer, start: int) -> dict[str, dict[int, str]]:
+    """By communicator and by their number on it."""
+    shared, channel = trainer.shared, trainer.channel
+    end, counts = shared.dispatched, trainer.counts()
+    if end < shared.tail and channel.record(end).op == lib.MG_OP_group and shared.issuing:
+        end += channel.record(end).size  # counted already, and waiting for its peers to connect
+    found: dict[str, list[str]] = {}
+    for position, record in channel.records(start, end):
+        if record.op == lib.MG_OP_group:
+            for member in decode.calls_in(channel, position, record):
+                call = decode.typed(member)
+                if member.op not in _POINT_TO_POINT:
+                    name = decode.call_name(member).replace("ncclBcast", "ncclBroadcast")
+                    found.setdefault(trainer.communicators[call.comm].name, []).append(
+                        f"{name} of {call.bytes} bytes"
+                    )
+    return {
+        name: dict(enumerate(calls, counts[name].collectives - len(calls) + 1))
+        for name, calls in found.items()
+    }
+
+
+def _mismatch(group: Sequence[Trainer], start_of: Callable[[Trainer], int]) -> tuple[str, bool]:
+    """Describes the first collective that the ranks disagree on, and whether waiting cannot cure it."""
+    latest = {member: _latest_collectives(member, start_of(member)) for member in group}
+    counts = {member: member.counts() for member in group}
+    missing = ""
+    for name in sorted({name for calls in latest.values() for name in calls}):
+        members = sorted(
+            (member for member in group if name in counts[member]), key=lambda member: member.rank
+        )
+        for number in sorted({number for member in members for number in latest[member].get(name, {})}):
+            issued = {m.rank: latest[m][name][number] for m in members if number in latest[m].get(name, {})}
+            absent = [member.rank for member in members if counts[member][name].collectives < number]
+            parts = [f"rank {rank} is in {call}" for rank, call in issued.items()]
+            parts += [f"rank {rank} has not called it" for rank in absent]
+            if len(set(issued.values())) > 1:
+                return f"collective {number} does not match: {'; '.join(parts)}", True
+            if absent and not missing:
+                missing = f"collective {number} is incomplete: {'; '.join(parts)}"
+    return missing, False
+
+
+class Stalls:
+    def __init__(
+        self, hang_timeout: float, start_of: Callable[[Trainer], int], note: Callable[..., None]
+    ) -> None:
+        self._hang_timeout, self._start_of, self._note = hang_timeout, start_of, note
+        self._watches: dict[int, _Watch] = {}
+
+    def reset(self, trainer: Trainer) -> None:
+        self._watches.pop(trainer.number, None)
+
+    def excuse(self, group: Sequence[Trainer], now: float) -> None:
+        """This stall came back in a replay, so it is the script's. It starts no recovery until something moves."""
+        for member in group:
+            self._watches[member.number] = _Watch(
+                member.shared.progress, now - self._hang_timeout, excused=True
+            )
+
+    def hung(self, group: Sequence[Trainer], now: float) -> list[Trainer]:
+        """The ranks whose lack of progress nothing explains. Also enforces the script's own timeouts."""
+        stalled = {}
+        for member in group:
+            watch = self._watches.get(member.number)
+            if watch is None or watch.progress != member.shared.progress or not _owes_progress(member):
+                watch = self._watches[member.number] = _Watch(member.shared.progress, now)
+            if now - watch.since > min(_LOOK_AFTER_SECONDS, self._hang_timeout):
+                stalled[member] = watch
+        hung = []
+        for member, watch in stalled.items():
+            others = [other for other in group if other is not member]
+            if watch.explanation is None and others:
+                watch.explanation, hopeless = _mismatch(group, self._start_of)
+                watch.excused |= hopeless
+            # Waiting for a rank that is working, or is busy on its host, is slowness.
+            if watch.excused or (len(stalled) < len(group) and _is_ahead(member, others)):
+                self._enforce_timeout(member, group, now - watch.since)
+                watch.explained_at = now
+            elif now - max(watch.since, watch.explained_at) > self._hang_timeout:
+                hung.append(member)
+        return hung
+
+    def _enforce_timeout(self, trainer: Trainer, group: Sequence[Trainer], waited: float) -> None:
+        """The step hooks took this job from PyTorch's watchdog, which cannot tell a recovery from a mismatch."""
+        mine = trainer.counts()
+        for slot, join in trainer.communicators.items():
+            members = [m for m in group if m is not trainer and join.name in m.counts()]
+            behind = [m for m in members if m.counts()[join.name].collectives < mine[join.name].collectives]
+            unbalanced = sum(m.counts()[join.name].balance for m in (trainer, *members)) % 2**64
+            involved = behind or unbalanced or self._watches[trainer.number].excused
+            gone = any(not m.alive and m.shared.dispatched == m.shared.tail for m in behind)
+            shared = trainer.shared.comms[slot]
+            if involved and not shared.error and (gone or 0 < shared.timeout_ms < 1000 * waited):
+                explanation = _mismatch(group, self._start_of)[0] or "a send or a receive has no partner"
+                cause = (
+                    "waits for a rank that has exited"
+                    if gone
+                    else f"timed out after {shared.timeout_ms / 1000:g} s"
+                )
+                say(f"rank {trainer.rank} {cause}: {explanation}. This is no fault of a GPU's.")
+                self._note("timeout", ranks=[trainer.rank], reason=explanation)
+                shared.error = _NCCL_TIMEOUT
+                trainer.protection.unreplayable = "a collective timed out"
+
+
+def _is_ahead(trainer: Trainer, others: Sequence[Trainer]) -> bool:
+    mine, theirs = trainer.counts(), [other.counts() for other in others]
+    if any(is_behind(counts, mine) for counts in theirs):
+        return True
+    return any(sum(c[name].balance for c in (mine, *theirs) if name in c) % 2**64 for name in mine)

@@ -1,0 +1,154 @@
+"""What the agent holds for one trainer. All of it is in unnamed files, so no exit can leave any behind."""
+
+import ctypes
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mulligan import messages
+from mulligan._native import lib
+from mulligan.agent.proxy_process import ProxyProcess
+from mulligan.channel import ARENA_BYTES, CHANNEL_BYTES, Channel
+from mulligan.errors import MulliganError
+from mulligan.points import Count
+
+_RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
+_MADV_REMOVE = 9
+_madvise = ctypes.CDLL(None).madvise
+
+
+@dataclass(frozen=True)
+class Attach:
+    """What the shim says when it first needs a device."""
+
+    pid: int
+    arena: int
+    device: int
+    gpus: Sequence[int]
+    environment: Mapping[str, str]
+
+
+@dataclass
+class Protection:
+    """What the agent has learnt about a rank, and plans for it."""
+
+    reason: str = "no optimizer step has run yet"
+    """Why the last gate made no point, or could not hold the update."""
+    barred: str = ""
+    """Why just-in-time points are not to be trusted for this job."""
+    unreplayable: str = ""
+    no_snapshot: str = ""
+    validated: str = "not yet"
+    next_validation: int = 1
+    rehearsing_from: int | None = None
+    live_bytes: int = 0
+    snapshot_seconds: float = 0.0
+    snapshot_time: float = field(default_factory=time.monotonic)
+    update_time: float = field(default_factory=time.monotonic)
+    next_cut: float = 0.0
+    finding_cut: bool = False
+    stuck_at: tuple[int, int] | None = None
+    timeouts: int = 0
+    """Gates in a row at which the other ranks did not show up."""
+
+
+def _memory_file(name: str, size: int = 0) -> int:
+    file = os.memfd_create(f"mulligan-{name}")
+    os.ftruncate(file, size)
+    return file
+
+
+def _parent_of(pid: int) -> int | None:
+    try:
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    except OSError:
+        return None
+
+
+class Trainer:
+    def __init__(self, number: int, attach: Attach, log_budget: int) -> None:
+        self.number, self.pid, self.environment = number, attach.pid, attach.environment
+        self.gpus = list(attach.gpus)
+        """The machine's index of each of its devices."""
+        self.rank, self.world_size = -1, None
+        for rank, size in _RANK_VARIABLES:
+            if self.environment.get(rank, "").isdecimal() and self.environment.get(size, "").isdecimal():
+                self.rank, self.world_size = int(self.environment[rank]), int(self.environment[size])
+                break
+        self.is_named = self.rank >= 0
+        """Whether the rank is its launcher's or a communicator's, and not just a free number."""
+        self.alive = True
+        self._is_the_command = _parent_of(self.pid) == os.getpid()
+        self.started = 0.0, 0
+        """When its proxy was started, and the channel's progress then."""
+        self.proxy: ProxyProcess | None = None
+        self.libraries: dict[str, str] = {}
+        self.communicators: dict[int, messages.Join] = {}
+        self.protection = Protection()
+
+        try:
+            self.log_file = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
+        except OSError:  # some sandboxes have no O_TMPFILE
+            self.log_file = _memory_file("log")
+        try:
+            os.ftruncate(self.log_file, log_budget)
+            self.channel_file = _memory_file("channel", CHANNEL_BYTES)
+            self.catalog_file = _memory_file("catalog")
+            self.pinned_file = _memory_file("pinned", ARENA_BYTES)
+            self.private_stores = _memory_file("private"), _memory_file("private")
+            self.snapshot_stores = _memory_file("snapshot"), _memory_file("snapshot")
+            self.channel = Channel(self.channel_file, self.log_file, self.catalog_file)
+        except OSError as error:
+            raise MulliganError(f"cannot make a log for process {self.pid}: {error.strerror}") from None
+        self.shared: Any = self.channel.fields
+        self.shared.log_bytes, self.shared.first_device = log_budget, attach.device
+        self.shared.arena, self.shared.pinned = attach.arena, attach.arena + ARENA_BYTES
+
+    @property
+    def shim_files(self) -> list[int]:
+        return [self.channel_file, self.log_file, self.catalog_file, self.pinned_file]
+
+    @property
+    def files(self) -> list[int]:
+        return [*self.shim_files, *self.private_stores, *self.snapshot_stores]
+
+    @property
+    def gpus_in_use(self) -> list[int]:
+        mask = self.shared.devices_used or 1 << self.shared.first_device
+        return [gpu for device, gpu in enumerate(self.gpus) if mask >> device & 1]
+
+    @property
+    def is_the_whole_job(self) -> bool:
+        """It has no launcher, and has begun to train with no peers."""
+        return self._is_the_command and not self.is_named and self.shared.steps_logged > 0
+
+    def counts(self) -> dict[str, Count]:
+        """As dispatched so far."""
+        shared = self.shared.comms
+        return {
+            join.name: Count(join.size, shared[slot].collectives, shared[slot].balance)
+            for slot, join in self.communicators.items()
+        }
+
+    def send(self, message: object) -> None:
+        if self.proxy:
+            self.proxy.send(message)
+
+    def trim_log(self, position: int) -> None:
+        """The pages go back before the head moves, so the shim never meets a hole and always gets zeros."""
+        head, new_head = self.shared.head, position - position % lib.MG_LOG_CHUNK
+        if new_head > head:
+            start = self.channel.log + head % self.channel.log_bytes
+            if _madvise(ctypes.c_void_p(start), ctypes.c_size_t(new_head - head), _MADV_REMOVE):
+                ctypes.memset(start, 0, new_head - head)
+            self.shared.head = new_head
+            lib.mg_poke_trainer(self.shared)
+
+    def close(self) -> None:
+        self.channel.close()
+        del self.shared
+        for file in self.files:
+            os.close(file)

@@ -1,0 +1,46 @@
+"""Faults that are waiting to strike."""
+
+from collections.abc import Collection
+
+from mulligan import messages
+from mulligan.agent.trainer import Trainer
+from mulligan.errors import MulliganError
+from mulligan.faults import Fault
+
+
+class Injections:
+    def __init__(self, gpus: int) -> None:
+        self.pending: dict[int, Fault] = {}
+        self._gpus = gpus
+        self._added = 0
+
+    def add(self, fault: Fault, trainers: Collection[Trainer]) -> None:
+        self.check_rank(fault, trainers)
+        for trainer in trainers:
+            if (
+                trainer.rank == (fault.rank or 0)
+                and fault.step is not None
+                and fault.step < trainer.shared.step
+            ):
+                raise MulliganError(
+                    f"cannot inject {fault}: rank {trainer.rank} is already in step {trainer.shared.step}"
+                )
+        self._added += 1
+        self.pending[self._added] = fault
+        for trainer in trainers:
+            self.arm(trainer)
+
+    def check_rank(self, fault: Fault, trainers: Collection[Trainer]) -> None:
+        """Until a trainer has said how large the job is, it can have as many ranks as there are GPUs."""
+        sizes = [trainer.world_size for trainer in trainers if trainer.world_size]
+        count = max(sizes, default=self._gpus)
+        if not sizes and len(trainers) == 1 and next(iter(trainers)).is_the_whole_job:
+            count = 1
+        if (fault.rank or 0) >= count and fault.rank not in (trainer.rank for trainer in trainers):
+            known = "only rank 0" if count == 1 else f"ranks 0 to {count - 1}"
+            raise MulliganError(f"cannot inject {fault}: there is no rank {fault.rank}; this job has {known}")
+
+    def arm(self, trainer: Trainer) -> None:
+        trainer.send(
+            messages.Arm({n: fault for n, fault in self.pending.items() if (fault.rank or 0) == trainer.rank})
+        )

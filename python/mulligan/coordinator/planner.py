@@ -1,0 +1,120 @@
+"""From what the ranks hold to a plan and its reason. No I/O, so that every case can be checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mulligan.messages import Restore, Transfer
+from mulligan.points import Holdings, Point, is_consistent
+
+
+@dataclass(frozen=True)
+class RankReport:
+    rank: int
+    """For the reasons only."""
+    holdings: Holdings
+    sums: tuple[int | None, ...]
+    """Of the point's replicated blocks, as they are on its device now."""
+    context_lost: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: str
+    """own, peer or memory: the slowest that any rank needs."""
+    reason: str
+    restores: Mapping[int, Restore]
+
+
+class Impossible(Exception):
+    """This source cannot give the ranks their exact state, for this reason."""
+
+
+def plan(reports: Mapping[int, RankReport], epoch: int, barred: str = "") -> Plan:
+    """`barred` says why the just-in-time point must not be used. Raises Impossible if no source is left."""
+    try:
+        if barred:
+            raise Impossible(barred)
+        return _just_in_time(reports, epoch)
+    except Impossible as why_not:
+        return _from_snapshots(reports, str(why_not))
+
+
+def _consistent(points: Mapping[int, Point | None], what: str) -> dict[int, Point]:
+    present = {number: point for number, point in points.items() if point}
+    if len(present) < len(points):
+        raise Impossible(f"there is no {what}")
+    if not is_consistent(point.objects.counts for point in present.values()):
+        raise Impossible(f"the ranks have no {what} in common")
+    return present
+
+
+def _in_use(points: Mapping[int, Point]) -> frozenset[str]:
+    communicators = [each for point in points.values() for each in point.objects.communicators.values()]
+    return frozenset(
+        {each.name for each in communicators} - {each.name for each in communicators if each.ended}
+    )
+
+
+def _from_snapshots(reports: Mapping[int, RankReport], why: str) -> Plan:
+    try:
+        snapshots = _consistent(
+            {number: each.holdings.snapshot for number, each in reports.items()}, "snapshot"
+        )
+    except Impossible as error:
+        raise Impossible(f"{why}, and {error}") from None
+    restores = {}
+    for number, snapshot in snapshots.items():
+        point = reports[number].holdings.point
+        restores[number] = Restore(snapshot, True, (), (), _in_use(snapshots), point.store if point else 0)
+    return Plan("memory", why, restores)
+
+
+def _expected(report: RankReport, reports: Mapping[int, RankReport]) -> tuple[int, ...]:
+    """What the rank's replicated blocks held at its point, or would have had it finished the update."""
+    mine = report.holdings
+    if mine.seal:
+        return mine.seal.sums
+    for other in reports.values():
+        theirs = other.holdings
+        if mine.inputs is not None and theirs.inputs == mine.inputs and theirs.seal and theirs.seal.skippable:
+            return theirs.seal.sums
+    raise Impossible(
+        f"rank {report.rank} failed inside an optimizer step that no replica has finished for it"
+    )
+
+
+def _just_in_time(reports: Mapping[int, RankReport], epoch: int) -> Plan:
+    points = _consistent(
+        {number: each.holdings.point for number, each in reports.items()}, "just-in-time point"
+    )
+    expected = {number: _expected(report, reports) for number, report in reports.items()}
+    sizes = {number: [block.bytes for block in point.replicated] for number, point in points.items()}
+    moves: dict[tuple[int, int], list[int]] = {}
+    for turn, (number, report) in enumerate(reports.items()):
+        # Each receiver starts with another donor, so that several refills do not queue up at one.
+        donors = [donor for donor in reports if sizes[donor] == sizes[number]]
+        donors = donors[turn % max(len(donors), 1) :] + donors
+        for item, wanted in enumerate(expected[number]):
+            if report.sums[item] == wanted:
+                continue
+            donor = next((donor for donor in donors if reports[donor].sums[item] == wanted), None)
+            if donor is None:
+                raise Impossible(
+                    f"no rank still holds rank {report.rank}'s weights as they were at the last step"
+                )
+            moves.setdefault((donor, number), []).append(item)
+
+    restores = {}
+    for number, point in points.items():
+        # In one order on all ranks, because each transfer waits for its other end.
+        transfers = tuple(
+            Transfer(f"refill/{epoch}/{donor}/{receiver}", donor == number, tuple(items))
+            for (donor, receiver), items in sorted(moves.items())
+            if number in (donor, receiver)
+        )
+        restores[number] = Restore(point, False, expected[number], transfers, _in_use(points), point.store)
+    if moves:
+        return Plan("peer", "a replica holds the same weights", restores)
+    if any(report.context_lost for report in reports.values()):
+        return Plan("memory", "all of the lost state was in the per-step copy", restores)
+    return Plan("own", "every rank still holds its weights", restores)

@@ -1,0 +1,404 @@
+"""Leads recoveries: freeze, restart, rebuild, refill, replay. A fault in any phase starts it again."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from mulligan import messages
+from mulligan._native import lib
+from mulligan.agent.node import Node
+from mulligan.agent.trainer import Trainer
+from mulligan.coordinator import planner
+from mulligan.coordinator.journal import Journal
+from mulligan.errors import MulliganError, say
+from mulligan.settings import Settings
+
+# Most telling first: a dead proxy also shows as a network error or a stall on its peers.
+_KINDS = ("lost", "kill", "sticky", "hang", "nccl", "unproven")
+_CONTEXT_LOST = ("lost", "kill", "sticky")
+_SOURCES = {"own": "their own GPUs", "peer": "a replica", "memory": "host memory"}
+_ATTEMPTS = 16
+_FAULTS_WITHOUT_PROGRESS = 8
+_PHASE_SECONDS = 600.0
+_START_SECONDS = 120.0
+_EXIT_SECONDS = 60.0
+_CONFIRM_SECONDS = 5.0
+
+Reply = TypeVar("Reply")
+
+
+@dataclass(frozen=True)
+class Casualty:
+    trainer: Trainer
+    failed: messages.Failed
+    step: int
+    injected: bool
+
+
+@dataclass
+class _Incident:
+    started: float = field(default_factory=time.monotonic)
+    casualties: list[Casualty] = field(default_factory=list)
+    handled: int = 0
+    announced: int = 0
+    group: list[Trainer] = field(default_factory=list)
+    restarted: set[Trainer] = field(default_factory=set)
+    stuck: set[Trainer] = field(default_factory=set)
+    """Those that did not answer the freeze, and are to be killed."""
+    plan: planner.Plan | None = None
+    barred: str = ""
+    phases: dict[str, float] = field(default_factory=dict)
+    script_error: bool = False
+
+
+class _Disturbed(Exception):
+    """Another fault has struck."""
+
+
+class Recoveries:
+    def __init__(self, settings: Settings, node: Node, journal: Journal, stop: Callable[[str], None]) -> None:
+        self._settings, self._node, self._journal, self._stop = settings, node, journal, stop
+        self.count = 0
+        self._begun = 0
+        self._epoch = 0
+        self._incident: _Incident | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._news = asyncio.Event()
+        self._replies: dict[Trainer, list[object]] = {}
+        self._freezes: dict[Trainer, messages.Freeze] = {}
+        self._injected: dict[int, tuple[str, int]] = {}
+        self._history: dict[int, list[Casualty]] = {}
+        """Each trainer's faults since it last finished a step."""
+
+    @property
+    def is_active(self) -> bool:
+        return self._incident is not None
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def on_struck(self, trainer: Trainer, kind: str, step: int) -> None:
+        self._injected[trainer.number] = kind, step
+        if kind == "lost":
+            self._node.gpus.retired.setdefault(trainer.gpus_in_use[0], "is lost")
+
+    def on_proxy(self, trainer: Trainer) -> None:
+        if trainer in self._freezes:
+            trainer.send(self._freezes[trainer])
+
+    def on_reply(self, trainer: Trainer, message: object) -> None:
+        self._replies.setdefault(trainer, []).append(message)
+        self._news.set()
+
+    def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None:
+        group = self._node.group_of([trainer])
+        if trainer.shared.script_error or not any(member.alive for member in group):
+            return
+        casualty = self._identify(trainer, failed, group)
+        if not casualty.injected and self._is_the_scripts(casualty, group):
+            return
+        if self._incident is None:
+            self._incident = _Incident()
+            self._task = asyncio.create_task(self._lead(self._incident))
+            self._task.add_done_callback(lambda task: task.cancelled() or task.result())
+        self._incident.casualties.append(casualty)
+        # At once, not when the task next runs.
+        self._freeze(self._incident)
+        self._news.set()
+
+    def _identify(self, trainer: Trainer, failed: messages.Failed, group: Sequence[Trainer]) -> Casualty:
+        """An injected fault is known by its kind, so that it is never blamed on the script or the GPU."""
+        kind, step = self._injected.get(trainer.number, ("", 0))
+        if kind == failed.kind or (kind, failed.kind) == ("lost", "kill"):
+            del self._injected[trainer.number]
+            return Casualty(trainer, messages.Failed(kind, "injected"), step, True)
+        injected = any(member.number in self._injected for member in group)
+        if trainer.protection.rehearsing_from is not None and failed.script_error and not injected:
+            self._node.meetings.conclude(group, "failed")  # the poison was used as an index or an address
+            failed = messages.Failed("sticky", f"{failed.detail}, during validation")
+            injected = True
+        return Casualty(trainer, failed, trainer.shared.step, injected)
+
+    def _is_the_scripts(self, casualty: Casualty, group: Sequence[Trainer]) -> bool:
+        """An error or a stall that comes back in the same step, after a replay, is no fault."""
+        trainer, failed = casualty.trainer, casualty.failed
+        history = [old for old in self._history.get(trainer.number, []) if old.step == casualty.step]
+        self._history[trainer.number] = [*history, casualty]
+        if trainer.number in self._node.aborting:
+            return False
+        if len(history) >= _FAULTS_WITHOUT_PROGRESS:
+            self._stop(
+                f"rank {trainer.rank} failed {len(history) + 1} times in step {casualty.step}: {failed.detail}"
+            )
+        if failed not in (old.failed for old in history):
+            return False
+        if failed.script_error:
+            say(
+                f"rank {trainer.rank}: the error came back on a fresh context, so it is the script's: {failed.detail}"
+            )
+            self._journal.write("script_error", ranks=[trainer.rank], step=casualty.step, error=failed.detail)
+            trainer.shared.script_error = failed.script_error
+            trainer.protection.unreplayable = "its script has broken its CUDA context"
+            lib.mg_poke_trainer(trainer.shared)
+            if self._incident and trainer in self._incident.group:
+                self._incident.script_error = True
+                self.on_reply(trainer, messages.CaughtUp(0))
+            return True
+        if failed.kind == "hang" and not self._incident:
+            say(f"rank {trainer.rank} stalls at the same place after a replay, so the stall is the script's")
+            self._node.stalls.excuse(group, time.monotonic())
+            return True
+        return False
+
+    def _freeze(self, incident: _Incident) -> None:
+        self._epoch += 1
+        incident.group = self._node.group_of(dict.fromkeys(each.trainer for each in incident.casualties))
+        self._node.recovering = {member.number for member in incident.group}
+        self._node.aborting = set(self._node.recovering)
+        self._node.freeze(incident.group, self._epoch)
+        self._replies.clear()
+        self._freezes.clear()
+
+    async def _lead(self, incident: _Incident) -> None:
+        try:
+            for _ in range(_ATTEMPTS):
+                with contextlib.suppress(_Disturbed):
+                    await self._attempt(incident)
+                    break
+            else:
+                raise MulliganError(f"the recovery was cut short {_ATTEMPTS} times")
+        except MulliganError as error:
+            worst = _worst(incident.casualties)[0]
+            self._stop(f"cannot recover from {_describe(worst)}: {error}")
+            return  # frozen for good
+        self._incident, self._node.recovering = None, set()
+
+    async def _attempt(self, incident: _Incident) -> None:
+        start = time.monotonic()
+        await self._restart(incident)
+        reports = await self._gather(incident, messages.Report, self._report_deadline(incident))
+        self._node.aborting = set()
+        self._freezes.clear()
+        self._announce(incident)
+        incident.plan = plan = self._plan(incident, reports)
+        restarted = time.monotonic()
+        for member in incident.group:
+            member.send(plan.restores[member.number])
+        restored = await self._gather(incident, messages.Restored)
+        refilled = time.monotonic()
+        for member in incident.group:
+            member.send(messages.Replay())
+        caught_up = await self._gather(incident, messages.CaughtUp)
+        for member in incident.group:
+            member.send(messages.Release())
+        rebuild = max(each.phases["rebuild"] for each in restored.values())
+        incident.phases = {
+            "restart": restarted - start,
+            "rebuild": rebuild,
+            "refill": refilled - restarted - rebuild,
+            "replay": time.monotonic() - refilled,
+        }
+        seconds = time.monotonic() - incident.started
+        await self._confirm(incident)
+        if not incident.script_error:
+            self._conclude(incident, plan, seconds, sum(each.drifts for each in caught_up.values()))
+
+    async def _restart(self, incident: _Incident) -> None:
+        for member in incident.group:
+            if member.protection.unreplayable:
+                raise MulliganError(f"on rank {member.rank}, {member.protection.unreplayable}")
+        fresh, incident.handled = incident.casualties[incident.handled :], len(incident.casualties)
+        for casualty in fresh:
+            if casualty.failed.kind == "unproven":
+                if incident.plan and incident.plan.restores[casualty.trainer.number].from_snapshot:
+                    raise MulliganError(f"on rank {casualty.trainer.rank}, {casualty.failed.detail}")
+                incident.barred = casualty.failed.detail
+        lost = {
+            each.trainer: each
+            for each in fresh
+            if each.failed.kind in _CONTEXT_LOST or each.trainer in incident.stuck
+        }
+        incident.stuck = set()
+        for trainer in lost:
+            assert trainer.proxy
+            trainer.proxy.kill()
+        for member in incident.group:
+            point = self._node.gates.holdings[member.number].point
+            devices = frozenset(member.gpus.index(gpu) for gpu in member.gpus_in_use)
+            self._freezes[member] = messages.Freeze(self._epoch, point.replicated if point else (), devices)
+            member.send(self._freezes[member])
+        for trainer, casualty in lost.items():
+            await self._replace(incident, trainer, casualty)
+
+    async def _replace(self, incident: _Incident, trainer: Trainer, casualty: Casualty) -> None:
+        gpus, failed = self._node.gpus, casualty.failed
+        in_use = trainer.gpus_in_use
+        if failed.kind == "sticky" and not casualty.injected and not failed.script_error:
+            gpus.strike(in_use[0])
+        assert trainer.proxy
+        if not await trainer.proxy.wait(_EXIT_SECONDS):
+            gpus.retired.setdefault(in_use[0], "keeps a killed process from ending")
+        for gpu in in_use:
+            usable = gpus.usable(gpu)
+            if usable is None:
+                self._announce(incident)
+                raise MulliganError(f"GPU {gpu} {gpus.retired[gpu]}, and no spare is left (see --spare-gpus)")
+            if usable != gpu:
+                # A swap, in case the script has made the spare visible to itself.
+                trainer.gpus = [{gpu: usable, usable: gpu}.get(each, each) for each in trainer.gpus]
+                self._journal.write(
+                    "moved", ranks=[trainer.rank], gpu=usable, retired=gpu, reason=gpus.retired[gpu]
+                )
+                say(
+                    f"GPU {gpu} {gpus.retired[gpu]}: rank {trainer.rank} moves to GPU {usable}, where sums may round differently"
+                )
+        incident.restarted.add(trainer)
+        self._injected.pop(trainer.number, None)
+        self._node.start_proxy(trainer, replacement=True)
+
+    def _report_deadline(self, incident: _Incident) -> Callable[[], None]:
+        """A rank that does not get through its aborts and its queue is the one that hung."""
+        patience = min(max(self._settings.hang_timeout, 3.0), 20.0)
+        last = {member: (member.shared.progress, time.monotonic()) for member in incident.group}
+
+        def check() -> None:
+            now = time.monotonic()
+            for member, (progress, since) in last.items():
+                starting = member.shared.activity == lib.MG_WAITING and member in incident.restarted
+                if member.shared.progress != progress:
+                    last[member] = member.shared.progress, now
+                elif not self._replies.get(member) and now - since > (
+                    _START_SECONDS if starting else patience
+                ):
+                    kind, step = self._injected.pop(member.number, ("", member.shared.step))
+                    failed = messages.Failed(
+                        "hang", "injected" if kind else "it did not come back from an abort"
+                    )
+                    incident.casualties.append(Casualty(member, failed, step, bool(kind)))
+                    incident.stuck.add(member)
+            if incident.stuck:
+                self._freeze(incident)
+
+        return check
+
+    async def _gather(
+        self, incident: _Incident, kind: type[Reply], check: Callable[[], None] = lambda: None
+    ) -> dict[Trainer, Reply]:
+        deadline = time.monotonic() + _PHASE_SECONDS
+        progress = 0
+        while True:
+            check()
+            if len(incident.casualties) > incident.handled:
+                raise _Disturbed
+            replies = {m: r for m in incident.group for r in self._replies.get(m, []) if isinstance(r, kind)}
+            if len(replies) == len(incident.group):
+                return replies
+            if progress != (progress := sum(member.shared.progress for member in incident.group)):
+                deadline = time.monotonic() + _PHASE_SECONDS
+            elif time.monotonic() > deadline:
+                raise MulliganError(f"the recovery made no progress for {_PHASE_SECONDS:g} seconds")
+            await self._await_news(0.1)
+
+    async def _await_news(self, seconds: float) -> None:
+        self._news.clear()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._news.wait(), seconds)
+
+    def _plan(self, incident: _Incident, reports: dict[Trainer, messages.Report]) -> planner.Plan:
+        limit = self._settings.max_recoveries
+        if limit is not None and self._begun >= limit:
+            raise MulliganError(f"--max-recoveries {limit} is used up")
+        self._begun += 1
+        holdings = self._node.gates.holdings
+        ranks = {
+            member.number: planner.RankReport(
+                member.rank, holdings[member.number], report.sums, member in incident.restarted
+            )
+            for member, report in reports.items()
+        }
+        barred = incident.barred or next(
+            (m.protection.barred for m in incident.group if m.protection.barred), ""
+        )
+        try:
+            return planner.plan(ranks, self._epoch, barred)
+        except planner.Impossible as error:
+            why = next((m.protection.no_snapshot for m in incident.group if m.protection.no_snapshot), "")
+            raise MulliganError(f"{error} ({why})" if why else str(error)) from None
+
+    async def _confirm(self, incident: _Incident) -> None:
+        """An error that may be the script's counts as recovered from only once the device has got past it."""
+        deadline = time.monotonic() + _CONFIRM_SECONDS
+        for casualty in incident.casualties:
+            shared = casualty.trainer.shared
+            while casualty.failed.script_error and not (incident.script_error or time.monotonic() > deadline):
+                if len(incident.casualties) > incident.handled:
+                    raise _Disturbed
+                if shared.step > casualty.step or (
+                    shared.activity == lib.MG_IDLE and shared.dispatched == shared.tail
+                ):
+                    break
+                await self._await_news(0.01)
+        if len(incident.casualties) > incident.handled:
+            raise _Disturbed
+
+    def _announce(self, incident: _Incident) -> None:
+        fresh, incident.announced = incident.casualties[incident.announced :], len(incident.casualties)
+        told = [each for each in fresh if each.failed.kind in _CONTEXT_LOST] or _worst(fresh)
+        for casualty in {each.trainer: each for each in told}.values():
+            failed = casualty.failed
+            self._journal.write(
+                "fault",
+                fault=failed.kind,
+                ranks=[casualty.trainer.rank],
+                step=casualty.step,
+                detail=failed.detail,
+            )
+            say(_describe(casualty))
+
+    def _conclude(self, incident: _Incident, plan: planner.Plan, seconds: float, drifts: int) -> None:
+        self.count += 1
+        worst = _worst(incident.casualties)
+        step = min(casualty.step for casualty in worst)
+        first = min(restore.point.step for restore in plan.restores.values())
+        replayed = max(1, max(casualty.step for casualty in worst) - first + 1)
+        ranks = sorted(
+            {trainer.rank for trainer in incident.restarted} or {each.trainer.rank for each in worst}
+        )
+        self._journal.write(
+            "recovered",
+            fault=worst[0].failed.kind,
+            ranks=ranks,
+            step=step,
+            source=plan.source,
+            reason=plan.reason,
+            steps_replayed=replayed,
+            drifted_values=drifts,
+            seconds=round(seconds, 4),
+            phases={name: round(taken, 4) for name, taken in incident.phases.items()},
+        )
+        why = f" ({plan.reason})" if plan.source == "memory" else ""
+        say(
+            f"recovered in {seconds:.2f} s from {_SOURCES[plan.source]}{why}; {replayed} step{'s' * (replayed > 1)} replayed"
+        )
+
+
+def _worst(casualties: Sequence[Casualty]) -> list[Casualty]:
+    """Those of the most telling kind, and of these the injected ones if there are any."""
+    if not casualties:
+        return []
+    kind = min((casualty.failed.kind for casualty in casualties), key=_KINDS.index)
+    alike = [casualty for casualty in casualties if casualty.failed.kind == kind]
+    return [casualty for casualty in alike if casualty.failed.detail == "injected"] or alike
+
+
+def _describe(casualty: Casualty) -> str:
+    what = (
+        "a doubt about the last recovery"
+        if casualty.failed.kind == "unproven"
+        else f"a {casualty.failed.kind} fault"
+    )
+    return f"{what} on rank {casualty.trainer.rank} in step {casualty.step} ({casualty.failed.detail})"

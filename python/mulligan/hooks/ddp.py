@@ -1,0 +1,109 @@
+"""What DistributedDataParallel keeps on the device: buckets, frozen weights and the last outputs."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+from mulligan.hooks.shim import lib
+from mulligan.hooks.tensors import Range, local_part, read_allocator, storages
+from mulligan.hooks.wrapping import wrap
+
+# DDP rebuilds its buckets once, after the first backward pass that communicates, or never.
+_FORWARDS_TO_WATCH = 256
+
+
+@dataclass
+class _Known:
+    gradient_bytes: int
+    parameters: int
+    buckets: list[Range] = field(default_factory=list)
+    forwards_left: int = _FORWARDS_TO_WATCH
+
+
+class DataParallelModels:
+    def __init__(self) -> None:
+        self._models: weakref.WeakKeyDictionary[DistributedDataParallel, _Known] = weakref.WeakKeyDictionary()
+        self._outputs: list[weakref.ref[torch.UntypedStorage]] = []
+
+    def install(self) -> None:
+        wrap(DistributedDataParallel, "_ddp_init_helper", self._around_init)
+        wrap(DistributedDataParallel, "_post_forward", self._around_output)
+        wrap(torch.distributed.Reducer, "_rebuild_buckets", self._around_rebuild)
+
+    def buckets(self) -> list[Range]:
+        return [bucket for known in self._models.values() for bucket in known.buckets]
+
+    def bucket_views(self) -> Iterator[torch.Tensor]:
+        """The gradients that are parts of buckets."""
+        for model in self._models:
+            for parameter in model.module.parameters() if model.gradient_as_bucket_view else ():
+                if (gradient := local_part(parameter.grad)) is not None:
+                    yield gradient
+
+    def frozen_parameters(self) -> Iterator[torch.Tensor]:
+        for model in self._models:
+            yield from (parameter for parameter in model.module.parameters() if not parameter.requires_grad)
+
+    def outputs(self) -> list[torch.UntypedStorage]:
+        """Those that are still alive."""
+        return [storage for output in self._outputs if (storage := output()) is not None]
+
+    def _around_init(
+        self,
+        original: Callable[..., Any],
+        model: DistributedDataParallel,
+        parameters: list[torch.Tensor],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if not lib.mulligan_attached():
+            return original(model, parameters, *args, **kwargs)
+        before = read_allocator()[1]
+        result = original(model, parameters, *args, **kwargs)
+        known = self._models[model] = _Known(
+            sum(p.numel() * p.element_size() for p in parameters), len(parameters)
+        )
+        known.buckets = _new_buckets(known, before)
+        if model.find_unused_parameters and not model.static_graph:
+            known.forwards_left = 0
+        return result
+
+    def _around_rebuild(self, original: Callable[[Any], bool], reducer: Any) -> bool:
+        if torch.compiler.is_compiling():
+            return original(reducer)
+        known = next((known for model, known in self._models.items() if model.reducer is reducer), None)
+        before = read_allocator()[1] if known and known.forwards_left > 0 else None
+        rebuilt = original(reducer)
+        if known:
+            known.forwards_left = 0 if rebuilt else known.forwards_left - 1
+            if rebuilt:
+                known.buckets = [] if before is None else _new_buckets(known, before)
+        return rebuilt
+
+    def _around_output(
+        self, original: Callable[..., Any], model: DistributedDataParallel, output: Any
+    ) -> Any:
+        # Outputs of an evaluation are there to be read.
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            self._outputs = [weakref.ref(storage) for storage in storages(tree_leaves(output))]
+        return original(model, output)
+
+
+def _new_buckets(known: _Known, before: dict[int, int]) -> list[Range]:
+    """DDP does not show its buckets' addresses. They are the new blocks, if those add up to its gradients."""
+    old = before.items() - set(known.buckets)
+    fresh = list(read_allocator()[1].items() - old)
+    without_usage_map = [block for block in fresh if block[1] != 4 * known.parameters]
+    return next(
+        (
+            blocks
+            for blocks in (fresh, without_usage_map)
+            if sum(size for _, size in blocks) == known.gradient_bytes
+        ),
+        [],
+    )

@@ -1,0 +1,21 @@
+"""Puts the hooks into a PyTorch that has just been imported."""
+
+import os
+
+import torch
+
+from mulligan.hooks import answers, timeouts
+from mulligan.hooks.memory_map import MemoryMap
+from mulligan.hooks.shim import lib
+from mulligan.hooks.steps import Steps
+
+
+def install() -> None:
+    if torch.version.cuda is None or not hasattr(lib, "mulligan_attached"):
+        return
+    memory_map = MemoryMap(int(os.environ["MULLIGAN_COPY_BUDGET"]))
+    memory_map.install()
+    Steps(memory_map).install()
+    answers.install()
+    if torch.distributed.is_available():
+        timeouts.install()

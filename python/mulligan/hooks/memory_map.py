@@ -1,0 +1,147 @@
+"""Says which live device memory is replicated, which is dead, and which is private.
+
+Nothing here is taken on trust: replicated memory is checksummed, and dead memory is watched after a recovery.
+Whatever is not recognised is private, which is always right and merely costs a copy.
+"""
+
+import weakref
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from mulligan.hooks.ddp import DataParallelModels
+from mulligan.hooks.shim import ffi, lib
+from mulligan.hooks.tensors import Range, local_part, read_allocator, storages
+from mulligan.hooks.wrapping import untraced, wrap
+
+_SMALLEST_DEAD_OUTPUT = 4096  # a loss is usually read after the step
+_WORKSPACES = 64
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+class MemoryMap:
+    def __init__(self, copy_budget: int) -> None:
+        self._copy_budget = copy_budget
+        self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
+        self._ddp = DataParallelModels()
+        # Presumed dead, by address: the size, and a reference whose callback tells the log when it is freed.
+        self._watched: dict[int, tuple[int, weakref.ref[torch.UntypedStorage]]] = {}
+
+    def install(self) -> None:
+        if torch.distributed.is_available():
+            self._ddp.install()
+        wrap(torch.optim.Optimizer, "zero_grad", self._around_zero_grad)
+        wrap(torch.nn.Module, "zero_grad", self._around_zero_grad)
+        wrap(torch._C, "_cuda_clearCublasWorkspaces", self._around_clearing)
+
+    def inputs(self, optimizer: torch.optim.Optimizer) -> list[Range]:
+        """What the update reads besides the weights and the optimizer's state."""
+        values = [parameter.grad for parameter in _parameters(optimizer)]
+        values += [value for group in optimizer.param_groups for value in group.values()]
+        values += [getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)]
+        return list({storage.data_ptr(): storage.nbytes() for storage in storages(values)}.items())
+
+    def workspaces(self) -> list[Range]:
+        blocks = ffi.new("mg_block[]", _WORKSPACES)
+        return [
+            (blocks[i].address, blocks[i].bytes)
+            for i in range(lib.mulligan_take_workspaces(blocks, _WORKSPACES))
+        ]
+
+    def blocks(
+        self, optimizer: torch.optim.Optimizer, inputs: list[Range], workspaces: list[Range]
+    ) -> "array[int]":
+        """Address, size and role of every entry of the map."""
+        if not any(known() is optimizer for known in self._optimizers):
+            self._optimizers = [*(known for known in self._optimizers if known()), weakref.ref(optimizer)]
+        segments, live = read_allocator()
+        entries = [(*segment, lib.MG_ROLE_SEGMENT) for segment in segments]
+        entries += [(address, size, lib.MG_ROLE_INPUT) for address, size in inputs if size]
+        for storage in storages(self._replicated()):
+            if size := live.pop(storage.data_ptr(), 0):
+                entries.append((storage.data_ptr(), size, lib.MG_ROLE_REPLICATED))
+        buckets = {address for address, size in self._ddp.buckets() if live.get(address) == size}
+        self._presume_dead(optimizer, live, buckets)
+        watched = dict(self._watched)
+        # A bucket is scratch only apart from the gradients that live in it.
+        buckets -= {
+            view.untyped_storage().data_ptr()
+            for view in self._ddp.bucket_views()
+            if view.data_ptr() not in watched
+        }
+        scratch = buckets | {address for address, size in workspaces if live.get(address) == size}
+        entries += [(address, size, lib.MG_ROLE_GUARDED) for address, (size, _) in watched.items()]
+        for address, size in live.items():
+            if address in scratch:
+                entries.append((address, size, lib.MG_ROLE_SCRATCH))
+            elif size and address not in watched:
+                entries.append((address, size, lib.MG_ROLE_PRIVATE))
+        return array("Q", [word for entry in entries for word in entry])
+
+    def _replicated(self) -> Iterator[Any]:
+        """In an order that does not depend on addresses, which differ between replicas."""
+        for optimizer in filter(None, (known() for known in self._optimizers)):
+            for parameter in _parameters(optimizer):
+                yield parameter
+                yield from optimizer.state.get(parameter, {}).values()
+        yield from self._ddp.frozen_parameters()
+
+    def _presume_dead(
+        self, optimizer: torch.optim.Optimizer, live: dict[int, int], buckets: set[int]
+    ) -> None:
+        """Watches gradients and outputs, unless copying them is cheap."""
+        gradients = [local for p in _parameters(optimizer) if (local := local_part(p.grad)) is not None]
+        gradients = [gradient for gradient in gradients if gradient.untyped_storage().data_ptr() in live]
+        room = self._copy_budget
+        if (total := sum(gradient.nbytes for gradient in gradients)) <= room:
+            room -= total
+        else:
+            for gradient in gradients:
+                storage = gradient.untyped_storage()
+                if storage.data_ptr() in buckets:
+                    self._watch(storage, gradient.data_ptr(), gradient.nbytes)
+                else:
+                    self._watch(storage, storage.data_ptr(), live[storage.data_ptr()])
+        for storage in sorted(self._ddp.outputs(), key=lambda each: each.nbytes()):
+            size = live.get(storage.data_ptr(), 0)
+            room -= size
+            if room < 0 and size >= _SMALLEST_DEAD_OUTPUT:
+                self._watch(storage, storage.data_ptr(), size)
+
+    def _watch(self, storage: torch.UntypedStorage, address: int, size: int) -> None:
+        if size and address not in self._watched:
+            self._watched[address] = size, weakref.ref(storage, lambda _: self._release(address))
+
+    def _release(self, address: int) -> None:
+        if watched := self._watched.pop(address, None):
+            lib.mulligan_release(address, watched[0])
+
+    def _around_zero_grad(self, original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._watched:
+            self._release_gradients(owner, bool(args[0] if args else kwargs.get("set_to_none", True)))
+        result = original(owner, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            lib.mulligan_scrub_stack()
+        return result
+
+    @untraced
+    def _release_gradients(self, owner: Any, set_to_none: bool) -> None:
+        """A gradient that is dropped may live on under another name. One that is zeroed, or is in a bucket, cannot."""
+        buckets = {address for address, _ in self._ddp.buckets()}
+        for parameter in owner.parameters() if isinstance(owner, torch.nn.Module) else _parameters(owner):
+            gradient = local_part(parameter.grad)
+            if gradient is None or gradient.data_ptr() not in self._watched:
+                continue
+            whole = self._watched[gradient.data_ptr()][0] == gradient.nbytes
+            if whole and (not set_to_none or gradient.untyped_storage().data_ptr() in buckets):
+                self._release(gradient.data_ptr())
+
+    def _around_clearing(self, original: Callable[[], None]) -> None:
+        self.workspaces()
+        original()

@@ -1,0 +1,80 @@
+"""Every Python process of a job starts here. It waits for `import torch`, and costs nothing until then.
+
+The interpreter may not be Mulligan's own, so this file imports nothing but the standard library.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from types import ModuleType
+
+
+def _import_from(name: str, folders: Sequence[str]) -> None:
+    spec = importlib.machinery.PathFinder.find_spec(name, folders)
+    if spec and spec.loader:
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def _install_hooks() -> None:
+    try:
+        ours = os.environ["MULLIGAN_IMPORT_PATH"].split(":")
+        # The script may have a cffi of its own, but only the agent's Mulligan matches the shim.
+        if not importlib.util.find_spec("_cffi_backend"):
+            _import_from("_cffi_backend", ours)
+        if "mulligan" not in sys.modules:
+            _import_from("mulligan", ours)
+        from mulligan.hooks.install import install
+
+        install()
+    except Exception as error:
+        os.write(
+            2,
+            f"mulligan: no step hooks in process {os.getpid()}, so only snapshots protect it: {error!r}\n".encode(),
+        )
+
+
+class _TorchFinder:
+    """Stays on `sys.meta_path` until torch has really been imported: libraries often only look for it."""
+
+    _searching = False
+
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            spec.loader = _TorchLoader(spec.loader.name, spec.loader.path)
+        return spec
+
+
+class _TorchLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if _finder in sys.meta_path:
+            sys.meta_path.remove(_finder)
+            _install_hooks()
+
+
+def _run_the_users_own() -> None:
+    here = os.path.dirname(os.path.realpath(__file__))
+    _import_from("sitecustomize", [folder for folder in sys.path if os.path.realpath(folder or ".") != here])
+
+
+_finder = _TorchFinder()
+sys.meta_path.insert(0, _finder)
+_ourselves = sys.modules[__name__]  # the user's takes our place in sys.modules
+_run_the_users_own()

@@ -1,0 +1,102 @@
+"""Marks each optimizer update in the log."""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from mulligan.hooks.memory_map import MemoryMap
+from mulligan.hooks.shim import ffi, lib
+from mulligan.hooks.wrapping import untraced
+
+_MAP_TRIES = 3
+
+
+def _step_frames() -> int:
+    """How many calls of `Optimizer.step` this thread is inside. Counting hook calls would not survive an exception."""
+    count = 0
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        code = frame.f_code
+        count += code.co_name == "wrapper" and "profile_name" in code.co_varnames
+        frame = frame.f_back
+    return count
+
+
+def _settings(optimizer: torch.optim.Optimizer) -> int:
+    """A digest of what the host feeds into the update. Numbers hash alike in every process, and strings do not."""
+    numbers: list[Any] = []
+    for values in (*optimizer.param_groups, *optimizer.state.values()):
+        for key, value in values.items() if isinstance(values, dict) else ():
+            for item in value if isinstance(value, tuple | list) and key != "params" else (value,):
+                if isinstance(item, torch.Tensor):
+                    if item.is_cpu and item.numel() == 1:
+                        numbers.append(torch._C.TensorBase.item(item))
+                elif isinstance(item, int | float):
+                    numbers.append(item)
+    return hash(tuple(numbers)) % 2**64
+
+
+class Steps:
+    """Only the outermost `step` counts: optimizers call their parents' and their inner optimizers'."""
+
+    def __init__(self, memory_map: MemoryMap) -> None:
+        self._map = memory_map
+        self._step = 0
+        self._thread = threading.local()
+
+    def install(self) -> None:
+        register_optimizer_step_pre_hook(self._before)
+        register_optimizer_step_post_hook(self._after)
+
+    @untraced
+    def _before(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not lib.mulligan_attached() or _step_frames() > 1:
+            return None
+        self._thread.inputs = None
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._after_closure(optimizer, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._after_closure(optimizer, args[1]), *args[2:]), kwargs
+        self._begin(optimizer)
+        return None
+
+    def _after_closure(
+        self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any]
+    ) -> Callable[[], Any]:
+        """The forward and backward passes are in the closure, and the update begins when it returns."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            if self._thread.inputs is None:
+                self._begin(optimizer)
+            return loss
+
+        return run
+
+    @untraced
+    def _begin(self, optimizer: torch.optim.Optimizer) -> None:
+        self._thread.inputs = self._map.inputs(optimizer)
+        lib.mulligan_update_begin(self._step)
+
+    @untraced
+    def _after(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not lib.mulligan_attached() or _step_frames() > 1:
+            return
+        inputs, self._thread.inputs = getattr(self._thread, "inputs", None) or [], None
+        settings, workspaces = _settings(optimizer), self._map.workspaces()
+        # The list of live blocks is true at the mark only if no other thread logged a call in between.
+        for _ in range(_MAP_TRIES):
+            calls = lib.mulligan_calls()
+            words = self._map.blocks(optimizer, inputs, workspaces)
+            if calls == lib.mulligan_calls():
+                break
+        lib.mulligan_update_end(
+            self._step, settings, calls, ffi.from_buffer("mg_block[]", words), len(words) // 3
+        )
+        self._step += 1
+        lib.mulligan_scrub_stack()

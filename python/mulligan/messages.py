@@ -1,0 +1,206 @@
+"""What the agent and its proxies say to each other, over a socket pair that nobody else has."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mulligan.faults import Fault
+from mulligan.points import Block, Count, Point, Seal
+
+HEADER_BYTES = 4
+
+
+def encode(message: object) -> bytes:
+    body = pickle.dumps(message)
+    return len(body).to_bytes(HEADER_BYTES, "little") + body
+
+
+def body_bytes(header: bytes) -> int:
+    return int.from_bytes(header, "little")
+
+
+decode = pickle.loads
+
+
+# From the agent.
+
+
+@dataclass(frozen=True)
+class Start:
+    libraries: Mapping[str, str]
+    channel: int
+    log: int
+    catalog: int
+    pinned: int
+    private_stores: tuple[int, int]
+    snapshot_stores: tuple[int, int]
+    replacement: bool
+    """Wait for a Freeze, in place of starting at the beginning of the log."""
+
+
+@dataclass(frozen=True)
+class Arm:
+    faults: Mapping[int, Fault]
+
+
+@dataclass(frozen=True)
+class FindCut:
+    """Arrive at the next place where a snapshot can be taken, with or without an optimizer step."""
+
+    wanted: bool
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    """Stop draining for the gate: other ranks may be waiting for what comes after it."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    opened: bool = False
+    """Every rank has arrived, and the points that they brought replace their old ones."""
+    snapshot_store: int | None = None
+    rehearse_from: tuple[Point, Point] | None = None
+    """Validate the step just finished: the just-in-time point that began it, and the snapshot taken there."""
+    just_in_time: bool = True
+    """Whether to bring a point to the next gate."""
+
+
+@dataclass(frozen=True)
+class RehearseAgain:
+    control: bool | None
+    """Whether to restore everything, to tell nondeterminism from error. None: the rehearsal is over."""
+
+
+@dataclass(frozen=True)
+class Joined:
+    name: str
+    rank: int
+    size: int
+    unique_id: bytes
+
+
+@dataclass(frozen=True)
+class Freeze:
+    """The channel is already frozen, on every rank: abort, drain and report."""
+
+    epoch: int
+    replicated: tuple[Block, ...]
+    devices: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Replicated blocks, by index, between a donor (rank 0 of the communicator) and a receiver."""
+
+    name: str
+    sending: bool
+    items: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Restore:
+    point: Point
+    from_snapshot: bool
+    sums: tuple[int, ...]
+    transfers: tuple[Transfer, ...]
+    communicators: frozenset[str]
+    """Those that no member has ended."""
+    kept_store: int
+    """The private store that must not be overwritten."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    pass
+
+
+@dataclass(frozen=True)
+class Release:
+    """Every rank has confirmed its old answers, so new ones may be delivered."""
+
+
+# From a proxy, each sent with the epoch that it is in.
+
+
+@dataclass(frozen=True)
+class Struck:
+    fault: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Failed:
+    kind: str
+    """sticky, nccl, address (the arena was not to be had), or unproven (this source cannot give the same bits)."""
+    detail: str
+    script_error: int = 0
+    """The CUDA error, if a bug in the script could have caused it."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Unreplayable:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Join:
+    """Answered once all `size` members have joined. A split is answered with the new communicator."""
+
+    name: str
+    rank: int
+    size: int
+    unique_id: bytes = b""
+    split: tuple[int, int] | None = None
+    slot: int | None = None
+    """Its number in the channel, if it is the script's."""
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """The device is idle at this position, and stays so until the verdict."""
+
+    counts: Mapping[str, Count]
+    step: int
+    live_bytes: int
+    at_update: bool
+    point: Point | None = None
+    inputs: int | None = None
+    """A digest of all that the update will read, if it is being held and could be skipped."""
+    seal: Seal | None = None
+    """If the update could not be held, and has run."""
+    reason: str = ""
+    """Why there is no point, or why the update could not be held."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    snapshot: Point | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    same_bits: bool
+    same_answers: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    sums: tuple[int | None, ...]
+    """Of the replicated blocks as they are now. None for one that is not mapped."""
+
+
+@dataclass(frozen=True)
+class Restored:
+    phases: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class CaughtUp:
+    drifts: int

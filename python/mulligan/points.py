@@ -1,0 +1,116 @@
+"""Recovery points: places in a rank's log from which it can be replayed, and what that takes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Block(NamedTuple):
+    address: int
+    bytes: int
+
+
+class Segment(NamedTuple):
+    """One allocation of the trainer's."""
+
+    address: int
+    bytes: int
+    device: int
+
+
+class Count(NamedTuple):
+    """How far one rank has got on one communicator."""
+
+    size: int
+    collectives: int
+    balance: int
+    """Sums to zero over the members, modulo 2**64, once every send has its receive."""
+
+
+@dataclass(frozen=True)
+class Communicator:
+    name: str
+    rank: int
+    device: int
+    settings: tuple[str, ...]
+    """NAME=VALUE: its configuration and NCCL's environment."""
+    count: Count
+    ended: bool = False
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What a proxy cannot make on first use. Everything else is described by the records that name it."""
+
+    segments: tuple[Segment, ...] = ()
+    communicators: Mapping[int, Communicator] = field(default_factory=dict)
+    peers: frozenset[tuple[int, int]] = frozenset()
+    """(device, peer): the device may reach the peer's memory."""
+
+    @property
+    def counts(self) -> dict[str, Count]:
+        return {communicator.name: communicator.count for communicator in self.communicators.values()}
+
+
+@dataclass(frozen=True)
+class Point:
+    """A snapshot is a point that saves everything and leaves nothing to a replica."""
+
+    position: int = 0
+    calls: int = 0
+    step: int = 0
+    """The step that a replay from here starts in."""
+    step_calls: int = 0
+    """`calls` as it was when that step began."""
+    objects: Objects = field(default_factory=Objects)
+    saved: tuple[Block, ...] = ()
+    saved_sums: tuple[int, ...] = ()
+    store: int = 0
+    """Which of the agent's two files of this kind holds the saved blocks, one after another."""
+    replicated: tuple[Block, ...] = ()
+    guarded: tuple[Block, ...] = ()
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(block.bytes for block in self.saved)
+
+
+@dataclass(frozen=True)
+class Seal:
+    """A rank's word that it has finished the update that ends at a point."""
+
+    point: Point
+    sums: tuple[int, ...]
+    """Of the replicated blocks."""
+    skippable: bool
+    """The update changed nothing but replicated blocks, so a replica may take its result."""
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What the agent has of one rank to recover it from. The empty device at the start is a snapshot too."""
+
+    snapshot: Point | None = field(default_factory=Point)
+    point: Point | None = None
+    inputs: int | None = None
+    """A digest of all that the update before `point` read."""
+    seal: Seal | None = None
+
+
+def is_consistent(ranks: Iterable[Mapping[str, Count]]) -> bool:
+    """Whether no collective, message or communicator is half done across these ranks' counts."""
+    members: dict[str, list[Count]] = {}
+    for counts in ranks:
+        for name, count in counts.items():
+            members.setdefault(name, []).append(count)
+    return all(
+        len(counts) == counts[0].size
+        and len({count.collectives for count in counts}) == 1
+        and sum(count.balance for count in counts) % 2**64 == 0
+        for counts in members.values()
+    )
+
+
+def is_behind(mine: Mapping[str, Count], theirs: Mapping[str, Count]) -> bool:
+    """Whether the other rank has issued a collective that this one has not."""
+    return any(name in mine and mine[name].collectives < count.collectives for name, count in theirs.items())

@@ -1,0 +1,228 @@
+"""NCCL communicators. The first build and every rebuild take the same path, so they give the same bits."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
+
+from mulligan import messages
+from mulligan._native import ffi, lib
+from mulligan.channel import address_of, pointer, trailer
+from mulligan.errors import say
+from mulligan.points import Communicator, Count
+from mulligan.proxy import vendor
+from mulligan.proxy.loop import Loop
+from mulligan.proxy.vendor import Failure, Frozen, VendorError, call, result, state
+
+_DEADLINE_SECONDS = 600.0
+_ABORT_GRACE_SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def nccl() -> Iterator[None]:
+    """Once the proxy is frozen, its communicators belong to the threads that abort them."""
+    lib.mg_lock_nccl()
+    try:
+        if state.channel.epoch != state.epoch:
+            raise Frozen
+        yield
+    finally:
+        lib.mg_unlock_nccl()
+
+
+def _is_pending(real: int) -> bool:
+    status = ffi.new("int *")
+    with nccl():
+        call("ncclCommGetAsyncError", pointer(real), status)
+    if status[0] not in (0, lib.ncclInProgress):
+        raise VendorError(lib.MG_NCCL, "a communicator", status[0])
+    return bool(status[0])
+
+
+class Communicators:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._known: dict[int, Communicator] = {}
+        self._real: dict[int, int] = {}
+        self._abortable: set[int] = set()  # guarded by the NCCL lock
+        self._aborts: list[threading.Thread] = []
+        self._strings: list[Any] = []  # NCCL may keep the pointers in a configuration
+
+    def table(self) -> dict[int, Communicator]:
+        """As of the cursor."""
+        counts = state.channel.comms
+        return {
+            slot: dataclasses.replace(
+                known, count=Count(known.count.size, counts[slot].collectives, counts[slot].balance)
+            )
+            for slot, known in self._known.items()
+        }
+
+    def init(self, record: Any) -> None:
+        name = f"{record.name[0]:016x}{record.name[1]:016x}"
+        self._create(record, name, record.rank, record.size)
+
+    def split(self, record: Any) -> None:
+        parent, counts = self._known[record.parent], state.channel.comms[record.parent]
+        counts.collectives += 1
+        name = f"{parent.name}/{counts.collectives}"
+        self._loop.link.send(
+            messages.Join(name, parent.rank, parent.count.size, split=(record.color, record.key))
+        )
+        joined = self._loop.reply(messages.Joined)
+        if joined.size:
+            self._create(record, joined.name, joined.rank, joined.size)
+
+    def end(self, record: Any) -> None:
+        slot = record.comm
+        real = self._real.pop(slot, None)
+        if real is not None and not record.aborted:
+            self._loop.drain()
+        elif real is not None:
+            self._loop.run(state.cursor, lib.MG_UNTIL_DRAINED, _ABORT_GRACE_SECONDS)
+        lib.mg_set_comm(slot, ffi.NULL)
+        self._known[slot] = dataclasses.replace(self._known[slot], ended=True)
+        if real is not None and lib.mg_device_is_idle():
+            self.close(real)
+        elif real is not None:
+            self._loop.link.send(
+                messages.Unreplayable("the script aborted a collective that was still running")
+            )
+            with nccl():
+                self._abortable.discard(real)
+                call("ncclCommAbort", pointer(real))
+
+    def rewind(self, table: Mapping[int, Communicator]) -> None:
+        for slot in self._known.keys() - table.keys():
+            self._publish(slot, 0, Count(0, 0, 0), counts_only=True)
+        self._known = dict(table)
+        for slot, known in table.items():
+            self._publish(slot, known.rank, known.count)
+
+    def rebuild(self, names: Container[str]) -> None:
+        """In an order that all ranks share, because each build waits for all its members."""
+        for slot, known in sorted(self._known.items(), key=lambda item: item[1].name):
+            if known.name in names:
+                self._build(slot)
+
+    def connect(
+        self, name: str, rank: int, size: int, device: int, settings: Sequence[str], slot: int | None
+    ) -> int:
+        options = dict(setting.split("=", 1) for setting in settings)
+        for variable in [variable for variable in os.environ if variable.startswith("NCCL_")]:
+            del os.environ[variable]
+        os.environ.update({key: value for key, value in options.items() if key.startswith("NCCL_")})
+        vendor.use_device(device)
+        unique_id = ffi.new("ncclUniqueId *")
+        if rank == 0:
+            with nccl(), self._loop.patience():
+                call("ncclGetUniqueId", unique_id)
+        self._loop.link.send(messages.Join(name, rank, size, bytes(ffi.buffer(unique_id)), None, slot))
+        ffi.buffer(unique_id)[:] = self._loop.reply(messages.Joined).unique_id
+        vendor.use_device(device)
+        with nccl(), self._loop.patience():
+            config = self._config(options)
+            real = address_of(result("void *", "ncclCommInitRankConfig", size, unique_id[0], rank, config))
+            self._abortable.add(real)
+        self.await_ready(real)
+        return real
+
+    def settings(self) -> tuple[str, ...]:
+        """NCCL's environment as the script last had it, for the proxy's own communicators."""
+        latest = list(self._known.values())[-1].settings
+        return tuple(setting for setting in latest if setting.startswith("NCCL_"))
+
+    def await_ready(self, real: int) -> None:
+        start = time.monotonic()
+        while _is_pending(real):
+            waited = time.monotonic() - start
+            if waited > _DEADLINE_SECONDS:
+                raise Failure("nccl", f"a communicator was not ready after {_DEADLINE_SECONDS:g} seconds")
+            self._loop.pause(min(0.0002 + waited / 10, 0.01))
+
+    def close(self, real: int) -> None:
+        """Finalizing may wait for other ranks, so it goes on behind the log."""
+
+        def finish() -> None:
+            with contextlib.suppress(Frozen, VendorError):
+                with nccl():
+                    if real in self._abortable:
+                        call("ncclCommFinalize", pointer(real))
+                while state.epoch == epoch and _is_pending(real):
+                    time.sleep(0.01)
+                with nccl():
+                    if state.epoch == epoch:
+                        self._abortable.remove(real)
+                        call("ncclCommDestroy", pointer(real))
+
+        epoch = state.epoch
+        thread = threading.Thread(target=finish, name="close", daemon=True)
+        self._aborts.append(thread)
+        thread.start()
+
+    def abort_all(self) -> None:
+        """From the link's thread. All at once, because one abort may wait for another."""
+
+        def abort(real: int) -> None:
+            lib.mg_call_ncclCommAbort(pointer(real))
+
+        lib.mg_lock_nccl()
+        threads = [threading.Thread(target=abort, args=(real,), daemon=True) for real in self._abortable]
+        self._abortable.clear()
+        lib.mg_unlock_nccl()
+        for thread in threads:
+            thread.start()
+        self._aborts += threads
+
+    def await_aborts(self) -> None:
+        """If one hangs, the agent kills this process."""
+        while self._aborts:
+            self._aborts.pop().join()
+        for slot in self._real:
+            lib.mg_set_comm(slot, ffi.NULL)
+        self._real.clear()
+
+    def _create(self, record: Any, name: str, rank: int, size: int) -> None:
+        settings = tuple(os.fsdecode(text) for text in trailer(record).split(b"\0") if text)
+        slot, count = record.comm, Count(size, 0, 0)
+        self._known[slot] = Communicator(name, rank, record.record.device, settings, count)
+        self._publish(slot, rank, count)
+        try:
+            self._build(slot)
+        except VendorError as error:
+            if not error.is_misuse:
+                raise
+            if state.cursor >= state.channel.reached:
+                say(f"NCCL would not make a communicator ({error}); does each rank have a GPU of its own?")
+            state.channel.comms[slot].error = error.code
+            self._known[slot] = dataclasses.replace(self._known[slot], ended=True)
+
+    def _build(self, slot: int) -> None:
+        known = self._known[slot]
+        self._real[slot] = self.connect(
+            known.name, known.rank, known.count.size, known.device, known.settings, slot
+        )
+        lib.mg_set_comm(slot, pointer(self._real[slot]))
+
+    def _publish(self, slot: int, rank: int, count: Count, counts_only: bool = False) -> None:
+        shared = state.channel.comms[slot]
+        shared.collectives, shared.balance = count.collectives, count.balance
+        # The trainer goes on reading the rank and size of a communicator that a replay has yet to make again.
+        if not counts_only:
+            shared.rank, shared.size = rank, count.size
+
+    def _config(self, options: Mapping[str, str]) -> Any:
+        config = ffi.new("ncclConfig_t *", lib.mg_default_config)
+        # An older library takes the newer struct only if it is not told of a version that it does not know.
+        config.version = min(config.version, result("int", "ncclGetVersion"))
+        config.blocking = 0
+        for key, value in options.items():
+            if key in ("config.netName", "config.commName"):
+                self._strings.append(ffi.new("char[]", value.encode()))
+                setattr(config, key.removeprefix("config."), self._strings[-1])
+            elif key.startswith("config."):
+                setattr(config, key.removeprefix("config."), int(value))
+        return config

@@ -1,0 +1,114 @@
+"""Everything that one proxy holds of its GPU context, and how the log's own records change it."""
+
+import os
+from collections.abc import Iterable
+
+from mulligan import messages
+from mulligan._native import ffi, lib
+from mulligan.channel import Channel
+from mulligan.points import Block, Objects, Point, Segment
+from mulligan.proxy.communicators import Communicators
+from mulligan.proxy.instruments import Instruments
+from mulligan.proxy.link import Link
+from mulligan.proxy.loop import Loop
+from mulligan.proxy.memory import Memory
+from mulligan.proxy.stores import Store
+from mulligan.proxy.strikes import Strikes
+from mulligan.proxy.vendor import Failure, state
+
+_CORES_TO_SPIN = 8
+
+
+class Context:
+    def __init__(self, start: messages.Start, link: Link) -> None:
+        self.link = link
+        self.channel = Channel(start.channel, start.log, start.catalog)
+        state.channel, state.log = self.channel.fields, ffi.cast("char *", self.channel.log)
+        state.spin = len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN
+        self.memory = Memory(start.pinned)
+        self.instruments = Instruments(self.memory)
+        self.loop = Loop(self.channel, link, self.memory, self.instruments)
+        self.communicators = Communicators(self.loop)
+        self.strikes = Strikes(self.loop, self.memory, self.instruments)
+        self.private_stores = [
+            Store(file, True, self.memory, self._finish_copies) for file in start.private_stores
+        ]
+        self.snapshot_stores = [
+            Store(file, False, self.memory, self._finish_copies) for file in start.snapshot_stores
+        ]
+        self.step = self.step_calls = 0
+        self.kept_store = 0
+        """The private store that the agent's just-in-time point is in."""
+        self.unsettled: Point | None = None
+        """A snapshot that holds the true state, while a rehearsal has put another on the device."""
+
+    def objects(self, allocated: Iterable[Segment] = ()) -> Objects:
+        segments = (*self.memory.segments.values(), *allocated)
+        return Objects(segments, self.communicators.table(), self.memory.peers)
+
+    def begin_step(self, step: int, step_calls: int) -> None:
+        self.step, self.step_calls = step, step_calls
+        shared = state.channel
+        if step > shared.step:
+            shared.previous_step_start, shared.step_start, shared.step = shared.step_start, state.cursor, step
+        self.strikes.begin_step(step, step_calls)
+
+    def run_to(self, position: int) -> None:
+        """Through any optimizer steps on the way, without stopping at them."""
+        while state.cursor < position:
+            if self.loop.run(position, lib.MG_UNTIL_LIMIT) == lib.MG_MANUAL:
+                self.apply()
+
+    def apply(self) -> None:
+        """Carries out the record at the cursor, which the dispatch loop has left to Python."""
+        position = state.cursor
+        record = self.channel.record(position)
+        name = ffi.string(ffi.cast("mg_op", record.op)).removeprefix("MG_OP_")
+        call = self.channel.record(position, name)
+        if name == "allocate":
+            self.instruments.prepare(record.device)
+            self.memory.allocate(Segment(call.address, call.bytes, record.device))
+        elif name == "free":
+            self.memory.free(call.address)
+        elif name == "expose":
+            self.link.send(
+                messages.Unreplayable("a kernel uses pinned host memory, which the log cannot see")
+            )
+            self.memory.expose(Block(call.address, call.bytes))
+        elif name == "peer_access":
+            self.memory.allow_peer(record.device, call.peer)
+        elif name == "comm_init":
+            self.communicators.init(call)
+        elif name == "comm_split":
+            self.communicators.split(call)
+        elif name == "comm_end":
+            self.communicators.end(call)
+        elif name == "update_end":
+            self.strikes.end_step()
+        lib.mg_advance()
+        if name == "update_begin":
+            self.strikes.begin_update(0)
+        elif name == "update_end":
+            self.begin_step(call.step + 1, state.calls)
+
+    def rewind(self, point: Point) -> None:
+        """Objects and cursor as of a point. Memory and communicators are still to be filled and built."""
+        self.memory.restore(point.objects)
+        self.communicators.rewind(point.objects.communicators)
+        self.loop.guards = point.guarded
+        lib.mg_rewind(point.position, point.calls)
+        self.begin_step(point.step, point.step_calls)
+
+    def load_snapshot(self, snapshot: Point) -> None:
+        self.rewind(snapshot)
+        self.snapshot_stores[snapshot.store].load(snapshot.saved)
+
+    def verify(self, blocks: tuple[Block, ...], sums: tuple[int, ...]) -> None:
+        if self.instruments.checksums(blocks) != sums:
+            raise Failure(
+                "unproven", "restored memory does not have the checksum that it had at the recovery point"
+            )
+
+    def _finish_copies(self) -> None:
+        with self.loop.settling():
+            self.loop.drain()

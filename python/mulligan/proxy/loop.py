@@ -1,0 +1,202 @@
+"""Drives the C dispatch loop. Every wait in the proxy goes through here, so that none of them keeps
+answers, queries or a freeze waiting."""
+
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from mulligan import messages
+from mulligan._native import ffi, lib
+from mulligan.channel import Channel
+from mulligan.errors import say
+from mulligan.points import Block, Segment
+from mulligan.proxy.instruments import Instruments
+from mulligan.proxy.kernels import Kernels
+from mulligan.proxy.link import Link
+from mulligan.proxy.memory import Memory
+from mulligan.proxy.vendor import Failure, Frozen, VendorError, state
+
+END = 2**64 - 1
+Reply = TypeVar("Reply")
+
+
+class Loop:
+    def __init__(self, channel: Channel, link: Link, memory: Memory, instruments: Instruments) -> None:
+        self.channel, self.link = channel, link
+        self.handlers: dict[type, Callable[[Any], None]] = {messages.Release: self._release}
+        """For messages that need no waiting for."""
+        self.on_trap: Callable[[], None] = lambda: None
+        self.freeze: messages.Freeze | None = None
+        self.network_error: Failure | None = None
+        """Like a real one, an injected one shows at the next look at the communicators."""
+        self._memory, self._instruments, self._kernels = memory, instruments, Kernels(channel)
+        self._replies: deque[object] = deque()
+        self._guards = ffi.NULL
+        self._settling = False
+        self._output = os.dup(1)
+        self._complaints: set[str] = set()
+
+    def run(self, limit: int, mode: int, timeout: float | None = None) -> int:
+        """Deals with what it can, and returns the first reason for stopping that is the caller's business."""
+        nanoseconds = -1 if timeout is None else int(timeout * 1e9)
+        while True:
+            if self.network_error and not self._settling:
+                raise self.network_error
+            stop: int = lib.mg_run(limit, mode | (lib.MG_SETTLE if self._settling else 0), nanoseconds)
+            if stop == lib.MG_QUERY:
+                self._answer(ffi.cast("mg_record *", state.channel.request))
+            elif stop == lib.MG_NEED_KERNEL:
+                with self.patience():
+                    self._kernels.load(state.kernel, state.device)
+            elif stop == lib.MG_TRAPPED:
+                self.on_trap()
+            elif stop == lib.MG_CAUGHT_UP:
+                self.link.send(messages.CaughtUp(state.drifts))
+            elif stop == lib.MG_FAILED:
+                self._judge(VendorError.noted())
+            elif stop == lib.MG_FROZEN:
+                raise Frozen
+            elif stop == lib.MG_TAINTED:
+                raise Failure(
+                    "unproven", f"the script uses memory at {state.address:#x} that was presumed dead"
+                )
+            elif stop == lib.MG_DIVERGED:
+                raise Failure("unproven", "a value that the script had already read came out differently")
+            else:
+                if stop == lib.MG_INTERRUPTED:
+                    self.read_inbox()
+                return stop
+
+    def drain(self) -> None:
+        """Waits for the device to finish all that has been dispatched."""
+        while self.run(state.cursor, lib.MG_UNTIL_DRAINED) != lib.MG_DONE:
+            pass
+
+    def pause(self, seconds: float) -> None:
+        self.run(state.cursor, 0, seconds)
+
+    def reply(self, kind: type[Reply], mode: int = 0) -> Reply:
+        """Waits for the agent. A reply that was sent before a freeze still counts."""
+        try:
+            while not self._replies:
+                self.run(state.cursor, mode)
+        except Frozen:
+            self.await_freeze()
+            if not self._replies:
+                raise
+        message = self._replies.popleft()
+        assert isinstance(message, kind), message
+        return message
+
+    def read_inbox(self) -> None:
+        while not self.link.inbox.empty():
+            self._take(self.link.inbox.get())
+
+    def await_freeze(self) -> messages.Freeze:
+        while self.freeze is None:
+            state.channel.activity = lib.MG_WAITING
+            self._take(self.link.inbox.get())
+        return self.freeze
+
+    def begin_epoch(self) -> messages.Freeze:
+        """Takes the pending freeze. What the agent said before it is void."""
+        freeze, self.freeze = self.await_freeze(), None
+        self._replies.clear()
+        self.network_error = None
+        state.withhold = state.catching_up = False
+        return freeze
+
+    @contextlib.contextmanager
+    def settling(self) -> Iterator[None]:
+        """For work that needs no other rank, and that a freeze must therefore not cut short."""
+        before, self._settling = self._settling, True
+        try:
+            yield
+        finally:
+            self._settling = before
+
+    @contextlib.contextmanager
+    def patience(self) -> Iterator[None]:
+        """For slow work on the host, such as compiling a module, which must not be taken for a hung device."""
+        if lib.mg_device_is_idle():
+            state.channel.activity = lib.MG_WAITING
+        try:
+            yield
+        finally:
+            state.channel.activity = lib.MG_BUSY
+
+    @property
+    def guards(self) -> tuple[Block, ...]:
+        return (
+            tuple(Block(guard.address, guard.bytes) for guard in state.guards[0 : state.guard_count])
+            if state.guard_count
+            else ()
+        )
+
+    @guards.setter
+    def guards(self, blocks: tuple[Block, ...]) -> None:
+        state.guards = self._guards = ffi.new("mg_range[]", sorted(blocks))
+        state.guard_count = len(blocks)
+
+    def _take(self, message: object) -> None:
+        if isinstance(message, messages.Freeze):
+            self.freeze = message
+        elif type(message) in self.handlers:
+            self.handlers[type(message)](message)
+        else:
+            self._replies.append(message)
+
+    def _release(self, _: messages.Release) -> None:
+        state.withhold = False
+        os.dup2(self._output, 1)
+
+    def begin_replay(self) -> None:
+        state.drifts, state.withhold, state.catching_up = 0, True, True
+        with open(os.devnull, "wb") as nowhere:  # what kernels print has been printed once
+            os.dup2(nowhere.fileno(), 1)
+
+    def _answer(self, request: Any) -> None:
+        try:
+            with self.patience():
+                self._instruments.prepare(request.device)
+                if request.op == lib.MG_OP_reserve:
+                    wanted = ffi.cast("mg_reserve *", request)
+                    self._memory.map(Segment(wanted.address, wanted.bytes, request.device))
+                else:
+                    layout = self._kernels.load(ffi.cast("mg_layout *", request).kernel, request.device)
+                    ffi.memmove(state.channel.reply, layout, ffi.sizeof(layout[0]))
+        except VendorError as error:
+            if not error.is_misuse:
+                raise
+            lib.mg_reply(error.runtime_code)
+        else:
+            lib.mg_reply(0)
+
+    def _judge(self, error: VendorError) -> None:
+        """A call that the vendor merely turned down is the script's business. Anything else is a fault."""
+        in_record, in_query = state.error.in_record, state.error.in_query
+        replaying = state.cursor < state.channel.reached
+        if not (in_query or (in_record and not replaying)) or not error.is_misuse:
+            raise error
+        if in_query:
+            lib.mg_reply(error.runtime_code)
+            return
+        if str(error) not in self._complaints:
+            self._complaints.add(str(error))
+            say(f"a queued call was rejected, and the script's next wait for the GPU will fail: {error}")
+        state.channel.deferred_error = error.runtime_code
+        self.channel.record(state.cursor).flags |= lib.MG_REJECTED
+        lib.mg_advance()
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.laps: dict[str, float] = {}
+        self._last = time.monotonic()
+
+    def lap(self, name: str) -> None:
+        now = time.monotonic()
+        self.laps[name], self._last = now - self._last, now

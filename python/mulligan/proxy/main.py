@@ -1,0 +1,81 @@
+"""A proxy's life: dispatch, and after every freeze a recovery. The agent starts it."""
+
+import gc
+import os
+import sys
+import traceback
+from typing import NoReturn
+
+from mulligan import messages
+from mulligan._native import lib
+from mulligan.proxy import vendor
+from mulligan.proxy.context import Context
+from mulligan.proxy.gate import Gate
+from mulligan.proxy.link import Link
+from mulligan.proxy.loop import END
+from mulligan.proxy.recovery import recover
+from mulligan.proxy.vendor import Failure, Fatal, Frozen, VendorError, state
+
+
+def _dispatch(context: Context, gate: Gate) -> NoReturn:
+    while True:
+        stop = context.loop.run(END, lib.MG_SERVE | (lib.MG_FIND_CUT if gate.finding_cut else 0))
+        if stop == lib.MG_AT_CUT:
+            gate.at_cut()
+        elif stop == lib.MG_MANUAL:
+            operation = context.channel.record(state.cursor).op
+            if operation == lib.MG_OP_update_begin:
+                gate.at_begin()
+            elif operation == lib.MG_OP_update_end:
+                gate.at_end()
+            else:
+                context.apply()
+
+
+def _serve(start: messages.Start, link: Link) -> NoReturn:
+    context = Context(start, link)
+    gate = Gate(context)
+    link.listen(context.communicators.abort_all)
+    started, recovering = False, start.replacement
+    while True:
+        try:
+            if not started:
+                vendor.load(start.libraries)
+                context.memory.reserve_arena()
+                started = True
+                gc.freeze()
+            if recovering:
+                recover(context)
+            else:
+                context.loop.read_inbox()
+                context.strikes.arm(True)
+            _dispatch(context, gate)
+        except Frozen:
+            pass
+        except (Failure, VendorError) as error:
+            failed = (error.failure() if isinstance(error, VendorError) else error).message
+            context.strikes.arm(False)
+            link.send(failed)
+            if failed.kind in ("sticky", "address"):
+                _await_end(link)
+        recovering = True
+
+
+def _await_end(link: Link) -> NoReturn:
+    """Leaving by itself would look like a second fault."""
+    while True:
+        link.inbox.get()
+
+
+def main() -> NoReturn:
+    link = Link(int(sys.argv[1]))
+    start = link.read()
+    assert isinstance(start, messages.Start)
+    try:
+        _serve(start, link)
+    except Fatal as error:
+        link.send(messages.Stop(str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        link.send(messages.Stop(f"internal error in the proxy: {error!r}"))
+    os._exit(1)

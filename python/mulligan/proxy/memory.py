@@ -1,0 +1,124 @@
+"""Device memory at the addresses that the shim chose."""
+
+import bisect
+from collections.abc import Iterable
+from typing import Any
+
+from mulligan._native import ffi, lib
+from mulligan.channel import ARENA_BYTES, map_file, pointer, reserve
+from mulligan.points import Block, Objects, Segment
+from mulligan.proxy import vendor
+from mulligan.proxy.vendor import Failure, Fatal, VendorError, call, result, state
+
+
+class Memory:
+    def __init__(self, pinned_file: int) -> None:
+        self.segments: dict[int, Segment] = {}
+        """As of the cursor. More may be mapped: the trainer allocates ahead of it."""
+        self.peers: frozenset[tuple[int, int]] = frozenset()
+        self._mapped: list[Segment] = []  # sorted
+        self._exposed: dict[int, int] = {}
+        self._properties: dict[int, Any] = {}
+        self._pinned_file = pinned_file
+
+    def reserve_arena(self) -> None:
+        """First thing in a proxy, while the range is most likely to be free: the address is only a hint."""
+        wanted = state.channel.arena
+        try:
+            got = result("uint64_t", "cuMemAddressReserve", ARENA_BYTES, lib.MG_GRANULE, wanted, 0)
+        except VendorError as error:
+            raise Failure("address", str(error)) from None
+        if got != wanted:
+            raise Failure("address", f"the driver gave the address {got:#x} in place of {wanted:#x}")
+        reserve(ARENA_BYTES, at=state.channel.pinned)
+        state.pinned = ffi.cast("char *", map_file(self._pinned_file, ARENA_BYTES))
+
+    def segment_of(self, block: Block) -> Segment | None:
+        index = bisect.bisect(self._mapped, (block.address + 1,)) - 1
+        segment = self._mapped[index] if index >= 0 else None
+        return segment if segment and block.address + block.bytes <= segment.address + segment.bytes else None
+
+    def device_of(self, block: Block) -> int:
+        segment = self.segment_of(block)
+        if segment is None:
+            raise Failure("unproven", f"the memory at {block.address:#x} is not mapped")
+        return segment.device
+
+    def map(self, segment: Segment) -> None:
+        if self.segment_of(Block(segment.address, segment.bytes)) == segment:
+            return
+        vendor.use_device(segment.device)
+        handle = result("uint64_t", "cuMemCreate", segment.bytes, self._allocation(segment.device), 0)
+        try:
+            call("cuMemMap", segment.address, segment.bytes, 0, handle, 0)
+        finally:
+            call("cuMemRelease", handle)  # the mapping keeps the memory
+        bisect.insort(self._mapped, segment)
+        self._grant(
+            segment, [segment.device, *(device for device, peer in self.peers if peer == segment.device)]
+        )
+        vendor.note_progress()
+
+    def allocate(self, segment: Segment) -> None:
+        self.map(segment)
+        self.segments[segment.address] = segment
+
+    def free(self, address: int) -> None:
+        """The shim has logged a wait for all earlier work."""
+        if address in self._exposed:
+            call("cudaHostUnregister", pointer(address))
+            reserve(self._exposed.pop(address), at=address)
+        elif address in self.segments:
+            self._unmap(self.segments.pop(address))
+
+    def expose(self, block: Block) -> None:
+        """Lets kernels reach a pinned allocation, at the address that it has in the trainer."""
+        map_file(self._pinned_file, block.bytes, block.address, block.address - state.channel.pinned)
+        flags = lib.cudaHostRegisterPortable | lib.cudaHostRegisterMapped
+        call("cudaHostRegister", pointer(block.address), block.bytes, flags)
+        self._exposed[block.address] = block.bytes
+
+    def allow_peer(self, device: int, peer: int) -> None:
+        self.peers |= {(device, peer)}
+        for segment in self._mapped:
+            if segment.device == peer:
+                self._grant(segment, [device])
+
+    def restore(self, objects: Objects) -> None:
+        """The device must be idle. What stays mapped keeps its contents."""
+        for segment in set(self._mapped) - set(objects.segments):
+            self._unmap(segment)
+        self.segments = {}
+        for segment in objects.segments:
+            self.allocate(segment)
+        for device, peer in objects.peers - self.peers:
+            self.allow_peer(device, peer)
+
+    def _unmap(self, segment: Segment) -> None:
+        call("cuMemUnmap", segment.address, segment.bytes)
+        self._mapped.remove(segment)
+
+    def _allocation(self, device: int) -> Any:
+        if device not in self._properties:
+            wanted = ffi.new("CUmemAllocationProp *")
+            wanted.type = lib.CU_MEM_ALLOCATION_TYPE_PINNED
+            wanted.location.type, wanted.location.id = lib.CU_MEM_LOCATION_TYPE_DEVICE, device
+            # Memory from cudaMalloc can be registered with a network card, and NCCL counts on that.
+            attribute = lib.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+            wanted.allocFlags.gpuDirectRDMACapable = result("int", "cuDeviceGetAttribute", attribute, device)
+            unit = result(
+                "size_t", "cuMemGetAllocationGranularity", wanted, lib.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+            )
+            if lib.MG_GRANULE % unit:
+                raise Fatal(
+                    f"this GPU maps memory in units of {unit} bytes, and Mulligan needs 2 MiB or less"
+                )
+            self._properties[device] = wanted
+        return self._properties[device]
+
+    def _grant(self, segment: Segment, devices: Iterable[int]) -> None:
+        for device in devices:
+            access = ffi.new("CUmemAccessDesc *")
+            access.location.type, access.location.id = lib.CU_MEM_LOCATION_TYPE_DEVICE, device
+            access.flags = lib.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+            call("cuMemSetAccess", segment.address, segment.bytes, access, 1)

@@ -1,0 +1,79 @@
+"""One rank's part in a recovery. The coordinator leads; any step may be cut short by a new freeze."""
+
+from mulligan import messages
+from mulligan._native import lib
+from mulligan.channel import pointer
+from mulligan.points import Block
+from mulligan.proxy import rehearsal, vendor
+from mulligan.proxy.communicators import nccl
+from mulligan.proxy.context import Context
+from mulligan.proxy.loop import Stopwatch
+from mulligan.proxy.vendor import call, state
+
+_BLOCKS_PER_GROUP = 256
+
+
+def recover(context: Context) -> None:
+    _report(context)
+    order = context.loop.reply(messages.Restore)
+    context.link.send(_restore(context, order))
+    context.loop.reply(messages.Replay)
+    context.loop.begin_replay()
+    context.strikes.arm(True)
+
+
+def _report(context: Context) -> None:
+    loop = context.loop
+    freeze = loop.begin_epoch()
+    context.strikes.arm(False)
+    context.communicators.await_aborts()
+    with loop.settling():
+        # Work that was queued behind an aborted collective now runs on garbage. None of it is delivered.
+        loop.drain()
+        rehearsal.settle(context)
+        with loop.patience():
+            for device in freeze.devices:
+                context.instruments.prepare(device)
+        mapped = [block for block in freeze.replicated if context.memory.segment_of(block)]
+        sums = dict(zip(mapped, context.instruments.checksums(mapped), strict=True))
+        loop.drain()
+    state.epoch = freeze.epoch
+    context.link.send(messages.Report(tuple(sums.get(block) for block in freeze.replicated)))
+
+
+def _restore(context: Context, order: messages.Restore) -> messages.Restored:
+    watch, point = Stopwatch(), order.point
+    context.kept_store = order.kept_store
+    context.rewind(point)
+    context.strikes.during_recovery()
+    context.communicators.rebuild(order.communicators)
+    watch.lap("rebuild")
+    for transfer in order.transfers:
+        _transfer(context, transfer, [point.replicated[item] for item in transfer.items])
+    stores = context.snapshot_stores if order.from_snapshot else context.private_stores
+    stores[point.store].load(point.saved)
+    context.loop.drain()
+    context.verify(point.replicated + point.saved, order.sums + point.saved_sums)
+    watch.lap("refill")
+    return messages.Restored(watch.laps)
+
+
+def _transfer(context: Context, transfer: messages.Transfer, blocks: list[Block]) -> None:
+    """GPU to GPU, on a communicator made for the purpose."""
+    communicators, device = context.communicators, context.memory.device_of(blocks[0])
+    rank = 0 if transfer.sending else 1
+    real = communicators.connect(transfer.name, rank, 2, device, communicators.settings(), None)
+    for start in range(0, len(blocks), _BLOCKS_PER_GROUP):
+        stream = vendor.borrow_stream(device)
+        with nccl():
+            call("ncclGroupStart")
+            try:
+                for address, size in blocks[start : start + _BLOCKS_PER_GROUP]:
+                    function = "ncclSend" if transfer.sending else "ncclRecv"
+                    call(function, pointer(address), size, lib.ncclUint8, 1 - rank, pointer(real), stream)
+            finally:
+                call("ncclGroupEnd")
+        communicators.await_ready(real)
+        vendor.borrow_stream(device)  # only now is the work on the stream, for the drain to wait for
+        context.loop.drain()
+    communicators.close(real)

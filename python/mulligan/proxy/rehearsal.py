@@ -1,0 +1,55 @@
+"""Validation: replays the step just finished with only what a just-in-time recovery would restore.
+
+It runs between two snapshots and ends by loading the later one, so whatever it finds, the job is unharmed.
+"""
+
+from mulligan import messages
+from mulligan.channel import pointer
+from mulligan.points import Point, Seal
+from mulligan.proxy import vendor
+from mulligan.proxy.context import Context
+from mulligan.proxy.vendor import call, state
+
+_POISON = 0xFF  # NaN in every float type, and -1 in every signed integer
+
+
+def rehearse(context: Context, point: Point, before: Point, after: Point | None, seal: Seal | None) -> None:
+    """The agent says each time whether to go on, because every rank must replay or none."""
+    while (order := context.loop.reply(messages.RehearseAgain)).control is not None:
+        assert after and seal
+        context.unsettled = after
+        context.strikes.arm(False)
+        context.link.send(_replay(context, point, before, seal, order.control))
+    settle(context)
+    context.strikes.arm(True)
+
+
+def settle(context: Context) -> None:
+    """Puts the true state back on the device. Needs no other rank."""
+    if context.unsettled:
+        with context.loop.settling():
+            context.load_snapshot(context.unsettled)
+        context.unsettled = None
+
+
+def _replay(context: Context, point: Point, before: Point, seal: Seal, control: bool) -> messages.Rehearsed:
+    context.rewind(before)
+    context.loop.guards = ()
+    for segment in before.objects.segments:
+        call(
+            "cudaMemsetAsync",
+            pointer(segment.address),
+            _POISON,
+            segment.bytes,
+            vendor.borrow_stream(segment.device),
+        )
+    restored = None if control else {block.address for block in point.replicated + point.saved}
+    context.snapshot_stores[before.store].load(before.saved, restored)
+    drifts, state.divergences, state.rehearsing = state.drifts, 0, True
+    try:
+        context.run_to(seal.point.position)
+        context.loop.drain()
+    finally:
+        state.drifts, state.rehearsing = drifts, False
+    sums = context.instruments.checksums(seal.point.replicated + seal.point.saved)
+    return messages.Rehearsed(sums == seal.sums + seal.point.saved_sums, not state.divergences)

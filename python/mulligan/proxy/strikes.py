@@ -1,0 +1,116 @@
+"""Injected faults. They strike the real path: a real illegal access, a real kill, a kernel that never ends."""
+
+import os
+import signal
+
+from mulligan import messages
+from mulligan._native import lib
+from mulligan.faults import Fault
+from mulligan.proxy.instruments import Instruments
+from mulligan.proxy.loop import Loop
+from mulligan.proxy.memory import Memory
+from mulligan.proxy.vendor import Failure, state
+
+_PHASE_TRAPS = {
+    "forward": (lib.MG_OP_launch, 0),
+    "backward": (lib.MG_OP_launch, lib.MG_BACKWARD),
+    "collective": (lib.MG_OP_group, 0),
+}
+
+
+class Strikes:
+    """One at a time: after a strike the others wait until the recovery is over."""
+
+    def __init__(self, loop: Loop, memory: Memory, instruments: Instruments) -> None:
+        self._loop, self._memory, self._instruments = loop, memory, instruments
+        self._faults: dict[int, Fault] = {}
+        self._spent: set[int] = set()
+        self._armed = False
+        self._step = self._step_calls = 0
+        self._update_call: int | None = None
+        self._by_call = self._by_phase = 0
+        loop.handlers[messages.Arm] = self._receive
+        loop.on_trap = self._spring
+
+    def begin_step(self, step: int, step_calls: int) -> None:
+        self._step, self._step_calls, self._update_call = step, step_calls, None
+        self._set_traps()
+
+    def begin_update(self, calls: int) -> None:
+        """The update is about to run, and has this many calls if that is known."""
+        self._update_call = state.calls + calls // 2 + 1
+        self._set_traps()
+
+    def end_step(self) -> None:
+        """A fault whose place never came strikes the step's last call."""
+        for number, fault in self._due().items():
+            if fault.step is not None and fault.phase != "recovery":
+                self._strike(number)
+                return
+
+    def during_recovery(self) -> None:
+        for number, fault in self._faults.items():
+            if fault.phase == "recovery" and (fault.step or 0) <= state.channel.step:
+                self._strike(number)
+                return
+
+    def arm(self, armed: bool) -> None:
+        self._armed = armed
+        self._set_traps()
+
+    def _receive(self, message: messages.Arm) -> None:
+        self._faults = {
+            number: fault for number, fault in message.faults.items() if number not in self._spent
+        }
+        self._set_traps()
+
+    def _due(self) -> dict[int, Fault]:
+        faults = self._faults.items() if self._armed else ()
+        return {number: fault for number, fault in faults if (fault.step or 0) <= self._step}
+
+    def _call_of(self, fault: Fault) -> int | None:
+        if fault.phase is not None:
+            return self._update_call if fault.phase == "optimizer" else None
+        return (self._step_calls if fault.step is not None else 0) + max(fault.call or 0, 1)
+
+    def _set_traps(self) -> None:
+        state.trap_call, state.trap_op = 0, -1
+        due = self._due()
+        for number, fault in due.items():
+            if (fault.step, fault.phase, fault.call) == (None, None, None):
+                self._strike(number)
+                return
+        calls = [(call, number) for number, fault in due.items() if (call := self._call_of(fault))]
+        state.trap_call, self._by_call = min(calls, default=(0, 0))
+        for phase, trap in reversed(_PHASE_TRAPS.items()):
+            for number, fault in due.items():
+                if fault.phase == phase:
+                    (state.trap_op, state.trap_flags), self._by_phase = trap, number
+
+    def _spring(self) -> None:
+        by_call = state.trap_call and state.calls + 1 >= state.trap_call
+        number = self._by_call if by_call else self._by_phase
+        if self._faults[number].phase == "collective":
+            # With the collective issued, so that its peers are inside it too.
+            state.trap_call, state.trap_op = 0, -1
+            end = state.cursor + self._loop.channel.record(state.cursor).size
+            while state.cursor < end:
+                self._loop.run(end, lib.MG_UNTIL_LIMIT)
+        self._strike(number)
+
+    def _strike(self, number: int) -> None:
+        kind = self._faults.pop(number).kind
+        self._spent.add(number)
+        self.arm(False)
+        self._loop.link.send(messages.Struck(number, self._step))
+        device = next(
+            (segment.device for segment in self._memory.segments.values()), state.channel.first_device
+        )
+        if kind == "sticky":
+            self._instruments.corrupt(device)
+        elif kind == "hang":
+            self._instruments.hang(device)
+        elif kind == "nccl":
+            self._loop.network_error = Failure("nccl", "a communicator reported a network error")
+        else:
+            os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,103 @@
+"""Reads an optimizer update out of the log, ahead of the cursor."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mulligan._native import ffi, lib
+from mulligan.channel import Channel, trailer
+from mulligan.points import Block, Objects, Segment
+from mulligan.proxy.loop import Loop
+from mulligan.proxy.vendor import state
+
+# A host that spins on an event inside the update is waiting for us, and nothing else would show it.
+_PATIENCE_SECONDS = 5.0
+_OBSTACLES = {
+    lib.MG_OP_group: "communicates",
+    lib.MG_OP_download: "reads values back",
+    lib.MG_OP_fence: "waits for the GPU",
+    lib.MG_OP_upload: "uploads values",
+}
+
+
+@dataclass
+class Update:
+    end: int = 0
+    """The position of its end mark."""
+    calls: int = 0
+    allocated: list[Segment] = field(default_factory=list)
+    obstacle: str = ""
+    """Why a failed rank could not skip it, and it is therefore not worth holding."""
+
+
+def look_ahead(loop: Loop) -> Update:
+    """From a begin mark at the cursor. Waits until the host has logged the whole update."""
+    begin = loop.channel.record(state.cursor)
+    position, calls, update = state.cursor + begin.size, ffi.new("uint64_t *", 1), Update()
+    while True:
+        tail, held_up = state.channel.tail, state.channel.awaited > state.cursor or state.channel.starved
+        position = lib.mg_scan_update(position, begin.thread, calls)
+        if position >= tail:
+            state.seen = position
+            mode = lib.MG_UNTIL_NEWS | lib.MG_SERVE_EARLY
+            if held_up or loop.run(state.cursor, mode, _PATIENCE_SECONDS) == lib.MG_TIMED_OUT:
+                return Update(obstacle="the optimizer step waits for the GPU")
+            continue
+        record = loop.channel.record(position)
+        calls[0] += 1
+        if record.op == lib.MG_OP_update_end and record.thread == begin.thread:
+            update.end, update.calls = position, calls[0]
+            return update
+        if record.op != lib.MG_OP_allocate:
+            if record.thread != begin.thread:
+                return Update(obstacle="another thread uses the GPU during the optimizer step")
+            return Update(
+                obstacle=f"the optimizer step {_OBSTACLES.get(record.op, 'is more than an update')}"
+            )
+        allocation = loop.channel.record(position, "allocate")
+        update.allocated.append(Segment(allocation.address, allocation.bytes, record.device))
+        position += record.size
+
+
+@dataclass(frozen=True)
+class MemoryMap:
+    """What the step hooks said of live memory at the end of an update."""
+
+    settings: int
+    """A digest of the hyperparameters."""
+    replicated: tuple[Block, ...]
+    private: tuple[Block, ...]
+    guarded: tuple[Block, ...]
+    inputs: tuple[Block, ...]
+    live: tuple[Block, ...]
+    """Everything that a snapshot saves."""
+
+
+def read_map(channel: Channel, position: int, objects: Objects) -> MemoryMap | None:
+    mark: Any = channel.record(position, "update_end")
+    if not mark.mapped:
+        return None
+    words = memoryview(trailer(mark)).cast("Q")
+    roles: dict[int, list[Block]] = {role: [] for role in ffi.typeof("mg_role").elements}
+    for address, size, role in zip(words[::3], words[1::3], words[2::3], strict=True):
+        roles[role].append(Block(address, size))
+    # Whatever PyTorch's allocator does not own is unknown, and so private.
+    owned = {block.address for block in roles[lib.MG_ROLE_SEGMENT]}
+    foreign = [
+        Block(segment.address, segment.bytes) for segment in objects.segments if segment.address not in owned
+    ]
+    if len(objects.segments) != len(owned) + len(foreign):
+        return None
+    replicated, guarded = roles[lib.MG_ROLE_REPLICATED], roles[lib.MG_ROLE_GUARDED]
+    private = roles[lib.MG_ROLE_PRIVATE] + foreign
+    live: list[Block] = []
+    for block in sorted(
+        replicated + private + guarded + roles[lib.MG_ROLE_SCRATCH], key=lambda b: (b.address, -b.bytes)
+    ):
+        if (
+            not live or block.address >= live[-1].address + live[-1].bytes
+        ):  # gradients may lie inside a bucket
+            live.append(block)
+    inputs = roles[lib.MG_ROLE_INPUT]
+    return MemoryMap(
+        mark.settings, tuple(replicated), tuple(private), tuple(guarded), tuple(inputs), tuple(live)
+    )

@@ -1,0 +1,132 @@
+"""Calls into the vendor's libraries, and what their errors mean."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mulligan._native import ffi, lib
+from mulligan.messages import Failed
+
+state = lib.state
+
+_LOAD_ORDER = ("libcuda.so.1", "libcudart.so.13", "libcublasLt.so.13", "libcublas.so.13", "libnccl.so.2")
+# A bug in a kernel or in its arguments gives one of these. So can a failing GPU.
+_SCRIPT_ERRORS = {
+    lib.cudaErrorIllegalAddress,
+    lib.cudaErrorAssert,
+    lib.cudaErrorHardwareStackError,
+    lib.cudaErrorIllegalInstruction,
+    lib.cudaErrorMisalignedAddress,
+    lib.cudaErrorInvalidAddressSpace,
+    lib.cudaErrorInvalidPc,
+    lib.cudaErrorLaunchFailure,
+    lib.cudaErrorNotSupported,
+}
+
+
+class Frozen(Exception):
+    """A recovery has begun."""
+
+
+class Fatal(Exception):
+    """The job must stop, for this reason."""
+
+
+class Failure(Exception):
+    """Something that the agent must hear of, and that only a recovery can mend."""
+
+    def __init__(self, kind: str, detail: str, script_error: int = 0) -> None:
+        super().__init__(detail)
+        self.message = Failed(kind, detail, script_error)
+
+
+class VendorError(Exception):
+    def __init__(self, domain: int, call: str, code: int) -> None:
+        self.domain, self.call, self.code = domain, call, code
+        super().__init__(f"{call}: {_error_text(domain, code)}")
+
+    @classmethod
+    def noted(cls) -> "VendorError":
+        """The one that the C code met last."""
+        call = ffi.string(state.error.call).decode()
+        if state.error.missing:
+            raise Fatal(f"{call} is not supported: this machine's CUDA libraries lack it")
+        return cls(state.error.domain, call, state.error.code)
+
+    @property
+    def is_misuse(self) -> bool:
+        """Whether the library turned the call down, with no harm to the context or the network."""
+        if self.domain == lib.MG_NCCL:
+            return self.code in (lib.ncclInvalidArgument, lib.ncclInvalidUsage)
+        return not context_error()
+
+    @property
+    def runtime_code(self) -> int:
+        """The nearest cudaError_t. The driver's numbers are the runtime's."""
+        if self.domain in (lib.MG_RUNTIME, lib.MG_DRIVER):
+            return self.code
+        exhausted = self.domain == lib.MG_BLAS and self.code == lib.CUBLAS_STATUS_ALLOC_FAILED
+        return int(lib.cudaErrorMemoryAllocation if exhausted else lib.cudaErrorInvalidValue)
+
+    def failure(self) -> Failure:
+        sticky = context_error()
+        if not sticky and self.domain == lib.MG_NCCL:
+            return Failure("nccl", str(self))
+        detail = _error_text(lib.MG_RUNTIME, sticky) if sticky else str(self)
+        return Failure("sticky", detail, sticky if sticky in _SCRIPT_ERRORS else 0)
+
+
+def _error_text(domain: int, code: int) -> str:
+    if domain == lib.MG_BLAS:
+        return f"cuBLAS status {code}"
+    lookup = lib.mg_call_ncclGetErrorString if domain == lib.MG_NCCL else lib.mg_call_cudaGetErrorString
+    return str(ffi.string(lookup(code)).decode())
+
+
+def context_error() -> int:
+    """The error that has stuck to this process, or 0."""
+    lib.mg_call_cudaGetLastError()
+    # A proxy that has only answered questions has no context, and must not get one on GPU 0 by asking.
+    status: int = lib.mg_call_cudaStreamQuery(ffi.NULL) if lib.mg_has_context() else 0
+    return 0 if status == lib.cudaErrorNotReady else status
+
+
+def call(name: str, *arguments: Any) -> None:
+    code = getattr(lib, "mg_call_" + name)(*arguments)
+    if name.startswith("nccl"):
+        if code not in (0, lib.ncclInProgress):
+            raise VendorError(lib.MG_NCCL, name, code)
+    elif code:
+        raise VendorError(lib.MG_RUNTIME if name.startswith("cuda") else lib.MG_DRIVER, name, code)
+
+
+def result(kind: str, name: str, *arguments: Any) -> Any:
+    """For a function whose first parameter is its result."""
+    out = ffi.new(f"{kind} *")
+    call(name, out, *arguments)
+    return out[0]
+
+
+def use_device(device: int) -> None:
+    if not lib.mg_use_device(device):
+        raise VendorError.noted()
+
+
+def borrow_stream(device: int, service: bool = True) -> Any:
+    """Also makes the device current. The next drain waits for whatever is put on the stream."""
+    stream = ffi.new("void **")
+    if not lib.mg_borrow_stream(device, service, stream):
+        raise VendorError.noted()
+    return stream[0]
+
+
+def note_progress() -> None:
+    state.channel.progress += 1
+
+
+def load(libraries: Mapping[str, str]) -> None:
+    for soname in _LOAD_ORDER:
+        complaint = lib.mg_load_library(soname.encode(), libraries[soname].encode())
+        # A program that is not PyTorch may have no use for the others, and is told if it does.
+        if complaint and soname in _LOAD_ORDER[:2]:
+            raise Fatal(f"the proxy cannot load {soname}: {ffi.string(complaint).decode()}")
+    call("cuInit", 0)
