@@ -1,0 +1,186 @@
+"""A model of what surrounds `Gates` and the planner: `Node`, `Meetings` and `coordinator/recovery.py`."""
+
+from collections.abc import Iterator
+
+from mulligan.coordinator.planner import Plan
+from mulligan.messages import Restore
+
+from . import proxies, state
+from .ledger import Ledger, Outcome, Pages
+from .state import GARBAGE, Job, Order, Rank, Violation, World
+
+Event = tuple[int | None, str, World]
+"""The rank that it concerns, what happens, and the world after it."""
+
+
+class Agent:
+    def __init__(self, job: Job) -> None:
+        self._job, self._ledger = job, Ledger(job)
+        self.sources: set[str] = set()
+        """Of all plans so far, to show that the exploration got to each."""
+
+    def events(self, world: World) -> Iterator[Event]:
+        # The agent has one thread: between two flags the proxies go on, but it hears nothing.
+        if world.phase == state.FREEZING:
+            for number, rank in enumerate(world.ranks):
+                if rank.to_freeze:
+                    yield number, "is frozen", self._abort(world.with_rank(number, self._flag(rank)))
+            return
+        for number, rank in enumerate(world.ranks):
+            if rank.at == state.DEAD:
+                # NVML may tell of it ahead of the proxy's last messages, which are then never read.
+                fresh = rank._replace(at=state.STOPPED, outbox=(), frozen=True, restarted=True)
+                yield number, "is found dead and replaced", self._freeze(world.with_rank(number, fresh))
+            if rank.outbox:
+                yield from self._receive(world, number)
+            if (step := self._ledger.waits_at(rank.page)) is not None:
+                yield from self._review(world, number, step)
+        if world.phase != state.RUNNING:
+            yield from self._lead(world)
+
+    def _receive(self, world: World, number: int) -> Iterator[Event]:
+        rank = world.ranks[number]
+        message = rank.outbox[0]
+        if message.kind in ("Report", "Restored"):
+            return  # these are only gathered, so they are read once all are there
+        world = world.with_rank(number, rank._replace(outbox=rank.outbox[1:]))
+        label = f"is heard: {message.kind}"
+        if message.kind == "Failed(unproven)":
+            yield number, label, self._freeze(world._replace(barred=True))
+        elif message.kind == "Failed(nccl)":
+            yield number, label, self._freeze(world)
+        else:
+            for outcome in self._ledger.receive(_pages(world), number, message):
+                yield number, label + outcome.label, _apply(world, outcome)
+
+    def _review(self, world: World, number: int, step: int) -> Iterator[Event]:
+        # Patience is rationed, or it would hide every deadlock at the gate.
+        if any(other.met >= step for other in world.ranks):
+            label = "is let through, as another has passed"
+        elif world.give_ups:
+            label = "is let through, out of patience"
+            world = world._replace(give_ups=world.give_ups - 1, guarded=False)
+        else:
+            return
+        yield number, label, _apply(world, self._ledger.let_through(_pages(world), number))
+
+    def _freeze(self, world: World) -> World:
+        ranks = []
+        for rank, page in zip(world.ranks, self._ledger.freeze(_pages(world)), strict=True):
+            rank = rank._replace(page=page, to_freeze=True)
+            ranks.append(rank if proxies.can_feel_a_freeze(rank) else self._flag(rank))
+        return self._abort(world._replace(ranks=tuple(ranks), phase=state.FREEZING))
+
+    def _flag(self, rank: Rank) -> Rank:
+        seals = tuple(message for message in rank.outbox if message.kind == "Seal")
+        at_once = not self._job.freeze_first and rank.at != state.DEAD
+        return rank._replace(
+            frozen=True, to_freeze=False, outbox=seals, caught_up=False, told_to_abort=at_once
+        )
+
+    def _abort(self, world: World) -> World:
+        if any(rank.to_freeze for rank in world.ranks):
+            return world
+        ranks = (r._replace(told_to_abort=r.frozen and r.at != state.DEAD) for r in world.ranks)
+        return world._replace(ranks=tuple(ranks), phase=state.AWAITING_REPORTS)
+
+    def _lead(self, world: World) -> Iterator[Event]:
+        # A Replay or a Release that is slow to come is the same as a slow rank, so these come at once.
+        if world.phase == state.AWAITING_REPORTS and _all_said(world, "Report"):
+            yield from self._plan(world)
+        elif world.phase == state.AWAITING_RESTORES and _all_said(world, "Restored"):
+            ranks = tuple(_replaying(rank) for rank in world.ranks)
+            yield None, "orders the replay", world._replace(ranks=ranks, phase=state.AWAITING_REPLAYS)
+        elif world.phase == state.AWAITING_REPLAYS and all(rank.caught_up for rank in world.ranks):
+            ranks = tuple(
+                r._replace(withholding=False, caught_up=False, restarted=False) for r in world.ranks
+            )
+            yield None, "releases", world._replace(ranks=ranks, phase=state.RUNNING, barred=False)
+
+    def _plan(self, world: World) -> Iterator[Event]:
+        sums = tuple(rank.outbox[0].value for rank in world.ranks)
+        restarted = tuple(rank.restarted for rank in world.ranks)
+        for plan in self._ledger.plans(_pages(world), sums, restarted, world.barred):
+            self._check(world, plan)
+            ranks = tuple(self._order(rank, number, plan, sums) for number, rank in enumerate(world.ranks))
+            label = f"plans {plan.source} ({plan.reason})"
+            yield None, label, world._replace(ranks=ranks, phase=state.AWAITING_RESTORES)
+
+    def _check(self, world: World, plan: Plan) -> None:
+        steps = {restore.point.step for restore in plan.restores.values()}
+        if len(steps) > 1:
+            raise Violation("the ranks are restored to different steps")
+        # Not by `plan.source`, which also says memory if a restarted rank has its weights back already.
+        from_snapshot = any(restore.from_snapshot for restore in plan.restores.values())
+        self.sources.add("snapshot" if from_snapshot else plan.source)
+        # With fewer faults than ranks, a replica that no fault has struck always remains.
+        if not (self._job.promises_one_step and world.guarded and self._job.faults < self._job.ranks):
+            return
+        if from_snapshot:
+            raise Violation(f"a snapshot is used although a healthy replica remains: {plan.reason}")
+        if plan.source not in ("own", "peer") and not any(rank.restarted for rank in world.ranks):
+            raise Violation(f"the source is {plan.source} although no context was lost")
+        if max(max(rank.met, rank.delivered) for rank in world.ranks) > min(steps) + 1:
+            raise Violation("more than one step is replayed")
+
+    def _order(self, rank: Rank, number: int, plan: Plan, sums: tuple[int, ...]) -> Rank:
+        restore = plan.restores[number]
+        point, donor = restore.point, _donor(plan, restore)
+        if restore.from_snapshot:
+            weights = private = rank.snapshot_stores[point.store] if point.saved else 0
+        else:
+            weights, private = sums[number if donor is None else donor], rank.private_stores[point.store]
+        # The proxy's checksums would catch this, but the protocol is not meant to need them.
+        if (weights, private) != (point.step, point.step):
+            raise Violation(f"step {point.step} is restored from weights {weights} and a store of {private}")
+        from_peer = donor is not None
+        order = Order(point.step, weights, restore.from_snapshot or from_peer, from_peer, restore.kept_store)
+        held = self._ledger.holdings(rank.page)
+        rank = rank._replace(
+            outbox=rank.outbox[1:],
+            private_stores=_only(rank.private_stores, held.point and held.point.store),
+            snapshot_stores=_only(rank.snapshot_stores, held.snapshot.store),
+        )
+        return rank._replace(at=state.RESTORING, order=order) if rank.at == state.REPORTED else rank
+
+
+def _pages(world: World) -> Pages:
+    return tuple([rank.page for rank in world.ranks])
+
+
+def _apply(world: World, outcome: Outcome) -> World:
+    ranks = [
+        rank if rank.page == page else rank._replace(page=page)
+        for rank, page in zip(world.ranks, outcome.pages, strict=True)
+    ]
+    for number, verdict in outcome.verdicts:
+        if ranks[number].at == state.WAITING:  # one that has failed meanwhile never reads it
+            ranks[number] = ranks[number]._replace(verdict=verdict)
+    opened = any(verdict.opened for _, verdict in outcome.verdicts)
+    return world._replace(ranks=tuple(ranks), guarded=world.guarded or opened)
+
+
+def _all_said(world: World, kind: str) -> bool:
+    return all(rank.outbox and rank.outbox[0].kind == kind for rank in world.ranks)
+
+
+def _replaying(rank: Rank) -> Rank:
+    rank = rank._replace(outbox=rank.outbox[1:])
+    if rank.at != state.RESTORED:
+        return rank
+    return rank._replace(at=state.READY, withholding=True, caught_up=rank.step >= rank.delivered)
+
+
+def _donor(plan: Plan, restore: Restore) -> int | None:
+    for transfer in restore.transfers:
+        ends = [n for n, other in plan.restores.items() for t in other.transfers if t.name == transfer.name]
+        if len(ends) != 2:
+            raise Violation(f"deadlock: {transfer.name} has {len(ends)} ends")
+        if not transfer.sending:
+            return next(number for number in ends if plan.restores[number] is not restore)
+    return None
+
+
+def _only(stores: tuple[int, ...], kept: int | None) -> tuple[int, ...]:
+    """Assumes the worst of a store that nothing refers to, so that more histories meet in one state."""
+    return tuple(value if store == kept else GARBAGE for store, value in enumerate(stores))
