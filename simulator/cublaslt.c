@@ -212,7 +212,9 @@ static uint64_t problem_of(const Gemm *gemm, const Preference *preference) {
                               gemm->a.row_stride, gemm->b.row_stride,    gemm->a.type,
                               gemm->d.type,       gemm->batch,           gemm->bias.rows,
                               gemm->activation,   gemm->a.column_stride, gemm->b.column_stride};
-    uint64_t hash = preference->workspace;
+    /* Two trainers must not disturb each other's choice. A trainer's proxies all inherit this variable. */
+    const char *trainer = getenv("MULLIGAN_SIM_TRAINER");
+    uint64_t hash = mix(preference->workspace) + (trainer ? strtoull(trainer, NULL, 10) : 0);
     for (size_t i = 0; i < COUNT(traits); i++)
         hash = mix(hash) + (uint64_t)traits[i];
     for (size_t i = 0; i < COUNT(preference->alignments); i++)

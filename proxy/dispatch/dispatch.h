@@ -55,7 +55,6 @@ typedef struct {
     uint64_t seen;
     uint32_t epoch;
     bool spin;
-    bool withhold;    // deliver nothing new: other ranks have yet to confirm their answers
     bool rehearsing;  // count answers that diverge, and go on: other ranks need the collectives
     bool catching_up; // MG_CAUGHT_UP is still to come
 

@@ -214,10 +214,7 @@ static mg_stop retire_slot(uint32_t number, bool settling) {
         if (!is_service(number)) {
             if (!settling && !check_comms())
                 return MG_FAILED;
-            bool frozen = is_frozen();
-            if (!frozen && state.withhold && slot->first->ticket > state.channel->done[number])
-                break;
-            mg_stop stop = frozen ? MG_DONE : deliver(number, slot->first);
+            mg_stop stop = is_frozen() ? MG_DONE : deliver(number, slot->first);
             if (stop != MG_DONE)
                 return stop;
         }

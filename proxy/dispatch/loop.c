@@ -168,8 +168,8 @@ static void rest(uint64_t limit, unsigned mode, uint32_t seen, uint64_t tail, in
     // Held at a gate, only the end of the update or a wait is news, and those wake a nap too.
     STORE(channel->sleep, napping || state.cursor >= limit ? MG_NAPPING : MG_ASLEEP);
     STORE(channel->needed, oldest_needed());
-    if (!watching || state.withhold)
-        STORE(channel->activity, state.cursor >= limit || state.withhold ? MG_WAITING : MG_IDLE);
+    if (!watching)
+        STORE(channel->activity, state.cursor >= limit ? MG_WAITING : MG_IDLE);
     FULL_FENCE();
     if (LOAD(channel->tail) == tail && !query_is_due(mode) && !is_finished(limit, mode) && length > 0)
         futex_sleep(&channel->work, seen, length);

@@ -81,7 +81,10 @@ EXPORT CUresult cuGetErrorName(CUresult error, const char **pStr) {
 }
 
 // A versioned name wins over the bare one: only the current declaration of a function is exported.
-static void *entry_point(const char *symbol) {
+static void *entry_point(const char *symbol, int version) {
+    // This one got its second form only in CUDA 13, and the first is still declared.
+    if (version < 13000 && !strcmp(symbol, "cuCtxGetDevice"))
+        return (void *)cuCtxGetDevice;
     static const char *const suffixes[] = {"_v4", "_v3", "_v2", ""};
     void *self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), *found = NULL;
     for (size_t i = 0; self && !found && i < 4; i++) {
@@ -98,7 +101,7 @@ EXPORT CUresult cuGetProcAddress_v2(const char *symbol, void **pfn, int cudaVers
                                     CUdriverProcAddressQueryResult *symbolStatus) {
     (void)flags;
     CHECK(VALID(symbol && pfn && cudaVersion <= CUDA_VERSION));
-    *pfn = entry_point(symbol);
+    *pfn = entry_point(symbol, cudaVersion);
     if (symbolStatus)
         *symbolStatus = *pfn ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
     return CUDA_SUCCESS;

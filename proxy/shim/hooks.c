@@ -1,5 +1,7 @@
 // The marks that the step hooks put in the log. All but mulligan_attached do nothing in a process without a
 // log.
+#include <stdio.h>
+
 #include "shim.h"
 
 #pragma GCC visibility push(default)
@@ -52,7 +54,14 @@ int mulligan_expect(int meaning) {
     return (int)previous;
 }
 
-void mulligan_set_timeout(uint64_t comm, int64_t milliseconds) {
+// Its name is all that ties a later communicator to its process group. Copies of the configuration share
+// the string, so it is never freed.
+void mulligan_set_timeout(uint64_t config, uint64_t comm, int64_t milliseconds) {
+    const char **name = &((ncclConfig_t *)config)->commName;
+    const char *old = *name ? *name : "", *tag = strstr(old, TIMEOUT_TAG);
+    char *tagged;
+    if (asprintf(&tagged, "%.*s" TIMEOUT_TAG "%ld", (int)(tag ? (size_t)(tag - old) : strlen(old)), old, milliseconds) > 0)
+        *name = tagged;
     uint32_t number;
     if (!find_comm((ncclComm_t)comm, &number))
         STORE(attachment.channel->comms[number].timeout_ms, milliseconds);

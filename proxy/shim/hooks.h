@@ -13,6 +13,7 @@ void mulligan_release(uint64_t address, uint64_t bytes);
 size_t mulligan_take_workspaces(mg_block *blocks, size_t room);
 // How this thread will read its next answers. Returns the previous meaning.
 int mulligan_expect(int meaning);
-// The timeout that the script asked for. A handle that is no communicator is ignored.
-void mulligan_set_timeout(uint64_t comm, int64_t milliseconds);
+// The timeout that the script asked for: for the communicators that will be made from an ncclConfig_t, and
+// for one that exists already, or 0.
+void mulligan_set_timeout(uint64_t config, uint64_t comm, int64_t milliseconds);
 void mulligan_scrub_stack(void);

@@ -8,9 +8,6 @@
 
 enum { MAX_REDUCTIONS = 1024, FIRST_REDUCTION = 1024 };
 
-// The step hooks end a communicator's name with this and the milliseconds.
-#define TIMEOUT_TAG " timeout="
-
 static const domain_t domain = NCCL;
 static pthread_mutex_t nccl_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {

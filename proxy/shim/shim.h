@@ -164,6 +164,7 @@ size_t gemm_scalar_bytes(cublasComputeType_t compute, cudaDataType output);
 size_t take_workspaces(mg_block *blocks, size_t room);
 
 // nccl.c
+#define TIMEOUT_TAG " timeout=" // ends a communicator's name, with the script's timeout in milliseconds
 cudaError_t find_comm(ncclComm_t handle, uint32_t *comm);
 cudaError_t pack_reduction(ncclRedOp_t op, mg_reduction *reduction);
 cudaError_t check_nccl_call(uint32_t comm, int peer, ncclDataType_t type);

@@ -117,7 +117,7 @@ class Replay:
 
 @dataclass(frozen=True)
 class Release:
-    """Every rank has confirmed its old answers, so new ones may be delivered."""
+    """Every rank has confirmed its old answers: the recovery is over."""
 
 
 # From a proxy, each sent with the epoch that it is in.

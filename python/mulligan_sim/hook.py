@@ -6,6 +6,7 @@ the operator, so that the device can compute what the compiled kernels would hav
 
 import contextlib
 import json
+import os
 import re
 import threading
 import warnings
@@ -210,6 +211,10 @@ def _keep_cudnn_off() -> None:
     torch.backends.cudnn.CudnnModule.enabled = switch
 
 
+def _name_trainer() -> None:
+    os.environ["MULLIGAN_SIM_TRAINER"] = str(os.getpid())
+
+
 def install() -> None:
     """The `torch.backends` entry point. It makes no CUDA call."""
     if torch.version.cuda is None or _libraries:
@@ -221,3 +226,5 @@ def install() -> None:
         for name, operator in _wrapped_operators().items():
             library.impl(operator, _Wrapper(name, operator), "CUDA", with_keyset=True)  # type: ignore[no-untyped-call]
     _keep_cudnn_off()
+    _name_trainer()
+    os.register_at_fork(after_in_child=_name_trainer)

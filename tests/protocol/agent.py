@@ -92,9 +92,7 @@ class Agent:
             ranks = tuple(_replaying(rank) for rank in world.ranks)
             yield None, "orders the replay", world._replace(ranks=ranks, phase=state.AWAITING_REPLAYS)
         elif world.phase == state.AWAITING_REPLAYS and all(rank.caught_up for rank in world.ranks):
-            ranks = tuple(
-                r._replace(withholding=False, caught_up=False, restarted=False) for r in world.ranks
-            )
+            ranks = tuple(r._replace(replaying=False, caught_up=False, restarted=False) for r in world.ranks)
             yield None, "releases", world._replace(ranks=ranks, phase=state.RUNNING, barred=False)
 
     def _plan(self, world: World) -> Iterator[Event]:
@@ -110,7 +108,6 @@ class Agent:
         steps = {restore.point.step for restore in plan.restores.values()}
         if len(steps) > 1:
             raise Violation("the ranks are restored to different steps")
-        # Not by `plan.source`, which also says memory if a restarted rank has its weights back already.
         from_snapshot = any(restore.from_snapshot for restore in plan.restores.values())
         self.sources.add("snapshot" if from_snapshot else plan.source)
         # With fewer faults than ranks, a replica that no fault has struck always remains.
@@ -118,8 +115,8 @@ class Agent:
             return
         if from_snapshot:
             raise Violation(f"a snapshot is used although a healthy replica remains: {plan.reason}")
-        if plan.source not in ("own", "peer") and not any(rank.restarted for rank in world.ranks):
-            raise Violation(f"the source is {plan.source} although no context was lost")
+        if plan.source not in ("own", "peer"):
+            raise Violation(f"the source is said to be {plan.source} although no snapshot is used")
         if max(max(rank.met, rank.delivered) for rank in world.ranks) > min(steps) + 1:
             raise Violation("more than one step is replayed")
 
@@ -168,7 +165,7 @@ def _replaying(rank: Rank) -> Rank:
     rank = rank._replace(outbox=rank.outbox[1:])
     if rank.at != state.RESTORED:
         return rank
-    return rank._replace(at=state.READY, withholding=True, caught_up=rank.step >= rank.delivered)
+    return rank._replace(at=state.READY, replaying=True, caught_up=rank.step >= rank.delivered)
 
 
 def _donor(plan: Plan, restore: Restore) -> int | None:

@@ -78,11 +78,10 @@ def _work(job: Job, rank: Rank, peers: Peers) -> Iterator[Move]:
 
 def _reduce(job: Job, rank: Rank, peers: Peers) -> Iterator[Move]:
     is_new = rank.step >= rank.delivered
-    if not (is_new and rank.withholding):
-        if peers.aborting:
-            raise Violation("garbage from a peer's abort is delivered to the script")
-        if peers.reduced > rank.step:
-            yield Move(f"{'delivers' if is_new else 'confirms'} loss {rank.step}", _retire(job, rank))
+    if peers.aborting:
+        raise Violation("garbage from a peer's abort is delivered to the script")
+    if peers.reduced > rank.step:
+        yield Move(f"{'delivers' if is_new else 'confirms'} loss {rank.step}", _retire(job, rank))
     if peers.broken:
         yield from _fail(job, rank, "sees a peer's failure as a network error", 0)
     if not _update_is_queued(job, rank):
@@ -99,7 +98,7 @@ def _retire(job: Job, rank: Rank) -> Rank:
     done = rank.step + 1
     rank = rank._replace(
         delivered=max(rank.delivered, done),
-        caught_up=rank.withholding and done >= rank.delivered,
+        caught_up=rank.replaying and done >= rank.delivered,
         weights=done if _update_is_queued(job, rank) else rank.weights,
     )
     return rank._replace(at=state.READY, step=done) if rank.met >= done else rank._replace(at=state.SECURING)
@@ -176,7 +175,7 @@ def _halted(rank: Rank, at: str, weights: int) -> Rank:
 
 def _report(rank: Rank, weights: int) -> Rank:
     rank = _halted(rank, state.REPORTED, weights)
-    rank = rank._replace(frozen=False, told_to_abort=False, withholding=False, reduced=0)
+    rank = rank._replace(frozen=False, told_to_abort=False, replaying=False, reduced=0)
     return _send(rank, Message("Report", value=weights))
 
 

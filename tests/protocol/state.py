@@ -98,7 +98,7 @@ class Rank(NamedTuple):
     kept_store: int = 0
     reduced: int = 0
     """It has given its share to the all-reduces of the steps before this, on the present communicator."""
-    withholding: bool = False
+    replaying: bool = False
     caught_up: bool = False
     # Shared memory and files, which outlive the proxy.
     frozen: bool = False

@@ -297,7 +297,7 @@ REASONS = {
     r"Graph|Capture|UserObject": "CUDA graphs are not forwarded; run the model without capturing it",
     r"MemPool|MallocAsync|FreeAsync": "take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF",
     r"^cuMem(Address|Create|Map|GetAlloc)": "take expandable_segments out of PYTORCH_CUDA_ALLOC_CONF",
-    r"^cudnn": "cuDNN is not forwarded; set torch.backends.cudnn.enabled = False",
+    r"^cudnn": "cuDNN is not forwarded; set torch.backends.cudnn.enabled = False, and leave cuDNN attention off",
     r"^cu(fft|solver|sparse|rand)": "this library is not forwarded; compute that operator on the CPU",
     r"^ncclCommInitAll": "start one process for each GPU, as torchrun does",
     r"": "Mulligan does not forward it; run this job without Mulligan",

@@ -113,7 +113,8 @@ def _just_in_time(reports: Mapping[int, RankReport], epoch: int) -> Plan:
             if number in (donor, receiver)
         )
         restores[number] = Restore(point, False, expected[number], transfers, _in_use(points), point.store)
-    if moves:
+    # A rank that lost its context and needs nothing was refilled by an attempt that was then cut short.
+    if moves or any(report.context_lost and report.sums for report in reports.values()):
         return Plan("peer", "a replica holds the same weights", restores)
     if any(report.context_lost for report in reports.values()):
         return Plan("memory", "all of the lost state was in the per-step copy", restores)

@@ -20,7 +20,6 @@ _FORWARDS_TO_WATCH = 256
 @dataclass
 class _Known:
     gradient_bytes: int
-    parameters: int
     buckets: list[Range] = field(default_factory=list)
     forwards_left: int = _FORWARDS_TO_WATCH
 
@@ -65,9 +64,7 @@ class DataParallelModels:
             return original(model, parameters, *args, **kwargs)
         before = read_allocator()[1]
         result = original(model, parameters, *args, **kwargs)
-        known = self._models[model] = _Known(
-            sum(p.numel() * p.element_size() for p in parameters), len(parameters)
-        )
+        known = self._models[model] = _Known(sum(p.numel() * p.element_size() for p in parameters))
         known.buckets = _new_buckets(known, before)
         if model.find_unused_parameters and not model.static_graph:
             known.forwards_left = 0
@@ -95,15 +92,13 @@ class DataParallelModels:
 
 
 def _new_buckets(known: _Known, before: dict[int, int]) -> list[Range]:
-    """DDP does not show its buckets' addresses. They are the new blocks, if those add up to its gradients."""
-    old = before.items() - set(known.buckets)
-    fresh = list(read_allocator()[1].items() - old)
-    without_usage_map = [block for block in fresh if block[1] != 4 * known.parameters]
-    return next(
-        (
-            blocks
-            for blocks in (fresh, without_usage_map)
-            if sum(size for _, size in blocks) == known.gradient_bytes
-        ),
-        [],
-    )
+    """DDP does not show its buckets' addresses, only that they are new and add up to its gradients.
+
+    Other new blocks add up to the excess, so a block that is larger than the excess must be a bucket.
+    """
+    after = read_allocator()[1].items()
+    # An old bucket may still be held by a collective, or a new one may have taken its very place.
+    for fresh in (after - before.items(), after - (before.items() - set(known.buckets))):
+        if (excess := sum(size for _, size in fresh) - known.gradient_bytes) >= 0:
+            return [(address, size) for address, size in fresh if size > excess]
+    return []

@@ -17,5 +17,7 @@ def install() -> None:
     memory_map.install()
     Steps(memory_map).install()
     answers.install()
+    # cuDNN is not forwarded, and attention has other kernels that are as good.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if torch.distributed.is_available():
         timeouts.install()

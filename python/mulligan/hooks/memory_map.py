@@ -29,6 +29,7 @@ class MemoryMap:
     def __init__(self, copy_budget: int) -> None:
         self._copy_budget = copy_budget
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
+        self._workspaces: set[Range] = set()
         self._ddp = DataParallelModels()
         # Presumed dead, by address: the size, and a reference whose callback tells the log when it is freed.
         self._watched: dict[int, tuple[int, weakref.ref[torch.UntypedStorage]]] = {}
@@ -47,20 +48,27 @@ class MemoryMap:
         values += [getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)]
         return list({storage.data_ptr(): storage.nbytes() for storage in storages(values)}.items())
 
-    def workspaces(self) -> list[Range]:
+    def _find_workspaces(self) -> None:
+        if self._take_workspaces():
+            # A thread that only calls cuBLASLt shares its workspace with a handle that it never asks for.
+            torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+            self._take_workspaces()
+
+    def _take_workspaces(self) -> int:
         blocks = ffi.new("mg_block[]", _WORKSPACES)
-        return [
-            (blocks[i].address, blocks[i].bytes)
-            for i in range(lib.mulligan_take_workspaces(blocks, _WORKSPACES))
-        ]
+        count: int = lib.mulligan_take_workspaces(blocks, _WORKSPACES)
+        self._workspaces.update((block.address, block.bytes) for block in blocks[0:count])
+        return count
 
     def blocks(
-        self, optimizer: torch.optim.Optimizer, inputs: list[Range], workspaces: list[Range]
+        self, optimizer: torch.optim.Optimizer, inputs: list[Range]
     ) -> "array[int]":
         """Address, size and role of every entry of the map."""
         if not any(known() is optimizer for known in self._optimizers):
             self._optimizers = [*(known for known in self._optimizers if known()), weakref.ref(optimizer)]
+        self._find_workspaces()
         segments, live = read_allocator()
+        self._workspaces &= live.items()
         entries = [(*segment, lib.MG_ROLE_SEGMENT) for segment in segments]
         entries += [(address, size, lib.MG_ROLE_INPUT) for address, size in inputs if size]
         for storage in storages(self._replicated()):
@@ -75,7 +83,7 @@ class MemoryMap:
             for view in self._ddp.bucket_views()
             if view.data_ptr() not in watched
         }
-        scratch = buckets | {address for address, size in workspaces if live.get(address) == size}
+        scratch = buckets | {address for address, _ in self._workspaces}
         entries += [(address, size, lib.MG_ROLE_GUARDED) for address, (size, _) in watched.items()]
         for address, size in live.items():
             if address in scratch:
@@ -143,5 +151,6 @@ class MemoryMap:
                 self._release(gradient.data_ptr())
 
     def _around_clearing(self, original: Callable[[], None]) -> None:
-        self.workspaces()
+        self._take_workspaces()
+        self._workspaces.clear()
         original()

@@ -88,11 +88,11 @@ class Steps:
         if not lib.mulligan_attached() or _step_frames() > 1:
             return
         inputs, self._thread.inputs = getattr(self._thread, "inputs", None) or [], None
-        settings, workspaces = _settings(optimizer), self._map.workspaces()
+        settings = _settings(optimizer)
         # The list of live blocks is true at the mark only if no other thread logged a call in between.
         for _ in range(_MAP_TRIES):
             calls = lib.mulligan_calls()
-            words = self._map.blocks(optimizer, inputs, workspaces)
+            words = self._map.blocks(optimizer, inputs)
             if calls == lib.mulligan_calls():
                 break
         lib.mulligan_update_end(

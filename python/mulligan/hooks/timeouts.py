@@ -16,7 +16,6 @@ from mulligan.hooks.shim import lib
 from mulligan.hooks.wrapping import wrap
 
 _NEVER = timedelta(days=365)
-_TAG = " timeout="
 
 
 def _nccl_backend(group: Any) -> Any:
@@ -35,11 +34,8 @@ def _take_over(group: Any) -> None:
     if backend is None or backend.options._timeout == _NEVER:
         return
     milliseconds = backend.options._timeout // timedelta(milliseconds=1)
-    # A communicator that is made later learns it from its name, which is all that ties it to its group.
-    config = backend.options.config
-    config.comm_name = f"{(config.comm_name or '').partition(_TAG)[0]}{_TAG}{milliseconds}"
-    if lib.mulligan_attached():
-        lib.mulligan_set_timeout(backend._comm_ptr(), milliseconds)
+    communicator = backend._comm_ptr() if lib.mulligan_attached() else 0
+    lib.mulligan_set_timeout(backend.options.config.unsafe_get_ptr(), communicator, milliseconds)
     (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(_NEVER)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import queue
 import threading
 import time
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from mulligan.proxy.vendor import Failure, Frozen, VendorError, call, result, st
 
 _DEADLINE_SECONDS = 600.0
 _ABORT_GRACE_SECONDS = 1.0
+_POLL_SECONDS = 0.02
 
 
 @contextlib.contextmanager
@@ -31,6 +33,11 @@ def nccl() -> Iterator[None]:
         yield
     finally:
         lib.mg_unlock_nccl()
+
+
+def _enter_device(device: int) -> None:
+    """For a new thread. NCCL goes back to the current device when it is done, which would make a context on 0."""
+    lib.mg_call_cudaSetDevice(device)
 
 
 def _is_pending(real: int) -> bool:
@@ -47,8 +54,8 @@ class Communicators:
         self._loop = loop
         self._known: dict[int, Communicator] = {}
         self._real: dict[int, int] = {}
-        self._abortable: set[int] = set()  # guarded by the NCCL lock
-        self._aborts: list[threading.Thread] = []
+        self._abortable: dict[int, int] = {}  # and its device; guarded by the NCCL lock
+        self._endings: queue.SimpleQueue[threading.Thread] = queue.SimpleQueue()
         self._strings: list[Any] = []  # NCCL may keep the pointers in a configuration
 
     def table(self) -> dict[int, Communicator]:
@@ -92,8 +99,8 @@ class Communicators:
                 messages.Unreplayable("the script aborted a collective that was still running")
             )
             with nccl():
-                self._abortable.discard(real)
-                call("ncclCommAbort", pointer(real))
+                del self._abortable[real]
+            call("ncclCommAbort", pointer(real))
 
     def rewind(self, table: Mapping[int, Communicator]) -> None:
         for slot in self._known.keys() - table.keys():
@@ -126,7 +133,7 @@ class Communicators:
         with nccl(), self._loop.patience():
             config = self._config(options)
             real = address_of(result("void *", "ncclCommInitRankConfig", size, unique_id[0], rank, config))
-            self._abortable.add(real)
+            self._abortable[real] = device
         self.await_ready(real)
         return real
 
@@ -143,44 +150,52 @@ class Communicators:
                 raise Failure("nccl", f"a communicator was not ready after {_DEADLINE_SECONDS:g} seconds")
             self._loop.pause(min(0.0002 + waited / 10, 0.01))
 
+    def await_work(self, real: int) -> None:
+        """A drain for a communicator that the dispatch loop does not watch."""
+        while self._loop.run(state.cursor, lib.MG_UNTIL_DRAINED, _POLL_SECONDS) != lib.MG_DONE:
+            _is_pending(real)
+        _is_pending(real)
+
     def close(self, real: int) -> None:
         """Finalizing may wait for other ranks, so it goes on behind the log."""
 
         def finish() -> None:
             with contextlib.suppress(Frozen, VendorError):
+                _enter_device(device)
                 with nccl():
-                    if real in self._abortable:
-                        call("ncclCommFinalize", pointer(real))
-                while state.epoch == epoch and _is_pending(real):
+                    call("ncclCommFinalize", pointer(real))
+                while _is_pending(real):
                     time.sleep(0.01)
                 with nccl():
-                    if state.epoch == epoch:
-                        self._abortable.remove(real)
-                        call("ncclCommDestroy", pointer(real))
+                    del self._abortable[real]
+                # Outside the lock: this waits for the device, which may be waiting for an abort.
+                call("ncclCommDestroy", pointer(real))
 
-        epoch = state.epoch
+        with nccl():
+            device = self._abortable[real]
         thread = threading.Thread(target=finish, name="close", daemon=True)
-        self._aborts.append(thread)
         thread.start()
+        self._endings.put(thread)
 
     def abort_all(self) -> None:
         """From the link's thread. All at once, because one abort may wait for another."""
 
-        def abort(real: int) -> None:
+        def abort(real: int, device: int) -> None:
+            _enter_device(device)
             lib.mg_call_ncclCommAbort(pointer(real))
 
         lib.mg_lock_nccl()
-        threads = [threading.Thread(target=abort, args=(real,), daemon=True) for real in self._abortable]
+        threads = [threading.Thread(target=abort, args=each, daemon=True) for each in self._abortable.items()]
         self._abortable.clear()
         lib.mg_unlock_nccl()
         for thread in threads:
             thread.start()
-        self._aborts += threads
+            self._endings.put(thread)
 
     def await_aborts(self) -> None:
         """If one hangs, the agent kills this process."""
-        while self._aborts:
-            self._aborts.pop().join()
+        while not self._endings.empty():
+            self._endings.get().join()
         for slot in self._real:
             lib.mg_set_comm(slot, ffi.NULL)
         self._real.clear()

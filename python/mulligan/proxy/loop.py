@@ -29,6 +29,7 @@ class Loop:
         self.handlers: dict[type, Callable[[Any], None]] = {messages.Release: self._release}
         """For messages that need no waiting for."""
         self.on_trap: Callable[[], None] = lambda: None
+        self.replaying = False
         self.freeze: messages.Freeze | None = None
         self.network_error: Failure | None = None
         """Like a real one, an injected one shows at the next look at the communicators."""
@@ -106,7 +107,7 @@ class Loop:
         freeze, self.freeze = self.await_freeze(), None
         self._replies.clear()
         self.network_error = None
-        state.withhold = state.catching_up = False
+        self.replaying = state.catching_up = False
         return freeze
 
     @contextlib.contextmanager
@@ -150,11 +151,11 @@ class Loop:
             self._replies.append(message)
 
     def _release(self, _: messages.Release) -> None:
-        state.withhold = False
+        self.replaying = False
         os.dup2(self._output, 1)
 
     def begin_replay(self) -> None:
-        state.drifts, state.withhold, state.catching_up = 0, True, True
+        state.drifts, self.replaying, state.catching_up = 0, True, True
         with open(os.devnull, "wb") as nowhere:  # what kernels print has been printed once
             os.dup2(nowhere.fileno(), 1)
 

@@ -75,5 +75,5 @@ def _transfer(context: Context, transfer: messages.Transfer, blocks: list[Block]
                 call("ncclGroupEnd")
         communicators.await_ready(real)
         vendor.borrow_stream(device)  # only now is the work on the stream, for the drain to wait for
-        context.loop.drain()
+        communicators.await_work(real)
     communicators.close(real)

@@ -51,5 +51,9 @@ def _replay(context: Context, point: Point, before: Point, seal: Seal, control: 
         context.loop.drain()
     finally:
         state.drifts, state.rehearsing = drifts, False
-    sums = context.instruments.checksums(seal.point.replicated + seal.point.saved)
-    return messages.Rehearsed(sums == seal.sums + seal.point.saved_sums, not state.divergences)
+    # A dead block that is merely still alive has kept its poison, and may.
+    poisoned = set(before.saved) - {*point.replicated, *point.saved}
+    expected = zip(seal.point.replicated + seal.point.saved, seal.sums + seal.point.saved_sums, strict=True)
+    compared = {block: wanted for block, wanted in expected if block not in poisoned}
+    same_bits = context.instruments.checksums(list(compared)) == tuple(compared.values())
+    return messages.Rehearsed(same_bits, not state.divergences)

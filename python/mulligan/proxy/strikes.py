@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 from mulligan import messages
 from mulligan._native import lib
@@ -11,6 +12,7 @@ from mulligan.proxy.loop import Loop
 from mulligan.proxy.memory import Memory
 from mulligan.proxy.vendor import Failure, state
 
+_PATIENCE_SECONDS = 5.0
 _PHASE_TRAPS = {
     "forward": (lib.MG_OP_launch, 0),
     "backward": (lib.MG_OP_launch, lib.MG_BACKWARD),
@@ -99,9 +101,13 @@ class Strikes:
         self._strike(number)
 
     def _strike(self, number: int) -> None:
+        self.arm(False)
+        # So that it gets a recovery of its own, unless the last one needs what comes after it.
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self._loop.replaying and time.monotonic() < deadline:
+            self._loop.pause(0.1)
         kind = self._faults.pop(number).kind
         self._spent.add(number)
-        self.arm(False)
         self._loop.link.send(messages.Struck(number, self._step))
         device = next(
             (segment.device for segment in self._memory.segments.values()), state.channel.first_device

@@ -1,0 +1,231 @@
+"""The one harness: run a script clean, run it with faults, compare."""
+
+import contextlib
+import json
+import os
+import select
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from mulligan import faults as fault_notation
+from mulligan.coordinator import journal
+from mulligan.job_folder import JobFolder
+from mulligan.rpc.client import Client
+
+ROOT = Path(__file__).parents[2]
+GPT = ROOT / "examples/gpt.py"
+MULLIGAN = str(Path(sys.executable).with_name("mulligan"))
+TIMEOUT = int(os.environ.get("MULLIGAN_TEST_TIMEOUT", 180))
+
+
+def wait_for(condition, what, timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def script_path(script):
+    return script if isinstance(script, Path) else ROOT / f"tests/scripts/{script}.py"
+
+
+@dataclass
+class Result:
+    codes: list | None
+    """None if Mulligan stopped the job."""
+    lines: list
+    errors: str
+    said: str
+    """What Mulligan printed."""
+    events: list
+
+    def named(self, event):
+        return [entry for entry in self.events if entry["event"] == event]
+
+    @property
+    def recoveries(self):
+        return self.named("recovered")
+
+    @property
+    def succeeded(self):
+        return self.codes is not None and not any(self.codes)
+
+    def __str__(self):
+        return "\n".join(
+            [f"exit codes {self.codes}", self.errors[-4000:], self.said, *map(str, self.events[-12:])]
+        )
+
+
+class Run:
+    def __init__(self, cluster, folder, ranks):
+        self.cluster, self.folder, self.ranks = cluster, folder, ranks
+        self._events, self._said = len(cluster.events()), len(cluster.said())
+        self.pids = None
+
+    def lines(self):
+        files = [self.folder / f"out.{rank}" for rank in range(self.ranks)]
+        return [line for file in files if file.exists() for line in file.read_text().splitlines()]
+
+    def events(self, name):
+        return [entry for entry in self.cluster.events()[self._events :] if entry["event"] == name]
+
+    def await_lines(self, start, count=None):
+        def enough():
+            return sum(line.startswith(start) for line in self.lines()) >= (count or self.ranks)
+
+        wait_for(lambda: enough() or self.cluster.has_reply(), f"lines that start with {start!r}")
+        assert enough(), self.wait()
+
+    def rank(self, rank):
+        return next(entry for entry in self.cluster.client.status()["ranks"] if entry["rank"] == rank)
+
+    def wait(self, timeout=TIMEOUT):
+        """Lets held ranks go on, and waits for the end."""
+        hold = os.open(self.folder / "hold", os.O_RDWR)
+        try:
+            codes = self.cluster.reply(timeout)
+        finally:
+            os.close(hold)
+        if codes is None:
+            self.cluster.process.wait(TIMEOUT)
+        else:
+            wait_for(lambda: not self.cluster.client.status()["ranks"], "the proxies to end")
+        errors = "".join(file.read_text() for file in sorted(self.folder.glob("err.*")))
+        return Result(
+            codes,
+            self.lines(),
+            errors,
+            self.cluster.said()[self._said :],
+            self.cluster.events()[self._events :],
+        )
+
+
+class Cluster:
+    """One `mulligan run` on simulated GPUs. It starts again by itself after a script has stopped it."""
+
+    def __init__(self, *flags, gpus=4, environment=None):
+        self._flags, self._environment = ["--sim-gpus", str(gpus), *flags], environment or {}
+        self._temporary = tempfile.TemporaryDirectory(prefix="mulligan-test-")
+        self.folder = Path(self._temporary.name)
+        self.job_dir = self.folder / "job"
+        self.client = Client(JobFolder(self.job_dir), timeout=TIMEOUT)
+        self.process = None
+        self._clean = {}
+        self._settled = True
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._temporary.cleanup()
+
+    def stop(self):
+        if self.process:
+            self.process.terminate()
+            with contextlib.suppress(BrokenPipeError):
+                self.process.communicate(timeout=TIMEOUT)
+            self.process = None
+
+    def _launch(self):
+        self.stop()
+        (self.job_dir / "journal.jsonl").unlink(missing_ok=True)
+        command = [MULLIGAN, "run", "--job-dir", self.job_dir, "--allow-inject", *self._flags, "--"]
+        environment = {
+            **os.environ,
+            "XDG_RUNTIME_DIR": str(self.folder),
+            "OMP_NUM_THREADS": "1",
+            **self._environment,
+        }
+        with (self.folder / "said").open("w") as said:
+            self.process = subprocess.Popen(
+                [*command, sys.executable, Path(__file__).with_name("launcher.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=said,
+                env=environment,
+                bufsize=0,
+            )
+        wait_for(lambda: self.events() or self.process.poll() is not None, "the job to start")
+        assert self.process.poll() is None, self.said()
+
+    def said(self):
+        return (self.folder / "said").read_text()
+
+    def events(self):
+        path = self.job_dir / "journal.jsonl"
+        return list(journal.read(path)) if path.exists() and path.stat().st_size else []
+
+    def has_reply(self):
+        return bool(select.select([self.process.stdout], [], [], 0)[0])
+
+    def reply(self, timeout=TIMEOUT):
+        if not select.select([self.process.stdout], [], [], timeout)[0]:
+            raise AssertionError(f"the job hangs: {self.client.status()}\n{self.said()[-4000:]}")
+        line = self.process.stdout.readline()
+        self._settled = not self._settled
+        return json.loads(line) if line else None
+
+    def start(self, script, *arguments, ranks=2, faults=(), environment=None, hold_after=None):
+        # A run that was left half way, or a fault that never struck, must not reach the next test.
+        struck = sum(entry["event"] == "injected" for entry in self.events())
+        if (
+            not self.process
+            or self.process.poll() is not None
+            or not self._settled
+            or struck != self._injected
+        ):
+            self._launch()
+            self._settled, self._injected = True, 0
+        run = Run(self, Path(tempfile.mkdtemp(dir=self.folder)), ranks)
+        os.mkfifo(run.folder / "hold")
+        for fault in faults:
+            self.inject(fault)
+        request = {
+            "command": [str(script_path(script)), *map(str, arguments)],
+            "ranks": ranks,
+            "folder": str(run.folder),
+            "environment": environment or {},
+            "hold_after": hold_after,
+        }
+        self.process.stdin.write(json.dumps(request).encode() + b"\n")
+        run.pids = self.reply()
+        return run
+
+    def inject(self, fault):
+        self.client.inject(fault_notation.parse(fault))
+        self._injected += 1
+
+    def sabotage(self, how, gpu):
+        """Behind the product's back."""
+        subprocess.run(
+            [sys.executable, "-m", "mulligan_sim.sabotage", self.job_dir / "simulator", how, str(gpu)],
+            check=True,
+        )
+
+    def run(self, script, *arguments, **options):
+        return self.start(script, *arguments, **options).wait()
+
+    def clean(self, script, *arguments, ranks=2):
+        """The lines of a run without faults."""
+        key = script, arguments, ranks
+        if key not in self._clean:
+            result = self.run(script, *arguments, ranks=ranks)
+            assert result.succeeded and result.lines and not result.named("fault"), result
+            assert all(entry["result"] == "passed" for entry in result.named("validated")), result
+            self._clean[key] = result.lines
+        return self._clean[key]
+
+    def survives(self, script, *arguments, faults, ranks=2, timeout=TIMEOUT):
+        """Checks that every fault struck and that the output is the fault-free one."""
+        expected = self.clean(script, *arguments, ranks=ranks)
+        result = self.start(script, *arguments, ranks=ranks, faults=faults).wait(timeout)
+        assert result.succeeded, str(result)
+        assert len(result.named("injected")) == len(faults) and result.recoveries, str(result)
+        assert result.lines == expected, str(result)
+        return result

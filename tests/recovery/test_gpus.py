@@ -1,0 +1,42 @@
+"""GPUs that go for good, or keep failing."""
+
+from tests.harness.cluster import Cluster, wait_for
+
+
+def test_lost_gpus_move_to_the_spares_until_none_is_left():
+    with Cluster("--spare-gpus", "3", gpus=2) as cluster:
+        expected = cluster.clean("plain")
+        result = cluster.survives("plain", faults=["lost:rank=1,step=4,phase=backward"])
+        assert [(entry["fault"], entry["source"]) for entry in result.recoveries] == [("lost", "peer")]
+        assert [(entry["retired"], entry["gpu"]) for entry in result.named("moved")] == [(1, 2)]
+
+        # NVML alone can tell of these two: the job is idle.
+        run = cluster.start("plain", hold_after="step 3")
+        run.await_lines("step 3")
+        assert run.rank(1)["gpu"] == 2
+        cluster.sabotage("ecc", 0)
+        wait_for(lambda: run.events("recovered"), "the recovery from the ECC error")
+        cluster.sabotage("vanish", 2)
+        wait_for(lambda: run.events("moved"), "the move from the vanished GPU")
+        result = run.wait()
+        assert result.lines == expected and {entry["source"] for entry in result.recoveries} == {"peer"}, str(
+            result
+        )
+
+        cluster.sabotage("flaky", 0)
+        result = cluster.run("plain", environment={"STEPS": "30"})
+        assert result.succeeded and [entry["retired"] for entry in result.named("moved")] == [0], str(result)
+        assert result.lines[:8] == expected[:8]
+
+        result = cluster.run("plain", faults=["lost:rank=0,step=3"])
+        assert result.codes is None and "no spare is left" in result.named("stopped")[0]["reason"], str(
+            result
+        )
+        assert "Traceback" not in result.errors + result.said
+
+
+def test_max_recoveries_bounds_it_all():
+    with Cluster("--max-recoveries", "2", gpus=2) as cluster:
+        result = cluster.run("plain", faults=[f"sticky:rank=1,step={step}" for step in (3, 4, 5)])
+        assert len(result.recoveries) == 2 and result.codes is None, str(result)
+        assert "--max-recoveries 2" in result.named("stopped")[0]["reason"]

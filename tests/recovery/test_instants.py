@@ -1,0 +1,156 @@
+"""Every kind of fault, at the instants that are hardest to survive."""
+
+import os
+import signal
+
+import pytest
+
+from tests.harness.cluster import GPT, Cluster, wait_for
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster("--hang-timeout", "3") as cluster:
+        yield cluster
+
+
+def summary(result):
+    return [
+        (entry["fault"], entry["ranks"], entry["source"], entry["steps_replayed"])
+        for entry in result.recoveries
+    ]
+
+
+@pytest.mark.parametrize(("kind", "source"), [("sticky", "peer"), ("kill", "peer"), ("nccl", "own")])
+def test_a_fault_in_each_phase_costs_one_step(cluster, kind, source):
+    phases = ["forward", "backward", "collective", "optimizer"]
+    faults = [f"{kind}:rank={turn % 3},step={3 + turn},phase={phase}" for turn, phase in enumerate(phases)]
+    result = cluster.survives("plain", faults=faults, ranks=3)
+    assert summary(result) == [(kind, [turn % 3], source, 1) for turn in range(4)]
+    assert [entry["step"] for entry in result.recoveries] == [3, 4, 5, 6]
+
+
+def test_a_hang_is_noticed_within_the_timeout_and_blamed_on_its_rank(cluster):
+    result = cluster.survives("plain", faults=["hang:rank=1,step=4,phase=backward"])
+    assert summary(result) == [("hang", [1], "peer", 1)]
+
+
+def test_a_recovery_that_outlasts_the_groups_timeout_does_not_end_the_job(cluster):
+    result = cluster.survives("short_timeout", faults=["hang:rank=0,step=5,phase=collective"])
+    assert result.recoveries[0]["time"] - result.named("injected")[0]["time"] > 2
+
+
+def test_start_up_and_the_first_step_replay_from_the_empty_device(cluster):
+    faults = ["kill:rank=1,call=1", "sticky:rank=0,call=8", "sticky:rank=1,step=0,phase=backward"]
+    result = cluster.survives("plain", faults=faults)
+    assert {(source, steps) for _, _, source, steps in summary(result)} == {("memory", 1)}
+
+
+def test_the_first_update_makes_state_that_no_replica_can_vouch_for(cluster):
+    cluster.survives("plain", faults=["kill:rank=1,step=0,phase=optimizer"])
+
+
+def test_evaluation_and_saving(cluster):
+    faults = [f"kill:rank=0,step=4,call={call}" for call in (20, 95, 110)]
+    assert {source for _, _, source, _ in summary(cluster.survives("evaluation", faults=faults))} == {"peer"}
+
+
+def test_a_rank_that_has_exited_still_refills_the_one_that_has_not(cluster):
+    expected = cluster.clean("last_word")
+    run = cluster.start("last_word", hold_after="rank 0 has left")
+    run.await_lines("rank 0 has left", 1)
+    wait_for(lambda: not os.path.exists(f"/proc/{run.pids[0]}"), "rank 0 to exit")
+    os.kill(run.rank(1)["proxy_pid"], signal.SIGKILL)
+    result = run.wait()
+    assert result.lines == expected and summary(result) == [("kill", [1], "peer", 1)], str(result)
+
+
+@pytest.mark.parametrize("second", ["kill:rank=1", "sticky:rank=2", "nccl:rank=0", "hang:rank=1"])
+def test_a_fault_during_a_recovery_starts_it_again(cluster, second):
+    result = cluster.survives(
+        "plain", faults=["kill:rank=1,step=4,phase=backward", f"{second},phase=recovery"], ranks=3
+    )
+    assert [(source, steps) for _, _, source, steps in summary(result)] == [("peer", 1)]
+
+
+def test_two_ranks_at_once_share_the_third(cluster):
+    result = kill_while_held(cluster, ranks=3, victims=[0, 2])
+    assert {source for _, _, source, _ in summary(result)} == {"peer"}
+
+
+def test_all_replicas_at_once_fall_back_on_the_snapshot(cluster):
+    (recovery,) = kill_while_held(cluster, ranks=2, victims=[0, 1]).recoveries
+    assert (recovery["source"], recovery["ranks"]) == ("memory", [0, 1]) and recovery["steps_replayed"] > 1
+
+
+def kill_while_held(cluster, ranks, victims):
+    expected = cluster.clean("plain", ranks=ranks)
+    run = cluster.start("plain", ranks=ranks, hold_after="step 4")
+    run.await_lines("step 4")
+    proxies = [run.rank(rank)["proxy_pid"] for rank in victims]
+    for sent in (signal.SIGSTOP, signal.SIGKILL):  # so that none can take part in the others' recovery
+        for pid in proxies:
+            os.kill(pid, sent)
+    wait_for(lambda: run.events("recovered"), "the recovery")
+    result = run.wait()
+    assert result.lines == expected, str(result)
+    return result
+
+
+def test_a_fault_during_validation(cluster):
+    expected = cluster.clean(GPT, "--steps", "4")
+    run = cluster.start(GPT, "--steps", "4")
+    # The second snapshot is committed as the rehearsal begins.
+    wait_for(
+        lambda: any(r.get("snapshot_step") == 2 for r in cluster.client.status()["ranks"]), "the validation"
+    )
+    os.kill(run.rank(1)["proxy_pid"], signal.SIGKILL)
+    result = run.wait()
+    assert result.lines == expected and summary(result) == [("kill", [1], "peer", 1)], str(result)
+
+
+def test_a_stopped_proxy_is_a_hang(cluster):
+    expected = cluster.clean("plain")
+    run = cluster.start("plain", hold_after="step 3")
+    run.await_lines("step 3")
+    os.kill(run.rank(0)["proxy_pid"], signal.SIGSTOP)
+    result = run.wait()
+    assert result.lines == expected and summary(result) == [("hang", [0], "peer", 1)], str(result)
+
+
+def test_an_abort_that_hangs_costs_that_rank_its_context(cluster):
+    expected = cluster.clean("plain", ranks=3)
+    run = cluster.start("plain", ranks=3, hold_after="step 3")
+    run.await_lines("step 3")
+    cluster.sabotage("abort-hangs", 2)
+    cluster.inject("kill:rank=0")
+    wait_for(lambda: run.events("recovered"), "the recovery")
+    cluster.sabotage("repair", 2)
+    result = run.wait()
+    assert result.lines == expected and summary(result) == [("kill", [0, 2], "peer", 1)], str(result)
+
+
+def test_a_network_error_that_nobody_injected(cluster):
+    expected = cluster.clean("plain")
+    run = cluster.start("plain", hold_after="step 3")
+    run.await_lines("step 3")
+    cluster.sabotage("network", 1)
+    result = run.wait()
+    assert result.lines == expected and [entry["source"] for entry in result.recoveries] == ["own"], str(
+        result
+    )
+
+
+def test_one_gpu_recovers_from_its_snapshot(cluster):
+    result = cluster.survives(
+        "plain", faults=["sticky:step=5,phase=backward", "kill:step=6,phase=optimizer"], ranks=1
+    )
+    assert [source for _, _, source, _ in summary(result)] == ["memory", "memory"]
+
+
+def test_every_collective_and_splits_are_replayed(cluster):
+    faults = [
+        f"kill:rank={step % 4},step={step},call={call}"
+        for step, call in ((0, 60), (2, 90), (3, 500), (4, 150))
+    ]
+    cluster.survives("collectives", faults=[*faults, "nccl:rank=2,step=6,phase=collective"], ranks=4)

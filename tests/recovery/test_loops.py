@@ -1,0 +1,116 @@
+"""Loops as people write them. docs/guarantees.md has the same table of sources."""
+
+import pytest
+
+from tests.harness.cluster import Cluster
+
+BETWEEN_UPDATES = ["sticky:rank=1,step=3,phase=backward", "kill:rank=0,step=4,phase=forward"]
+INSIDE_AN_UPDATE = "kill:rank=1,step=6,phase=optimizer"
+
+# The script with its arguments, the source between updates, and the source inside an update.
+LOOPS = [
+    ("plain", "peer", "peer"),
+    ("read_before_step", "peer", "peer"),
+    ("accumulation", "peer", "peer"),
+    ("grad_scaler", "peer", "peer"),
+    ("grad_scaler fused", "peer", "peer"),
+    ("fused_optimizer", "peer", "peer"),
+    ("several_optimizers", "peer", "peer"),
+    ("closure", "peer", "peer"),
+    ("batch_norm", "peer", "peer"),
+    ("metrics", "peer", "peer"),
+    ("moving_average", "peer", "peer"),
+    ("frozen_weights", "peer", "peer"),
+    ("dependent_shapes", "peer", "peer"),
+    ("checkpointing", "peer", "peer"),
+    ("side_stream", "peer", "peer"),
+    ("data_loader", "peer", "peer"),
+    ("offloading", "peer", "peer"),
+    ("uneven_memory", "peer", "peer"),
+    ("run_ahead", "peer", "peer"),
+    ("out_of_memory", "peer", "peer"),
+    ("changed_weights", "memory", "peer"),
+    ("zero", "peer", "memory"),
+]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    # With no copy budget, gradients and outputs are presumed dead, as they are in a large model.
+    with Cluster("--copy-budget", "0") as cluster:
+        yield cluster
+
+
+def sources(result):
+    return [entry["source"] for entry in result.recoveries]
+
+
+@pytest.mark.parametrize(("command", "between", "inside"), LOOPS)
+def test_a_loop_recovers_from_its_source(cluster, command, between, inside):
+    result = cluster.survives(*command.split(), faults=[*BETWEEN_UPDATES, INSIDE_AN_UPDATE])
+    assert sources(result) == [between, between, inside], result
+    assert all(entry["steps_replayed"] == 1 for entry in result.recoveries if entry["source"] == "peer")
+
+
+def test_lbfgs_steps_many_times_inside_one(cluster):
+    cluster.survives("closure", "lbfgs", faults=[*BETWEEN_UPDATES, INSIDE_AN_UPDATE])
+
+
+def test_a_script_with_no_optimizer_replays_from_a_snapshot(cluster):
+    result = cluster.survives("no_optimizer", faults=["sticky:rank=1,call=200", "kill:rank=0,call=500"])
+    assert sources(result) == ["memory", "memory"]
+
+
+def test_a_rank_that_has_run_out_of_data_gives_up_the_gate(cluster):
+    # Rank 0 stops at step 5, and so keeps the weights that rank 1 can replay from. Nobody keeps them for it.
+    result = cluster.survives(
+        "uneven_inputs", faults=[BETWEEN_UPDATES[0], "sticky:rank=1,step=7,phase=backward"]
+    )
+    assert [(entry["source"], entry["steps_replayed"]) for entry in result.recoveries] == [
+        ("peer", 1),
+        ("peer", 3),
+    ]
+    result = cluster.survives("uneven_inputs", faults=["kill:rank=0,step=5,call=40"])
+    assert sources(result) == ["memory"]
+
+
+def test_memory_that_only_looked_dead_is_caught_by_the_scan(cluster):
+    result = cluster.survives(
+        "late_reader", faults=["kill:rank=1,step=3,phase=backward", "kill:rank=1,step=8,call=1"]
+    )
+    assert sources(result)[0] == "peer"
+    assert sources(result)[-1] == "memory" and "presumed dead" in result.recoveries[-1]["reason"]
+
+
+def test_an_update_with_other_inputs_is_not_taken_from_a_replica(cluster):
+    result = cluster.survives("rank_local_update", faults=["kill:rank=1,step=4,phase=optimizer"])
+    assert sources(result) == ["memory"]
+
+
+def test_a_fault_that_another_thread_meets_first(cluster):
+    cluster.survives("polling_thread", faults=[*BETWEEN_UPDATES, INSIDE_AN_UPDATE])
+
+
+def test_a_job_that_fails_validation_is_told_so_and_protected_by_snapshots(cluster):
+    run = cluster.start("reads_dead_memory", hold_after="step 3")
+    run.await_lines("step 3")
+    status = run.rank(1)
+    clean = run.wait()
+    assert (status["protection"], [entry["result"] for entry in clean.named("validated")]) == (
+        "memory",
+        ["failed"],
+    )
+    assert "validation failed" in status["protection_reason"]
+    result = cluster.run("reads_dead_memory", faults=[BETWEEN_UPDATES[0]])
+    assert result.lines == clean.lines and "nan" not in "".join(clean.lines)
+    assert sources(result) == ["memory"]
+
+
+@pytest.mark.parametrize("script", ["plain", "fused_optimizer", "frozen_weights"])
+def test_only_what_is_private_is_copied_each_step(cluster, script):
+    run = cluster.start(script, hold_after="step 4")
+    run.await_lines("step 4")
+    status = run.rank(0)
+    assert run.wait().succeeded
+    # Beside cuBLASLt's workspace, where it has its own: the gradients alone are over 18,000 bytes.
+    assert status["protection"] == "peer" and status["private_bytes"] % (1 << 20) < 4096

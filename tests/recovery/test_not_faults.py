@@ -1,0 +1,45 @@
+"""The user's bugs stay the user's, and slowness is no fault."""
+
+import pytest
+
+from tests.harness.cluster import Cluster
+
+# Or PyTorch would wait a minute for a debug dump before it ends the process.
+QUICK_END = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster("--hang-timeout", "2", gpus=2) as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("script", "message"), [("device_assert", "device-side assert"), ("bad_address", "illegal memory access")]
+)
+def test_a_bug_on_the_device_reaches_python_after_one_replay(cluster, script, message, ranks):
+    result = cluster.run(script, ranks=ranks, environment=QUICK_END)
+    assert result.codes and result.codes[-1] != 0 and message in result.errors, str(result)
+    assert [entry["ranks"] for entry in result.named("script_error")] == [[ranks - 1]]
+    assert len(result.named("fault")) == 1 and not result.recoveries
+    assert sum(line.startswith("step 3") for line in result.lines) == ranks
+
+
+def test_a_caught_out_of_memory_goes_on(cluster):
+    assert cluster.clean("out_of_memory").count("out of memory") == 16
+
+
+@pytest.mark.parametrize(
+    ("arguments", "other"),
+    [((), "rank 1 is in ncclAllReduce of 19072 bytes"), (("idle",), "rank 1 has not called it")],
+)
+def test_a_lone_barrier_ends_in_the_scripts_timeout(cluster, arguments, other):
+    result = cluster.run("lone_barrier", *arguments, environment=QUICK_END)
+    assert result.codes and any(result.codes) and not result.named("fault"), str(result)
+    assert "timed out after 4 s" in result.said
+    assert "rank 0 is in ncclAllReduce of 4 bytes" in result.said and other in result.said
+
+
+def test_a_rank_that_is_busy_on_its_host_starts_no_recovery(cluster):
+    assert cluster.clean("slow_host", "4") == cluster.clean("slow_host", "0")

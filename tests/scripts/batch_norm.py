@@ -1,0 +1,11 @@
+"""Running statistics, which differ between ranks."""
+
+import torch
+import training as t
+
+t.start()
+model = t.parallel(t.network(torch.nn.BatchNorm1d(32)))
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+for step in range(t.STEPS):
+    t.report(step, t.update(model, optimizer))
+t.finish(model, optimizer)
