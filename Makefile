@@ -10,13 +10,17 @@ C_SOURCES = $(filter %.c %.h,$(call sources,proxy simulator tests))
 GENERATORS = $(filter-out $(foreach part,cli coordinator hooks launch rpc,python/mulligan/$(part)/%),\
 	$(filter %.py,$(call sources,python/mulligan/*/)))
 
-.PHONY: setup test lint format demo wheel clean
+.PHONY: setup test soak lint format demo wheel clean
 .DELETE_ON_ERROR:
 
 setup: $(STAMPS)/protos $(STAMPS)/native $(STAMPS)/simulator
 
 test: setup
-	$(BIN)/pytest -n 2 tests
+	$(BIN)/pytest -n 2 --dist loadfile tests
+
+# Every call of a step, 1,000 mixed faults and the deeper protocol checks. SEED=N repeats one mixed run.
+soak: setup
+	MULLIGAN_SOAK=1 MULLIGAN_SOAK_SEED=$(SEED) $(BIN)/pytest -n 2 $(if $(SEED),-k mixed) tests/soak tests/protocol
 
 lint: setup
 	$(BIN)/ruff check .

@@ -41,7 +41,9 @@ typedef int... CUmemAccess_flags;
 typedef struct { CUmemLocationType type; int id; ...; } CUmemLocation;
 typedef struct {
     CUmemAllocationType type; CUmemAllocationHandleType requestedHandleTypes; CUmemLocation location;
-    struct { unsigned char compressionType, gpuDirectRDMACapable; unsigned short usage; unsigned char reserved[4]; } allocFlags;
+    struct {
+        unsigned char compressionType, gpuDirectRDMACapable; unsigned short usage; unsigned char reserved[4];
+    } allocFlags;
     ...;
 } CUmemAllocationProp;
 typedef struct { CUmemLocation location; CUmemAccess_flags flags; ...; } CUmemAccessDesc;
@@ -80,17 +82,23 @@ def _run(*arguments: str | Path) -> None:
         raise SystemExit(f"cannot build: {COMPILER[0]} failed")
 
 
-def vendor_declarations(source: str = '#include "vendor.h"') -> dict[str, Declaration]:
+def _declared_by(source: str) -> dict[str, Declaration]:
     command = [*COMPILER, "-E", "-P", *_includes(), "-x", "c", "-"]
     return declarations(
         subprocess.run(command, input=source, text=True, stdout=subprocess.PIPE, check=True).stdout
     )
 
 
+def vendor_declarations() -> dict[str, Declaration]:
+    """With the other names that some functions get when every thread has a default stream of its own."""
+    source = '#include "vendor.h"'
+    return _declared_by(f"#define CUDA_API_PER_THREAD_DEFAULT_STREAM\n{source}") | _declared_by(source)
+
+
 def _generate() -> None:
     files = Generator(TABLE, vendor_declarations()).files()
     written = set(re.findall(r"EXPORT .*?(nvml\w+)\(", (NATIVE / "shim/nvml.c").read_text()))
-    files["nvml_refusals.c"] = nvml_refusals(vendor_declarations("#include <nvml.h>"), written)
+    files["nvml_refusals.c"] = nvml_refusals(_declared_by("#include <nvml.h>"), written)
     for name, text in files.items():
         (WORK / name).write_text(text)
 

@@ -60,7 +60,8 @@ void mulligan_set_timeout(uint64_t config, uint64_t comm, int64_t milliseconds) 
     const char **name = &((ncclConfig_t *)config)->commName;
     const char *old = *name ? *name : "", *tag = strstr(old, TIMEOUT_TAG);
     char *tagged;
-    if (asprintf(&tagged, "%.*s" TIMEOUT_TAG "%ld", (int)(tag ? (size_t)(tag - old) : strlen(old)), old, milliseconds) > 0)
+    if (asprintf(&tagged, "%.*s" TIMEOUT_TAG "%ld", (int)(tag ? (size_t)(tag - old) : strlen(old)), old,
+                 milliseconds) > 0)
         *name = tagged;
     uint32_t number;
     if (!find_comm((ncclComm_t)comm, &number))

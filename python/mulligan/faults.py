@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mulligan.errors import UsageError
 
 KINDS = ("sticky", "kill", "hang", "nccl", "lost")
-PHASES = ("forward", "backward", "collective", "optimizer", "recovery")
+PHASES = ("forward", "backward", "collective", "optimizer", "recovery", "validation")
 _UNSUPPORTED_KINDS = ("bitflip", "slow", "trainer")
 _FIELDS = ("rank", "step", "phase", "call")
 _LARGEST = 2**31 - 1  # The numbers end up in C integers.

@@ -132,7 +132,7 @@ class Struck:
 @dataclass(frozen=True)
 class Failed:
     kind: str
-    """sticky, nccl, address (the arena was not to be had), or unproven (this source cannot give the same bits)."""
+    """A kind of fault, or address (the arena was not to be had), or unproven (this source is not exact)."""
     detail: str
     script_error: int = 0
     """The CUDA error, if a bug in the script could have caused it."""

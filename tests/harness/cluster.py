@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -228,4 +229,18 @@ class Cluster:
         assert result.succeeded, str(result)
         assert len(result.named("injected")) == len(faults) and result.recoveries, str(result)
         assert result.lines == expected, str(result)
+        return result
+
+    def survives_kill(self, script, after, victims, ranks=2, holders=None):
+        """A `kill -9` of proxies from outside, while the ranks are held after a line."""
+        expected = self.clean(script, ranks=ranks)
+        run = self.start(script, ranks=ranks, hold_after=after)
+        run.await_lines(after, holders)
+        proxies = [run.rank(rank)["proxy_pid"] for rank in victims]
+        for sent in (signal.SIGSTOP, signal.SIGKILL):  # so that none can take part in the others' recovery
+            for pid in proxies:
+                os.kill(pid, sent)
+        wait_for(lambda: run.events("recovered"), "the recovery")
+        result = run.wait()
+        assert result.succeeded and result.lines == expected, str(result)
         return result

@@ -8,7 +8,7 @@ import pytest
 from mulligan.memory import MIB
 from tests.harness.cluster import Cluster, wait_for
 
-LONG = {"STEPS": "60"}
+LONG = {"STEPS": "120"}
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +22,8 @@ def cluster():
 @pytest.mark.parametrize(("script", "ranks"), [("plain", 1), ("no_optimizer", 1), ("no_optimizer", 2)])
 def test_a_small_log_brings_snapshots_forward(cluster, script, ranks):
     expected = cluster.run(script, ranks=ranks, environment=LONG).lines
-    run = cluster.start(script, ranks=ranks, environment=LONG, hold_after="step 55 ")
-    run.await_lines("step 55 ")
+    run = cluster.start(script, ranks=ranks, environment=LONG, hold_after="step 115 ")
+    run.await_lines("step 115 ")
     status = run.rank(0)
     assert status["protection"] == "memory" and status["snapshot_bytes"] and status["log_bytes"] <= 4 * MIB
     os.kill(status["proxy_pid"], signal.SIGKILL)

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.harness.cluster import GPT, Cluster, wait_for
+from tests.harness.cluster import Cluster, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +30,10 @@ def test_a_fault_in_each_phase_costs_one_step(cluster, kind, source):
     assert [entry["step"] for entry in result.recoveries] == [3, 4, 5, 6]
 
 
-def test_a_hang_is_noticed_within_the_timeout_and_blamed_on_its_rank(cluster):
+def test_a_hang_is_blamed_on_its_rank(cluster):
     result = cluster.survives("plain", faults=["hang:rank=1,step=4,phase=backward"])
     assert summary(result) == [("hang", [1], "peer", 1)]
+    assert result.named("stalled")[0]["time"] < result.named("fault")[0]["time"]
 
 
 def test_a_recovery_that_outlasts_the_groups_timeout_does_not_end_the_job(cluster):
@@ -74,39 +75,19 @@ def test_a_fault_during_a_recovery_starts_it_again(cluster, second):
 
 
 def test_two_ranks_at_once_share_the_third(cluster):
-    result = kill_while_held(cluster, ranks=3, victims=[0, 2])
+    result = cluster.survives_kill("plain", "step 4", victims=[0, 2], ranks=3)
     assert {source for _, _, source, _ in summary(result)} == {"peer"}
 
 
 def test_all_replicas_at_once_fall_back_on_the_snapshot(cluster):
-    (recovery,) = kill_while_held(cluster, ranks=2, victims=[0, 1]).recoveries
+    (recovery,) = cluster.survives_kill("plain", "step 4", victims=[0, 1]).recoveries
     assert (recovery["source"], recovery["ranks"]) == ("memory", [0, 1]) and recovery["steps_replayed"] > 1
 
 
-def kill_while_held(cluster, ranks, victims):
-    expected = cluster.clean("plain", ranks=ranks)
-    run = cluster.start("plain", ranks=ranks, hold_after="step 4")
-    run.await_lines("step 4")
-    proxies = [run.rank(rank)["proxy_pid"] for rank in victims]
-    for sent in (signal.SIGSTOP, signal.SIGKILL):  # so that none can take part in the others' recovery
-        for pid in proxies:
-            os.kill(pid, sent)
-    wait_for(lambda: run.events("recovered"), "the recovery")
-    result = run.wait()
-    assert result.lines == expected, str(result)
-    return result
-
-
-def test_a_fault_during_validation(cluster):
-    expected = cluster.clean(GPT, "--steps", "4")
-    run = cluster.start(GPT, "--steps", "4")
-    # The second snapshot is committed as the rehearsal begins.
-    wait_for(
-        lambda: any(r.get("snapshot_step") == 2 for r in cluster.client.status()["ranks"]), "the validation"
-    )
-    os.kill(run.rank(1)["proxy_pid"], signal.SIGKILL)
-    result = run.wait()
-    assert result.lines == expected and summary(result) == [("kill", [1], "peer", 1)], str(result)
+@pytest.mark.parametrize("kind", ["kill", "sticky", "nccl"])
+def test_a_fault_during_validation(cluster, kind):
+    result = cluster.survives("plain", faults=[f"{kind}:rank=1,phase=validation"])
+    assert summary(result) == [(kind, [1], "own" if kind == "nccl" else "peer", 1)]
 
 
 def test_a_stopped_proxy_is_a_hang(cluster):

@@ -1,4 +1,4 @@
-"""Reads a loss in the middle of each step, and with `count` or `flag` something that hangs on its last bits."""
+"""Reads a loss in the middle of each step, and with `count` or `flag` what depends on its last bits."""
 
 import sys
 

@@ -32,7 +32,8 @@ class Doorway:
             self._socket.bind(f"/proc/self/fd/{descriptor}/{_NAME}")
         except OSError as error:
             raise MulliganError(
-                f"cannot make a Unix socket in {folder}: {error.strerror}; choose a folder on a local disk with --job-dir"
+                f"cannot make a Unix socket in {folder}: {error.strerror};"
+                " choose a folder on a local disk with --job-dir"
             ) from None
         finally:
             os.close(descriptor)

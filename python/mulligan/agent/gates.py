@@ -16,7 +16,7 @@ class Gates:
         self._saved: dict[int, Point | None] = {}
 
     def arrive(self, rank: int, arrival: Arrival, group: Collection[int]) -> list[int] | None:
-        """None if the group has met. Otherwise the ranks that must be let through, or they would wait for ever."""
+        """None if the group has met. Otherwise the ranks to let through, which would wait for ever."""
         self.waiting[rank] = arrival
         counts = {member: self.waiting[member].counts for member in group if member in self.waiting}
         everyone = len(counts) == len(group)
@@ -30,7 +30,7 @@ class Gates:
         return behind or (list(counts) if everyone else [])
 
     def open(self, group: Collection[int], snapshot: bool) -> Mapping[int, Verdict]:
-        """Precondition: the group has met. Its new points count from here on, because an update may now run."""
+        """Precondition: the group has met. Its new points count from now, because an update may run."""
         arrivals = {member: self.waiting.pop(member) for member in group}
         opened = all(arrival.point for arrival in arrivals.values())
         verdicts = {}

@@ -18,7 +18,7 @@ from mulligan.agent.rendezvous import Rendezvous
 from mulligan.agent.stalls import Stalls
 from mulligan.agent.trainer import Attach, Trainer
 from mulligan.machine import Machine
-from mulligan.points import Holdings
+from mulligan.points import Holdings, Seal
 from mulligan.settings import Settings
 
 _TICK_SECONDS, _QUICK_TICK_SECONDS = 0.05, 0.005
@@ -156,7 +156,7 @@ class Node:
             case messages.Unreplayable(reason):
                 trainer.protection.unreplayable = reason
                 self._listener.note("unprotected", ranks=[trainer.rank], reason=reason)
-            case messages.Seal():
+            case Seal():
                 self.gates.seal(trainer.number, message)
             case messages.Failed("address", detail):
                 self._try_another_proxy(trainer, detail)
@@ -190,7 +190,8 @@ class Node:
                 local = int(trainer.environment["LOCAL_WORLD_SIZE"])
                 if join.size > local:
                     self._listener.stop(
-                        f"a communicator spans {join.size} ranks and this node has {local}; Mulligan runs jobs on one node"
+                        f"a communicator spans {join.size} ranks and this node has {local};"
+                        " Mulligan runs jobs on one node"
                     )
         for number, joined in self._rendezvous.join(trainer.number, join).items():
             self.trainers[number].send(joined)

@@ -12,6 +12,7 @@ from mulligan.points import is_behind
 _NCCL_TIMEOUT = 8
 _POINT_TO_POINT = (lib.MG_OP_ncclSend, lib.MG_OP_ncclRecv)
 _LOOK_AFTER_SECONDS = 0.5
+_MARGIN = 0.9  # so that a hang has been noticed by the time that the timeout is up
 
 
 @dataclass
@@ -79,14 +80,15 @@ class Stalls:
     def __init__(
         self, hang_timeout: float, start_of: Callable[[Trainer], int], note: Callable[..., None]
     ) -> None:
-        self._hang_timeout, self._start_of, self._note = hang_timeout, start_of, note
+        self._hang_timeout = _MARGIN * hang_timeout
+        self._start_of, self._note = start_of, note
         self._watches: dict[int, _Watch] = {}
 
     def reset(self, trainer: Trainer) -> None:
         self._watches.pop(trainer.number, None)
 
     def excuse(self, group: Sequence[Trainer], now: float) -> None:
-        """This stall came back in a replay, so it is the script's. It starts no recovery until something moves."""
+        """This stall came back in a replay. It starts no more recoveries until something moves."""
         for member in group:
             self._watches[member.number] = _Watch(
                 member.shared.progress, now - self._hang_timeout, excused=True
@@ -116,7 +118,7 @@ class Stalls:
         return hung
 
     def _enforce_timeout(self, trainer: Trainer, group: Sequence[Trainer], waited: float) -> None:
-        """The step hooks took this job from PyTorch's watchdog, which cannot tell a recovery from a mismatch."""
+        """In place of PyTorch's watchdog, which cannot tell a recovery from a mismatch."""
         mine = trainer.counts()
         for slot, join in trainer.communicators.items():
             members = [m for m in group if m is not trainer and join.name in m.counts()]

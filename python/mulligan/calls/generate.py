@@ -64,7 +64,7 @@ def _pointee(parameter: Parameter) -> str:
 class Generator:
     def __init__(self, table: Table, declared: Mapping[str, Declaration]) -> None:
         self._table, self._declared = table, declared
-        called = [call.name for call in (*table.queued, *table.queries)] + table.proxy_only
+        called = table.generated + table.proxy_only
         unknown = [name for name in (*called, *table.host_only, *table.probes) if name not in declared]
         if unknown:
             raise ValueError(f"not in the vendor's headers: {', '.join(unknown)}")
@@ -82,7 +82,7 @@ class Generator:
 
     def refused(self) -> list[str]:
         table = self._table
-        known = {call.name for call in (*table.queued, *table.queries)}
+        known = set(table.generated)
         known.update(table.local, table.host_only, table.probes)
         return [name for name in (*self._declared, *table.undeclared) if name not in known]
 

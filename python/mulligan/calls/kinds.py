@@ -52,6 +52,10 @@ class Table:
     undeclared: list[str] = field(default_factory=list)  # refused, but not in the headers we read
 
     @property
+    def generated(self) -> list[str]:
+        return [call.name for call in self.queued] + [call.name for call in self.queries]
+
+    @property
     def operations(self) -> list[Queued | Query | Record]:
         """In the order of their numbers in the log."""
         return [*self.records, *self.queued, *self.queries]

@@ -292,12 +292,13 @@ PROXY_ONLY = [
 
 # The first pattern that matches gives the reason.
 REASONS = {
+    r"_pt(sz|ds)$": "build the extension without --default-stream per-thread",
     r"Ipc": "CUDA IPC cannot share memory that lives in a proxy; send CPU tensors between processes",
     r"Managed|MemPrefetch|MemAdvise": "managed memory cannot cross into the proxy; use ordinary CUDA tensors",
     r"Graph|Capture|UserObject": "CUDA graphs are not forwarded; run the model without capturing it",
     r"MemPool|MallocAsync|FreeAsync": "take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF",
     r"^cuMem(Address|Create|Map|GetAlloc)": "take expandable_segments out of PYTORCH_CUDA_ALLOC_CONF",
-    r"^cudnn": "cuDNN is not forwarded; set torch.backends.cudnn.enabled = False, and leave cuDNN attention off",
+    r"^cudnn": "cuDNN is not forwarded; set torch.backends.cudnn.enabled = False and leave its attention off",
     r"^cu(fft|solver|sparse|rand)": "this library is not forwarded; compute that operator on the CPU",
     r"^ncclCommInitAll": "start one process for each GPU, as torchrun does",
     r"": "Mulligan does not forward it; run this job without Mulligan",

@@ -36,7 +36,7 @@ class Injections:
         count = max(sizes, default=self._gpus)
         if not sizes and len(trainers) == 1 and next(iter(trainers)).is_the_whole_job:
             count = 1
-        if (fault.rank or 0) >= count and fault.rank not in (trainer.rank for trainer in trainers):
+        if (fault.rank or 0) >= count and fault.rank not in {trainer.rank for trainer in trainers}:
             known = "only rank 0" if count == 1 else f"ranks 0 to {count - 1}"
             raise MulliganError(f"cannot inject {fault}: there is no rank {fault.rank}; this job has {known}")
 

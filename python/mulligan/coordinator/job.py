@@ -96,6 +96,7 @@ class Job:
         self._recoveries.on_proxy(trainer)
 
     def on_ended(self, trainer: Trainer) -> None:
+        self._recoveries.verdicts.forget(trainer)
         totals = self._totals.setdefault(trainer.rank, {"calls": 0, "round_trips": 0})
         totals["calls"] += trainer.shared.calls
         totals["round_trips"] += trainer.shared.round_trips
@@ -109,7 +110,7 @@ class Job:
         if isinstance(message, messages.Struck):
             if fault := self._injections.pending.pop(message.fault, None):
                 self.note("injected", fault=str(fault), ranks=[trainer.rank], step=message.step)
-                self._recoveries.on_struck(trainer, fault.kind, message.step)
+                self._recoveries.verdicts.on_struck(trainer, fault.kind, message.step)
         elif isinstance(message, messages.Arrival):
             self._check_injections()
         else:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -13,29 +13,18 @@ from mulligan.agent.node import Node
 from mulligan.agent.trainer import Trainer
 from mulligan.coordinator import planner
 from mulligan.coordinator.journal import Journal
+from mulligan.coordinator.verdicts import CONTEXT_LOST, Casualty, Verdicts, worst_of
 from mulligan.errors import MulliganError, say
 from mulligan.settings import Settings
 
-# Most telling first: a dead proxy also shows as a network error or a stall on its peers.
-_KINDS = ("lost", "kill", "sticky", "hang", "nccl", "unproven")
-_CONTEXT_LOST = ("lost", "kill", "sticky")
 _SOURCES = {"own": "their own GPUs", "peer": "a replica", "memory": "host memory"}
 _ATTEMPTS = 16
-_FAULTS_WITHOUT_PROGRESS = 8
 _PHASE_SECONDS = 600.0
 _START_SECONDS = 120.0
 _EXIT_SECONDS = 60.0
 _CONFIRM_SECONDS = 5.0
 
 Reply = TypeVar("Reply")
-
-
-@dataclass(frozen=True)
-class Casualty:
-    trainer: Trainer
-    failed: messages.Failed
-    step: int
-    injected: bool
 
 
 @dataclass
@@ -58,9 +47,14 @@ class _Disturbed(Exception):
     """Another fault has struck."""
 
 
+class _Moot(Exception):
+    """There is nothing left to recover: the script has met its own error, or has exited."""
+
+
 class Recoveries:
     def __init__(self, settings: Settings, node: Node, journal: Journal, stop: Callable[[str], None]) -> None:
         self._settings, self._node, self._journal, self._stop = settings, node, journal, stop
+        self.verdicts = Verdicts(node, journal, stop)
         self.count = 0
         self._begun = 0
         self._epoch = 0
@@ -69,9 +63,6 @@ class Recoveries:
         self._news = asyncio.Event()
         self._replies: dict[Trainer, list[object]] = {}
         self._freezes: dict[Trainer, messages.Freeze] = {}
-        self._injected: dict[int, tuple[str, int]] = {}
-        self._history: dict[int, list[Casualty]] = {}
-        """Each trainer's faults since it last finished a step."""
 
     @property
     def is_active(self) -> bool:
@@ -80,11 +71,6 @@ class Recoveries:
     def cancel(self) -> None:
         if self._task:
             self._task.cancel()
-
-    def on_struck(self, trainer: Trainer, kind: str, step: int) -> None:
-        self._injected[trainer.number] = kind, step
-        if kind == "lost":
-            self._node.gpus.retired.setdefault(trainer.gpus_in_use[0], "is lost")
 
     def on_proxy(self, trainer: Trainer) -> None:
         if trainer in self._freezes:
@@ -98,61 +84,22 @@ class Recoveries:
         group = self._node.group_of([trainer])
         if trainer.shared.script_error or not any(member.alive for member in group):
             return
-        casualty = self._identify(trainer, failed, group)
-        if not casualty.injected and self._is_the_scripts(casualty, group):
+        casualty = self.verdicts.identify(trainer, failed, group)
+        if self.verdicts.is_the_scripts(casualty, group, self.is_active):
+            if self._incident and trainer in self._incident.group:
+                self._incident.script_error = True
+                self._news.set()
             return
         if self._incident is None:
             self._incident = _Incident()
             self._task = asyncio.create_task(self._lead(self._incident))
             self._task.add_done_callback(lambda task: task.cancelled() or task.result())
         self._incident.casualties.append(casualty)
+        if failed.kind == "hang":  # which rank is to blame shows only after the aborts
+            self._journal.write("stalled", ranks=[trainer.rank], step=casualty.step)
         # At once, not when the task next runs.
         self._freeze(self._incident)
         self._news.set()
-
-    def _identify(self, trainer: Trainer, failed: messages.Failed, group: Sequence[Trainer]) -> Casualty:
-        """An injected fault is known by its kind, so that it is never blamed on the script or the GPU."""
-        kind, step = self._injected.get(trainer.number, ("", 0))
-        if kind == failed.kind or (kind, failed.kind) == ("lost", "kill"):
-            del self._injected[trainer.number]
-            return Casualty(trainer, messages.Failed(kind, "injected"), step, True)
-        injected = any(member.number in self._injected for member in group)
-        if trainer.protection.rehearsing_from is not None and failed.script_error and not injected:
-            self._node.meetings.conclude(group, "failed")  # the poison was used as an index or an address
-            failed = messages.Failed("sticky", f"{failed.detail}, during validation")
-            injected = True
-        return Casualty(trainer, failed, trainer.shared.step, injected)
-
-    def _is_the_scripts(self, casualty: Casualty, group: Sequence[Trainer]) -> bool:
-        """An error or a stall that comes back in the same step, after a replay, is no fault."""
-        trainer, failed = casualty.trainer, casualty.failed
-        history = [old for old in self._history.get(trainer.number, []) if old.step == casualty.step]
-        self._history[trainer.number] = [*history, casualty]
-        if trainer.number in self._node.aborting:
-            return False
-        if len(history) >= _FAULTS_WITHOUT_PROGRESS:
-            self._stop(
-                f"rank {trainer.rank} failed {len(history) + 1} times in step {casualty.step}: {failed.detail}"
-            )
-        if failed not in (old.failed for old in history):
-            return False
-        if failed.script_error:
-            say(
-                f"rank {trainer.rank}: the error came back on a fresh context, so it is the script's: {failed.detail}"
-            )
-            self._journal.write("script_error", ranks=[trainer.rank], step=casualty.step, error=failed.detail)
-            trainer.shared.script_error = failed.script_error
-            trainer.protection.unreplayable = "its script has broken its CUDA context"
-            lib.mg_poke_trainer(trainer.shared)
-            if self._incident and trainer in self._incident.group:
-                self._incident.script_error = True
-                self.on_reply(trainer, messages.CaughtUp(0))
-            return True
-        if failed.kind == "hang" and not self._incident:
-            say(f"rank {trainer.rank} stalls at the same place after a replay, so the stall is the script's")
-            self._node.stalls.excuse(group, time.monotonic())
-            return True
-        return False
 
     def _freeze(self, incident: _Incident) -> None:
         self._epoch += 1
@@ -171,11 +118,16 @@ class Recoveries:
                     break
             else:
                 raise MulliganError(f"the recovery was cut short {_ATTEMPTS} times")
+        except _Moot:
+            for member in incident.group:
+                member.send(messages.Release())
         except MulliganError as error:
-            worst = _worst(incident.casualties)[0]
-            self._stop(f"cannot recover from {_describe(worst)}: {error}")
+            worst = worst_of(incident.casualties)[0]
+            self._stop(f"cannot recover from {worst}: {error}")
             return  # frozen for good
-        self._incident, self._node.recovering = None, set()
+        self._incident, self._node.recovering, self._node.aborting = None, set(), set()
+        self._freezes.clear()
+        self._replies.clear()
 
     async def _attempt(self, incident: _Incident) -> None:
         start = time.monotonic()
@@ -220,7 +172,7 @@ class Recoveries:
         lost = {
             each.trainer: each
             for each in fresh
-            if each.failed.kind in _CONTEXT_LOST or each.trainer in incident.stuck
+            if each.failed.kind in CONTEXT_LOST or each.trainer in incident.stuck
         }
         incident.stuck = set()
         for trainer in lost:
@@ -237,7 +189,7 @@ class Recoveries:
     async def _replace(self, incident: _Incident, trainer: Trainer, casualty: Casualty) -> None:
         gpus, failed = self._node.gpus, casualty.failed
         in_use = trainer.gpus_in_use
-        if failed.kind == "sticky" and not casualty.injected and not failed.script_error:
+        if failed.kind == "sticky" and not casualty.blameless and not failed.script_error:
             gpus.strike(in_use[0])
         assert trainer.proxy
         if not await trainer.proxy.wait(_EXIT_SECONDS):
@@ -254,15 +206,16 @@ class Recoveries:
                     "moved", ranks=[trainer.rank], gpu=usable, retired=gpu, reason=gpus.retired[gpu]
                 )
                 say(
-                    f"GPU {gpu} {gpus.retired[gpu]}: rank {trainer.rank} moves to GPU {usable}, where sums may round differently"
+                    f"GPU {gpu} {gpus.retired[gpu]}: rank {trainer.rank} moves to GPU {usable},"
+                    " where sums may round differently"
                 )
         incident.restarted.add(trainer)
-        self._injected.pop(trainer.number, None)
+        self.verdicts.forget_injection(trainer)
         self._node.start_proxy(trainer, replacement=True)
 
     def _report_deadline(self, incident: _Incident) -> Callable[[], None]:
         """A rank that does not get through its aborts and its queue is the one that hung."""
-        patience = min(max(self._settings.hang_timeout, 3.0), 20.0)
+        patience = min(max(self._settings.hang_timeout / 4, 3.0), 20.0)
         last = {member: (member.shared.progress, time.monotonic()) for member in incident.group}
 
         def check() -> None:
@@ -274,11 +227,7 @@ class Recoveries:
                 elif not self._replies.get(member) and now - since > (
                     _START_SECONDS if starting else patience
                 ):
-                    kind, step = self._injected.pop(member.number, ("", member.shared.step))
-                    failed = messages.Failed(
-                        "hang", "injected" if kind else "it did not come back from an abort"
-                    )
-                    incident.casualties.append(Casualty(member, failed, step, bool(kind)))
+                    incident.casualties.append(self.verdicts.stuck(member))
                     incident.stuck.add(member)
             if incident.stuck:
                 self._freeze(incident)
@@ -297,6 +246,9 @@ class Recoveries:
             replies = {m: r for m in incident.group for r in self._replies.get(m, []) if isinstance(r, kind)}
             if len(replies) == len(incident.group):
                 return replies
+            exited = not any(member.alive for member in incident.group)
+            if exited or (incident.script_error and kind is messages.CaughtUp):
+                raise _Moot
             if progress != (progress := sum(member.shared.progress for member in incident.group)):
                 deadline = time.monotonic() + _PHASE_SECONDS
             elif time.monotonic() > deadline:
@@ -347,7 +299,7 @@ class Recoveries:
 
     def _announce(self, incident: _Incident) -> None:
         fresh, incident.announced = incident.casualties[incident.announced :], len(incident.casualties)
-        told = [each for each in fresh if each.failed.kind in _CONTEXT_LOST] or _worst(fresh)
+        told = [each for each in fresh if each.failed.kind in CONTEXT_LOST] or worst_of(fresh)
         for casualty in {each.trainer: each for each in told}.values():
             failed = casualty.failed
             self._journal.write(
@@ -357,11 +309,11 @@ class Recoveries:
                 step=casualty.step,
                 detail=failed.detail,
             )
-            say(_describe(casualty))
+            say(str(casualty))
 
     def _conclude(self, incident: _Incident, plan: planner.Plan, seconds: float, drifts: int) -> None:
         self.count += 1
-        worst = _worst(incident.casualties)
+        worst = worst_of(incident.casualties)
         step = min(casualty.step for casualty in worst)
         first = min(restore.point.step for restore in plan.restores.values())
         replayed = max(1, max(casualty.step for casualty in worst) - first + 1)
@@ -381,24 +333,5 @@ class Recoveries:
             phases={name: round(taken, 4) for name, taken in incident.phases.items()},
         )
         why = f" ({plan.reason})" if plan.source == "memory" else ""
-        say(
-            f"recovered in {seconds:.2f} s from {_SOURCES[plan.source]}{why}; {replayed} step{'s' * (replayed > 1)} replayed"
-        )
-
-
-def _worst(casualties: Sequence[Casualty]) -> list[Casualty]:
-    """Those of the most telling kind, and of these the injected ones if there are any."""
-    if not casualties:
-        return []
-    kind = min((casualty.failed.kind for casualty in casualties), key=_KINDS.index)
-    alike = [casualty for casualty in casualties if casualty.failed.kind == kind]
-    return [casualty for casualty in alike if casualty.failed.detail == "injected"] or alike
-
-
-def _describe(casualty: Casualty) -> str:
-    what = (
-        "a doubt about the last recovery"
-        if casualty.failed.kind == "unproven"
-        else f"a {casualty.failed.kind} fault"
-    )
-    return f"{what} on rank {casualty.trainer.rank} in step {casualty.step} ({casualty.failed.detail})"
+        steps = "1 step" if replayed == 1 else f"{replayed} steps"
+        say(f"recovered in {seconds:.2f} s from {_SOURCES[plan.source]}{why}; {steps} replayed")

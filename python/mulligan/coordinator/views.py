@@ -34,10 +34,8 @@ def _protection(node: Node, trainer: Trainer) -> tuple[str, str]:
     reason = reason or next((text for m in (trainer, *group) if (text := m.protection.reason)), "")
     if all(holdings[member.number].snapshot for member in group):
         return "memory", reason
-    return (
-        "none",
-        f"{reason}, and {next((t for m in group if (t := m.protection.no_snapshot)), 'a snapshot is being taken')}",
-    )
+    missing = next((text for m in group if (text := m.protection.no_snapshot)), "a snapshot is being taken")
+    return "none", f"{reason}, and {missing}"
 
 
 def rank_status(node: Node, machine: Machine, trainer: Trainer) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class DataParallelModels:
     def install(self) -> None:
         wrap(DistributedDataParallel, "_ddp_init_helper", self._around_init)
         wrap(DistributedDataParallel, "_post_forward", self._around_output)
-        wrap(torch.distributed.Reducer, "_rebuild_buckets", self._around_rebuild)
+        wrap(torch._C._distributed_c10d.Reducer, "_rebuild_buckets", self._around_rebuild)
 
     def buckets(self) -> list[Range]:
         return [bucket for known in self._models.values() for bucket in known.buckets]

@@ -60,9 +60,7 @@ class MemoryMap:
         self._workspaces.update((block.address, block.bytes) for block in blocks[0:count])
         return count
 
-    def blocks(
-        self, optimizer: torch.optim.Optimizer, inputs: list[Range]
-    ) -> "array[int]":
+    def blocks(self, optimizer: torch.optim.Optimizer, inputs: list[Range]) -> "array[int]":
         """Address, size and role of every entry of the map."""
         if not any(known() is optimizer for known in self._optimizers):
             self._optimizers = [*(known for known in self._optimizers if known()), weakref.ref(optimizer)]
@@ -140,7 +138,7 @@ class MemoryMap:
 
     @untraced
     def _release_gradients(self, owner: Any, set_to_none: bool) -> None:
-        """A gradient that is dropped may live on under another name. One that is zeroed, or is in a bucket, cannot."""
+        """A dropped gradient may live on under another name. One that is zeroed, or in a bucket, cannot."""
         buckets = {address for address, _ in self._ddp.buckets()}
         for parameter in owner.parameters() if isinstance(owner, torch.nn.Module) else _parameters(owner):
             gradient = local_part(parameter.grad)

@@ -17,7 +17,7 @@ _MAP_TRIES = 3
 
 
 def _step_frames() -> int:
-    """How many calls of `Optimizer.step` this thread is inside. Counting hook calls would not survive an exception."""
+    """How many `Optimizer.step` calls this thread is in. A count of hook calls would miss an exception."""
     count = 0
     frame: FrameType | None = sys._getframe()
     while frame:
@@ -28,7 +28,7 @@ def _step_frames() -> int:
 
 
 def _settings(optimizer: torch.optim.Optimizer) -> int:
-    """A digest of what the host feeds into the update. Numbers hash alike in every process, and strings do not."""
+    """A digest of what the host feeds into the update. Only numbers hash alike in every process."""
     numbers: list[Any] = []
     for values in (*optimizer.param_groups, *optimizer.state.values()):
         for key, value in values.items() if isinstance(values, dict) else ():

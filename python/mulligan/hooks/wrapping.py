@@ -4,18 +4,18 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import torch
+from torch._compile import _disable_dynamo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def untraced(function: Function) -> Function:
-    """Dynamo would break its graph at a foreign call, or drop the hook. This form does not import it early."""
-    return cast(Function, torch._disable_dynamo(function))
+    """Dynamo would break its graph at a foreign call, or drop the hook. This does not import it early."""
+    return cast(Function, _disable_dynamo(function))
 
 
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
-    """`around` is given the original and then the arguments. A function that this version lacks is left alone."""
+    """`around` gets the original and then the arguments. What this version lacks is left alone."""
     original = getattr(owner, name, None)
     if original is not None:
 

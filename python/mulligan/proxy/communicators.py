@@ -36,7 +36,7 @@ def nccl() -> Iterator[None]:
 
 
 def _enter_device(device: int) -> None:
-    """For a new thread. NCCL goes back to the current device when it is done, which would make a context on 0."""
+    """For a new thread. NCCL ends by selecting the thread's device again, which makes a context on it."""
     lib.mg_call_cudaSetDevice(device)
 
 

@@ -56,7 +56,7 @@ class Gate:
         objects = self._context.objects()
         memory_map = read_map(self._context.channel, mark, objects)
         point, reason = self._secure(self._here(objects), memory_map)
-        seal = point and Seal(point, self._context.instruments.checksums(point.replicated), False)
+        seal = Seal(point, self._context.instruments.checksums(point.replicated), False) if point else None
         arrival = self._arrival(objects, memory_map, True, self._context.step)
         verdict = self._meet(
             dataclasses.replace(arrival, point=point, seal=seal, reason=reason or self._obstacle),

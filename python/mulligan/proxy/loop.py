@@ -121,7 +121,7 @@ class Loop:
 
     @contextlib.contextmanager
     def patience(self) -> Iterator[None]:
-        """For slow work on the host, such as compiling a module, which must not be taken for a hung device."""
+        """For slow work on the host, such as compiling a module, which is not to be taken for a hang."""
         if lib.mg_device_is_idle():
             state.channel.activity = lib.MG_WAITING
         try:

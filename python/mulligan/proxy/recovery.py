@@ -45,7 +45,7 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
     watch, point = Stopwatch(), order.point
     context.kept_store = order.kept_store
     context.rewind(point)
-    context.strikes.during_recovery()
+    context.strikes.during("recovery")
     context.communicators.rebuild(order.communicators)
     watch.lap("rebuild")
     for transfer in order.transfers:

@@ -45,6 +45,7 @@ def _replay(context: Context, point: Point, before: Point, seal: Seal, control: 
         )
     restored = None if control else {block.address for block in point.replicated + point.saved}
     context.snapshot_stores[before.store].load(before.saved, restored)
+    context.strikes.during("validation")
     drifts, state.divergences, state.rehearsing = state.drifts, 0, True
     try:
         context.run_to(seal.point.position)

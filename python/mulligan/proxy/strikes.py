@@ -1,4 +1,4 @@
-"""Injected faults. They strike the real path: a real illegal access, a real kill, a kernel that never ends."""
+"""Injected faults. They strike the real path: an illegal access, a kill, a kernel that never ends."""
 
 import os
 import signal
@@ -46,13 +46,14 @@ class Strikes:
     def end_step(self) -> None:
         """A fault whose place never came strikes the step's last call."""
         for number, fault in self._due().items():
-            if fault.step is not None and fault.phase != "recovery":
+            if fault.step is not None and fault.phase not in ("recovery", "validation"):
                 self._strike(number)
                 return
 
-    def during_recovery(self) -> None:
+    def during(self, phase: str) -> None:
+        """For the phases that are no part of a step."""
         for number, fault in self._faults.items():
-            if fault.phase == "recovery" and (fault.step or 0) <= state.channel.step:
+            if fault.phase == phase and (fault.step or 0) <= state.channel.step:
                 self._strike(number)
                 return
 

@@ -35,10 +35,8 @@ def _install_hooks() -> None:
 
         install()
     except Exception as error:
-        os.write(
-            2,
-            f"mulligan: no step hooks in process {os.getpid()}, so only snapshots protect it: {error!r}\n".encode(),
-        )
+        message = f"no step hooks in process {os.getpid()}, so only snapshots protect it: {error!r}"
+        os.write(2, f"mulligan: {message}\n".encode())
 
 
 class _TorchFinder:

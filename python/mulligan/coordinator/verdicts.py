@@ -1,0 +1,99 @@
+"""Whose fault it is: the hardware's, an injection's or the script's."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from mulligan._native import lib
+from mulligan.agent.node import Node
+from mulligan.agent.trainer import Trainer
+from mulligan.coordinator.journal import Journal
+from mulligan.errors import say
+from mulligan.messages import Failed
+
+# Most telling first: a dead proxy also shows as a network error or a stall on its peers.
+_KINDS = ("lost", "kill", "sticky", "hang", "nccl", "unproven")
+CONTEXT_LOST = ("lost", "kill", "sticky")
+_FAULTS_IN_A_STEP = 8
+_INJECTED = "injected"
+
+
+@dataclass(frozen=True)
+class Casualty:
+    trainer: Trainer
+    failed: Failed
+    step: int
+    blameless: bool
+    """Mulligan caused it, so it says nothing about the script or the GPU."""
+
+    def __str__(self) -> str:
+        kind = self.failed.kind
+        what = "a doubt about the last recovery" if kind == "unproven" else f"a {kind} fault"
+        return f"{what} on rank {self.trainer.rank} in step {self.step} ({self.failed.detail})"
+
+
+def worst_of(casualties: Sequence[Casualty]) -> list[Casualty]:
+    """Those of the most telling kind, and of these the injected ones if there are any."""
+    kind = min((casualty.failed.kind for casualty in casualties), key=_KINDS.index, default=None)
+    alike = [casualty for casualty in casualties if casualty.failed.kind == kind]
+    return [casualty for casualty in alike if casualty.failed.detail == _INJECTED] or alike
+
+
+class Verdicts:
+    def __init__(self, node: Node, journal: Journal, stop: Callable[[str], None]) -> None:
+        self._node, self._journal, self._stop = node, journal, stop
+        self._injected: dict[int, tuple[str, int]] = {}
+        self._history: dict[int, list[Casualty]] = {}
+        """Each trainer's faults since it last finished a step."""
+
+    def on_struck(self, trainer: Trainer, kind: str, step: int) -> None:
+        self._injected[trainer.number] = kind, step
+        if kind == "lost":
+            self._node.gpus.retired.setdefault(trainer.gpus_in_use[0], "is lost")
+
+    def forget_injection(self, trainer: Trainer) -> None:
+        self._injected.pop(trainer.number, None)
+
+    def forget(self, trainer: Trainer) -> None:
+        self.forget_injection(trainer)
+        self._history.pop(trainer.number, None)
+
+    def identify(self, trainer: Trainer, failed: Failed, group: Sequence[Trainer]) -> Casualty:
+        kind, step = self._injected.get(trainer.number, ("", 0))
+        if kind == failed.kind or (kind, failed.kind) == ("lost", "kill"):
+            self.forget_injection(trainer)
+            return Casualty(trainer, Failed(kind, _INJECTED), step, True)
+        blameless = any(member.number in self._injected for member in group)
+        if trainer.protection.rehearsing_from is not None and failed.script_error and not blameless:
+            self._node.meetings.conclude(group, "failed")  # the poison was used as an index or an address
+            failed, blameless = Failed("sticky", f"{failed.detail}, during validation"), True
+        return Casualty(trainer, failed, trainer.shared.step, blameless)
+
+    def stuck(self, trainer: Trainer) -> Casualty:
+        kind, step = self._injected.pop(trainer.number, ("", trainer.shared.step))
+        failed = Failed("hang", _INJECTED if kind else "it did not come back from an abort")
+        return Casualty(trainer, failed, step, bool(kind))
+
+    def is_the_scripts(self, casualty: Casualty, group: Sequence[Trainer], recovering: bool) -> bool:
+        """An error or a stall that comes back in the same step, after a replay, is left to the script."""
+        trainer, failed, step = casualty.trainer, casualty.failed, casualty.step
+        if casualty.blameless or failed.kind == "unproven":
+            return False
+        history = [old for old in self._history.get(trainer.number, []) if old.step == step]
+        self._history[trainer.number] = [*history, casualty]
+        if sum(old.failed.kind == failed.kind for old in history) >= _FAULTS_IN_A_STEP and not recovering:
+            self._stop(f"rank {trainer.rank} keeps failing in step {step}: {failed.detail}")
+        if trainer.number in self._node.aborting or failed not in (old.failed for old in history):
+            return False
+        if failed.script_error:
+            say(f"rank {trainer.rank}: the error came back on a fresh context, so it is the script's")
+            self._journal.write("script_error", ranks=[trainer.rank], step=step, error=failed.detail)
+            trainer.shared.script_error = failed.script_error
+            trainer.protection.unreplayable = "its script has broken its CUDA context"
+            lib.mg_poke_trainer(trainer.shared)
+            return True
+        if failed.kind == "hang" and not recovering:
+            say(f"rank {trainer.rank} stalls at the same place after a replay, so the stall is the script's")
+            self._node.stalls.excuse(group, time.monotonic())
+            return True
+        return False

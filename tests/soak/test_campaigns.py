@@ -1,0 +1,49 @@
+import os
+import random
+
+import pytest
+
+from mulligan.memory import MIB
+from tests.harness.cluster import Cluster, wait_for
+from tests.soak import campaigns
+
+SOAK = bool(os.environ.get("MULLIGAN_SOAK"))
+SEED = os.environ.get("MULLIGAN_SOAK_SEED")
+FAULTS_A_RUN = 25
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster("--hang-timeout", "3", "--copy-budget", "0") as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("kind", ["sticky", "kill"])
+def test_a_fault_at_every_call_of_a_step(cluster, kind):
+    calls = range(1, campaigns.calls_in_a_step(cluster) + 1)
+    assert len(calls) > 80
+    campaigns.sweep(cluster, kind, calls if SOAK else [1, *random.Random(kind).sample(calls, 14), calls[-1]])
+
+
+@pytest.mark.parametrize("seed", [int(SEED)] if SEED else range(1000 // FAULTS_A_RUN if SOAK else 1))
+def test_mixed_faults(cluster, seed):
+    campaigns.mixed(cluster, seed, FAULTS_A_RUN)
+
+
+def test_recoveries_leak_no_memory_and_no_descriptors(cluster):
+    """Rank 0 is never struck, so its proxy lives through them all, as do the agent and the trainers."""
+    run = cluster.start("plain", environment={"STEPS": "5"}, hold_after="step 3")
+    run.await_lines("step 3")
+    watched = [cluster.events()[0]["agent_pid"], run.rank(0)["proxy_pid"], *run.pids]
+
+    def after(recoveries):
+        while (done := len(run.events("recovered"))) < recoveries:
+            cluster.inject(("kill", "sticky", "nccl")[done % 3] + ":rank=1")
+            wait_for(lambda done=done: len(run.events("recovered")) > done, "the recovery")
+        return [campaigns.footprint(pid) for pid in watched]
+
+    early, late = after(6), after(300 if SOAK else 24)
+    assert run.wait().succeeded
+    for (descriptors, memory), (later_descriptors, later_memory) in zip(early, late, strict=True):
+        # A client's connection, or a communicator that is being closed, may not have gone yet.
+        assert later_descriptors <= descriptors + 3 and later_memory <= memory + 4 * MIB
