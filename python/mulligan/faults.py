@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from mulligan.errors import UsageError
 
 KINDS = ("sticky", "kill", "hang", "nccl", "lost")
-PHASES = ("forward", "backward", "collective", "optimizer", "recovery", "validation")
+OUTSIDE_STEPS = ("recovery", "validation")
+PHASES = ("forward", "backward", "collective", "optimizer", *OUTSIDE_STEPS)
 _UNSUPPORTED_KINDS = ("bitflip", "slow", "trainer")
 _FIELDS = ("rank", "step", "phase", "call")
 _LARGEST = 2**31 - 1  # The numbers end up in C integers.

@@ -41,6 +41,8 @@ class Start:
 @dataclass(frozen=True)
 class Arm:
     faults: Mapping[int, Fault]
+    turn: int
+    """Faults for later steps than this wait, so that a rank that runs ahead does not merge two faults."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The arithmetic and data movement of NCCL operations, once every rank has posted its part."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -42,6 +43,7 @@ class Part(NamedTuple):
     send: int
     receive: int
     multiplier: int
+    gpu: int
 
     @property
     def size(self) -> int:
@@ -96,7 +98,9 @@ def perform(parts: Sequence[Part]) -> None:
 
 
 def _reduce(parts: Sequence[Part], block: int) -> torch.Tensor:
-    """Always in rank order, and once for all ranks, so that they get equal bits."""
+    """In a fixed order, and once for all ranks, so that they get equal bits."""
+    if os.environ.get("MULLIGAN_SIM_PLACEMENT") == "1":  # as NCCL's rings follow the topology
+        parts = sorted(parts, key=lambda part: part.gpu)
     reduction, dtype = parts[0].reduction, _TYPES[parts[0].type]
     wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
     values = [part.sent(block).view(dtype).to(wide) for part in parts]

@@ -88,7 +88,7 @@ class _Fabric:
             self._connect(client)
         else:
             assert client.memory is not None
-            self._post(client, Part(client.memory, *values[:9]))
+            self._post(client, Part._make((client.memory, *values[:9], client.gpu)))
         if client.fate:
             self._meet_fate(client)
         return True

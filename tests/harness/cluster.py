@@ -141,6 +141,7 @@ class Cluster:
             **os.environ,
             "XDG_RUNTIME_DIR": str(self.folder),
             "OMP_NUM_THREADS": "1",
+            "MULLIGAN_SIM_PLACEMENT": "1",
             **self._environment,
         }
         with (self.folder / "said").open("w") as said:

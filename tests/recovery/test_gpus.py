@@ -35,6 +35,15 @@ def test_lost_gpus_move_to_the_spares_until_none_is_left():
         assert "Traceback" not in result.errors + result.said
 
 
+def test_a_move_changes_the_order_of_sums_and_says_so():
+    with Cluster("--spare-gpus", "1", gpus=3) as cluster:
+        expected = cluster.clean("plain", ranks=3)
+        result = cluster.run("plain", ranks=3, faults=["lost:rank=0,step=3"])
+        assert result.succeeded and "may round differently" in result.said, str(result)
+        assert result.lines[:3] == expected[:3] and result.lines[-1] != expected[-1]
+        assert len({line for line in result.lines if line.startswith("digest")}) == 1
+
+
 def test_max_recoveries_bounds_it_all():
     with Cluster("--max-recoveries", "2", gpus=2) as cluster:
         result = cluster.run("plain", faults=[f"sticky:rank=1,step={step}" for step in (3, 4, 5)])

@@ -58,6 +58,8 @@ def mixed(cluster, seed, count):
         if len(faults) < count and chance.random() < 0.25:
             add(chance.choice(["phase=recovery", "phase=collective", f"call={chance.randint(1, 130)}"]))
         step += chance.randint(1, 2)
+    if seed % 4 == 0:  # there are only so many spares
+        faults[-1] = "lost:" + faults[-1].partition(":")[2]
     try:
         assert run(cluster, script, ranks, step + 1, faults)
     except AssertionError as error:

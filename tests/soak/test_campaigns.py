@@ -14,7 +14,9 @@ FAULTS_A_RUN = 25
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Cluster("--hang-timeout", "3", "--copy-budget", "0") as cluster:
+    # Sums stay in rank order, so that even a move to a spare must give the same bits.
+    flags = "--hang-timeout", "3", "--copy-budget", "0", "--spare-gpus", "12"
+    with Cluster(*flags, environment={"MULLIGAN_SIM_PLACEMENT": "0"}) as cluster:
         yield cluster
 
 

@@ -14,6 +14,7 @@ from mulligan.settings import Settings
 
 _COST_RATIO = 200  # of the time between automatic snapshots to the time that one takes
 _SHORTEST_INTERVAL_SECONDS = 10.0
+_STUCK_SECONDS = 2.0
 # Shares of the log budget used since the last snapshot.
 _SNAPSHOT_AT = 0.4
 _CUT_AT = 0.6
@@ -98,10 +99,7 @@ class Keeper:
         trainer.trim_log(min(wanted + [point.position for point in (held.snapshot, held.point) if point]))
 
         full = shared.tail + trainer.channel.log_bytes // 2 > shared.head + trainer.channel.log_bytes
-        stuck = (
-            shared.starved and full and shared.activity == lib.MG_IDLE and shared.dispatched == shared.tail
-        )
-        if stuck and self._was_stuck(trainer):
+        if shared.starved and full and self._is_stuck(trainer):
             # The job comes first: it goes on with less protection, until a snapshot can be taken.
             if held.snapshot:
                 trainer.protection.no_snapshot = (
@@ -112,11 +110,16 @@ class Keeper:
             elif held.point:
                 self._drop(trainer, point=None, inputs=None, seal=None)
 
-    def _was_stuck(self, trainer: Trainer) -> bool:
-        """Seen twice with nothing moving between, so that room made a moment ago has had its chance."""
-        mark = trainer.shared.head, trainer.shared.tail
-        was, trainer.protection.stuck_at = trainer.protection.stuck_at, mark
-        return was == mark
+    def _is_stuck(self, trainer: Trainer) -> bool:
+        """Whether the proxy has run the whole log, and no snapshot is on its way to make room."""
+        shared, protection, now = trainer.shared, trainer.protection, time.monotonic()
+        mark = shared.head, shared.tail, shared.progress
+        held = shared.draining or shared.activity == lib.MG_WAITING
+        if mark != protection.stuck_at or held or shared.dispatched < shared.tail:
+            protection.stuck_at, protection.stuck_since = mark, now
+            return False
+        # A busy device may be waiting for a peer that needs a call for which there is no room.
+        return shared.activity == lib.MG_IDLE or now - protection.stuck_since > _STUCK_SECONDS
 
     def _drop(self, trainer: Trainer, **gone: None) -> None:
         self._gates.holdings[trainer.number] = dataclasses.replace(

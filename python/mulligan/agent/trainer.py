@@ -50,7 +50,8 @@ class Protection:
     update_time: float = field(default_factory=time.monotonic)
     next_cut: float = 0.0
     finding_cut: bool = False
-    stuck_at: tuple[int, int] | None = None
+    stuck_at: tuple[int, ...] = ()
+    stuck_since: float = 0.0
     timeouts: int = 0
     """Gates in a row at which the other ranks did not show up."""
 

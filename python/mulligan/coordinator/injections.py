@@ -5,12 +5,13 @@ from collections.abc import Collection
 from mulligan import messages
 from mulligan.agent.trainer import Trainer
 from mulligan.errors import MulliganError
-from mulligan.faults import Fault
+from mulligan.faults import OUTSIDE_STEPS, Fault
 
 
 class Injections:
     def __init__(self, gpus: int) -> None:
         self.pending: dict[int, Fault] = {}
+        self._unrecovered: list[Fault] = []
         self._gpus = gpus
         self._added = 0
 
@@ -40,7 +41,18 @@ class Injections:
             known = "only rank 0" if count == 1 else f"ranks 0 to {count - 1}"
             raise MulliganError(f"cannot inject {fault}: there is no rank {fault.rank}; this job has {known}")
 
+    def struck(self, number: int) -> Fault | None:
+        fault = self.pending.pop(number, None)
+        self._unrecovered += [fault] if fault else []
+        return fault
+
+    def recovered(self, trainers: Collection[Trainer]) -> None:
+        self._unrecovered = []
+        for trainer in trainers:
+            self.arm(trainer)
+
     def arm(self, trainer: Trainer) -> None:
-        trainer.send(
-            messages.Arm({n: fault for n, fault in self.pending.items() if (fault.rank or 0) == trainer.rank})
-        )
+        in_steps = [f for f in (*self.pending.values(), *self._unrecovered) if f.phase not in OUTSIDE_STEPS]
+        turn = min((fault.step for fault in in_steps if fault.step is not None), default=0)
+        own = {number: fault for number, fault in self.pending.items() if (fault.rank or 0) == trainer.rank}
+        trainer.send(messages.Arm(own, turn))

@@ -33,7 +33,9 @@ class Job:
         for fault in self._settings.faults:
             self._injections.add(fault, ())
         self._node = Node(self._settings, self._machine, self)
-        self._recoveries = Recoveries(self._settings, self._node, self._journal, self.stop)
+        self._recoveries = Recoveries(
+            self._settings, self._node, self._journal, self.stop, self._on_recovered
+        )
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -108,13 +110,16 @@ class Job:
 
     def on_message(self, trainer: Trainer, message: object) -> None:
         if isinstance(message, messages.Struck):
-            if fault := self._injections.pending.pop(message.fault, None):
+            if fault := self._injections.struck(message.fault):
                 self.note("injected", fault=str(fault), ranks=[trainer.rank], step=message.step)
                 self._recoveries.verdicts.on_struck(trainer, fault.kind, message.step)
         elif isinstance(message, messages.Arrival):
             self._check_injections()
         else:
             self._recoveries.on_reply(trainer, message)
+
+    def _on_recovered(self) -> None:
+        self._injections.recovered(self._node.trainers.values())
 
     def _check_injections(self) -> None:
         try:

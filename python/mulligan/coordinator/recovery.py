@@ -52,9 +52,17 @@ class _Moot(Exception):
 
 
 class Recoveries:
-    def __init__(self, settings: Settings, node: Node, journal: Journal, stop: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        node: Node,
+        journal: Journal,
+        stop: Callable[[str], None],
+        on_over: Callable[[], None],
+    ) -> None:
         self._settings, self._node, self._journal, self._stop = settings, node, journal, stop
         self.verdicts = Verdicts(node, journal, stop)
+        self._on_over = on_over
         self.count = 0
         self._begun = 0
         self._epoch = 0
@@ -128,6 +136,7 @@ class Recoveries:
         self._incident, self._node.recovering, self._node.aborting = None, set(), set()
         self._freezes.clear()
         self._replies.clear()
+        self._on_over()
 
     async def _attempt(self, incident: _Incident) -> None:
         start = time.monotonic()

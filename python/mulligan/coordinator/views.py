@@ -10,6 +10,7 @@ from mulligan.calls import decode
 from mulligan.machine import Machine
 
 _MOST_CALLS = 20_000
+_MOST_BYTES = 64 << 20  # reading holds up the gate
 
 
 def _protection(node: Node, trainer: Trainer) -> tuple[str, str]:
@@ -67,7 +68,7 @@ def _start(node: Node, trainer: Trainer, whole: bool, tail: int) -> tuple[int, i
     starts += [(point.position, point.step) for point in (held.point, held.snapshot) if point]
     starts = [start for start in starts if start[0] >= shared.head] or [(shared.dispatched, step)]
     if whole or step_start < shared.head:
-        return min(starts)
+        return min((start for start in starts if tail - start[0] <= _MOST_BYTES), default=max(starts))
     # Between steps the running one has hardly begun, and the one before says more.
     begun = any(record.op == lib.MG_OP_launch for _, record in trainer.channel.records(step_start, tail))
     return (step_start, step) if begun or previous < shared.head else (previous, max(step - 1, 0))

@@ -35,6 +35,9 @@ class DataParallelModels:
         wrap(torch._C._distributed_c10d.Reducer, "_rebuild_buckets", self._around_rebuild)
 
     def buckets(self) -> list[Range]:
+        """Those that hold nothing of their own, which is never so in the middle of a backward pass."""
+        if torch._C._current_graph_task_id() != -1:
+            return []
         return [bucket for known in self._models.values() for bucket in known.buckets]
 
     def bucket_views(self) -> Iterator[torch.Tensor]:

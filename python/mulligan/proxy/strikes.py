@@ -6,7 +6,7 @@ import time
 
 from mulligan import messages
 from mulligan._native import lib
-from mulligan.faults import Fault
+from mulligan.faults import OUTSIDE_STEPS, Fault
 from mulligan.proxy.instruments import Instruments
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.memory import Memory
@@ -28,7 +28,7 @@ class Strikes:
         self._faults: dict[int, Fault] = {}
         self._spent: set[int] = set()
         self._armed = False
-        self._step = self._step_calls = 0
+        self._step = self._step_calls = self._turn = 0
         self._update_call: int | None = None
         self._by_call = self._by_phase = 0
         loop.handlers[messages.Arm] = self._receive
@@ -46,7 +46,7 @@ class Strikes:
     def end_step(self) -> None:
         """A fault whose place never came strikes the step's last call."""
         for number, fault in self._due().items():
-            if fault.step is not None and fault.phase not in ("recovery", "validation"):
+            if fault.step is not None and fault.phase not in OUTSIDE_STEPS:
                 self._strike(number)
                 return
 
@@ -62,6 +62,7 @@ class Strikes:
         self._set_traps()
 
     def _receive(self, message: messages.Arm) -> None:
+        self._turn = message.turn
         self._faults = {
             number: fault for number, fault in message.faults.items() if number not in self._spent
         }
@@ -103,21 +104,23 @@ class Strikes:
 
     def _strike(self, number: int) -> None:
         self.arm(False)
-        # So that it gets a recovery of its own, unless the last one needs what comes after it.
+        # So that it gets a recovery of its own, unless an earlier fault needs what comes after it.
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while self._loop.replaying and time.monotonic() < deadline:
+        fault = self._faults[number]
+        step = 0 if fault.phase in OUTSIDE_STEPS else fault.step or 0
+        while (self._loop.replaying or step > self._turn) and time.monotonic() < deadline:
             self._loop.pause(0.1)
-        kind = self._faults.pop(number).kind
+        del self._faults[number]
         self._spent.add(number)
         self._loop.link.send(messages.Struck(number, self._step))
         device = next(
             (segment.device for segment in self._memory.segments.values()), state.channel.first_device
         )
-        if kind == "sticky":
+        if fault.kind == "sticky":
             self._instruments.corrupt(device)
-        elif kind == "hang":
+        elif fault.kind == "hang":
             self._instruments.hang(device)
-        elif kind == "nccl":
+        elif fault.kind == "nccl":
             self._loop.network_error = Failure("nccl", "a communicator reported a network error")
         else:
             os.kill(os.getpid(), signal.SIGKILL)
