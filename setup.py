@@ -22,9 +22,8 @@ class BuildEverything(build_ext):
         if self.editable_mode and os.environ.get("MULLIGAN_BUILT_BY_MAKE"):
             return
         import build_native
-        import build_simulator
-
         import build_protos
+        import build_simulator
 
         packages = ROOT / "python" if self.editable_mode or self.inplace else Path(self.build_lib).resolve()
         for builder, package in (
