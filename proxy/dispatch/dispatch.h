@@ -96,6 +96,9 @@ bool mg_device_is_idle(void);
 void mg_lock_nccl(void);
 void mg_unlock_nccl(void);
 
+// For any thread.
+uint64_t mg_checksum(const char *bytes, size_t count);
+
 // For the agent too.
 void mg_poke_trainer(mg_channel *channel);
 void mg_interrupt(mg_channel *channel);

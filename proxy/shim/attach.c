@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -11,9 +12,11 @@
 
 #include "shim.h"
 
-enum { CHANNEL_FILE, LOG_FILE, CATALOG_FILE, PINNED_FILE, FILES };
+enum { CHANNEL_FILE, LOG_FILE, CATALOG_FILE, PINNED_FILE, LIFELINE, FILES };
 
-struct attachment attachment = {.socket = -1};
+struct attachment attachment;
+// The channel's stays open so that the agent can find it again in a trainer that CRIU has restored.
+static int files[FILES];
 static pthread_mutex_t attach_lock = PTHREAD_MUTEX_INITIALIZER;
 static bool forked;
 
@@ -73,8 +76,8 @@ void refuse(const char *call, const char *reason) {
 }
 
 void check_agent(void) {
-    char ignored;
-    if (recv(attachment.socket, &ignored, 1, MSG_DONTWAIT | MSG_PEEK) == 0)
+    struct pollfd lifeline = {.fd = files[LIFELINE]};
+    if (poll(&lifeline, 1, 0) > 0 && lifeline.revents & POLLERR)
         kill(getpid(), SIGKILL); // no answer will ever come, and nobody is left to clean up after us
 }
 
@@ -91,7 +94,7 @@ static uint64_t reserve_arenas(void) {
     stop_job("cannot reserve 2 TiB of address space for device memory; lift `ulimit -v`");
 }
 
-static void receive_files(int connection, int files[FILES]) {
+static void receive_files(int connection) {
     char byte;
     union {
         struct cmsghdr header;
@@ -139,17 +142,15 @@ static cudaError_t attach_now(void) {
     if (connection < 0)
         stop_job("this process uses CUDA, but its `mulligan run` has ended");
     introduce(connection, reserve_arenas());
-    int files[FILES];
-    receive_files(connection, files);
+    receive_files(connection);
+    close(connection);
     mg_channel *channel = map_shared(NULL, sizeof *channel, files[CHANNEL_FILE]);
-    close(files[CHANNEL_FILE]);
     char *log =
         mmap(NULL, 2 * channel->log_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (log == MAP_FAILED)
         stop_job("cannot map the log: %s", strerror(errno));
     attachment.log = map_shared(log, channel->log_bytes, files[LOG_FILE]);
     map_shared(log + channel->log_bytes, channel->log_bytes, files[LOG_FILE]);
-    attachment.socket = connection;
     attachment.log_file = files[LOG_FILE];
     attachment.catalog_file = files[CATALOG_FILE];
     attachment.pinned_file = files[PINNED_FILE];
@@ -179,11 +180,9 @@ static void in_child(void) {
         return;
     forked = true;
     attachment.channel = NULL;
-    // The agent takes the end of the connection for the end of the trainer.
-    close(attachment.socket);
-    close(attachment.log_file);
-    close(attachment.catalog_file);
-    close(attachment.pinned_file);
+    // The agent takes the end of the lifeline, a pipe, for the end of the trainer.
+    for (int i = 0; i < FILES; i++)
+        close(files[i]);
 }
 
 // Whatever is loaded first under a soname answers every later dlopen of it. The NVML stand-in is not

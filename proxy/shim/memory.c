@@ -148,6 +148,17 @@ cudaError_t free_device(void *pointer) {
     return cudaSuccess;
 }
 
+// The file is no longer than it must be, because CRIU looks at every page of it.
+static bool extend_pinned_file(uint64_t end) {
+    static uint64_t size;
+    pthread_mutex_lock(&memory_lock);
+    if (end > size && !ftruncate(attachment.pinned_file, (off_t)end))
+        size = end;
+    bool extended = end <= size;
+    pthread_mutex_unlock(&memory_lock);
+    return extended;
+}
+
 cudaError_t allocate_pinned(void **pointer, size_t bytes) {
     TRY(VALID(pointer));
     TRY(attach());
@@ -159,8 +170,9 @@ cudaError_t allocate_pinned(void **pointer, size_t bytes) {
     uint64_t address = claim(&pinned_memory, attachment.channel->pinned, bytes);
     if (!address)
         return cudaErrorMemoryAllocation;
-    if (mmap((void *)address, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, attachment.pinned_file,
-             (off_t)(address - attachment.channel->pinned)) == MAP_FAILED) {
+    uint64_t offset = address - attachment.channel->pinned;
+    if (!extend_pinned_file(offset + bytes) || mmap((void *)address, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, attachment.pinned_file,
+             (off_t)offset) == MAP_FAILED) {
         give_back(&pinned_memory, (void *)address);
         return cudaErrorMemoryAllocation;
     }

@@ -59,7 +59,7 @@ static inline uint32_t handle_number(const void *handle) {
 extern struct attachment {
     mg_channel *channel; // NULL until attached, and in a forked child
     char *log;           // mapped twice in a row, so that no record wraps
-    int socket, log_file, catalog_file, pinned_file;
+    int log_file, catalog_file, pinned_file;
 } attachment;
 cudaError_t attach_slowly(void);
 static inline cudaError_t attach(void) {

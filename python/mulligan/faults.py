@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from mulligan.errors import UsageError
 
-KINDS = ("sticky", "kill", "hang", "nccl", "lost")
+KINDS = ("sticky", "kill", "hang", "nccl", "lost", "trainer")
 OUTSIDE_STEPS = ("recovery", "validation")
 PHASES = ("forward", "backward", "collective", "optimizer", *OUTSIDE_STEPS)
-_UNSUPPORTED_KINDS = ("bitflip", "slow", "trainer")
+_UNSUPPORTED_KINDS = ("bitflip", "slow")
 _FIELDS = ("rank", "step", "phase", "call")
 _LARGEST = 2**31 - 1  # The numbers end up in C integers.
 

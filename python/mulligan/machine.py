@@ -16,6 +16,8 @@ LIBRARIES = (
 class Machine:
     gpus: tuple[str, ...]
     """The UUID of every GPU in NVML's order, with spares and those that CUDA_VISIBLE_DEVICES hides."""
+    visible: tuple[int, ...] = ()
+    """Indices into `gpus` that CUDA_VISIBLE_DEVICES allows, spares included."""
     spares: tuple[int, ...] = ()
     """Indices into `gpus` that are held back from the job."""
     libraries: dict[str, str] = field(default_factory=lambda: {name: name for name in LIBRARIES})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mulligan.faults import Fault
 from mulligan.points import Block, Count, Point, Seal
+from mulligan.pool import Pool
 
 HEADER_BYTES = 4
 
@@ -33,7 +34,7 @@ class Start:
     catalog: int
     pinned: int
     private_stores: tuple[int, int]
-    snapshot_stores: tuple[int, int]
+    pool: Pool
     replacement: bool
     """Wait for a Freeze, in place of starting at the beginning of the log."""
 
@@ -50,6 +51,8 @@ class FindCut:
     """Arrive at the next place where a snapshot can be taken, with or without an optimizer step."""
 
     wanted: bool
+    anywhere: bool = False
+    """Also wherever the log has come to rest."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,31 @@ class GiveUp:
 
 
 @dataclass(frozen=True)
+class Snapshot:
+    """An order to take one."""
+
+    kept: tuple[Point, ...]
+    """Earlier ones, whose chunks it may share and must not overwrite."""
+    memory: int = 0
+    """How much of the pool may be in host memory."""
+    behind: bool = False
+    """Copy the weights and the optimizer's state while the next step runs."""
+    lean: bool = False
+    """Leave out what the log shows to be freed unread."""
+    hold: bool = False
+    """Afterwards, wait for a Proceed."""
+
+
+@dataclass(frozen=True)
+class Proceed:
+    pass
+
+
+@dataclass(frozen=True)
 class Verdict:
     opened: bool = False
     """Every rank has arrived, and the points that they brought replace their old ones."""
-    snapshot_store: int | None = None
+    snapshot: Snapshot | None = None
     rehearse_from: tuple[Point, Point] | None = None
     """Validate the step just finished: the just-in-time point that began it, and the snapshot taken there."""
     just_in_time: bool = True
@@ -89,6 +113,16 @@ class Freeze:
     epoch: int
     replicated: tuple[Block, ...]
     devices: frozenset[int]
+    preload: Point | None = None
+    """Replicated blocks that a checkpoint has brought, to put on the device first."""
+
+
+@dataclass(frozen=True)
+class Deposit:
+    """In place of a Restore, when the job is to be suspended: copy these blocks to the pool."""
+
+    blocks: tuple[Block, ...]
+    order: Snapshot
 
 
 @dataclass(frozen=True)
@@ -184,6 +218,15 @@ class Arrival:
 class Saved:
     snapshot: Point | None
     seconds: float
+    """For which it held up the device."""
+    copied_bytes: int = 0
+    obstacle: str = ""
+    """Why there is none, unless the next try will do better."""
+
+
+@dataclass(frozen=True)
+class Deposited:
+    saved: Point
 
 
 @dataclass(frozen=True)

@@ -66,9 +66,13 @@ class Point:
     saved: tuple[Block, ...] = ()
     saved_sums: tuple[int, ...] = ()
     store: int = 0
-    """Which of the agent's two files of this kind holds the saved blocks, one after another."""
+    """Of a just-in-time point: which of the two private stores holds the saved blocks, one after another."""
+    places: tuple[int, ...] = ()
+    """Of a snapshot: where each saved chunk is in the pool."""
     replicated: tuple[Block, ...] = ()
     guarded: tuple[Block, ...] = ()
+    tensors: bytes = b""
+    """What the step hooks last said of the weights and the optimizer. Empty inside an update."""
 
     @property
     def saved_bytes(self) -> int:

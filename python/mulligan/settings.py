@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from mulligan.faults import Fault
 from mulligan.memory import GIB, MIB, available_memory
@@ -9,6 +10,7 @@ from mulligan.memory import GIB, MIB, available_memory
 DEFAULT_HANG_TIMEOUT = 60.0
 DEFAULT_LOG_BUDGET = 2 * GIB
 DEFAULT_COPY_BUDGET = 4 * MIB
+DEFAULT_CHECKPOINTS_KEPT = 2
 
 
 def default_snapshot_memory() -> int:
@@ -28,6 +30,16 @@ class Settings:
     """Steps between snapshots, or None to choose automatically."""
     snapshot_memory: int = field(default_factory=default_snapshot_memory)
     """Bytes of host memory for the snapshots of all ranks on this node."""
+    snapshot_disk: int = 0
+    """Bytes in `spill_dir` for what exceeds that."""
+    spill_dir: Path | None = None
+    checkpoint_every: int | Literal["auto"] | None = None
+    """Steps between checkpoints, or None to take them only on demand."""
+    checkpoint_on: int | None = None
+    """The signal that suspends the job."""
+    checkpoint_dir: Path | None = None
+    """None for a folder inside the job's."""
+    checkpoints_kept: int = DEFAULT_CHECKPOINTS_KEPT
     log_budget: int = DEFAULT_LOG_BUDGET
     """Bytes of shared memory for one rank's log: a multiple of 1 MiB."""
     copy_budget: int = DEFAULT_COPY_BUDGET

@@ -127,7 +127,10 @@ class Ledger:
 
 
 def _verdict(verdict: messages.Verdict) -> Verdict:
-    return Verdict(verdict.opened, NO_STORE if verdict.snapshot_store is None else verdict.snapshot_store)
+    if verdict.snapshot is None:
+        return Verdict(verdict.opened, NO_STORE)
+    # The model's pool has two places, and a snapshot takes one that it was not told to keep.
+    return Verdict(verdict.opened, min({0, 1} - {kept.store for kept in verdict.snapshot.kept}))
 
 
 def _check_commits(held: Holdings) -> None:

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from mulligan.agent.gates import Gates
+from mulligan.messages import Snapshot
 from mulligan.points import Point
 
 from .explorer import CounterExample, explore
@@ -41,7 +42,7 @@ class _SavesOverTheOldSnapshot(Gates):
     def open(self, group, snapshot):
         verdicts = super().open(group, snapshot)
         return {
-            rank: dataclasses.replace(verdict, snapshot_store=0 if snapshot else None)
+            rank: dataclasses.replace(verdict, snapshot=Snapshot(kept=()) if snapshot else None)
             for rank, verdict in verdicts.items()
         }
 
@@ -91,7 +92,7 @@ def test_a_snapshot_that_commits_rank_by_rank_leaves_none_in_common():
     assert "no snapshot in common" in trace
 
 
-def test_with_one_snapshot_store_the_committed_snapshot_is_overwritten():
+def test_a_snapshot_that_keeps_no_other_overwrites_the_committed_one():
     trace = _counter_example(dataclasses.replace(_JOBS["snapshots alone"], gates=_SavesOverTheOldSnapshot))
     assert "step 1 is restored from weights" in trace
 

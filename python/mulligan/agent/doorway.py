@@ -19,10 +19,10 @@ class Doorway:
     def __init__(
         self,
         folder: Path,
-        attach: Callable[[Attach], tuple[Sequence[int], Callable[[], None]]],
+        attach: Callable[[Attach, Callable[[Sequence[int]], None]], None],
         stop: Callable[[int, str], None],
     ) -> None:
-        """`attach` returns the shim's files, and what to call when its process has ended."""
+        """`attach` is given a function that hands the shim its files."""
         self._path, self._attach, self._stop = folder / _NAME, attach, stop
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setblocking(False)
@@ -73,13 +73,12 @@ class Doorway:
                 await self._host(connection, Attach(pid, arena, device, gpus, environment))
 
     async def _host(self, connection: socket.socket, attach: Attach) -> None:
+        def hand_over(files: Sequence[int]) -> None:
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(connection, [b"!"], files)
+
         try:
-            files, on_end = self._attach(attach)
+            self._attach(attach, hand_over)
         except MulliganError as error:
             self._stop(attach.pid, str(error))
             await asyncio.get_running_loop().sock_recv(connection, 1)
-            return
-        with contextlib.suppress(ConnectionError):
-            socket.send_fds(connection, [b"!"], files)
-            await asyncio.get_running_loop().sock_recv(connection, 1)
-        on_end()

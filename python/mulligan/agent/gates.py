@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping
 
-from mulligan.messages import Arrival, Verdict
+from mulligan.messages import Arrival, Snapshot, Verdict
 from mulligan.points import Holdings, Point, Seal, is_behind, is_consistent
 
 
@@ -40,8 +40,8 @@ class Gates:
                 self.holdings[member] = Holdings(held.snapshot, arrival.point, arrival.inputs, arrival.seal)
             if snapshot:
                 self.saving[member] = frozenset(group)
-            store = 1 - held.snapshot.store if held.snapshot else 0
-            verdicts[member] = Verdict(opened, store if snapshot else None)
+            kept = (held.snapshot,) if held.snapshot else ()
+            verdicts[member] = Verdict(opened, Snapshot(kept) if snapshot else None)
         return verdicts
 
     def let_through(self, rank: int) -> Verdict:

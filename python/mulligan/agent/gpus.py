@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 import time
 from collections import defaultdict
@@ -11,17 +12,23 @@ import pynvml
 
 from mulligan.machine import Machine
 
-# A program's own errors, which its context reports anyway, and notices of errors that were corrected.
-_HARMLESS_XIDS = {13, 31, 43, 45, 63, 68, 92, 109}
+_PROGRAM_XIDS = {13, 31, 43, 45, 68, 109}  # which its context reports anyway
+_WARNING_XIDS = {63, 92}  # a memory row was remapped; many errors were corrected
 _FELL_OFF_THE_BUS = 79
 _WAIT_MILLISECONDS = 500
 _STRIKES, _STRIKE_WINDOW_SECONDS = 3, 3600.0
 
 
 class Gpus:
-    def __init__(self, machine: Machine, on_trouble: Callable[[int, str, str], None]) -> None:
-        """`on_trouble` is given the GPU, the kind of fault and what NVML said."""
-        self._machine, self._on_trouble = machine, on_trouble
+    def __init__(
+        self,
+        machine: Machine,
+        on_trouble: Callable[[int, str, str], None],
+        on_warning: Callable[[int, str], None],
+    ) -> None:
+        """`on_trouble` is given the GPU, the kind of fault and what NVML said; `on_warning` has no kind."""
+        self._machine, self._on_trouble, self._on_warning = machine, on_trouble, on_warning
+        self._corrected: dict[int, int] = {}
         self._spares = list(machine.spares)
         self.retired: dict[int, str] = {}
         self._stand_ins: dict[int, int] = {}
@@ -53,13 +60,40 @@ class Gpus:
             if gpu not in self._stand_ins:
                 if not self._spares:
                     return None
-                self._stand_ins[gpu] = self._spares.pop(0)
+                self._replace(gpu, self._spares[0])
             gpu = self._stand_ins[gpu]
         return gpu
 
+    def model(self, gpu: int) -> str:
+        """Empty if NVML cannot tell."""
+        try:
+            return os.fsdecode(pynvml.nvmlDeviceGetName(self._handle(gpu)))
+        except pynvml.NVMLError:
+            return ""
+
+    def healthy(self) -> list[int]:
+        """Those that the job may use, with the spares last."""
+        good = [gpu for gpu in self._machine.visible if gpu not in self.retired and not self._has_vanished(gpu)]
+        return sorted(good, key=lambda gpu: gpu in self._spares)
+
+    def note_move(self, old: int, new: int) -> None:
+        """A spare that is taken on request leaves a healthy GPU to be one."""
+        if new in self._spares:
+            self._replace(old, new)
+            if old in self.healthy():
+                self._spares.append(old)
+
+    def _replace(self, gpu: int, spare: int) -> None:
+        self._spares.remove(spare)
+        self._stand_ins.pop(spare, None)
+        self._stand_ins[gpu] = spare
+
+    def _handle(self, gpu: int) -> object:
+        return pynvml.nvmlDeviceGetHandleByUUID(self._machine.gpus[gpu])
+
     def _has_vanished(self, gpu: int) -> bool:
         try:
-            pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(self._machine.gpus[gpu]))
+            pynvml.nvmlDeviceGetMemoryInfo(self._handle(gpu))
         except pynvml.NVMLError as error:
             return error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NOT_FOUND)
         return False
@@ -67,6 +101,19 @@ class Gpus:
     def _report(self, gpu: int, kind: str, detail: str) -> None:
         if not self._closed.is_set():
             self._loop.call_soon_threadsafe(self._on_trouble, gpu, kind, detail)
+
+    def _warn(self, gpu: int, detail: str) -> None:
+        if not self._closed.is_set():
+            self._loop.call_soon_threadsafe(self._on_warning, gpu, detail)
+
+    def _count_corrected(self, gpu: int) -> None:
+        with contextlib.suppress(pynvml.NVMLError):  # not every GPU has ECC
+            count = pynvml.nvmlDeviceGetTotalEccErrors(
+                self._handle(gpu), pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC
+            )
+            before, self._corrected[gpu] = self._corrected.get(gpu, count), count
+            if count > before:
+                self._warn(gpu, f"its count of corrected ECC errors rose from {before} to {count}")
 
     def _subscribe(self) -> object:
         events = pynvml.nvmlEventSetCreate()
@@ -80,24 +127,27 @@ class Gpus:
         return events
 
     def _watch(self) -> None:
-        events, vanished = None, set()
+        events = None
+        vanished: set[int] = set()
         with contextlib.suppress(pynvml.NVMLError):
             events = self._subscribe()
         while not self._closed.is_set():
+            for gpu in set(self._machine.visible) - vanished:
+                if self._has_vanished(gpu):
+                    vanished.add(gpu)
+                    self._report(gpu, "lost", "NVML can no longer reach it")
+                self._count_corrected(gpu)
             try:
                 self._judge(pynvml.nvmlEventSetWait_v2(events, _WAIT_MILLISECONDS))
             except pynvml.NVMLError as error:
                 if error.value != pynvml.NVML_ERROR_TIMEOUT:
                     self._closed.wait(_WAIT_MILLISECONDS / 1000)
-            for gpu in range(len(self._machine.gpus)):
-                if gpu not in vanished and self._has_vanished(gpu):
-                    vanished.add(gpu)
-                    self._report(gpu, "lost", "NVML can no longer reach it")
 
     def _judge(self, event: "pynvml.c_nvmlEventData_t") -> None:
-        is_xid = event.eventType == pynvml.nvmlEventTypeXidCriticalError
-        if is_xid and event.eventData in _HARMLESS_XIDS:
-            return
+        xid = event.eventData if event.eventType == pynvml.nvmlEventTypeXidCriticalError else None
         gpu = self._machine.gpus.index(pynvml.nvmlDeviceGetUUID(event.device))
-        kind = "lost" if is_xid and event.eventData == _FELL_OFF_THE_BUS else "sticky"
-        self._report(gpu, kind, f"Xid {event.eventData}" if is_xid else "an uncorrectable ECC error")
+        if xid in _WARNING_XIDS:
+            self._warn(gpu, f"Xid {xid}")
+        elif xid not in _PROGRAM_XIDS:
+            kind = "lost" if xid == _FELL_OFF_THE_BUS else "sticky"
+            self._report(gpu, kind, "an uncorrectable ECC error" if xid is None else f"Xid {xid}")

@@ -1,19 +1,18 @@
-"""Keeps logs and snapshots within their budgets."""
+"""Decides when snapshots are taken, and keeps them and the logs within their budgets."""
 
 import dataclasses
-import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from mulligan import messages
+from mulligan import intervals, messages
 from mulligan._native import lib
 from mulligan.agent.gates import Gates
+from mulligan.agent.halts import Halts
 from mulligan.agent.trainer import Trainer
 from mulligan.memory import format_size
+from mulligan.pool import NO_FILE
 from mulligan.settings import Settings
 
-_COST_RATIO = 200  # of the time between automatic snapshots to the time that one takes
-_SHORTEST_INTERVAL_SECONDS = 10.0
 _STUCK_SECONDS = 2.0
 # Shares of the log budget used since the last snapshot.
 _SNAPSHOT_AT = 0.4
@@ -21,39 +20,59 @@ _CUT_AT = 0.6
 
 
 class Keeper:
-    def __init__(self, settings: Settings, gates: Gates, trainers: Callable[[], int]) -> None:
-        self._settings, self._gates, self._trainers = settings, gates, trainers
+    def __init__(self, settings: Settings, gates: Gates, halts: Halts, trainers: Callable[[], int]) -> None:
+        self._settings, self._gates, self._halts, self._trainers = settings, gates, halts, trainers
+        self.interval = intervals.Interval(time.monotonic())
 
     def is_due(self, trainer: Trainer, arrival: messages.Arrival) -> bool:
-        snapshot = self._gates.holdings[trainer.number].snapshot
+        snapshot, protection = self._gates.holdings[trainer.number].snapshot, trainer.protection
         if not arrival.at_update or snapshot is None or self._pressure(trainer) > _SNAPSHOT_AT:
+            return True
+        if protection.warned_at > protection.snapshot_time:
             return True
         every = self._settings.snapshot_every
         if every is not None:
             return arrival.step // every > snapshot.step // every
-        return snapshot.step == 0 or time.monotonic() - trainer.protection.snapshot_time > self._interval(
+        return snapshot.step == 0 or time.monotonic() - protection.snapshot_time > self.seconds_between(trainer)
+
+    def warn(self, trainers: Iterable[Trainer]) -> list[Trainer]:
+        """Their GPU may be about to fail. Returns those whose budget allows a snapshot for that."""
+        now = time.monotonic()
+        heeded = [
             trainer
-        )
+            for trainer in trainers
+            if now - trainer.protection.warned_at > intervals.shortest(trainer.protection.snapshot_seconds)
+        ]
+        for trainer in heeded:
+            trainer.protection.warned_at = now
+        return heeded
+
+    def seconds_between(self, trainer: Trainer) -> float:
+        return self.interval.seconds(trainer.protection.snapshot_seconds, time.monotonic())
 
     def fits_two(self, trainer: Trainer) -> bool:
-        return self._held_bytes(trainer) + trainer.protection.live_bytes <= self._share
+        return self._held_bytes(trainer) + trainer.protection.live_bytes <= self._room(trainer)
 
     def make_room(self, group: Sequence[Trainer]) -> bool:
         """Whether a snapshot fits. The old one stays until the new one is whole, unless both cannot fit."""
         for member in group:
-            if member.protection.live_bytes > self._share:
-                sizes = format_size(member.protection.live_bytes), format_size(self._share)
+            if member.protection.live_bytes > self._room(member):
+                sizes = format_size(member.protection.live_bytes), format_size(self._room(member))
                 for each in group:
                     each.protection.no_snapshot = (
-                        "a snapshot needs {}, and --snapshot-memory leaves a rank {}".format(*sizes)
-                    )
+                        "a snapshot needs {}, and --snapshot-memory and --snapshot-disk leave a rank {}"
+                    ).format(*sizes)
                     self.postpone_cut(each, 1.0)
                 return False
         for member in group:
             if not self.fits_two(member):
                 self._drop(member, snapshot=None)
-                self._empty_stores(member)
         return True
+
+    def complete(self, trainer: Trainer, order: messages.Snapshot) -> messages.Snapshot:
+        """Gives an order its share of memory, and keeps it off what a checkpoint is reading."""
+        memory = self._share(self._settings.snapshot_memory)
+        return dataclasses.replace(order, kept=(*order.kept, *trainer.lent), memory=memory)
 
     def postpone_cut(self, trainer: Trainer, wasted: float) -> None:
         trainer.protection.next_cut = time.monotonic() + 20 * wasted
@@ -63,17 +82,18 @@ class Keeper:
 
     def review(self, group: Sequence[Trainer], now: float) -> None:
         """Precondition: the group is not recovering."""
-        busy = any(m.number in self._gates.saving or m.protection.rehearsing_from is not None for m in group)
-        if busy:
+        if any(
+            m.number in self._gates.saving or m.protection.rehearsing_from is not None or self._halts.holds(m)
+            for m in group
+        ):
             return
-        wanted = all(now >= m.protection.next_cut and m.alive for m in group) and any(
-            self._needs_cut(m, now) for m in group
-        )
+        needed = all(now >= m.protection.next_cut for m in group) and any(self._needs_cut(m, now) for m in group)
+        hurried = self._halts.is_hurried
+        cut = messages.FindCut((needed or hurried) and all(member.alive for member in group), hurried)
         for member in group:
-            if member.protection.finding_cut != wanted:
-                member.protection.finding_cut = wanted
-                member.send(messages.FindCut(wanted))
-            self._empty_stores(member)
+            if member.protection.cut != cut:
+                member.protection.cut = cut
+                member.send(cut)
             self._trim(member)
 
     def _needs_cut(self, trainer: Trainer, now: float) -> bool:
@@ -81,7 +101,7 @@ class Keeper:
         protection, pressure = trainer.protection, self._pressure(trainer)
         quiet = now - max(protection.snapshot_time, protection.update_time)
         return pressure > _CUT_AT or (
-            pressure > 0 and quiet > self._interval(trainer) and not self._settings.snapshot_every
+            pressure > 0 and quiet > self.seconds_between(trainer) and not self._settings.snapshot_every
         )
 
     def _trim(self, trainer: Trainer) -> None:
@@ -126,25 +146,19 @@ class Keeper:
             self._gates.holdings[trainer.number], **gone
         )
 
-    def _empty_stores(self, trainer: Trainer) -> None:
-        snapshot = self._gates.holdings[trainer.number].snapshot
-        for store, file in enumerate(trainer.snapshot_stores):
-            if (not snapshot or store != snapshot.store) and os.fstat(file).st_size:
-                os.ftruncate(file, 0)
-
     def _pressure(self, trainer: Trainer) -> float:
         snapshot = self._gates.holdings[trainer.number].snapshot
         return (
             float((trainer.shared.tail - snapshot.position) / trainer.channel.log_bytes) if snapshot else 1.0
         )
 
-    def _interval(self, trainer: Trainer) -> float:
-        return max(_SHORTEST_INTERVAL_SECONDS, _COST_RATIO * trainer.protection.snapshot_seconds)
-
     def _held_bytes(self, trainer: Trainer) -> int:
         snapshot = self._gates.holdings[trainer.number].snapshot
         return snapshot.saved_bytes if snapshot else 0
 
-    @property
-    def _share(self) -> int:
-        return self._settings.snapshot_memory // max(self._trainers(), 1)
+    def _room(self, trainer: Trainer) -> int:
+        disk = 0 if trainer.pool.disk_file == NO_FILE else self._settings.snapshot_disk
+        return self._share(self._settings.snapshot_memory + disk)
+
+    def _share(self, total: int) -> int:
+        return total // max(self._trainers(), 1)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from mulligan import messages
 from mulligan._native import lib
 from mulligan.agent.gates import Gates
+from mulligan.agent.halts import Halts
 from mulligan.agent.keeper import Keeper
 from mulligan.agent.trainer import Trainer
 from mulligan.points import is_behind, is_consistent
@@ -20,15 +21,20 @@ _VALIDATION_GROWTH = 16
 
 
 class Meetings:
-    def __init__(self, settings: Settings, gates: Gates, keeper: Keeper, note: Callable[..., None]) -> None:
-        self._settings, self._gates, self._keeper, self._note = settings, gates, keeper, note
+    def __init__(
+        self, settings: Settings, gates: Gates, keeper: Keeper, halts: Halts, note: Callable[..., None]
+    ) -> None:
+        self._settings, self._gates, self._keeper, self._halts = settings, gates, keeper, halts
+        self._note = note
         self._held_since: dict[int, float] = {}
         self._rehearsed: dict[int, list[messages.Rehearsed]] = {}
 
     def arrive(self, trainer: Trainer, arrival: messages.Arrival, group: Sequence[Trainer]) -> None:
-        trainer.protection.live_bytes = arrival.live_bytes
+        protection, now = trainer.protection, time.monotonic()
+        protection.live_bytes = arrival.live_bytes
         if arrival.at_update:
-            trainer.protection.reason, trainer.protection.update_time = arrival.reason, time.monotonic()
+            protection.step_seconds, protection.update_time = now - protection.update_time, now
+            protection.reason = arrival.reason
         stragglers = self._gates.arrive(trainer.number, arrival, [member.number for member in group])
         if stragglers is None:
             self._open(group)
@@ -37,15 +43,22 @@ class Meetings:
                 self._let_through(member)
 
     def saved(self, trainer: Trainer, message: messages.Saved, group: Sequence[Trainer]) -> None:
-        trainer.protection.snapshot_seconds = message.seconds
+        protection = trainer.protection
+        protection.snapshot_seconds, protection.copied_bytes = message.seconds, message.copied_bytes
+        protection.no_snapshot = message.obstacle
         group = [member for member in group if member.number in self._gates.saving[trainer.number]]
         committed = self._gates.saved(trainer.number, message.snapshot)
         if committed is None:
             return
-        for member in group:
-            member.protection.snapshot_time = time.monotonic()
-            member.protection.no_snapshot = "" if committed else "the host had no memory for a snapshot"
-        if trainer.protection.rehearsing_from is not None:
+        if committed or any(member.protection.no_snapshot for member in group):
+            for member in group:
+                member.protection.snapshot_time = time.monotonic()
+                snapshot = self._gates.holdings[member.number].snapshot
+                if trainer.protection.rehearsing_from is None:
+                    member.pool.shrink([*member.lent, snapshot] if snapshot else member.lent)
+        if trainer.protection.rehearsing_from is None:
+            self._halts.saved(group)
+        else:
             self._rehearse(group, False if committed else None)
 
     def rehearsed(self, trainer: Trainer, message: messages.Rehearsed, group: Sequence[Trainer]) -> None:
@@ -79,6 +92,7 @@ class Meetings:
 
     def freeze(self, group: Sequence[Trainer]) -> None:
         self._gates.freeze([member.number for member in group])
+        self._halts.freeze(group)
         for member in group:
             member.protection.rehearsing_from = None
             self._held_since.pop(member.number, None)
@@ -92,7 +106,7 @@ class Meetings:
             self._held_since.pop(member.number, None)
         for member in held:
             # A rank whose device is working, or hung, is worth the wait: it arrives, or starts a recovery.
-            if any(other.shared.activity == lib.MG_BUSY for other in absent):
+            if any(m.shared.activity == lib.MG_BUSY or m.number in self._gates.saving for m in absent):
                 self._held_since[member.number] = now
             waited = now - self._held_since.setdefault(member.number, now)
             arrival = self._gates.waiting.get(member.number)
@@ -132,6 +146,9 @@ class Meetings:
     def _open(self, group: Sequence[Trainer]) -> None:
         arrivals = {member.number: self._gates.waiting[member.number] for member in group}
         before = {member.number: self._gates.holdings[member.number] for member in group}
+        if all(arrival.at_update for arrival in arrivals.values()):
+            self._halts.on_meeting(min(arrival.step for arrival in arrivals.values()))
+        halting = self._halts.is_demanded
         validating = self._settings.validate and all(
             arrival.point
             and arrival.step >= member.protection.next_validation
@@ -145,14 +162,21 @@ class Meetings:
             if held.seal and held.snapshot and held.seal.point.position == held.snapshot.position
             if held.snapshot.objects.counts.keys() == arrivals[number].counts.keys()
         }
-        wanted = validating or any(self._keeper.is_due(member, arrivals[member.number]) for member in group)
-        verdicts = self._gates.open(list(arrivals), wanted and self._keeper.make_room(group))
+        wanted = validating or halting or any(self._keeper.is_due(m, arrivals[m.number]) for m in group)
+        wanted = wanted and self._keeper.make_room(group)
+        verdicts = self._gates.open(list(arrivals), wanted)
+        if wanted and halting:
+            self._halts.ordered(group)
         for member in group:
             verdict = verdicts[member.number]
             member.protection.timeouts = 0
             self._held_since.pop(member.number, None)
-            if verdict.snapshot_store is not None:
-                member.protection.finding_cut = False
+            if verdict.snapshot:
+                member.protection.cut = messages.FindCut(False)
+                # With no older snapshot the step would go unprotected, and a validation loads this one.
+                behind = bool(verdict.snapshot.kept) and not (validating or halting)
+                order = dataclasses.replace(verdict.snapshot, behind=behind, lean=not validating, hold=halting)
+                verdict = dataclasses.replace(verdict, snapshot=self._keeper.complete(member, order))
             if validating and len(starts) == len(group):
                 verdict = dataclasses.replace(verdict, rehearse_from=starts[member.number])
                 member.protection.rehearsing_from = starts[member.number][1].position
@@ -165,6 +189,8 @@ class Meetings:
             if control is None:
                 member.protection.rehearsing_from = None
                 self._rehearsed.pop(member.number, None)
+        if control is None:
+            self._halts.saved(group)
 
 
 def _has_finished(trainer: Trainer) -> bool:

@@ -1,8 +1,9 @@
 """The agent itself: this node's trainers and proxies, and the messages between them."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Protocol
 
 from mulligan import messages
@@ -11,12 +12,15 @@ from mulligan.agent import environment
 from mulligan.agent.doorway import Doorway
 from mulligan.agent.gates import Gates
 from mulligan.agent.gpus import Gpus
+from mulligan.agent.halts import Halts
 from mulligan.agent.keeper import Keeper
+from mulligan.agent.lifeline import Lifeline
 from mulligan.agent.meetings import Meetings
 from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.agent.rendezvous import Rendezvous
 from mulligan.agent.stalls import Stalls
-from mulligan.agent.trainer import Attach, Trainer
+from mulligan.agent.trainer import Attach, SharedFiles, Trainer, new_files
+from mulligan.errors import MulliganError
 from mulligan.machine import Machine
 from mulligan.points import Holdings, Seal
 from mulligan.settings import Settings
@@ -34,6 +38,8 @@ class Listener(Protocol):
     def stop(self, reason: str) -> None: ...
     def on_named(self, trainer: Trainer) -> None: ...
     def on_proxy(self, trainer: Trainer) -> None: ...
+    def on_exit(self, trainer: Trainer) -> None: ...
+    def on_warning(self) -> None: ...
     def on_ended(self, trainer: Trainer) -> None: ...
     def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None: ...
     def on_message(self, trainer: Trainer, message: object) -> None: ...
@@ -44,20 +50,22 @@ class Node:
         self._settings, self._machine, self._listener = settings, machine, listener
         self.trainers: dict[int, Trainer] = {}
         self.gates = Gates()
-        self._keeper = Keeper(settings, self.gates, lambda: len(self.trainers))
-        self.meetings = Meetings(settings, self.gates, self._keeper, listener.note)
+        self.halts = Halts()
+        self.keeper = Keeper(settings, self.gates, self.halts, lambda: len(self.trainers))
+        self.meetings = Meetings(settings, self.gates, self.keeper, self.halts, listener.note)
         self.stalls = Stalls(settings.hang_timeout, self.latest_position, listener.note)
-        self.gpus = Gpus(machine, self._on_gpu_trouble)
+        self.gpus = Gpus(machine, self._on_gpu_trouble, self._on_gpu_warning)
         self.recovering: set[int] = set()
         self.aborting: set[int] = set()
         """Those in the first phase of a recovery, which has a deadline of its own."""
+        self._paused = False
         self._rendezvous = Rendezvous()
         self._attached = 0
         self._address_misses: dict[int, int] = {}
         self._endings: set[asyncio.Task[None]] = set()
         self._attention = asyncio.Event()
         self._doorway = Doorway(settings.job_dir, self._attach, self._stop_for)
-        self._monitor = asyncio.create_task(self._watch())
+        self._monitor = asyncio.create_task(self._monitor_groups())
         self._monitor.add_done_callback(lambda task: task.cancelled() or task.result())
 
     async def close(self) -> None:
@@ -66,7 +74,53 @@ class Node:
         self.gpus.close()
         for trainer in list(self.trainers.values()):
             self._retire(trainer)
+        await self.await_proxies()
+
+    def discard(self) -> None:
+        """Forgets every trainer, without a word to the coordinator: the job is being rewound."""
+        for trainer in list(self.trainers.values()):
+            self._remove(trainer)
+        self.recovering, self.aborting = set(), set()
+
+    async def await_proxies(self) -> None:
+        """Until those that were ended have let go of their GPUs."""
         await asyncio.gather(*self._endings)
+
+    @contextlib.asynccontextmanager
+    async def pause(self) -> AsyncIterator[None]:
+        """Meanwhile only the trainers write to what they share, unless a recovery begins."""
+        proxies = [trainer.proxy for trainer in self.trainers.values() if trainer.proxy]
+        self._paused = True
+        try:
+            await asyncio.gather(*(proxy.pause() for proxy in proxies))
+            yield
+        finally:
+            self._paused = False
+            for proxy in proxies:
+                proxy.unpause()
+            for trainer in self.trainers.values():
+                self.stalls.reset(trainer)
+
+    def admit(self, attach: Attach, files: SharedFiles, lifeline: Lifeline) -> Trainer:
+        """A new trainer, or one that CRIU has restored. It has no proxy yet."""
+        libraries = environment.libraries_of(attach.pid, self._machine)
+        self._attached += 1
+        spill_dir = self._settings.spill_dir if self._settings.snapshot_disk else None
+        trainer = Trainer(self._attached, attach, files, lifeline, spill_dir)
+        trainer.libraries = libraries
+        self.trainers[trainer.number] = trainer
+        self.gates.holdings[trainer.number] = Holdings()
+        return trainer
+
+    def watch(self, trainer: Trainer) -> None:
+        """Once the trainer holds its lifeline."""
+
+        def on_end(wait_status: int | None) -> None:
+            trainer.alive, trainer.wait_status = False, wait_status
+            self._attention.set()
+            self._listener.on_exit(trainer)
+
+        trainer.lifeline.watch(trainer.pid, on_end)
 
     def group_of(self, trainers: Iterable[Trainer]) -> list[Trainer]:
         """All that are tied to these by communicators, however indirectly."""
@@ -102,7 +156,7 @@ class Node:
 
         shared = trainer.shared
         shared.activity, shared.draining, shared.issuing = lib.MG_WAITING, 0, 0
-        trainer.protection.finding_cut = False
+        trainer.protection.cut = messages.FindCut(False)
         trainer.started = time.monotonic(), shared.progress
         trainer.proxy = ProxyProcess(
             environment.for_proxy(trainer.environment, trainer.gpus, self._machine),
@@ -110,30 +164,20 @@ class Node:
             lambda epoch, message: self._on_message(trainer, epoch, message),
             on_exit,
         )
-        files = trainer.channel_file, trainer.log_file, trainer.catalog_file, trainer.pinned_file
-        trainer.send(
-            messages.Start(
-                trainer.libraries, *files, trainer.private_stores, trainer.snapshot_stores, replacement
-            )
-        )
+        files = trainer.shared_files
+        trainer.send(messages.Start(trainer.libraries, *files, trainer.private_stores, trainer.pool, replacement))
         self._listener.on_proxy(trainer)
 
-    def _attach(self, attach: Attach) -> tuple[Sequence[int], Callable[[], None]]:
-        libraries = environment.libraries_of(attach.pid, self._machine)
-        self._attached += 1
-        trainer = Trainer(self._attached, attach, self._settings.log_budget)
-        trainer.libraries = libraries
+    def _attach(self, attach: Attach, hand_over: Callable[[Sequence[int]], None]) -> None:
+        try:
+            trainer = self.admit(attach, new_files(self._settings.log_budget), Lifeline())
+        except OSError as error:
+            raise MulliganError(f"cannot make a log for process {attach.pid}: {error.strerror}") from None
         trainer.gpus = [self.gpus.stand_in(gpu) for gpu in trainer.gpus]
-        self.trainers[trainer.number] = trainer
-        self.gates.holdings[trainer.number] = Holdings()
         self._name(trainer, trainer.rank)
         self.start_proxy(trainer, replacement=False)
-
-        def on_end() -> None:
-            trainer.alive = False
-            self._attention.set()
-
-        return trainer.shim_files, on_end
+        hand_over([*trainer.shared_files, trainer.lifeline.theirs])
+        self.watch(trainer)
 
     def _name(self, trainer: Trainer, rank: int) -> None:
         """A process whose launcher gave it no rank takes a free number, until a communicator gives it one."""
@@ -212,14 +256,20 @@ class Node:
             if gpu in trainer.gpus_in_use:
                 self._listener.on_fault(trainer, messages.Failed(kind, detail))
 
-    async def _watch(self) -> None:
+    def _on_gpu_warning(self, gpu: int, detail: str) -> None:
+        users = [trainer for trainer in self.trainers.values() if gpu in trainer.gpus_in_use]
+        if warned := self.keeper.warn(users):
+            self._listener.note("warning", ranks=sorted(each.rank for each in warned), gpu=gpu, detail=detail)
+            self._listener.on_warning()
+
+    async def _monitor_groups(self) -> None:
         while True:
             now, hurry = time.monotonic(), False
             unseen = list(self.trainers.values())
             while unseen:
                 group = self.group_of(unseen[:1])
                 unseen = [trainer for trainer in unseen if trainer not in group]
-                hurry |= any(m.number in self.gates.waiting or self._keeper.is_pressed(m) for m in group)
+                hurry |= any(m.number in self.gates.waiting or self.keeper.is_pressed(m) for m in group)
                 self._review(group, now)
             await asyncio.sleep(_QUICK_TICK_SECONDS)
             self._attention.clear()
@@ -230,7 +280,7 @@ class Node:
 
     def _review(self, group: Sequence[Trainer], now: float) -> None:
         numbers = {member.number for member in group}
-        if numbers & self.aborting:
+        if numbers & self.aborting or self._paused:
             return
         if not numbers & self.recovering:
             # A rank that has finished stays until its group has: the others may need its weights and its log.
@@ -238,7 +288,7 @@ class Node:
                 for member in group:
                     self._retire(member)
                 return
-            self._keeper.review(group, now)
+            self.keeper.review(group, now)
         self.meetings.review(group, now)
         hung = self.stalls.hung(group, now)
         for member in group:
@@ -263,6 +313,9 @@ class Node:
 
     def _retire(self, trainer: Trainer) -> None:
         self._listener.on_ended(trainer)
+        self._remove(trainer)
+
+    def _remove(self, trainer: Trainer) -> None:
         self._end_proxy(trainer)
         self.meetings.freeze([trainer])
         self._rendezvous.withdraw([trainer.number])

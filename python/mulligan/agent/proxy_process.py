@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from mulligan import messages
+from mulligan.launch import processes
 
 # Isolated, so that nothing in the job's folder or environment can be imported in place of our own modules.
 _BOOTSTRAP = "import sys; sys.path[:0] = sys.argv[2:]; from mulligan.proxy.main import main; main()"
@@ -50,6 +52,15 @@ class ProxyProcess:
         """Nothing more is heard from it."""
         self._hang_up()
         self._process.kill()
+
+    async def pause(self) -> None:
+        """Returns once it can no longer write to the channel."""
+        self._process.send_signal(signal.SIGSTOP)
+        while self._process.poll() is None and not processes.is_stopped(self.pid):
+            await asyncio.sleep(0.001)
+
+    def unpause(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
 
     async def wait(self, seconds: float) -> bool:
         """Until it has let go of its GPU memory. False if it is stuck in the driver."""

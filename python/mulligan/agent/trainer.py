@@ -1,19 +1,22 @@
 """What the agent holds for one trainer. All of it is in unnamed files, so no exit can leave any behind."""
 
 import ctypes
+import math
 import os
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mulligan import messages
 from mulligan._native import lib
+from mulligan.agent.lifeline import Lifeline
 from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.channel import ARENA_BYTES, CHANNEL_BYTES, Channel
-from mulligan.errors import MulliganError
-from mulligan.points import Count
+from mulligan.points import Count, Point
+from mulligan.pool import NO_FILE, Pool
 
 _RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 _MADV_REMOVE = 9
@@ -31,6 +34,15 @@ class Attach:
     environment: Mapping[str, str]
 
 
+class SharedFiles(NamedTuple):
+    """What a trainer shares with its proxy, in the order in which the shim takes them."""
+
+    channel: int
+    log: int
+    catalog: int
+    pinned: int
+
+
 @dataclass
 class Protection:
     """What the agent has learnt about a rank, and plans for it."""
@@ -46,10 +58,14 @@ class Protection:
     rehearsing_from: int | None = None
     live_bytes: int = 0
     snapshot_seconds: float = 0.0
+    """For which the last snapshot held up the device."""
+    copied_bytes: int = 0
+    warned_at: float = -math.inf
+    step_seconds: float = 0.0
     snapshot_time: float = field(default_factory=time.monotonic)
     update_time: float = field(default_factory=time.monotonic)
     next_cut: float = 0.0
-    finding_cut: bool = False
+    cut: messages.FindCut = field(default_factory=lambda: messages.FindCut(False))
     stuck_at: tuple[int, ...] = ()
     stuck_since: float = 0.0
     timeouts: int = 0
@@ -62,6 +78,22 @@ def _memory_file(name: str, size: int = 0) -> int:
     return file
 
 
+def new_files(log_budget: int) -> SharedFiles:
+    try:
+        log = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
+    except OSError:  # some sandboxes have no O_TMPFILE
+        log = _memory_file("log")
+    os.ftruncate(log, log_budget)
+    return SharedFiles(_memory_file("channel", CHANNEL_BYTES), log, _memory_file("catalog"), _memory_file("pinned"))
+
+
+def _spill_file(folder: Path | None) -> int:
+    if folder is None:
+        return NO_FILE
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return os.dup(file.fileno())
+
+
 def _parent_of(pid: int) -> int | None:
     try:
         return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
@@ -70,7 +102,9 @@ def _parent_of(pid: int) -> int | None:
 
 
 class Trainer:
-    def __init__(self, number: int, attach: Attach, log_budget: int) -> None:
+    def __init__(
+        self, number: int, attach: Attach, files: SharedFiles, lifeline: Lifeline, spill_dir: Path | None
+    ) -> None:
         self.number, self.pid, self.environment = number, attach.pid, attach.environment
         self.gpus = list(attach.gpus)
         """The machine's index of each of its devices."""
@@ -82,6 +116,8 @@ class Trainer:
         self.is_named = self.rank >= 0
         """Whether the rank is its launcher's or a communicator's, and not just a free number."""
         self.alive = True
+        self.wait_status: int | None = None
+        """How it ended, if that is known."""
         self._is_the_command = _parent_of(self.pid) == os.getpid()
         self.started = 0.0, 0
         """When its proxy was started, and the channel's progress then."""
@@ -89,32 +125,22 @@ class Trainer:
         self.libraries: dict[str, str] = {}
         self.communicators: dict[int, messages.Join] = {}
         self.protection = Protection()
+        self.lent: list[Point] = []
+        """Snapshots that a checkpoint is reading."""
+        self.preload: Point | None = None
+        """The replicated blocks of its just-in-time point, as a checkpoint has brought them."""
 
-        try:
-            self.log_file = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
-        except OSError:  # some sandboxes have no O_TMPFILE
-            self.log_file = _memory_file("log")
-        try:
-            os.ftruncate(self.log_file, log_budget)
-            self.channel_file = _memory_file("channel", CHANNEL_BYTES)
-            self.catalog_file = _memory_file("catalog")
-            self.pinned_file = _memory_file("pinned", ARENA_BYTES)
-            self.private_stores = _memory_file("private"), _memory_file("private")
-            self.snapshot_stores = _memory_file("snapshot"), _memory_file("snapshot")
-            self.channel = Channel(self.channel_file, self.log_file, self.catalog_file)
-        except OSError as error:
-            raise MulliganError(f"cannot make a log for process {self.pid}: {error.strerror}") from None
+        self.shared_files, self.lifeline = files, lifeline
+        self.private_stores = _memory_file("private"), _memory_file("private")
+        self.pool = Pool(_memory_file("snapshots"), _spill_file(spill_dir))
+        self.channel = Channel(files.channel, files.log, files.catalog)
         self.shared: Any = self.channel.fields
-        self.shared.log_bytes, self.shared.first_device = log_budget, attach.device
+        self.shared.log_bytes, self.shared.first_device = self.channel.log_bytes, attach.device
         self.shared.arena, self.shared.pinned = attach.arena, attach.arena + ARENA_BYTES
 
     @property
-    def shim_files(self) -> list[int]:
-        return [self.channel_file, self.log_file, self.catalog_file, self.pinned_file]
-
-    @property
     def files(self) -> list[int]:
-        return [*self.shim_files, *self.private_stores, *self.snapshot_stores]
+        return [*self.shared_files, *self.private_stores, *self.pool.files]
 
     @property
     def gpus_in_use(self) -> list[int]:
@@ -151,5 +177,6 @@ class Trainer:
     def close(self) -> None:
         self.channel.close()
         del self.shared
+        self.lifeline.close()
         for file in self.files:
             os.close(file)

@@ -68,6 +68,7 @@ def hold_back_spares(machine: Machine, count: int, variable: str | None) -> Mach
             f"no GPU: {_VISIBLE}={variable!r} hides all {len(machine.gpus)}; unset it"
             " (it applies to --sim-gpus too)"
         )
+    machine = dataclasses.replace(machine, visible=tuple(visible))
     if count == 0:
         return machine
     if count >= len(visible):
@@ -80,11 +81,20 @@ def hold_back_spares(machine: Machine, count: int, variable: str | None) -> Mach
     )
 
 
+def _uuid_of(index: int) -> str:
+    """A GPU that has fallen off the bus keeps its index, and must not keep a job from the others."""
+    try:
+        return os.fsdecode(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
+        return f"GPU-00000000-0000-0000-0000-{index:012x}"
+
+
 def _with_gpus(machine: Machine, spare_gpus: int, simulated: bool) -> Machine:
     try:
         pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        gpus = tuple(os.fsdecode(pynvml.nvmlDeviceGetUUID(handle)) for handle in handles)
+        gpus = tuple(map(_uuid_of, range(pynvml.nvmlDeviceGetCount())))
         reason = "the driver lists none"
     except pynvml.NVMLError as error:
         if simulated:

@@ -54,6 +54,11 @@ def descendants(spared: Collection[int] = ()) -> list[Process]:
     return found
 
 
+def is_stopped(pid: int) -> bool:
+    process = _read(pid)
+    return process is not None and process.state in "Tt"
+
+
 def kill_descendants(spared: Collection[int] = ()) -> None:
     """Kill them and wait until they are dead, but leave them for their owners to reap.
 
@@ -61,6 +66,16 @@ def kill_descendants(spared: Collection[int] = ()) -> None:
     """
     _signal_until(signal.SIGSTOP, "Tt", _FREEZE_SECONDS, spared)
     _signal_until(signal.SIGKILL, "", _KILL_SECONDS, spared)
+
+
+def await_removal(pids: Collection[int], owned: int | None) -> None:
+    """Reaps killed descendants as they come to us, so that their pids are free. `owned` has its own reaper."""
+    left, deadline = set(pids), time.monotonic() + _KILL_SECONDS
+    while (left := {pid for pid in left if _read(pid)}) and time.monotonic() < deadline:
+        for pid in left - {owned}:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+        time.sleep(_POLL_SECONDS)
 
 
 def reap_children() -> None:

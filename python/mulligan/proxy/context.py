@@ -12,6 +12,7 @@ from mulligan.proxy.instruments import Instruments
 from mulligan.proxy.link import Link
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.memory import Memory
+from mulligan.proxy.snapshots import Snapshots
 from mulligan.proxy.stores import Store
 from mulligan.proxy.strikes import Strikes
 from mulligan.proxy.vendor import Failure, state
@@ -30,12 +31,9 @@ class Context:
         self.loop = Loop(self.channel, link, self.memory, self.instruments)
         self.communicators = Communicators(self.loop)
         self.strikes = Strikes(self.loop, self.memory, self.instruments)
-        self.private_stores = [
-            Store(file, True, self.memory, self._finish_copies) for file in start.private_stores
-        ]
-        self.snapshot_stores = [
-            Store(file, False, self.memory, self._finish_copies) for file in start.snapshot_stores
-        ]
+        self.private_stores = [Store(file, self.memory, self._finish_copies) for file in start.private_stores]
+        self.snapshots = Snapshots(start.pool, self.loop, self.memory, self.instruments)
+        self.tensors = b""
         self.step = self.step_calls = 0
         self.kept_store = 0
         """The private store that the agent's just-in-time point is in."""
@@ -69,6 +67,7 @@ class Context:
             self.instruments.prepare(record.device)
             self.memory.allocate(Segment(call.address, call.bytes, record.device))
         elif name == "free":
+            self.snapshots.finish()
             self.memory.free(call.address)
         elif name == "expose":
             self.link.send(
@@ -83,6 +82,9 @@ class Context:
             self.communicators.split(call)
         elif name == "comm_end":
             self.communicators.end(call)
+        elif name == "update_begin":
+            self.snapshots.finish()
+            self.tensors = b""
         elif name == "update_end":
             self.strikes.end_step()
         lib.mg_advance()
@@ -95,13 +97,13 @@ class Context:
         """Objects and cursor as of a point. Memory and communicators are still to be filled and built."""
         self.memory.restore(point.objects)
         self.communicators.rewind(point.objects.communicators)
-        self.loop.guards = point.guarded
+        self.loop.guards, self.tensors = point.guarded, point.tensors
         lib.mg_rewind(point.position, point.calls)
         self.begin_step(point.step, point.step_calls)
 
     def load_snapshot(self, snapshot: Point) -> None:
         self.rewind(snapshot)
-        self.snapshot_stores[snapshot.store].load(snapshot.saved)
+        self.snapshots.load(snapshot)
 
     def verify(self, blocks: tuple[Block, ...], sums: tuple[int, ...]) -> None:
         if self.instruments.checksums(blocks) != sums:

@@ -4,7 +4,6 @@ The gate is here and not on the device, because work that is queued behind an ab
 """
 
 import dataclasses
-import time
 
 from mulligan import messages
 from mulligan._native import lib
@@ -22,7 +21,7 @@ PRIVATE_LIMIT = 256 * MIB
 class Gate:
     def __init__(self, context: Context) -> None:
         self._context, self._loop = context, context.loop
-        self.finding_cut = False
+        self.cut = messages.FindCut(False)
         self._just_in_time = True
         self._given_up = False
         self._obstacle = ""
@@ -32,6 +31,7 @@ class Gate:
 
     def at_begin(self) -> None:
         """The cursor is at an update's begin mark."""
+        self._context.snapshots.finish()
         if state.cursor < state.channel.reached or not self._wants_point():
             self._context.apply()
             return
@@ -47,6 +47,7 @@ class Gate:
     def at_end(self) -> None:
         """The cursor is at the end mark of an update that was not held. The point comes after it."""
         mark = state.cursor
+        self._context.snapshots.finish()
         self._context.apply()
         if state.cursor <= state.channel.met:
             return
@@ -65,6 +66,7 @@ class Gate:
         self._follow(verdict, memory_map, seal)
 
     def at_cut(self) -> None:
+        self._context.snapshots.finish()
         if self._drain():
             arrival = self._arrival(self._context.objects(), None, False, self._context.step)
             self._follow(self._meet(arrival, state.channel.met), None, None)
@@ -90,7 +92,7 @@ class Gate:
         state.channel.met = end
         context.apply()
         context.strikes.begin_update(update.calls - 2)
-        if not verdict.opened and verdict.snapshot_store is None:
+        if not verdict.opened and verdict.snapshot is None:
             return
         # Once one rank may have overwritten the old weights, every healthy rank must reach the new ones.
         with self._loop.settling():
@@ -118,9 +120,8 @@ class Gate:
 
     def _here(self, objects: Objects) -> Point:
         context = self._context
-        return Point(
-            state.cursor, state.calls, context.step, context.step_calls, objects, guarded=self._loop.guards
-        )
+        here = Point(state.cursor, state.calls, context.step, context.step_calls, objects)
+        return dataclasses.replace(here, guarded=self._loop.guards, tensors=context.tensors)
 
     def _secure(self, point: Point, memory_map: MemoryMap | None) -> tuple[Point | None, str]:
         if not self._wants_point():
@@ -174,26 +175,19 @@ class Gate:
         return verdict
 
     def _follow(self, verdict: messages.Verdict, memory_map: MemoryMap | None, seal: Seal | None) -> None:
-        if verdict.snapshot_store is None:
+        if verdict.snapshot is None:
             return
-        self.finding_cut = False
-        context, start = self._context, time.monotonic()
-        objects = context.objects()
-        live = self._live(objects, memory_map)
-        try:
-            context.snapshot_stores[verdict.snapshot_store].save(live)
-            sums = context.instruments.checksums(live)
-            snapshot = dataclasses.replace(
-                self._here(objects), saved=live, saved_sums=sums, store=verdict.snapshot_store
-            )
-        except OSError:
-            snapshot = None
-        context.link.send(messages.Saved(snapshot, time.monotonic() - start))
+        self.cut = messages.FindCut(False)
+        context, objects = self._context, self._context.objects()
+        live, resting = self._live(objects, memory_map), memory_map.replicated if memory_map else ()
+        snapshot = context.snapshots.take(self._here(objects), live, resting, verdict.snapshot)
         if verdict.rehearse_from:
             rehearsal.rehearse(context, *verdict.rehearse_from, snapshot, seal)
+        if verdict.snapshot.hold:
+            self._loop.reply(messages.Proceed)
 
     def _find_cut(self, message: messages.FindCut) -> None:
-        self.finding_cut = message.wanted
+        self.cut = message
 
     def _give_up(self, _: messages.GiveUp) -> None:
         self._given_up = True

@@ -33,13 +33,17 @@ class Link:
         except OSError:
             os._exit(0)
 
+    def post(self, message: object) -> None:
+        """To the loop, from any thread."""
+        self.inbox.put(message)
+        lib.mg_interrupt(state.channel)
+
     def listen(self, on_freeze: Callable[[], None]) -> None:
         def forward() -> None:
             while True:
                 message = self.read()
                 if isinstance(message, messages.Freeze):
                     on_freeze()
-                self.inbox.put(message)
-                lib.mg_interrupt(state.channel)
+                self.post(message)
 
         threading.Thread(target=forward, name="link", daemon=True).start()

@@ -79,7 +79,7 @@ class Loop:
     def pause(self, seconds: float) -> None:
         self.run(state.cursor, 0, seconds)
 
-    def reply(self, kind: type[Reply], mode: int = 0) -> Reply:
+    def reply(self, kind: type[Reply] | tuple[type[Reply], ...], mode: int = 0) -> Reply:
         """Waits for the agent. A reply that was sent before a freeze still counts."""
         try:
             while not self._replies:

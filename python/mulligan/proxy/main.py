@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import traceback
 from typing import NoReturn
@@ -16,11 +17,15 @@ from mulligan.proxy.loop import END
 from mulligan.proxy.recovery import recover
 from mulligan.proxy.vendor import Failure, Fatal, Frozen, VendorError, state
 
+_REST_SECONDS = 0.5
+
 
 def _dispatch(context: Context, gate: Gate) -> NoReturn:
     while True:
-        stop = context.loop.run(END, lib.MG_SERVE | (lib.MG_FIND_CUT if gate.finding_cut else 0))
-        if stop == lib.MG_AT_CUT:
+        cut, cursor = gate.cut, state.cursor
+        mode = lib.MG_SERVE | (lib.MG_FIND_CUT if cut.wanted else 0)
+        stop = context.loop.run(END, mode, _REST_SECONDS if cut.anywhere else None)
+        if stop == lib.MG_AT_CUT or (stop == lib.MG_TIMED_OUT and cursor == state.channel.tail):
             gate.at_cut()
         elif stop == lib.MG_MANUAL:
             operation = context.channel.record(state.cursor).op
@@ -68,6 +73,9 @@ def _await_end(link: Link) -> NoReturn:
 
 
 def main() -> NoReturn:
+    # A scheduler may send its warning to every process, and the checkpoint that follows needs this one.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     link = Link(int(sys.argv[1]))
     start = link.read()
     assert isinstance(start, messages.Start)

@@ -8,14 +8,18 @@ from mulligan.proxy import rehearsal, vendor
 from mulligan.proxy.communicators import nccl
 from mulligan.proxy.context import Context
 from mulligan.proxy.loop import Stopwatch
-from mulligan.proxy.vendor import call, state
+from mulligan.proxy.vendor import Fatal, call, state
 
 _BLOCKS_PER_GROUP = 256
 
 
 def recover(context: Context) -> None:
     _report(context)
-    order = context.loop.reply(messages.Restore)
+    order: object = context.loop.reply((messages.Restore, messages.Deposit))
+    if isinstance(order, messages.Deposit):
+        _deposit(context, order)
+        order = context.loop.reply(messages.Restore)
+    assert isinstance(order, messages.Restore)
     context.link.send(_restore(context, order))
     context.loop.reply(messages.Replay)
     context.loop.begin_replay()
@@ -27,6 +31,7 @@ def _report(context: Context) -> None:
     freeze = loop.begin_epoch()
     context.strikes.arm(False)
     context.communicators.await_aborts()
+    context.snapshots.abandon()
     with loop.settling():
         # Work that was queued behind an aborted collective now runs on garbage. None of it is delivered.
         loop.drain()
@@ -34,11 +39,21 @@ def _report(context: Context) -> None:
         with loop.patience():
             for device in freeze.devices:
                 context.instruments.prepare(device)
+        if freeze.preload:
+            context.memory.restore(freeze.preload.objects)
+            context.snapshots.load(freeze.preload)
         mapped = [block for block in freeze.replicated if context.memory.segment_of(block)]
         sums = dict(zip(mapped, context.instruments.checksums(mapped), strict=True))
         loop.drain()
     state.epoch = freeze.epoch
     context.link.send(messages.Report(tuple(sums.get(block) for block in freeze.replicated)))
+
+
+def _deposit(context: Context, deposit: messages.Deposit) -> None:
+    try:
+        context.link.send(messages.Deposited(context.snapshots.deposit(deposit.blocks, deposit.order)))
+    except OSError as error:
+        raise Fatal(f"there is no room to save the weights: {error.strerror}") from None
 
 
 def _restore(context: Context, order: messages.Restore) -> messages.Restored:
@@ -50,8 +65,10 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
     watch.lap("rebuild")
     for transfer in order.transfers:
         _transfer(context, transfer, [point.replicated[item] for item in transfer.items])
-    stores = context.snapshot_stores if order.from_snapshot else context.private_stores
-    stores[point.store].load(point.saved)
+    if order.from_snapshot:
+        context.snapshots.load(point)
+    else:
+        context.private_stores[point.store].load(point.saved)
     context.loop.drain()
     context.verify(point.replicated + point.saved, order.sums + point.saved_sums)
     watch.lap("refill")

@@ -6,6 +6,7 @@ It runs between two snapshots and ends by loading the later one, so whatever it 
 from mulligan import messages
 from mulligan.channel import pointer
 from mulligan.points import Point, Seal
+from mulligan.pool import chunks
 from mulligan.proxy import vendor
 from mulligan.proxy.context import Context
 from mulligan.proxy.vendor import call, state
@@ -43,8 +44,8 @@ def _replay(context: Context, point: Point, before: Point, seal: Seal, control: 
             segment.bytes,
             vendor.borrow_stream(segment.device),
         )
-    restored = None if control else {block.address for block in point.replicated + point.saved}
-    context.snapshot_stores[before.store].load(before.saved, restored)
+    restored = set(chunks(point.replicated + point.saved))
+    context.snapshots.load(before, None if control else restored)
     context.strikes.during("validation")
     drifts, state.divergences, state.rehearsing = state.drifts, 0, True
     try:
@@ -53,8 +54,8 @@ def _replay(context: Context, point: Point, before: Point, seal: Seal, control: 
     finally:
         state.drifts, state.rehearsing = drifts, False
     # A dead block that is merely still alive has kept its poison, and may.
-    poisoned = set(before.saved) - {*point.replicated, *point.saved}
+    poisoned = set(before.saved) - restored
     expected = zip(seal.point.replicated + seal.point.saved, seal.sums + seal.point.saved_sums, strict=True)
-    compared = {block: wanted for block, wanted in expected if block not in poisoned}
+    compared = {block: wanted for block, wanted in expected if not poisoned.issuperset(chunks([block]))}
     same_bits = context.instruments.checksums(list(compared)) == tuple(compared.values())
     return messages.Rehearsed(same_bits, not state.divergences)

@@ -13,6 +13,7 @@ from mulligan.proxy.memory import Memory
 from mulligan.proxy.vendor import Failure, state
 
 _PATIENCE_SECONDS = 5.0
+_TRAINER_SECONDS = 1.0
 _PHASE_TRAPS = {
     "forward": (lib.MG_OP_launch, 0),
     "backward": (lib.MG_OP_launch, lib.MG_BACKWARD),
@@ -122,5 +123,7 @@ class Strikes:
             self._instruments.hang(device)
         elif fault.kind == "nccl":
             self._loop.network_error = Failure("nccl", "a communicator reported a network error")
+        elif fault.kind == "trainer":
+            self._loop.pause(_TRAINER_SECONDS)  # the agent kills it, and this is how far the device gets
         else:
             os.kill(os.getpid(), signal.SIGKILL)

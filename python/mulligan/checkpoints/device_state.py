@@ -1,0 +1,96 @@
+"""Between what the agent holds of its trainers' devices and a checkpoint's device file."""
+
+import contextlib
+import errno
+import hashlib
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from mulligan import pool
+from mulligan._native import ffi, lib
+from mulligan.checkpoints import stored
+from mulligan.errors import MulliganError
+from mulligan.points import Block, Point
+from mulligan.pool import NO_FILE, Pool
+
+
+class Piece(NamedTuple):
+    """Where a block's bytes are on the host."""
+
+    block: Block
+    checksum: int
+    source: Pool
+    place: int
+
+
+def pieces_of(point: Point, source: Pool) -> list[Piece]:
+    """Of a snapshot in its pool, or of a just-in-time point with its private store for a pool."""
+    places = point.places or _one_after_another(point.saved)
+    return [
+        Piece(block, checksum, source, place)
+        for block, checksum, place in zip(point.saved, point.saved_sums, places, strict=True)
+    ]
+
+
+def _one_after_another(blocks: Sequence[Block]) -> list[int]:
+    return list(itertools.accumulate((block.bytes for block in blocks), initial=0))[:-1]
+
+
+def borrow(source: Pool, until: contextlib.ExitStack) -> Pool:
+    """Descriptors that stay valid if the trainer ends while its checkpoint is being written."""
+    borrowed = Pool(*(file if file == NO_FILE else os.dup(file) for file in source))
+    for file in borrowed.files:
+        until.callback(os.close, file)
+    return borrowed
+
+
+class Writer:
+    """Stores equal bytes once, whichever ranks hold them."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = stored.create(path)
+        self._offsets: dict[bytes, int] = {}
+
+    def close(self) -> None:
+        self._file.close()
+
+    def add(self, point: Point, pieces: Sequence[Piece]) -> Point:
+        """The point, as one that has saved these pieces in the file."""
+        saved, sums = tuple(piece.block for piece in pieces), tuple(piece.checksum for piece in pieces)
+        return replace(point, saved=saved, saved_sums=sums, places=tuple(map(self._add, pieces)))
+
+    def _add(self, piece: Piece) -> int:
+        data = bytearray(piece.block.bytes)
+        piece.source.read_into(piece.place, memoryview(data))
+        if lib.mg_checksum(ffi.from_buffer(data), len(data)) != piece.checksum:
+            raise MulliganError(f"the host's copy of device memory at {piece.block.address:#x} has changed")
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._offsets:
+            self._offsets[digest] = self._file.tell()
+            self._file.write(data)
+        return self._offsets[digest]
+
+
+def load_snapshot(path: Path, point: Point, target: Pool, kept: Sequence[Point], memory: int) -> Point:
+    """The point, with its places in the pool."""
+    places = pool.arrange((chunk.bytes for chunk in point.saved), kept, memory)
+    _copy(path, point, target, places)
+    return replace(point, places=tuple(places))
+
+
+def load_private(path: Path, point: Point, store: int) -> Point:
+    _copy(path, point, Pool(store, NO_FILE), _one_after_another(point.saved))
+    return replace(point, places=())
+
+
+def _copy(path: Path, point: Point, target: Pool, places: Sequence[int]) -> None:
+    with open(path, "rb") as file:
+        for block, offset, place in zip(point.saved, point.places, places, strict=True):
+            data = os.pread(file.fileno(), block.bytes, offset)
+            if len(data) != block.bytes:
+                raise OSError(errno.EIO, f"{path} is shorter than it was")
+            target.write(place, memoryview(data))

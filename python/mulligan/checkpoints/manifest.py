@@ -1,0 +1,84 @@
+"""What a checkpoint says of itself."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mulligan.points import Holdings, Point
+
+FORMAT = 1
+MANIFEST, SUMS, DEVICE, PROCESSES = "manifest.json", "SHA256SUMS", "device.bin", "processes"
+
+
+class Extent(NamedTuple):
+    address: int
+    bytes: int
+    offset: int
+    """In the device file."""
+
+
+@dataclass(frozen=True)
+class SavedRank:
+    """Every later release can read this much."""
+
+    rank: int
+    step: int
+    """The optimizer steps that `memory` has been through."""
+    memory: tuple[Extent, ...]
+    tensors: dict[str, Any] | None
+    """See mulligan.export.description."""
+    no_tensors: str = ""
+    """Why there are none."""
+
+
+class Member(NamedTuple):
+    """One rank's place in a communicator."""
+
+    name: str
+    rank: int
+    size: int
+
+
+@dataclass(frozen=True)
+class SavedTrainer:
+    """The agent's side of a trainer. The `places` of its points are offsets in the device file."""
+
+    pid: int
+    descriptors: tuple[int, ...]
+    """The trainer's numbers for its shared files."""
+    arena: int
+    device: int
+    environment: dict[str, str]
+    gpus: tuple[int, ...]
+    models: dict[int, str]
+    """Of the GPUs that it uses."""
+    is_named: bool
+    world_size: int | None
+    communicators: dict[int, Member]
+    barred: str
+    validated: str
+    next_validation: int
+    holdings: Holdings
+    weights: Point | None
+    """The replicated blocks of the just-in-time point, if the holdings have one."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    job: str
+    """The same for a job and all its resumptions."""
+    step: int
+    time: float
+    reason: str
+    versions: dict[str, str]
+    ranks: tuple[SavedRank, ...]
+    # The rest means something only to a Mulligan with the same shim.
+    builds: dict[str, str]
+    """The SHA-256 of each file that identifies the code inside the processes."""
+    settings: dict[str, Any]
+    trainers: tuple[dict[str, Any], ...]
+    """A SavedTrainer for each of `ranks`."""
+    retired: tuple[str, ...] = ()
+    """The UUIDs of GPUs that had failed."""
+    files: dict[str, int] = field(default_factory=dict)
+    """The size of every other file."""
+    format: int = FORMAT

@@ -1,0 +1,100 @@
+"""The folder of a job's checkpoints. One gets its name only when it is whole, and loses it before it goes."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mulligan.checkpoints import stored
+from mulligan.checkpoints.stored import Checkpoint, Damaged
+from mulligan.errors import MulliganError
+
+_NAME = re.compile(r"checkpoint-([0-9]{6,})(\.unfinished|\.expired)?")
+
+
+@dataclass(frozen=True)
+class Choice:
+    checkpoint: Checkpoint
+    passed_over: dict[Path, str]
+    """Newer ones, and what is wrong with each."""
+
+
+class Shelf:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return [path for _, path in self._entries() if not path.suffix]
+
+    def choose(self, job: str | None = None, only: str | None = None) -> Choice:
+        """The newest that is whole, and of this job if one is named. `only` is as in `open_whole`."""
+        passed_over = {}
+        for _, path in reversed(self._entries()):
+            try:
+                if path.suffix == ".unfinished":
+                    passed_over[path] = f"{path} was not written to the end"
+                elif not path.suffix and job in (None, stored.read_manifest(path).job):
+                    return Choice(stored.open_whole(path, only), passed_over)
+            except Damaged as error:
+                passed_over[path] = str(error)
+        if passed_over:
+            raise Damaged(f"there is no whole checkpoint: {'; '.join(passed_over.values())}")
+        raise MulliganError(f"there is no checkpoint in {self.path}; `mulligan checkpoint` takes one")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Path]:
+        """A folder to fill and then `commit`. Whatever is left of it afterwards is removed."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._lock():
+            entries = self._entries()
+            for _, path in entries:
+                if path.suffix:
+                    shutil.rmtree(path, ignore_errors=True)
+            folder = self.path / f"checkpoint-{entries[-1][0] + 1 if entries else 1:06}.unfinished"
+            folder.mkdir(mode=0o700)
+            try:
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def commit(self, folder: Path) -> Path:
+        """Precondition: it is sealed."""
+        final = folder.rename(folder.with_suffix(""))
+        stored.sync(self.path)
+        return final
+
+    def expire(self, job: str, kept: int, damaged: Collection[Path]) -> None:
+        """Leaves other jobs' checkpoints and damaged ones alone, and does not count them."""
+        own = []
+        for path in self.checkpoints():
+            with contextlib.suppress(MulliganError):
+                if path not in damaged and stored.read_manifest(path).job == job:
+                    own.append(path)
+        for path in own[:-kept]:
+            with contextlib.suppress(OSError):
+                shutil.rmtree(path.rename(path.with_suffix(".expired")))
+
+    def _entries(self) -> list[tuple[int, Path]]:
+        try:
+            names = os.listdir(self.path)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise MulliganError(f"cannot read {self.path}: {error.strerror}") from None
+        return sorted((int(match[1]), self.path / name) for name in names if (match := _NAME.fullmatch(name)))
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        with open(os.open(self.path / ".mulligan-lock", os.O_RDWR | os.O_CREAT, 0o600)) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno == errno.EAGAIN:  # some cluster file systems have no locks at all
+                    raise MulliganError(f"another job is writing a checkpoint in {self.path}") from None
+            yield

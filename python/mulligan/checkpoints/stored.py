@@ -1,0 +1,114 @@
+"""One checkpoint's folder: sealing it, and opening it only if it is whole."""
+
+import bisect
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from mulligan.checkpoints import codec
+from mulligan.checkpoints.manifest import DEVICE, FORMAT, MANIFEST, SUMS, Manifest, SavedRank
+from mulligan.errors import MulliganError
+
+
+class Damaged(MulliganError):
+    """A checkpoint is not as it was written."""
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while data := file.read(1 << 20):
+            digest.update(data)
+    return digest.hexdigest()
+
+
+def create(path: Path) -> BinaryIO:
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def seal(folder: Path, manifest: Manifest) -> int:
+    """Adds the manifest and the checksums, and returns the folder's bytes once they are all on the disk."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    sizes = {str(path.relative_to(folder)): path.stat().st_size for path in paths}
+    with create(folder / MANIFEST) as file:
+        file.write(json.dumps(codec.encode(replace(manifest, files=sizes))).encode())
+    with create(folder / SUMS) as file:
+        file.writelines(f"{sha256_of(folder / name)}  {name}\n".encode() for name in (MANIFEST, *sizes))
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
+    return sum(sizes.values())
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    def read(self, rank: SavedRank, address: int, size: int) -> bytearray:
+        """Device memory, which may span extents."""
+        data, index = bytearray(size), bisect.bisect(rank.memory, (address + 1,)) - 1
+        done = 0
+        with open(self.path / DEVICE, "rb", buffering=0) as file:
+            for extent in rank.memory[max(index, 0) :]:
+                start = address + done - extent.address
+                if done == size or not 0 <= start < extent.bytes:
+                    break
+                part = memoryview(data)[done : done + extent.bytes - start]
+                done += os.preadv(file.fileno(), [part], extent.offset + start)
+        if done < size:
+            raise MulliganError(f"{self.path} lacks rank {rank.rank}'s memory at {address + done:#x}")
+        return data
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Checks the manifest alone."""
+    _check(folder, MANIFEST, _sums(folder), None)
+    fields = json.loads((folder / MANIFEST).read_bytes())
+    if fields["format"] > FORMAT:
+        raise MulliganError(
+            f"{folder} is in checkpoint format {fields['format']}, and this Mulligan reads up to {FORMAT};"
+            " upgrade it"
+        )
+    return codec.decode(Manifest, fields)
+
+
+def open_whole(folder: Path, only: str | None = None) -> Checkpoint:
+    """Checks every byte, or those of the manifest and of one file."""
+    manifest, sums = read_manifest(folder), _sums(folder)
+    for name, size in manifest.files.items():
+        if only in (None, name):
+            _check(folder, name, sums, size)
+    return Checkpoint(folder, manifest)
+
+
+def _sums(folder: Path) -> dict[str, str]:
+    try:
+        lines = (folder / SUMS).read_text(errors="replace").splitlines()
+    except OSError as error:
+        raise Damaged(f"{folder / SUMS} cannot be read: {error.strerror}") from None
+    return {line[66:]: line[:64] for line in lines}
+
+
+def _check(folder: Path, name: str, sums: Mapping[str, str], size: int | None) -> None:
+    path = folder / name
+    if name not in sums:
+        raise Damaged(f"{folder / SUMS} has lost its line for {name}")
+    try:
+        if size is not None and (found := path.stat().st_size) != size:
+            raise Damaged(f"{path} has {found} bytes, and was written with {size}")
+        if sha256_of(path) != sums[name]:
+            raise Damaged(f"{path} does not match its checksum in {SUMS}")
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read: {error.strerror}") from None

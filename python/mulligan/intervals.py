@@ -1,0 +1,35 @@
+"""How long to wait between two saves, from what one costs and how often one is needed."""
+
+import math
+from collections import deque
+
+BUDGET = 0.005
+"""The share of a job's time for snapshots, and again for checkpoints: 1% together."""
+_SHORTEST_SECONDS = 10.0
+_ASSUMED_SECONDS_BETWEEN_FAILURES = 6 * 3600.0
+_FAILURES_REMEMBERED = 4
+
+
+class Interval:
+    """Times are seconds on any one clock."""
+
+    def __init__(self, now: float) -> None:
+        self._start = now
+        self._failures: deque[float] = deque(maxlen=_FAILURES_REMEMBERED)
+
+    def note_failure(self, now: float) -> None:
+        self._failures.append(now)
+
+    def between_failures(self, now: float) -> float:
+        """Only the last few count, and the quiet time since, so the estimate follows the rate both ways."""
+        if len(self._failures) < 2:  # one failure is no rate
+            return (_ASSUMED_SECONDS_BETWEEN_FAILURES + now - self._start) / (1 + len(self._failures))
+        return (now - self._failures[0]) / (len(self._failures) - 1)
+
+    def seconds(self, cost: float, now: float) -> float:
+        """Young and Daly's optimum, unless that would overspend."""
+        return max(math.sqrt(2 * cost * self.between_failures(now)) - cost, shortest(cost))
+
+
+def shortest(cost: float) -> float:
+    return max(cost / BUDGET, _SHORTEST_SECONDS)

@@ -1,0 +1,146 @@
+"""Takes and loads snapshots.
+
+What may change is copied before the device goes on. Weights and optimizer state rest until the next update,
+so they are copied behind the step, and each chunk must then still have the checksum that it had at the point.
+"""
+
+import dataclasses
+import time
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+
+from mulligan import messages
+from mulligan._native import lib
+from mulligan.points import Block, Point
+from mulligan.pool import Pool, arrange, chunks
+from mulligan.proxy.copier import Copier, Copy, Item
+from mulligan.proxy.instruments import Instruments
+from mulligan.proxy.loop import Loop
+from mulligan.proxy.memory import Memory
+from mulligan.proxy.vendor import Fatal, state
+
+_TOUCH_NO_MEMORY = (lib.MG_OP_observed, lib.MG_OP_event_record, lib.MG_OP_event_wait, lib.MG_OP_fence)
+
+
+class _CopyMoved:
+    """From the copier's threads to the loop."""
+
+
+@dataclass
+class _Unfinished:
+    snapshot: Point
+    copy: Copy
+    copied_bytes: int
+    stall: float
+    awaited_since: float | None = None
+
+
+class Snapshots:
+    def __init__(self, pool: Pool, loop: Loop, memory: Memory, instruments: Instruments) -> None:
+        self._loop, self._memory, self._instruments = loop, memory, instruments
+        self._copier = Copier(pool)
+        self._unfinished: _Unfinished | None = None
+        self._restless: set[Block] = set()
+        """Chunks that the script has been seen to write between updates."""
+        loop.handlers[_CopyMoved] = lambda _: self._report_if_done()
+
+    def take(
+        self, here: Point, live: Sequence[Block], resting: Sequence[Block], order: messages.Snapshot
+    ) -> Point | None:
+        """The device must be idle. Tells the agent, and returns the snapshot if it is whole already."""
+        start = time.monotonic()
+        if order.lean:
+            released = self._released_next()
+            live = [block for block in live if block not in released]
+        snapshot, items = self._lay_out(here, live, order)
+        later = set(chunks(resting)) - self._restless if order.behind else set()
+        copied = sum(item.chunk.bytes for item in items)
+        try:
+            self._copier.save(item._replace(checksum=None) for item in items if item.chunk not in later).result()
+        except OSError as error:
+            self._fail(time.monotonic() - start, error)
+            return None
+        copy = self._copier.save(item for item in items if item.chunk in later)
+        self._unfinished = _Unfinished(snapshot, copy, copied, time.monotonic() - start)
+        copy.on_progress(lambda: self._loop.link.post(_CopyMoved()))
+        self._report_if_done()
+        return None if order.behind else snapshot
+
+    def deposit(self, blocks: Sequence[Block], order: messages.Snapshot) -> Point:
+        """Saves some blocks, as no snapshot of the agent's. Raises OSError if there is no room."""
+        saved, items = self._lay_out(Point(), blocks, order)
+        self._copier.save(item._replace(checksum=None) for item in items).result()
+        return saved
+
+    def finish(self) -> None:
+        """Before anything that would change or unmap what is still being copied."""
+        if self._unfinished:
+            self._unfinished.awaited_since = time.monotonic()
+            self._report_if_done()
+        while self._unfinished:
+            self._loop.run(state.cursor, lib.MG_SERVE_EARLY)
+
+    def abandon(self) -> None:
+        if self._unfinished:
+            self._unfinished.copy.cancel()
+            self._unfinished = None
+
+    def load(self, snapshot: Point, only: Container[Block] | None = None) -> None:
+        with self._loop.settling():
+            self._loop.drain()
+        items = [
+            Item(chunk, self._memory.device_of(chunk), place)
+            for chunk, place in zip(snapshot.saved, snapshot.places, strict=True)
+            if only is None or chunk in only
+        ]
+        try:
+            self._copier.load(items).result()
+        except OSError as error:
+            raise Fatal(f"cannot read a snapshot back: {error.strerror}") from None
+
+    def _lay_out(self, here: Point, blocks: Iterable[Block], order: messages.Snapshot) -> tuple[Point, list[Item]]:
+        """The snapshot, and those of its chunks that no earlier one holds."""
+        saved = chunks(blocks)
+        sums = self._instruments.checksums(saved)
+        keys = list(zip(saved, sums, strict=True))
+        places = {
+            (chunk, checksum): place
+            for old in order.kept
+            for chunk, checksum, place in zip(old.saved, old.saved_sums, old.places, strict=True)
+        }
+        fresh = [key for key in keys if key not in places]
+        places.update(zip(fresh, arrange((chunk.bytes for chunk, _ in fresh), order.kept, order.memory), strict=True))
+        snapshot = dataclasses.replace(here, saved=saved, saved_sums=sums, places=tuple(places[key] for key in keys))
+        return snapshot, [Item(key[0], self._memory.device_of(key[0]), places[key], key[1]) for key in fresh]
+
+    def _released_next(self) -> set[Block]:
+        """What the script lets go of before its next use of the device: the gradients, as a rule."""
+        released, channel = set(), self._loop.channel
+        for position, record in channel.records(state.cursor, state.channel.tail):
+            if record.op == lib.MG_OP_release:
+                release = channel.record(position, "release")
+                released.add(Block(release.address, release.bytes))
+            elif record.op not in _TOUCH_NO_MEMORY:
+                break
+        return released
+
+    def _report_if_done(self) -> None:
+        taken = self._unfinished
+        if taken is None or not taken.copy.is_done:
+            return
+        self._unfinished = None
+        stall = taken.stall + (time.monotonic() - taken.awaited_since if taken.awaited_since else 0)
+        try:
+            changed = taken.copy.result()
+        except OSError as error:
+            self._fail(stall, error)
+            return
+        if changed:
+            # Which chunks are caught is a matter of timing, so none of them is trusted again.
+            self._restless = set(taken.snapshot.saved)
+            self._loop.link.send(messages.Saved(None, stall))
+        else:
+            self._loop.link.send(messages.Saved(taken.snapshot, stall, taken.copied_bytes))
+
+    def _fail(self, stall: float, error: OSError) -> None:
+        self._loop.link.send(messages.Saved(None, stall, obstacle=f"a snapshot could not be stored: {error.strerror}"))
