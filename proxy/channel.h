@@ -17,6 +17,7 @@ enum {
     MG_MAX_BLAS_HANDLES = 1024,
     MG_MAX_PARAMETERS = 1024,
     MG_MAX_LAUNCH_ATTRIBUTES = 16,
+    MG_WATCHED_STEPS = 1024,
     MG_MAILBOX_BYTES = 16384,
     MG_LOG_CHUNK = 1048576, // the log gets and returns its memory in these units
     MG_COPY_CHUNK = 524288, // larger host copies are split, so that any budget can carry them
@@ -96,7 +97,8 @@ typedef struct {
 // How the host will read an answer, if the step hooks know.
 typedef enum { MG_EXACT, MG_FLOAT16, MG_BFLOAT16, MG_FLOAT32, MG_FLOAT64 } mg_meaning;
 
-// Kernels and their modules are defined in the catalog, a file that is never trimmed.
+// Kernels and their modules are defined in the catalog, a file that is never trimmed. So are the
+// templates that describe the training state.
 typedef struct {
     uint64_t image, image_bytes; // where the module is in the catalog
     uint64_t name, name_bytes;
@@ -186,4 +188,7 @@ typedef struct {
     // The shim again.
     uint64_t request[2048];         // an mg_record
     mg_kernel_entry kernels[65536]; // filled in before a record names it
+    // By step, modulo MG_WATCHED_STEPS: the tail when the script first freed memory that this step's end mark
+    // describes. A value from before the mark means that it has freed none.
+    uint64_t first_freed[1024];
 } mg_channel;

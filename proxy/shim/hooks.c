@@ -8,6 +8,8 @@
 #include "hooks.h"
 #pragma GCC visibility pop
 
+static uint64_t last_mark_end;
+
 int mulligan_attached(void) {
     return attachment.channel && !attach();
 }
@@ -22,20 +24,43 @@ void mulligan_update_begin(uint64_t step) {
         (void)log_note(MG_OP_update_begin, &record.record, sizeof record, NULL);
 }
 
+uint64_t mulligan_add_template(const char *text, size_t bytes) {
+    return mulligan_attached() ? keep_in_catalog(text, bytes) : 0;
+}
+
 void mulligan_update_end(uint64_t step, uint64_t settings, uint64_t calls, const mg_block *blocks,
-                         size_t count) {
+                         size_t count, const mg_state *state) {
     if (!mulligan_attached())
         return;
     bool fits = count * sizeof *blocks < attachment.channel->log_bytes / 4;
     size_t bytes = fits ? count * sizeof *blocks : 0;
-    mg_update_end *record = begin_record(MG_OP_update_end, sizeof *record + bytes, 0, 0);
+    bool described = state->count * sizeof *state->words < attachment.channel->log_bytes / 8;
+    size_t words = described ? state->count : 0;
+    mg_update_end *record =
+        begin_record(MG_OP_update_end, sizeof *record + bytes + words * sizeof *state->words, 0, 0);
     record->step = step;
     attachment.channel->steps_logged = step + 1;
     record->settings = settings;
     record->mapped = fits && calls == attachment.channel->calls;
+    record->template_at = state->template_at;
+    record->template_bytes = described ? state->template_bytes : 0;
+    record->words = words;
     memcpy(record + 1, blocks, bytes);
-    end_record(&record->record);
+    if (words)
+        memcpy((char *)(record + 1) + bytes, state->words, words * sizeof *state->words);
+    STORE(last_mark_end, end_record(&record->record));
     futex_bump(&attachment.channel->work); // the gate is waiting for this
+}
+
+void mulligan_state_freed(void) {
+    if (!mulligan_attached())
+        return;
+    mg_channel *channel = attachment.channel;
+    // The tail is read first, so that of two threads that race here either's is from before both frees.
+    uint64_t tail = LOAD(channel->tail);
+    uint64_t *first = &channel->first_freed[(LOAD(channel->steps_logged) - 1) % MG_WATCHED_STEPS];
+    if (LOAD(*first) < LOAD(last_mark_end))
+        STORE(*first, tail);
 }
 
 void mulligan_release(uint64_t address, uint64_t bytes) {

@@ -6,9 +6,19 @@ int mulligan_attached(void);
 // Counts the calls logged so far, so that the hooks can tell whether another thread got in between.
 uint64_t mulligan_calls(void);
 void mulligan_update_begin(uint64_t step);
+// Returns where the catalog now has the text.
+uint64_t mulligan_add_template(const char *text, size_t bytes);
+// The training state: a template in the catalog, and this step's values for its blanks.
+typedef struct {
+    uint64_t template_at, template_bytes;
+    const uint64_t *words;
+    size_t count;
+} mg_state;
 // The map counts only if no call has been logged since `calls`.
 void mulligan_update_end(uint64_t step, uint64_t settings, uint64_t calls, const mg_block *blocks,
-                         size_t count);
+                         size_t count, const mg_state *state);
+// Memory that the last end mark describes is about to be freed.
+void mulligan_state_freed(void);
 void mulligan_release(uint64_t address, uint64_t bytes);
 size_t mulligan_take_workspaces(mg_block *blocks, size_t room);
 // How this thread will read its next answers. Returns the previous meaning.

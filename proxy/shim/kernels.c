@@ -93,10 +93,17 @@ static uint64_t add_to_catalog(const void *data, size_t bytes) {
         ssize_t written =
             pwrite(attachment.catalog_file, (const char *)data + done, bytes - done, (off_t)(start + done));
         if (written < 0 && errno != EINTR)
-            stop_job("cannot keep a kernel's code: %s", strerror(errno));
+            stop_job("cannot add to the catalog: %s", strerror(errno));
         done += written > 0 ? (size_t)written : 0;
     }
     catalog_bytes += ROUND_UP(bytes, 64);
+    return start;
+}
+
+uint64_t keep_in_catalog(const void *data, size_t bytes) {
+    pthread_mutex_lock(&registry_lock);
+    uint64_t start = add_to_catalog(data, bytes);
+    pthread_mutex_unlock(&registry_lock);
     return start;
 }
 

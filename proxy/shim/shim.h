@@ -146,6 +146,7 @@ typedef struct kernel {
 cudaError_t find_kernel(const void *key, kernel **found); // by host function or by handle, ready to launch
 cudaError_t load_module(const void *image, module **loaded);
 cudaError_t module_kernel(module *owner, const char *name, kernel **found);
+uint64_t keep_in_catalog(const void *data, size_t bytes); // returns where
 
 // launch.c
 cudaError_t launch(const void *key, const CUlaunchConfig *config, void **arguments, void **extra);

@@ -12,6 +12,7 @@ _OPERATIONS = TABLE.operations
 _DIRECTIONS = {"upload": "host to device", "download": "device to host", "copy": "device to device"}
 # Of use only to the proxy.
 _HIDDEN = {"record", "bytes", "function", "hash", "sum", "magnitude", "whole_numbers", "algo", "name", "blas"}
+_HIDDEN |= {"template_at", "template_bytes", "words"}
 
 
 def typed(record: Any) -> Any:

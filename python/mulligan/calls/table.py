@@ -68,7 +68,13 @@ RECORDS = [
     Record("comm_split", "ncclCommSplit", "u32 comm, u32 parent, i32 color, i32 key", "python"),
     Record("comm_end", "ncclCommDestroy", "u32 comm, u32 aborted", "python"),
     Record("update_begin", "optimizerStepBegin", "u64 step", "python"),
-    Record("update_end", "optimizerStepEnd", "u64 step, u64 settings, u64 mapped", "python"),  # [mg_block]
+    # Followed by [mg_block], and then by the words that fill the template's blanks.
+    Record(
+        "update_end",
+        "optimizerStepEnd",
+        "u64 step, u64 settings, u64 mapped, u64 template_at, u64 template_bytes, u64 words",
+        "python",
+    ),
     Record("reserve", "cudaMalloc", "u64 address, u64 bytes", "query"),
     Record("layout", "cuFuncGetParamInfo", "u64 kernel", "query"),
     Record("occupancy", "cuOccupancy", "mg_function function, i32 block, u32 flags, u64 shared", "query"),

@@ -5,6 +5,8 @@ import os
 import torch
 
 from mulligan.hooks import answers, timeouts
+from mulligan.hooks.describer import Describer
+from mulligan.hooks.frees import Frees
 from mulligan.hooks.memory_map import MemoryMap
 from mulligan.hooks.shim import lib
 from mulligan.hooks.steps import Steps
@@ -15,7 +17,9 @@ def install() -> None:
         return
     memory_map = MemoryMap(int(os.environ["MULLIGAN_COPY_BUDGET"]))
     memory_map.install()
-    Steps(memory_map).install()
+    frees = Frees()
+    frees.install()
+    Steps(memory_map, Describer(lib.mulligan_add_template), frees).install()
     answers.install()
     # cuDNN is not forwarded, and attention has other kernels that are as good.
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from mulligan.hooks.describer import Describer
+from mulligan.hooks.frees import Frees
 from mulligan.hooks.memory_map import MemoryMap
 from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.wrapping import untraced
@@ -44,8 +46,8 @@ def _settings(optimizer: torch.optim.Optimizer) -> int:
 class Steps:
     """Only the outermost `step` counts: optimizers call their parents' and their inner optimizers'."""
 
-    def __init__(self, memory_map: MemoryMap) -> None:
-        self._map = memory_map
+    def __init__(self, memory_map: MemoryMap, describer: Describer, frees: Frees) -> None:
+        self._map, self._describer, self._frees = memory_map, describer, frees
         self._step = 0
         self._thread = threading.local()
 
@@ -89,6 +91,10 @@ class Steps:
             return
         inputs, self._thread.inputs = getattr(self._thread, "inputs", None) or [], None
         settings = _settings(optimizer)
+        described = self._describer.describe(optimizer)
+        self._frees.watch(described.tensors)
+        blanks = ffi.from_buffer("uint64_t[]", described.words)
+        state = ffi.new("mg_state *", (*described.template, blanks, len(blanks)))
         # The list of live blocks is true at the mark only if no other thread logged a call in between.
         for _ in range(_MAP_TRIES):
             calls = lib.mulligan_calls()
@@ -96,7 +102,7 @@ class Steps:
             if calls == lib.mulligan_calls():
                 break
         lib.mulligan_update_end(
-            self._step, settings, calls, ffi.from_buffer("mg_block[]", words), len(words) // 3
+            self._step, settings, calls, ffi.from_buffer("mg_block[]", words), len(words) // 3, state
         )
         self._step += 1
         lib.mulligan_scrub_stack()

@@ -5,6 +5,7 @@ from typing import Any
 
 from mulligan._native import ffi, lib
 from mulligan.channel import Channel, trailer
+from mulligan.export.description import STATE_HEADER
 from mulligan.points import Block, Objects, Segment
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.vendor import state
@@ -77,6 +78,7 @@ def read_map(channel: Channel, position: int, objects: Objects) -> MemoryMap | N
     if not mark.mapped:
         return None
     words = memoryview(trailer(mark)).cast("Q")
+    words = words[: len(words) - mark.words]
     roles: dict[int, list[Block]] = {role: [] for role in ffi.typeof("mg_role").elements}
     for address, size, role in zip(words[::3], words[1::3], words[2::3], strict=True):
         roles[role].append(Block(address, size))
@@ -101,3 +103,13 @@ def read_map(channel: Channel, position: int, objects: Objects) -> MemoryMap | N
     return MemoryMap(
         mark.settings, tuple(replicated), tuple(private), tuple(guarded), tuple(inputs), tuple(live)
     )
+
+
+def read_state(channel: Channel, position: int) -> bytes:
+    """What `export.description.describe` needs of the end mark at a position. It outlives the log."""
+    mark = channel.record(position, "update_end")
+    if not mark.template_bytes:
+        return b""
+    size = mark.record.size
+    header = STATE_HEADER.pack(position + size, mark.step, mark.template_at, mark.template_bytes)
+    return header + bytes(ffi.buffer(mark, size)[size - 8 * mark.words :])

@@ -1,0 +1,149 @@
+"""Reads tensors out of saved memory, and joins the ranks' replicas and shards of one.
+
+The work is done on bytes, with an element's along a last dimension. Every dtype then copies alike, and equal
+means the same bits.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from mulligan.errors import MulliganError
+
+Runs = tuple[tuple[tuple[int, int], ...], ...]
+
+
+class Saved(NamedTuple):
+    """One rank of a checkpoint."""
+
+    description: dict[str, Any]
+    read: Callable[[int, int], bytes | bytearray]
+    """From an address and a size. It raises MulliganError for memory that the checkpoint lacks."""
+
+
+class Conflict(Exception):
+    """The ranks' values do not make one. It holds the end of a sentence about them."""
+
+
+def _dtype(tensor: dict[str, Any]) -> torch.dtype:
+    dtype = getattr(torch, tensor["dtype"], None)
+    if not isinstance(dtype, torch.dtype):
+        raise MulliganError(f"this PyTorch has no dtype {tensor['dtype']}; export with the job's version")
+    return dtype
+
+
+def _read(saved: Saved, tensor: dict[str, Any]) -> torch.Tensor:
+    dtype, shape = _dtype(tensor), tensor["shape"]
+    width = dtype.itemsize
+    result = torch.empty((*shape, width), dtype=torch.uint8)
+    if 0 in shape:
+        return result
+    if "value" in tensor:
+        value = tensor["value"]
+        number = float.fromhex(value["float"]) if isinstance(value, dict) else value
+        return result.copy_(torch.tensor([number], dtype=dtype).view(torch.uint8))
+    strides = [stride * width for stride in tensor["stride"]]
+    size = width + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    data = saved.read(tensor["address"] + tensor.get("offset", 0) * width, size)
+    if len(data) != size:
+        raise MulliganError(f"the checkpoint gave {len(data)} bytes of a tensor that spans {size}")
+    memory = torch.frombuffer(data if isinstance(data, bytearray) else bytearray(data), dtype=torch.uint8)
+    return result.copy_(memory.as_strided(result.shape, (*strides, 1)))
+
+
+def _typed(raw: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    shape = raw.shape[:-1]
+    return raw.view(-1).view(dtype).view(shape) if raw.numel() else torch.empty(shape, dtype=dtype)
+
+
+def _part(tensor: dict[str, Any]) -> dict[str, Any]:
+    whole = {"shape": tensor["shape"], "runs": [[[0, size]] for size in tensor["shape"]]}
+    part: dict[str, Any] = tensor.get("part", whole)
+    return part
+
+
+def _volume(runs: Runs) -> int:
+    return math.prod(sum(stop - start for start, stop in dimension) for dimension in runs)
+
+
+def _overlap(one: Runs, other: Runs) -> bool:
+    return all(
+        any(max(a[0], b[0]) < min(a[1], b[1]) for a in ours for b in theirs)
+        for ours, theirs in zip(one, other, strict=True)
+    )
+
+
+def _paste(whole: torch.Tensor, shard: torch.Tensor, runs: Runs) -> None:
+    moves = []
+    for dimension in runs:
+        ends = itertools.accumulate(stop - start for start, stop in dimension)
+        moves.append(
+            [(slice(a, b), slice(end - (b - a), end)) for (a, b), end in zip(dimension, ends, strict=True)]
+        )
+    for move in itertools.product(*moves):
+        whole[tuple(to for to, _ in move)] = shard[tuple(source for _, source in move)]
+
+
+class Tensors:
+    """Tensors are named by rank and index. One that is asked for twice is shared, as tied weights are."""
+
+    def __init__(self, ranks: Mapping[int, Saved]) -> None:
+        self._ranks = ranks
+        self._joined: dict[tuple[tuple[int, int], ...], torch.Tensor] = {}
+        self._own: dict[tuple[int, int], torch.Tensor] = {}
+
+    def _described(self, rank: int, index: int) -> dict[str, Any]:
+        tensor: dict[str, Any] = self._ranks[rank].description["tensors"][index]
+        return tensor
+
+    def is_shard(self, rank: int, index: int) -> bool:
+        tensor = self._described(rank, index)
+        return math.prod(tensor["shape"]) != math.prod(_part(tensor)["shape"])
+
+    def own(self, rank: int, index: int) -> torch.Tensor:
+        """What this rank holds."""
+        if not self.is_shard(rank, index):
+            return self.join({rank: index})
+        if (rank, index) not in self._own:
+            tensor = self._described(rank, index)
+            self._own[rank, index] = _typed(_read(self._ranks[rank], tensor), _dtype(tensor))
+        return self._own[rank, index]
+
+    def join(self, indices: Mapping[int, int], compare: bool = True) -> torch.Tensor:
+        """The whole. Of replicas that are not to be compared, the first counts."""
+        key = tuple(indices.items())
+        if key not in self._joined:
+            self._joined[key] = self._join(indices, compare)
+        return self._joined[key]
+
+    def _join(self, indices: Mapping[int, int], compare: bool) -> torch.Tensor:
+        described = {rank: self._described(rank, index) for rank, index in indices.items()}
+        first = next(iter(described.values()))
+        dtype, shape, stride = _dtype(first), _part(first)["shape"], _part(first).get("stride")
+        holders: dict[Runs, list[int]] = {}
+        for rank, tensor in described.items():
+            part = _part(tensor)
+            if (_dtype(tensor), part["shape"], part.get("stride")) != (dtype, shape, stride):
+                raise Conflict("has different shapes or dtypes on different ranks")
+            runs = tuple(tuple((start, stop) for start, stop in dimension) for dimension in part["runs"])
+            if _volume(runs):
+                holders.setdefault(runs, []).append(rank)
+        if sum(map(_volume, holders)) != math.prod(shape) or any(
+            itertools.starmap(_overlap, itertools.combinations(holders, 2))
+        ):
+            raise Conflict("has shards that do not cover it exactly")
+        whole = torch.empty(
+            (*(shape if stride is None else [math.prod(shape)]), dtype.itemsize), dtype=torch.uint8
+        )
+        for runs, (rank, *replicas) in holders.items():
+            shard = _read(self._ranks[rank], described[rank])
+            for replica in replicas if compare else ():
+                if not torch.equal(shard, _read(self._ranks[replica], described[replica])):
+                    raise Conflict(f"differs between ranks {rank} and {replica}")
+            _paste(whole, shard, runs)
+        if stride is not None and whole.numel():
+            whole = whole.as_strided((*shape, dtype.itemsize), (*(s * dtype.itemsize for s in stride), 1))
+        return _typed(whole.contiguous().view(*shape, dtype.itemsize), dtype)

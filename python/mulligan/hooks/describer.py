@@ -1,0 +1,95 @@
+"""Describes the training state at the end of each update, so that a checkpoint's memory can be exported."""
+
+import json
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from mulligan.hooks.reading import Outline, Reading
+from mulligan.hooks.roots import find_roots
+from mulligan.hooks.template import Template
+
+# The catalog is never trimmed, and a state may change its shape at every step.
+_MOST_TEMPLATES = 512
+_MOST_TEMPLATE_BYTES = 32 * 2**20
+# A search for modules looks at every object. After these, each must wait for twice as many steps.
+_FREE_SEARCHES = 8
+
+Place = tuple[int, int]
+"""Where a template is in the catalog, and its size."""
+
+
+class Described(NamedTuple):
+    template: Place
+    words: bytes
+    """The integers for the template's blanks, and then its floats from the last to the first."""
+    tensors: list[torch.Tensor]
+    """Those whose addresses are among the words."""
+
+
+def _alive(references: Sequence["weakref.ref[Any]"]) -> list[Any]:
+    return [value for reference in references if (value := reference()) is not None]
+
+
+class Describer:
+    def __init__(self, add_to_catalog: Callable[[bytes, int], int], device_type: str = "cuda") -> None:
+        self._add_to_catalog, self._device_type = add_to_catalog, device_type
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._roots: list[weakref.ref[nn.Module]] = []
+        self._searched_for: list[int] = []
+        self._steps = self._searches = self._next_search = self._template_bytes = 0
+        self._templates: dict[Outline, Place] = {}
+        self._last: tuple[Outline, Place] = None, (0, 0)
+        self._excuses: dict[str, Place] = {}
+
+    def describe(self, stepped: Optimizer) -> Described:
+        """All optimizers that have ever stepped, and their modules. It does not raise."""
+        self._steps += 1
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._describe(stepped)
+        except Exception as error:  # the script's objects can do anything, and training matters more
+            return self._excuse(f"reading its modules and optimizers raised {type(error).__name__}")
+
+    def _describe(self, stepped: Optimizer) -> Described:
+        optimizers = _alive(self._optimizers)
+        if not any(known is stepped for known in optimizers):
+            optimizers.append(stepped)
+            self._optimizers = list(map(weakref.ref, optimizers))
+        reading = Reading(self._device_type)
+        models = tuple(map(reading.module, self._find_roots(optimizers)))
+        outline = models, tuple(map(reading.optimizer, optimizers)), reading.layouts()
+        if outline != self._last[0]:
+            if outline not in self._templates:
+                if len(self._templates) >= _MOST_TEMPLATES or self._template_bytes >= _MOST_TEMPLATE_BYTES:
+                    return self._excuse("the shapes in its model or optimizer have changed too often")
+                self._templates[outline] = self._publish(Template(reading, optimizers, *outline).build())
+            self._last = outline, self._templates[outline]
+        words = array("q", reading.integers).tobytes() + array("d", reading.floats[::-1]).tobytes()
+        return Described(self._last[1], words, reading.on_device)
+
+    def _find_roots(self, optimizers: list[Optimizer]) -> list[nn.Module]:
+        roots = _alive(self._roots)
+        parameters = [id(p) for each in optimizers for group in each.param_groups for p in group["params"]]
+        changed = parameters != self._searched_for or len(roots) != len(self._roots)
+        if changed and self._steps >= self._next_search:
+            self._searches += 1
+            self._next_search = self._steps + 2 ** max(0, self._searches - _FREE_SEARCHES)
+            roots = find_roots(parameters, self._device_type)
+            self._roots, self._searched_for = list(map(weakref.ref, roots)), parameters
+        return roots
+
+    def _excuse(self, reason: str) -> Described:
+        if reason not in self._excuses:
+            self._excuses[reason] = self._publish({"unavailable": reason})
+        return Described(self._excuses[reason], b"", [])
+
+    def _publish(self, template: dict[str, Any]) -> Place:
+        text = json.dumps(template, separators=(",", ":")).encode()
+        self._template_bytes += len(text)
+        return self._add_to_catalog(text, len(text)), len(text)

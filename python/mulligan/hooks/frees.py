@@ -1,0 +1,40 @@
+"""Tells the shim when memory that the last end mark describes is freed, and may come to hold other things."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mulligan.hooks.shim import lib
+from mulligan.hooks.wrapping import wrap
+
+
+class Frees:
+    def __init__(self) -> None:
+        self._addresses: list[int] | None = None
+        self._watched: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def install(self) -> None:
+        # Offloading frees a tensor's memory in this way, and keeps its storage.
+        wrap(torch.UntypedStorage, "resize_", self._around_resize)
+
+    def watch(self, tensors: list[torch.Tensor]) -> None:
+        """These, in place of the last step's."""
+        with torch._C.DisableTorchFunction():
+            addresses = list(map(torch.Tensor.data_ptr, tensors))
+            if addresses != self._addresses:
+                self._addresses = addresses
+                storages = map(torch.Tensor.untyped_storage, tensors)
+                self._watched = {id(storage): weakref.ref(storage, self._freed) for storage in storages}
+
+    def _freed(self, _: object = None) -> None:
+        self._addresses = None  # another storage may get the same address
+        lib.mulligan_state_freed()
+
+    def _around_resize(
+        self, original: Callable[..., Any], storage: torch.UntypedStorage, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not torch.compiler.is_compiling() and id(storage) in self._watched:
+            self._freed()
+        return original(storage, *args, **kwargs)

@@ -1,0 +1,155 @@
+"""Reads modules and optimizers at every step, so it must be quick, and must not touch the device.
+
+What seldom changes comes back as outlines: nested tuples that hold none of the script's objects but classes,
+and that are equal when the same template describes them. What may change at any step goes into two lists.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+Outline = Any
+"""An index into `Reading.tensors`, or a tuple that starts with the kind of value."""
+
+_PLAIN = frozenset((Tensor, nn.Parameter))
+_CONSTANTS = frozenset((bool, str, type(None)))
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    """`isinstance` for a class of PyTorch's that is not worth importing if the script has not."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_partitioned(optimizer: Optimizer) -> bool:
+    return is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+
+
+class Reading:
+    """It holds the script's tensors, so it must not outlive the hook that made it."""
+
+    def __init__(self, device_type: str) -> None:
+        self.tensors: list[Tensor] = []
+        self.modules: list[nn.Module] = []
+        """In the order of their outlines, each before its children."""
+        self.on_device: list[Tensor] = []
+        self.integers: list[int] = []
+        self.floats: list[float] = []
+        self._is_on_device = getattr(Tensor, f"is_{device_type}").__get__
+        self._indices: dict[int, int] = {}
+        self._shards: dict[int, Tensor] = {}
+        self._meshes: dict[int, Outline] = {}
+
+    def module(self, module: nn.Module) -> Outline:
+        """Its class, and its parameters, persistent buffers and children by name."""
+        self.modules.append(module)
+        kind, attributes = type(module), module.__dict__
+        if "FSDP" in kind.__name__ and is_a(module, "torch.distributed.fsdp", "FSDPModule"):
+            self._find_shards(module)
+        parameters: Outline = ()
+        buffers: Outline = ()
+        children: Outline = ()
+        if found := attributes["_parameters"]:
+            parameters = tuple([(n, self._index(p)) for n, p in found.items() if p is not None])
+        if found := attributes["_buffers"]:
+            passing = attributes["_non_persistent_buffers_set"]
+            buffers = tuple(
+                [(n, self._index(b)) for n, b in found.items() if b is not None and n not in passing]
+            )
+        if found := attributes["_modules"]:
+            children = tuple([(n, self.module(child)) for n, child in found.items() if child is not None])
+        return kind, parameters, buffers, children
+
+    def _find_shards(self, module: Any) -> None:
+        """A module that FSDP has left gathered shows copies, which the optimizer does not update."""
+        state = module._get_fsdp_state()
+        groups = (
+            state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        )
+        for group in groups:
+            for parameter in group.fsdp_params if group and not group.is_sharded else ():
+                owner = parameter._module_info
+                self._shards[id(getattr(owner.module, owner.param_name))] = parameter.sharded_param
+
+    def optimizer(self, optimizer: Any) -> Outline:
+        """Its class, its groups' parameters and settings, and its state."""
+        groups = [
+            (
+                tuple(map(self._index, group["params"])),
+                self.value({key: value for key, value in group.items() if key != "params"}),
+            )
+            for group in optimizer.param_groups
+        ]
+        state = (optimizer.optim if is_partitioned(optimizer) else optimizer).state
+        value = self.value
+        return type(optimizer), tuple(groups), tuple([(value(k), value(v)) for k, v in state.items()])
+
+    def value(self, value: Any) -> Outline:
+        kind = type(value)
+        if kind in _PLAIN:
+            return self._index(value)
+        if isinstance(value, dict) and _CONSTANTS.union((int,)).issuperset(map(type, value)):
+            return "dict", tuple(value), tuple(map(self.value, value.values()))
+        if kind in _CONSTANTS:
+            return "constant", value
+        if isinstance(value, float):
+            self.floats.append(value)
+            return "float", len(self.floats) - 1
+        if kind is int and -(2**63) <= value < 2**63:
+            self.integers.append(value)
+            return "integer", len(self.integers) - 1
+        if kind is list or kind is tuple:
+            return kind.__name__, tuple(map(self.value, value))
+        if isinstance(value, Tensor):
+            return self._index(value)
+        return "missing", f"a value of type {kind.__name__}"
+
+    def _index(self, tensor: Tensor) -> int:
+        if self._shards:
+            tensor = self._shards.get(id(tensor), tensor)
+        index = self._indices.setdefault(id(tensor), count := len(self.tensors))
+        if index == count:
+            self.tensors.append(tensor)
+        return index
+
+    def layouts(self) -> tuple[Outline, ...]:
+        """Of all the tensors met so far."""
+        return tuple(map(self._layout, self.tensors))
+
+    def _layout(self, tensor: Any) -> Outline:
+        if type(tensor) not in _PLAIN:
+            if is_a(tensor, "torch.distributed.tensor", "DTensor"):
+                return (
+                    "sharded",
+                    self._layout(tensor._local_tensor),
+                    tensor.shape,
+                    *self._spread(tensor._spec),
+                )
+            if nn.parameter.is_lazy(tensor) or torch._C._dispatch_keys(tensor).has(
+                torch._C.DispatchKey.Python
+            ):
+                return "missing", f"a tensor of type {type(tensor).__name__}"
+        try:
+            address, shape, stride = tensor.data_ptr(), tensor.shape, tensor.stride()
+        except RuntimeError:
+            return "missing", "a sparse or nested tensor"
+        if tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+            return "missing", "a quantized, conjugated or negated tensor"
+        if address and self._is_on_device(tensor):
+            self.on_device.append(tensor)
+            self.integers.append(address)
+            return "device", tensor.dtype, shape, stride, len(self.integers) - 1
+        if (count := tensor.numel()) == 0:
+            return "empty", tensor.dtype, shape
+        if address and count == 1 and tensor.is_cpu:
+            return "host", tensor.dtype, shape, self.value(tensor.item())
+        return "missing", "a tensor that is not in GPU memory"
+
+    def _spread(self, spec: Any) -> Outline:
+        """The placements, and the size of the mesh with this rank's place in it."""
+        mesh = spec.mesh
+        if id(mesh) not in self._meshes:
+            self._meshes[id(mesh)] = tuple(mesh.shape), tuple(mesh.get_coordinate() or ())
+        return spec.placements, *self._meshes[id(mesh)]
