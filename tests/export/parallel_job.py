@@ -1,0 +1,112 @@
+"""Trains in several parallel styles on four CPU ranks. Each saves its description, memory and whole state."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+import torch._dynamo  # optimizers import it, and once is enough
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils._pytree import tree_map_only
+
+from tests.export.host import Host
+
+RANKS = 4
+
+
+def network():
+    """Its sizes leave shards short and empty."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 10), nn.Tanh(), nn.Linear(10, 3))
+
+
+def train(model, optimizer):
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(torch.arange(20.0).view(4, 5).sin()).square().mean().backward()
+        optimizer.step()
+
+
+def grid():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+
+
+def split(model, mesh):
+    return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+
+def with_dtensors(model, leave_gathered=False):
+    optimizer = torch.optim.AdamW(model.parameters())
+    train(model, optimizer)
+    state = {"model": dict(model.state_dict()), "optimizer": optimizer.state_dict()}
+    expected = tree_map_only(DTensor, DTensor.full_tensor, state)
+    if leave_gathered:
+        model.unshard()
+    return Host().save(optimizer), expected
+
+
+def first_fsdp(use_orig_params):
+    plain = network()
+    plain_optimizer = torch.optim.AdamW(plain.parameters())
+    train(plain, plain_optimizer)  # on the same batch, whose mean over four ranks is exact
+    model = FullyShardedDataParallel(
+        network(),
+        device_id=torch.device("cpu"),
+        auto_wrap_policy=ModuleWrapPolicy([nn.Linear]) if use_orig_params else None,
+        use_orig_params=use_orig_params,
+    )
+    optimizer = torch.optim.AdamW(model.parameters())
+    train(model, optimizer)
+    return Host().save(optimizer), {"model": plain.state_dict(), "optimizer": plain_optimizer.state_dict()}
+
+
+def zero():
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    train(model, optimizer)
+    saved = Host().save(optimizer)
+    optimizer.consolidate_state_dict()
+    state = optimizer.state_dict() if dist.get_rank() == 0 else None
+    return saved, {"model": model.module.state_dict(), "optimizer": state}
+
+
+def styles():
+    line, mesh = init_device_mesh("cpu", (RANKS,)), grid()
+    halved = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    return {
+        "fsdp": with_dtensors(fully_shard(network(), mesh=line)),
+        "fsdp left gathered": with_dtensors(fully_shard(network(), mesh=line, mp_policy=halved), True),
+        "hsdp": with_dtensors(fully_shard(network(), mesh=mesh)),
+        "tensor parallel": with_dtensors(split(network(), mesh["inner"])),
+        "fsdp and tensor parallel": with_dtensors(
+            fully_shard(split(network(), mesh["inner"]), mesh=mesh["outer"])
+        ),
+        "first fsdp": first_fsdp(False),
+        "first fsdp with original parameters": first_fsdp(True),
+        "zero": zero(),
+    }
+
+
+def run_rank(folder, rank):
+    try:
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
+        torch.save(styles(), folder / f"{rank}.pt")
+        dist.barrier()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    pids = [os.fork() or run_rank(Path(sys.argv[1]), rank) for rank in range(RANKS)]
+    sys.exit(max(os.waitpid(pid, 0)[1] != 0 for pid in pids))
