@@ -125,6 +125,8 @@ EXPORT bool mulligan_sim_sabotage(const char *how, int index) {
     } else if (!strcmp(how, "ecc")) {
         gpu->ecc_errors++;
         post_xid(index, 48);
+    } else if (!strcmp(how, "corrected")) {
+        gpu->corrected_errors++;
     } else if (!strcmp(how, "vanish")) {
         gpu->lost = true;
     } else if (!strcmp(how, "network")) {

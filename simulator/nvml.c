@@ -29,6 +29,8 @@ static nvmlReturn_t find_gpu(nvmlDevice_t device, int *gpu) {
 }
 
 static nvmlReturn_t copy_text(char *to, unsigned capacity, const char *text) {
+    if (!to)
+        return NVML_ERROR_INVALID_ARGUMENT;
     if (strlen(text) >= capacity)
         return NVML_ERROR_INSUFFICIENT_SIZE;
     memcpy(to, text, strlen(text) + 1);
@@ -127,6 +129,19 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) 
     memory->total = machine()->memory;
     memory->used = user > 0 && kill(user, 0) == 0 ? gpu->used : 0;
     memory->free = memory->total - memory->used;
+    return NVML_SUCCESS;
+}
+
+/* The driver is loaded once in a machine's life, so the volatile and the aggregate counts are the same. */
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type,
+                                         nvmlEccCounterType_t counter, unsigned long long *count) {
+    int index = 0;
+    TRY(find_gpu(device, &index));
+    if (!count || (unsigned)type >= NVML_MEMORY_ERROR_TYPE_COUNT ||
+        (unsigned)counter >= NVML_ECC_COUNTER_TYPE_COUNT)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    const Gpu *gpu = (const Gpu *)device;
+    *count = type == NVML_MEMORY_ERROR_TYPE_CORRECTED ? gpu->corrected_errors : gpu->ecc_errors;
     return NVML_SUCCESS;
 }
 

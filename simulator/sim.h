@@ -41,6 +41,7 @@ enum { MAX_GPUS = 64, UUID_TEXT = 41, SERVICE_NAME = 48 };
 typedef struct {
     _Atomic uint32_t lost, flaky, abort_hangs;           /* lasting conditions */
     _Atomic uint32_t ecc_errors, resets, network_errors; /* counts: each strikes what is open then */
+    _Atomic uint32_t corrected_errors;                   /* a count that harms nothing */
     _Atomic int32_t last_user;                           /* the process that `used` describes */
     _Atomic uint64_t used;
     struct {

@@ -11,6 +11,7 @@ from mulligan_sim import machine
 WAYS = {
     "xid": "Xid 79 through NVML; the GPU's open contexts fail",
     "ecc": "a double-bit ECC error and Xid 48 through NVML; the GPU's open contexts fail",
+    "corrected": "one more corrected ECC error in NVML's count; nothing fails",
     "vanish": "NVML says that the GPU is lost; its contexts fail and no new one opens",
     "network": "the GPU's communicators report ncclRemoteError and finish nothing more",
     "flaky": "every context on the GPU dies of an ECC error after 500 to 1,500 calls",

@@ -226,6 +226,24 @@ def scenario_the_environment_is_read_at_first_use():
     assert (record.gpu, record.variables["NCCL_ALGO"]) == (2, "^NVLS")
 
 
+def ecc_counts(device):
+    """Corrected and then uncorrected, each volatile and then aggregate."""
+    counts = [ctypes.c_uint64() for _ in range(4)]
+    for index, count in enumerate(counts):
+        call("nvmlDeviceGetTotalEccErrors", device, index // 2, index % 2, byref(count))
+    return [count.value for count in counts]
+
+
+def scenario_a_corrected_error_is_counted_and_harms_nothing():
+    device = nvml_device(0)
+    call("cudaDeviceSynchronize")
+    before = ecc_counts(device)
+    sabotage("corrected", 0)
+    assert [now - then for now, then in zip(ecc_counts(device), before, strict=True)] == [1, 1, 0, 0]
+    assert status("nvmlDeviceGetTotalEccErrors", device, 2, 0, byref(ctypes.c_uint64())) == 2
+    call("cudaDeviceSynchronize")
+
+
 def scenario_an_ecc_error_reaches_nvml_and_the_context():
     device, events, event = nvml_device(1), make("nvmlEventSetCreate"), (ctypes.c_uint64 * 4)()
     call("nvmlDeviceRegisterEvents", device, 8, events)
