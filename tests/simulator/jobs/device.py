@@ -238,7 +238,7 @@ def scenario_a_corrected_error_is_counted_and_harms_nothing():
     device = nvml_device(0)
     call("cudaDeviceSynchronize")
     before = ecc_counts(device)
-    sabotage("corrected", 0)
+    v.sabotage("corrected", 0)
     assert [now - then for now, then in zip(ecc_counts(device), before, strict=True)] == [1, 1, 0, 0]
     assert status("nvmlDeviceGetTotalEccErrors", device, 2, 0, byref(ctypes.c_uint64())) == 2
     call("cudaDeviceSynchronize")
