@@ -13,6 +13,7 @@ enum {
     MG_MAX_STREAMS = 4096,
     MG_MAX_EVENTS = 262144,
     MG_MAX_COMMS = 4096,
+    MG_MAX_PEERS = 256,
     MG_MAX_KERNELS = 65536,
     MG_MAX_BLAS_HANDLES = 1024,
     MG_MAX_PARAMETERS = 1024,
@@ -121,6 +122,7 @@ typedef struct {
     int64_t timeout_ms;   // written by the shim: the script's, or 0
     int32_t rank, size;
     int32_t error; // an ncclResult_t that is the script's to see
+    uint64_t exchanges[MG_MAX_PEERS]; // sends and receives dispatched, by peer
 } mg_comm;
 
 typedef struct {

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mulligan._native import ffi, lib
+from mulligan.points import Count
 
 CHANNEL_BYTES: int = ffi.sizeof("mg_channel")
 ARENA_BYTES: int = 1 << lib.MG_ARENA_BITS
@@ -41,6 +42,12 @@ def reserve(size: int, at: int = 0) -> int:
 
 def unmap(address: int, size: int) -> None:
     lib.munmap(pointer(address), size)
+
+
+def read_count(comm: Any) -> Count:
+    """Most communicators never carry a send or a receive."""
+    exchanges = tuple(ffi.unpack(comm.exchanges, min(comm.size, lib.MG_MAX_PEERS))) if comm.balance else ()
+    return Count(comm.size, comm.collectives, comm.balance, comm.rank, exchanges)
 
 
 class Channel:

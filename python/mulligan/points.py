@@ -25,6 +25,15 @@ class Count(NamedTuple):
     collectives: int
     balance: int
     """Sums to zero over the members, modulo 2**64, once every send has its receive."""
+    rank: int = 0
+    exchanges: tuple[int, ...] = ()
+    """Sends and receives, by peer. Two ranks have as many with each other once each has its partner."""
+
+    def exchanges_with(self, other: "Count") -> int:
+        return self.exchanges[other.rank] if other.rank < len(self.exchanges) else 0
+
+    def is_behind(self, other: "Count") -> bool:
+        return self.collectives < other.collectives or self.exchanges_with(other) < other.exchanges_with(self)
 
 
 @dataclass(frozen=True)
@@ -112,5 +121,5 @@ def is_consistent(ranks: Iterable[Mapping[str, Count]]) -> bool:
 
 
 def is_behind(mine: Mapping[str, Count], theirs: Mapping[str, Count]) -> bool:
-    """Whether the other rank has issued a collective that this one has not."""
-    return any(name in mine and mine[name].collectives < count.collectives for name, count in theirs.items())
+    """Whether the other rank has issued a collective, a send or a receive that awaits this one's part."""
+    return any(name in mine and mine[name].is_behind(count) for name, count in theirs.items())

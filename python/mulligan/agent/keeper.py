@@ -80,9 +80,8 @@ class Keeper:
         """For a script with no optimizer steps, or one that is a long way from the next."""
         protection, pressure = trainer.protection, self._pressure(trainer)
         quiet = now - max(protection.snapshot_time, protection.update_time)
-        return pressure > _CUT_AT or (
-            pressure > 0 and quiet > self._interval(trainer) and not self._settings.snapshot_every
-        )
+        overdue = pressure > 0 and quiet > self._interval(trainer) and not self._settings.snapshot_every
+        return protection.missed_snapshot or pressure > _CUT_AT or overdue
 
     def _trim(self, trainer: Trainer) -> None:
         shared, held = trainer.shared, self._gates.holdings[trainer.number]

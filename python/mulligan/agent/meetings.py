@@ -97,7 +97,9 @@ class Meetings:
             waited = now - self._held_since.setdefault(member.number, now)
             arrival = self._gates.waiting.get(member.number)
             if arrival is None:
-                if waited > self._patience(member, True) and not is_consistent(m.counts() for m in group):
+                if any(is_behind(member.counts(), other.counts()) for other in group):
+                    member.send(messages.GiveUp())  # it would only arrive to be let through
+                elif waited > self._patience(member, True) and not is_consistent(m.counts() for m in group):
                     self._time_out(member, waited)
                     member.send(messages.GiveUp())
             elif any(
@@ -121,8 +123,9 @@ class Meetings:
         self._keeper.postpone_cut(trainer, waited)
 
     def _let_through(self, trainer: Trainer) -> None:
-        if self._gates.waiting[trainer.number].at_update:
+        if (arrival := self._gates.waiting[trainer.number]).at_update:
             trainer.protection.reason = "the ranks did not take their last optimizer step together"
+            trainer.protection.missed_snapshot = self._keeper.is_due(trainer, arrival)
         self._held_since.pop(trainer.number, None)
         self._send(trainer, self._gates.let_through(trainer.number))
 
@@ -149,7 +152,7 @@ class Meetings:
         verdicts = self._gates.open(list(arrivals), wanted and self._keeper.make_room(group))
         for member in group:
             verdict = verdicts[member.number]
-            member.protection.timeouts = 0
+            member.protection.timeouts, member.protection.missed_snapshot = 0, False
             self._held_since.pop(member.number, None)
             if verdict.snapshot_store is not None:
                 member.protection.finding_cut = False

@@ -11,7 +11,7 @@ from typing import Any
 from mulligan import messages
 from mulligan._native import lib
 from mulligan.agent.proxy_process import ProxyProcess
-from mulligan.channel import ARENA_BYTES, CHANNEL_BYTES, Channel
+from mulligan.channel import ARENA_BYTES, CHANNEL_BYTES, Channel, read_count
 from mulligan.errors import MulliganError
 from mulligan.points import Count
 
@@ -50,6 +50,8 @@ class Protection:
     update_time: float = field(default_factory=time.monotonic)
     next_cut: float = 0.0
     finding_cut: bool = False
+    missed_snapshot: bool = False
+    """One was due at an update that the ranks did not take together, so it needs a cut."""
     stuck_at: tuple[int, ...] = ()
     stuck_since: float = 0.0
     timeouts: int = 0
@@ -129,10 +131,7 @@ class Trainer:
     def counts(self) -> dict[str, Count]:
         """As dispatched so far."""
         shared = self.shared.comms
-        return {
-            join.name: Count(join.size, shared[slot].collectives, shared[slot].balance)
-            for slot, join in self.communicators.items()
-        }
+        return {join.name: read_count(shared[slot]) for slot, join in self.communicators.items()}
 
     def send(self, message: object) -> None:
         if self.proxy:
