@@ -75,7 +75,7 @@ class _Device:
             stream,
         )
 
-    def _read(self, address: int, size: int, stream: Any) -> bytes:
+    def read(self, address: int, size: int, stream: Any) -> bytes:
         """A copy to pageable memory returns only when it is done."""
         data = ffi.new("char[]", size)
         call("cudaMemcpyAsync", data, pointer(address), size, lib.cudaMemcpyDeviceToHost, stream)
@@ -91,10 +91,10 @@ class _Device:
             part = table[start : start + _PIECES * _PIECE.size]
             self._write(self._pieces, part, stream)
             self.launch(self.checksum, stream, len(part) // _PIECE.size, self._pieces, self._sums)
-        sums = list(array("Q", self._read(self._sums, 8 * len(blocks), stream)))
+        sums = list(array("Q", self.read(self._sums, 8 * len(blocks), stream)))
         for index, (address, size) in enumerate(blocks):
             if size % 4:
-                sums[index] ^= int.from_bytes(self._read(address + size // 4 * 4, size % 4, stream), "little")
+                sums[index] ^= int.from_bytes(self.read(address + size // 4 * 4, size % 4, stream), "little")
         vendor.note_progress()
         return sums
 
@@ -118,6 +118,10 @@ class Instruments:
             device.check()
             self._devices[index] = device
         return self._devices[index]
+
+    def read(self, block: Block) -> bytes:
+        device = self.prepare(self._memory.device_of(block))
+        return device.read(block.address, block.bytes, vendor.borrow_stream(device.index))
 
     def checksums(self, blocks: Sequence[Block]) -> tuple[int, ...]:
         """Nothing else may be running on the device."""

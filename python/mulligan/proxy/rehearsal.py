@@ -3,14 +3,14 @@
 It runs between two snapshots and ends by loading the later one, so whatever it finds, the job is unharmed.
 """
 
+from collections.abc import Collection
+
 from mulligan import messages
 from mulligan.channel import pointer
-from mulligan.points import Point, Seal
-from mulligan.proxy import vendor
+from mulligan.points import Block, Point, Seal
+from mulligan.proxy import poison, vendor
 from mulligan.proxy.context import Context
 from mulligan.proxy.vendor import call, state
-
-_POISON = 0xFF  # NaN in every float type, and -1 in every signed integer
 
 
 def rehearse(context: Context, point: Point, before: Point, after: Point | None, seal: Seal | None) -> None:
@@ -35,15 +35,10 @@ def settle(context: Context) -> None:
 def _replay(context: Context, point: Point, before: Point, seal: Seal, control: bool) -> messages.Rehearsed:
     context.rewind(before)
     context.loop.guards = ()
-    for segment in before.objects.segments:
-        call(
-            "cudaMemsetAsync",
-            pointer(segment.address),
-            _POISON,
-            segment.bytes,
-            vendor.borrow_stream(segment.device),
-        )
     restored = None if control else {block.address for block in point.replicated + point.saved}
+    dead = [] if restored is None else [block for block in before.saved if block.address not in restored]
+    _fill(context, [Block(each.address, each.bytes) for each in before.objects.segments], poison.FREE)
+    _fill(context, dead, poison.DEAD)
     context.snapshot_stores[before.store].load(before.saved, restored)
     context.strikes.during("validation")
     drifts, state.divergences, state.rehearsing = state.drifts, 0, True
@@ -56,5 +51,21 @@ def _replay(context: Context, point: Point, before: Point, seal: Seal, control: 
     poisoned = set(before.saved) - {*point.replicated, *point.saved}
     expected = zip(seal.point.replicated + seal.point.saved, seal.sums + seal.point.saved_sums, strict=True)
     compared = {block: wanted for block, wanted in expected if block not in poisoned}
-    same_bits = context.instruments.checksums(list(compared)) == tuple(compared.values())
+    found = zip(compared.items(), context.instruments.checksums(list(compared)), strict=True)
+    same_bits = all(
+        got == wanted or _is_unwritten(context, seal.point, block, dead) for (block, wanted), got in found
+    )
     return messages.Rehearsed(same_bits, not state.divergences)
+
+
+def _fill(context: Context, blocks: Collection[Block], byte: int) -> None:
+    for block in blocks:
+        stream = vendor.borrow_stream(context.memory.device_of(block))
+        call("cudaMemsetAsync", pointer(block.address), byte, block.bytes, stream)
+
+
+def _is_unwritten(context: Context, point: Point, block: Block, dead: Collection[Block]) -> bool:
+    if block not in point.saved:
+        return False
+    true = context.private_stores[point.store].read(point.saved, block)
+    return poison.is_merely_unwritten(block.address, true, context.instruments.read(block), dead)

@@ -31,6 +31,11 @@ class Store:
         """`blocks` are those that were saved. `only` picks some by address."""
         self._copy(blocks, only, lib.cudaMemcpyHostToDevice)
 
+    def read(self, blocks: Sequence[Block], wanted: Block) -> bytes:
+        """One of the `blocks` that were saved."""
+        offset = sum(block.bytes for block in blocks[: blocks.index(wanted)])
+        return os.pread(self._file, wanted.bytes, offset)
+
     def _copy(self, blocks: Sequence[Block], only: Container[int] | None, direction: int) -> None:
         if not blocks:
             return
