@@ -121,7 +121,7 @@ typedef struct {
     uint64_t balance;     // sums to zero over the members once every send has its receive
     int64_t timeout_ms;   // written by the shim: the script's, or 0
     int32_t rank, size;
-    int32_t error; // an ncclResult_t that is the script's to see
+    int32_t error;                    // an ncclResult_t that is the script's to see
     uint64_t exchanges[MG_MAX_PEERS]; // sends and receives dispatched, by peer
 } mg_comm;
 

@@ -71,6 +71,8 @@ ncclComm_t count_nccl_call(uint32_t comm, int direction, int peer) {
     uint64_t receiver = (uint64_t)(direction > 0 ? peer : counts->rank);
     counts->collectives += !direction;
     counts->balance += (uint64_t)direction * mix((sender << 32 | receiver) + 1);
+    if (direction && peer < MG_MAX_PEERS)
+        counts->exchanges[peer]++;
     return comms[comm];
 }
 

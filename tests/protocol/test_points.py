@@ -41,3 +41,12 @@ def test_a_rank_is_behind_only_on_a_communicator_that_it_shares():
     assert is_behind(_world(5), _world(6))
     assert not is_behind(_world(6), _world(5))
     assert not is_behind(_world(5), _world(5) | {"other": Count(2, 9, 0)})
+
+
+def test_a_rank_is_behind_only_the_peer_that_awaits_its_send_or_receive():
+    first, second, third = (
+        {"world": Count(3, 0, 1, rank, exchanges)}
+        for rank, exchanges in enumerate([(0, 2, 0), (1, 0, 4), (0, 4, 0)])
+    )
+    assert is_behind(second, first)
+    assert not any((is_behind(first, second), is_behind(third, first), is_behind(third, second)))

@@ -1,6 +1,6 @@
 """Tells a hung device from a slow rank, and both from a script whose collectives do not match."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from mulligan._native import lib
@@ -37,11 +37,15 @@ def _latest_collectives(trainer: Trainer, start: int) -> dict[str, dict[int, str
     """By communicator and by their number on it."""
     shared, channel = trainer.shared, trainer.channel
     end, counts = shared.dispatched, trainer.counts()
-    if end < shared.tail and channel.record(end).op == lib.MG_OP_group and shared.issuing:
+    waiting = channel.record(end).op if end < shared.tail else None
+    if (waiting == lib.MG_OP_group and shared.issuing) or waiting == lib.MG_OP_comm_split:
         end += channel.record(end).size  # counted already, and waiting for its peers to connect
     found: dict[str, list[str]] = {}
     for position, record in channel.records(start, end):
-        if record.op == lib.MG_OP_group:
+        if record.op == lib.MG_OP_comm_split:  # it has a number among its parent's collectives
+            parent = trainer.communicators[channel.record(position, "comm_split").parent]
+            found.setdefault(parent.name, []).append("ncclCommSplit")
+        elif record.op == lib.MG_OP_group:
             for member in decode.calls_in(channel, position, record):
                 call = decode.typed(member)
                 if member.op not in _POINT_TO_POINT:
@@ -103,14 +107,12 @@ class Stalls:
                 watch = self._watches[member.number] = _Watch(member.shared.progress, now)
             if now - watch.since > min(_LOOK_AFTER_SECONDS, self._hang_timeout):
                 stalled[member] = watch
-        hung = []
+        hung, slowed = [], _slowed(group, stalled)
         for member, watch in stalled.items():
-            others = [other for other in group if other is not member]
-            if watch.explanation is None and others:
+            if watch.explanation is None and len(group) > 1:
                 watch.explanation, hopeless = _mismatch(group, self._start_of)
                 watch.excused |= hopeless
-            # Waiting for a rank that is working, or is busy on its host, is slowness.
-            if watch.excused or (len(stalled) < len(group) and _is_ahead(member, others)):
+            if watch.excused or member in slowed:
                 self._enforce_timeout(member, group, now - watch.since)
                 watch.explained_at = now
             elif now - max(watch.since, watch.explained_at) > self._hang_timeout:
@@ -122,9 +124,8 @@ class Stalls:
         mine = trainer.counts()
         for slot, join in trainer.communicators.items():
             members = [m for m in group if m is not trainer and join.name in m.counts()]
-            behind = [m for m in members if m.counts()[join.name].collectives < mine[join.name].collectives]
-            unbalanced = sum(m.counts()[join.name].balance for m in (trainer, *members)) % 2**64
-            involved = behind or unbalanced or self._watches[trainer.number].excused
+            behind = [m for m in members if m.counts()[join.name].is_behind(mine[join.name])]
+            involved = behind or self._watches[trainer.number].excused
             gone = any(not m.alive and m.shared.dispatched == m.shared.tail for m in behind)
             shared = trainer.shared.comms[slot]
             if involved and not shared.error and (gone or 0 < shared.timeout_ms < 1000 * waited):
@@ -140,8 +141,13 @@ class Stalls:
                 trainer.protection.unreplayable = "a collective timed out"
 
 
-def _is_ahead(trainer: Trainer, others: Sequence[Trainer]) -> bool:
-    mine, theirs = trainer.counts(), [other.counts() for other in others]
-    if any(is_behind(counts, mine) for counts in theirs):
-        return True
-    return any(sum(c[name].balance for c in (mine, *theirs) if name in c) % 2**64 for name in mine)
+def _slowed(group: Sequence[Trainer], stalled: Collection[Trainer]) -> list[Trainer]:
+    """The stalled ranks that wait, however indirectly, for one that is working or is busy on its host.
+
+    Ranks that only wait for each other are not excused by a third that happens to be idle.
+    """
+    counts = {member: member.counts() for member in group} if stalled else {}
+    causes = [member for member in group if member not in stalled]
+    for cause in causes:
+        causes += [m for m in stalled if m not in causes and is_behind(counts[cause], counts[m])]
+    return [member for member in causes if member in stalled]

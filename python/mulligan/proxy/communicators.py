@@ -11,7 +11,7 @@ from typing import Any
 
 from mulligan import messages
 from mulligan._native import ffi, lib
-from mulligan.channel import address_of, pointer, trailer
+from mulligan.channel import address_of, pointer, read_count, trailer
 from mulligan.errors import say
 from mulligan.points import Communicator, Count
 from mulligan.proxy import vendor
@@ -62,9 +62,7 @@ class Communicators:
         """As of the cursor."""
         counts = state.channel.comms
         return {
-            slot: dataclasses.replace(
-                known, count=Count(known.count.size, counts[slot].collectives, counts[slot].balance)
-            )
+            slot: dataclasses.replace(known, count=read_count(counts[slot]))
             for slot, known in self._known.items()
         }
 
@@ -225,6 +223,7 @@ class Communicators:
     def _publish(self, slot: int, rank: int, count: Count, counts_only: bool = False) -> None:
         shared = state.channel.comms[slot]
         shared.collectives, shared.balance = count.collectives, count.balance
+        shared.exchanges = count.exchanges + (0,) * (lib.MG_MAX_PEERS - len(count.exchanges))
         # The trainer goes on reading the rank and size of a communicator that a replay has yet to make again.
         if not counts_only:
             shared.rank, shared.size = rank, count.size
