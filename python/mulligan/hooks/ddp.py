@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
+from mulligan.hooks.outputs import Outputs
 from mulligan.hooks.shim import lib
-from mulligan.hooks.tensors import Range, local_part, read_allocator, storages
+from mulligan.hooks.tensors import Range, local_part, read_allocator
 from mulligan.hooks.wrapping import wrap
 
 # DDP rebuilds its buckets once, after the first backward pass that communicates, or never.
@@ -25,9 +25,9 @@ class _Known:
 
 
 class DataParallelModels:
-    def __init__(self) -> None:
+    def __init__(self, outputs: Outputs) -> None:
         self._models: weakref.WeakKeyDictionary[DistributedDataParallel, _Known] = weakref.WeakKeyDictionary()
-        self._outputs: list[weakref.ref[torch.UntypedStorage]] = []
+        self._outputs = outputs
 
     def install(self) -> None:
         wrap(DistributedDataParallel, "_ddp_init_helper", self._around_init)
@@ -50,10 +50,6 @@ class DataParallelModels:
     def frozen_parameters(self) -> Iterator[torch.Tensor]:
         for model in self._models:
             yield from (parameter for parameter in model.module.parameters() if not parameter.requires_grad)
-
-    def outputs(self) -> list[torch.UntypedStorage]:
-        """Those that are still alive."""
-        return [storage for output in self._outputs if (storage := output()) is not None]
 
     def _around_init(
         self,
@@ -88,9 +84,7 @@ class DataParallelModels:
     def _around_output(
         self, original: Callable[..., Any], model: DistributedDataParallel, output: Any
     ) -> Any:
-        # Outputs of an evaluation are there to be read.
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            self._outputs = [weakref.ref(storage) for storage in storages(tree_leaves(output))]
+        self._outputs.note(output)
         return original(model, output)
 
 

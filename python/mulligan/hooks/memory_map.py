@@ -6,12 +6,15 @@ Whatever is not recognised is private, which is always right and merely costs a 
 
 import weakref
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from mulligan.hooks.ddp import DataParallelModels
+from mulligan.hooks.fsdp import ShardedModels
+from mulligan.hooks.outputs import Outputs
+from mulligan.hooks.pipelines import Pipelines
 from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.tensors import Range, local_part, read_allocator, storages
 from mulligan.hooks.wrapping import untraced, wrap
@@ -25,21 +28,52 @@ def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
         yield from group["params"]
 
 
+def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [local for parameter in parameters if (local := local_part(parameter.grad)) is not None]
+
+
+def _filled_by(gradients: Iterable[torch.Tensor]) -> set[int]:
+    """The addresses of the storages that hold nothing but these. FSDP puts several in one, with padding."""
+    ends: dict[int, int] = {}
+    filled = set()
+    for gradient in sorted(gradients, key=lambda each: each.data_ptr()):
+        storage = gradient.untyped_storage()
+        start = storage.data_ptr()
+        if gradient.data_ptr() == ends.get(start, start):
+            ends[start] = gradient.data_ptr() + gradient.nbytes
+            if ends[start] == start + storage.nbytes():
+                filled.add(start)
+    return filled
+
+
 class MemoryMap:
     def __init__(self, copy_budget: int) -> None:
         self._copy_budget = copy_budget
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self._workspaces: set[Range] = set()
-        self._ddp = DataParallelModels()
+        self._outputs = Outputs()
+        self._ddp, self._fsdp = DataParallelModels(self._outputs), ShardedModels(self._outputs)
+        self._pipelines = Pipelines(self._release)
+        self._zeroes_in_place = False
         # Presumed dead, by address: the size, and a reference whose callback tells the log when it is freed.
         self._watched: dict[int, tuple[int, weakref.ref[torch.UntypedStorage]]] = {}
 
     def install(self) -> None:
         if torch.distributed.is_available():
             self._ddp.install()
+        wrap(torch.optim.Optimizer, "add_param_group", self._around_new_parameters)
         wrap(torch.optim.Optimizer, "zero_grad", self._around_zero_grad)
         wrap(torch.nn.Module, "zero_grad", self._around_zero_grad)
         wrap(torch._C, "_cuda_clearCublasWorkspaces", self._around_clearing)
+
+    def _wrap_late(self) -> None:
+        for late in (*self._fsdp.wraps, *self._pipelines.wraps):
+            late.attempt()
+
+    def _around_new_parameters(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """By now a script has usually imported what it needs, and has not begun to train."""
+        self._wrap_late()
+        return original(*args, **kwargs)
 
     def inputs(self, optimizer: torch.optim.Optimizer) -> list[Range]:
         """What the update reads besides the weights and the optimizer's state."""
@@ -64,6 +98,7 @@ class MemoryMap:
         """Address, size and role of every entry of the map."""
         if not any(known() is optimizer for known in self._optimizers):
             self._optimizers = [*(known for known in self._optimizers if known()), weakref.ref(optimizer)]
+        self._wrap_late()
         self._find_workspaces()
         segments, live = read_allocator()
         self._workspaces &= live.items()
@@ -97,24 +132,28 @@ class MemoryMap:
                 yield parameter
                 yield from optimizer.state.get(parameter, {}).values()
         yield from self._ddp.frozen_parameters()
+        yield from self._fsdp.frozen_parameters()
 
     def _presume_dead(
         self, optimizer: torch.optim.Optimizer, live: dict[int, int], buckets: set[int]
     ) -> None:
         """Watches gradients and outputs, unless copying them is cheap."""
-        gradients = [local for p in _parameters(optimizer) if (local := local_part(p.grad)) is not None]
+        gradients = _gradients(_parameters(optimizer))
         gradients = [gradient for gradient in gradients if gradient.untyped_storage().data_ptr() in live]
         room = self._copy_budget
         if (total := sum(gradient.nbytes for gradient in gradients)) <= room:
             room -= total
         else:
+            # Zeroing never reaches the padding between gradients, so that would stay guarded for ever.
+            filled = _filled_by(gradients) if self._zeroes_in_place else live
             for gradient in gradients:
                 storage = gradient.untyped_storage()
                 if storage.data_ptr() in buckets:
                     self._watch(storage, gradient.data_ptr(), gradient.nbytes)
-                else:
+                elif storage.data_ptr() in filled:
                     self._watch(storage, storage.data_ptr(), live[storage.data_ptr()])
-        for storage in sorted(self._ddp.outputs(), key=lambda each: each.nbytes()):
+        leftovers = {each.data_ptr(): each for each in (*self._outputs.alive(), *self._pipelines.leftovers())}
+        for storage in sorted(leftovers.values(), key=lambda each: each.nbytes()):
             size = live.get(storage.data_ptr(), 0)
             room -= size
             if room < 0 and size >= _SMALLEST_DEAD_OUTPUT:
@@ -140,13 +179,20 @@ class MemoryMap:
     def _release_gradients(self, owner: Any, set_to_none: bool) -> None:
         """A dropped gradient may live on under another name. One that is zeroed, or in a bucket, cannot."""
         buckets = {address for address, _ in self._ddp.buckets()}
-        for parameter in owner.parameters() if isinstance(owner, torch.nn.Module) else _parameters(owner):
-            gradient = local_part(parameter.grad)
-            if gradient is None or gradient.data_ptr() not in self._watched:
-                continue
-            whole = self._watched[gradient.data_ptr()][0] == gradient.nbytes
-            if whole and (not set_to_none or gradient.untyped_storage().data_ptr() in buckets):
-                self._release(gradient.data_ptr())
+        gradients = _gradients(
+            owner.parameters() if isinstance(owner, torch.nn.Module) else _parameters(owner)
+        )
+        self._zeroes_in_place |= not set_to_none
+        filled = set() if set_to_none else _filled_by(gradients)
+        for gradient in gradients:
+            start = gradient.untyped_storage().data_ptr()
+            if start in buckets:
+                if self._watched.get(gradient.data_ptr(), (0,))[0] == gradient.nbytes:
+                    self._release(gradient.data_ptr())
+            elif start in filled:
+                self._release(start)
+            elif not set_to_none:
+                self._watched.pop(start, None)  # private from the next point on, and guarded until then
 
     def _around_clearing(self, original: Callable[[], None]) -> None:
         self._take_workspaces()
