@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mulligan.coordinator.planner import Impossible, Plan, RankReport, plan
+from mulligan.coordinator.planner import Impossible, Plan, RankReport, has_replica, plan
 from mulligan.points import Block, Communicator, Count, Holdings, Objects, Point, Seal
 
 _OLD, _NEW, _GARBAGE = (10, 20), (11, 21), (98, 99)
@@ -128,3 +128,20 @@ def test_a_communicator_that_one_member_has_ended_is_not_rebuilt():
 def test_with_no_source_left_both_reasons_are_given(snapshot, why):
     with pytest.raises(Impossible, match=f"no rank still holds .*, and {why}"):
         _plan((replace(_sealed(), snapshot=snapshot), _UNMAPPED), (_sealed(), _UNMAPPED))
+
+
+def test_status_foresees_a_replica_before_during_and_after_the_update():
+    for holdings in ((_sealed(), _sealed()), (_sealed(), _unsealed()), (_unsealed(), _unsealed())):
+        assert all(has_replica(dict(enumerate(holdings)), (), lost) for lost in (0, 1))
+
+
+def test_status_takes_another_shard_for_no_replica():
+    other = replace(_sealed(), inputs=99, seal=Seal(_point(5), (_NEW[0], 77), True))
+    assert not has_replica({0: _sealed(), 1: other}, (), 0)
+    assert not has_replica({0: _unsealed(), 1: other}, (), 0)
+
+
+def test_a_replica_that_has_stepped_alone_can_be_refilled_but_cannot_refill():
+    holdings = {0: _sealed(), 1: _sealed()}
+    assert has_replica(holdings, [1], 1)
+    assert not has_replica(holdings, [1], 0)

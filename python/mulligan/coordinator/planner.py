@@ -1,10 +1,10 @@
 """From what the ranks hold to a plan and its reason. No I/O, so that every case can be checked."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 from mulligan.messages import Restore, Transfer
-from mulligan.points import Holdings, Point, is_consistent
+from mulligan.points import Holdings, Point, Seal, is_consistent
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,26 @@ def plan(reports: Mapping[int, RankReport], epoch: int, barred: str = "") -> Pla
         return _just_in_time(reports, epoch)
     except Impossible as why_not:
         return _from_snapshots(reports, str(why_not))
+
+
+def has_replica(holdings: Mapping[int, Holdings], moved_on: Collection[int], lost: int) -> bool:
+    """Whether the plan would be `peer` if one rank lost its context now.
+
+    Those that have `moved_on` have run an update since their point, and no longer hold its weights.
+    """
+    updating = not all(held.seal for held in holdings.values())
+    reports = {}
+    for number, held in holdings.items():
+        if updating and held.point and held.inputs is not None:
+            # The result is not known yet, but equal inputs will give equal results.
+            held = replace(held, seal=Seal(held.point, (held.inputs,) * len(held.point.replicated), True))
+        sums = held.seal.sums if held.seal else ()
+        gone = number == lost or number in moved_on
+        reports[number] = RankReport(number, held, (None,) * len(sums) if gone else sums, number == lost)
+    try:
+        return _just_in_time(reports, 0).source == "peer"
+    except Impossible:
+        return False
 
 
 def _consistent(points: Mapping[int, Point | None], what: str) -> dict[int, Point]:

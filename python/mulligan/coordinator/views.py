@@ -7,6 +7,7 @@ from mulligan._native import lib
 from mulligan.agent.node import Node
 from mulligan.agent.trainer import Trainer
 from mulligan.calls import decode
+from mulligan.coordinator import planner
 from mulligan.machine import Machine
 
 _MOST_CALLS = 20_000
@@ -20,18 +21,17 @@ def _protection(node: Node, trainer: Trainer) -> tuple[str, str]:
         if member.protection.unreplayable:
             return "none", f"on rank {member.rank}, {member.protection.unreplayable}"
     reason = next((text for m in group if (text := m.protection.barred)), "")
-    if not reason and all(holdings[member.number].point for member in group):
-        mine, others = holdings[trainer.number], [holdings[m.number] for m in group if m is not trainer]
-        if any(mine.inputs is not None and other.inputs == mine.inputs for other in others) or (
-            mine.seal
-            and all(
-                any(other.seal and other.seal.sums[item : item + 1] == (wanted,) for other in others)
-                for item, wanted in enumerate(mine.seal.sums)
-            )
-        ):
+    points = {member: point for member in group if (point := holdings[member.number].point)}
+    if not reason and len(points) == len(group):
+        held = {member.number: holdings[member.number] for member in group}
+        moved_on = [member.number for member, point in points.items() if member.shared.step > point.step]
+        if planner.has_replica(held, moved_on, trainer.number):
             caveat = trainer.protection.reason
             return "peer", caveat and f"but not during an optimizer step: {caveat}"
-        reason = "no other rank holds the same weights and optimizer state"
+        if planner.has_replica(held, (), trainer.number):
+            reason = "some ranks have taken an optimizer step without the others"
+        else:
+            reason = "no other rank holds the same weights and optimizer state"
     reason = reason or next((text for m in (trainer, *group) if (text := m.protection.reason)), "")
     if all(holdings[member.number].snapshot for member in group):
         return "memory", reason
