@@ -18,6 +18,12 @@ class UsageError(MulliganError):
     status = 2
 
 
+class Suspended(MulliganError):
+    """The job has been saved and ended, and `mulligan resume` continues it."""
+
+    status = os.EX_TEMPFAIL
+
+
 class JobEnded(MulliganError):
     """The job has no coordinator any more. Its journal is still in its folder."""
 

@@ -21,6 +21,7 @@ from mulligan.errors import MulliganError
 FINISHED_JOBS_KEPT = 20
 _LOCK = "mulligan.lock"
 _SOCKET = "coordinator.sock"
+_CHECKPOINT_DIR = "checkpoint-dir"
 # A folder that holds the user's own files is neither written to nor made private: the job moves into this.
 _SUBFOLDER = "mulligan-job"
 _INDEX_PATTERN = "job-" + "[0-9]" * 20
@@ -33,6 +34,19 @@ class JobFolder:
         self.path = path
         self.journal = path / "journal.jsonl"
         self.simulator = path / "simulator"
+        self.checkpoints = path / "checkpoints"
+        self.staging = path / "staging"
+        self.rewound = path / "rewound"
+
+    def find_checkpoints(self) -> Path:
+        """The folder that the job was last told to keep them in."""
+        try:
+            return Path(os.fsdecode((self.path / _CHECKPOINT_DIR).read_bytes()))
+        except (FileNotFoundError, NotADirectoryError):
+            return self.checkpoints
+
+    def has_checkpoints(self) -> bool:
+        return any(self.find_checkpoints().glob("checkpoint-*"))
 
     def is_live(self) -> bool:
         try:
@@ -52,9 +66,13 @@ class JobFolder:
         finally:
             os.close(folder)
 
-    def begin(self) -> None:
-        """Set the last job's journal aside and make this the user's latest job. The lock must be held."""
-        if self.journal.exists():
+    def begin(self, checkpoint_dir: Path | None = None, continued: bool = False) -> None:
+        """Set another job's journal aside and make this the user's latest job. The lock must be held."""
+        if checkpoint_dir:
+            (self.path / _CHECKPOINT_DIR).write_bytes(bytes(checkpoint_dir))
+        else:
+            (self.path / _CHECKPOINT_DIR).unlink(missing_ok=True)
+        if self.journal.exists() and not continued:
             names = (self.path / f"journal.{number}.jsonl" for number in itertools.count(1))
             self.journal.rename(next(name for name in names if not name.exists()))
         # A job that was given a folder can do without the index.
@@ -72,7 +90,8 @@ class JobFolder:
         with contextlib.suppress(OSError):
             if (self.path / _SOCKET).is_socket():
                 (self.path / _SOCKET).unlink()
-        shutil.rmtree(self.simulator, ignore_errors=True)
+        for folder in (self.simulator, self.staging):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def claim(path: Path | None) -> JobFolder:
@@ -115,6 +134,19 @@ def find(path: Path | None = None) -> JobFolder:
         raise MulliganError(f"cannot read {error.filename}: {error.strerror}") from None
     if not found:
         raise MulliganError("no job found; start one with `mulligan run`, or name its folder with --job-dir")
+    return found[-1]
+
+
+def find_saved(path: Path | None = None) -> JobFolder:
+    """The job in `path`, or else the user's latest job that has checkpoints."""
+    try:
+        candidates = [path, path / _SUBFOLDER] if path else _entries(_index(create=False))
+        found = [folder for each in candidates if (folder := JobFolder(each.resolve())).has_checkpoints()]
+    except OSError as error:
+        raise MulliganError(f"cannot read {error.filename}: {error.strerror}") from None
+    if not found:
+        where = f"in {path}" if path else "among your jobs; name its folder with --job-dir"
+        raise MulliganError(f"there is no checkpoint {where}")
     return found[-1]
 
 
@@ -163,5 +195,5 @@ def _prune(index: Path) -> None:
     for entry in finished[:-FINISHED_JOBS_KEPT]:
         if entry.is_symlink():
             entry.unlink(missing_ok=True)
-        else:
+        elif not any(JobFolder(entry).checkpoints.glob("checkpoint-*")):
             shutil.rmtree(entry, ignore_errors=True)

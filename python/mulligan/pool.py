@@ -28,7 +28,11 @@ def chunks(blocks: Iterable[Block]) -> tuple[Block, ...]:
 
 def _extents(kept: Iterable[Point]) -> list[tuple[int, int]]:
     return sorted(
-        {(at, at + chunk.bytes) for point in kept for at, chunk in zip(point.places, point.saved, strict=True)}
+        {
+            (at, at + chunk.bytes)
+            for point in kept
+            for at, chunk in zip(point.places, point.saved, strict=True)
+        }
     )
 
 
@@ -90,4 +94,6 @@ class Pool(NamedTuple):
 
 
 def bytes_on_disk(snapshot: Point) -> int:
-    return sum(chunk.bytes for at, chunk in zip(snapshot.places, snapshot.saved, strict=True) if at >= ON_DISK)
+    return sum(
+        chunk.bytes for at, chunk in zip(snapshot.places, snapshot.saved, strict=True) if at >= ON_DISK
+    )

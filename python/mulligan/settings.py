@@ -1,5 +1,6 @@
 """What the user asked of one `mulligan run`, with every default filled in."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -21,6 +22,8 @@ def default_snapshot_memory() -> int:
 class Settings:
     job_dir: Path
     command: tuple[str, ...]
+    job: str = field(default_factory=lambda: os.urandom(8).hex())
+    """Tells this job's checkpoints from those of others in the same folder."""
     sim_gpus: int | None = None
     """How many simulated GPUs the job sees, or None for the machine's real ones."""
     spare_gpus: int = 0

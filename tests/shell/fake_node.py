@@ -14,7 +14,9 @@ from mulligan.errors import MulliganError
 
 
 class Job:
-    def __init__(self, settings, machine, journal):
+    may_outlast_command = False
+
+    def __init__(self, settings, machine, journal, tree):
         self.settings, self.machine, self.journal = settings, machine, journal
         self.flaw = os.environ.get("FAKE_JOB")
 
@@ -68,7 +70,7 @@ class Job:
         self.check(fault.rank or 0)
         self.journal.write("injected", fault=str(fault))
         if fault.kind == "lost":
-            self.stopped.set_result("rank 0 lost its GPU")
+            self.stopped.set_result(MulliganError("rank 0 lost its GPU"))
         if fault.kind == "hang":
             asyncio.get_running_loop().call_soon(lambda: 1 / 0)
 

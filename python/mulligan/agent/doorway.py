@@ -5,7 +5,7 @@ import contextlib
 import os
 import socket
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from mulligan.agent.trainer import Attach
@@ -19,7 +19,7 @@ class Doorway:
     def __init__(
         self,
         folder: Path,
-        attach: Callable[[Attach, Callable[[Sequence[int]], None]], None],
+        attach: Callable[[Attach, Callable[[Sequence[int]], None]], Awaitable[None]],
         stop: Callable[[int, str], None],
     ) -> None:
         """`attach` is given a function that hands the shim its files."""
@@ -78,7 +78,7 @@ class Doorway:
                 socket.send_fds(connection, [b"!"], files)
 
         try:
-            self._attach(attach, hand_over)
+            await self._attach(attach, hand_over)
         except MulliganError as error:
             self._stop(attach.pid, str(error))
             await asyncio.get_running_loop().sock_recv(connection, 1)

@@ -6,26 +6,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mulligan.agent.proxy_process import import_paths
+from mulligan.checkpoints.builds import SHIM
 from mulligan.errors import MulliganError
 from mulligan.machine import Machine
 from mulligan.settings import Settings
 
 _PACKAGE = Path(__file__).parents[1]
-_SHIM = _PACKAGE / "lib" / "libmulligan_shim.so"
 
 
 def _shim_path(settings: Settings) -> str:
-    if not _SHIM.exists():
-        raise MulliganError(f"{_SHIM} is missing; install Mulligan again, or run `make setup`")
-    if not re.search(r"[\s:]", str(_SHIM)):
-        return str(_SHIM)
+    if not SHIM.exists():
+        raise MulliganError(f"{SHIM} is missing; install Mulligan again, or run `make setup`")
+    if not re.search(r"[\s:]", str(SHIM)):
+        return str(SHIM)
     # LD_PRELOAD has no way to quote a space or a colon.
     link = settings.job_dir / "lib"
     link.unlink(missing_ok=True)
-    link.symlink_to(_SHIM.parent)
+    link.symlink_to(SHIM.parent)
     if re.search(r"[\s:]", str(link)):
         raise MulliganError("LD_PRELOAD cannot name a path with a space or a colon; choose another --job-dir")
-    return str(link / _SHIM.name)
+    return str(link / SHIM.name)
 
 
 def for_job(base: Mapping[str, str], settings: Settings, machine: Machine) -> dict[str, str]:
@@ -48,7 +48,7 @@ def for_job(base: Mapping[str, str], settings: Settings, machine: Machine) -> di
 
 def for_proxy(trainer: Mapping[str, str], gpus: Sequence[int], machine: Machine) -> dict[str, str]:
     """The trainer's as it was at its first use of CUDA, without the shim."""
-    preloads = [path for path in re.split(r"[\s:]+", trainer.get("LD_PRELOAD", "")) if _SHIM.name not in path]
+    preloads = [path for path in re.split(r"[\s:]+", trainer.get("LD_PRELOAD", "")) if SHIM.name not in path]
     return {
         **trainer,
         **machine.device_environment,

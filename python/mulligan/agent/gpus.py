@@ -71,14 +71,27 @@ class Gpus:
         except pynvml.NVMLError:
             return ""
 
+    def free_bytes(self, gpu: int) -> int | None:
+        try:
+            return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle(gpu)).free)
+        except pynvml.NVMLError:
+            return None
+
+    def retired_uuids(self) -> list[str]:
+        return [self._machine.gpus[gpu] for gpu in list(self.retired)]
+
     def healthy(self) -> list[int]:
         """Those that the job may use, with the spares last."""
-        good = [gpu for gpu in self._machine.visible if gpu not in self.retired and not self._has_vanished(gpu)]
+        good = [
+            gpu for gpu in self._machine.visible if gpu not in self.retired and not self._has_vanished(gpu)
+        ]
         return sorted(good, key=lambda gpu: gpu in self._spares)
 
     def note_move(self, old: int, new: int) -> None:
-        """A spare that is taken on request leaves a healthy GPU to be one."""
-        if new in self._spares:
+        """A spare that is taken is one no longer. The GPU that was left becomes one, if it is healthy."""
+        if new == old and new in self._spares:
+            self._spares.remove(new)
+        elif new in self._spares:
             self._replace(old, new)
             if old in self.healthy():
                 self._spares.append(old)

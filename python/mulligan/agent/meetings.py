@@ -111,7 +111,9 @@ class Meetings:
             waited = now - self._held_since.setdefault(member.number, now)
             arrival = self._gates.waiting.get(member.number)
             if arrival is None:
-                if waited > self._patience(member, True) and not is_consistent(m.counts() for m in group):
+                if any(is_behind(member.counts(), other.counts()) for other in group):
+                    member.send(messages.GiveUp())  # it would only arrive to be let through
+                elif waited > self._patience(member, True) and not is_consistent(m.counts() for m in group):
                     self._time_out(member, waited)
                     member.send(messages.GiveUp())
             elif any(
@@ -135,8 +137,9 @@ class Meetings:
         self._keeper.postpone_cut(trainer, waited)
 
     def _let_through(self, trainer: Trainer) -> None:
-        if self._gates.waiting[trainer.number].at_update:
+        if (arrival := self._gates.waiting[trainer.number]).at_update:
             trainer.protection.reason = "the ranks did not take their last optimizer step together"
+            trainer.protection.missed_snapshot = self._keeper.is_due(trainer, arrival)
         self._held_since.pop(trainer.number, None)
         self._send(trainer, self._gates.let_through(trainer.number))
 
@@ -169,13 +172,15 @@ class Meetings:
             self._halts.ordered(group)
         for member in group:
             verdict = verdicts[member.number]
-            member.protection.timeouts = 0
+            member.protection.timeouts, member.protection.missed_snapshot = 0, False
             self._held_since.pop(member.number, None)
             if verdict.snapshot:
                 member.protection.cut = messages.FindCut(False)
                 # With no older snapshot the step would go unprotected, and a validation loads this one.
                 behind = bool(verdict.snapshot.kept) and not (validating or halting)
-                order = dataclasses.replace(verdict.snapshot, behind=behind, lean=not validating, hold=halting)
+                order = dataclasses.replace(
+                    verdict.snapshot, behind=behind, lean=not validating, hold=halting
+                )
                 verdict = dataclasses.replace(verdict, snapshot=self._keeper.complete(member, order))
             if validating and len(starts) == len(group):
                 verdict = dataclasses.replace(verdict, rehearse_from=starts[member.number])

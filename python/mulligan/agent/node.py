@@ -58,7 +58,8 @@ class Node:
         self.recovering: set[int] = set()
         self.aborting: set[int] = set()
         """Those in the first phase of a recovery, which has a deadline of its own."""
-        self._paused = False
+        self._deferred: list[Callable[[], object]] | None = None
+        """What has come up during a pause."""
         self._rendezvous = Rendezvous()
         self._attached = 0
         self._address_misses: dict[int, int] = {}
@@ -88,18 +89,26 @@ class Node:
 
     @contextlib.asynccontextmanager
     async def pause(self) -> AsyncIterator[None]:
-        """Meanwhile only the trainers write to what they share, unless a recovery begins."""
+        """Meanwhile only the trainers write to what they share. Even a fault waits: nothing is delivered."""
         proxies = [trainer.proxy for trainer in self.trainers.values() if trainer.proxy]
-        self._paused = True
+        deferred = self._deferred = []
         try:
             await asyncio.gather(*(proxy.pause() for proxy in proxies))
             yield
         finally:
-            self._paused = False
+            self._deferred = None
+            for call in deferred:
+                call()
             for proxy in proxies:
                 proxy.unpause()
             for trainer in self.trainers.values():
                 self.stalls.reset(trainer)
+
+    def _unless_paused(self, call: Callable[[], object]) -> None:
+        if self._deferred is None:
+            call()
+        else:
+            self._deferred.append(call)
 
     def admit(self, attach: Attach, files: SharedFiles, lifeline: Lifeline) -> Trainer:
         """A new trainer, or one that CRIU has restored. It has no proxy yet."""
@@ -151,8 +160,11 @@ class Node:
         self._rendezvous.withdraw([member.number for member in group])
 
     def start_proxy(self, trainer: Trainer, replacement: bool) -> None:
+        def on_message(epoch: int, message: object) -> None:
+            self._unless_paused(lambda: self._on_message(trainer, epoch, message))
+
         def on_exit() -> None:
-            self._listener.on_fault(trainer, messages.Failed("kill", "its proxy died"))
+            on_message(trainer.shared.epoch, messages.Failed("kill", "its proxy died"))
 
         shared = trainer.shared
         shared.activity, shared.draining, shared.issuing = lib.MG_WAITING, 0, 0
@@ -161,14 +173,18 @@ class Node:
         trainer.proxy = ProxyProcess(
             environment.for_proxy(trainer.environment, trainer.gpus, self._machine),
             trainer.files,
-            lambda epoch, message: self._on_message(trainer, epoch, message),
+            on_message,
             on_exit,
         )
         files = trainer.shared_files
-        trainer.send(messages.Start(trainer.libraries, *files, trainer.private_stores, trainer.pool, replacement))
+        trainer.send(
+            messages.Start(trainer.libraries, *files, trainer.private_stores, trainer.pool, replacement)
+        )
         self._listener.on_proxy(trainer)
 
-    def _attach(self, attach: Attach, hand_over: Callable[[Sequence[int]], None]) -> None:
+    async def _attach(self, attach: Attach, hand_over: Callable[[Sequence[int]], None]) -> None:
+        while self._deferred is not None:
+            await asyncio.sleep(_QUICK_TICK_SECONDS)
         try:
             trainer = self.admit(attach, new_files(self._settings.log_budget), Lifeline())
         except OSError as error:
@@ -193,6 +209,8 @@ class Node:
         self._listener.stop(reason if rank is None else f"rank {rank}: {reason}")
 
     def _on_message(self, trainer: Trainer, epoch: int, message: object) -> None:
+        if trainer.number not in self.trainers:
+            return
         current = epoch == trainer.shared.epoch
         match message:
             case messages.Stop(reason):
@@ -204,7 +222,7 @@ class Node:
                 self.gates.seal(trainer.number, message)
             case messages.Failed("address", detail):
                 self._try_another_proxy(trainer, detail)
-            case messages.Failed(kind) if current or kind == "sticky":
+            case messages.Failed(kind) if current or kind in ("sticky", "kill"):
                 self._listener.on_fault(trainer, message)
             case messages.Struck():
                 self._listener.on_message(trainer, message)
@@ -252,9 +270,13 @@ class Node:
     def _on_gpu_trouble(self, gpu: int, kind: str, detail: str) -> None:
         if kind == "lost":
             self.gpus.retired.setdefault(gpu, "is lost")
-        for trainer in list(self.trainers.values()):
-            if gpu in trainer.gpus_in_use:
-                self._listener.on_fault(trainer, messages.Failed(kind, detail))
+
+        def report() -> None:
+            for trainer in list(self.trainers.values()):
+                if gpu in trainer.gpus_in_use:
+                    self._listener.on_fault(trainer, messages.Failed(kind, detail))
+
+        self._unless_paused(report)
 
     def _on_gpu_warning(self, gpu: int, detail: str) -> None:
         users = [trainer for trainer in self.trainers.values() if gpu in trainer.gpus_in_use]
@@ -280,7 +302,7 @@ class Node:
 
     def _review(self, group: Sequence[Trainer], now: float) -> None:
         numbers = {member.number for member in group}
-        if numbers & self.aborting or self._paused:
+        if numbers & self.aborting or self._deferred is not None:
             return
         if not numbers & self.recovering:
             # A rank that has finished stays until its group has: the others may need its weights and its log.

@@ -14,6 +14,7 @@ from mulligan.launch import processes
 
 # Isolated, so that nothing in the job's folder or environment can be imported in place of our own modules.
 _BOOTSTRAP = "import sys; sys.path[:0] = sys.argv[2:]; from mulligan.proxy.main import main; main()"
+_STOP_SECONDS = 10.0
 
 
 def import_paths() -> list[str]:
@@ -56,7 +57,11 @@ class ProxyProcess:
     async def pause(self) -> None:
         """Returns once it can no longer write to the channel."""
         self._process.send_signal(signal.SIGSTOP)
+        # One that takes longer is stuck in the driver, and stops before its next instruction.
+        deadline = self._loop.time() + _STOP_SECONDS
         while self._process.poll() is None and not processes.is_stopped(self.pid):
+            if self._loop.time() > deadline:
+                break
             await asyncio.sleep(0.001)
 
     def unpause(self) -> None:

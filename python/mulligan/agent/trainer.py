@@ -14,7 +14,7 @@ from mulligan import messages
 from mulligan._native import lib
 from mulligan.agent.lifeline import Lifeline
 from mulligan.agent.proxy_process import ProxyProcess
-from mulligan.channel import ARENA_BYTES, CHANNEL_BYTES, Channel
+from mulligan.channel import ARENA_BYTES, CHANNEL_BYTES, Channel, read_count
 from mulligan.points import Count, Point
 from mulligan.pool import NO_FILE, Pool
 
@@ -66,6 +66,8 @@ class Protection:
     update_time: float = field(default_factory=time.monotonic)
     next_cut: float = 0.0
     cut: messages.FindCut = field(default_factory=lambda: messages.FindCut(False))
+    missed_snapshot: bool = False
+    """One was due at an update that the ranks did not take together, so it needs a cut."""
     stuck_at: tuple[int, ...] = ()
     stuck_since: float = 0.0
     timeouts: int = 0
@@ -152,13 +154,14 @@ class Trainer:
         """It has no launcher, and has begun to train with no peers."""
         return self._is_the_command and not self.is_named and self.shared.steps_logged > 0
 
+    def move(self, old: int, new: int) -> None:
+        """For its next proxy. A swap, in case the script has made the new GPU visible to itself."""
+        self.gpus = [{old: new, new: old}.get(gpu, gpu) for gpu in self.gpus]
+
     def counts(self) -> dict[str, Count]:
         """As dispatched so far."""
         shared = self.shared.comms
-        return {
-            join.name: Count(join.size, shared[slot].collectives, shared[slot].balance)
-            for slot, join in self.communicators.items()
-        }
+        return {join.name: read_count(shared[slot]) for slot, join in self.communicators.items()}
 
     def send(self, message: object) -> None:
         if self.proxy:

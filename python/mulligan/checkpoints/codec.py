@@ -40,7 +40,7 @@ def _decode(kind: Any, value: Any) -> Any:
         hints = typing.get_type_hints(kind)
         return kind(**{name: _decode(hints[name], item) for name, item in value.items() if name in hints})
     if hasattr(kind, "_fields"):
-        return kind(*value)
+        return kind(*map(_decode, typing.get_type_hints(kind).values(), value))
     if kind is bytes:
         return bytes.fromhex(value)
     return Path(value) if kind is Path else value

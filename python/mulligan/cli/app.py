@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from mulligan.cli import observe, run
+from mulligan.cli import move, observe, run
 from mulligan.errors import MulliganError, say
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -16,6 +16,11 @@ app.command()(observe.status)
 app.command()(observe.log)
 app.command()(observe.events)
 app.command()(observe.inject)
+app.command()(move.checkpoint)
+app.command()(move.suspend)
+app.command()(move.resume)
+app.command()(move.migrate)
+app.command()(move.export)
 
 
 @app.callback(invoke_without_command=True)

@@ -52,7 +52,7 @@ def log(
     """Show a rank's redo log, decoded, and how far the device has got."""
     if not 0 <= rank < 2**31:
         raise MulliganError(f"there is no rank {rank}")
-    decoded = _client(job_folder.find(job_dir)).read_log(rank, whole)
+    decoded = client_of(job_folder.find(job_dir)).read_log(rank, whole)
     if as_json:
         print(json.dumps(decoded))
     else:
@@ -84,11 +84,11 @@ def inject(
     """Strike a job that runs with --allow-inject."""
     parsed = faults.parse(fault)
     folder = job_folder.find(job_dir)
-    _client(folder).inject(parsed)
+    client_of(folder).inject(parsed)
     say(f"injected {parsed} into the job in {folder.path}")
 
 
-def _client(folder: JobFolder) -> "Client":
+def client_of(folder: JobFolder) -> "Client":
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from mulligan.rpc.client import Client
 
@@ -97,14 +97,18 @@ def _client(folder: JobFolder) -> "Client":
 
 def _status(folder: JobFolder) -> dict[str, Any]:
     try:
-        return _client(folder).status()
+        return client_of(folder).status()
     except JobEnded:
         entries = _written_entries(folder)
-    last = {entry["event"]: entry for entry in entries}
+    from mulligan.coordinator.journal import last_run
+
+    last = {entry["event"]: entry for entry in last_run(entries)}
+    saved = [entry["step"] for entry in entries if entry["event"] == "checkpoint"]
     return {
         "state": "finished",
         "recoveries": sum(entry["event"] == "recovered" for entry in entries),
         "ranks": [],
+        "checkpoint_step": saved[-1] if saved else None,
         "exit_code": last.get("finished", {}).get("exit_code"),
         "steps": last.get("finished", {}).get("steps"),
         "reason": last.get("stopped", {}).get("reason"),
@@ -123,7 +127,7 @@ def _watch(folder: JobFolder) -> Iterator[dict[str, Any]]:
 def _entries(folder: JobFolder, follow: bool) -> Iterator[dict[str, Any]]:
     shown = 0
     try:
-        for entry in _client(folder).events(follow):
+        for entry in client_of(folder).events(follow):
             shown += 1
             yield entry
     except JobEnded:

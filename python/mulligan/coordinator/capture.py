@@ -104,7 +104,11 @@ class Capture:
         return [piece._replace(source=self._pools[piece.source]) for piece in pieces]
 
     def _note(self, trainer: Trainer, weights: Sequence[Piece] | None) -> _Part:
-        held, shared, protection = self._node.gates.holdings[trainer.number], trainer.shared, trainer.protection
+        held, shared, protection = (
+            self._node.gates.holdings[trainer.number],
+            trainer.shared,
+            trainer.protection,
+        )
         if weights is None:
             held = Holdings(held.snapshot)
         snapshot = private = []
@@ -113,11 +117,15 @@ class Capture:
             self._release.callback(trainer.lent.remove, held.snapshot)
             snapshot = device_state.pieces_of(held.snapshot, trainer.pool)
         if held.point:
-            private = device_state.pieces_of(held.point, Pool(trainer.private_stores[held.point.store], NO_FILE))
+            private = device_state.pieces_of(
+                held.point, Pool(trainer.private_stores[held.point.store], NO_FILE)
+            )
         newest = held.point or held.snapshot
         assert newest
         try:
-            rank = SavedRank(trainer.rank, newest.step, (), describe(newest.tensors, trainer.channel, newest.position))
+            rank = SavedRank(
+                trainer.rank, newest.step, (), describe(newest.tensors, trainer.channel, newest.position)
+            )
         except MulliganError as error:
             rank = SavedRank(trainer.rank, newest.step, (), None, str(error))
         saved = SavedTrainer(

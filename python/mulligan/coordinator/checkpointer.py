@@ -66,7 +66,7 @@ class Checkpointer:
         self.step: int | None = None
         """Of the newest checkpoint, once it is whole."""
         self.damaged: set[Path] = set()
-        self.is_writing = False
+        self.is_writing = self.has_suspended = False
         self.lock = asyncio.Lock()
         """Held for the whole of a checkpoint, and by whatever must not meet one."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -180,6 +180,7 @@ class Checkpointer:
             entry["stall_seconds"] = seconds if request.suspend else round(self._stall, 4)
             self._journal.write("checkpoint", reason=request.reason, **entry)
             if request.suspend:
+                self.has_suspended = True
                 self._tree.disown()
                 await self._freezer.call(frozen.kill)
                 whole.callback(self._end_suspended, request, capture.step, path)
@@ -209,7 +210,9 @@ class Checkpointer:
             (folder / PROCESSES).mkdir(mode=0o700)
             for image in images.iterdir():
                 shutil.copy(image, folder / PROCESSES)
-        size = stored.seal(folder, capture.write(folder, self._settings, reason, self._node.gpus.retired_uuids()))
+        size = stored.seal(
+            folder, capture.write(folder, self._settings, reason, self._node.gpus.retired_uuids())
+        )
         path = self.shelf.commit(folder)
         self.shelf.expire(self._settings.job, self._settings.checkpoints_kept, self.damaged)
         return path, size

@@ -1,17 +1,23 @@
 """The coordinator of one job: its ranks, its faults and its recoveries."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mulligan import messages
 from mulligan.agent import environment
 from mulligan.agent.node import Node
 from mulligan.agent.trainer import Trainer
-from mulligan.coordinator import views
+from mulligan.checkpoints.device_state import Piece
+from mulligan.checkpoints.shelf import Choice
+from mulligan.coordinator import migration, views
+from mulligan.coordinator.checkpointer import Checkpointer, Request
 from mulligan.coordinator.injections import Injections
 from mulligan.coordinator.journal import Journal
 from mulligan.coordinator.recovery import Recoveries
+from mulligan.coordinator.restorer import Restorer
+from mulligan.coordinator.rewinds import Rewinds
+from mulligan.coordinator.tree import Freezer, Tree
 from mulligan.errors import MulliganError, say
 from mulligan.faults import Fault
 from mulligan.machine import Machine
@@ -21,10 +27,13 @@ from mulligan.settings import Settings
 class Job:
     """Lives on one event loop. Leaving `async with` ends every proxy."""
 
-    def __init__(self, settings: Settings, machine: Machine, journal: Journal) -> None:
-        self._settings, self._machine, self._journal = settings, machine, journal
-        self.stopped: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+    def __init__(self, settings: Settings, machine: Machine, journal: Journal, tree: Tree) -> None:
+        self._settings, self._machine, self._journal, self._tree = settings, machine, journal, tree
+        self.stopped: asyncio.Future[MulliganError] = asyncio.get_running_loop().create_future()
         """The reason, once the job must end."""
+        self.is_ending = False
+        """Set before the command's processes are killed, whose deaths are then no news."""
+        self._preemption: asyncio.Task[None] | None = None
         self._injections = Injections(len(machine.gpus) - len(machine.spares))
         self._totals: dict[int, dict[str, int]] = {}
         self._steps = 0
@@ -32,14 +41,24 @@ class Job:
     async def __aenter__(self) -> "Job":
         for fault in self._settings.faults:
             self._injections.add(fault, ())
-        self._node = Node(self._settings, self._machine, self)
-        self._recoveries = Recoveries(
-            self._settings, self._node, self._journal, self.stop, self._on_recovered
+        settings, journal, tree = self._settings, self._journal, self._tree
+        self._node = node = Node(settings, self._machine, self)
+        self._recoveries = recoveries = Recoveries(
+            settings, node, journal, self.stop, self._on_recovered, self._rescue
+        )
+        self._freezer = freezer = Freezer()
+        freezer.found.add_done_callback(self._on_criu)
+        self._checkpointer = Checkpointer(settings, node, recoveries, tree, freezer, journal, self.stop)
+        restorer = Restorer(settings, self._machine, node, recoveries, tree, freezer)
+        self._rewinds = Rewinds(
+            settings, node, recoveries, self._checkpointer, restorer, tree, freezer, journal, self.stop
         )
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._recoveries.cancel()
+        self._freezer.found.cancel()
+        for part in (self._recoveries, self._checkpointer, self._rewinds):
+            part.cancel()
         await self._node.close()
         if not self.stopped.done():
             for fault in self._injections.pending.values():
@@ -53,21 +72,56 @@ class Job:
         trainers = sorted(self._node.trainers.values(), key=lambda trainer: trainer.rank)
         state = "running" if trainers or self._totals else "starting"
         return {
-            "state": "recovering" if self._recoveries.is_active else state,
+            "state": "recovering" if self._recoveries.is_active or self._rewinds.is_restoring else state,
+            "checkpoint_step": self._checkpointer.step,
             "recoveries": self._recoveries.count,
             "ranks": [views.rank_status(self._node, self._machine, trainer) for trainer in trainers],
         }
 
     def read_log(self, rank: int, whole: bool) -> dict[str, Any]:
-        ranks = {trainer.rank: trainer for trainer in self._node.trainers.values()}
-        if rank not in ranks:
-            known = (
-                f"its ranks are {', '.join(map(str, sorted(ranks)))}"
-                if ranks
-                else "no process is using a GPU"
-            )
-            raise MulliganError(f"there is no rank {rank} in this job; {known}")
-        return views.read_log(self._node, ranks[rank], whole)
+        return views.read_log(self._node, self._trainer(rank), whole)
+
+    async def checkpoint(self, suspend: bool) -> dict[str, Any]:
+        return await self._checkpointer.take(Request("on request", suspend))
+
+    async def migrate(self, rank: int, gpu: int | None) -> dict[str, Any]:
+        move = await migration.migrate(
+            self._node, self._recoveries, self._trainer(rank), gpu, self._checkpointer.lock
+        )
+        self.note("migrated", ranks=[rank], **{name: value for name, value in move.items() if name != "rank"})
+        say(f"rank {rank} has moved to GPU {move['gpu']}, where sums may round differently")
+        return move
+
+    def resume(self, choice: Choice) -> None:
+        self._rewinds.resume(choice)
+
+    def preempt(self, name: str, otherwise: Callable[[], None]) -> None:
+        """Suspends the job for a signal. `otherwise` passes the signal on."""
+
+        async def suspend() -> None:
+            say(f"{name}: suspending the job")
+            try:
+                await self._checkpointer.take(Request(f"on {name}", suspend=True))
+            except MulliganError as error:
+                say(f"{error}; the command gets the signal")
+                otherwise()
+
+        if self._preemption is None or self._preemption.done():
+            self._preemption = asyncio.create_task(suspend())
+            self._preemption.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    @property
+    def may_outlast_command(self) -> bool:
+        """For any thread."""
+        return self._rewinds.is_possible
+
+    async def outlasts_command(self, code: int) -> bool:
+        """The command has exited. Either the job is rewound, or its last checkpoint is finished first."""
+        self._rewinds.on_command_exit(code)
+        if self._rewinds.is_restoring:
+            return True
+        async with self._checkpointer.lock:
+            return False
 
     def inject(self, fault: Fault) -> None:
         self._injections.add(fault, self._node.trainers.values())
@@ -85,9 +139,16 @@ class Job:
         if event == "unprotected":
             say(f"this job can no longer be recovered: {fields['reason']}")
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: str | MulliganError) -> None:
         if not self.stopped.done():
-            self.stopped.set_result(reason)
+            self.stopped.set_result(MulliganError(reason) if isinstance(reason, str) else reason)
+
+    def on_exit(self, trainer: Trainer) -> None:
+        if not (self.stopped.done() or self.is_ending):
+            self._rewinds.on_exit(trainer)
+
+    def on_warning(self) -> None:
+        self._checkpointer.warn()
 
     def on_named(self, trainer: Trainer) -> None:
         self._check_injections()
@@ -105,7 +166,7 @@ class Job:
         self._steps = max(self._steps, trainer.shared.steps_logged)
 
     def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None:
-        if not self.stopped.done():
+        if not (self.stopped.done() or self._rewinds.is_restoring or self._checkpointer.has_suspended):
             self._recoveries.on_fault(trainer, failed)
 
     def on_message(self, trainer: Trainer, message: object) -> None:
@@ -113,10 +174,35 @@ class Job:
             if fault := self._injections.struck(message.fault):
                 self.note("injected", fault=str(fault), ranks=[trainer.rank], step=message.step)
                 self._recoveries.verdicts.on_struck(trainer, fault.kind, message.step)
+                if fault.kind == "trainer":
+                    trainer.lifeline.kill()
         elif isinstance(message, messages.Arrival):
             self._check_injections()
         else:
             self._recoveries.on_reply(trainer, message)
+
+    def _trainer(self, rank: int) -> Trainer:
+        ranks = {trainer.rank: trainer for trainer in self._node.trainers.values()}
+        if rank not in ranks:
+            known = (
+                f"its ranks are {', '.join(map(str, sorted(ranks)))}"
+                if ranks
+                else "no process is using a GPU"
+            )
+            raise MulliganError(f"there is no rank {rank} in this job; {known}")
+        return ranks[rank]
+
+    def _on_criu(self, found: asyncio.Future[Any]) -> None:
+        if not found.cancelled() and (error := found.exception()) and not self.is_ending:
+            self.note("no_checkpoints", reason=str(error))
+            say(
+                f"GPU faults are covered, but no checkpoint can be taken, so a killed trainer ends the job: {error}"
+            )
+
+    async def _rescue(
+        self, reason: str, frozen: Sequence[Trainer], weights: Mapping[Trainer, Sequence[Piece]]
+    ) -> None:
+        await self._checkpointer.take(Request(reason, True, frozen, weights))
 
     def _on_recovered(self) -> None:
         self._injections.recovered(self._node.trainers.values())

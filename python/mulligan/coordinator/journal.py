@@ -121,3 +121,8 @@ def read(path: Path) -> list[Entry]:
             f"{path} is in journal format {version}, and this Mulligan reads up to {FORMAT}; upgrade it"
         )
     return entries
+
+
+def last_run(entries: list[Entry]) -> list[Entry]:
+    """A resumed job continues its journal. These are the entries since it was last started or resumed."""
+    return entries[max((at for at, entry in enumerate(entries) if entry["event"] == "resuming"), default=0) :]

@@ -1,5 +1,7 @@
 """Moves a rank to another GPU on request: a fresh snapshot, and then a recovery that nothing has caused."""
 
+import asyncio
+import contextlib
 import time
 from typing import Any
 
@@ -22,10 +24,14 @@ def _target(node: Node, trainer: Trainer, gpu: int | None) -> int:
         raise MulliganError(offer)
     new = free[-1] if gpu is None else gpu
     if new not in free:
-        problem = f"is in use by rank {users[new]}" if new in users else gpus.retired.get(new, "is not the job's")
+        problem = (
+            f"is in use by rank {users[new]}" if new in users else gpus.retired.get(new, "is not the job's")
+        )
         raise MulliganError(f"GPU {new} {problem}; {offer}")
     if gpus.model(new) != gpus.model(old):
-        raise MulliganError(f"it chose its kernels for a {gpus.model(old)}, and GPU {new} is a {gpus.model(new)}")
+        raise MulliganError(
+            f"it chose its kernels for a {gpus.model(old)}, and GPU {new} is a {gpus.model(new)}"
+        )
     snapshot, room = node.gates.holdings[trainer.number].snapshot, gpus.free_bytes(new)
     needed = sum(segment.bytes for segment in snapshot.objects.segments) if snapshot else 0
     if room is not None and room < needed:
@@ -43,13 +49,16 @@ def _check_movable(node: Node, trainer: Trainer) -> list[Trainer]:
     return group
 
 
-async def migrate(node: Node, recoveries: Recoveries, trainer: Trainer, gpu: int | None) -> dict[str, Any]:
+async def migrate(
+    node: Node, recoveries: Recoveries, trainer: Trainer, gpu: int | None, no_checkpoint: asyncio.Lock
+) -> dict[str, Any]:
     """A move that is refused leaves the job as it was."""
     start = time.monotonic()
     try:
-        _check_movable(node, trainer)
-        _target(node, trainer, gpu)
-        with node.halts.demand():
+        async with no_checkpoint, contextlib.AsyncExitStack() as halt:
+            _check_movable(node, trainer)
+            _target(node, trainer, gpu)
+            halt.enter_context(node.halts.demand())
             await node.halts.reach(lambda: _check_movable(node, trainer))
             if recoveries.is_active:
                 raise MulliganError("the job is recovering from a fault; try again when it has")

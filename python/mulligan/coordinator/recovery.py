@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -11,13 +11,14 @@ from mulligan import messages
 from mulligan._native import lib
 from mulligan.agent.node import Node
 from mulligan.agent.trainer import Trainer
-from mulligan.coordinator import planner
+from mulligan.checkpoints.device_state import Piece, pieces_of
+from mulligan.coordinator import planner, rescue
 from mulligan.coordinator.journal import Journal
+from mulligan.coordinator.outcome import Outcome
 from mulligan.coordinator.verdicts import CONTEXT_LOST, Casualty, Verdicts, worst_of
 from mulligan.errors import MulliganError, say
 from mulligan.settings import Settings
 
-_SOURCES = {"own": "their own GPUs", "peer": "a replica", "memory": "host memory"}
 _ATTEMPTS = 16
 _PHASE_SECONDS = 600.0
 _START_SECONDS = 120.0
@@ -25,6 +26,10 @@ _EXIT_SECONDS = 60.0
 _CONFIRM_SECONDS = 5.0
 
 Reply = TypeVar("Reply")
+Relaunch = Awaitable[Mapping[str, float]]
+"""Gives the seconds of each phase, once the ranks run again."""
+Suspend = Callable[[str, Sequence[Trainer], Mapping[Trainer, Sequence[Piece]]], Awaitable[None]]
+"""Takes the reason, the frozen ranks, and their weights if those are newer than their snapshots."""
 
 
 @dataclass
@@ -41,6 +46,16 @@ class _Incident:
     barred: str = ""
     phases: dict[str, float] = field(default_factory=dict)
     script_error: bool = False
+    homeless: dict[Trainer, str] = field(default_factory=dict)
+    """Those for which there is no GPU, and why."""
+
+    @property
+    def present(self) -> list[Trainer]:
+        return [member for member in self.group if member not in self.homeless]
+
+    @property
+    def is_planned(self) -> bool:
+        return all(casualty.planned for casualty in self.casualties)
 
 
 class _Disturbed(Exception):
@@ -59,10 +74,11 @@ class Recoveries:
         journal: Journal,
         stop: Callable[[str], None],
         on_over: Callable[[], None],
+        suspend: Suspend,
     ) -> None:
         self._settings, self._node, self._journal, self._stop = settings, node, journal, stop
         self.verdicts = Verdicts(node, journal, stop)
-        self._on_over = on_over
+        self._on_over, self._suspend = on_over, suspend
         self.count = 0
         self._begun = 0
         self._epoch = 0
@@ -79,6 +95,43 @@ class Recoveries:
     def cancel(self) -> None:
         if self._task:
             self._task.cancel()
+
+    def abandon(self) -> None:
+        """The trainers are gone."""
+        self.cancel()
+        self._clear()
+
+    async def calm(self) -> None:
+        while self.is_active:
+            await asyncio.sleep(0.01)
+
+    def relaunch(self, trainers: Sequence[Trainer], purpose: str) -> Relaunch:
+        """Gives these ranks new proxies, on the GPUs that they name. Precondition: no recovery is active."""
+        incident = self._open() if trainers else _Incident()
+        failed = messages.Failed("kill", purpose)
+        incident.casualties += [
+            Casualty(each, failed, each.shared.step, True, planned=True) for each in trainers
+        ]
+        if trainers:
+            self._freeze(incident)
+
+        async def phases() -> Mapping[str, float]:
+            await self.calm()
+            return incident.phases
+
+        return phases()
+
+    def count_one(self) -> None:
+        limit = self._settings.max_recoveries
+        if limit is not None and self._begun >= limit:
+            raise MulliganError(f"--max-recoveries {limit} is used up")
+        self._begun += 1
+
+    def note_recovered(self, outcome: Outcome) -> None:
+        self.count += 1
+        if outcome.source == "memory":
+            self._node.keeper.interval.note_failure(time.monotonic())
+        outcome.report(self._journal)
 
     def on_proxy(self, trainer: Trainer) -> None:
         if trainer in self._freezes:
@@ -98,16 +151,20 @@ class Recoveries:
                 self._incident.script_error = True
                 self._news.set()
             return
+        incident = self._open()
+        incident.casualties.append(casualty)
+        if failed.kind == "hang":  # which rank is to blame shows only after the aborts
+            self._journal.write("stalled", ranks=[trainer.rank], step=casualty.step)
+        # At once, not when the task next runs.
+        self._freeze(incident)
+        self._news.set()
+
+    def _open(self) -> _Incident:
         if self._incident is None:
             self._incident = _Incident()
             self._task = asyncio.create_task(self._lead(self._incident))
             self._task.add_done_callback(lambda task: task.cancelled() or task.result())
-        self._incident.casualties.append(casualty)
-        if failed.kind == "hang":  # which rank is to blame shows only after the aborts
-            self._journal.write("stalled", ranks=[trainer.rank], step=casualty.step)
-        # At once, not when the task next runs.
-        self._freeze(self._incident)
-        self._news.set()
+        return self._incident
 
     def _freeze(self, incident: _Incident) -> None:
         self._epoch += 1
@@ -130,9 +187,13 @@ class Recoveries:
             for member in incident.group:
                 member.send(messages.Release())
         except MulliganError as error:
-            worst = worst_of(incident.casualties)[0]
-            self._stop(f"cannot recover from {worst}: {error}")
+            verb = "finish" if incident.is_planned else "recover from"
+            self._stop(f"cannot {verb} {worst_of(incident.casualties)[0]}: {error}")
             return  # frozen for good
+        if not incident.homeless:
+            self._clear()
+
+    def _clear(self) -> None:
         self._incident, self._node.recovering, self._node.aborting = None, set(), set()
         self._freezes.clear()
         self._replies.clear()
@@ -142,9 +203,14 @@ class Recoveries:
         start = time.monotonic()
         await self._restart(incident)
         reports = await self._gather(incident, messages.Report, self._report_deadline(incident))
+        self._announce(incident)
+        if incident.homeless:
+            await self._rescue(incident, reports)
+            return
         self._node.aborting = set()
         self._freezes.clear()
-        self._announce(incident)
+        if not incident.is_planned:
+            self.count_one()
         incident.plan = plan = self._plan(incident, reports)
         restarted = time.monotonic()
         for member in incident.group:
@@ -152,6 +218,7 @@ class Recoveries:
         restored = await self._gather(incident, messages.Restored)
         refilled = time.monotonic()
         for member in incident.group:
+            member.preload = None
             member.send(messages.Replay())
         caught_up = await self._gather(incident, messages.CaughtUp)
         for member in incident.group:
@@ -165,8 +232,31 @@ class Recoveries:
         }
         seconds = time.monotonic() - incident.started
         await self._confirm(incident)
-        if not incident.script_error:
+        if not (incident.script_error or incident.is_planned):
             self._conclude(incident, plan, seconds, sum(each.drifts for each in caught_up.values()))
+
+    async def _rescue(self, incident: _Incident, reports: dict[Trainer, messages.Report]) -> None:
+        """Saves what a recovery would have used, and suspends the job."""
+        why, holdings = next(iter(incident.homeless.values())), self._node.gates.holdings
+        for member in incident.homeless:
+            point = holdings[member.number].point
+            reports[member] = messages.Report((None,) * len(point.replicated if point else ()))
+        try:
+            plan, weights = self._plan(incident, reports), {}
+            if not any(restore.from_snapshot for restore in plan.restores.values()):
+                held_by = rescue.holders(plan, {member.number: each.sums for member, each in reports.items()})
+                for member in incident.group:
+                    blocks = tuple(block for number, block in held_by.values() if number == member.number)
+                    order = messages.Snapshot(tuple(filter(None, [holdings[member.number].snapshot])))
+                    member.send(messages.Deposit(blocks, self._node.keeper.complete(member, order)))
+                deposits = {
+                    member.number: {piece.block: piece for piece in pieces_of(each.saved, member.pool)}
+                    for member, each in (await self._gather(incident, messages.Deposited)).items()
+                }
+                weights = {m: rescue.weights(plan, m.number, held_by, deposits) for m in incident.group}
+            await self._suspend(why, incident.group, weights)
+        except MulliganError as error:
+            raise MulliganError(f"{why}; {error}") from None
 
     async def _restart(self, incident: _Incident) -> None:
         for member in incident.group:
@@ -182,15 +272,17 @@ class Recoveries:
             each.trainer: each
             for each in fresh
             if each.failed.kind in CONTEXT_LOST or each.trainer in incident.stuck
+            if each.trainer not in incident.homeless
         }
         incident.stuck = set()
         for trainer in lost:
-            assert trainer.proxy
-            trainer.proxy.kill()
+            if trainer.proxy:
+                trainer.proxy.kill()
         for member in incident.group:
             point = self._node.gates.holdings[member.number].point
             devices = frozenset(member.gpus.index(gpu) for gpu in member.gpus_in_use)
-            self._freezes[member] = messages.Freeze(self._epoch, point.replicated if point else (), devices)
+            replicated = point.replicated if point else ()
+            self._freezes[member] = messages.Freeze(self._epoch, replicated, devices, member.preload)
             member.send(self._freezes[member])
         for trainer, casualty in lost.items():
             await self._replace(incident, trainer, casualty)
@@ -200,17 +292,17 @@ class Recoveries:
         in_use = trainer.gpus_in_use
         if failed.kind == "sticky" and not casualty.blameless and not failed.script_error:
             gpus.strike(in_use[0])
-        assert trainer.proxy
-        if not await trainer.proxy.wait(_EXIT_SECONDS):
+        if trainer.proxy and not await trainer.proxy.wait(_EXIT_SECONDS):
             gpus.retired.setdefault(in_use[0], "keeps a killed process from ending")
         for gpu in in_use:
             usable = gpus.usable(gpu)
             if usable is None:
-                self._announce(incident)
-                raise MulliganError(f"GPU {gpu} {gpus.retired[gpu]}, and no spare is left (see --spare-gpus)")
+                incident.homeless[trainer] = (
+                    f"GPU {gpu} {gpus.retired[gpu]}, and no spare is left (see --spare-gpus)"
+                )
+                return
             if usable != gpu:
-                # A swap, in case the script has made the spare visible to itself.
-                trainer.gpus = [{gpu: usable, usable: gpu}.get(each, each) for each in trainer.gpus]
+                trainer.move(gpu, usable)
                 self._journal.write(
                     "moved", ranks=[trainer.rank], gpu=usable, retired=gpu, reason=gpus.retired[gpu]
                 )
@@ -225,7 +317,7 @@ class Recoveries:
     def _report_deadline(self, incident: _Incident) -> Callable[[], None]:
         """A rank that does not get through its aborts and its queue is the one that hung."""
         patience = min(max(self._settings.hang_timeout / 4, 3.0), 20.0)
-        last = {member: (member.shared.progress, time.monotonic()) for member in incident.group}
+        last = {member: (member.shared.progress, time.monotonic()) for member in incident.present}
 
         def check() -> None:
             now = time.monotonic()
@@ -252,8 +344,10 @@ class Recoveries:
             check()
             if len(incident.casualties) > incident.handled:
                 raise _Disturbed
-            replies = {m: r for m in incident.group for r in self._replies.get(m, []) if isinstance(r, kind)}
-            if len(replies) == len(incident.group):
+            replies = {
+                m: r for m in incident.present for r in self._replies.get(m, []) if isinstance(r, kind)
+            }
+            if len(replies) == len(incident.present):
                 return replies
             exited = not any(member.alive for member in incident.group)
             if exited or (incident.script_error and kind is messages.CaughtUp):
@@ -270,10 +364,6 @@ class Recoveries:
             await asyncio.wait_for(self._news.wait(), seconds)
 
     def _plan(self, incident: _Incident, reports: dict[Trainer, messages.Report]) -> planner.Plan:
-        limit = self._settings.max_recoveries
-        if limit is not None and self._begun >= limit:
-            raise MulliganError(f"--max-recoveries {limit} is used up")
-        self._begun += 1
         holdings = self._node.gates.holdings
         ranks = {
             member.number: planner.RankReport(
@@ -308,6 +398,7 @@ class Recoveries:
 
     def _announce(self, incident: _Incident) -> None:
         fresh, incident.announced = incident.casualties[incident.announced :], len(incident.casualties)
+        fresh = [each for each in fresh if not each.planned]
         told = [each for each in fresh if each.failed.kind in CONTEXT_LOST] or worst_of(fresh)
         for casualty in {each.trainer: each for each in told}.values():
             failed = casualty.failed
@@ -321,26 +412,17 @@ class Recoveries:
             say(str(casualty))
 
     def _conclude(self, incident: _Incident, plan: planner.Plan, seconds: float, drifts: int) -> None:
-        self.count += 1
         worst = worst_of(incident.casualties)
-        step = min(casualty.step for casualty in worst)
         first = min(restore.point.step for restore in plan.restores.values())
-        replayed = max(1, max(casualty.step for casualty in worst) - first + 1)
-        ranks = sorted(
-            {trainer.rank for trainer in incident.restarted} or {each.trainer.rank for each in worst}
-        )
-        self._journal.write(
-            "recovered",
+        outcome = Outcome(
             fault=worst[0].failed.kind,
-            ranks=ranks,
-            step=step,
+            ranks=sorted({each.rank for each in incident.restarted} or {each.trainer.rank for each in worst}),
+            step=min(casualty.step for casualty in worst),
             source=plan.source,
             reason=plan.reason,
-            steps_replayed=replayed,
+            steps_replayed=max(1, max(casualty.step for casualty in worst) - first + 1),
             drifted_values=drifts,
-            seconds=round(seconds, 4),
-            phases={name: round(taken, 4) for name, taken in incident.phases.items()},
+            seconds=seconds,
+            phases=incident.phases,
         )
-        why = f" ({plan.reason})" if plan.source == "memory" else ""
-        steps = "1 step" if replayed == 1 else f"{replayed} steps"
-        say(f"recovered in {seconds:.2f} s from {_SOURCES[plan.source]}{why}; {steps} replayed")
+        self.note_recovered(outcome)

@@ -23,7 +23,13 @@ from mulligan.settings import Settings
 
 class Restorer:
     def __init__(
-        self, settings: Settings, machine: Machine, node: Node, recoveries: Recoveries, tree: Tree, freezer: Freezer
+        self,
+        settings: Settings,
+        machine: Machine,
+        node: Node,
+        recoveries: Recoveries,
+        tree: Tree,
+        freezer: Freezer,
     ) -> None:
         self._settings, self._machine, self._node = settings, machine, node
         self._recoveries, self._tree, self._freezer = recoveries, tree, freezer
@@ -41,16 +47,23 @@ class Restorer:
     async def _restore(self, checkpoint: Checkpoint) -> Relaunch:
         owner = checkpoint.path.stat()
         if owner.st_uid != os.geteuid() or owner.st_mode & 0o022:
-            raise MulliganError("another user owns it or can write to it, and it holds code that would run as you")
+            raise MulliganError(
+                "another user owns it or can write to it, and it holds code that would run as you"
+            )
         saved = [codec.decode(SavedTrainer, each) for each in checkpoint.manifest.trainers]
         lineups = self._place(saved, checkpoint.manifest.retired)
         tool, lifelines = await self._freezer.criu(), [Lifeline() for _ in saved]
-        outside = {**self._tree.streams, **{lifeline_name(n): each.theirs for n, each in enumerate(lifelines)}}
+        outside = {
+            **self._tree.streams,
+            **{lifeline_name(n): each.theirs for n, each in enumerate(lifelines)},
+        }
         aside = JobFolder(self._settings.job_dir).rewound
         restoring = tool.restore(checkpoint.path / PROCESSES, outside, self._tree.group, aside)
         async with self._node.pause():
             async with self._freezer.enter(restoring) as restored:
-                trainers = [self._admit(*parts, restored) for parts in zip(saved, lineups, lifelines, strict=True)]
+                trainers = [
+                    self._admit(*parts, restored) for parts in zip(saved, lineups, lifelines, strict=True)
+                ]
                 for trainer, each, rank in zip(trainers, saved, checkpoint.manifest.ranks, strict=True):
                     trainer.rank = rank.rank
                     holdings = await self._freezer.call(self._load, checkpoint, trainer, each, len(saved))
@@ -72,21 +85,34 @@ class Restorer:
             gpus.note_move(old, new)
         return [placement.line_up(s.gpus, {gpu: assigned[gpu] for gpu in s.models}, healthy) for s in saved]
 
-    def _admit(self, saved: SavedTrainer, gpus: list[int], lifeline: Lifeline, restored: criu.Restored) -> Trainer:
+    def _admit(
+        self, saved: SavedTrainer, gpus: list[int], lifeline: Lifeline, restored: criu.Restored
+    ) -> Trainer:
         pid = restored.pids[saved.pid]
         files = SharedFiles(*(os.open(f"/proc/{pid}/fd/{number}", os.O_RDWR) for number in saved.descriptors))
-        trainer = self._node.admit(Attach(pid, saved.arena, saved.device, gpus, saved.environment), files, lifeline)
+        trainer = self._node.admit(
+            Attach(pid, saved.arena, saved.device, gpus, saved.environment), files, lifeline
+        )
         trainer.is_named, trainer.world_size = saved.is_named, saved.world_size
         trainer.communicators = {slot: messages.Join(*member) for slot, member in saved.communicators.items()}
         protection = trainer.protection
         protection.barred, protection.validated = saved.barred, saved.validated
-        protection.next_validation, protection.reason = saved.next_validation, "no step has run since it was resumed"
+        protection.next_validation, protection.reason = (
+            saved.next_validation,
+            "no step has run since it was resumed",
+        )
         return trainer
 
     def _load(self, checkpoint: Checkpoint, trainer: Trainer, saved: SavedTrainer, trainers: int) -> Holdings:
-        path, held, memory = checkpoint.path / DEVICE, saved.holdings, self._settings.snapshot_memory // trainers
+        path, held, memory = (
+            checkpoint.path / DEVICE,
+            saved.holdings,
+            self._settings.snapshot_memory // trainers,
+        )
         if held.snapshot:
-            held = replace(held, snapshot=device_state.load_snapshot(path, held.snapshot, trainer.pool, (), memory))
+            held = replace(
+                held, snapshot=device_state.load_snapshot(path, held.snapshot, trainer.pool, (), memory)
+            )
         if held.point and saved.weights:
             kept = [held.snapshot] if held.snapshot else []
             trainer.preload = device_state.load_snapshot(path, saved.weights, trainer.pool, kept, memory)

@@ -11,6 +11,7 @@ from mulligan.agent.trainer import Trainer
 from mulligan.checkpoints.shelf import Choice
 from mulligan.coordinator.checkpointer import Checkpointer
 from mulligan.coordinator.journal import Journal
+from mulligan.coordinator.outcome import Outcome
 from mulligan.coordinator.recovery import Recoveries, Relaunch
 from mulligan.coordinator.restorer import Restorer
 from mulligan.coordinator.tree import Freezer, Tree
@@ -75,7 +76,9 @@ class Rewinds:
         self._unexplained = None
         if self.is_restoring or self._tree.was_told_to_end or self._checkpointer.has_suspended:
             return
-        self._journal.write("fault", fault="trainer", ranks=[rank], step=step, detail="its process was killed")
+        self._journal.write(
+            "fault", fault="trainer", ranks=[rank], step=step, detail="its process was killed"
+        )
         loss = f"rank {rank}'s trainer was killed in step {step}"
         if not self.is_possible:
             say(f"{loss}, and there is no checkpoint to go back to (see --checkpoint-every)")
@@ -131,8 +134,13 @@ class Rewinds:
             raise MulliganError(f"{loss}, and the job cannot be rewound: {error}") from None
         restored = time.monotonic() - start
         phases = {"restore": restored, **await relaunch}
+        reason, replayed, seconds = (
+            str(choice.checkpoint.path),
+            max(step - first + 1, 1),
+            time.monotonic() - start,
+        )
         self._recoveries.note_recovered(
-            "trainer", [rank], step, "disk", str(choice.checkpoint.path), step - first + 1, start, phases
+            Outcome("trainer", [rank], step, "disk", reason, replayed, 0, seconds, phases)
         )
 
     async def _restore(self, choice: Choice) -> Relaunch:

@@ -1,8 +1,9 @@
 """Serves a job over gRPC. protos/mulligan/v1/coordinator.proto documents the methods."""
 
+import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Mapping
 from typing import Any, Protocol
 
 import grpc
@@ -21,6 +22,8 @@ class ServedJob(Protocol):
     def status(self) -> Mapping[str, Any]: ...
     def read_log(self, rank: int, whole: bool) -> Mapping[str, Any]: ...
     def inject(self, fault: Fault) -> None: ...
+    async def checkpoint(self, suspend: bool) -> Mapping[str, Any]: ...
+    async def migrate(self, rank: int, gpu: int | None) -> Mapping[str, Any]: ...
 
 
 class Service:
@@ -87,6 +90,21 @@ class Service:
             job.inject(fault)
         return pb.InjectResponse()
 
+    # Shielded, because a client that hangs up must not leave the job half way through these.
+
+    async def Checkpoint(
+        self, request: pb.CheckpointRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> pb.CheckpointResponse:
+        async with self._asking(context) as job:
+            return pb.CheckpointResponse(**await _shield(job.checkpoint(request.suspend)))
+
+    async def Migrate(
+        self, request: pb.MigrateRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> pb.MigrateResponse:
+        async with self._asking(context) as job:
+            gpu = request.gpu if request.HasField("gpu") else None
+            return pb.MigrateResponse(**await _shield(job.migrate(request.rank, gpu)))
+
     @contextlib.asynccontextmanager
     async def _asking(self, context: "grpc.aio.ServicerContext[Any, Any]") -> AsyncIterator[ServedJob]:
         """Failures go to the client alone: looking at a job must not end it, or write to its terminal."""
@@ -98,6 +116,12 @@ class Service:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         except Exception as error:
             await context.abort(grpc.StatusCode.INTERNAL, f"internal error in the coordinator: {error!r}")
+
+
+def _shield(work: Coroutine[None, None, Mapping[str, Any]]) -> Awaitable[Mapping[str, Any]]:
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())  # if nobody is left to hear it
+    return asyncio.shield(task)
 
 
 def _encode_entry(entry: Entry) -> pb.EventsResponse:

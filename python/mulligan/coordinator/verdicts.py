@@ -25,8 +25,12 @@ class Casualty:
     step: int
     blameless: bool
     """Mulligan caused it, so it says nothing about the script or the GPU."""
+    planned: bool = False
+    """It is no fault at all: the rank is being moved or resumed."""
 
     def __str__(self) -> str:
+        if self.planned:
+            return self.failed.detail
         kind = self.failed.kind
         what = "a doubt about the last recovery" if kind == "unproven" else f"a {kind} fault"
         return f"{what} on rank {self.trainer.rank} in step {self.step} ({self.failed.detail})"
@@ -34,6 +38,7 @@ class Casualty:
 
 def worst_of(casualties: Sequence[Casualty]) -> list[Casualty]:
     """Those of the most telling kind, and of these the injected ones if there are any."""
+    casualties = [casualty for casualty in casualties if not casualty.planned] or casualties
     kind = min((casualty.failed.kind for casualty in casualties), key=_KINDS.index, default=None)
     alike = [casualty for casualty in casualties if casualty.failed.kind == kind]
     return [casualty for casualty in alike if casualty.failed.detail == _INJECTED] or alike

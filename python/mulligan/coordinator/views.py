@@ -7,31 +7,32 @@ from mulligan._native import lib
 from mulligan.agent.node import Node
 from mulligan.agent.trainer import Trainer
 from mulligan.calls import decode
+from mulligan.coordinator import planner
 from mulligan.machine import Machine
+from mulligan.pool import bytes_on_disk
 
 _MOST_CALLS = 20_000
 _MOST_BYTES = 64 << 20  # reading holds up the gate
 
 
-def _protection(node: Node, trainer: Trainer) -> tuple[str, str]:
+def protection_of(node: Node, trainer: Trainer) -> tuple[str, str]:
     """The source that would serve if this rank lost its GPU context now, and why it is not a replica."""
     group, holdings = node.group_of([trainer]), node.gates.holdings
     for member in group:
         if member.protection.unreplayable:
             return "none", f"on rank {member.rank}, {member.protection.unreplayable}"
     reason = next((text for m in group if (text := m.protection.barred)), "")
-    if not reason and all(holdings[member.number].point for member in group):
-        mine, others = holdings[trainer.number], [holdings[m.number] for m in group if m is not trainer]
-        if any(mine.inputs is not None and other.inputs == mine.inputs for other in others) or (
-            mine.seal
-            and all(
-                any(other.seal and other.seal.sums[item : item + 1] == (wanted,) for other in others)
-                for item, wanted in enumerate(mine.seal.sums)
-            )
-        ):
+    points = {member: point for member in group if (point := holdings[member.number].point)}
+    if not reason and len(points) == len(group):
+        held = {member.number: holdings[member.number] for member in group}
+        moved_on = [member.number for member, point in points.items() if member.shared.step > point.step]
+        if planner.has_replica(held, moved_on, trainer.number):
             caveat = trainer.protection.reason
             return "peer", caveat and f"but not during an optimizer step: {caveat}"
-        reason = "no other rank holds the same weights and optimizer state"
+        if planner.has_replica(held, (), trainer.number):
+            reason = "some ranks have taken an optimizer step without the others"
+        else:
+            reason = "no other rank holds the same weights and optimizer state"
     reason = reason or next((text for m in (trainer, *group) if (text := m.protection.reason)), "")
     if all(holdings[member.number].snapshot for member in group):
         return "memory", reason
@@ -41,7 +42,7 @@ def _protection(node: Node, trainer: Trainer) -> tuple[str, str]:
 
 def rank_status(node: Node, machine: Machine, trainer: Trainer) -> dict[str, Any]:
     shared, held = trainer.shared, node.gates.holdings[trainer.number]
-    protection, reason = _protection(node, trainer)
+    protection, reason = protection_of(node, trainer)
     return {
         "rank": trainer.rank,
         "step": shared.step,
@@ -56,6 +57,10 @@ def rank_status(node: Node, machine: Machine, trainer: Trainer) -> dict[str, Any
         "log_bytes": shared.tail - shared.head,
         "private_bytes": held.point.saved_bytes if held.point else 0,
         "snapshot_bytes": held.snapshot.saved_bytes if held.snapshot else 0,
+        "snapshot_disk_bytes": bytes_on_disk(held.snapshot) if held.snapshot else 0,
+        "snapshot_copied_bytes": trainer.protection.copied_bytes,
+        "snapshot_stall_seconds": trainer.protection.snapshot_seconds,
+        "snapshot_interval_seconds": node.keeper.seconds_between(trainer),
         "snapshot_step": held.snapshot.step if held.snapshot else None,
     }
 

@@ -8,6 +8,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import os
 import signal
 import threading
@@ -15,6 +16,7 @@ import time
 import traceback
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+from mulligan.coordinator import journal
 from mulligan.coordinator.journal import Journal
 from mulligan.errors import MulliganError, say
 from mulligan.job_folder import JobFolder
@@ -24,6 +26,7 @@ from mulligan.machine import Machine
 from mulligan.settings import Settings
 
 if TYPE_CHECKING:
+    from mulligan.checkpoints.shelf import Choice
     from mulligan.coordinator.job import Job
 
 ENDING_SECONDS = 20.0
@@ -55,14 +58,26 @@ class Ending(NamedTuple):
 
 
 class Agent:
-    def __init__(self, settings: Settings, folder: JobFolder, log_budget: int | None, front: Front) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        folder: JobFolder,
+        log_budget: int | None,
+        front: Front,
+        resumed: "Choice | None",
+    ) -> None:
         self._settings = settings
+        self._resumed = resumed
         self._folder = folder
         self._log_budget = log_budget
         self._front = front
         self._environment = dict(os.environ)
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        self._command = Command(front.group, under_nohup, lambda code: self._end(Ending(code)))
+        # The command must live through a warning that is sent to every process, if it has no use for it.
+        self._warnings = {settings.checkpoint_on} & {signal.SIGUSR1, signal.SIGUSR2}
+        ignored = {*filter(None, self._warnings), *([signal.SIGHUP] if under_nohup else [])}
+        self._command = Command(front.group, ignored, self._on_command_exit)
+        self._running: tuple[Job, asyncio.AbstractEventLoop] | None = None
         self._journal: Journal | None = None
         self._summary: dict[str, Any] = {"steps": None, "ranks": []}
         self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -94,7 +109,7 @@ class Agent:
         # A scheduler sends these to every process, and it is for the command to say what they mean. Unlike
         # SIG_IGN, a handler is not inherited by the proxies.
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, signal.SIG_IGN if number in self._warnings else lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         # gRPC's fork handlers would hold up the start of every proxy.
         os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
@@ -108,47 +123,60 @@ class Agent:
         budget = preflight.choose_log_budget(self._log_budget, in_use - len(machine.spares))
         self._settings = dataclasses.replace(self._settings, log_budget=budget)
         try:
-            self._folder.begin()
-            self._journal = Journal(
-                self._folder.journal,
-                command=self._settings.command,
-                pid=self._front.pid,
-                agent_pid=os.getpid(),
-                gpus=machine.gpus,
-                spares=machine.spares,
-                simulated=self._settings.sim_gpus is not None,
-            )
+            self._folder.begin(self._settings.checkpoint_dir, continued=self._is_continuation())
+            facts = {
+                "job": self._settings.job,
+                "command": self._settings.command,
+                "pid": self._front.pid,
+                "agent_pid": os.getpid(),
+                "gpus": machine.gpus,
+                "spares": machine.spares,
+                "simulated": self._settings.sim_gpus is not None,
+            }
+            self._journal = Journal(self._folder.journal, **facts)
+            if self._resumed:
+                self._journal.write("resuming", **facts)
         except OSError as error:
             raise MulliganError(
                 f"cannot write in {self._folder.path}: {error.strerror}; choose another folder with --job-dir"
             ) from None
+
+    def _is_continuation(self) -> bool:
+        entries = (
+            journal.read(self._folder.journal) if self._resumed and self._folder.journal.exists() else []
+        )
+        return bool(entries) and entries[0].get("job") == self._settings.job
 
     async def _serve(self, machine: Machine) -> None:
         from mulligan.coordinator.job import Job
 
         assert self._journal is not None
         service = None
+        self._command.helpers = {process.pid for process in processes.descendants()}
         with self._folder.address() as address:
-            job = Job(self._settings, machine, self._journal)
+            job = Job(self._settings, machine, self._journal, self._command)
             try:
                 async with job:
-                    earlier = {process.pid for process in processes.descendants()}
+                    self._running = job, asyncio.get_running_loop()
                     try:
-                        if not (job.stopped.done() or self._ended.done()):
+                        if self._resumed:
+                            job.resume(self._resumed)
+                        elif not (job.stopped.done() or self._ended.done()):
                             self._command.start(self._settings.command, job.environment(self._environment))
                         # Only now, so that gRPC loads while the command does.
                         from mulligan.coordinator.service import Service
 
                         service = Service(job, self._journal, self._settings.allow_inject)
                         await service.start(address)
-                        await self._wait_for_ending(job, earlier)
+                        await self._wait_for_ending(job)
                     except Exception as error:
                         self._fail(error)
                     finally:
+                        job.is_ending = True
                         if service:
                             service.release_job()
                         # Before the proxies end, or the trainers would report their loss.
-                        processes.kill_descendants(spared=earlier | _own_processes(job))
+                        processes.kill_descendants(spared=self._own_processes(job))
                 self._summary = dict(job.summary())
             except Exception as error:
                 self._fail(error)
@@ -156,7 +184,7 @@ class Agent:
             if service:
                 await service.stop()
 
-    async def _wait_for_ending(self, job: "Job", earlier: set[int]) -> None:
+    async def _wait_for_ending(self, job: "Job") -> None:
         ended = asyncio.wrap_future(self._ended)
         endings: list[asyncio.Future[Any]] = [ended, job.stopped]
         unclaimed: set[int] = set()
@@ -166,16 +194,37 @@ class Agent:
 
         deadline = time.monotonic() + _LINGER_SECONDS
         while not (job.stopped.done() or (self._ending and self._ending.reason)):
-            left = processes.descendants(spared=earlier | _own_processes(job))
+            left = processes.descendants(spared=self._own_processes(job))
             if all(process.dead for process in left) or time.monotonic() > deadline:
                 break
             await asyncio.sleep(0.01)
         if job.stopped.done():
-            self._end(Ending(1, job.stopped.result()))
+            self._fail(job.stopped.result())
+
+    def _own_processes(self, job: "Job") -> set[int]:
+        """The simulator and the proxies, which are not the command's."""
+        own = {*self._command.helpers, *processes.in_our_group()}
+        with contextlib.suppress(Exception):  # The job may be ending because it is broken.
+            own.update(rank["proxy_pid"] for rank in job.status()["ranks"])
+        return own - {self._command.child}
+
+    def _on_command_exit(self, code: int) -> None:
+        async def decide(job: "Job") -> None:
+            try:
+                # No code: a rewind has disowned the command since.
+                if self._command.exit_code is not None and not await job.outlasts_command(code):
+                    self._end(Ending(code))
+            except Exception as error:
+                self._fail(error)
+
+        if self._running and self._running[0].may_outlast_command and self._command.child:
+            asyncio.run_coroutine_threadsafe(decide(self._running[0]), self._running[1])
+        else:
+            self._end(Ending(code))
 
     def _reap_orphans(self, unclaimed: set[int]) -> set[int]:
         """Reap children that were dead last time too: whoever started them has had time to get the status."""
-        dead = processes.dead_children() - {self._command.pid}
+        dead = processes.dead_children() - {self._command.child}
         for pid in dead & unclaimed:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
@@ -183,7 +232,15 @@ class Agent:
 
     def _watch_front(self) -> None:
         while message := os.read(self._front.pipe, 2):
-            self._command.send(message[0], sent_to_group=bool(message[1]))
+            number = message[0]
+            pass_on = functools.partial(self._command.send, number, sent_to_group=bool(message[1]))
+            if self._command.exit_code is not None:  # do not wait for a checkpoint to be written
+                self._end(Ending(self._command.exit_code))
+            elif number == self._settings.checkpoint_on and self._running:
+                job, loop = self._running
+                loop.call_soon_threadsafe(job.preempt, signal.Signals(number).name, pass_on)
+            else:
+                pass_on()
         self._end(Ending(128 + signal.SIGKILL, "`mulligan run` was killed, so the job was ended"))
 
     def _enforce_deadline(self) -> None:
@@ -237,11 +294,3 @@ class Agent:
             self._folder.tidy()
         finally:
             os._exit(exit_code)
-
-
-def _own_processes(job: "Job") -> set[int]:
-    """The proxies, which are the job's to end."""
-    own = {process.pid for process in processes.descendants() if process.group == os.getpgrp()}
-    with contextlib.suppress(Exception):  # The job may be ending because it is broken.
-        own.update(rank["proxy_pid"] for rank in job.status()["ranks"])
-    return own

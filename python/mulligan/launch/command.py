@@ -5,58 +5,93 @@ import errno
 import os
 import signal
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from mulligan.launch import processes
 from mulligan.launch.preflight import CommandError
 
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+def inherited_descriptors() -> dict[str, int]:
+    streams = {}
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.get_inheritable(int(name)):
+                streams[name] = int(name)
+    return streams
+
 
 class Command:
-    """`on_exit` gets the exit code, on another thread. A signal before the start counts as an exit."""
+    """`on_exit` gets the exit code, on another thread. A signal while nothing runs counts as an exit."""
 
-    def __init__(self, group: int, ignore_hangups: bool, on_exit: Callable[[int], None]) -> None:
-        self._group = group
-        self._ignore_hangups = ignore_hangups
-        self._on_exit = on_exit
+    def __init__(self, group: int, ignored: Collection[int], on_exit: Callable[[int], None]) -> None:
+        self.group, self._ignored, self._on_exit = group, ignored, on_exit
+        self.streams: Mapping[str, int] = inherited_descriptors()
+        self.helpers: Collection[int] = ()
+        """Our other descendants."""
+        self.was_told_to_end = False
 
         # Guarded by _lock.
         self._lock = threading.Lock()
-        self.pid: int | None = None
-        self._over = False
+        self.root: int | None = None
+        self.child: int | None = None
+        """The root itself, unless that was restored into a PID namespace."""
+        self.exit_code: int | None = None
 
     def start(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         with self._lock:
-            if self._over:
+            if self.exit_code is not None:
                 return
             try:
-                self.pid = self._spawn(arguments, environment)
+                pid = self._spawn(arguments, environment)
             except OSError as error:
                 # The program itself was there a moment ago.
                 reason = "its interpreter is missing" if error.errno == errno.ENOENT else error.strerror
                 raise CommandError(f"cannot run {arguments[0]}: {reason}", 126) from None
-        threading.Thread(target=self._wait, args=(self.pid,), name="command", daemon=True).start()
+            self._watch(pid, pid)
+
+    def adopt(self, child: int, root: int) -> None:
+        with self._lock:
+            self._watch(child, root)
+
+    def disown(self) -> None:
+        with self._lock:
+            self.root = self.child = self.exit_code = None
+
+    def kill(self, spared: Collection[int]) -> Callable[[], None]:
+        child = self.child
+        self.disown()
+        spared = {*spared, *self.helpers, *processes.in_our_group()} - {child}
+        doomed = [process.pid for process in processes.descendants(spared)]
+        processes.kill_descendants(spared)
+        return lambda: processes.await_removal(doomed, child)
 
     def send(self, number: int, sent_to_group: bool) -> None:
         """Pass on a signal that the front received, unless the command has had its own copy."""
         with self._lock:
-            if self._over:
+            self.was_told_to_end |= number in _ENDING_SIGNALS and number not in self._ignored
+            if self.exit_code is not None:
                 return
-            if self.pid is None:
-                if not (number == signal.SIGHUP and self._ignore_hangups):
-                    self._over = True
-                    self._on_exit(128 + number)
-            elif not (sent_to_group and os.getpgid(self.pid) == self._group):
-                with contextlib.suppress(PermissionError):
-                    os.kill(self.pid, number)
+            if self.root is None:
+                if number not in self._ignored:
+                    self.exit_code = 128 + number
+                    self._on_exit(self.exit_code)
+            else:
+                with contextlib.suppress(PermissionError, ProcessLookupError):
+                    if not (sent_to_group and os.getpgid(self.root) == self.group):
+                        os.kill(self.root, number)
+
+    def _watch(self, child: int, root: int) -> None:
+        self.child, self.root = child, root
+        threading.Thread(target=self._wait, args=(child,), name="command", daemon=True).start()
 
     def _spawn(self, arguments: Sequence[str], environment: Mapping[str, str]) -> int:
-        defaults = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-        if self._ignore_hangups:
-            defaults.remove(signal.SIGHUP)
+        defaults = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, *self._ignored}
 
         def spawn(*words: str) -> int:
             return os.posix_spawn(
-                words[0], words, environment, setpgroup=self._group, setsigdef=defaults, setsigmask=()
+                words[0], words, environment, setpgroup=self.group, setsigdef=defaults, setsigmask=()
             )
 
         try:
@@ -73,5 +108,7 @@ class Command:
         # Reaped only under the lock, so that no signal goes to a pid that has been used again.
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         with self._lock:
-            self._over = True
-            self._on_exit(processes.exit_code(os.waitpid(pid, 0)[1]))
+            code = processes.exit_code(os.waitpid(pid, 0)[1])
+            if pid == self.child:
+                self.root, self.exit_code = None, code
+                self._on_exit(code)

@@ -4,17 +4,23 @@ import contextlib
 import os
 import signal
 import traceback
+from typing import TYPE_CHECKING
 
 from mulligan.errors import MulliganError, say
 from mulligan.job_folder import JobFolder
 from mulligan.launch import processes
 from mulligan.settings import Settings
 
+if TYPE_CHECKING:
+    from mulligan.checkpoints.shelf import Choice
+
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _SI_KERNEL = 0x80
 
 
-def run(settings: Settings, folder: JobFolder, log_budget: int | None) -> int:
+def run(
+    settings: Settings, folder: JobFolder, log_budget: int | None, resumed: "Choice | None" = None
+) -> int:
     """Run the job and return its exit code. The log's budget is settled once the GPUs have been counted."""
     # A shell makes `> >(tee log)` our child. It is no part of the job, and has output to write after it.
     inherited = {process.pid for process in processes.descendants()}
@@ -31,7 +37,7 @@ def run(settings: Settings, folder: JobFolder, log_budget: int | None) -> int:
             os.setpgid(0, 0)
             from mulligan.launch.agent import Agent, Front
 
-            Agent(settings, folder, log_budget, Front(pid, group, reader)).run()
+            Agent(settings, folder, log_budget, Front(pid, group, reader), resumed).run()
         except BaseException:
             traceback.print_exc()
         finally:
@@ -71,7 +77,7 @@ def _finish_journal(folder: JobFolder, reason: str) -> None:
     from mulligan.coordinator import journal
 
     with contextlib.suppress(OSError, MulliganError):
-        entries = journal.read(folder.journal)
+        entries = journal.last_run(journal.read(folder.journal))
         # The agent may have died before it set an earlier job's journal aside, or after its last entry.
         if entries and entries[0].get("pid") == os.getpid() and entries[-1]["event"] != "finished":
             with contextlib.closing(journal.Journal(folder.journal)) as continued:

@@ -54,6 +54,10 @@ def descendants(spared: Collection[int] = ()) -> list[Process]:
     return found
 
 
+def in_our_group() -> set[int]:
+    return {process.pid for process in descendants() if process.group == os.getpgrp()}
+
+
 def is_stopped(pid: int) -> bool:
     process = _read(pid)
     return process is not None and process.state in "Tt"

@@ -15,6 +15,7 @@ from mulligan.proxy.memory import Memory
 from mulligan.proxy.snapshots import Snapshots
 from mulligan.proxy.stores import Store
 from mulligan.proxy.strikes import Strikes
+from mulligan.proxy.updates import read_state
 from mulligan.proxy.vendor import Failure, state
 
 _CORES_TO_SPIN = 8
@@ -87,6 +88,7 @@ class Context:
             self.tensors = b""
         elif name == "update_end":
             self.strikes.end_step()
+            self.tensors = read_state(self.channel, position)
         lib.mg_advance()
         if name == "update_begin":
             self.strikes.begin_update(0)

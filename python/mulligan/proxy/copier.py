@@ -48,7 +48,9 @@ def _batches(items: Iterable[Item]) -> Iterator[Batch]:
 class _Lane:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._buffer = ffi.cast("char *", result("void *", "cudaHostAlloc", CHUNK_BYTES, lib.cudaHostAllocPortable))
+        self._buffer = ffi.cast(
+            "char *", result("void *", "cudaHostAlloc", CHUNK_BYTES, lib.cudaHostAllocPortable)
+        )
         self._view = memoryview(ffi.buffer(self._buffer, CHUNK_BYTES))
         self.streams: dict[int, Any] = {}
 
@@ -82,7 +84,10 @@ class _Lane:
 
 class Copy:
     def __init__(
-        self, batches: Iterable[Batch], movers: Iterable[Callable[[Batch], Iterable[Block]]], threads: ThreadPoolExecutor
+        self,
+        batches: Iterable[Batch],
+        movers: Iterable[Callable[[Batch], Iterable[Block]]],
+        threads: ThreadPoolExecutor,
     ) -> None:
         self._batches, self._cancelled = deque(batches), threading.Event()
         self._parts = [threads.submit(self._work, move) for move in movers]

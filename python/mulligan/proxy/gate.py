@@ -11,7 +11,7 @@ from mulligan.memory import MIB, format_size
 from mulligan.points import Block, Objects, Point, Seal
 from mulligan.proxy import rehearsal
 from mulligan.proxy.context import Context
-from mulligan.proxy.updates import MemoryMap, Update, look_ahead, read_map
+from mulligan.proxy.updates import MemoryMap, Update, look_ahead, read_map, read_state
 from mulligan.proxy.vendor import state
 
 PRIVATE_LIMIT = 256 * MIB
@@ -81,7 +81,8 @@ class Gate:
             objects, calls = context.objects(update.allocated), state.calls + update.calls
             memory_map = read_map(context.channel, update.end, objects)
             step = context.channel.record(update.end, "update_end").step + 1
-            point, reason = self._secure(Point(end, calls, step, calls, objects), memory_map)
+            point = Point(end, calls, step, calls, objects, tensors=read_state(context.channel, update.end))
+            point, reason = self._secure(point, memory_map)
             inputs = None
             if point and memory_map:
                 inputs = hash(

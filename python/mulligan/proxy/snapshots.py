@@ -56,7 +56,9 @@ class Snapshots:
         later = set(chunks(resting)) - self._restless if order.behind else set()
         copied = sum(item.chunk.bytes for item in items)
         try:
-            self._copier.save(item._replace(checksum=None) for item in items if item.chunk not in later).result()
+            self._copier.save(
+                item._replace(checksum=None) for item in items if item.chunk not in later
+            ).result()
         except OSError as error:
             self._fail(time.monotonic() - start, error)
             return None
@@ -98,7 +100,9 @@ class Snapshots:
         except OSError as error:
             raise Fatal(f"cannot read a snapshot back: {error.strerror}") from None
 
-    def _lay_out(self, here: Point, blocks: Iterable[Block], order: messages.Snapshot) -> tuple[Point, list[Item]]:
+    def _lay_out(
+        self, here: Point, blocks: Iterable[Block], order: messages.Snapshot
+    ) -> tuple[Point, list[Item]]:
         """The snapshot, and those of its chunks that no earlier one holds."""
         saved = chunks(blocks)
         sums = self._instruments.checksums(saved)
@@ -109,8 +113,12 @@ class Snapshots:
             for chunk, checksum, place in zip(old.saved, old.saved_sums, old.places, strict=True)
         }
         fresh = [key for key in keys if key not in places]
-        places.update(zip(fresh, arrange((chunk.bytes for chunk, _ in fresh), order.kept, order.memory), strict=True))
-        snapshot = dataclasses.replace(here, saved=saved, saved_sums=sums, places=tuple(places[key] for key in keys))
+        places.update(
+            zip(fresh, arrange((chunk.bytes for chunk, _ in fresh), order.kept, order.memory), strict=True)
+        )
+        snapshot = dataclasses.replace(
+            here, saved=saved, saved_sums=sums, places=tuple(places[key] for key in keys)
+        )
         return snapshot, [Item(key[0], self._memory.device_of(key[0]), places[key], key[1]) for key in fresh]
 
     def _released_next(self) -> set[Block]:
@@ -143,4 +151,6 @@ class Snapshots:
             self._loop.link.send(messages.Saved(taken.snapshot, stall, taken.copied_bytes))
 
     def _fail(self, stall: float, error: OSError) -> None:
-        self._loop.link.send(messages.Saved(None, stall, obstacle=f"a snapshot could not be stored: {error.strerror}"))
+        self._loop.link.send(
+            messages.Saved(None, stall, obstacle=f"a snapshot could not be stored: {error.strerror}")
+        )

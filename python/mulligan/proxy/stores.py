@@ -29,6 +29,11 @@ class Store:
         """`blocks` are those that were saved."""
         self._copy(blocks, lib.cudaMemcpyHostToDevice)
 
+    def read(self, blocks: Sequence[Block], wanted: Block) -> bytes:
+        """One of the `blocks` that were saved."""
+        offset = sum(block.bytes for block in blocks[: blocks.index(wanted)])
+        return os.pread(self._file, wanted.bytes, offset)
+
     def _copy(self, blocks: Sequence[Block], direction: int) -> None:
         if not blocks:
             return

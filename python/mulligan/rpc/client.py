@@ -52,6 +52,21 @@ class Client:
         request = pb.InjectRequest(fault=messages.encode_fault(fault))
         self._call(lambda stub: stub.Inject(request, timeout=self._timeout))
 
+    def checkpoint(self) -> Record:
+        """Like `suspend` and `migrate`, this takes as long as it takes."""
+        return messages.scalars(self._call(lambda stub: stub.Checkpoint(pb.CheckpointRequest())))
+
+    def suspend(self) -> Record:
+        """Returns once the job has ended, so that it can be resumed at once."""
+        response = self._call(lambda stub: stub.Checkpoint(pb.CheckpointRequest(suspend=True)))
+        deadline = time.monotonic() + self._timeout
+        while self._folder.is_live() and time.monotonic() < deadline:
+            time.sleep(_RETRY_SECONDS)
+        return messages.scalars(response)
+
+    def migrate(self, rank: int, gpu: int | None = None) -> Record:
+        return messages.scalars(self._call(lambda stub: stub.Migrate(pb.MigrateRequest(rank=rank, gpu=gpu))))
+
     def events(self, follow: bool = False) -> Iterator[Record]:
         request = pb.EventsRequest(follow=follow)
         sent = 0

@@ -21,7 +21,7 @@ def encode_status(status: Mapping[str, Any]) -> pb.StatusResponse:
 
 
 def decode_status(response: pb.StatusResponse) -> Record:
-    return _scalars(response) | {"ranks": [_scalars(rank) for rank in response.ranks]}
+    return scalars(response) | {"ranks": [scalars(rank) for rank in response.ranks]}
 
 
 def encode_log(log: Mapping[str, Any]) -> Iterator[pb.ReadLogResponse]:
@@ -40,10 +40,10 @@ def decode_log(responses: Iterable[pb.ReadLogResponse]) -> Record:
     figures: Record = {}
     calls = []
     for response in responses:
-        figures = _scalars(response)
+        figures = scalars(response)
         for call in response.calls:
             arguments = {argument.name: argument.value for argument in call.arguments}
-            calls.append(_scalars(call) | {"arguments": arguments})
+            calls.append(scalars(call) | {"arguments": arguments})
     return figures | {"calls": calls}
 
 
@@ -53,10 +53,10 @@ def encode_fault(fault: faults.Fault) -> pb.Fault:
 
 def decode_fault(message: pb.Fault) -> faults.Fault:
     """Raises MulliganError for whatever the command line would refuse."""
-    return faults.parse(str(faults.Fault(**_scalars(message))))
+    return faults.parse(str(faults.Fault(**scalars(message))))
 
 
-def _scalars(message: Message) -> Record:
+def scalars(message: Message) -> Record:
     """Every field that is not itself a message: zeros as they are, and absent optional fields as None."""
     return {
         field.name: None

@@ -1,0 +1,47 @@
+"""A checkpoint's tensors as a file of PyTorch's own."""
+
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+
+from mulligan.checkpoints.stored import Checkpoint
+from mulligan.errors import MulliganError
+from mulligan.export.assembly import Saved, assemble
+
+
+def write(checkpoint: Checkpoint, rank: int | None, output: Path | None) -> tuple[Path, int, list[str]]:
+    """Returns the file, its step, and what the user should know of it."""
+    ranks = [each for each in checkpoint.manifest.ranks if rank in (None, each.rank)]
+    if not ranks:
+        known = ", ".join(str(each.rank) for each in checkpoint.manifest.ranks)
+        problem = f"has no rank {rank}; its ranks are {known}" if known else "is from before any use of a GPU"
+        raise MulliganError(f"{checkpoint.path} {problem}")
+    if len({each.step for each in ranks}) > 1 or len({each.rank for each in ranks}) < len(ranks):
+        steps = ", ".join(f"rank {each.rank} in step {each.step}" for each in ranks)
+        raise MulliganError(f"{checkpoint.path} has {steps}; choose one with --rank")
+    saved = {}
+    for each in ranks:
+        if each.tensors is None:
+            raise MulliganError(f"cannot export rank {each.rank} of {checkpoint.path}: {each.no_tensors}")
+        saved[each.rank] = Saved(each.tensors, functools.partial(checkpoint.read, each))
+    step, contents = ranks[0].step, assemble(saved)
+    path = output or Path(f"step-{step}.pt")
+    _save({"step": step, **contents}, path)
+    return path, step, contents.get("notes", [])
+
+
+def _save(contents: object, path: Path) -> None:
+    """A file that is there already stays until the new one is whole."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".mulligan-", dir=path.parent) as folder:
+            with open(Path(folder, "export"), "wb") as file:
+                torch.save(contents, file)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(file.name, path)
+    except (OSError, RuntimeError) as error:  # torch reports a short write in its own words
+        cause = error if isinstance(error, OSError) else error.__context__
+        raise MulliganError(f"cannot write {path}: {getattr(cause, 'strerror', error)}") from None

@@ -1,0 +1,121 @@
+"""The flags that `run` and `resume` share, and how their values are read."""
+
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from mulligan import disks
+from mulligan.errors import UsageError
+from mulligan.memory import format_size, parse_size
+from mulligan.settings import default_snapshot_memory
+
+MOST_SIMULATED_GPUS = 16
+_WARNING_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+)
+
+SimGpus = Annotated[
+    int | None, typer.Option(metavar="N", help=f"Run on N simulated GPUs, 1 to {MOST_SIMULATED_GPUS}.")
+]
+SpareGpus = Annotated[
+    int | None, typer.Option(metavar="N", help="Hide N GPUs from the job, to replace any that are lost.")
+]
+SnapshotMemory = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE", help="Host memory for this node's snapshots; by default half of what is free."
+    ),
+]
+SnapshotDisk = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE", help="Disk for snapshots that exceed that; by default half of what is free."
+    ),
+]
+SpillDir = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The local disk for that; by default $TMPDIR or /var/tmp.")
+]
+CheckpointEvery = Annotated[
+    str | None, typer.Option(metavar="STEPS|auto", help="Steps between checkpoints of the whole job on disk.")
+]
+CheckpointOn = Annotated[
+    str | None,
+    typer.Option(metavar="SIGNAL", help="On this signal, suspend the job and exit with status 75."),
+]
+CheckpointDir = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where checkpoints are; by default in the job folder.")
+]
+AllowInject = Annotated[bool, typer.Option("--allow-inject", help="Accept faults from `mulligan inject`.")]
+Inject = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FAULT", help="A fault, such as kill:rank=1,step=5,phase=backward. May be repeated."
+    ),
+]
+
+
+def check_gpus(sim_gpus: int | None, spare_gpus: int) -> None:
+    if sim_gpus is not None and not 1 <= sim_gpus <= MOST_SIMULATED_GPUS:
+        raise UsageError(f"--sim-gpus must be from 1 to {MOST_SIMULATED_GPUS}, not {sim_gpus}")
+    if spare_gpus < 0:
+        raise UsageError(f"--spare-gpus must be 0 or more, not {spare_gpus}")
+    if sim_gpus is not None and sim_gpus + spare_gpus > MOST_SIMULATED_GPUS:
+        raise UsageError(f"--sim-gpus and --spare-gpus may add up to {MOST_SIMULATED_GPUS} at most")
+
+
+def size(flag: str, text: str, least: int = 0) -> int:
+    try:
+        amount = parse_size(text)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+    if amount < least:
+        raise UsageError(f"{flag} must be at least {format_size(least)}, not {format_size(amount)}")
+    return amount
+
+
+def interval(flag: str, text: str) -> int | Literal["auto"]:
+    if text == "auto":
+        return "auto"
+    if not text.isdecimal() or int(text) == 0:
+        raise UsageError(f"{flag} must be auto or a positive number of steps, not {text!r}")
+    return int(text)
+
+
+def warning_signal(text: str) -> int:
+    for number in _WARNING_SIGNALS:
+        if text.upper() in (number.name, number.name.removeprefix("SIG"), str(number.value)):
+            return number.value
+    names = ", ".join(number.name for number in _WARNING_SIGNALS)
+    raise UsageError(f"--checkpoint-on must be one of {names}, not {text!r}")
+
+
+def writable_folder(flag: str, path: Path) -> Path:
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise UsageError(f"{flag}: cannot write in {path}: {error.strerror}") from None
+    return path.resolve()
+
+
+def snapshot_room(
+    memory: str | None, disk: str | None, spill_dir: Path | None
+) -> tuple[int, int, Path | None]:
+    """Bytes of memory, bytes of disk, and the folder on that disk."""
+    in_memory = default_snapshot_memory() if memory is None else size("--snapshot-memory", memory)
+    on_disk = None if disk is None else size("--snapshot-disk", disk)
+    folder = writable_folder("--spill-dir", spill_dir) if spill_dir else disks.local_disk()
+    if folder is None:
+        if on_disk:
+            raise UsageError("--snapshot-disk needs a folder on a local disk; name one with --spill-dir")
+        return in_memory, 0, None
+    return in_memory, shutil.disk_usage(folder).free // 2 if on_disk is None else on_disk, folder

@@ -1,0 +1,131 @@
+"""The commands that save and move a job: `checkpoint`, `suspend`, `resume`, `migrate` and `export`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mulligan import faults, job_folder
+from mulligan.cli import flags
+from mulligan.cli.observe import JobDir, Json, client_of
+from mulligan.errors import MulliganError, UsageError, say
+from mulligan.launch import front
+from mulligan.memory import format_size
+from mulligan.settings import Settings
+
+if TYPE_CHECKING:
+    from mulligan.checkpoints.shelf import Shelf
+
+
+def checkpoint(job_dir: JobDir = None, as_json: Json = False) -> None:
+    """Write the whole job to disk. The job goes on."""
+    taken = client_of(job_folder.find(job_dir)).checkpoint()
+    told = f"saved step {taken['step']} in {taken['path']} ({format_size(taken['bytes'])})"
+    print(json.dumps(taken) if as_json else f"{told}; the job stood still for {taken['stall_seconds']:.1f} s")
+
+
+def suspend(job_dir: JobDir = None, as_json: Json = False) -> None:
+    """Write the whole job to disk, and end it. `mulligan resume` continues it."""
+    taken = client_of(job_folder.find(job_dir)).suspend()
+    told = f"suspended step {taken['step']} in {taken['path']} ({format_size(taken['bytes'])})"
+    print(json.dumps(taken) if as_json else told)
+
+
+def migrate(
+    rank: Annotated[int, typer.Option(metavar="R", help="The rank to move.")],
+    gpu: Annotated[
+        int | None, typer.Option(metavar="G", help="A free GPU's index; by default a spare.")
+    ] = None,
+    job_dir: JobDir = None,
+    as_json: Json = False,
+) -> None:
+    """Move a rank to another GPU while the others wait."""
+    for what, number in (("rank", rank), ("GPU", gpu or 0)):
+        if not 0 <= number < 2**31:
+            raise MulliganError(f"there is no {what} {number}")
+    move = client_of(job_folder.find(job_dir)).migrate(rank, gpu)
+    told = f"moved rank {rank} from GPU {move['old_gpu']} to GPU {move['gpu']} in {move['seconds']:.2f} s"
+    print(json.dumps(move) if as_json else told)
+
+
+def resume(
+    job_dir: JobDir = None,
+    checkpoint_dir: flags.CheckpointDir = None,
+    sim_gpus: flags.SimGpus = None,
+    spare_gpus: flags.SpareGpus = None,
+    snapshot_memory: flags.SnapshotMemory = None,
+    snapshot_disk: flags.SnapshotDisk = None,
+    spill_dir: flags.SpillDir = None,
+    checkpoint_every: flags.CheckpointEvery = None,
+    checkpoint_on: flags.CheckpointOn = None,
+    allow_inject: flags.AllowInject = False,
+    inject: flags.Inject = None,
+) -> int:
+    """Continue a job from its newest whole checkpoint, with the flags that it had unless they are given."""
+    from mulligan.checkpoints import builds, codec
+
+    planned = tuple(map(faults.parse, inject or ()))
+    every = None if checkpoint_every is None else flags.interval("--checkpoint-every", checkpoint_every)
+    warning = None if checkpoint_on is None else flags.warning_signal(checkpoint_on)
+    shelf, found = _find_shelf(job_dir, checkpoint_dir)
+    if found and job_folder.JobFolder(found).is_live():
+        raise MulliganError(f"the job in {found} is still running; `mulligan suspend` ends it")
+    choice = shelf.choose()
+    builds.check(choice.checkpoint)
+    old = codec.decode(Settings, choice.checkpoint.manifest.settings)
+    if sim_gpus is not None and old.sim_gpus is None:
+        raise UsageError("this job ran on real GPUs, and cannot go on with --sim-gpus")
+    sim_gpus = old.sim_gpus if sim_gpus is None else sim_gpus
+    spare_gpus = old.spare_gpus if spare_gpus is None else spare_gpus
+    flags.check_gpus(sim_gpus, spare_gpus)
+    memory, disk, spill_dir = flags.snapshot_room(snapshot_memory, snapshot_disk, spill_dir)
+
+    folder = job_folder.claim(found or old.job_dir)
+    settings = dataclasses.replace(
+        old,
+        job_dir=folder.path,
+        sim_gpus=sim_gpus,
+        spare_gpus=spare_gpus,
+        snapshot_memory=memory if snapshot_memory else min(memory, old.snapshot_memory),
+        snapshot_disk=disk if snapshot_disk else min(disk, old.snapshot_disk),
+        spill_dir=spill_dir,
+        checkpoint_every=every or old.checkpoint_every,
+        checkpoint_on=warning or old.checkpoint_on,
+        checkpoint_dir=None if shelf.path == folder.checkpoints else shelf.path,
+        allow_inject=allow_inject or old.allow_inject,
+        faults=planned,
+    )
+    return front.run(settings, folder, old.log_budget, choice)
+
+
+def export(
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default step-N.pt, here.")
+    ] = None,
+    rank: Annotated[int | None, typer.Option(metavar="R", help="Only this rank's part.")] = None,
+    job_dir: JobDir = None,
+    checkpoint_dir: flags.CheckpointDir = None,
+) -> None:
+    """Write the newest whole checkpoint's weights and optimizer state as a file for torch.load."""
+    from mulligan.checkpoints import exporting
+    from mulligan.checkpoints.manifest import DEVICE
+
+    choice = _find_shelf(job_dir, checkpoint_dir)[0].choose(only=DEVICE)
+    for problem in choice.passed_over.values():
+        say(f"{problem}; an older checkpoint is used")
+    path, step, notes = exporting.write(choice.checkpoint, rank, output)
+    for note in notes:
+        say(note)
+    print(f"exported step {step} to {path}")
+
+
+def _find_shelf(job_dir: Path | None, checkpoint_dir: Path | None) -> tuple["Shelf", Path | None]:
+    """And the job's folder, if the flags tell."""
+    from mulligan.checkpoints.shelf import Shelf
+
+    if checkpoint_dir:
+        return Shelf(checkpoint_dir.resolve()), job_dir
+    folder = job_folder.find_saved(job_dir)
+    return Shelf(folder.find_checkpoints()), folder.path

@@ -1,0 +1,29 @@
+"""What the journal and the user are told of a recovery."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+from mulligan.coordinator.journal import Journal
+from mulligan.errors import say
+
+_SOURCES = {"own": "their own GPUs", "peer": "a replica", "memory": "host memory", "disk": "a checkpoint"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fault: str
+    ranks: list[int]
+    step: int
+    source: str
+    reason: str
+    steps_replayed: int
+    drifted_values: int
+    seconds: float
+    phases: Mapping[str, float]
+
+    def report(self, journal: Journal) -> None:
+        phases = {name: round(taken, 4) for name, taken in self.phases.items()}
+        journal.write("recovered", **asdict(self) | {"seconds": round(self.seconds, 4), "phases": phases})
+        why = f" ({self.reason})" if self.source in ("memory", "disk") else ""
+        steps = "1 step" if self.steps_replayed == 1 else f"{self.steps_replayed} steps"
+        say(f"recovered in {self.seconds:.2f} s from {_SOURCES[self.source]}{why}; {steps} replayed")
