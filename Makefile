@@ -7,13 +7,13 @@ STAMPS := .venv/stamps
 sources = $(shell find $(wildcard $(1)) /dev/null -type f -not -path '*/__pycache__/*')
 C_SOURCES = $(filter %.c %.h,$(call sources,proxy simulator tests))
 # The Python that may have a hand in generated C: all but the parts that certainly have none.
-GENERATORS = $(filter-out $(foreach part,cli coordinator hooks launch rpc,python/mulligan/$(part)/%),\
+GENERATORS = $(filter-out $(foreach part,cli coordinator criu hooks launch rpc,python/mulligan/$(part)/%),\
 	$(filter %.py,$(call sources,python/mulligan/*/)))
 
 .PHONY: setup test soak lint format demo wheel clean
 .DELETE_ON_ERROR:
 
-setup: $(STAMPS)/protos $(STAMPS)/native $(STAMPS)/simulator
+setup: $(STAMPS)/protos $(STAMPS)/native $(STAMPS)/simulator $(STAMPS)/criu
 
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile tests
@@ -63,4 +63,9 @@ $(STAMPS)/native: $(STAMPS)/installed scripts/build_native.py scripts/vendor_hea
 
 $(STAMPS)/simulator: $(STAMPS)/installed scripts/build_simulator.py scripts/vendor_headers.py $(call sources,simulator)
 	$(BIN)/python scripts/build_simulator.py
+	@touch $@
+
+# Only durable checkpoints need it, so a machine that cannot get it is told so, once, and set-up goes on.
+$(STAMPS)/criu: $(STAMPS)/installed python/mulligan/criu/unpack.py
+	$(BIN)/python scripts/unpack_criu.py --optional
 	@touch $@

@@ -1,0 +1,95 @@
+"""A dump, from the freeze until the tree runs on or is killed."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from mulligan.criu import files, outside, sockets, tree
+from mulligan.criu.errors import CriuError, os_errors
+from mulligan.criu.installation import Installation
+from mulligan.criu.manifest import Manifest, Shared
+from mulligan.criu.worker import Worker
+
+
+class Frozen:
+    """A tree that has been dumped and has not run since."""
+
+    def __init__(self, worker: Worker, root: int, pidfds: Mapping[int, int]) -> None:
+        self._worker = worker
+        self._root = root
+        self._pidfds = pidfds
+        self._killed = False
+        self.pids = set(pidfds)
+
+    def kill(self) -> None:
+        """Returns when all are dead. The root is left for its parent to reap."""
+        if self._killed:
+            return
+        self._killed = True
+        # CRIU kills them when it finishes. In a PID namespace it dies with them, and cannot say so.
+        with contextlib.suppress(CriuError):
+            self._worker.go_on()
+            self._worker.run_until(None)
+        tree.kill(self._pidfds.values())
+        tree.reap(pidfd for pid, pidfd in self._pidfds.items() if pid != self._root)
+
+
+@contextlib.contextmanager
+def dump(criu: Installation, root: int, folder: Path, shared: Mapping[str, int]) -> Iterator[Frozen]:
+    with contextlib.ExitStack() as stack:
+        try:
+            with os_errors():
+                frozen = _dump(criu, root, folder, shared, stack)
+        except CriuError:
+            stack.close()
+            with contextlib.suppress(OSError):  # It may be what fills the disk.
+                for file in folder.iterdir():
+                    if file.suffix == ".img" or file.name.startswith(("file-", "tree.")):
+                        file.unlink()
+            raise
+        yield frozen
+
+
+def _dump(
+    criu: Installation, root: int, folder: Path, shared: Mapping[str, int], stack: contextlib.ExitStack
+) -> Frozen:
+    try:
+        inner_root = tree.own_pid(root)
+        contained = os.readlink(f"/proc/{root}/ns/pid") != os.readlink("/proc/self/ns/pid")
+    except (FileNotFoundError, ProcessLookupError):
+        raise CriuError(f"process {root} has exited") from None
+    folder_fd = os.open(folder, os.O_DIRECTORY)  # Its path may mean nothing in the tree's mount namespace.
+    stack.callback(os.close, folder_fd)
+    worker = Worker(criu, ("enter", root) if contained else ("join", 0), [folder_fd])
+    stack.callback(worker.close)
+    worker.begin(
+        "DUMP", pid=inner_root, images_dir=f"/proc/self/fd/{folder_fd}", ghost_limit=2 * files.LARGEST_GHOST
+    )
+
+    worker.run_until("query-ext-files")  # The tree is frozen, and nothing of it has been read.
+    pidfds = stack.enter_context(tree.handles(tree.members(root)))
+    inner = {pid: tree.own_pid(pid) for pid in pidfds}
+    manifest = Manifest(pids=list(inner.items()))
+    descriptors = [held for pid in pidfds for held in tree.descriptors(pid)]
+    own = [held for pid in pidfds for held in tree.mappings(pid)]
+    externals = set()
+    for held in descriptors:
+        if (name := outside.name_of(held, shared)) is None:
+            own.append(held)
+        else:
+            assert held.fd is not None
+            manifest.shared.append(Shared(inner[held.pid], held.fd, name))
+            externals.add(outside.external(held, shared[name]))
+            manifest.paths[held.key] = held.path  # For where the tree has opened the same file itself.
+    keeper = files.Keeper(own, {tree.inode_of(os.fstat(fd)) for fd in shared.values()}, manifest)
+    live = sockets.Live(descriptors)
+    worker.go_on(external=sorted({*externals, *keeper.externals(), *live.externals}))
+
+    try:
+        worker.run_until("post-dump")
+    finally:
+        live.end_repair()
+    keeper.save(folder)
+    manifest.encode_into(folder)
+    return Frozen(worker, root, pidfds)

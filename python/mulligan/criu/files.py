@@ -1,0 +1,231 @@
+"""The files that a tree holds: what a dump keeps of them, and how a restore checks them and puts them back."""
+
+import contextlib
+import errno
+import hashlib
+import itertools
+import os
+import stat
+import tempfile
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+from mulligan.criu.errors import CriuError
+from mulligan.criu.images import Images
+from mulligan.criu.manifest import Manifest, Read, Saved
+from mulligan.criu.tree import Held, inode_of
+from mulligan.memory import GIB, KIB, MIB
+
+LARGEST_COPY = 16 * MIB
+# CRIU saves unlinked files itself, but its limit on their size has only 32 bits. We take the large ones.
+LARGEST_GHOST = GIB
+_SHARED_MEMORY = "/dev/shm/"
+_NOT_FILES = ("/proc/", "/sys/", "/memfd:", "/SYSV", "/anon_hugepage", "/dev/zero", "/[aio]")
+_SAMPLES = 16
+_SAMPLE_SIZE = 16 * KIB
+
+Inode = tuple[int, int]
+
+
+class Keeper:
+    """Decides what to keep of each file. The tree stays frozen for as long as this is in use."""
+
+    def __init__(self, held: Iterable[Held], behind_outside: Collection[Inode], manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._written: list[tuple[str, Held]] = []
+        self._read: list[tuple[str, Held]] = []
+        self._nameless: dict[str, Held] = {}
+        uses = defaultdict(list)
+        for file in held:
+            if file.target.startswith("/") and not file.target.startswith(_NOT_FILES):
+                uses[file.inode].append(file)
+        for inode, same in uses.items():
+            if stat.S_ISREG(same[0].status.st_mode) and inode not in behind_outside:
+                self._classify(same)
+            elif stat.S_ISDIR(same[0].status.st_mode) and not same[0].unlinked:
+                manifest.read.append(Read(same[0].path, None))
+
+    def externals(self) -> list[str]:
+        return [*self._manifest.paths, *self._nameless]
+
+    def save(self, folder: Path) -> None:
+        names = (f"file-{number}" for number in itertools.count())
+        for path, file in self._read:
+            self._manifest.read.append(Read(path, _fingerprint(file.link)))
+        for path, file in self._written:
+            whole = path.startswith(_SHARED_MEMORY) or file.status.st_size <= LARGEST_COPY
+            self._manifest.written.append(_save(file, path, folder / next(names) if whole else None))
+        saved: dict[Inode, Saved] = {}
+        for key, file in self._nameless.items():
+            if file.inode not in saved:
+                saved[file.inode] = _save(file, file.path, folder / next(names))
+            self._manifest.nameless[key] = saved[file.inode]
+
+    def _classify(self, uses: list[Held]) -> None:
+        file = uses[0]
+        if file.status.st_nlink == 0 and file.status.st_blocks * 512 <= LARGEST_GHOST:
+            return
+        path = _present_name(uses)
+        if path is None:
+            self._nameless.update((use.key, file) for use in uses)
+            return
+        # sem_open() maps a temporary name, links the real one and removes the first. CRIU would keep such a
+        # file alive through a link of its own, which is left behind and does not survive a reboot.
+        if any(use.unlinked for use in uses):
+            self._manifest.paths.update((use.key, path) for use in uses)
+        written = path.startswith(_SHARED_MEMORY) or any(use.access != os.O_RDONLY for use in uses)
+        (self._written if written else self._read).append((path, file))
+
+
+def _present_name(uses: list[Held]) -> str | None:
+    file = uses[0]
+    # NFS gives such a name to a removed file until it is closed.
+    if file.status.st_nlink == 0 or os.path.basename(file.path).startswith(".nfs"):
+        return None
+    if named := next((use for use in uses if not use.unlinked), None):
+        return named.path
+    with contextlib.suppress(FileNotFoundError), os.scandir(os.path.dirname(file.path)) as entries:
+        return next((entry.path for entry in entries if entry.inode() == file.status.st_ino), None)
+    return None
+
+
+def _save(file: Held, path: str, copy: Path | None) -> Saved:
+    status = file.status
+    if copy:
+        copy.touch(0o600)
+        with open(copy, "wb") as target:
+            _copy(file.link, target, 0, status.st_size)
+    mode = stat.S_IMODE(status.st_mode)
+    return Saved(path, status.st_size, mode, status.st_uid, status.st_gid, copy.name if copy else None)
+
+
+def check(manifest: Manifest) -> None:
+    """Raises unless every file is as it was or can be made so."""
+    for path, fingerprint in manifest.read:
+        if not os.path.exists(path):
+            raise CriuError(f"{path} is gone, and the job was using it")
+        if fingerprint and not (os.path.isfile(path) and _fingerprint(path) == fingerprint):
+            raise CriuError(f"{path} has changed, and the job was using it")
+    for file in manifest.written:
+        if os.path.exists(file.path) and not os.path.isfile(file.path):
+            raise CriuError(f"{file.path} is no longer a file, and the job was writing to it")
+        if not file.copy and not (os.path.exists(file.path) and os.path.getsize(file.path) >= file.size):
+            raise CriuError(
+                f"{file.path} is gone or has shrunk, and was too large to keep a copy of; "
+                f"put back its first {file.size} bytes"
+            )
+
+
+def put_back(manifest: Manifest, folder: Path, spared: Collection[Inode], aside: Path) -> list[Path]:
+    """Returns the files that had changed, but for shared memory of which nothing was lost."""
+    changed = []
+    for file in manifest.written:
+        path = Path(file.path)
+        in_memory = file.path.startswith(_SHARED_MEMORY)
+        copy = folder / file.copy if file.copy else None
+        if not path.exists():
+            assert copy
+            _create(file, copy)
+            if not in_memory:
+                changed.append(path)
+            continue
+        status = path.stat()
+        intact = copy is None or _starts_with(path, copy)
+        if inode_of(status) in spared or (intact and status.st_size == file.size):
+            continue
+        if not (in_memory and path.name.startswith("sem.")):
+            _set_aside(path, file.size if intact else 0, aside)
+            changed.append(path)
+        if copy and in_memory:
+            path.unlink()  # Whoever still has the old one mapped is not disturbed.
+            _create(file, copy)
+        elif copy and not intact:
+            with open(path, "wb") as target:
+                _copy(copy, target, 0, file.size)
+        else:
+            os.truncate(path, file.size)
+    return changed
+
+
+@contextlib.contextmanager
+def nameless(manifest: Manifest, folder: Path) -> Iterator[dict[str, int]]:
+    """New files for those that had no name, as the descriptors that CRIU has to inherit, by key."""
+    with contextlib.ExitStack() as stack:
+        made = {}
+        for file in set(manifest.nameless.values()):
+            assert file.copy
+            home = next(parent for parent in Path(file.path).parents if parent.is_dir())
+            target = stack.enter_context(tempfile.TemporaryFile(dir=home))
+            _fill(target, file, folder / file.copy)
+            made[file] = target.fileno()
+        yield {key: made[file] for key, file in manifest.nameless.items()}
+
+
+def correct(images: Images, manifest: Manifest) -> None:
+    with images.edit("files") as entries:
+        for file in (entry.reg for entry in entries if entry.HasField("reg")):
+            file.ClearField("size")  # check() has seen to it, and knows which files may differ.
+            if file.ext and file.name in manifest.nameless:
+                file.flags &= ~os.O_NOFOLLOW  # CRIU opens it through a link in /proc.
+            elif file.ext and file.name in manifest.paths:
+                file.name, file.ext = manifest.paths[file.name], False
+
+
+def _create(file: Saved, copy: Path) -> None:
+    os.makedirs(os.path.dirname(file.path), exist_ok=True)
+    with open(file.path, "xb") as target:
+        _fill(target, file, copy)
+
+
+def _fill(target: IO[bytes], file: Saved, copy: Path) -> None:
+    with contextlib.suppress(PermissionError):  # Some file systems have no owners, or none for root.
+        os.fchown(target.fileno(), file.owner, file.group)
+        os.fchmod(target.fileno(), file.mode)
+    _copy(copy, target, 0, file.size)
+
+
+def _set_aside(path: Path, start: int, aside: Path) -> None:
+    aside.mkdir(parents=True, exist_ok=True)
+    name = path.name[:200] + (f".from-{start}" if start else "")
+    names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+    kept = next(aside / name for name in names if not (aside / name).exists())
+    kept.touch(0o600, exist_ok=False)
+    with open(kept, "wb") as target:
+        _copy(path, target, start, path.stat().st_size)
+        os.fsync(target.fileno())
+
+
+def _copy(source: str | Path, target: IO[bytes], start: int, end: int) -> None:
+    """Into an empty file. Holes stay holes."""
+    with open(source, "rb") as file:
+        position = start
+        try:
+            while position < end:
+                position = os.lseek(file.fileno(), position, os.SEEK_DATA)
+                stop = min(end, os.lseek(file.fileno(), position, os.SEEK_HOLE))
+                os.lseek(target.fileno(), position - start, os.SEEK_SET)
+                while position < stop:
+                    sent = os.sendfile(target.fileno(), file.fileno(), position, stop - position)
+                    position = position + sent if sent else end
+        except OSError as error:
+            if error.errno != errno.ENXIO:  # Which only says that the rest is a hole.
+                raise
+    os.ftruncate(target.fileno(), end - start)
+
+
+def _starts_with(path: Path, copy: Path) -> bool:
+    with open(path, "rb") as present, open(copy, "rb") as past:
+        return all(present.read(len(block)) == block for block in iter(lambda: past.read(MIB), b""))
+
+
+def _fingerprint(path: str) -> str:
+    """Samples, because PyTorch maps gigabytes. No times, because another host's copy has its own."""
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        digest = hashlib.sha256()
+        stride = max(_SAMPLE_SIZE, size // _SAMPLES)
+        for offset in (*range(0, size, stride), max(0, size - _SAMPLE_SIZE)):
+            digest.update(os.pread(file.fileno(), _SAMPLE_SIZE, offset))
+    return f"{size}:{digest.hexdigest()[:32]}"

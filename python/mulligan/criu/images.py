@@ -1,0 +1,91 @@
+"""Reads and edits CRIU's image files, with the message classes that pycriu has generated."""
+
+import contextlib
+import importlib
+import struct
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mulligan.criu.errors import CriuError
+
+Message = Any  # The classes exist only once a pycriu has been found.
+
+_COMMON_MAGIC = 0x54564319
+# By the start of a file's name: its own magic number if we may have to create it, and its entries' class.
+_KINDS = {
+    "fdinfo": (None, "fdinfo.fdinfo_entry"),
+    "filelocks": (None, "file_lock.file_lock_entry"),
+    "files": (None, "fdinfo.file_entry"),
+    "ids": (None, "core.task_kobj_ids_entry"),
+    "memfd": (0x48453499, "memfd.memfd_inode_entry"),
+    "pstree": (None, "pstree.pstree_entry"),
+    "tty": (None, "tty.tty_info_entry"),
+}
+_import_lock = threading.Lock()
+
+
+def message_class(pycriu: Path, name: str) -> Any:
+    """`name` is like `rpc.criu_req`.
+
+    The package itself is not imported: it loads all 80 modules, and changes sys.path and the environment.
+    """
+    module, _, member = name.partition(".")
+    folders = [str(pycriu), str(pycriu / "images")]
+    with _import_lock:
+        sys.path.extend(folders)  # The modules import each other by their bare names.
+        try:
+            return getattr(importlib.import_module(f"{module}_pb2"), member)
+        finally:
+            for folder in folders:
+                sys.path.remove(folder)
+
+
+class Images:
+    """A scratch folder of links to a dump's files. An edit replaces the link, so the dump never changes."""
+
+    def __init__(self, pycriu: Path, dump: Path, scratch: Path) -> None:
+        self._pycriu = pycriu
+        self.folder = scratch
+        for file in dump.absolute().glob("*.img"):
+            (scratch / file.name).symlink_to(file)
+
+    def new(self, name: str, /, **fields: object) -> Message:
+        return message_class(self._pycriu, _kind(name)[1])(**fields)
+
+    def read(self, name: str) -> list[Message]:
+        """CRIU leaves out a file that would have no entries."""
+        from google.protobuf.message import DecodeError
+
+        path = self.folder / f"{name}.img"
+        data = path.read_bytes() if path.exists() else b""
+        entries, position = [], 8
+        try:
+            while position < len(data):
+                (size,) = struct.unpack_from("=I", data, position)
+                entries.append(self.new(name).FromString(data[position + 4 : position + 4 + size]))
+                position += 4 + size
+        except (struct.error, DecodeError):
+            raise CriuError(f"{path.resolve()} is damaged") from None
+        return entries
+
+    @contextlib.contextmanager
+    def edit(self, name: str) -> Iterator[list[Message]]:
+        entries = self.read(name)
+        yield entries
+        path = self.folder / f"{name}.img"
+        if path.exists():
+            header = path.read_bytes()[:8]
+            path.unlink()
+        elif entries:
+            header = struct.pack("=II", _COMMON_MAGIC, _kind(name)[0])
+        else:
+            return
+        encoded = (entry.SerializeToString() for entry in entries)
+        path.write_bytes(header + b"".join(struct.pack("=I", len(data)) + data for data in encoded))
+
+
+def _kind(name: str) -> tuple[int | None, str]:
+    return _KINDS[name.partition("-")[0]]

@@ -1,0 +1,69 @@
+"""What a dump records beside CRIU's own images."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from mulligan.criu.errors import CriuError
+
+_NAME = "tree.json"
+
+
+class Shared(NamedTuple):
+    """A descriptor that the tree shares with the world. The pid is as the images have it."""
+
+    pid: int
+    fd: int
+    name: str
+
+
+class Read(NamedTuple):
+    """A file that has to be the same at a restore. A folder has no fingerprint."""
+
+    path: str
+    fingerprint: str | None
+
+
+class Saved(NamedTuple):
+    """A file that a restore puts back. `copy` is a file of the dump, unless only the size was kept."""
+
+    path: str
+    size: int
+    mode: int
+    owner: int
+    group: int
+    copy: str | None
+
+
+@dataclass
+class Manifest:
+    # Each process's pid as the dumper saw it, and in the images.
+    pids: list[tuple[int, int]] = field(default_factory=list)
+    shared: list[Shared] = field(default_factory=list)
+    read: list[Read] = field(default_factory=list)
+    written: list[Saved] = field(default_factory=list)
+    # Files that CRIU was told to leave to us, by the key that it stores in place of their path.
+    paths: dict[str, str] = field(default_factory=dict)
+    nameless: dict[str, Saved] = field(default_factory=dict)
+
+    def encode_into(self, folder: Path) -> None:
+        path = folder / _NAME
+        path.touch(0o600)
+        path.write_text(json.dumps(dataclasses.asdict(self)))
+
+    @classmethod
+    def of(cls, folder: Path) -> "Manifest":
+        try:
+            fields = json.loads((folder / _NAME).read_bytes())
+            return cls(
+                [(seen, inner) for seen, inner in fields["pids"]],
+                [Shared(*row) for row in fields["shared"]],
+                [Read(*row) for row in fields["read"]],
+                [Saved(*row) for row in fields["written"]],
+                fields["paths"],
+                {key: Saved(*row) for key, row in fields["nameless"].items()},
+            )
+        except (ValueError, KeyError, TypeError):
+            raise CriuError(f"{folder / _NAME} is damaged") from None

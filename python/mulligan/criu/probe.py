@@ -1,0 +1,86 @@
+"""The program that tries a CRIU on a small process with a TCP connection, and prints its version.
+
+Its files are in a mount that only it sees, and its subject ends with a pipe that it holds. So it leaves
+nothing behind, however it dies.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from mulligan.criu.driver import Criu
+from mulligan.criu.errors import CriuError, os_errors
+from mulligan.criu.installation import Installation
+from mulligan.criu.starter import mount_privately
+from mulligan.criu.worker import Worker
+from mulligan.launch import processes
+
+_SECONDS = 30
+_SUBJECT = """
+import os, _socket as socket
+server, client = socket.socket(), socket.socket()
+server.bind(("127.0.0.1", 0))
+server.listen()
+client.connect(server.getsockname())
+accepted, _ = server._accept()
+os.write(1, b".")
+if word := os.read(0, 1):
+    client.send(word)
+    os.write(1, os.read(accepted, 1))
+"""
+
+
+def probe(installation: Installation) -> str:
+    needed = (sys.prefix, __file__, *installation.command)
+    tempfile.tempdir = "/tmp" if any(path.startswith("/dev/shm/") for path in needed) else "/dev/shm"
+    mount_privately("tmpfs", tempfile.tempdir)
+    folder = Path(tempfile.mkdtemp())
+    with contextlib.closing(Worker(installation, ("join", 0))) as worker:
+        criu = Criu(installation, worker.version())
+
+    (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
+    command = [sys.executable, "-I", "-S", "-c", _SUBJECT]
+    subject = subprocess.Popen(command, stdin=their_input, stdout=their_output, stderr=subprocess.DEVNULL)
+    os.close(their_output)
+    if not os.read(our_input, 1):
+        raise CriuError("there is no loopback network to try it with")
+    with criu.dump(subject.pid, folder, {"0": their_input, "1": our_input}) as frozen:
+        frozen.kill()
+    subject.wait()
+
+    our_input, their_output = os.pipe()
+    with criu.restore(folder, {"0": their_input, "1": their_output}, os.getpgrp(), folder) as restored:
+        os.close(their_output)
+    os.write(our_output, b"!")
+    if os.read(our_input, 1) != b"!":
+        raise CriuError("a restored process did not work")
+    os.waitpid(restored.child, 0)
+    return criu.version
+
+
+def _give_up(*_: object) -> None:
+    processes.kill_descendants()
+    raise CriuError(f"a trial dump did not finish in {_SECONDS} seconds")
+
+
+def main(pycriu: str, *command: str) -> None:
+    processes.adopt_orphans()
+    signal.signal(signal.SIGALRM, _give_up)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGALRM})
+    signal.alarm(_SECONDS)
+    try:
+        with os_errors():
+            print(probe(Installation(command, Path(pycriu))))
+    except CriuError as error:
+        processes.kill_descendants()
+        sys.exit(str(error))
+    finally:
+        processes.reap_children()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,157 @@
+"""What /proc and the kernel say of a tree of processes that is standing still."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import select
+import signal
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mulligan.launch import processes
+
+_SYS_PIDFD_GETFD = 438
+_SYS_KCMP = {"x86_64": 312, "ppc64le": 354}.get(os.uname().machine, 272)
+_KCMP_FILE = 0
+_DELETED = " (deleted)"
+_DEATH_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Held:
+    """A file that a process has open or mapped."""
+
+    pid: int
+    fd: int | None
+    link: str
+    """Under /proc. It reaches the file even if no name does."""
+    target: str
+    status: os.stat_result
+    mount: int
+    access: int
+
+    @property
+    def path(self) -> str:
+        return self.target.removesuffix(_DELETED)
+
+    @property
+    def unlinked(self) -> bool:
+        return self.target.endswith(_DELETED)
+
+    @property
+    def inode(self) -> tuple[int, int]:
+        return inode_of(self.status)
+
+    @property
+    def key(self) -> str:
+        """How CRIU's options name it."""
+        return f"file[{self.mount:x}:{self.status.st_ino:x}]"
+
+    def is_description(self, ours: int) -> bool:
+        return (
+            self.fd is not None and _syscall(_SYS_KCMP, os.getpid(), self.pid, _KCMP_FILE, ours, self.fd) == 0
+        )
+
+    def duplicate(self) -> int:
+        assert self.fd is not None
+        process = os.pidfd_open(self.pid)
+        try:
+            if (fd := _syscall(_SYS_PIDFD_GETFD, process, self.fd, 0)) < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), self.link)
+            return fd
+        finally:
+            os.close(process)
+
+
+def inode_of(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def members(root: int) -> list[int]:
+    """The root, which descends from us, and its descendants. Parents come first."""
+    found = {root: None}
+    for process in processes.descendants():
+        if process.parent in found:
+            found[process.pid] = None
+    return list(found)
+
+
+def own_pid(pid: int) -> int:
+    """As the process itself sees it."""
+    status = Path(f"/proc/{pid}/status").read_bytes()
+    return int(re.findall(rb"(?m)^NSpid:.*\t(\d+)$", status)[0])
+
+
+def descriptors(pid: int) -> Iterator[Held]:
+    for name in os.listdir(f"/proc/{pid}/fd"):
+        link = f"/proc/{pid}/fd/{name}"
+        mount, flags = _mount_and_flags(f"/proc/{pid}/fdinfo/{name}")
+        yield Held(pid, int(name), link, os.readlink(link), os.stat(link), mount, flags & os.O_ACCMODE)
+
+
+def mappings(pid: int) -> Iterator[Held]:
+    """Each mapped file once for each kind of access, and the working folder."""
+    links = {}
+    for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
+        span, permissions, _, *file = line.split(maxsplit=5)
+        if file[-1].startswith(b"/"):
+            start, end = (int(address, 16) for address in span.split(b"-"))
+            access = os.O_RDWR if permissions[1::2] == b"ws" else os.O_RDONLY
+            links[(access, *file)] = (f"/proc/{pid}/map_files/{start:x}-{end:x}", access)
+    if not links:  # A zombie.
+        return
+    for link, access in (*links.values(), (f"/proc/{pid}/cwd", os.O_RDONLY)):
+        fd = os.open(link, os.O_PATH)
+        try:
+            mount, _ = _mount_and_flags(f"/proc/self/fdinfo/{fd}")
+            yield Held(pid, None, link, os.readlink(link), os.fstat(fd), mount, access)
+        finally:
+            os.close(fd)
+
+
+@contextlib.contextmanager
+def handles(pids: Iterable[int]) -> Iterator[dict[int, int]]:
+    """A pidfd for each that exists. Unlike its pid, that never comes to mean another process."""
+    with contextlib.ExitStack() as stack:
+        opened = {}
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                opened[pid] = os.pidfd_open(pid)
+                stack.callback(os.close, opened[pid])
+        yield opened
+
+
+def kill(pidfds: Collection[int]) -> None:
+    """Returns when they are dead."""
+    for pidfd in pidfds:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    for pidfd in pidfds:
+        poll = select.poll()
+        poll.register(pidfd, select.POLLIN)
+        poll.poll(_DEATH_SECONDS * 1000)
+
+
+def reap(pidfds: Iterable[int]) -> None:
+    """Those that are dead and have fallen to us, so that their pids are free for a restore."""
+    for pidfd in pidfds:
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PIDFD, pidfd, os.WEXITED | os.WNOHANG)
+
+
+def _mount_and_flags(fdinfo: str) -> tuple[int, int]:
+    with open(fdinfo, "rb") as file:
+        fields = dict(file.readline().split() for _ in range(3))
+    return int(fields[b"mnt_id:"]), int(fields[b"flags:"], 8)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def _syscall(*words: int) -> int:
+    return int(_libc().syscall(*map(ctypes.c_long, words)))

@@ -1,0 +1,141 @@
+import ast
+import contextlib
+import ctypes
+import fcntl
+import itertools
+import os
+import select
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from mulligan.criu import find, tree
+from mulligan.launch import processes
+
+PR_SET_CHILD_SUBREAPER = 36
+PATIENCE = 10
+
+
+def read(fd, size=1 << 16):
+    assert select.select([fd], [], [], PATIENCE)[0], "nothing came"
+    return os.read(fd, size)
+
+
+class Job:
+    """A puppet, and the part that the agent plays for it."""
+
+    def __init__(self, criu, folder, stack):
+        self.criu, self.folder, self.stack = criu, folder, stack
+        self.aside = folder / "aside"
+        self.child = self.root = None
+        self._numbers = itertools.count()
+        # Stands for the front, which leads the job's process group.
+        self.leader = os.posix_spawnp("sleep", ["sleep", "600"], os.environ, setpgroup=0)
+        stack.callback(self._end, self.leader)
+        stack.callback(self.crash)
+
+    def keep(self, *fds):
+        for fd in fds:
+            self.stack.callback(os.close, fd)
+        return fds if len(fds) > 1 else fds[0]
+
+    def _connect(self, standard):
+        (commands, self._commands), (self._answers, answers) = self.keep(*os.pipe()), self.keep(*os.pipe())
+        self.outside = {str(fd): ours for fd, ours in standard.items()} | {"100": commands, "101": answers}
+
+    def start(self, standard=None, environment=None):
+        null = self.keep(os.open(os.devnull, os.O_RDWR))
+        self._connect({0: null, 1: null, 2: null} | (standard or {}))
+        high = {int(fd): fcntl.fcntl(ours, fcntl.F_DUPFD_CLOEXEC, 200) for fd, ours in self.outside.items()}
+        self.keep(*high.values())
+        self.child = self.root = os.posix_spawn(
+            sys.executable,
+            [sys.executable, str(Path(__file__).with_name("puppet.py"))],
+            os.environ | (environment or {}),
+            file_actions=[(os.POSIX_SPAWN_DUP2, ours, fd) for fd, ours in high.items()],
+            setpgroup=self.leader,
+            setsigdef=[signal.SIGINT],
+        )
+        self.ask(f"os.chdir({str(self.folder)!r})")
+        return self
+
+    def tell(self, code):
+        os.write(self._commands, f"{textwrap.dedent(code)!r}\n".encode())
+
+    def answer(self):
+        return ast.literal_eval(read(self._answers).decode())
+
+    def ask(self, code):
+        self.tell(code)
+        value = self.answer()
+        assert not str(value).startswith("raised "), value
+        return value
+
+    def new_folder(self):
+        folder = self.folder / f"dump-{next(self._numbers)}"
+        folder.mkdir()
+        return folder
+
+    def dump(self, kill=False):
+        folder = self.new_folder()
+        with self.criu.dump(self.root, folder, self.outside) as frozen:
+            if kill:
+                frozen.kill()
+        if kill:
+            assert self.wait() == 128 + signal.SIGKILL
+        return folder
+
+    def restoring(self, folder, standard=None):
+        self._connect(standard or {})
+        return self.criu.restore(folder, self.outside, self.leader, self.aside)
+
+    def restore(self, folder, standard=None):
+        with self.restoring(folder, standard) as restored:
+            self.child, self.root = restored.child, restored.root
+        return restored
+
+    def wait(self):
+        with tree.handles([self.child]) as pidfds:
+            assert select.select(list(pidfds.values()), [], [], PATIENCE)[0], "it did not exit"
+        child, self.child = self.child, None
+        return processes.exit_code(os.waitpid(child, 0)[1])
+
+    def crash(self):
+        if self.child:
+            self._end(self.child)
+            self.child = None
+
+    def step_aside(self):
+        """The tree stays alive and keeps its pids."""
+        self.stack.callback(self._end, self.child)
+        self.child = None
+
+    @staticmethod
+    def _end(pid):
+        with tree.handles(tree.members(pid)) as pidfds:
+            tree.kill(list(pidfds.values())[::-1])
+            tree.reap(pidfds.values())
+
+
+@pytest.fixture(scope="session")
+def criu():
+    return find()
+
+
+@pytest.fixture
+def job(criu, tmp_path):
+    with contextlib.ExitStack() as stack:
+        processes.adopt_orphans()
+        stack.callback(ctypes.CDLL(None).prctl, PR_SET_CHILD_SUBREAPER, *[ctypes.c_ulong(0)] * 4)
+        yield Job(criu, tmp_path, stack)
+
+
+def python(code, *wrapper, **options):
+    command = [*wrapper, sys.executable, "-c", textwrap.dedent(code)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
