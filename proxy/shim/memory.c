@@ -171,7 +171,8 @@ cudaError_t allocate_pinned(void **pointer, size_t bytes) {
     if (!address)
         return cudaErrorMemoryAllocation;
     uint64_t offset = address - attachment.channel->pinned;
-    if (!extend_pinned_file(offset + bytes) || mmap((void *)address, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, attachment.pinned_file,
+    if (!extend_pinned_file(offset + bytes) ||
+        mmap((void *)address, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, attachment.pinned_file,
              (off_t)offset) == MAP_FAILED) {
         give_back(&pinned_memory, (void *)address);
         return cudaErrorMemoryAllocation;

@@ -33,7 +33,9 @@ class Keeper:
         every = self._settings.snapshot_every
         if every is not None:
             return arrival.step // every > snapshot.step // every
-        return snapshot.step == 0 or time.monotonic() - protection.snapshot_time > self.seconds_between(trainer)
+        return snapshot.step == 0 or time.monotonic() - protection.snapshot_time > self.seconds_between(
+            trainer
+        )
 
     def warn(self, trainers: Iterable[Trainer]) -> list[Trainer]:
         """Their GPU may be about to fail. Returns those whose budget allows a snapshot for that."""
@@ -87,7 +89,9 @@ class Keeper:
             for m in group
         ):
             return
-        needed = all(now >= m.protection.next_cut for m in group) and any(self._needs_cut(m, now) for m in group)
+        needed = all(now >= m.protection.next_cut for m in group) and any(
+            self._needs_cut(m, now) for m in group
+        )
         hurried = self._halts.is_hurried
         cut = messages.FindCut((needed or hurried) and all(member.alive for member in group), hurried)
         for member in group:

@@ -86,7 +86,9 @@ def new_files(log_budget: int) -> SharedFiles:
     except OSError:  # some sandboxes have no O_TMPFILE
         log = _memory_file("log")
     os.ftruncate(log, log_budget)
-    return SharedFiles(_memory_file("channel", CHANNEL_BYTES), log, _memory_file("catalog"), _memory_file("pinned"))
+    return SharedFiles(
+        _memory_file("channel", CHANNEL_BYTES), log, _memory_file("catalog"), _memory_file("pinned")
+    )
 
 
 def _spill_file(folder: Path | None) -> int:

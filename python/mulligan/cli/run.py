@@ -105,11 +105,7 @@ def run(
         faults=planned,
     )
     if any((checkpoint_dir or folder.checkpoints).glob("checkpoint-*")):
-        say(
-            "this starts a new job; the checkpoints of an earlier one stay, and `mulligan resume` takes the newest"
-        )
+        say("this is a new job; an earlier one's checkpoints stay, and `mulligan resume` takes the newest")
     if (checkpoints or warning) and disks.is_in_memory(checkpoint_dir or folder.path):
-        say(
-            f"{checkpoint_dir or folder.path} is in memory, so a reboot loses the checkpoints; see --checkpoint-dir"
-        )
+        say(f"{checkpoint_dir or folder.path} is in memory, which a reboot empties; see --checkpoint-dir")
     return front.run(settings, folder, log_bytes)

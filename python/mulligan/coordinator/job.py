@@ -195,9 +195,7 @@ class Job:
     def _on_criu(self, found: asyncio.Future[Any]) -> None:
         if not found.cancelled() and (error := found.exception()) and not self.is_ending:
             self.note("no_checkpoints", reason=str(error))
-            say(
-                f"GPU faults are covered, but no checkpoint can be taken, so a killed trainer ends the job: {error}"
-            )
+            say(f"no checkpoints, so a killed trainer or a lost GPU with no spare ends the job: {error}")
 
     async def _rescue(
         self, reason: str, frozen: Sequence[Trainer], weights: Mapping[Trainer, Sequence[Piece]]

@@ -1,4 +1,4 @@
-"""For a job with a lost GPU and no spare: which survivors copy out which weights, each of them once. No I/O."""
+"""After a lost GPU with no spare: which survivors copy out which weights, each of them once. No I/O."""
 
 from collections.abc import Mapping
 

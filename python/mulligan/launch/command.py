@@ -60,7 +60,11 @@ class Command:
             self.root = self.child = self.exit_code = None
 
     def kill(self, spared: Collection[int]) -> Callable[[], None]:
-        child = self.child
+        with self._lock:
+            child = self.child
+            if self.root:  # first, because a launcher that saw a worker die would say so
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.root, signal.SIGSTOP)
         self.disown()
         spared = {*spared, *self.helpers, *processes.in_our_group()} - {child}
         doomed = [process.pid for process in processes.descendants(spared)]

@@ -73,7 +73,7 @@ def kill_descendants(spared: Collection[int] = ()) -> None:
 
 
 def await_removal(pids: Collection[int], owned: int | None) -> None:
-    """Reaps killed descendants as they come to us, so that their pids are free. `owned` has its own reaper."""
+    """Reaps killed descendants as they come to us, so that their pids are free. Another reaps `owned`."""
     left, deadline = set(pids), time.monotonic() + _KILL_SECONDS
     while (left := {pid for pid in left if _read(pid)}) and time.monotonic() < deadline:
         for pid in left - {owned}:

@@ -123,7 +123,7 @@ class Copy:
 
 
 class Copier:
-    """One copy at a time. It starts with the device idle, because pinning a buffer may wait for the device."""
+    """One copy at a time. It starts with the device idle, because pinning a buffer may wait for that."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
