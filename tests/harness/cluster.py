@@ -136,7 +136,19 @@ class Cluster:
     def _launch(self):
         self.stop()
         (self.job_dir / "journal.jsonl").unlink(missing_ok=True)
-        command = [MULLIGAN, "run", "--job-dir", self.job_dir, "--allow-inject", *self._flags, "--"]
+        launcher = sys.executable, Path(__file__).with_name("launcher.py")
+        (self.folder / "said").write_text("")
+        self._start("run", "--allow-inject", *self._flags, "--", *launcher)
+        wait_for(lambda: self.events() or self.process.poll() is not None, "the job to start")
+        assert self.process.poll() is None, self.said()
+
+    def resume(self, *flags):
+        """Continues a suspended job, and the run that was under way in it."""
+        self.stop()
+        self._start("resume", *map(str, flags))
+        self._settled = False
+
+    def _start(self, command, *arguments):
         environment = {
             **os.environ,
             "XDG_RUNTIME_DIR": str(self.folder),
@@ -144,17 +156,15 @@ class Cluster:
             "MULLIGAN_SIM_PLACEMENT": "1",
             **self._environment,
         }
-        with (self.folder / "said").open("w") as said:
+        with (self.folder / "said").open("a") as said:
             self.process = subprocess.Popen(
-                [*command, sys.executable, Path(__file__).with_name("launcher.py")],
+                [MULLIGAN, command, "--job-dir", self.job_dir, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=said,
                 env=environment,
                 bufsize=0,
             )
-        wait_for(lambda: self.events() or self.process.poll() is not None, "the job to start")
-        assert self.process.poll() is None, self.said()
 
     def said(self):
         return (self.folder / "said").read_text()

@@ -8,13 +8,21 @@ import pytest
 from mulligan.memory import MIB
 from tests.harness.cluster import Cluster, wait_for
 
-LONG = {"STEPS": "120"}
+LONG = {"STEPS": "200"}
 
 
 @pytest.fixture(scope="module")
 def cluster():
     with Cluster(
-        "--log-budget", "4MiB", "--snapshot-every", "25", "--snapshot-memory", "200MiB", gpus=2
+        "--log-budget",
+        "4MiB",
+        "--snapshot-every",
+        "25",
+        "--snapshot-memory",
+        "200MiB",
+        "--snapshot-disk",
+        "0",
+        gpus=2,
     ) as cluster:
         yield cluster
 
@@ -22,8 +30,8 @@ def cluster():
 @pytest.mark.parametrize(("script", "ranks"), [("plain", 1), ("no_optimizer", 1), ("no_optimizer", 2)])
 def test_a_small_log_brings_snapshots_forward(cluster, script, ranks):
     expected = cluster.run(script, ranks=ranks, environment=LONG).lines
-    run = cluster.start(script, ranks=ranks, environment=LONG, hold_after="step 115 ")
-    run.await_lines("step 115 ")
+    run = cluster.start(script, ranks=ranks, environment=LONG, hold_after="step 195 ")
+    run.await_lines("step 195 ")
     status = run.rank(0)
     assert status["protection"] == "memory" and status["snapshot_bytes"] and status["log_bytes"] <= 4 * MIB
     os.kill(status["proxy_pid"], signal.SIGKILL)

@@ -75,7 +75,12 @@ def show_entries(entries: Iterable[Record]) -> None:
 
 
 def _status(status: Record) -> Group:
-    labels = {"recoveries": "recoveries", "steps": "steps", "exit_code": "exit code"}
+    labels = {
+        "recoveries": "recoveries",
+        "checkpoint_step": "checkpoint at step",
+        "steps": "steps",
+        "exit_code": "exit code",
+    }
     figures = "".join(
         f"  {label}: {status[name]}" for name, label in labels.items() if status.get(name) is not None
     )

@@ -1,0 +1,52 @@
+"""Trainers that are killed, and GPUs that are lost with no spare."""
+
+import os
+import signal
+
+import pytest
+
+from tests.harness.cluster import Cluster, wait_for
+
+
+def test_a_killed_trainer_rewinds_the_job_until_the_bound():
+    with Cluster(gpus=2) as cluster:
+        expected = cluster.clean("data_loader")
+        run = cluster.start("data_loader", hold_after="step 2")
+        run.await_lines("step 2")
+        assert cluster.client.checkpoint()["step"] == cluster.client.status()["checkpoint_step"] == 3
+        os.kill(run.rank(0)["trainer_pid"], signal.SIGKILL)
+        wait_for(lambda: run.events("recovered"), "the rewind")
+        cluster.inject("trainer:rank=1,step=6,phase=backward")
+        cluster.inject("sticky:rank=0,step=7")
+        result = run.wait()
+        assert result.succeeded and result.lines == expected, str(result)
+        seen = [(e["fault"], e["ranks"], e["source"], e["steps_replayed"]) for e in result.recoveries]
+        assert seen == [("trainer", [0], "disk", 1), ("trainer", [1], "disk", 4), ("sticky", [0], "peer", 1)]
+
+
+def test_a_trainer_that_keeps_dying_ends_the_job_and_one_that_fails_by_itself_is_left_alone():
+    with Cluster("--checkpoint-every", "5", "--keep-checkpoints", "1", gpus=1) as cluster:
+        result = cluster.run("killed_each_time", "exit", ranks=1)
+        assert result.codes == [3] and not result.named("fault"), str(result)
+        wait_for(lambda: cluster.client.status()["checkpoint_step"] == 5, "the checkpoint")
+        result = cluster.run("killed_each_time", "kill", ranks=1, environment={"STEPS": "12"})
+        assert result.codes is None and len(result.recoveries) == 3, str(result)
+        assert "gone back to step 10 3 times" in result.named("stopped")[0]["reason"]
+        assert [path.name for path in cluster.job_dir.glob("checkpoints/check*")] == ["checkpoint-000002"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "fault"), [(2, "lost:rank=1,step=5,phase=optimizer"), (1, "lost:step=5,phase=backward")]
+)
+def test_a_lost_gpu_with_no_spare_suspends_the_job(ranks, fault):
+    with Cluster("--copy-budget", "0", gpus=ranks) as cluster:
+        expected = cluster.clean("batch_norm", ranks=ranks)
+        run = cluster.start("batch_norm", ranks=ranks, faults=[fault])
+        result = run.wait()
+        assert cluster.process.returncode == 75 and "no spare is left" in result.said, str(result)
+        # Without a replica the device replays from its snapshot. The script repeats nothing either way.
+        assert result.named("suspended")[0]["step"] == (6 if ranks == 2 else 1)
+        cluster.resume("--sim-gpus", ranks + 1)
+        result = run.wait()
+        assert result.succeeded and result.lines == expected, str(result)
+        assert len(result.named("resumed")) == 1 and not result.recoveries

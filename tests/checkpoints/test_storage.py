@@ -1,0 +1,139 @@
+"""Checkpoints as files: whole or passed over, kept or expired, and readable for ever."""
+
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from mulligan.checkpoints import builds, exporting, stored
+from mulligan.checkpoints.manifest import Manifest
+from mulligan.checkpoints.shelf import Shelf
+from mulligan.errors import MulliganError
+from tests.harness.cluster import MULLIGAN, TIMEOUT
+
+FORMAT_1 = Path(__file__).with_name("format_1")
+CHANGES = ("open", "write", "writelines", "mkdir", "fsync", "rename", "unlink", "rmdir", "close")
+
+
+def write(shelf, step, job="job", kept=2, damaged=()):
+    with shelf.writing() as folder:
+        (folder / "processes").mkdir()
+        (folder / "processes/pages.img").write_bytes(b"pages" * step)
+        (folder / "device.bin").write_bytes(b"weights" * step)
+        stored.seal(folder, Manifest(job, step, 0.0, "test", {}, (), {}, {}, ()))
+        path = shelf.commit(folder)
+        shelf.expire(job, kept, damaged)
+    return path
+
+
+def steps(shelf):
+    return [stored.read_manifest(path).step for path in shelf.checkpoints()]
+
+
+def killed_at(call, work):
+    """Whether the work got as far as this call among those that change the disk, and was killed there."""
+    if (pid := os.fork()) == 0:
+        calls = itertools.count()
+        sys.setprofile(
+            lambda _, event, called: (
+                event == "c_call" and called.__name__ in CHANGES and next(calls) == call and os._exit(9)
+            )
+        )
+        work()
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 9
+
+
+def test_a_kill_at_any_change_to_the_disk_leaves_the_old_checkpoint_or_the_new(tmp_path):
+    chosen = []
+    for call in itertools.count():
+        shelf = Shelf(tmp_path / str(call))
+        write(shelf, 1)
+        if not killed_at(call, lambda shelf=shelf: write(shelf, 2, kept=1)):
+            break
+        choice = shelf.choose()
+        chosen.append(choice.checkpoint.manifest.step)
+        assert all("checkpoint-000002.unfinished was not" in text for text in choice.passed_over.values())
+        write(shelf, 3, kept=1)
+        assert [path.name[:11] for path in shelf.path.glob("c*")] == ["checkpoint-"] and steps(shelf) == [3]
+    assert chosen == sorted(chosen) and chosen.count(1) > 10 and chosen.count(2) > 5
+
+
+HARM = {
+    "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "emptied": lambda path: path.write_bytes(b""),
+    "altered": lambda path: path.write_bytes(b"x" + path.read_bytes()[1:]),
+    "removed": Path.unlink,
+}
+
+
+@pytest.mark.parametrize("harm", HARM)
+@pytest.mark.parametrize("name", ["manifest.json", "SHA256SUMS", "device.bin", "processes/pages.img"])
+def test_a_damaged_file_is_named_and_costs_only_its_own_checkpoint(tmp_path, name, harm):
+    shelf = Shelf(tmp_path)
+    older, newer = write(shelf, 1), write(shelf, 2)
+    HARM[harm](newer / name)
+    choice = shelf.choose()
+    assert choice.checkpoint.path == older
+    assert str(newer) in choice.passed_over[newer] and name in choice.passed_over[newer]
+    write(shelf, 3, damaged=choice.passed_over)
+    assert older.exists() and newer.exists()
+
+
+def test_only_a_jobs_own_old_checkpoints_expire(tmp_path):
+    shelf = Shelf(tmp_path)
+    write(shelf, 1, job="other")
+    for step in (2, 3, 4):
+        write(shelf, step)
+    assert steps(shelf) == [1, 3, 4] and shelf.choose("other").checkpoint.manifest.step == 1
+
+
+def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
+    shelf = Shelf(tmp_path)
+    write(shelf, 1)
+    with shelf.writing() as folder:
+        stored.seal(folder, Manifest("job", 2, 0.0, "test", {}, (), {}, {}, (), format=2))
+        shelf.commit(folder)
+    with pytest.raises(MulliganError, match="format 2, and this Mulligan reads up to 1; upgrade"):
+        shelf.choose()
+
+
+def test_another_torch_is_refused_with_both_versions(tmp_path):
+    version = tmp_path / "version.py"
+    version.write_text("__version__ = '2.11.0'\n")
+    known = {"shim": stored.sha256_of(builds.SHIM), str(version): stored.sha256_of(version)}
+    checkpoint = stored.Checkpoint(tmp_path, Manifest("", 0, 0.0, "", {"torch": "2.11.0"}, (), known, {}, ()))
+    builds.check(checkpoint)
+    version.write_text("__version__ = '2.14.1'\n")
+    with pytest.raises(
+        MulliganError, match=r"hold torch 2\.11\.0.*another build \(2\.14\.1\).*mulligan export"
+    ):
+        builds.check(checkpoint)
+
+
+def test_format_1_opens_whole_and_exports_what_its_script_saved(tmp_path):
+    """The fixture is never to be written again. It is from tests/scripts/paced.py on two ranks, less the images."""
+    checkpoint = Shelf(FORMAT_1).choose().checkpoint
+    path, step, notes = exporting.write(checkpoint, None, tmp_path / "exported.pt")
+    exported, own = torch.load(path), torch.load(FORMAT_1 / "saved_by_the_script.pt", map_location="cpu")
+    assert (step, notes) == (4, [])
+    torch.testing.assert_close(exported["model"], dict(own["model"]), rtol=0, atol=0)
+    torch.testing.assert_close(exported["optimizer"]["state"], own["optimizer"]["state"], rtol=0, atol=0)
+    assert exported["optimizer"]["param_groups"] == own["optimizer"]["param_groups"]
+
+
+def test_replicated_state_is_stored_once():
+    first, second = Shelf(FORMAT_1).choose().checkpoint.manifest.ranks
+    weights = next(extent for extent in first.memory if extent.bytes == 128 * 32 * 4)
+    assert weights.offset in {extent.offset for extent in second.memory}
+
+
+def test_another_mulligan_is_refused_with_the_way_out(tmp_path):
+    command = [MULLIGAN, "resume", "--checkpoint-dir", FORMAT_1, "--job-dir", tmp_path / "job"]
+    refused = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+    assert refused.returncode == 1 and len(refused.stderr.splitlines()) == 1
+    assert "another build of Mulligan" in refused.stderr and "mulligan export" in refused.stderr
