@@ -17,7 +17,7 @@ from mulligan.criu import find, tree
 from mulligan.launch import processes
 
 PR_SET_CHILD_SUBREAPER = 36
-PATIENCE = 10
+PATIENCE = 60
 
 
 def read(fd, size=1 << 16):
@@ -126,16 +126,26 @@ def criu():
     return find()
 
 
-@pytest.fixture
-def job(criu, tmp_path):
+@contextlib.contextmanager
+def new_job(folder, criu=None):
     with contextlib.ExitStack() as stack:
         processes.adopt_orphans()
         stack.callback(ctypes.CDLL(None).prctl, PR_SET_CHILD_SUBREAPER, *[ctypes.c_ulong(0)] * 4)
-        yield Job(criu, tmp_path, stack)
+        yield Job(criu or find(), Path(folder), stack)
 
 
-def python(code, *wrapper, **options):
-    command = [*wrapper, sys.executable, "-c", textwrap.dedent(code)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False, **options)
+@pytest.fixture
+def job(criu, tmp_path):
+    with new_job(tmp_path, criu) as job:
+        yield job
+
+
+def python(code, *wrapper):
+    """Run it in a process of its own, where `new_job()` gives what the fixture does."""
+    prelude = "import os, sys; from tests.criu.conftest import new_job, read\n"
+    command = [*wrapper, sys.executable, "-c", prelude + textwrap.dedent(code)]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=PATIENCE, check=False, cwd=Path(__file__).parents[2]
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()

@@ -157,16 +157,18 @@ def test_the_thread_that_restores_may_end(job):
 
 def test_data_in_flight_survives(job):
     job.start().ask(CONNECTED)
-    sent = job.ask("""
-        client.setblocking(False)
-        sent = 0
-        while select.select([], [client], [], 0)[1]:
-            sent += client.send(bytes(range(256)) * 64)
-        client.setblocking(True)
-        sent
+    job.ask("""
+        sent = {client: b'', accepted: b''}
+        for end in sent:
+            while select.select([], [end], [], 0)[1]:
+                block = os.urandom(1 << 16)
+                sent[end] += block[: end.send(block, socket.MSG_DONTWAIT)]
     """)
-    job.restore(job.dump(kill=True))
-    assert job.ask("len(accepted.recv(sent, socket.MSG_WAITALL))") == sent
+    for _ in range(2):
+        job.restore(job.dump(kill=True))
+    for receiver, sender in (("client", "accepted"), ("accepted", "client")):
+        assert job.ask(f"{receiver}.recv(len(sent[{sender}]), socket.MSG_WAITALL) == sent[{sender}]")
+        assert job.ask(f"{sender}.send(b'x'); {receiver}.recv(9)") == b"x"
 
 
 def test_connections_to_the_world_come_back_closed(job):
@@ -201,7 +203,7 @@ def test_what_cannot_be_dumped_is_named_and_the_tree_runs_on(job):
     job.start().ask(CONNECTED + "    import ctypes; ring = ctypes.CDLL(None).syscall(425, 1, bytes(120))")
     folder = job.new_folder()
     with (
-        pytest.raises(CriuError, match=rf"io_uring.*process {job.root}"),
+        pytest.raises(CriuError, match=rf"process {job.root} uses .*io_uring"),
         job.criu.dump(job.root, folder, job.outside),
     ):
         pass

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from mulligan.criu.errors import CriuError, os_errors
 from mulligan.criu.installation import Installation
 from mulligan.criu.manifest import Manifest, Shared
 from mulligan.criu.worker import Worker
+
+# Memory devices such as /dev/null, terminals, and pseudo-terminals.
+_DUMPABLE_MAJORS = {1, 4, 5, *range(136, 144)}
 
 
 class Frozen:
@@ -56,6 +60,7 @@ def _dump(
 ) -> Frozen:
     try:
         inner_root = tree.own_pid(root)
+        os.readlink(f"/proc/{root}/cwd")  # A zombie has none.
         contained = os.readlink(f"/proc/{root}/ns/pid") != os.readlink("/proc/self/ns/pid")
     except (FileNotFoundError, ProcessLookupError):
         raise CriuError(f"process {root} has exited") from None
@@ -82,6 +87,8 @@ def _dump(
             manifest.shared.append(Shared(inner[held.pid], held.fd, name))
             externals.add(outside.external(held, shared[name]))
             manifest.paths[held.key] = held.path  # For where the tree has opened the same file itself.
+    for held in own:
+        _refuse_undumpable(held)
     keeper = files.Keeper(own, {tree.inode_of(os.fstat(fd)) for fd in shared.values()}, manifest)
     live = sockets.Live(descriptors)
     worker.go_on(external=sorted({*externals, *keeper.externals(), *live.externals}))
@@ -91,5 +98,12 @@ def _dump(
     finally:
         live.end_repair()
     keeper.save(folder)
-    manifest.encode_into(folder)
+    manifest.complete(folder)
     return Frozen(worker, root, pidfds)
+
+
+def _refuse_undumpable(held: tree.Held) -> None:
+    """CRIU would too, but without saying what it had met."""
+    device = stat.S_ISCHR(held.status.st_mode) and os.major(held.status.st_rdev) not in _DUMPABLE_MAJORS
+    if device or held.target in ("anon_inode:[io_uring]", "anon_inode:[perf_event]"):
+        raise CriuError(f"process {held.pid} uses {held.target}, which CRIU cannot save")

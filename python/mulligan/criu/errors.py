@@ -21,16 +21,14 @@ class PidTaken(CriuError):
 
 _ERROR = re.compile(r"Error \([^)]*\): (.*)")
 # CRIU logs these as errors and then carries on.
-_HARMLESS = re.compile(r"RLIMIT_NOFILE for self|stats-(dump|restore)|kerndat|[Uu]ffd|tun")
+_HARMLESS = re.compile(r"RLIMIT_NOFILE for self|stats-(dump|restore)|kerndat|[Uu]ffd|\btun\b")
 _PID_TAKEN = re.compile(
     r"Can't fork for \d+: File exists|Unable to create a thread: -17|do not match expected"
 )
 _PLAINLY = {
     r"No space left on device": "the disk is full",
     r"Disk quota exceeded": "the disk quota is used up",
-    r"io_uring": "an io_uring is open, which CRIU cannot save",
     r"Can't dump file (\d+) of that type \[\d+\] \((.*)\)": r"CRIU cannot save descriptor \1 (\2)",
-    r"Can't handle non-regular mapping": "a device is mapped, which CRIU cannot save",
     r"In-flight connection": "a TCP connection was waiting to be accepted",
     r"Can't bind inet socket.*already in use": "a port that the job listens on is in use",
     r"session leader of \d+\(\d+\) is outside": "the session's leader is outside this PID namespace; use setsid",

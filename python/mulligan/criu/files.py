@@ -93,12 +93,16 @@ def _present_name(uses: list[Held]) -> str | None:
 
 def _save(file: Held, path: str, copy: Path | None) -> Saved:
     status = file.status
+    extents = []
     if copy:
         copy.touch(0o600)
-        with open(copy, "wb") as target:
-            _copy(file.link, target, 0, status.st_size)
-    mode = stat.S_IMODE(status.st_mode)
-    return Saved(path, status.st_size, mode, status.st_uid, status.st_gid, copy.name if copy else None)
+        with open(file.link, "rb") as source, open(copy, "wb") as target:
+            extents = list(_extents(source, 0, status.st_size))
+            for start, end in extents:
+                source.seek(start)
+                target.writelines(_blocks(source, end - start))
+    mode, name = stat.S_IMODE(status.st_mode), copy.name if copy else None
+    return Saved(path, status.st_size, mode, status.st_uid, status.st_gid, name, extents)
 
 
 def check(manifest: Manifest) -> None:
@@ -132,7 +136,7 @@ def put_back(manifest: Manifest, folder: Path, spared: Collection[Inode], aside:
                 changed.append(path)
             continue
         status = path.stat()
-        intact = copy is None or _starts_with(path, copy)
+        intact = copy is None or _starts_with(path, file, copy)
         if inode_of(status) in spared or (intact and status.st_size == file.size):
             continue
         if not (in_memory and path.name.startswith("sem.")):
@@ -143,7 +147,7 @@ def put_back(manifest: Manifest, folder: Path, spared: Collection[Inode], aside:
             _create(file, copy)
         elif copy and not intact:
             with open(path, "wb") as target:
-                _copy(copy, target, 0, file.size)
+                _unpack(file, copy, target)
         else:
             os.truncate(path, file.size)
     return changed
@@ -154,13 +158,13 @@ def nameless(manifest: Manifest, folder: Path) -> Iterator[dict[str, int]]:
     """New files for those that had no name, as the descriptors that CRIU has to inherit, by key."""
     with contextlib.ExitStack() as stack:
         made = {}
-        for file in set(manifest.nameless.values()):
+        for file in {file.copy: file for file in manifest.nameless.values()}.values():
             assert file.copy
             home = next(parent for parent in Path(file.path).parents if parent.is_dir())
             target = stack.enter_context(tempfile.TemporaryFile(dir=home))
             _fill(target, file, folder / file.copy)
-            made[file] = target.fileno()
-        yield {key: made[file] for key, file in manifest.nameless.items()}
+            made[file.copy] = target.fileno()
+        yield {key: made[file.copy] for key, file in manifest.nameless.items()}
 
 
 def correct(images: Images, manifest: Manifest) -> None:
@@ -183,7 +187,7 @@ def _fill(target: IO[bytes], file: Saved, copy: Path) -> None:
     with contextlib.suppress(PermissionError):  # Some file systems have no owners, or none for root.
         os.fchown(target.fileno(), file.owner, file.group)
         os.fchmod(target.fileno(), file.mode)
-    _copy(copy, target, 0, file.size)
+    _unpack(file, copy, target)
 
 
 def _set_aside(path: Path, start: int, aside: Path) -> None:
@@ -192,32 +196,51 @@ def _set_aside(path: Path, start: int, aside: Path) -> None:
     names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
     kept = next(aside / name for name in names if not (aside / name).exists())
     kept.touch(0o600, exist_ok=False)
-    with open(kept, "wb") as target:
-        _copy(path, target, start, path.stat().st_size)
+    with open(path, "rb") as source, open(kept, "wb") as target:
+        size = os.fstat(source.fileno()).st_size
+        for first, end in list(_extents(source, start, size)):
+            source.seek(first)
+            target.seek(first - start)
+            target.writelines(_blocks(source, end - first))
+        target.truncate(size - start)
         os.fsync(target.fileno())
 
 
-def _copy(source: str | Path, target: IO[bytes], start: int, end: int) -> None:
-    """Into an empty file. Holes stay holes."""
-    with open(source, "rb") as file:
-        position = start
-        try:
-            while position < end:
-                position = os.lseek(file.fileno(), position, os.SEEK_DATA)
-                stop = min(end, os.lseek(file.fileno(), position, os.SEEK_HOLE))
-                os.lseek(target.fileno(), position - start, os.SEEK_SET)
-                while position < stop:
-                    sent = os.sendfile(target.fileno(), file.fileno(), position, stop - position)
-                    position = position + sent if sent else end
-        except OSError as error:
-            if error.errno != errno.ENXIO:  # Which only says that the rest is a hole.
-                raise
-    os.ftruncate(target.fileno(), end - start)
+def _unpack(file: Saved, copy: Path, target: IO[bytes]) -> None:
+    with open(copy, "rb") as source:
+        for start, end in file.extents:
+            target.seek(start)
+            target.writelines(_blocks(source, end - start))
+    target.truncate(file.size)
 
 
-def _starts_with(path: Path, copy: Path) -> bool:
+def _starts_with(path: Path, file: Saved, copy: Path) -> bool:
     with open(path, "rb") as present, open(copy, "rb") as past:
-        return all(present.read(len(block)) == block for block in iter(lambda: past.read(MIB), b""))
+        if os.fstat(present.fileno()).st_size < file.size:
+            return False
+        for start, end in (*file.extents, (file.size, file.size)):
+            if any(block.count(0) != len(block) for block in _blocks(present, start - present.tell())):
+                return False
+            if any(present.read(len(block)) != block for block in _blocks(past, end - start)):
+                return False
+    return True
+
+
+def _extents(file: IO[bytes], position: int, end: int) -> Iterator[tuple[int, int]]:
+    try:
+        while position < end and (start := file.seek(position, os.SEEK_DATA)) < end:
+            position = min(end, file.seek(start, os.SEEK_HOLE))
+            yield start, position
+    except OSError as error:
+        if error.errno != errno.ENXIO:  # Which only says that the rest is a hole.
+            raise
+
+
+def _blocks(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """The next `size` bytes, with zeros for any that another process has cut off meanwhile."""
+    for done in range(0, size, MIB):
+        wanted = min(MIB, size - done)
+        yield file.read(wanted).ljust(wanted, b"\0")
 
 
 def _fingerprint(path: str) -> str:

@@ -22,6 +22,7 @@ _KINDS = {
     "ids": (None, "core.task_kobj_ids_entry"),
     "memfd": (0x48453499, "memfd.memfd_inode_entry"),
     "pstree": (None, "pstree.pstree_entry"),
+    "tcp": (None, "tcp_stream.tcp_stream_entry"),
     "tty": (None, "tty.tty_info_entry"),
 }
 _import_lock = threading.Lock()
@@ -83,8 +84,23 @@ class Images:
             header = struct.pack("=II", _COMMON_MAGIC, _kind(name)[0])
         else:
             return
-        encoded = (entry.SerializeToString() for entry in entries)
-        path.write_bytes(header + b"".join(struct.pack("=I", len(data)) + data for data in encoded))
+        path.write_bytes(header + b"".join(map(_framed, entries)))
+
+    @contextlib.contextmanager
+    def edit_with_payload(self, name: str) -> Iterator[tuple[Message, bytearray]]:
+        """For a file with one entry, which raw bytes follow."""
+        path = self.folder / f"{name}.img"
+        data = path.read_bytes()
+        end = 12 + struct.unpack_from("=I", data, 8)[0]
+        entry, payload = self.new(name).FromString(data[12:end]), bytearray(data[end:])
+        yield entry, payload
+        path.unlink()
+        path.write_bytes(data[:8] + _framed(entry) + payload)
+
+
+def _framed(entry: Message) -> bytes:
+    data: bytes = entry.SerializeToString()
+    return struct.pack("=I", len(data)) + data
 
 
 def _kind(name: str) -> tuple[int | None, str]:

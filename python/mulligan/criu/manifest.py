@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +36,8 @@ class Saved(NamedTuple):
     owner: int
     group: int
     copy: str | None
+    extents: Sequence[Sequence[int]]
+    """The start and end of each part that is no hole. The copy holds just these, end to end."""
 
 
 @dataclass
@@ -47,8 +50,11 @@ class Manifest:
     # Files that CRIU was told to leave to us, by the key that it stores in place of their path.
     paths: dict[str, str] = field(default_factory=dict)
     nameless: dict[str, Saved] = field(default_factory=dict)
+    # Of the dump's other files. CRIU never returns from restoring memory out of one that is too short.
+    sizes: dict[str, int] = field(default_factory=dict)
 
-    def encode_into(self, folder: Path) -> None:
+    def complete(self, folder: Path) -> None:
+        self.sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
         path = folder / _NAME
         path.touch(0o600)
         path.write_text(json.dumps(dataclasses.asdict(self)))
@@ -57,13 +63,18 @@ class Manifest:
     def of(cls, folder: Path) -> "Manifest":
         try:
             fields = json.loads((folder / _NAME).read_bytes())
-            return cls(
+            manifest = cls(
                 [(seen, inner) for seen, inner in fields["pids"]],
                 [Shared(*row) for row in fields["shared"]],
                 [Read(*row) for row in fields["read"]],
                 [Saved(*row) for row in fields["written"]],
                 fields["paths"],
                 {key: Saved(*row) for key, row in fields["nameless"].items()},
+                fields["sizes"],
             )
         except (ValueError, KeyError, TypeError):
             raise CriuError(f"{folder / _NAME} is damaged") from None
+        for name, size in manifest.sizes.items():
+            if (folder / name).stat().st_size != size:
+                raise CriuError(f"{folder / name} is damaged")
+        return manifest

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mulligan.criu import files, outside, sockets, tree
-from mulligan.criu.errors import CriuError, PidTaken, os_errors
+from mulligan.criu.errors import PidTaken, os_errors
 from mulligan.criu.images import Images
 from mulligan.criu.installation import Installation
 from mulligan.criu.manifest import Manifest
@@ -41,8 +41,6 @@ def restore(
             files.check(manifest)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="mulligan-restore-"))
             images = Images(criu.pycriu, folder, Path(scratch))
-            if not images.read("pstree"):
-                raise CriuError(f"{folder / 'pstree.img'} is missing or damaged")
             inherited = _prepare(images, manifest, folder, given, stack)
             spared = {tree.inode_of(os.fstat(fd)) for fd in given.values()}
             rewound = files.put_back(manifest, folder, spared, aside)

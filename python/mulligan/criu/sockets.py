@@ -16,7 +16,7 @@ from mulligan.criu.manifest import Shared
 from mulligan.criu.tree import Held
 
 _TCP_REPAIR = 19
-_FIN_WAIT2, _TIME_WAIT, _CLOSE, _CLOSE_WAIT, _LISTEN = 5, 6, 7, 8, 10
+_ESTABLISHED, _FIN_WAIT2, _TIME_WAIT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 5, 6, 7, 8, 10
 _SHUT_BOTH = 3
 _UNIX_EXTERN = 1
 
@@ -84,10 +84,13 @@ def cut_unix(images: Images, shared: Collection[Shared]) -> Iterator[tuple[list[
 def correct_tcp(images: Images) -> None:
     with images.edit("files") as files:
         ends = [file.isk for file in files if file.HasField("isk") and file.isk.proto == socket.IPPROTO_TCP]
-        routes = {(_source(end), _destination(end)) for end in ends if end.dst_port}
-        for end in ends:
-            if end.dst_port and (_destination(end), _source(end)) not in routes and not _only_drains(end):
+        routes = {(_source(end), _destination(end)): end for end in ends if end.dst_port}
+        for (source, destination), end in routes.items():
+            peer = routes.get((destination, source))
+            if peer is None and not _only_drains(end):
                 end.state, end.shutdown, end.src_port, end.dst_port = _CLOSE, _SHUT_BOTH, 0, 0
+            elif peer is not None and peer is not end and end.state == peer.state == _ESTABLISHED:
+                _deliver(images, end, peer)
         for end in (end for end in ends if end.src_port):
             _move_to_this_host(end.src_addr)
             if end.dst_port:
@@ -95,6 +98,27 @@ def correct_tcp(images: Images) -> None:
         _evict_time_wait({end.src_port for end in ends if end.src_port})
         for end in (end for end in ends if end.state == _LISTEN):
             _check_free(end)
+
+
+def _deliver(images: Images, sender: Message, receiver: Message) -> None:
+    """Move what is on its way into the receiver's queue.
+
+    CRIU would send it as soon as the sender exists, and get a reset if the receiver does not exist yet.
+    """
+    with (
+        images.edit_with_payload(f"tcp-stream-{sender.ino:x}") as (sending, sender_queues),
+        images.edit_with_payload(f"tcp-stream-{receiver.ino:x}") as (receiving, receiver_queues),
+    ):
+        missing = (sending.outq_seq - receiving.inq_seq) % (1 << 32)
+        if not sending.outq_len or missing > sending.outq_len:
+            return
+        # A payload is the receive queue and then the send queue.
+        receiver_queues[receiving.inq_len : receiving.inq_len] = sender_queues[len(sender_queues) - missing :]
+        del sender_queues[sending.inq_len :]
+        receiving.inq_len += missing
+        receiving.inq_seq = receiving.rcv_wup = sending.outq_seq
+        sending.outq_len = sending.unsq_len = 0
+        sending.snd_wnd = min(sending.snd_wnd, receiving.rcv_wnd)
 
 
 def _only_drains(end: Message) -> bool:
