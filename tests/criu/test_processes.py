@@ -1,6 +1,7 @@
 """Freezing, killing, pids, process groups and connections."""
 
 import os
+import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -33,21 +34,22 @@ def contents(folder):
     return {file.name: (file.lstat().st_mode, file.read_bytes()) for file in folder.iterdir()}
 
 
-def stopped(pid):
-    return "(tracing stop)" in Path(f"/proc/{pid}/status").read_text()
+def status(pid, field):
+    return Path(f"/proc/{pid}/status").read_text().split(f"\n{field}:")[1].split()[0]
 
 
 def tracer(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().split("TracerPid:")[1].split()[0])
+    return int(status(pid, "TracerPid"))
 
 
 def test_a_dump_is_complete_while_frozen_and_restores_many_times(job):
     job.start().ask(FAMILY + "    count = 1")
     folder = job.new_folder()
     with job.criu.dump(job.root, folder, job.outside) as frozen:
-        assert stopped(job.root)
+        assert status(job.root, "State") == "t"
         assert len(frozen.pids) == 4
         dumped = contents(folder)
+        ignored = {pid: status(pid, "SigIgn") for pid in frozen.pids}
     assert {mode for mode, _ in dumped.values()} == {0o100600}
     for _ in range(2):
         assert job.ask("count += 1; count") == 2
@@ -56,7 +58,9 @@ def test_a_dump_is_complete_while_frozen_and_restores_many_times(job):
         job.crash()
         restored = job.restore(folder)
         assert restored.pids == {pid: pid for pid in frozen.pids}
-        assert os.getpgid(restored.root) == os.getpgid(job.ask("helper.pid")) == job.leader
+        assert status(job.root, "SigIgn") == ignored[job.root]
+        assert status(helper := job.ask("helper.pid"), "SigIgn") == ignored[helper]
+        assert os.getpgid(restored.root) == os.getpgid(helper) == job.leader
     job.tell("worker.kill(); helper.kill(); worker.wait(); helper.wait(); os._exit(7)")
     assert job.wait() == 7
     assert contents(folder) == dumped
@@ -76,7 +80,7 @@ def test_a_killed_tree_runs_no_further_and_comes_straight_back(job):
 
 
 def test_an_exception_lets_a_dumped_tree_run_and_kills_a_restored_one(job):
-    job.start().ask(FAMILY)
+    job.start().ask(FAMILY + "    unlinked = tempfile.TemporaryFile(dir='.')")
     folder = job.new_folder()
     with pytest.raises(KeyError), job.criu.dump(job.root, folder, job.outside):
         raise KeyError
@@ -89,8 +93,8 @@ def test_an_exception_lets_a_dumped_tree_run_and_kills_a_restored_one(job):
             job.tell("open('ran', 'w').close()")
             raise KeyError
         assert {process.pid for process in processes.descendants()} == before
+        assert os.listdir(job.folder) == [folder.name]
         job.crash()
-    assert not (job.folder / "ran").exists()
 
 
 def test_taken_pids_give_a_namespace_that_can_be_dumped_again(job):
@@ -137,6 +141,18 @@ def test_a_signal_to_the_group_reaches_the_root(job, taken):
     job.restore(folder)
     os.killpg(job.leader, signal.SIGINT)
     assert job.wait() == 42
+
+
+def test_a_listening_socket_gets_its_folder_back(job):
+    job.start().ask("""
+        os.mkdir('temporary')
+        server = socket.create_server(os.path.abspath('temporary/socket'), family=socket.AF_UNIX)
+    """)
+    folder = job.dump(kill=True)
+    shutil.rmtree(job.folder / "temporary")
+    job.restore(folder)
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(str(job.folder / "temporary/socket"))
 
 
 def test_a_command_that_ends_at_once_is_no_failure(job):
@@ -226,8 +242,9 @@ def test_the_tree_outlives_a_criu_that_is_killed_in_the_block(job):
 
 
 def test_a_criu_that_is_killed_in_a_restore_leaves_no_process(job):
-    job.start().ask(FAMILY)
+    job.start().ask(FAMILY + "    unlinked = tempfile.TemporaryFile(dir='.')")
     folder = job.dump(kill=True)
     with pytest.raises(CriuError), job.restoring(folder) as restored:
         os.kill(tracer(restored.root), signal.SIGKILL)
     assert not any(os.path.exists(f"/proc/{pid}") for pid in restored.pids.values())
+    assert os.listdir(job.folder) == [folder.name]

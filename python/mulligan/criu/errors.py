@@ -31,7 +31,7 @@ _PLAINLY = {
     r"Can't dump file (\d+) of that type \[\d+\] \((.*)\)": r"CRIU cannot save descriptor \1 (\2)",
     r"In-flight connection": "a TCP connection was waiting to be accepted",
     r"Can't bind inet socket.*already in use": "a port that the job listens on is in use",
-    r"session leader of \d+\(\d+\) is outside": "the session's leader is outside this PID namespace; use setsid",
+    r"session leader of \d+\(\d+\) is outside": "the session began outside this container; use setsid",
 }
 
 

@@ -1,4 +1,4 @@
-"""The files that a tree holds: what a dump keeps of them, and how a restore checks them and puts them back."""
+"""The files that a tree holds: what a dump keeps of them, and what a restore checks and puts back."""
 
 import contextlib
 import errno
@@ -157,7 +157,7 @@ def put_back(manifest: Manifest, folder: Path, spared: Collection[Inode], aside:
 def nameless(manifest: Manifest, folder: Path) -> Iterator[dict[str, int]]:
     """New files for those that had no name, as the descriptors that CRIU has to inherit, by key."""
     with contextlib.ExitStack() as stack:
-        made = {}
+        made: dict[str | None, int] = {}
         for file in {file.copy: file for file in manifest.nameless.values()}.values():
             assert file.copy
             home = next(parent for parent in Path(file.path).parents if parent.is_dir())
@@ -175,6 +175,14 @@ def correct(images: Images, manifest: Manifest) -> None:
                 file.flags &= ~os.O_NOFOLLOW  # CRIU opens it through a link in /proc.
             elif file.ext and file.name in manifest.paths:
                 file.name, file.ext = manifest.paths[file.name], False
+
+
+def remove_ghosts(images: Images) -> None:
+    """CRIU gives an unlinked file a name while it restores. One that it left behind would stop the next."""
+    paths = {entry.id: entry.reg.name for entry in images.read("files")}
+    for remap in images.read("remap-fpath"):
+        with contextlib.suppress(OSError):
+            os.unlink(f"{paths[remap.orig_id]}.cr.{remap.remap_id:x}.ghost")
 
 
 def _create(file: Saved, copy: Path) -> None:

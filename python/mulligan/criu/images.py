@@ -22,6 +22,7 @@ _KINDS = {
     "ids": (None, "core.task_kobj_ids_entry"),
     "memfd": (0x48453499, "memfd.memfd_inode_entry"),
     "pstree": (None, "pstree.pstree_entry"),
+    "remap": (None, "remap_file_path.remap_file_path_entry"),
     "tcp": (None, "tcp_stream.tcp_stream_entry"),
     "tty": (None, "tty.tty_info_entry"),
 }

@@ -58,6 +58,7 @@ def _prepare(
     """Edit the images. Returns the descriptors that CRIU has to inherit, by key."""
     cut, closed = stack.enter_context(sockets.cut_unix(images, manifest.shared))
     inherited = outside.exchange(images, [*manifest.shared, *cut], {**given, **closed})
+    sockets.make_folders(images)
     sockets.correct_tcp(images)
     files.correct(images, manifest)
     inherited |= stack.enter_context(files.nameless(manifest, folder))
@@ -95,6 +96,7 @@ class _Attempt:
             _check_free(self._dumped.union(*(process.threads for process in dumped)), group)
             _rehome(images, os.getsid(0), group)
             start = ("join", group)
+        files.remove_ghosts(images)
         self._worker = Worker(criu, start, inherited.values())
         self.child = self._worker.pid if contain else self.root
 
@@ -124,24 +126,21 @@ class _Attempt:
             self._worker.go_on()
             self._worker.run_until(None)
         except BaseException:
-            # The end of a short command takes its namespace down, and CRIU with it.
-            if not (self._contain and self._worker.lost and self._worker.resumed):
-                self._undo()
-                raise
+            self._undo()
+            raise
         if self._contain:
             self._worker.disown()
         self._worker.close()
 
     def _undo(self) -> None:
         if self._contain:
-            with tree.handles(tree.members(self.child)[1:]) as pidfds:
+            self._worker.close()  # The namespace ends with a CRIU that fails.
+        else:
+            with tree.handles(self.pids or self._half_made()) as pidfds:
+                self._worker.close()
                 tree.kill(pidfds.values())
-            self._worker.close()
-            return
-        with tree.handles(self.pids or self._half_made()) as pidfds:
-            self._worker.close()
-            tree.kill(pidfds.values())
-            tree.reap(pidfds.values())
+                tree.reap(pidfds.values())
+        files.remove_ghosts(self._images)
 
     def _half_made(self) -> list[int]:
         """A pid of the dump may instead have gone to a process that another of our threads started."""

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import ipaddress
+import os
 import socket
 import stat
 import struct
@@ -79,6 +80,13 @@ def cut_unix(images: Images, shared: Collection[Shared]) -> Iterator[tuple[list[
                 end.setblocking(not cut[file_id].flags & socket.SOCK_NONBLOCK)
                 closed[name] = stack.enter_context(end).fileno()
         yield places, closed
+
+
+def make_folders(images: Images) -> None:
+    """A DataLoader's workers listen in temporary folders, which are gone after an exit or a reboot."""
+    for end in (file.usk for file in images.read("files") if file.HasField("usk")):
+        if end.name.startswith(b"/"):
+            os.makedirs(os.path.dirname(end.name.partition(b"\0")[0]), 0o700, exist_ok=True)
 
 
 def correct_tcp(images: Images) -> None:

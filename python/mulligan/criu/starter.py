@@ -49,25 +49,28 @@ def _become(command: list[str]) -> NoReturn:
     os.execv(command[0], command)
 
 
-def _supervise(pass_on: Callable[[int], None], ends: Callable[[int, int], bool]) -> NoReturn:
-    """Reap children until one's pid and exit code end it, and exit with that code."""
+def _supervise(pass_on: Callable[[int], None], first: int, last: int) -> NoReturn:
+    """Reap children. Exit as `first` does if that fails, and otherwise as `last` does, but after both."""
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # Others wait for the end of the pipes among these.
+    codes: dict[int, int] = {}
     while True:
         number = signal.sigwait({*_GROUP_SIGNALS, signal.SIGCHLD})
         if number != signal.SIGCHLD:
             with contextlib.suppress(ProcessLookupError):
                 pass_on(number)
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            code = os.waitstatus_to_exitcode(child[1])
-            if ends(child[0], code):
-                os._exit(code if code >= 0 else 128 - code)
+            if child[0] in (first, last):
+                code = os.waitstatus_to_exitcode(child[1])
+                codes.setdefault(child[0], code if code >= 0 else 128 - code)
+            if codes.get(first) or codes.keys() == {first, last}:
+                os._exit(codes[first] or codes[last])
 
 
 def _enter(pid: int, command: list[str]) -> NoReturn:
     for namespace in [os.open(f"/proc/{pid}/ns/{name}", os.O_RDONLY) for name in ("pid", "mnt")]:
         _call("setns", namespace, 0)
-    if os.fork():
-        _supervise(lambda _: None, lambda *_: True)
+    if criu := os.fork():
+        _supervise(lambda _: None, criu, criu)
     _become(command)
 
 
@@ -78,17 +81,14 @@ def _contain(criu: int, root: int, command: list[str]) -> NoReturn:
     """
     _call("unshare", _CLONE_NEWPID)
     if init := os.fork():
-        _supervise(lambda number: os.kill(init, number), lambda *_: True)
+        _supervise(lambda number: os.kill(init, number), init, init)
     _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     os.setsid()
     mount_privately("proc", "/proc")
     with open("/proc/sys/kernel/ns_last_pid", "w") as file:
         file.write(str(criu - 1))
     if os.fork():
-        _supervise(
-            lambda number: os.killpg(criu, number),
-            lambda pid, code: pid == root or (pid == criu and code != 0),
-        )
+        _supervise(lambda number: os.killpg(criu, number), criu, root)
     os.setpgid(0, 0)
     _become(command)
 

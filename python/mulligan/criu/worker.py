@@ -36,10 +36,6 @@ class Worker:
         """`start` is the mode and arguments for starter.py. CRIU gets `passed` under the same numbers."""
         self._request = message_class(criu.pycriu, "rpc.criu_req")
         self._reply = message_class(criu.pycriu, "rpc.criu_resp")
-        self.lost = False
-        """CRIU went away without a last word."""
-        self.resumed = False
-        """CRIU has got as far as letting the restored tree run."""
         with contextlib.ExitStack() as stack:
             # In memory, because a full disk is among the things that it has to report.
             self._log = stack.enter_context(open(os.memfd_create("criu-log"), "rb"))
@@ -75,7 +71,6 @@ class Worker:
         while (reply := self._receive()).HasField("notify"):
             if reply.notify.script == stage:
                 return
-            self.resumed |= reply.notify.script == "pre-resume"
             self.go_on()
         if stage is not None:
             raise CriuError(f"this CRIU is too old: it has no {stage} stage")
@@ -113,7 +108,7 @@ class Worker:
             data = self._socket.recv(_LARGEST_REPLY)
         if data and (reply := self._reply.FromString(data)).success:
             return reply
-        self.lost = not data
         log = os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")
-        last_words = [line for line in log.splitlines() if line.strip() and "Error (" not in line][-1:]
-        raise explain(log, ": ".join(["CRIU ended without an answer", *last_words]))
+        # What a loader or a shell had to say, as against CRIU or its code in the tree's processes.
+        others = [line for line in log.splitlines() if line and not line.startswith(("Error (", "pie: "))]
+        raise explain(log, ": ".join(["CRIU ended without an answer", *others[-1:]]))
