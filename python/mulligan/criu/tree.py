@@ -13,7 +13,9 @@ from pathlib import Path
 
 from mulligan.launch import processes
 
-_SYS_PIDFD_GETFD = 438
+# Python's own functions for pidfds are missing where it was built against old headers, as conda's is.
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 424, 434, 438
+_P_PIDFD = 3
 _SYS_KCMP = {"x86_64": 312, "ppc64le": 354}.get(os.uname().machine, 272)
 _KCMP_FILE = 0
 _DELETED = " (deleted)"
@@ -57,11 +59,9 @@ class Held:
 
     def duplicate(self) -> int:
         assert self.fd is not None
-        process = os.pidfd_open(self.pid)
+        process = _checked(_SYS_PIDFD_OPEN, self.pid, 0)
         try:
-            if (fd := _syscall(_SYS_PIDFD_GETFD, process, self.fd, 0)) < 0:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), self.link)
-            return fd
+            return _checked(_SYS_PIDFD_GETFD, process, self.fd, 0)
         finally:
             os.close(process)
 
@@ -119,7 +119,7 @@ def handles(pids: Iterable[int]) -> Iterator[dict[int, int]]:
         opened = {}
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
-                opened[pid] = os.pidfd_open(pid)
+                opened[pid] = _checked(_SYS_PIDFD_OPEN, pid, 0)
                 stack.callback(os.close, opened[pid])
         yield opened
 
@@ -128,7 +128,7 @@ def kill(pidfds: Collection[int]) -> None:
     """Returns when they are dead."""
     for pidfd in pidfds:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            _checked(_SYS_PIDFD_SEND_SIGNAL, pidfd, signal.SIGKILL, 0, 0)
     for pidfd in pidfds:
         poll = select.poll()
         poll.register(pidfd, select.POLLIN)
@@ -139,7 +139,7 @@ def reap(pidfds: Iterable[int]) -> None:
     """Those that are dead and have fallen to us, so that their pids are free for a restore."""
     for pidfd in pidfds:
         with contextlib.suppress(ChildProcessError):
-            os.waitid(os.P_PIDFD, pidfd, os.WEXITED | os.WNOHANG)
+            os.waitid(_P_PIDFD, pidfd, os.WEXITED | os.WNOHANG)
 
 
 def _mount_and_flags(fdinfo: str) -> tuple[int, int]:
@@ -151,6 +151,12 @@ def _mount_and_flags(fdinfo: str) -> tuple[int, int]:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(*words: int) -> int:
+    if (result := _syscall(*words)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
 
 
 def _syscall(*words: int) -> int:
