@@ -33,7 +33,7 @@ class Host:
 
     def save(self, *optimizers):
         for optimizer in optimizers:
-            (at, size), words, tensors = self.describer.describe(optimizer)
+            (at, size), words, tensors, _ = self.describer.describe(optimizer)
         description = json.loads(json.dumps(fill(self.catalog[at : at + size], words), allow_nan=False))
         storages = [tensor.untyped_storage() for tensor in tensors]
         memory = Memory({s.data_ptr(): ctypes.string_at(s.data_ptr(), s.nbytes()) for s in storages})

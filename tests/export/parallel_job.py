@@ -45,12 +45,14 @@ def split(model, mesh):
 
 def with_dtensors(model, leave_gathered=False):
     optimizer = torch.optim.AdamW(model.parameters())
+    host = Host()
+    optimizer.register_step_post_hook(lambda *_: host.describer.describe(optimizer))
     train(model, optimizer)
     state = {"model": dict(model.state_dict()), "optimizer": optimizer.state_dict()}
     expected = tree_map_only(DTensor, DTensor.full_tensor, state)
     if leave_gathered:
         model.unshard()
-    return Host().save(optimizer), expected
+    return host.save(optimizer), expected
 
 
 def first_fsdp(use_orig_params):

@@ -91,26 +91,56 @@ def test_numbers_change_without_a_new_template():
     assert len(sizes) == 1
 
 
-def test_a_view_at_the_same_address_is_noticed():
+def _view(tensor, change):
+    tensor.data = change(tensor.data)
+
+
+CHANGES = {
+    "transposed in place": lambda model, _: _view(model[3].weight, torch.t),
+    "reshaped in place": lambda model, _: _view(model[3].weight, lambda data: data.view(2, 8)),
+    "another dtype": lambda model, _: _view(model[3].bias, lambda data: data.view(torch.int32)),
+    "moved": lambda model, _: _view(model[3].weight, lambda data: data + 1),
+    "untied": lambda model, _: setattr(model[2], "weight", nn.Parameter(torch.ones(4, 4))),
+    "swapped modules": lambda model, _: model._modules.update({"0": model[3], "3": model[0]}),
+    "new module": lambda model, _: model.append(nn.Linear(4, 4)),
+    "now persistent": lambda model, _: model.register_buffer("cache", model.cache),
+    "flag": lambda _, optimizer: optimizer.param_groups[0].update(maximize=True),
+    "float to integer": lambda _, optimizer: optimizer.param_groups[0].update(lr=1),
+    "tuple to list": lambda _, optimizer: optimizer.param_groups[0].update(betas=[0.5, 0.6]),
+    "reordered": lambda _, optimizer: optimizer.param_groups[0]["params"].reverse(),
+    "state dropped": lambda model, optimizer: optimizer.state.pop(model[0].bias),
+    "nested state": lambda model, optimizer: optimizer.state[model[0].bias].update(step=[1.0, {"a": 2}]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_steady_steps_is_noticed(change, monkeypatch):
     model, host = network(), Host()
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = torch.optim.Adam(model.parameters())
+    train(model, optimizer)
     host.save(optimizer)
-    model[3].weight.data = model[3].weight.data.t()
-    assert_same(export({0: host.save(optimizer)})["model"], model.state_dict())
+    with monkeypatch.context() as patch:
+        patch.delattr(describer, "Reading")  # a steady step needs none
+        train(model, optimizer)
+        assert_same(export({0: host.save(optimizer)})["optimizer"], optimizer.state_dict())
+    CHANGES[change](model, optimizer)
+    for _ in range(2):
+        exported = export({0: host.save(optimizer)})
+        assert_same(exported["model"], model.state_dict())
+        assert_same(exported["optimizer"], optimizer.state_dict())
 
 
 def test_a_state_that_keeps_changing_does_not_fill_the_catalog(monkeypatch):
     monkeypatch.setattr(describer, "_MOST_TEMPLATES", 4)
     model, host = network(), Host()
     optimizer = torch.optim.SGD(model.parameters())
-    sizes = []
-    for size in range(10):
-        model.cache, model[1].running_mean = None, torch.ones(size)
+    for size in range(126):
+        model[1].running_mean = torch.ones(size)
         host.describer.describe(optimizer)
-        sizes.append(len(host.catalog))
-    assert sizes[4] == sizes[-1]
+    assert host.catalog.count(b"running_mean") == 8
     with pytest.raises(MulliganError, match="changed too often"):
         host.save(optimizer)
+    assert_same(export({0: host.save(optimizer)})["model"], model.state_dict())
 
 
 def test_several_models_and_optimizers_and_a_loose_parameter():
@@ -130,6 +160,7 @@ def test_what_cannot_be_described_is_named():
 
     model = Custom(4, 4)
     model.register_buffer("sparse", torch.eye(2).to_sparse())
+    model.register_buffer("nested", torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged))
     model.register_buffer("elsewhere", torch.ones(2, device="meta"))
     model.register_buffer("conjugate", torch.ones(2, dtype=torch.complex64).conj())
     model.register_state_dict_post_hook(lambda *_: None)
@@ -138,7 +169,7 @@ def test_what_cannot_be_described_is_named():
     exported = export({0: Host().save(optimizer)})
     assert list(exported["model"]) == ["weight", "bias"]
     assert exported["optimizer"]["state"] == {0: {"kept": [1, 2.0]}}
-    for name in "sparse", "elsewhere", "conjugate", "_extra_state", "weight['exotic']", "Custom customises":
+    for name in "sparse", "nested", "elsewhere", "conjugate", "_extra_state", "exotic", "Custom customises":
         assert name in " ".join(exported["notes"])
 
 
@@ -167,7 +198,7 @@ def test_nothing_of_the_script_is_kept_alive():
 
 def test_replicas_are_compared_and_buffers_come_from_the_lowest_rank():
     models = [network(), network()]
-    models[1][1].running_mean += 1
+    models[1][1].running_mean = torch.ones(5)
     optimizers = [torch.optim.SGD(model.parameters()) for model in models]
     hosts = Host(), Host()
     ranks = {rank: hosts[rank].save(optimizers[rank]) for rank in (1, 0)}

@@ -121,7 +121,9 @@ class Tensors:
 
     def _join(self, indices: Mapping[int, int], compare: bool) -> torch.Tensor:
         described = {rank: self._described(rank, index) for rank, index in indices.items()}
-        first = next(iter(described.values()))
+        lowest, first = next(iter(described.items()))
+        if not compare and not self.is_shard(lowest, indices[lowest]):
+            described = {lowest: first}
         dtype, shape, stride = _dtype(first), _part(first)["shape"], _part(first).get("stride")
         holders: dict[Runs, list[int]] = {}
         for rank, tensor in described.items():

@@ -1,8 +1,8 @@
 """Describes the training state at the end of each update, so that a checkpoint's memory can be exported."""
 
+import contextlib
 import json
 import weakref
-from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +10,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mulligan.hooks.reading import Outline, Reading
+from mulligan.hooks.reading import Outline, Reading, Words
 from mulligan.hooks.roots import find_roots
+from mulligan.hooks.shortcut import Shortcut
 from mulligan.hooks.template import Template
 
-# The catalog is never trimmed, and a state may change its shape at every step.
+# The catalog is never trimmed, and a state may change its shape at every step. Past these, a new template
+# must wait until the steps have doubled, which lets in a state that has settled at last.
 _MOST_TEMPLATES = 512
 _MOST_TEMPLATE_BYTES = 32 * 2**20
 # A search for modules looks at every object. After these, each must wait for twice as many steps.
@@ -27,9 +29,9 @@ Place = tuple[int, int]
 class Described(NamedTuple):
     template: Place
     words: bytes
-    """The integers for the template's blanks, and then its floats from the last to the first."""
     tensors: list[torch.Tensor]
     """Those whose addresses are among the words."""
+    addresses: list[int]
 
 
 def _alive(references: Sequence["weakref.ref[Any]"]) -> list[Any]:
@@ -42,9 +44,10 @@ class Describer:
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._roots: list[weakref.ref[nn.Module]] = []
         self._searched_for: list[int] = []
-        self._steps = self._searches = self._next_search = self._template_bytes = 0
+        self._steps = self._searches = self._next_search = self._template_bytes = self._last_published = 0
         self._templates: dict[Outline, Place] = {}
-        self._last: tuple[Outline, Place] = None, (0, 0)
+        self._template: Place = 0, 0
+        self._shortcut: Shortcut | None = None
         self._excuses: dict[str, Place] = {}
 
     def describe(self, stepped: Optimizer) -> Described:
@@ -61,17 +64,35 @@ class Describer:
         if not any(known is stepped for known in optimizers):
             optimizers.append(stepped)
             self._optimizers = list(map(weakref.ref, optimizers))
+        roots = self._find_roots(optimizers)
+        words = self._take_shortcut(roots, optimizers) or self._read(roots, optimizers)
+        if words is None:
+            return self._excuse("the shapes in its model or optimizer have changed too often")
+        return Described(self._template, words.packed(), words.tensors, words.addresses)
+
+    def _take_shortcut(self, roots: list[nn.Module], optimizers: list[Optimizer]) -> Words | None:
+        try:
+            return self._shortcut.words(roots, optimizers) if self._shortcut else None
+        except Exception:  # something has become what only a reading expects
+            return None
+
+    def _read(self, roots: list[nn.Module], optimizers: list[Optimizer]) -> Words | None:
+        had_shortcut, self._shortcut = self._shortcut is not None, None
         reading = Reading(self._device_type)
-        models = tuple(map(reading.module, self._find_roots(optimizers)))
+        models = tuple(map(reading.module, roots))
         outline = models, tuple(map(reading.optimizer, optimizers)), reading.layouts()
-        if outline != self._last[0]:
-            if outline not in self._templates:
-                if len(self._templates) >= _MOST_TEMPLATES or self._template_bytes >= _MOST_TEMPLATE_BYTES:
-                    return self._excuse("the shapes in its model or optimizer have changed too often")
-                self._templates[outline] = self._publish(Template(reading, optimizers, *outline).build())
-            self._last = outline, self._templates[outline]
-        words = array("q", reading.integers).tobytes() + array("d", reading.floats[::-1]).tobytes()
-        return Described(self._last[1], words, reading.on_device)
+        if (template := self._templates.get(outline)) is None:
+            full = len(self._templates) >= _MOST_TEMPLATES or self._template_bytes >= _MOST_TEMPLATE_BYTES
+            if full and self._steps < 2 * self._last_published:
+                return None
+            self._last_published = self._steps
+            template = self._publish(Template(reading, optimizers, *outline).build())
+            self._templates[outline] = template
+        if had_shortcut or template != self._template:
+            with contextlib.suppress(Exception):
+                self._shortcut = Shortcut(reading, roots, optimizers, outline[2])
+        self._template = template
+        return reading.words()
 
     def _find_roots(self, optimizers: list[Optimizer]) -> list[nn.Module]:
         roots = _alive(self._roots)
@@ -87,7 +108,7 @@ class Describer:
     def _excuse(self, reason: str) -> Described:
         if reason not in self._excuses:
             self._excuses[reason] = self._publish({"unavailable": reason})
-        return Described(self._excuses[reason], b"", [])
+        return Described(self._excuses[reason], b"", [], [])
 
     def _publish(self, template: dict[str, Any]) -> Place:
         text = json.dumps(template, separators=(",", ":")).encode()

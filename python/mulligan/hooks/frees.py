@@ -19,14 +19,13 @@ class Frees:
         # Offloading frees a tensor's memory in this way, and keeps its storage.
         wrap(torch.UntypedStorage, "resize_", self._around_resize)
 
-    def watch(self, tensors: list[torch.Tensor]) -> None:
+    def watch(self, tensors: list[torch.Tensor], addresses: list[int]) -> None:
         """These, in place of the last step's."""
-        with torch._C.DisableTorchFunction():
-            addresses = list(map(torch.Tensor.data_ptr, tensors))
-            if addresses != self._addresses:
-                self._addresses = addresses
-                storages = map(torch.Tensor.untyped_storage, tensors)
-                self._watched = {id(storage): weakref.ref(storage, self._freed) for storage in storages}
+        if addresses != self._addresses:
+            self._addresses = addresses
+            with torch._C.DisableTorchFunction():
+                storages = list(map(torch.Tensor.untyped_storage, tensors))
+            self._watched = {id(storage): weakref.ref(storage, self._freed) for storage in storages}
 
     def _freed(self, _: object = None) -> None:
         self._addresses = None  # another storage may get the same address

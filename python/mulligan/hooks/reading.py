@@ -1,11 +1,12 @@
-"""Reads modules and optimizers at every step, so it must be quick, and must not touch the device.
+"""Reads modules and optimizers. It may run at every step, so it must be quick, and not touch the device.
 
 What seldom changes comes back as outlines: nested tuples that hold none of the script's objects but classes,
 and that are equal when the same template describes them. What may change at any step goes into two lists.
 """
 
 import sys
-from typing import Any
+from array import array
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,22 @@ Outline = Any
 """An index into `Reading.tensors`, or a tuple that starts with the kind of value."""
 
 _PLAIN = frozenset((Tensor, nn.Parameter))
-_CONSTANTS = frozenset((bool, str, type(None)))
+CONSTANTS = frozenset((bool, str, type(None)))
+_KEYS = CONSTANTS | {int}
+
+
+class Words(NamedTuple):
+    """What fills a template's blanks in one step."""
+
+    integers: list[int]
+    floats: list[float]
+    tensors: list[Tensor]
+    """Those on the device. Their addresses are among the integers."""
+    addresses: list[int]
+
+    def packed(self) -> bytes:
+        """The floats count from the end, so that a reader need not know how many integers there are."""
+        return array("q", self.integers).tobytes() + array("d", self.floats[::-1]).tobytes()
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -34,9 +50,9 @@ class Reading:
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
         """In the order of their outlines, each before its children."""
-        self.on_device: list[Tensor] = []
-        self.integers: list[int] = []
-        self.floats: list[float] = []
+        self._on_device: list[Tensor] = []
+        self._integers: list[int] = []
+        self._floats: list[float] = []
         self._is_on_device = getattr(Tensor, f"is_{device_type}").__get__
         self._indices: dict[int, int] = {}
         self._shards: dict[int, Tensor] = {}
@@ -90,16 +106,16 @@ class Reading:
         kind = type(value)
         if kind in _PLAIN:
             return self._index(value)
-        if isinstance(value, dict) and _CONSTANTS.union((int,)).issuperset(map(type, value)):
+        if isinstance(value, dict) and _KEYS.issuperset(map(type, value)):
             return "dict", tuple(value), tuple(map(self.value, value.values()))
-        if kind in _CONSTANTS:
+        if kind in CONSTANTS:
             return "constant", value
         if isinstance(value, float):
-            self.floats.append(value)
-            return "float", len(self.floats) - 1
+            self._floats.append(value)
+            return "float", len(self._floats) - 1
         if kind is int and -(2**63) <= value < 2**63:
-            self.integers.append(value)
-            return "integer", len(self.integers) - 1
+            self._integers.append(value)
+            return "integer", len(self._integers) - 1
         if kind is list or kind is tuple:
             return kind.__name__, tuple(map(self.value, value))
         if isinstance(value, Tensor):
@@ -117,6 +133,10 @@ class Reading:
     def layouts(self) -> tuple[Outline, ...]:
         """Of all the tensors met so far."""
         return tuple(map(self._layout, self.tensors))
+
+    def words(self) -> Words:
+        addresses = list(map(Tensor.data_ptr, self._on_device))
+        return Words(self._integers, self._floats, self._on_device, addresses)
 
     def _layout(self, tensor: Any) -> Outline:
         if type(tensor) not in _PLAIN:
@@ -138,9 +158,9 @@ class Reading:
         if tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
             return "missing", "a quantized, conjugated or negated tensor"
         if address and self._is_on_device(tensor):
-            self.on_device.append(tensor)
-            self.integers.append(address)
-            return "device", tensor.dtype, shape, stride, len(self.integers) - 1
+            self._on_device.append(tensor)
+            self._integers.append(address)
+            return "device", tensor.dtype, shape, stride, len(self._integers) - 1
         if (count := tensor.numel()) == 0:
             return "empty", tensor.dtype, shape
         if address and count == 1 and tensor.is_cpu:

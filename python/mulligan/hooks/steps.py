@@ -92,7 +92,7 @@ class Steps:
         inputs, self._thread.inputs = getattr(self._thread, "inputs", None) or [], None
         settings = _settings(optimizer)
         described = self._describer.describe(optimizer)
-        self._frees.watch(described.tensors)
+        self._frees.watch(described.tensors, described.addresses)
         blanks = ffi.from_buffer("uint64_t[]", described.words)
         state = ffi.new("mg_state *", (*described.template, blanks, len(blanks)))
         # The list of live blocks is true at the mark only if no other thread logged a call in between.

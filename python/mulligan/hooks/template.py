@@ -78,8 +78,9 @@ class Template:
             if is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
                 flat: Any = getattr(module._handle, "flat_param", None)
                 for number, original in enumerate(originals(flat)) if flat is not None else ():
-                    key: Key = indices.get(id(flat), -1), number
-                    if flat._params is not None:  # `use_orig_params`: each is a view of its own elements
+                    if flat._params is None:
+                        key: Key = indices[id(flat)], number
+                    else:  # `use_orig_params`: each is a view of its own elements
                         key = indices[id(flat._params[number])], None
                     self._originals[key] = original
                     for owner, name in original.owners:
