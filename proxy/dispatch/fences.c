@@ -24,6 +24,7 @@ typedef struct {
     uint64_t latest;    // ticket of the last work dispatched
     uint64_t completed; // in this timeline; the channel's `done` may be ahead during a replay
     uint64_t confirm;   // the replay has yet to put a fence at this ticket
+    size_t downloads;   // among its fences
     fence *first, *last;
 } slot_state;
 
@@ -109,6 +110,7 @@ bool add_fence(uint32_t stream, uint32_t timed_event, const staging *staged, mg_
     }
     *(slot->first ? &slot->last->next : &slot->first) = added;
     slot->last = added;
+    slot->downloads += download != NULL;
     fence_count++;
     unfenced_count -= slot->unfenced;
     slot->unfenced = false;
@@ -189,6 +191,7 @@ static void pop_fence(slot_state *slot) {
     fence *finished = slot->first;
     slot->first = finished->next;
     slot->completed = finished->ticket > slot->completed ? finished->ticket : slot->completed;
+    slot->downloads -= finished->download != NULL;
     fence_count--;
     finished->retired = true;
     if (!finished->staged.memory)
@@ -202,9 +205,22 @@ static void pop_fence(slot_state *slot) {
     note_progress();
 }
 
-static mg_stop retire_slot(uint32_t number, bool settling) {
+static mg_stop retire_slot(uint32_t number, uint64_t before, bool settling);
+
+// A stream may have waited for another's download, and a host that sees it finish will read those bytes.
+// NOLINTNEXTLINE(misc-no-recursion): the ticket falls at each level
+static mg_stop retire_downloads(uint64_t before, bool settling) {
+    mg_stop stop = MG_DONE;
+    for (uint32_t i = 0; i < active_count && stop == MG_DONE; i++)
+        if (slots[active[i]].downloads)
+            stop = retire_slot(active[i], before, settling);
+    return stop;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
+static mg_stop retire_slot(uint32_t number, uint64_t before, bool settling) {
     slot_state *slot = &slots[number];
-    while (slot->first) {
+    while (slot->first && slot->first->ticket < before) {
         cudaError_t status = vendor.cudaEventQuery(slot->first->event);
         if (status == cudaErrorNotReady)
             break;
@@ -212,9 +228,12 @@ static mg_stop retire_slot(uint32_t number, bool settling) {
             return MG_FAILED;
         // Only now: a collective that failed or was aborted still finishes, and leaves garbage.
         if (!is_service(number)) {
+            mg_stop stop = retire_downloads(slot->first->ticket, settling);
+            if (stop != MG_DONE)
+                return stop;
             if (!settling && !check_comms())
                 return MG_FAILED;
-            mg_stop stop = is_frozen() ? MG_DONE : deliver(number, slot->first);
+            stop = is_frozen() ? MG_DONE : deliver(number, slot->first);
             if (stop != MG_DONE)
                 return stop;
         }
@@ -226,7 +245,7 @@ static mg_stop retire_slot(uint32_t number, bool settling) {
 mg_stop retire_fences(bool settling) {
     for (uint32_t i = 0; i < active_count;) {
         slot_state *slot = &slots[active[i]];
-        mg_stop stop = retire_slot(active[i], settling);
+        mg_stop stop = retire_slot(active[i], UINT64_MAX, settling);
         if (stop != MG_DONE)
             return stop;
         if (slot->first || slot->unfenced) {
