@@ -81,13 +81,18 @@ void check_agent(void) {
         kill(getpid(), SIGKILL); // no answer will ever come, and nobody is left to clean up after us
 }
 
-// Device pointers must mean nothing else in the trainer, so their range is blocked here too.
+// Device pointers must mean nothing else in the trainer, so their range is blocked here too. A shared mapping
+// of any file does that, and unlike an anonymous one is not searched page by page when CRIU dumps it.
 static uint64_t reserve_arenas(void) {
+    int file = open("/proc/self/exe", O_RDONLY | O_CLOEXEC);
+    int flags = MAP_NORESERVE | (file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);
     for (uint64_t base = 32 * ARENA_BYTES; base < 64 * ARENA_BYTES; base += 2 * ARENA_BYTES) {
-        void *got = mmap((void *)base, 2 * ARENA_BYTES, PROT_NONE,
-                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-        if (got == (void *)base)
+        void *got = mmap((void *)base, 2 * ARENA_BYTES, PROT_NONE, flags, file, 0);
+        if (got == (void *)base) {
+            if (file >= 0)
+                close(file);
             return base;
+        }
         if (got != MAP_FAILED)
             munmap(got, 2 * ARENA_BYTES);
     }

@@ -58,7 +58,7 @@ class Channel:
         self.log = reserve(2 * self.log_bytes)
         for half in (0, self.log_bytes):
             map_file(log_file, self.log_bytes, self.log + half)
-        self._catalog = catalog_file
+        self.catalog = catalog_file
 
     def close(self) -> None:
         unmap(address_of(self.fields), CHANNEL_BYTES)
@@ -78,11 +78,11 @@ class Channel:
 
     def kernel_name(self, kernel: int) -> bytes:
         entry = self.fields.kernels[kernel]
-        return os.pread(self._catalog, entry.name_bytes, entry.name)
+        return os.pread(self.catalog, entry.name_bytes, entry.name)
 
     def module_image(self, kernel: int) -> bytes:
         entry = self.fields.kernels[kernel]
-        return os.pread(self._catalog, entry.image_bytes, entry.image)
+        return os.pread(self.catalog, entry.image_bytes, entry.image)
 
 
 def trailer(record: Any) -> bytes:

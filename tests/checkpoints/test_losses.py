@@ -10,8 +10,8 @@ from tests.harness.cluster import Cluster, wait_for
 
 def test_a_killed_trainer_rewinds_the_job_until_the_bound():
     with Cluster(gpus=2) as cluster:
-        expected = cluster.clean("data_loader")
-        run = cluster.start("data_loader", hold_after="step 2")
+        expected = cluster.clean("batch_norm")
+        run = cluster.start("batch_norm", hold_after="step 2")
         run.await_lines("step 2")
         assert cluster.client.checkpoint()["step"] == cluster.client.status()["checkpoint_step"] == 3
         os.kill(run.rank(0)["trainer_pid"], signal.SIGKILL)

@@ -116,7 +116,7 @@ def test_another_torch_is_refused_with_both_versions(tmp_path):
 
 
 def test_format_1_opens_whole_and_exports_what_its_script_saved(tmp_path):
-    """The fixture is never to be written again. It is from tests/scripts/paced.py on two ranks, less the images."""
+    """Never write the fixture again. It is tests/scripts/paced.py on two ranks, less its processes."""
     checkpoint = Shelf(FORMAT_1).choose().checkpoint
     path, step, notes = exporting.write(checkpoint, None, tmp_path / "exported.pt")
     exported, own = torch.load(path), torch.load(FORMAT_1 / "saved_by_the_script.pt", map_location="cpu")

@@ -13,7 +13,7 @@ model = t.parallel(network)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 batches = [t.host_batch() for _ in range(t.STEPS)]
-loader = torch.utils.data.DataLoader(batches, batch_size=None, num_workers=2, pin_memory=True)
+loader = torch.utils.data.DataLoader(batches, batch_size=None, num_workers=1, pin_memory=True)
 with open(f"log.{t.RANK}", "w", buffering=1) as log:
     for step, batch in enumerate(loader):
         inputs, targets = (tensor.to(t.DEVICE, non_blocking=True) for tensor in batch)

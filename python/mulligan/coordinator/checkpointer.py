@@ -126,7 +126,7 @@ class Checkpointer:
                 say(f"{error}; the job goes on")
 
     async def _persist(self, request: Request, halt: contextlib.ExitStack) -> dict[str, Any]:
-        tool, failures = await self._freezer.criu(), 0
+        tool, failures = await self._freezer.tool(), 0
         while True:
             try:
                 async with self.lock:
@@ -209,7 +209,8 @@ class Checkpointer:
         if images.parent != folder:
             (folder / PROCESSES).mkdir(mode=0o700)
             for image in images.iterdir():
-                shutil.copy(image, folder / PROCESSES)
+                with open(image, "rb") as source, stored.create(folder / PROCESSES / image.name) as target:
+                    shutil.copyfileobj(source, target)
         size = stored.seal(
             folder, capture.write(folder, self._settings, reason, self._node.gpus.retired_uuids())
         )

@@ -46,8 +46,9 @@ class Job:
         self._recoveries = recoveries = Recoveries(
             settings, node, journal, self.stop, self._on_recovered, self._rescue
         )
-        self._freezer = freezer = Freezer()
-        freezer.found.add_done_callback(self._on_criu)
+        self._freezer = freezer = Freezer(
+            self._on_no_criu, bool(settings.checkpoint_every or settings.checkpoint_on)
+        )
         self._checkpointer = Checkpointer(settings, node, recoveries, tree, freezer, journal, self.stop)
         restorer = Restorer(settings, self._machine, node, recoveries, tree, freezer)
         self._rewinds = Rewinds(
@@ -56,7 +57,7 @@ class Job:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._freezer.found.cancel()
+        self._freezer.close()
         for part in (self._recoveries, self._checkpointer, self._rewinds):
             part.cancel()
         await self._node.close()
@@ -192,8 +193,8 @@ class Job:
             raise MulliganError(f"there is no rank {rank} in this job; {known}")
         return ranks[rank]
 
-    def _on_criu(self, found: asyncio.Future[Any]) -> None:
-        if not found.cancelled() and (error := found.exception()) and not self.is_ending:
+    def _on_no_criu(self, error: MulliganError) -> None:
+        if not self.is_ending:
             self.note("no_checkpoints", reason=str(error))
             say(f"no checkpoints, so a killed trainer or a lost GPU with no spare ends the job: {error}")
 

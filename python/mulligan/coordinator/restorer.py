@@ -52,7 +52,7 @@ class Restorer:
             )
         saved = [codec.decode(SavedTrainer, each) for each in checkpoint.manifest.trainers]
         lineups = self._place(saved, checkpoint.manifest.retired)
-        tool, lifelines = await self._freezer.criu(), [Lifeline() for _ in saved]
+        tool, lifelines = await self._freezer.tool(), [Lifeline() for _ in saved]
         outside = {
             **self._tree.streams,
             **{lifeline_name(n): each.theirs for n, each in enumerate(lifelines)},

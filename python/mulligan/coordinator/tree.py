@@ -10,6 +10,8 @@ from typing import Protocol, TypeVar
 from mulligan import criu
 
 Result = TypeVar("Result")
+# A trial dump takes a second, which a job that has no use for CRIU yet should not pay as it starts.
+_TRIAL_DELAY_SECONDS = 60.0
 
 
 class Tree(Protocol):
@@ -33,17 +35,36 @@ class Tree(Protocol):
 class Freezer:
     """Runs CRIU, and what else would hold up the event loop, on one thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_unavailable: Callable[[criu.Unavailable], None], needed: bool) -> None:
         self._thread = ThreadPoolExecutor(1, "checkpoints")
-        self.found = asyncio.ensure_future(self.call(criu.find))
+        self._on_unavailable, self._needed = on_unavailable, asyncio.Event()
+        if needed:
+            self._needed.set()
+        self._found = asyncio.create_task(self._find())
 
-    async def criu(self) -> criu.Criu:
-        """Raises criu.Unavailable."""
-        return await asyncio.shield(self.found)
+    def close(self) -> None:
+        self._found.cancel()
+
+    async def tool(self) -> criu.Criu:
+        self._needed.set()
+        found = await asyncio.shield(self._found)
+        if isinstance(found, criu.Unavailable):
+            raise criu.Unavailable(str(found))
+        return found
+
+    async def _find(self) -> "criu.Criu | criu.Unavailable":
+        try:
+            criu.candidates()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._needed.wait(), _TRIAL_DELAY_SECONDS)
+            return await self.call(criu.find)
+        except criu.Unavailable as error:
+            self._on_unavailable(error)
+            return error
 
     @property
     def is_unavailable(self) -> bool:
-        return self.found.done() and self.found.exception() is not None
+        return self._found.done() and isinstance(self._found.result(), criu.Unavailable)
 
     async def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))

@@ -3,7 +3,7 @@
 from mulligan.criu.driver import Criu
 from mulligan.criu.dump import Frozen
 from mulligan.criu.errors import CriuError, Unavailable
-from mulligan.criu.find import find
+from mulligan.criu.find import candidates, find
 from mulligan.criu.restore import Restored
 
-__all__ = ["Criu", "CriuError", "Frozen", "Restored", "Unavailable", "find"]
+__all__ = ["Criu", "CriuError", "Frozen", "Restored", "Unavailable", "candidates", "find"]

@@ -16,18 +16,24 @@ _CAP_SYS_PTRACE, _CAP_SYS_ADMIN, _CAP_NET_ADMIN = 19, 21, 12
 _PROBE_SECONDS = 60
 
 
-def find() -> Criu:
-    """The one that MULLIGAN_CRIU names. Without that, the one on PATH if it works, or the unpacked one."""
+def candidates() -> tuple[list[str], str]:
+    """The programs to try, and what to do if none works. This much takes no time."""
     if not _privileged():
         raise Unavailable(
             "CRIU needs root with CAP_SYS_ADMIN, CAP_SYS_PTRACE and CAP_NET_ADMIN; "
             "run as root, and in a container with --privileged"
         )
     if named := os.environ.get(_VARIABLE):
-        paths, fix = [named], f"correct or unset {_VARIABLE}"
-    else:
-        paths = [path for path in (shutil.which("criu"), str(UNPACKED)) if path and os.path.exists(path)]
-        fix = f"install CRIU 4.2 or newer with pycriu, or run `{UNPACK_COMMAND}`"
+        return [named], f"correct or unset {_VARIABLE}"
+    fix = f"install CRIU 4.2 or newer with pycriu, or run `{UNPACK_COMMAND}`"
+    if paths := [path for path in (shutil.which("criu"), str(UNPACKED)) if path and os.path.exists(path)]:
+        return paths, fix
+    raise Unavailable(f"CRIU is not installed; {fix}")
+
+
+def find() -> Criu:
+    """The one that MULLIGAN_CRIU names. Without that, the one on PATH if it works, or the unpacked one."""
+    paths, fix = candidates()
     reasons = []
     for path in paths:
         try:
@@ -35,7 +41,7 @@ def find() -> Criu:
             return Criu(installation, _probe(installation))
         except Unavailable as error:
             reasons.append(f"{path} does not work here: {error}")
-    raise Unavailable("; ".join([*(reasons or ["CRIU is not installed"]), fix]))
+    raise Unavailable("; ".join([*reasons, fix]))
 
 
 def _privileged() -> bool:

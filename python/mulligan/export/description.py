@@ -46,7 +46,7 @@ def describe(state: bytes, channel: Channel, position: int) -> dict[str, Any]:
     mark_end, step, template_at, template_bytes = STATE_HEADER.unpack_from(state)
     if position < mark_end:
         raise MulliganError("its memory was saved before the end of the optimizer step that describes it")
-    description = fill(os.pread(channel._catalog, template_bytes, template_at), state[STATE_HEADER.size :])
+    description = fill(os.pread(channel.catalog, template_bytes, template_at), state[STATE_HEADER.size :])
     if position > mark_end:
         # In this order: a later step's entry is written only after that step has been counted.
         freed = channel.fields.first_freed[step % lib.MG_WATCHED_STEPS]

@@ -83,7 +83,7 @@ class Command:
                     self._on_exit(self.exit_code)
             else:
                 with contextlib.suppress(PermissionError, ProcessLookupError):
-                    if not (sent_to_group and os.getpgid(self.root) == self.group):
+                    if not (sent_to_group and os.getpgid(self.child or self.root) == self.group):
                         os.kill(self.root, number)
 
     def _watch(self, child: int, root: int) -> None:
