@@ -10,7 +10,7 @@ C_SOURCES = $(filter %.c %.h,$(call sources,proxy simulator tests))
 GENERATORS = $(filter-out $(foreach part,cli coordinator criu hooks launch rpc,python/mulligan/$(part)/%),\
 	$(filter %.py,$(call sources,python/mulligan/*/)))
 
-.PHONY: setup test soak lint format demo wheel clean
+.PHONY: setup test soak bench lint format demo wheel clean
 .DELETE_ON_ERROR:
 
 setup: $(STAMPS)/protos $(STAMPS)/native $(STAMPS)/simulator $(STAMPS)/criu
@@ -21,6 +21,9 @@ test: setup
 # Every call of a step, 1,000 mixed faults and the deeper protocol checks. SEED=N repeats one mixed run.
 soak: setup
 	MULLIGAN_SOAK=1 MULLIGAN_SOAK_SEED=$(SEED) $(BIN)/pytest -n 2 $(if $(SEED),-k mixed) tests/soak tests/protocol
+
+bench: setup
+	$(BIN)/python benchmarks/snapshots.py
 
 lint: setup
 	$(BIN)/ruff check .
