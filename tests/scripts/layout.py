@@ -33,11 +33,11 @@ def checkpoint(model):
         model[index] = checkpoint_wrapper(block)
 
 
-def batches(replica):
+def batches(replica, *length):
     """Ranks that share a copy of the model's activations need the same data."""
     data = torch.Generator().manual_seed(100 + replica)
     for _ in range(t.STEPS):
-        yield torch.randn(2, t.BATCH, WIDTH, generator=data).to(t.DEVICE).unbind()
+        yield torch.randn(2, t.BATCH, *length, WIDTH, generator=data).to(t.DEVICE).unbind()
 
 
 def loss_of(outputs, targets):

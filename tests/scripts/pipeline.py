@@ -13,6 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+LENGTH = 8
+
 layout.start()
 depth, width = 4 if "deep" in WORDS else 2, 2 if "tensor" in WORDS else 1
 copies = t.RANKS // depth // width
@@ -32,7 +34,7 @@ for index, model in enumerate(models):
     elif copies > 1:
         models[index] = DistributedDataParallel(model, process_group=mesh["data"].get_group())
 # Without examples, the stages find their shapes by a trial run, which DDP does not survive.
-example = torch.empty(t.BATCH // depth, layout.WIDTH, device=t.DEVICE, requires_grad=True)
+example = torch.empty(t.BATCH // depth, LENGTH, layout.WIDTH, device=t.DEVICE, requires_grad=True)
 shapes = () if "infer" in WORDS else (example, example)
 group = mesh["stage"].get_group()
 stages = [
@@ -46,7 +48,7 @@ else:
     schedule = kind(stages[0], depth, layout.loss_of)
 parameters = [parameter for model in models for parameter in model.parameters()]
 optimizer = torch.optim.AdamW(parameters, lr=0.01, foreach=width == 1)
-for step, (inputs, targets) in enumerate(layout.batches(mesh["data"].get_local_rank())):
+for step, (inputs, targets) in enumerate(layout.batches(mesh["data"].get_local_rank(), LENGTH)):
     losses = []
     if place == 0:
         schedule.step(inputs.requires_grad_())
