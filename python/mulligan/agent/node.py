@@ -16,6 +16,7 @@ from mulligan.agent.halts import Halts
 from mulligan.agent.keeper import Keeper
 from mulligan.agent.lifeline import Lifeline
 from mulligan.agent.meetings import Meetings
+from mulligan.agent.pauses import Pauses
 from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.agent.rendezvous import Rendezvous
 from mulligan.agent.stalls import Stalls
@@ -58,8 +59,7 @@ class Node:
         self.recovering: set[int] = set()
         self.aborting: set[int] = set()
         """Those in the first phase of a recovery, which has a deadline of its own."""
-        self._deferred: list[Callable[[], object]] | None = None
-        """What has come up during a pause."""
+        self._pauses = Pauses()
         self._rendezvous = Rendezvous()
         self._attached = 0
         self._address_misses: dict[int, int] = {}
@@ -89,26 +89,12 @@ class Node:
 
     @contextlib.asynccontextmanager
     async def pause(self) -> AsyncIterator[None]:
-        """Meanwhile only the trainers write to what they share. Even a fault waits: nothing is delivered."""
-        proxies = [trainer.proxy for trainer in self.trainers.values() if trainer.proxy]
-        deferred = self._deferred = []
         try:
-            await asyncio.gather(*(proxy.pause() for proxy in proxies))
-            yield
+            async with self._pauses.pause(self.trainers.values()):
+                yield
         finally:
-            self._deferred = None
-            for call in deferred:
-                call()
-            for proxy in proxies:
-                proxy.unpause()
             for trainer in self.trainers.values():
                 self.stalls.reset(trainer)
-
-    def _unless_paused(self, call: Callable[[], object]) -> None:
-        if self._deferred is None:
-            call()
-        else:
-            self._deferred.append(call)
 
     def admit(self, attach: Attach, files: SharedFiles, lifeline: Lifeline) -> Trainer:
         """A new trainer, or one that CRIU has restored. It has no proxy yet."""
@@ -161,7 +147,7 @@ class Node:
 
     def start_proxy(self, trainer: Trainer, replacement: bool) -> None:
         def on_message(epoch: int, message: object) -> None:
-            self._unless_paused(lambda: self._on_message(trainer, epoch, message))
+            self._pauses.outside(lambda: self._on_message(trainer, epoch, message))
 
         def on_exit() -> None:
             on_message(trainer.shared.epoch, messages.Failed("kill", "its proxy died"))
@@ -183,7 +169,7 @@ class Node:
         self._listener.on_proxy(trainer)
 
     async def _attach(self, attach: Attach, hand_over: Callable[[Sequence[int]], None]) -> None:
-        while self._deferred is not None:
+        while self._pauses.is_active:
             await asyncio.sleep(_QUICK_TICK_SECONDS)
         try:
             trainer = self.admit(attach, new_files(self._settings.log_budget), Lifeline())
@@ -276,7 +262,7 @@ class Node:
                 if gpu in trainer.gpus_in_use:
                     self._listener.on_fault(trainer, messages.Failed(kind, detail))
 
-        self._unless_paused(report)
+        self._pauses.outside(report)
 
     def _on_gpu_warning(self, gpu: int, detail: str) -> None:
         users = [trainer for trainer in self.trainers.values() if gpu in trainer.gpus_in_use]
@@ -302,7 +288,7 @@ class Node:
 
     def _review(self, group: Sequence[Trainer], now: float) -> None:
         numbers = {member.number for member in group}
-        if numbers & self.aborting or self._deferred is not None:
+        if numbers & self.aborting or self._pauses.is_active:
             return
         if not numbers & self.recovering:
             # A rank that has finished stays until its group has: the others may need its weights and its log.

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 from mulligan import messages
@@ -13,6 +12,7 @@ from mulligan.agent.node import Node
 from mulligan.agent.trainer import Trainer
 from mulligan.checkpoints.device_state import Piece, pieces_of
 from mulligan.coordinator import planner, rescue
+from mulligan.coordinator.incident import Incident
 from mulligan.coordinator.journal import Journal
 from mulligan.coordinator.outcome import Outcome
 from mulligan.coordinator.verdicts import CONTEXT_LOST, Casualty, Verdicts, worst_of
@@ -30,32 +30,6 @@ Relaunch = Awaitable[Mapping[str, float]]
 """Gives the seconds of each phase, once the ranks run again."""
 Suspend = Callable[[str, Sequence[Trainer], Mapping[Trainer, Sequence[Piece]]], Awaitable[None]]
 """Takes the reason, the frozen ranks, and their weights if those are newer than their snapshots."""
-
-
-@dataclass
-class _Incident:
-    started: float = field(default_factory=time.monotonic)
-    casualties: list[Casualty] = field(default_factory=list)
-    handled: int = 0
-    announced: int = 0
-    group: list[Trainer] = field(default_factory=list)
-    restarted: set[Trainer] = field(default_factory=set)
-    stuck: set[Trainer] = field(default_factory=set)
-    """Those that did not answer the freeze, and are to be killed."""
-    plan: planner.Plan | None = None
-    barred: str = ""
-    phases: dict[str, float] = field(default_factory=dict)
-    script_error: bool = False
-    homeless: dict[Trainer, str] = field(default_factory=dict)
-    """Those for which there is no GPU, and why."""
-
-    @property
-    def present(self) -> list[Trainer]:
-        return [member for member in self.group if member not in self.homeless]
-
-    @property
-    def is_planned(self) -> bool:
-        return all(casualty.planned for casualty in self.casualties)
 
 
 class _Disturbed(Exception):
@@ -82,7 +56,7 @@ class Recoveries:
         self.count = 0
         self._begun = 0
         self._epoch = 0
-        self._incident: _Incident | None = None
+        self._incident: Incident | None = None
         self._task: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
         self._replies: dict[Trainer, list[object]] = {}
@@ -107,7 +81,7 @@ class Recoveries:
 
     def relaunch(self, trainers: Sequence[Trainer], purpose: str) -> Relaunch:
         """Gives these ranks new proxies, on the GPUs that they name. Precondition: no recovery is active."""
-        incident = self._open() if trainers else _Incident()
+        incident = self._open() if trainers else Incident()
         failed = messages.Failed("kill", purpose)
         incident.casualties += [
             Casualty(each, failed, each.shared.step, True, planned=True) for each in trainers
@@ -159,14 +133,14 @@ class Recoveries:
         self._freeze(incident)
         self._news.set()
 
-    def _open(self) -> _Incident:
+    def _open(self) -> Incident:
         if self._incident is None:
-            self._incident = _Incident()
+            self._incident = Incident()
             self._task = asyncio.create_task(self._lead(self._incident))
             self._task.add_done_callback(lambda task: task.cancelled() or task.result())
         return self._incident
 
-    def _freeze(self, incident: _Incident) -> None:
+    def _freeze(self, incident: Incident) -> None:
         self._epoch += 1
         incident.group = self._node.group_of(dict.fromkeys(each.trainer for each in incident.casualties))
         self._node.recovering = {member.number for member in incident.group}
@@ -175,7 +149,7 @@ class Recoveries:
         self._replies.clear()
         self._freezes.clear()
 
-    async def _lead(self, incident: _Incident) -> None:
+    async def _lead(self, incident: Incident) -> None:
         try:
             for _ in range(_ATTEMPTS):
                 with contextlib.suppress(_Disturbed):
@@ -199,11 +173,11 @@ class Recoveries:
         self._replies.clear()
         self._on_over()
 
-    async def _attempt(self, incident: _Incident) -> None:
+    async def _attempt(self, incident: Incident) -> None:
         start = time.monotonic()
         await self._restart(incident)
         reports = await self._gather(incident, messages.Report, self._report_deadline(incident))
-        self._announce(incident)
+        incident.announce(self._journal)
         if incident.homeless:
             await self._rescue(incident, reports)
             return
@@ -233,9 +207,11 @@ class Recoveries:
         seconds = time.monotonic() - incident.started
         await self._confirm(incident)
         if not (incident.script_error or incident.is_planned):
-            self._conclude(incident, plan, seconds, sum(each.drifts for each in caught_up.values()))
+            self.note_recovered(
+                incident.outcome(plan, seconds, sum(each.drifts for each in caught_up.values()))
+            )
 
-    async def _rescue(self, incident: _Incident, reports: dict[Trainer, messages.Report]) -> None:
+    async def _rescue(self, incident: Incident, reports: dict[Trainer, messages.Report]) -> None:
         """Saves what a recovery would have used, and suspends the job."""
         why, holdings = next(iter(incident.homeless.values())), self._node.gates.holdings
         for member in incident.homeless:
@@ -258,7 +234,7 @@ class Recoveries:
         except MulliganError as error:
             raise MulliganError(f"{why}; {error}") from None
 
-    async def _restart(self, incident: _Incident) -> None:
+    async def _restart(self, incident: Incident) -> None:
         for member in incident.group:
             if member.protection.unreplayable:
                 raise MulliganError(f"on rank {member.rank}, {member.protection.unreplayable}")
@@ -287,7 +263,7 @@ class Recoveries:
         for trainer, casualty in lost.items():
             await self._replace(incident, trainer, casualty)
 
-    async def _replace(self, incident: _Incident, trainer: Trainer, casualty: Casualty) -> None:
+    async def _replace(self, incident: Incident, trainer: Trainer, casualty: Casualty) -> None:
         gpus, failed = self._node.gpus, casualty.failed
         in_use = trainer.gpus_in_use
         if failed.kind == "sticky" and not casualty.blameless and not failed.script_error:
@@ -314,7 +290,7 @@ class Recoveries:
         self.verdicts.forget_injection(trainer)
         self._node.start_proxy(trainer, replacement=True)
 
-    def _report_deadline(self, incident: _Incident) -> Callable[[], None]:
+    def _report_deadline(self, incident: Incident) -> Callable[[], None]:
         """A rank that does not get through its aborts and its queue is the one that hung."""
         patience = min(max(self._settings.hang_timeout / 4, 3.0), 20.0)
         last = {member: (member.shared.progress, time.monotonic()) for member in incident.present}
@@ -336,7 +312,7 @@ class Recoveries:
         return check
 
     async def _gather(
-        self, incident: _Incident, kind: type[Reply], check: Callable[[], None] = lambda: None
+        self, incident: Incident, kind: type[Reply], check: Callable[[], None] = lambda: None
     ) -> dict[Trainer, Reply]:
         deadline = time.monotonic() + _PHASE_SECONDS
         progress = 0
@@ -363,7 +339,7 @@ class Recoveries:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._news.wait(), seconds)
 
-    def _plan(self, incident: _Incident, reports: dict[Trainer, messages.Report]) -> planner.Plan:
+    def _plan(self, incident: Incident, reports: dict[Trainer, messages.Report]) -> planner.Plan:
         holdings = self._node.gates.holdings
         ranks = {
             member.number: planner.RankReport(
@@ -380,7 +356,7 @@ class Recoveries:
             why = next((m.protection.no_snapshot for m in incident.group if m.protection.no_snapshot), "")
             raise MulliganError(f"{error} ({why})" if why else str(error)) from None
 
-    async def _confirm(self, incident: _Incident) -> None:
+    async def _confirm(self, incident: Incident) -> None:
         """An error that may be the script's counts as recovered from only once the device has got past it."""
         deadline = time.monotonic() + _CONFIRM_SECONDS
         for casualty in incident.casualties:
@@ -395,34 +371,3 @@ class Recoveries:
                 await self._await_news(0.01)
         if len(incident.casualties) > incident.handled:
             raise _Disturbed
-
-    def _announce(self, incident: _Incident) -> None:
-        fresh, incident.announced = incident.casualties[incident.announced :], len(incident.casualties)
-        fresh = [each for each in fresh if not each.planned]
-        told = [each for each in fresh if each.failed.kind in CONTEXT_LOST] or worst_of(fresh)
-        for casualty in {each.trainer: each for each in told}.values():
-            failed = casualty.failed
-            self._journal.write(
-                "fault",
-                fault=failed.kind,
-                ranks=[casualty.trainer.rank],
-                step=casualty.step,
-                detail=failed.detail,
-            )
-            say(str(casualty))
-
-    def _conclude(self, incident: _Incident, plan: planner.Plan, seconds: float, drifts: int) -> None:
-        worst = worst_of(incident.casualties)
-        first = min(restore.point.step for restore in plan.restores.values())
-        outcome = Outcome(
-            fault=worst[0].failed.kind,
-            ranks=sorted({each.rank for each in incident.restarted} or {each.trainer.rank for each in worst}),
-            step=min(casualty.step for casualty in worst),
-            source=plan.source,
-            reason=plan.reason,
-            steps_replayed=max(1, max(casualty.step for casualty in worst) - first + 1),
-            drifted_values=drifts,
-            seconds=seconds,
-            phases=incident.phases,
-        )
-        self.note_recovered(outcome)

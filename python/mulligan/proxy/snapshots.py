@@ -32,7 +32,7 @@ class _Unfinished:
     copy: Copy
     copied_bytes: int
     stall: float
-    awaited_since: float | None = None
+    idle_since: float | None = None
 
 
 class Snapshots:
@@ -76,11 +76,12 @@ class Snapshots:
 
     def finish(self) -> None:
         """Before anything that would change or unmap what is still being copied."""
-        if self._unfinished:
-            self._unfinished.awaited_since = time.monotonic()
-            self._report_if_done()
-        while self._unfinished:
-            self._loop.run(state.cursor, lib.MG_SERVE_EARLY)
+        self._report_if_done()
+        while taken := self._unfinished:
+            # The wait costs nothing for as long as the device has other work.
+            until = 0 if taken.idle_since else lib.MG_UNTIL_DRAINED
+            if self._loop.run(state.cursor, lib.MG_SERVE_EARLY | until) == lib.MG_DONE:
+                taken.idle_since = time.monotonic()
 
     def abandon(self) -> None:
         if self._unfinished:
@@ -137,7 +138,7 @@ class Snapshots:
         if taken is None or not taken.copy.is_done:
             return
         self._unfinished = None
-        stall = taken.stall + (time.monotonic() - taken.awaited_since if taken.awaited_since else 0)
+        stall = taken.stall + (time.monotonic() - taken.idle_since if taken.idle_since else 0)
         try:
             changed = taken.copy.result()
         except OSError as error:

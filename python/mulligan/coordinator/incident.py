@@ -1,0 +1,67 @@
+"""All that is known of the faults that one recovery deals with."""
+
+import time
+from dataclasses import dataclass, field
+
+from mulligan.agent.trainer import Trainer
+from mulligan.coordinator import planner
+from mulligan.coordinator.journal import Journal
+from mulligan.coordinator.outcome import Outcome
+from mulligan.coordinator.verdicts import CONTEXT_LOST, Casualty, worst_of
+from mulligan.errors import say
+
+
+@dataclass
+class Incident:
+    started: float = field(default_factory=time.monotonic)
+    casualties: list[Casualty] = field(default_factory=list)
+    handled: int = 0
+    announced: int = 0
+    group: list[Trainer] = field(default_factory=list)
+    restarted: set[Trainer] = field(default_factory=set)
+    stuck: set[Trainer] = field(default_factory=set)
+    """Those that did not answer the freeze, and are to be killed."""
+    plan: planner.Plan | None = None
+    barred: str = ""
+    phases: dict[str, float] = field(default_factory=dict)
+    script_error: bool = False
+    homeless: dict[Trainer, str] = field(default_factory=dict)
+    """Those for which there is no GPU, and why."""
+
+    @property
+    def present(self) -> list[Trainer]:
+        return [member for member in self.group if member not in self.homeless]
+
+    @property
+    def is_planned(self) -> bool:
+        return all(casualty.planned for casualty in self.casualties)
+
+    def announce(self, journal: Journal) -> None:
+        fresh, self.announced = self.casualties[self.announced :], len(self.casualties)
+        fresh = [each for each in fresh if not each.planned]
+        told = [each for each in fresh if each.failed.kind in CONTEXT_LOST] or worst_of(fresh)
+        for casualty in {each.trainer: each for each in told}.values():
+            failed = casualty.failed
+            journal.write(
+                "fault",
+                fault=failed.kind,
+                ranks=[casualty.trainer.rank],
+                step=casualty.step,
+                detail=failed.detail,
+            )
+            say(str(casualty))
+
+    def outcome(self, plan: planner.Plan, seconds: float, drifts: int) -> Outcome:
+        worst = worst_of(self.casualties)
+        first = min(restore.point.step for restore in plan.restores.values())
+        return Outcome(
+            fault=worst[0].failed.kind,
+            ranks=sorted({each.rank for each in self.restarted} or {each.trainer.rank for each in worst}),
+            step=min(casualty.step for casualty in worst),
+            source=plan.source,
+            reason=plan.reason,
+            steps_replayed=max(1, max(casualty.step for casualty in worst) - first + 1),
+            drifted_values=drifts,
+            seconds=seconds,
+            phases=self.phases,
+        )
