@@ -16,8 +16,8 @@ _POLL_SECONDS = 0.005
 
 class Halts:
     def __init__(self) -> None:
-        self.on_meeting: Callable[[int], None] = lambda step: None
-        """Called before the verdict of each optimizer step, so that a halt can begin right there."""
+        self.on_step: Callable[[int], None] = lambda step: None
+        """Called as a rank arrives at an optimizer step, so that a halt can begin right there."""
         self.is_hurried = False
         """Whether any cut will do."""
         self._demands = 0

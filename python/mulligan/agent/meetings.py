@@ -35,6 +35,7 @@ class Meetings:
         if arrival.at_update:
             protection.step_seconds, protection.update_time = now - protection.update_time, now
             protection.reason = arrival.reason
+            self._halts.on_step(arrival.step)
         stragglers = self._gates.arrive(trainer.number, arrival, [member.number for member in group])
         if stragglers is None:
             self._open(group)
@@ -149,8 +150,6 @@ class Meetings:
     def _open(self, group: Sequence[Trainer]) -> None:
         arrivals = {member.number: self._gates.waiting[member.number] for member in group}
         before = {member.number: self._gates.holdings[member.number] for member in group}
-        if all(arrival.at_update for arrival in arrivals.values()):
-            self._halts.on_meeting(min(arrival.step for arrival in arrivals.values()))
         halting = self._halts.is_demanded
         validating = self._settings.validate and all(
             arrival.point

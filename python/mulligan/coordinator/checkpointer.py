@@ -32,6 +32,7 @@ from mulligan.settings import Settings
 # A dump can meet a process in a state that passes: starting, exiting, or connecting to the agent.
 _TRIES = 3
 _RETRY_SECONDS = 0.2
+_TICK_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Checkpointer:
         self._tasks: set[asyncio.Task[None]] = set()
         self._last_step, self._last_time, self._stall = 0, -float("inf"), 0.0
         self._warned = False
-        node.halts.on_meeting = self._on_meeting
+        node.halts.on_step = self._consider
+        self._clock = asyncio.create_task(self._tick())
 
     def continue_from(self, step: int) -> None:
         self.step, self._last_step, self._last_time = step, step, time.monotonic()
@@ -80,9 +82,13 @@ class Checkpointer:
     def warn(self) -> None:
         self._warned = True
 
-    def cancel(self) -> None:
+    def drop_pending(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    def cancel(self) -> None:
+        self.drop_pending()
+        self._clock.cancel()
 
     async def take(self, request: Request, halt: contextlib.ExitStack | None = None) -> dict[str, Any]:
         """Returns its journal entry's fields once it is on the disk. `halt` is a demand made for it."""
@@ -100,9 +106,17 @@ class Checkpointer:
         finally:
             self._last_time = time.monotonic()
 
-    def _on_meeting(self, step: int) -> None:
+    async def _tick(self) -> None:
+        """For scripts whose optimizer steps are rare, or that have none."""
+        while self._settings.checkpoint_every:
+            await asyncio.sleep(_TICK_SECONDS)
+            quiet = [time.monotonic() - each.protection.update_time for each in self._node.trainers.values()]
+            if min(quiet, default=0) > _TICK_SECONDS:
+                self._consider(self._last_step)
+
+    def _consider(self, step: int) -> None:
         every, now = self._settings.checkpoint_every, time.monotonic()
-        if every is None or self._freezer.is_unavailable:
+        if every is None or self._freezer.is_unavailable or self._tree.root is None:
             return
         due = self._warned and now - self._last_time > intervals.shortest(self._stall)
         if every == "auto":
@@ -114,6 +128,7 @@ class Checkpointer:
             task = asyncio.create_task(self._take_periodic(halt))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+            task.add_done_callback(lambda _: halt.close())  # even if it is cancelled before it starts
             task.add_done_callback(lambda task: task.cancelled() or task.result())
 
     async def _take_periodic(self, halt: contextlib.ExitStack) -> None:

@@ -101,6 +101,8 @@ class Job:
 
         async def suspend() -> None:
             say(f"{name}: suspending the job")
+            while self._rewinds.is_restoring:
+                await asyncio.sleep(0.05)
             try:
                 await self._checkpointer.take(Request(f"on {name}", suspend=True))
             except MulliganError as error:
@@ -161,6 +163,8 @@ class Job:
 
     def on_ended(self, trainer: Trainer) -> None:
         self._recoveries.verdicts.forget(trainer)
+        if self._rewinds.is_restoring:  # it comes back, with its counts
+            return
         totals = self._totals.setdefault(trainer.rank, {"calls": 0, "round_trips": 0})
         totals["calls"] += trainer.shared.calls
         totals["round_trips"] += trainer.shared.round_trips

@@ -40,6 +40,10 @@ class _Moot(Exception):
     """There is nothing left to recover: the script has met its own error, or has exited."""
 
 
+class _Suspended(Exception):
+    """The job has gone to disk."""
+
+
 class Recoveries:
     def __init__(
         self,
@@ -164,8 +168,9 @@ class Recoveries:
             verb = "finish" if incident.is_planned else "recover from"
             self._stop(f"cannot {verb} {worst_of(incident.casualties)[0]}: {error}")
             return  # frozen for good
-        if not incident.homeless:
-            self._clear()
+        except _Suspended:
+            return
+        self._clear()
 
     def _clear(self) -> None:
         self._incident, self._node.recovering, self._node.aborting = None, set(), set()
@@ -180,7 +185,7 @@ class Recoveries:
         incident.announce(self._journal)
         if incident.homeless:
             await self._rescue(incident, reports)
-            return
+            raise _Suspended
         self._node.aborting = set()
         self._freezes.clear()
         if not incident.is_planned:

@@ -117,7 +117,7 @@ class Rewinds:
         start = time.monotonic()
         try:
             async with self._checkpointer.lock:  # one that is being written is the best there is
-                self._checkpointer.cancel()
+                self._checkpointer.drop_pending()
                 self._node.discard()
                 self._recoveries.count_one()
                 await self._freezer.call(gone)
