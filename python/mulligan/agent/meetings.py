@@ -99,7 +99,7 @@ class Meetings:
             if arrival is None:
                 if any(is_behind(member.counts(), other.counts()) for other in group):
                     member.send(messages.GiveUp())  # it would only arrive to be let through
-                elif waited > self._patience(member, True) and not is_consistent(m.counts() for m in group):
+                elif waited > self._patience(member, None) and not is_consistent(m.counts() for m in group):
                     self._time_out(member, waited)
                     member.send(messages.GiveUp())
             elif any(
@@ -108,14 +108,16 @@ class Meetings:
                 if other is not member
             ):
                 self._let_through(member)
-            elif absent and waited > self._patience(member, arrival.at_update):
+            elif absent and waited > self._patience(member, arrival):
                 self._time_out(member, waited)
                 self._let_through(member)
 
-    def _patience(self, trainer: Trainer, at_update: bool) -> float:
-        if not at_update:
+    def _patience(self, trainer: Trainer, arrival: messages.Arrival | None) -> float:
+        if arrival and not arrival.at_update:
             return _CUT_PATIENCE_SECONDS
-        return _PATIENCE_SECONDS if trainer.protection.timeouts < 2 else _SHORT_PATIENCE_SECONDS
+        # After two updates in a row without the others, as in some pipelines, they are unlikely to come.
+        alone = arrival.step - 1 - trainer.protection.joint_step if arrival else 0
+        return _PATIENCE_SECONDS if max(trainer.protection.timeouts, alone) < 2 else _SHORT_PATIENCE_SECONDS
 
     def _time_out(self, trainer: Trainer, waited: float) -> None:
         trainer.protection.timeouts += 1
@@ -153,6 +155,8 @@ class Meetings:
         for member in group:
             verdict = verdicts[member.number]
             member.protection.timeouts, member.protection.missed_snapshot = 0, False
+            if all(arrival.at_update for arrival in arrivals.values()):
+                member.protection.joint_step = arrivals[member.number].step
             self._held_since.pop(member.number, None)
             if verdict.snapshot_store is not None:
                 member.protection.finding_cut = False

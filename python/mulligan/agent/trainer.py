@@ -54,6 +54,8 @@ class Protection:
     """One was due at an update that the ranks did not take together, so it needs a cut."""
     stuck_at: tuple[int, ...] = ()
     stuck_since: float = 0.0
+    joint_step: int = 0
+    """The step that followed the last update that all ranks took together."""
     timeouts: int = 0
     """Gates in a row at which the other ranks did not show up."""
 
