@@ -50,6 +50,7 @@ static void enqueue_copy(Stream *stream, Copy copy, void *owned) {
     Work *work = work_create(run_copy, sizeof copy);
     memcpy(work->data, &copy, sizeof copy);
     work->owned = owned;
+    work->is_transfer = copy.to.on_device != copy.from.on_device;
     enqueue(stream, work);
 }
 

@@ -1,14 +1,16 @@
 /* The device: one thread that runs the streams' work in an order that only their dependencies limit.
- * Copies and the like run here. Jobs need PyTorch, and go to this process's executor in batches. */
+ * Copies and the like run here. Jobs need PyTorch, and go to this process's executor in batches. Meanwhile
+ * a second thread, the copy engine, runs other streams' transfers to and from the host. */
 #include "sim.h"
 
 enum { BATCH_JOBS = 64, LINGER_NS = 500000 };
 
 static pthread_cond_t woken = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t transfers_woken = PTHREAD_COND_INITIALIZER;
 static Stream *busy; /* the streams that have work */
 static uint64_t wakeups = 1;
-static bool started, idle, hurried;
-static bool working; /* perhaps without the lock, in a buffer whose owner is waiting */
+static bool started, idle, hurried, computing;
+static int working; /* threads that are, perhaps without the lock, in a buffer whose owner is waiting */
 
 Work *work_create(bool (*run)(Work *, Stream *), size_t data_bytes) {
     Work *work = allocate(sizeof *work + data_bytes);
@@ -53,7 +55,7 @@ static void finish_first(Stream *stream) {
 }
 
 static bool can_run(const Stream *stream) {
-    return stream->first && reached(stream->first->after) && stream->stuck_at != wakeups;
+    return !stream->running && stream->first && reached(stream->first->after) && stream->stuck_at != wakeups;
 }
 
 static Stream *pick_stream(void) {
@@ -63,6 +65,18 @@ static Stream *pick_stream(void) {
         if (can_run(stream) && (!machine()->hostile || roll(++candidates) == 0))
             picked = stream;
     return picked;
+}
+
+static Stream *pick_transfer(void) {
+    Stream *stream = computing && !sticky_error() ? busy : NULL;
+    while (stream && !(can_run(stream) && stream->first->is_transfer))
+        stream = stream->next_busy;
+    return stream;
+}
+
+static void wake_copy_engine(void) {
+    if (pick_transfer())
+        pthread_cond_signal(&transfers_woken);
 }
 
 /* The executor knows offsets in the memory file, not addresses. */
@@ -118,9 +132,12 @@ static void run_jobs(Stream *stream) {
     if (count) {
         int file = memory_file();
         memcpy(batch, &bytes, sizeof bytes);
+        computing = true;
+        wake_copy_engine();
         release_lock();
         error = execute(file, batch, bytes);
         take_lock();
+        computing = false;
     }
     if (error || illegal)
         raise_sticky(error ? error : cudaErrorIllegalAddress);
@@ -129,21 +146,43 @@ static void run_jobs(Stream *stream) {
             finish_first(stream);
 }
 
+static void run_first(Stream *stream) {
+    Work *work = stream->first;
+    uint64_t asked_at = wakeups;
+    bool is_job = work->is_job;
+    stream->running = true;
+    working += !is_job;
+    if (is_job)
+        run_jobs(stream);
+    else if (!work->run || work->run(work, stream))
+        finish_first(stream);
+    else
+        stream->stuck_at = asked_at;
+    working -= !is_job;
+    stream->running = false;
+    announce_change();
+}
+
 /* Running one stream for as long as it can is what exposes a missing dependency. */
 static void run_stream(Stream *stream) {
-    while (can_run(stream) && !sticky_error()) {
-        Work *work = stream->first;
-        uint64_t asked_at = wakeups;
-        working = !work->is_job;
-        if (work->is_job)
-            run_jobs(stream);
-        else if (!work->run || work->run(work, stream))
-            finish_first(stream);
-        else
-            stream->stuck_at = asked_at;
-        working = false;
-        announce_change();
+    while (can_run(stream) && !sticky_error())
+        run_first(stream);
+}
+
+static void *run_copy_engine(void *unused) {
+    (void)unused;
+    pthread_setname_np(pthread_self(), "sim-copies");
+    take_lock();
+    for (;;) {
+        Stream *stream = pick_transfer();
+        if (stream) {
+            run_first(stream);
+            hurry();
+        } else {
+            await_on(&transfers_woken, 0);
+        }
     }
+    return NULL;
 }
 
 static void *run_device(void *unused) {
@@ -192,8 +231,11 @@ static void append(Stream *stream, Work *work) {
     if (!started) {
         pthread_t thread;
         start_thread(&thread, run_device, NULL);
+        start_thread(&thread, run_copy_engine, NULL);
         started = true;
     }
+    if (work->is_transfer)
+        wake_copy_engine();
     if (idle && can_run(stream)) {
         idle = false;
         pthread_cond_signal(&woken);

@@ -206,6 +206,7 @@ struct Work {
     Point after;
     bool (*run)(Work *work, Stream *stream); /* false: not finished, ask again after a wake-up */
     bool is_job;                             /* then `data` is a Job */
+    bool is_transfer;                        /* between the host and the device */
     void *owned;                             /* freed with the work */
     _Alignas(16) char data[];
 };
@@ -223,6 +224,7 @@ typedef struct {
 struct Stream {
     int device, priority;
     bool legacy, blocking;
+    bool running; /* a thread has taken its first work */
     Work *first, *last;
     uint64_t queued, finished;
     Stream *next_busy;

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,10 @@ import torch
 from mulligan.checkpoints import builds, exporting, stored
 from mulligan.checkpoints.manifest import Manifest
 from mulligan.checkpoints.shelf import Shelf
+from mulligan.cli import move
+from mulligan.coordinator.journal import Journal
 from mulligan.errors import MulliganError
+from mulligan.job_folder import JobFolder
 from tests.harness.cluster import MULLIGAN, TIMEOUT
 
 FORMAT_1 = Path(__file__).with_name("format_1")
@@ -89,7 +93,7 @@ def test_only_a_jobs_own_old_checkpoints_expire(tmp_path):
     write(shelf, 1, job="other")
     for step in (2, 3, 4):
         write(shelf, step)
-    assert steps(shelf) == [1, 3, 4] and shelf.choose("other").checkpoint.manifest.step == 1
+    assert steps(shelf) == [1, 3, 4] and shelf.choose(["other"]).checkpoint.manifest.step == 1
 
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
@@ -137,3 +141,15 @@ def test_another_mulligan_is_refused_with_the_way_out(tmp_path):
     refused = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
     assert refused.returncode == 1 and len(refused.stderr.splitlines()) == 1
     assert "another build of Mulligan" in refused.stderr and "mulligan export" in refused.stderr
+
+
+def test_a_job_gets_its_own_checkpoint_from_a_folder_that_it_shares(tmp_path):
+    shared = shutil.copytree(FORMAT_1, tmp_path / "shared")
+    own = Shelf(shared).choose().checkpoint.manifest.job
+    write(Shelf(shared), 9, job="another")
+    folder = JobFolder(tmp_path / "job")
+    folder.path.mkdir()
+    Journal(folder.journal, job=own).close()
+    (tmp_path / "link.pt").symlink_to("target.pt")
+    move.export(tmp_path / "link.pt", None, folder.path, shared)
+    assert torch.load(tmp_path / "target.pt")["step"] == 4

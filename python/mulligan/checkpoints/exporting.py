@@ -36,12 +36,16 @@ def write(checkpoint: Checkpoint, rank: int | None, output: Path | None) -> tupl
 def _save(contents: object, path: Path) -> None:
     """A file that is there already stays until the new one is whole."""
     try:
-        with tempfile.TemporaryDirectory(prefix=".mulligan-", dir=path.parent) as folder:
+        if path.exists() and not path.is_file():  # a pipe or a device
+            with open(path, "wb") as file:
+                torch.save(contents, file)
+            return
+        with tempfile.TemporaryDirectory(prefix=".mulligan-", dir=path.resolve().parent) as folder:
             with open(Path(folder, "export"), "wb") as file:
                 torch.save(contents, file)
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(file.name, path)
+            os.replace(file.name, path.resolve())
     except (OSError, RuntimeError) as error:  # torch reports a short write in its own words
         cause = error if isinstance(error, OSError) else error.__context__
         raise MulliganError(f"cannot write {path}: {getattr(cause, 'strerror', error)}") from None

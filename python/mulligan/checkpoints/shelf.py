@@ -1,7 +1,6 @@
 """The folder of a job's checkpoints. One gets its name only when it is whole, and loses it before it goes."""
 
 import contextlib
-import errno
 import fcntl
 import os
 import re
@@ -32,20 +31,20 @@ class Shelf:
         """Oldest first."""
         return [path for _, path in self._entries() if not path.suffix]
 
-    def choose(self, job: str | None = None, only: str | None = None) -> Choice:
-        """The newest that is whole, and of this job if one is named. `only` is as in `open_whole`."""
+    def choose(self, jobs: Collection[str] = (), only: str | None = None) -> Choice:
+        """The newest that is whole, and of one of these jobs if any are named. `only` is as in `open_whole`."""
         passed_over = {}
         for _, path in reversed(self._entries()):
             try:
                 if path.suffix == ".unfinished":
                     passed_over[path] = f"{path} was not written to the end"
-                elif not path.suffix and job in (None, stored.read_manifest(path).job):
+                elif not path.suffix and (not jobs or stored.read_manifest(path).job in jobs):
                     return Choice(stored.open_whole(path, only), passed_over)
             except Damaged as error:
                 passed_over[path] = str(error)
         if passed_over:
             raise Damaged(f"there is no whole checkpoint: {'; '.join(passed_over.values())}")
-        raise MulliganError(f"there is no checkpoint in {self.path}; `mulligan checkpoint` takes one")
+        raise MulliganError(f"there is no checkpoint of this job in {self.path}")
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
@@ -91,10 +90,8 @@ class Shelf:
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
+        """Jobs that share the folder write in turn."""
         with open(os.open(self.path / ".mulligan-lock", os.O_RDWR | os.O_CREAT, 0o600)) as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno == errno.EAGAIN:  # some cluster file systems have no locks at all
-                    raise MulliganError(f"another job is writing a checkpoint in {self.path}") from None
+            with contextlib.suppress(OSError):  # some cluster file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
             yield

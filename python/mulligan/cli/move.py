@@ -72,7 +72,7 @@ def resume(
     shelf, found = _find_shelf(job_dir, checkpoint_dir)
     if found and job_folder.JobFolder(found).is_live():
         raise MulliganError(f"the job in {found} is still running; `mulligan suspend` ends it")
-    choice = shelf.choose()
+    choice = shelf.choose(_jobs_of(found, shelf))
     builds.check(choice.checkpoint)
     old = codec.decode(Settings, choice.checkpoint.manifest.settings)
     if sim_gpus is not None and old.sim_gpus is None:
@@ -112,13 +112,24 @@ def export(
     from mulligan.checkpoints import exporting
     from mulligan.checkpoints.manifest import DEVICE
 
-    choice = _find_shelf(job_dir, checkpoint_dir)[0].choose(only=DEVICE)
+    shelf, found = _find_shelf(job_dir, checkpoint_dir)
+    choice = shelf.choose(_jobs_of(found, shelf), only=DEVICE)
     for problem in choice.passed_over.values():
         say(f"{problem}; an older checkpoint is used")
     path, step, notes = exporting.write(choice.checkpoint, rank, output)
     for note in notes:
         say(note)
-    print(f"exported step {step} to {path}")
+    say(f"exported step {step} to {path}")
+
+
+def _jobs_of(job_dir: Path | None, shelf: "Shelf") -> list[str]:
+    """Those that have run in a job folder, if its checkpoints are where other jobs' may be too."""
+    from mulligan.coordinator import journal
+
+    if job_dir is None or shelf.path == job_folder.JobFolder(job_dir.resolve()).checkpoints:
+        return []
+    starts = [entry for path in job_dir.glob("journal*.jsonl") for entry in journal.read(path)[:1]]
+    return [entry["job"] for entry in starts if "job" in entry]
 
 
 def _find_shelf(job_dir: Path | None, checkpoint_dir: Path | None) -> tuple["Shelf", Path | None]:

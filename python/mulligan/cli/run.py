@@ -104,7 +104,7 @@ def run(
         allow_inject=allow_inject,
         faults=planned,
     )
-    if any((checkpoint_dir or folder.checkpoints).glob("checkpoint-*")):
+    if folder.has_checkpoints():
         say("this is a new job; an earlier one's checkpoints stay, and `mulligan resume` takes the newest")
     if (checkpoints or warning) and disks.is_in_memory(checkpoint_dir or folder.path):
         say(f"{checkpoint_dir or folder.path} is in memory, which a reboot empties; see --checkpoint-dir")

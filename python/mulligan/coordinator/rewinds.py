@@ -121,7 +121,7 @@ class Rewinds:
                 self._node.discard()
                 self._recoveries.count_one()
                 await self._freezer.call(gone)
-                choice = await self._freezer.call(self._checkpointer.shelf.choose, self._settings.job)
+                choice = await self._freezer.call(self._checkpointer.shelf.choose, [self._settings.job])
                 first = choice.checkpoint.manifest.step
                 if self._steps.count(first) == MOST_REWINDS:
                     raise MulliganError(

@@ -200,11 +200,10 @@ class _Assembly:
             self._notes += description["notes"]
             for name, kind in description["missing"]:
                 missing.setdefault(kind, {})[name] = None
-            if description["later"] and any(
-                e[1] == "buffer" for model in description["models"] for e in model
-            ):
+            if description["later"]:
                 self._notes.append(
-                    "The memory was saved between two optimizer steps, so buffers may include later batches."
+                    "The memory was saved between two optimizer steps, so buffers may include later batches,"
+                    " and parameters whatever the script has written to them since the step."
                 )
         for kind, names in missing.items():
             listed = ", ".join(list(names)[:_NAMES_IN_A_NOTE])
