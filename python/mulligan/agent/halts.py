@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.005
 
 class Halts:
     def __init__(self) -> None:
-        self.on_step: Callable[[int], None] = lambda step: None
+        self.on_step: Callable[[Trainer, int], None] = lambda trainer, step: None
         """Called as a rank arrives at an optimizer step, so that a halt can begin right there."""
         self.is_hurried = False
         """Whether any cut will do."""

@@ -35,7 +35,7 @@ class Meetings:
         if arrival.at_update:
             protection.step_seconds, protection.update_time = now - protection.update_time, now
             protection.reason = arrival.reason
-            self._halts.on_step(arrival.step)
+            self._halts.on_step(trainer, arrival.step)
         stragglers = self._gates.arrive(trainer.number, arrival, [member.number for member in group])
         if stragglers is None:
             self._open(group)

@@ -62,6 +62,7 @@ class Protection:
     copied_bytes: int = 0
     warned_at: float = -math.inf
     step_seconds: float = 0.0
+    checkpoint_step: int = 0
     snapshot_time: float = field(default_factory=time.monotonic)
     update_time: float = field(default_factory=time.monotonic)
     next_cut: float = 0.0

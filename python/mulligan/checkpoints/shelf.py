@@ -32,7 +32,7 @@ class Shelf:
         return [path for _, path in self._entries() if not path.suffix]
 
     def choose(self, jobs: Collection[str] = (), only: str | None = None) -> Choice:
-        """The newest that is whole, and of one of these jobs if any are named. `only` is as in `open_whole`."""
+        """The newest whole one, of one of these jobs if any are named. `only` is as in `open_whole`."""
         passed_over = {}
         for _, path in reversed(self._entries()):
             try:

@@ -32,7 +32,8 @@ from mulligan.settings import Settings
 # A dump can meet a process in a state that passes: starting, exiting, or connecting to the agent.
 _TRIES = 3
 _RETRY_SECONDS = 0.2
-_TICK_SECONDS = 30.0
+_TICK_SECONDS = 3.0
+_STEPLESS_SECONDS = 60.0  # after which a number of steps means `auto`
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,13 @@ class Checkpointer:
         self.lock = asyncio.Lock()
         """Held for the whole of a checkpoint, and by whatever must not meet one."""
         self._tasks: set[asyncio.Task[None]] = set()
-        self._last_step, self._last_time, self._stall = 0, -float("inf"), 0.0
+        self._last_time, self._stall = -float("inf"), 0.0
         self._warned = False
-        node.halts.on_step = self._consider
+        node.halts.on_step = self._on_step
         self._clock = asyncio.create_task(self._tick())
 
     def continue_from(self, step: int) -> None:
-        self.step, self._last_step, self._last_time = step, step, time.monotonic()
+        self.step, self._last_time = step, time.monotonic()
 
     def warn(self) -> None:
         self._warned = True
@@ -107,29 +108,42 @@ class Checkpointer:
             self._last_time = time.monotonic()
 
     async def _tick(self) -> None:
-        """For scripts whose optimizer steps are rare, or that have none."""
-        while self._settings.checkpoint_every:
+        """For scripts whose optimizer steps are rare, or that have none to count."""
+        while every := self._settings.checkpoint_every:
             await asyncio.sleep(_TICK_SECONDS)
-            quiet = [time.monotonic() - each.protection.update_time for each in self._node.trainers.values()]
-            if min(quiet, default=0) > _TICK_SECONDS:
-                self._consider(self._last_step)
+            trainers = self._node.trainers.values()
+            quiet = min((time.monotonic() - each.protection.update_time for each in trainers), default=0)
+            stepless = quiet > _STEPLESS_SECONDS and not any(each.shared.steps_logged for each in trainers)
+            if quiet > _TICK_SECONDS and self._is_time(every == "auto" or stepless):
+                self._begin_periodic()
 
-    def _consider(self, step: int) -> None:
-        every, now = self._settings.checkpoint_every, time.monotonic()
-        if every is None or self._freezer.is_unavailable or self._tree.root is None:
+    def _on_step(self, trainer: Trainer, step: int) -> None:
+        every = self._settings.checkpoint_every
+        counted = isinstance(every, int) and step // every > trainer.protection.checkpoint_step // every
+        if counted or (every and self._is_time(every == "auto")):
+            for member in self._node.group_of([trainer]):
+                member.protection.checkpoint_step = max(member.protection.checkpoint_step, step)
+            self._begin_periodic()
+
+    def _is_time(self, automatic: bool) -> bool:
+        now = time.monotonic()
+        if self._warned:
+            return not self._tasks and now - self._last_time > intervals.shortest(self._stall)
+        return (
+            automatic and not self._tasks and now - self._last_time > self.interval.seconds(self._stall, now)
+        )
+
+    def _begin_periodic(self) -> None:
+        if self._freezer.is_unavailable or self._tree.root is None:
             return
-        due = self._warned and now - self._last_time > intervals.shortest(self._stall)
-        if every == "auto":
-            due |= now - self._last_time > self.interval.seconds(self._stall, now)
-        if (due and not self._tasks) or (every != "auto" and step // every > self._last_step // every):
-            self._last_step, self._warned = step, False
-            halt = contextlib.ExitStack()
-            halt.enter_context(self._node.halts.demand())
-            task = asyncio.create_task(self._take_periodic(halt))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-            task.add_done_callback(lambda _: halt.close())  # even if it is cancelled before it starts
-            task.add_done_callback(lambda task: task.cancelled() or task.result())
+        self._warned = False
+        halt = contextlib.ExitStack()
+        halt.enter_context(self._node.halts.demand())
+        task = asyncio.create_task(self._take_periodic(halt))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: halt.close())  # even if it is cancelled before it starts
+        task.add_done_callback(lambda task: task.cancelled() or task.result())
 
     async def _take_periodic(self, halt: contextlib.ExitStack) -> None:
         try:

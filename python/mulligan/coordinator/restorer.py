@@ -65,7 +65,7 @@ class Restorer:
                     self._admit(*parts, restored) for parts in zip(saved, lineups, lifelines, strict=True)
                 ]
                 for trainer, each, rank in zip(trainers, saved, checkpoint.manifest.ranks, strict=True):
-                    trainer.rank = rank.rank
+                    trainer.rank, trainer.protection.checkpoint_step = rank.rank, rank.step
                     holdings = await self._freezer.call(self._load, checkpoint, trainer, each, len(saved))
                     self._node.gates.holdings[trainer.number] = holdings
             self._tree.adopt(restored.child, restored.root)
