@@ -116,7 +116,7 @@ bool execute_matmul(const mg_matmul *call, cudaStream_t on) {
     return done;
 }
 
-bool serve_heuristic(const mg_heuristic *request) {
+size_t mg_serve_heuristic(const mg_heuristic *request) {
     struct {
         int32_t status, count;
         cublasLtMatmulHeuristicResult_t results[];
@@ -131,11 +131,13 @@ bool serve_heuristic(const mg_heuristic *request) {
                      layouts[MG_LT_A], layouts[MG_LT_B], layouts[MG_LT_C], layouts[MG_LT_D], built.preference,
                      (int)request->wanted, reply->results, &reply->count);
     discard(&built);
+    if (done)
+        return sizeof *reply + (size_t)reply->count * sizeof *reply->results;
     // PyTorch takes another path on "not supported", so it needs the very status.
-    if (done || state.error.domain != MG_BLAS ||
+    if (state.error.domain != MG_BLAS ||
         (state.error.code != CUBLAS_STATUS_NOT_SUPPORTED && state.error.code != CUBLAS_STATUS_INVALID_VALUE))
-        return done;
+        return 0;
     reply->status = state.error.code;
     reply->count = 0;
-    return true;
+    return sizeof *reply;
 }

@@ -80,6 +80,8 @@ const char *mg_load_library(const char *soname, const char *path);
 mg_stop mg_run(uint64_t limit, unsigned mode, int64_t timeout_ns);
 void mg_advance(void);
 void mg_reply(int status);
+// Fills in the mailbox's reply and returns its size, or 0 if a vendor call failed.
+size_t mg_serve_heuristic(const mg_heuristic *request);
 // Starts again from an earlier position. The device must be idle.
 void mg_rewind(uint64_t position, uint64_t calls);
 // The first record from `position` that could keep an update from being skipped, or else the tail.

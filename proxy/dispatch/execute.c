@@ -109,6 +109,5 @@ outcome execute(mg_record *record, uint64_t ticket) {
 outcome serve(const mg_record *request) {
     if (request->op == MG_OP_occupancy)
         return serve_occupancy((const mg_occupancy *)request);
-    return as_outcome(request->op == MG_OP_heuristic ? serve_heuristic((const mg_heuristic *)request)
-                                                     : serve_generated(request));
+    return as_outcome(serve_generated(request));
 }

@@ -86,7 +86,6 @@ typedef struct {
 const void *unpack_scalar(const mg_scalar *scalar, scalar_space *space);
 bool blas_handle(const mg_blas *wanted, cudaStream_t on, cublasHandle_t *handle);
 bool execute_matmul(const mg_matmul *call, cudaStream_t on);
-bool serve_heuristic(const mg_heuristic *request);
 
 // nccl.c
 outcome execute_group(const mg_record *group, uint64_t ticket);

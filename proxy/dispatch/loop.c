@@ -130,7 +130,7 @@ static bool query_is_due(unsigned mode) {
 
 static mg_stop serve_query(void) {
     const mg_record *request = (const mg_record *)state.channel->request;
-    if (request->op == MG_OP_reserve || request->op == MG_OP_layout)
+    if (request->op == MG_OP_reserve || request->op == MG_OP_layout || request->op == MG_OP_heuristic)
         return MG_QUERY;
     outcome result = serve(request);
     if (result == EXECUTED)

@@ -37,6 +37,8 @@ class Start:
     pool: Pool
     replacement: bool
     """Wait for a Freeze, in place of starting at the beginning of the log."""
+    choices: Mapping[bytes, bytes]
+    """The algorithms that this rank was given. A rewound trainer has forgotten some, and asks again."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,12 @@ class Release:
 class Struck:
     fault: int
     step: int
+
+
+@dataclass(frozen=True)
+class Chose:
+    question: bytes
+    answer: bytes
 
 
 @dataclass(frozen=True)

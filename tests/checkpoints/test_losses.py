@@ -10,8 +10,8 @@ from tests.harness.cluster import Cluster, wait_for
 
 def test_a_killed_trainer_rewinds_the_job_until_the_bound():
     with Cluster(gpus=2) as cluster:
-        expected = cluster.clean("batch_norm")
-        run = cluster.start("batch_norm", hold_after="step 2")
+        expected = cluster.clean("short_batch")
+        run = cluster.start("short_batch", hold_after="step 2")
         run.await_lines("step 2")
         assert cluster.client.checkpoint()["step"] == cluster.client.status()["checkpoint_step"] == 3
         os.kill(run.rank(0)["trainer_pid"], signal.SIGKILL)
@@ -29,9 +29,9 @@ def test_a_trainer_that_keeps_dying_ends_the_job_and_one_that_fails_by_itself_is
         result = cluster.run("killed_each_time", "exit", ranks=1)
         assert result.codes == [3] and not result.named("fault"), str(result)
         wait_for(lambda: cluster.client.status()["checkpoint_step"] == 5, "the checkpoint")
-        result = cluster.run("killed_each_time", "kill", ranks=1, environment={"STEPS": "12"})
+        result = cluster.run("killed_each_time", "kill", ranks=1, environment={"STEPS": "8"})
         assert result.codes is None and len(result.recoveries) == 3, str(result)
-        assert "gone back to step 10 3 times" in result.named("stopped")[0]["reason"]
+        assert "gone back to step 5 3 times" in result.named("stopped")[0]["reason"]
         assert [path.name for path in cluster.job_dir.glob("checkpoints/check*")] == ["checkpoint-000002"]
 
 

@@ -7,6 +7,7 @@ import pty
 import signal
 import stat
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -114,3 +115,15 @@ def test_to_a_file_then_a_pipe_then_a_terminal_and_back_past_a_damaged_checkpoin
     assert results((folder / "out").read_text() + again.stdout) == expected
     assert logs(folder) == expected_logs
     assert json.loads(shell.call("status", "--json").stdout)["exit_code"] == 0
+
+
+def test_a_rewind_takes_the_input_back_too_and_a_killed_helper_causes_none(shell):
+    (shell.folder / "data").write_text("1\n2\n3\n4\n5\n6\n7\n")
+    flags = "--sim-gpus", 1, "--checkpoint-every", 4, "--inject", "trainer:step=6"
+    with open(shell.folder / "data") as data:
+        job = shell.call("run", *flags, "--", sys.executable, script_path("reads_its_input"), stdin=data)
+    assert job.returncode == 0 and job.stderr.count("goes back") == 1 and "helper -9" in job.stdout, (
+        job.stderr
+    )
+    lines = [line for line in job.stdout.splitlines() if line.startswith("step")]
+    assert len(lines) > 7 and len(set(lines)) == 7

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Protocol
 
@@ -61,6 +62,7 @@ class Node:
         """Those in the first phase of a recovery, which has a deadline of its own."""
         self._pauses = Pauses()
         self._rendezvous = Rendezvous()
+        self._choices: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
         self._attached = 0
         self._address_misses: dict[int, int] = {}
         self._endings: set[asyncio.Task[None]] = set()
@@ -162,10 +164,11 @@ class Node:
             on_message,
             on_exit,
         )
-        files = trainer.shared_files
-        trainer.send(
-            messages.Start(trainer.libraries, *files, trainer.private_stores, trainer.pool, replacement)
+        stores, choices = (
+            (trainer.private_stores, trainer.pool),
+            self._choices[trainer.rank] if replacement else {},
         )
+        trainer.send(messages.Start(trainer.libraries, *trainer.shared_files, *stores, replacement, choices))
         self._listener.on_proxy(trainer)
 
     async def _attach(self, attach: Attach, hand_over: Callable[[Sequence[int]], None]) -> None:
@@ -204,6 +207,8 @@ class Node:
             case messages.Unreplayable(reason):
                 trainer.protection.unreplayable = reason
                 self._listener.note("unprotected", ranks=[trainer.rank], reason=reason)
+            case messages.Chose(question, answer):
+                self._choices[trainer.rank][question] = answer
             case Seal():
                 self.gates.seal(trainer.number, message)
             case messages.Failed("address", detail):

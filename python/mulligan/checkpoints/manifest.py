@@ -30,6 +30,11 @@ class SavedRank:
     """Why there are none."""
 
 
+class Input(NamedTuple):
+    path: str
+    offset: int
+
+
 class Member(NamedTuple):
     """One rank's place in a communicator."""
 
@@ -79,6 +84,8 @@ class Manifest:
     """A SavedTrainer for each of `ranks`."""
     retired: tuple[str, ...] = ()
     """The UUIDs of GPUs that had failed."""
+    inputs: dict[str, Input] = field(default_factory=dict)
+    """By descriptor."""
     files: dict[str, int] = field(default_factory=dict)
     """The size of every other file."""
     format: int = FORMAT

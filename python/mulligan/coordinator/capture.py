@@ -11,7 +11,7 @@ from mulligan.agent.node import Node
 from mulligan.agent.trainer import Trainer
 from mulligan.checkpoints import builds, codec, device_state
 from mulligan.checkpoints.device_state import Piece
-from mulligan.checkpoints.manifest import DEVICE, Extent, Manifest, Member, SavedRank, SavedTrainer
+from mulligan.checkpoints.manifest import DEVICE, Extent, Input, Manifest, Member, SavedRank, SavedTrainer
 from mulligan.errors import MulliganError
 from mulligan.export.description import describe
 from mulligan.points import Holdings, Point, is_consistent
@@ -65,6 +65,8 @@ class Capture:
         self._check(weights)
         self._parts = [self._note(trainer, weights.get(trainer)) for trainer in self.trainers]
         self._versions, self._builds = builds.identify(trainer.pid for trainer in self.trainers)
+        self.inputs: dict[str, Input] = {}
+        """For the caller to fill in, once the processes are frozen."""
         self.step = min((part.rank.step for part in self._parts), default=0)
 
     def write(self, folder: Path, settings: Settings, reason: str, retired: Sequence[str]) -> Manifest:
@@ -82,6 +84,7 @@ class Capture:
             settings=codec.encode(replace(settings, faults=())),
             trainers=tuple(codec.encode(trainer) for _, trainer in written),
             retired=tuple(retired),
+            inputs=self.inputs,
         )
 
     def _check(self, weights: Mapping[Trainer, Sequence[Piece]]) -> None:

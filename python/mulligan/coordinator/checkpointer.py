@@ -17,7 +17,7 @@ from typing import Any
 from mulligan import criu, disks, intervals
 from mulligan.agent.node import Node
 from mulligan.agent.trainer import Trainer
-from mulligan.checkpoints import stored
+from mulligan.checkpoints import inputs, stored
 from mulligan.checkpoints.device_state import Piece
 from mulligan.checkpoints.manifest import PROCESSES
 from mulligan.checkpoints.shelf import Shelf
@@ -197,6 +197,7 @@ class Checkpointer:
             for trainer in capture.trainers:
                 if trainer.pid not in frozen.pids:
                     raise MulliganError(f"rank {trainer.rank} is no longer a descendant of the job's command")
+            capture.inputs = inputs.note(self._tree.streams)
             self.is_writing = True
             whole.callback(setattr, self, "is_writing", False)
             if not request.suspend:

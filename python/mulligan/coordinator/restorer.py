@@ -8,7 +8,7 @@ from mulligan import criu, messages
 from mulligan.agent.lifeline import Lifeline
 from mulligan.agent.node import Node
 from mulligan.agent.trainer import Attach, SharedFiles, Trainer
-from mulligan.checkpoints import builds, codec, device_state
+from mulligan.checkpoints import builds, codec, device_state, inputs
 from mulligan.checkpoints.manifest import DEVICE, PROCESSES, SavedTrainer
 from mulligan.checkpoints.stored import Checkpoint
 from mulligan.coordinator import placement
@@ -61,6 +61,8 @@ class Restorer:
         restoring = tool.restore(checkpoint.path / PROCESSES, outside, self._tree.group, aside)
         async with self._node.pause():
             async with self._freezer.enter(restoring) as restored:
+                for warning in inputs.rewind(self._tree.streams, checkpoint.manifest.inputs):
+                    say(warning)
                 trainers = [
                     self._admit(*parts, restored) for parts in zip(saved, lineups, lifelines, strict=True)
                 ]

@@ -43,7 +43,10 @@ class Rewinds:
         """From the loss of the processes until they run again."""
         self._steps: list[int] = []
         self._unexplained: tuple[int, int] | None = None
-        """The rank and step of a trainer that was reaped before its status could be read."""
+        """The rank and step of a trainer that counts as killed only if the command dies of it.
+
+        Either it was reaped before its status could be read, or it may be a helper that the script has ended.
+        """
 
     @property
     def is_possible(self) -> bool:
@@ -61,10 +64,13 @@ class Rewinds:
         others = [other for other in self._node.group_of([trainer]) if other is not trainer]
         if any(other.wait_status for other in others):
             return
-        if trainer.wait_status is None:
-            self._unexplained = trainer.rank, trainer.shared.step
-        elif os.WIFSIGNALED(trainer.wait_status) and os.WTERMSIG(trainer.wait_status) == signal.SIGKILL:
+        status = trainer.wait_status
+        if status is not None and not (os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL):
+            return
+        if status is not None and (others or trainer.shared.steps_logged):
             self._on_killed(trainer.rank, trainer.shared.step)
+        else:
+            self._unexplained = trainer.rank, trainer.shared.step
 
     def on_command_exit(self, code: int) -> None:
         for trainer in list(self._node.trainers.values()):

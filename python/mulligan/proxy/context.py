@@ -30,6 +30,7 @@ class Context:
         self.memory = Memory(start.pinned)
         self.instruments = Instruments(self.memory)
         self.loop = Loop(self.channel, link, self.memory, self.instruments)
+        self.loop.choices = start.choices
         self.communicators = Communicators(self.loop)
         self.strikes = Strikes(self.loop, self.memory, self.instruments)
         self.private_stores = [Store(file, self.memory, self._finish_copies) for file in start.private_stores]

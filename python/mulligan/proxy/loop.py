@@ -5,7 +5,7 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from mulligan import messages
@@ -29,6 +29,7 @@ class Loop:
         self.handlers: dict[type, Callable[[Any], None]] = {messages.Release: self._release}
         """For messages that need no waiting for."""
         self.on_trap: Callable[[], None] = lambda: None
+        self.choices: Mapping[bytes, bytes] = {}
         self.replaying = False
         self.freeze: messages.Freeze | None = None
         self.network_error: Failure | None = None
@@ -166,6 +167,8 @@ class Loop:
                 if request.op == lib.MG_OP_reserve:
                     wanted = ffi.cast("mg_reserve *", request)
                     self._memory.map(Segment(wanted.address, wanted.bytes, request.device))
+                elif request.op == lib.MG_OP_heuristic:
+                    self._choose(request)
                 else:
                     layout = self._kernels.load(ffi.cast("mg_layout *", request).kernel, request.device)
                     ffi.memmove(state.channel.reply, layout, ffi.sizeof(layout[0]))
@@ -175,6 +178,15 @@ class Loop:
             lib.mg_reply(error.runtime_code)
         else:
             lib.mg_reply(0)
+
+    def _choose(self, request: Any) -> None:
+        question = bytes(ffi.buffer(request, request.size))
+        if answer := self.choices.get(question):
+            ffi.memmove(state.channel.reply, answer, len(answer))
+        elif size := lib.mg_serve_heuristic(ffi.cast("mg_heuristic *", request)):
+            self.link.send(messages.Chose(question, bytes(ffi.buffer(state.channel.reply, size))))
+        else:
+            raise VendorError.noted()
 
     def _judge(self, error: VendorError) -> None:
         """A call that the vendor merely turned down is the script's business. Anything else is a fault."""
