@@ -153,3 +153,10 @@ def test_a_job_gets_its_own_checkpoint_from_a_folder_that_it_shares(tmp_path):
     (tmp_path / "link.pt").symlink_to("target.pt")
     move.export(tmp_path / "link.pt", None, folder.path, shared)
     assert torch.load(tmp_path / "target.pt")["step"] == 4
+
+
+def test_checkpoints_from_after_the_training_neither_expire_nor_hide_its_weights(tmp_path):
+    shelf = Shelf(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    for step in (5, 6):
+        write(shelf, step, job=shelf.choose().checkpoint.manifest.job, kept=1)
+    assert steps(shelf) == [4, 6] and shelf.choose(weights_only=True).checkpoint.manifest.step == 4

@@ -7,6 +7,8 @@ import time
 import torch
 import training as t
 
+if t.RANK == 1:
+    torch.multiprocessing.set_sharing_strategy("file_system")
 t.start()
 network = t.network(torch.nn.BatchNorm1d(32))
 model = t.parallel(network)

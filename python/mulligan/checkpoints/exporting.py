@@ -17,8 +17,7 @@ def write(checkpoint: Checkpoint, rank: int | None, output: Path | None) -> tupl
     ranks = [each for each in checkpoint.manifest.ranks if rank in (None, each.rank)]
     if not ranks:
         known = ", ".join(str(each.rank) for each in checkpoint.manifest.ranks)
-        problem = f"has no rank {rank}; its ranks are {known}" if known else "is from before any use of a GPU"
-        raise MulliganError(f"{checkpoint.path} {problem}")
+        raise MulliganError(f"{checkpoint.path} has no rank {rank}; its ranks are {known}")
     if len({each.step for each in ranks}) > 1 or len({each.rank for each in ranks}) < len(ranks):
         steps = ", ".join(f"rank {each.rank} in step {each.step}" for each in ranks)
         raise MulliganError(f"{checkpoint.path} has {steps}; choose one with --rank")

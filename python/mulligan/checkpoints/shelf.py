@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mulligan.checkpoints import stored
+from mulligan.checkpoints.manifest import DEVICE
 from mulligan.checkpoints.stored import Checkpoint, Damaged
 from mulligan.errors import MulliganError
 
@@ -31,20 +32,26 @@ class Shelf:
         """Oldest first."""
         return [path for _, path in self._entries() if not path.suffix]
 
-    def choose(self, jobs: Collection[str] = (), only: str | None = None) -> Choice:
-        """The newest whole one, of one of these jobs if any are named. `only` is as in `open_whole`."""
+    def choose(self, jobs: Collection[str] = (), weights_only: bool = False) -> Choice:
+        """The newest whole one, of one of these jobs if any are named.
+
+        `weights_only` skips those that have no ranks, and checks no more than an export reads.
+        """
         passed_over = {}
         for _, path in reversed(self._entries()):
             try:
                 if path.suffix == ".unfinished":
                     passed_over[path] = f"{path} was not written to the end"
-                elif not path.suffix and (not jobs or stored.read_manifest(path).job in jobs):
-                    return Choice(stored.open_whole(path, only), passed_over)
+                elif not path.suffix:
+                    manifest = stored.read_manifest(path)
+                    if (not jobs or manifest.job in jobs) and (manifest.ranks or not weights_only):
+                        return Choice(stored.open_whole(path, DEVICE if weights_only else None), passed_over)
             except Damaged as error:
                 passed_over[path] = str(error)
         if passed_over:
             raise Damaged(f"there is no whole checkpoint: {'; '.join(passed_over.values())}")
-        raise MulliganError(f"there is no checkpoint of this job in {self.path}")
+        what = "from while this job used a GPU" if weights_only else "of this job"
+        raise MulliganError(f"there is no checkpoint {what} in {self.path}")
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
@@ -69,13 +76,14 @@ class Shelf:
         return final
 
     def expire(self, job: str, kept: int, damaged: Collection[Path]) -> None:
-        """Leaves other jobs' checkpoints and damaged ones alone, and does not count them."""
-        own = []
+        """Other jobs' checkpoints and damaged ones stay, uncounted. So does the last that has weights."""
+        own, trained = [], None
         for path in self.checkpoints():
             with contextlib.suppress(MulliganError):
-                if path not in damaged and stored.read_manifest(path).job == job:
+                if path not in damaged and (manifest := stored.read_manifest(path)).job == job:
                     own.append(path)
-        for path in own[:-kept]:
+                    trained = path if manifest.ranks else trained
+        for path in set(own[:-kept]) - {trained}:
             with contextlib.suppress(OSError):
                 shutil.rmtree(path.rename(path.with_suffix(".expired")))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -64,6 +65,8 @@ def resume(
     inject: flags.Inject = None,
 ) -> int:
     """Continue a job from its newest whole checkpoint, with the flags that it had unless they are given."""
+    # Any of these may be the job's warning of pre-emption, and must wait until that is known.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
     from mulligan.checkpoints import builds, codec
 
     planned = tuple(map(faults.parse, inject or ()))
@@ -110,10 +113,9 @@ def export(
 ) -> None:
     """Write the newest whole checkpoint's weights and optimizer state as a file for torch.load."""
     from mulligan.checkpoints import exporting
-    from mulligan.checkpoints.manifest import DEVICE
 
     shelf, found = _find_shelf(job_dir, checkpoint_dir)
-    choice = shelf.choose(_jobs_of(found, shelf), only=DEVICE)
+    choice = shelf.choose(_jobs_of(found, shelf), weights_only=True)
     for problem in choice.passed_over.values():
         say(f"{problem}; an older checkpoint is used")
     path, step, notes = exporting.write(choice.checkpoint, rank, output)

@@ -57,7 +57,11 @@ class Capture:
     """
 
     def __init__(
-        self, node: Node, weights: Mapping[Trainer, Sequence[Piece]], release: contextlib.ExitStack
+        self,
+        node: Node,
+        weights: Mapping[Trainer, Sequence[Piece]],
+        steps_done: int,
+        release: contextlib.ExitStack,
     ) -> None:
         self._node, self._release = node, release
         self._pools: dict[Pool, Pool] = {}
@@ -67,7 +71,7 @@ class Capture:
         self._versions, self._builds = builds.identify(trainer.pid for trainer in self.trainers)
         self.inputs: dict[str, Input] = {}
         """For the caller to fill in, once the processes are frozen."""
-        self.step = min((part.rank.step for part in self._parts), default=0)
+        self.step = min((part.rank.step for part in self._parts), default=steps_done)
 
     def write(self, folder: Path, settings: Settings, reason: str, retired: Sequence[str]) -> Manifest:
         """On another thread."""
@@ -130,7 +134,7 @@ class Capture:
                 trainer.rank, newest.step, (), describe(newest.tensors, trainer.channel, newest.position)
             )
         except MulliganError as error:
-            rank = SavedRank(trainer.rank, newest.step, (), None, str(error))
+            rank = SavedRank(trainer.rank, newest.step, (), None, protection.no_snapshot or str(error))
         saved = SavedTrainer(
             pid=trainer.pid,
             descriptors=_descriptors(trainer),

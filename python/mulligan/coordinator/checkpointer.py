@@ -67,6 +67,8 @@ class Checkpointer:
         self.interval = intervals.Interval(time.monotonic())
         self.step: int | None = None
         """Of the newest checkpoint, once it is whole."""
+        self.steps_done = 0
+        """By trainers that have exited."""
         self.damaged: set[Path] = set()
         self.is_writing = self.has_suspended = False
         self.lock = asyncio.Lock()
@@ -74,6 +76,7 @@ class Checkpointer:
         self._tasks: set[asyncio.Task[None]] = set()
         self._last_time, self._stall = -float("inf"), 0.0
         self._warned = False
+        self._strays: set[int] = set()
         node.halts.on_step = self._on_step
         self._clock = asyncio.create_task(self._tick())
 
@@ -191,7 +194,10 @@ class Checkpointer:
             stalled = time.monotonic()
             await standstill.enter_async_context(self._node.pause())
             self._running(request)
-            capture = Capture(self._node, request.weights, whole.enter_context(contextlib.ExitStack()))
+            capture = Capture(
+                self._node, request.weights, self.steps_done, whole.enter_context(contextlib.ExitStack())
+            )
+            self._name_strays()
             frozen = await standstill.enter_async_context(self._dump(tool, capture.trainers, images))
             self._running(request)
             for trainer in capture.trainers:
@@ -215,6 +221,13 @@ class Checkpointer:
                 await self._freezer.call(frozen.kill)
                 whole.callback(self._end_suspended, request, capture.step, path)
         return entry
+
+    def _name_strays(self) -> None:
+        for pid in set(self._tree.strays()) - self._strays:
+            self._strays.add(pid)
+            with contextlib.suppress(OSError):
+                name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+                say(f"process {pid} ({name}) has left the command's tree, and will be missing after a resume")
 
     def _dump(
         self, tool: criu.Criu, trainers: Sequence[Trainer], images: Path

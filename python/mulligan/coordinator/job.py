@@ -169,6 +169,7 @@ class Job:
         totals["calls"] += trainer.shared.calls
         totals["round_trips"] += trainer.shared.round_trips
         self._steps = max(self._steps, trainer.shared.steps_logged)
+        self._checkpointer.steps_done = self._steps
 
     def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None:
         if not (self.stopped.done() or self._rewinds.is_restoring or self._checkpointer.has_suspended):

@@ -75,6 +75,8 @@ class Restorer:
                 self._node.watch(trainer)
             for path in restored.rewound:
                 say(f"{path} is back as it was at the checkpoint; what came later is in {aside}")
+            for path in restored.doubtful:
+                say(f"{path} was too large to copy: what was overwritten since the checkpoint stays so")
             return self._recoveries.relaunch(trainers, "the resumption")
 
     def _place(self, saved: Sequence[SavedTrainer], retired: Sequence[str]) -> list[list[int]]:

@@ -29,6 +29,9 @@ class Tree(Protocol):
     def kill(self, spared: Collection[int]) -> Callable[[], None]:
         """Returns a function that waits until their pids are free."""
 
+    def strays(self) -> list[int]:
+        """Its processes whose parents have exited."""
+
     def adopt(self, child: int, root: int) -> None: ...
 
 

@@ -89,7 +89,11 @@ def _dump(
             manifest.paths[held.key] = held.path  # For where the tree has opened the same file itself.
     for held in own:
         _refuse_undumpable(held)
-    keeper = files.Keeper(own, {tree.inode_of(os.fstat(fd)) for fd in shared.values()}, manifest)
+    keeper = files.Keeper(
+        [*own, *files.in_transit(inner.values())],
+        {tree.inode_of(os.fstat(fd)) for fd in shared.values()},
+        manifest,
+    )
     live = sockets.Live(descriptors)
     worker.go_on(external=sorted({*externals, *keeper.externals(), *live.externals}))
 

@@ -79,6 +79,13 @@ class Keeper:
         (self._written if written else self._read).append((path, file))
 
 
+def in_transit(pids: Iterable[int]) -> Iterator[Held]:
+    """Tensors on their way through a queue, which PyTorch knows by name and nobody need have open."""
+    for pid in pids:
+        for path in Path(_SHARED_MEMORY).glob(f"torch_{pid}_*"):
+            yield Held(pid, None, str(path), str(path), path.stat(), 0, os.O_RDWR)
+
+
 def _present_name(uses: list[Held]) -> str | None:
     file = uses[0]
     # NFS gives such a name to a removed file until it is closed.
@@ -102,7 +109,8 @@ def _save(file: Held, path: str, copy: Path | None) -> Saved:
                 source.seek(start)
                 target.writelines(_blocks(source, end - start))
     mode, name = stat.S_IMODE(status.st_mode), copy.name if copy else None
-    return Saved(path, status.st_size, mode, status.st_uid, status.st_gid, name, extents)
+    modified = status.st_mtime_ns if not copy and file.access == os.O_RDWR else None
+    return Saved(path, status.st_size, mode, status.st_uid, status.st_gid, name, extents, modified)
 
 
 def check(manifest: Manifest) -> None:
@@ -120,6 +128,15 @@ def check(manifest: Manifest) -> None:
                 f"{file.path} is gone or has shrunk, and was too large to keep a copy of; "
                 f"put back its first {file.size} bytes"
             )
+
+
+def doubtful(manifest: Manifest) -> list[Path]:
+    """Those too large to copy that the tree both reads and writes, and that have been written since."""
+    return [Path(file.path) for file in manifest.written if file.modified not in (None, _modified(file.path))]
+
+
+def _modified(path: str) -> int | None:
+    return os.stat(path).st_mtime_ns if os.path.exists(path) else None
 
 
 def put_back(manifest: Manifest, folder: Path, spared: Collection[Inode], aside: Path) -> list[Path]:

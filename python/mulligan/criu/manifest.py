@@ -38,6 +38,8 @@ class Saved(NamedTuple):
     copy: str | None
     extents: Sequence[Sequence[int]]
     """The start and end of each part that is no hole. The copy holds just these, end to end."""
+    modified: int | None = None
+    """When, if the tree could go on to read what it writes there and only the size was kept."""
 
 
 @dataclass

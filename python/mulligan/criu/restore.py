@@ -29,6 +29,8 @@ class Restored:
     pids: dict[int, int]
     """From each pid as the dumper saw it to the one that we see now."""
     rewound: list[Path]
+    doubtful: list[Path]
+    """Files that may have been changed in place, which could not be undone."""
 
 
 @contextlib.contextmanager
@@ -43,13 +45,14 @@ def restore(
             images = Images(criu.pycriu, folder, Path(scratch))
             inherited = _prepare(images, manifest, folder, given, stack)
             spared = {tree.inode_of(os.fstat(fd)) for fd in given.values()}
+            doubtful = files.doubtful(manifest)
             rewound = files.put_back(manifest, folder, spared, aside)
             try:
                 attempt = stack.enter_context(_Attempt(criu, images, inherited, group, contain=False))
             except PidTaken:
                 attempt = stack.enter_context(_Attempt(criu, images, inherited, group, contain=True))
         pids = {seen: attempt.pids[inner] for seen, inner in manifest.pids if inner in attempt.pids}
-        yield Restored(attempt.child, attempt.pids[attempt.root], pids, rewound)
+        yield Restored(attempt.child, attempt.pids[attempt.root], pids, rewound, doubtful)
 
 
 def _prepare(

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from mulligan.hooks import answers, timeouts
+from mulligan.hooks import answers, sharing, timeouts
 from mulligan.hooks.describer import Describer
 from mulligan.hooks.frees import Frees
 from mulligan.hooks.memory_map import MemoryMap
@@ -21,6 +21,7 @@ def install() -> None:
     frees.install()
     Steps(memory_map, Describer(lib.mulligan_add_template), frees).install()
     answers.install()
+    sharing.install()
     # cuDNN is not forwarded, and attention has other kernels that are as good.
     torch.backends.cuda.enable_cudnn_sdp(False)
     if torch.distributed.is_available():

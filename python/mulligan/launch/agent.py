@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from mulligan.coordinator import journal
 from mulligan.coordinator.journal import Journal
-from mulligan.errors import MulliganError, say
+from mulligan.errors import MulliganError, Suspended, say
 from mulligan.job_folder import JobFolder
 from mulligan.launch import gpus, preflight, processes
 from mulligan.launch.command import Command
@@ -159,9 +159,11 @@ class Agent:
                 async with job:
                     self._running = job, asyncio.get_running_loop()
                     try:
-                        if self._resumed:
+                        if job.stopped.done() or self._ended.done():
+                            pass
+                        elif self._resumed:
                             job.resume(self._resumed)
-                        elif not (job.stopped.done() or self._ended.done()):
+                        else:
                             self._command.start(self._settings.command, job.environment(self._environment))
                         # Only now, so that gRPC loads while the command does.
                         from mulligan.coordinator.service import Service
@@ -239,6 +241,8 @@ class Agent:
             elif number == self._settings.checkpoint_on and self._running:
                 job, loop = self._running
                 loop.call_soon_threadsafe(job.preempt, signal.Signals(number).name, pass_on)
+            elif number == self._settings.checkpoint_on and self._resumed:
+                self._fail(Suspended(f"the job stays suspended in {self._resumed.checkpoint.path}"))
             else:
                 pass_on()
         self._end(Ending(128 + signal.SIGKILL, "`mulligan run` was killed, so the job was ended"))

@@ -66,10 +66,17 @@ class Command:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self.root, signal.SIGSTOP)
         self.disown()
-        spared = {*spared, *self.helpers, *processes.in_our_group()} - {child}
+        spared = self._others(spared) - {child}
         doomed = [process.pid for process in processes.descendants(spared)]
         processes.kill_descendants(spared)
         return lambda: processes.await_removal(doomed, child)
+
+    def strays(self) -> list[int]:
+        found = processes.descendants({*self._others(()), *filter(None, [self.child])})
+        return [process.pid for process in found if not process.dead]
+
+    def _others(self, spared: Collection[int]) -> set[int]:
+        return {*spared, *self.helpers, *processes.in_our_group()}
 
     def send(self, number: int, sent_to_group: bool) -> None:
         """Pass on a signal that the front received, unless the command has had its own copy."""
