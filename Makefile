@@ -16,7 +16,7 @@ GENERATORS = $(filter-out $(foreach part,cli coordinator criu hooks launch rpc,p
 setup: $(STAMPS)/protos $(STAMPS)/native $(STAMPS)/simulator $(STAMPS)/criu
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile tests
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests
 
 # Every call of a step, 1,000 mixed faults and the deeper protocol checks. SEED=N repeats one mixed run.
 soak: setup

@@ -196,7 +196,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *handle, int size, ncclUniqueId u
     char text[UUID_TEXT];
     int64_t gpu = 0;
     gpu_uuid(gpu_of(current_device), uuid, text);
-    memcpy(&gpu, uuid, sizeof gpu);
+    memcpy(&gpu, uuid, sizeof(int32_t));
+    gpu |= (int64_t)gpu_of(current_device) << 32; /* unique across machines, and ordered as the GPUs are */
     Request join = {JOIN, {id.token, rank, size, gpu}};
     Communicator *communicator = id.tag == ID_TAG ? create(id.fabric, current_device, blocking, join) : NULL;
     if (!communicator)

@@ -1,3 +1,14 @@
 import pytest
 
 pytest.register_assert_rewrite("tests.harness.cluster", "tests.soak.campaigns")
+
+# Workers take whole files in this order, so that neither is left with a long one at the end.
+_LONGEST_FIRST = ("recovery", "end_to_end", "checkpoints", "soak", "shim", "simulator")
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        folder = item.path.parent.name
+        return _LONGEST_FIRST.index(folder) if folder in _LONGEST_FIRST else len(_LONGEST_FIRST)
+
+    items.sort(key=place)

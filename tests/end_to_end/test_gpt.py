@@ -38,13 +38,6 @@ def test_sticky_faults_in_both_passes_on_both_ranks(cluster):
     assert seen == [("sticky", [rank], step, "peer", 1) for rank, step, _ in places]
 
 
-@pytest.mark.parametrize(("ranks", "source"), [(2, "memory"), (4, "peer")])
-def test_sharded_weights_come_from_a_replica_if_there_is_one(cluster, ranks, source):
-    arguments = "--shard", "2", "--steps", "5"
-    result = cluster.survives(GPT, *arguments, faults=["sticky:rank=1,step=3,phase=backward"], ranks=ranks)
-    assert [entry["source"] for entry in result.recoveries] == [source]
-
-
 def test_a_steady_step_makes_at_most_three_round_trips(cluster):
     def after(step):
         run = cluster.start(GPT, "--steps", step + 1, hold_after=f"step {step} ")

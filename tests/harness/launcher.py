@@ -3,6 +3,7 @@
 Each line of input is a request. Its ranks are forked, with what torchrun would put in their environment.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -70,6 +71,7 @@ def start_store():
 
 def main():
     torch.set_num_threads(1)
+    gc.freeze()  # or each rank would copy every page of PyTorch's objects
     for line in sys.stdin:
         request = json.loads(line)
         store, request["port"] = start_store()

@@ -40,6 +40,8 @@ class Gate:
             update = look_ahead(self._loop)
         self._obstacle = update.obstacle
         if update.obstacle:
+            # Queued behind a collective that is then aborted, it would ruin the weights that a peer needs.
+            self._drain()
             self._context.apply()
         else:
             self._hold(update)
