@@ -47,9 +47,11 @@ def main() -> None:
     _fork(layouts.serve, for_layouts, for_fabric, for_executors)
 
     # These import torch, which takes seconds: once for all executors, and not before layouts are served.
+    gc.disable()
     from mulligan_sim import executor, fabric
 
     gc.freeze()  # or each child's first collection would copy every page of PyTorch's objects
+    gc.enable()
     _fork(fabric.serve, for_fabric, for_executors)
     while True:
         _fork(executor.serve, sockets.accept(for_executors), for_executors)

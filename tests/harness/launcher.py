@@ -12,9 +12,10 @@ import sys
 import traceback
 from pathlib import Path
 
-import torch
-import torch._dynamo  # optimizers import it
-import torch.distributed.fsdp
+gc.disable()  # collecting takes a fifth of the time of these imports
+import torch  # noqa: E402
+import torch._dynamo  # noqa: E402 - optimizers import it
+import torch.distributed.fsdp  # noqa: E402
 
 
 class Output:
@@ -72,6 +73,7 @@ def start_store():
 def main():
     torch.set_num_threads(1)
     gc.freeze()  # or each rank would copy every page of PyTorch's objects
+    gc.enable()
     for line in sys.stdin:
         request = json.loads(line)
         store, request["port"] = start_store()

@@ -54,7 +54,7 @@ def test_command_gets_the_users_environment_with_spares_hidden(node):
     assert json.loads(result.stdout) == node.environment | extra | {"CUDA_VISIBLE_DEVICES": "3,1"}
 
 
-@pytest.mark.parametrize(("prefix", "ignored"), [((), 0), (("nohup",), 1)])
+@pytest.mark.parametrize(("prefix", "ignored"), [(("env", "--default-signal=HUP"), 0), (("nohup",), 1)])
 def test_signals_are_default_except_under_nohup(node, prefix, ignored):
     result = node.call("run", "grep", "^Sig[IB]", "/proc/self/status", prefix=prefix)
     blocked, ignoring = (int(line.split()[1], 16) & (2**31 - 1) for line in result.stdout.splitlines())
