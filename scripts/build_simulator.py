@@ -3,8 +3,11 @@
 import os
 import shlex
 import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import library_stubs
 import vendor_headers
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -18,21 +21,32 @@ def flags() -> list[str]:
     return ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", *includes]
 
 
+def _run(*arguments: str | Path) -> str:
+    command = [*shlex.split(os.environ.get("CC", "cc")), *flags(), *map(str, arguments)]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if result.returncode:
+        raise SystemExit("cannot build the simulated GPU: the compiler's messages are above")
+    return result.stdout
+
+
+def _compile(work: Path, source: Path) -> Path:
+    effort = "-O3" if source in SOURCES else "-O0"
+    options = effort, "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing"
+    _run(*options, f"-I{ROOT / 'simulator'}", "-c", source, "-o", target := work / f"{source.stem}.o")
+    return target
+
+
 def build(package_dir: Path) -> None:
     """Puts the library into `package_dir`, the `mulligan_sim` folder."""
     package_dir.mkdir(parents=True, exist_ok=True)
     # Running processes keep the old file mapped, so it is replaced and not overwritten.
     unfinished = package_dir / f"{LIBRARY}.{os.getpid()}"
-    command = [
-        *shlex.split(os.environ.get("CC", "cc")),
-        *flags(),
-        *("-O3", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing"),
-        "-Wl,-Bsymbolic,-z,defs,-z,nodelete,-soname,libcuda.so.1",
-        *map(str, SOURCES),
-        *("-ldl", "-o", str(unfinished)),
-    ]
-    if subprocess.run(command, check=False).returncode:
-        raise SystemExit("cannot build the simulated GPU: the compiler's messages are above")
+    with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor() as pool:
+        stubs = Path(work, "stubs.c")
+        stubs.write_text(library_stubs.generate(_run("-E", "-P", ROOT / "simulator/libraries.h")))
+        objects = pool.map(lambda source: _compile(Path(work), source), [stubs, *SOURCES])
+        linking = "-Wl,-Bsymbolic,-z,defs,-z,nodelete,-soname,libcuda.so.1"
+        _run("-shared", "-pthread", linking, *objects, "-ldl", "-o", unfinished)
     unfinished.replace(package_dir / LIBRARY)
 
 

@@ -8,6 +8,11 @@ _NEEDED = {
     "cu13/include/crt/host_defines.h": "nvidia-cuda-crt",
     "cu13/include/cublasLt.h": "nvidia-cublas",
     "cu13/include/nvml.h": "nvidia-nvml-dev",
+    "cu13/include/cufftXt.h": "nvidia-cufft",
+    "cu13/include/curand.h": "nvidia-curand",
+    "cu13/include/cusolverDn.h": "nvidia-cusolver",
+    "cu13/include/cusparse.h": "nvidia-cusparse",
+    "cudnn/include/cudnn.h": "nvidia-cudnn-cu13",
     "nccl/include/nccl.h": "nvidia-nccl-cu13",
 }
 

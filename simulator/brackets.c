@@ -84,14 +84,18 @@ void bracket_note_read(Stream *stream) {
     stream->bracket.read_back |= stream->bracket.kernel != NULL;
 }
 
-void bracket_open(Stream *stream, bool undoable) {
+void bracket_abandon(Stream *stream) {
     Bracket *bracket = &stream->bracket;
     bracket_settle(stream);
     end_undo(stream, false);
-    bracket->open = true;
-    bracket->undoable = undoable;
-    bracket->read_back = false;
+    bracket->open = bracket->read_back = false;
     bracket->kernel = NULL;
+}
+
+void bracket_open(Stream *stream, bool undoable) {
+    bracket_abandon(stream);
+    stream->bracket.open = true;
+    stream->bracket.undoable = undoable;
 }
 
 void bracket_append(Stream *stream, const void *argument, size_t capacity) {

@@ -78,14 +78,34 @@ static bool run_bundle(Work *work, Stream *stream) {
     return finished;
 }
 
+static void enqueue_captured(Stream *stream, Work *work) {
+    Bundle *bundle = (Bundle *)work->data;
+    for (size_t i = 0; i < bundle->count; i++)
+        enqueue_wait(stream, bundle->operations[i].communicator->last);
+    enqueue(stream, work);
+    for (size_t i = 0; i < bundle->count; i++)
+        bundle->operations[i].communicator->last = stream_end(stream);
+}
+
+static void discard_captured(Work *work) {
+    Bundle *bundle = (Bundle *)work->data;
+    for (size_t i = 0; i < bundle->count; i++)
+        bundle->operations[i].communicator->captured--;
+}
+
 static void enqueue_bundle(Group *group, Stream *stream) {
     Work *work = work_create(run_bundle, sizeof(Bundle) + (group->count * sizeof(Operation)));
     Bundle *bundle = (Bundle *)work->data;
+    work->enqueue = enqueue_captured;
+    work->discard = discard_captured;
     bracket_settle(stream);
     for (Operation *operation = group->operations; operation < group->operations + group->count; operation++)
         if (operation->stream == stream) {
             /* One communicator's groups run in the order of their calls, whatever their streams. */
-            enqueue_wait(stream, operation->communicator->last);
+            if (stream->capture)
+                operation->communicator->captured++;
+            else
+                enqueue_wait(stream, operation->communicator->last);
             bundle->operations[bundle->count++] = *operation;
         }
     enqueue(stream, work);
@@ -109,7 +129,7 @@ static void enqueue_group(Group *group) {
             enqueue_bundle(group, operations[i].stream);
     }
     for (size_t i = 0; i < group->count; i++)
-        if (operations[i].stream)
+        if (operations[i].stream && !operations[i].stream->capture)
             operations[i].communicator->last = stream_end(operations[i].stream);
     hurry();
     group_cancel(group);
@@ -185,6 +205,10 @@ bool group_defer_creation(Communicator *communicator) {
     if (depth)
         add_to_group((Operation){.communicator = communicator, .kind = CREATION});
     return depth;
+}
+
+void group_fail(ncclResult_t error) {
+    open_group->error = error;
 }
 
 ncclResult_t ncclGroupStart(void) {

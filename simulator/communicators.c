@@ -197,6 +197,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *handle, int size, ncclUniqueId u
     int64_t gpu = 0;
     gpu_uuid(gpu_of(current_device), uuid, text);
     memcpy(&gpu, uuid, sizeof(int32_t));
+    for (const char *host = getenv("NCCL_HOSTID"); host && *host; host++) /* ranks may then share a GPU */
+        gpu = (uint32_t)mix((uint64_t)gpu + (unsigned char)*host);
     gpu |= (int64_t)gpu_of(current_device) << 32; /* unique across machines, and ordered as the GPUs are */
     Request join = {JOIN, {id.token, rank, size, gpu}};
     Communicator *communicator = id.tag == ID_TAG ? create(id.fabric, current_device, blocking, join) : NULL;
@@ -208,6 +210,23 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *handle, int size, ncclUniqueId u
 
 ncclResult_t ncclCommInitRank(ncclComm_t *handle, int size, ncclUniqueId unique, int rank) {
     return ncclCommInitRankConfig(handle, size, unique, rank, NULL);
+}
+
+ncclResult_t ncclCommInitAll(ncclComm_t *handles, int count, const int *devices) {
+    ncclUniqueId id;
+    if (!handles || count < 0)
+        return ncclInvalidArgument;
+    TRY(ncclGetUniqueId(&id));
+    int before = current_device;
+    ncclResult_t result = ncclGroupStart();
+    for (int rank = 0; rank < count && result == ncclSuccess; rank++) {
+        current_device = devices ? devices[rank] : rank;
+        result = ncclCommInitRank(&handles[rank], count, id, rank);
+    }
+    current_device = before;
+    if (result != ncclSuccess)
+        group_fail(result);
+    return ncclGroupEnd();
 }
 
 /* As in NCCL, the parent is in progress until the split ends, and only then is `*out` written. */
@@ -285,6 +304,14 @@ static void await_operations(const Communicator *communicator) {
     }
 }
 
+/* NCCL frees a communicator only when every graph that captured it is gone. */
+static void await_graphs(const Communicator *communicator) {
+    while (machine()->hostile && communicator->captured && !sticky_error()) {
+        hurry();
+        await_change();
+    }
+}
+
 ncclResult_t ncclCommFinalize(ncclComm_t handle) {
     LOCKED;
     Communicator *communicator = NULL;
@@ -308,6 +335,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
     await_operations(communicator);
     if (!communicator->closing)
         disconnect(communicator, LEAVE);
+    await_graphs(communicator);
     return ncclSuccess;
 }
 
@@ -324,6 +352,7 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
     /* NCCL then synchronizes its streams, which hangs if something else holds them up. */
     if (machine()->hostile)
         await_point(communicator->last);
+    await_graphs(communicator);
     return ncclSuccess;
 }
 

@@ -54,6 +54,7 @@ typedef struct Communicator {
     Group *late;       /* accepted with ncclInProgress, and not on its streams yet */
     Operation *posted; /* sent to the fabric, and not done */
     Point last;
+    int captured; /* its operations in graphs that still exist */
     Multiplier multipliers[16];
 } Communicator;
 
@@ -74,6 +75,7 @@ ncclResult_t communicator_state(Communicator *communicator);
 ncclResult_t communicator_find(ncclComm_t handle, Communicator **communicator); /* only a usable one */
 ncclResult_t nccl_reject(ncclResult_t result, const char *reason);
 bool group_defer_creation(Communicator *communicator);
+void group_fail(ncclResult_t error); /* the calling thread's; needs no lock */
 void group_poll(Group *group);
 void group_cancel(Group *group);
 size_t nccl_type_bytes(ncclDataType_t type);

@@ -74,7 +74,7 @@ EXPORT unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared
     if (configuration_count == COUNT(configurations))
         return 1;
     configurations[configuration_count++] =
-        (Launch){{grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared, stream, NULL};
+        (Launch){{grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared, stream, NULL, NULL, 0};
     return 0;
 }
 
@@ -100,19 +100,27 @@ EXPORT cudaError_t __cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block,
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
-cudaError_t cudaLaunchKernel(const void *host_function, dim3 grid, dim3 block, void **arguments,
-                             size_t shared, cudaStream_t stream) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *host_function,
+                                void **arguments) {
     LOCKED;
     Function *function = NULL;
     RUNTIME_TRY(enter_kernel(host_function, &function));
-    Launch how = {{grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared, stream, arguments};
+    dim3 grid = config->gridDim;
+    dim3 block = config->blockDim;
+    Launch how = {{grid.x, grid.y, grid.z},
+                  {block.x, block.y, block.z},
+                  config->dynamicSmemBytes,
+                  config->stream,
+                  arguments,
+                  (const CUlaunchAttribute *)config->attrs,
+                  config->numAttrs};
     return report(launch(function, &how));
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *host_function,
-                                void **arguments) {
-    return cudaLaunchKernel(host_function, config->gridDim, config->blockDim, arguments,
-                            config->dynamicSmemBytes, config->stream);
+cudaError_t cudaLaunchKernel(const void *host_function, dim3 grid, dim3 block, void **arguments,
+                             size_t shared, cudaStream_t stream) {
+    return cudaLaunchKernelExC(&(cudaLaunchConfig_t){grid, block, shared, stream, NULL, 0}, host_function,
+                               arguments);
 }
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *host_function) {

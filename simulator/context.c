@@ -8,6 +8,7 @@ typedef struct {
     bool open;
     uint32_t ecc_errors, resets; /* the board's counts when the context was opened */
     int calls_left;              /* on a flaky GPU */
+    size_t limits[8];
 } Context;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -158,6 +159,8 @@ int sticky_error(void) {
 }
 
 int enter(void) {
+    if (in_callback)
+        return cudaErrorNotPermitted;
     TRY(check_device(current_device));
     while (draining)
         await_change();
@@ -166,7 +169,7 @@ int enter(void) {
     if (!context->open) {
         if (gpu->lost)
             return cudaErrorDevicesUnavailable;
-        *context = (Context){context->gpu, true, gpu->ecc_errors, gpu->resets, 500 + (int)roll(1000)};
+        *context = (Context){context->gpu, true, gpu->ecc_errors, gpu->resets, 500 + (int)roll(1000), {0}};
         record_environment("context", context->gpu);
     }
     if (gpu->flaky && context->calls_left > 0)
@@ -267,4 +270,45 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     if (!error)
         *context = (CUcontext)&contexts[device];
     return error;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+    return (CUresult)cudaGetDevice(device);
+}
+
+CUresult cuDeviceGetCount(int *count) {
+    return (CUresult)cudaGetDeviceCount(count);
+}
+
+/* Limits are kept, and limit nothing. */
+static int find_limit(int limit, size_t **value) {
+    TRY(enter());
+    if ((unsigned)limit >= COUNT(contexts->limits))
+        return cudaErrorUnsupportedLimit;
+    *value = &contexts[current_device].limits[limit];
+    return 0;
+}
+
+CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
+    LOCKED;
+    size_t *kept = NULL;
+    TRY(find_limit(limit, &kept));
+    *kept = value;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetLimit(size_t *value, CUlimit limit) {
+    LOCKED;
+    size_t *kept = NULL;
+    TRY(find_limit(limit, &kept));
+    *value = *kept ? *kept : MIB;
+    return CUDA_SUCCESS;
+}
+
+cudaError_t cudaDeviceSetLimit(enum cudaLimit limit, size_t value) {
+    return report(cuCtxSetLimit((CUlimit)limit, value));
+}
+
+cudaError_t cudaDeviceGetLimit(size_t *value, enum cudaLimit limit) {
+    return report(cuCtxGetLimit(value, (CUlimit)limit));
 }

@@ -64,6 +64,7 @@ void enqueue_restore(Stream *stream, Span span, void *buffer) {
 }
 
 int copy_to_host(Stream *stream, void *to, uint64_t from, size_t bytes) {
+    TRY(capture_refuse_stream(stream));
     enqueue_save(stream, (Span){from, bytes}, to);
     return await_point(stream_end(stream));
 }
@@ -79,10 +80,8 @@ static int classify(const Copy *copy, Side *side, bool declared_on_device, bool 
 }
 
 static int start_copy(Copy copy, enum cudaMemcpyKind kind, cudaStream_t handle) {
-    TRY(enter());
-    Stream *stream = stream_find(handle);
-    if (!stream)
-        return cudaErrorInvalidResourceHandle;
+    Stream *stream = NULL;
+    TRY(enter_stream(handle, &stream));
     if ((unsigned)kind > cudaMemcpyDefault)
         return cudaErrorInvalidMemcpyDirection;
     if (!copy.width || !copy.height)
@@ -103,6 +102,10 @@ static int start_copy(Copy copy, enum cudaMemcpyKind kind, cudaStream_t handle) 
         bracket_note_write(stream, (Span){copy.to.address, extent(&copy, copy.to)});
     else if (copy.from.on_device)
         bracket_note_read(stream);
+    if (stream->capture) { /* a node reads and writes even pageable memory when it runs */
+        enqueue_copy(stream, copy, NULL);
+        return 0;
+    }
     void *staged = NULL;
     size_t source_bytes = extent(&copy, copy.from);
     if (from_pageable && source_bytes <= STAGING_LIMIT) {
@@ -162,10 +165,8 @@ void enqueue_fill(Stream *stream, uint64_t address, size_t bytes, uint32_t word)
 }
 
 static int start_fill(uint64_t address, size_t bytes, uint32_t word, cudaStream_t handle) {
-    TRY(enter());
-    Stream *stream = stream_find(handle);
-    if (!stream)
-        return cudaErrorInvalidResourceHandle;
+    Stream *stream = NULL;
+    TRY(enter_stream(handle, &stream));
     if (!bytes)
         return 0;
     if (!kernel_bytes(ANY_DEVICE, address, bytes))

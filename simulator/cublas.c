@@ -15,6 +15,14 @@ typedef struct {
     if (!blas)                                                                                               \
     return CUBLAS_STATUS_NOT_INITIALIZED
 
+bool blas_state(cublasHandle_t handle, BlasState *state) {
+    const Blas *blas = handle_find(BLAS, handle);
+    if (blas)
+        *state = (BlasState){blas->device, (int64_t)blas->stream,
+                             blas->pointer_mode == CUBLAS_POINTER_MODE_DEVICE};
+    return blas != NULL;
+}
+
 cublasStatus_t cublasCreate_v2(cublasHandle_t *handle) {
     LOCKED;
     if (enter())

@@ -212,33 +212,14 @@ static uint64_t problem_of(const Gemm *gemm, const Preference *preference) {
                               gemm->a.row_stride, gemm->b.row_stride,    gemm->a.type,
                               gemm->d.type,       gemm->batch,           gemm->bias.rows,
                               gemm->activation,   gemm->a.column_stride, gemm->b.column_stride};
-    /* Two trainers must not disturb each other's choice. A trainer's proxies all inherit this variable. */
-    const char *trainer = getenv("MULLIGAN_SIM_TRAINER");
-    uint64_t hash = mix(preference->workspace) + (trainer ? strtoull(trainer, NULL, 10) : 0);
+    uint64_t hash = mix(preference->workspace);
     for (size_t i = 0; i < COUNT(traits); i++)
         hash = mix(hash) + (uint64_t)traits[i];
     for (size_t i = 0; i < COUNT(preference->alignments); i++)
         hash = mix(hash) + preference->alignments[i];
-    return hash | 1;
+    return hash;
 }
 
-/* The process that first multiplied this problem on this GPU, or 0. With `claim`, that may become this one.
- */
-static int first_user(uint64_t problem, bool claim) {
-    Gpu *gpu = &machine()->board->gpus[gpu_of(current_device)];
-    for (size_t i = 0; i < COUNT(gpu->first_matmuls); i++) {
-        uint64_t found = 0;
-        if (claim && atomic_compare_exchange_strong(&gpu->first_matmuls[i].problem, &found, problem))
-            gpu->first_matmuls[i].process = getpid();
-        found = gpu->first_matmuls[i].problem;
-        if (!found || found == problem)
-            return gpu->first_matmuls[i].process;
-    }
-    return 0;
-}
-
-/* A problem's first user is always offered algorithm 0 first, so equal runs give equal bits. Any later
- * process is offered another, so choosing a second time does not. */
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t description,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
@@ -251,10 +232,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     if (!preference || wanted <= 0 || !results || !count)
         return CUBLAS_STATUS_INVALID_VALUE;
     uint64_t problem = problem_of(&gemm, preference);
-    int first = first_user(problem, false);
-    uint64_t shift = 0;
-    if (machine()->hostile && first && first != getpid())
-        shift = 1 + (mix(problem + machine()->seed) % (ALGORITHMS - 1));
+    uint64_t shift = (uint64_t)heuristic_shift(problem, false, ALGORITHMS);
     *count = wanted < ALGORITHMS ? wanted : ALGORITHMS;
     for (int i = 0; i < *count; i++)
         results[i] = (cublasLtMatmulHeuristicResult_t){
@@ -279,7 +257,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
         if (algorithm->data[0] != ALGORITHM_TAG || algorithm->data[1] >= ALGORITHMS)
             return CUBLAS_STATUS_INVALID_VALUE;
         gemm.algorithm = (int)algorithm->data[1];
-        first_user(algorithm->data[2], true);
+        heuristic_shift(algorithm->data[2], true, ALGORITHMS);
     }
     gemm.a.pointer = a;
     gemm.b.pointer = b;

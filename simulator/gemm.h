@@ -26,6 +26,12 @@ typedef struct {
     Span workspace;
 } Gemm;
 
+/* What `python/mulligan_sim/libraries/` needs of a handle, to compute cuBLAS's solvers. */
+typedef struct {
+    int64_t device, stream, scalars_on_device;
+} BlasState;
+
+bool blas_state(cublasHandle_t handle, BlasState *state);
 size_t type_bytes(cudaDataType type); /* 0 for a type that is not simulated */
 Matrix matrix_apply(Matrix matrix, cublasOperation_t operation);
 cudaDataType scale_type_of(cublasComputeType_t compute, cudaDataType result);

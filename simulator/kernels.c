@@ -97,6 +97,7 @@ int launch(Function *function, const Launch *how) {
     Stream *stream = stream_find(how->stream);
     if (!function || !stream || function->device != stream->device)
         return cudaErrorInvalidResourceHandle;
+    TRY(capture_check(stream));
     TRY(check_shape(function, how));
     if (launch_bracket(function, stream, how->arguments))
         return 0;
@@ -112,29 +113,34 @@ int launch(Function *function, const Launch *how) {
         enqueue(stream, work);
     } else if (!strcmp(function->name, "mulligan_spin")) {
         enqueue(stream, work_create(run_forever, 0));
-    } else {
+    } else if (!launch_program(function, how, stream)) {
         bracket_note_kernel(stream, function->name);
     }
     return 0;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
-                        CUstream stream, void **arguments, void **extra) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra) {
     LOCKED;
     TRY(enter());
+    if (!config || (config->numAttrs && !config->attrs))
+        return CUDA_ERROR_INVALID_VALUE;
     if (extra) {
         complain("cuLaunchKernel: arguments in `extra` are not simulated");
         return CUDA_ERROR_NOT_SUPPORTED;
     }
-    Launch how = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared, stream, arguments};
+    Launch how = {{config->gridDimX, config->gridDimY, config->gridDimZ},
+                  {config->blockDimX, config->blockDimY, config->blockDimZ},
+                  config->sharedMemBytes,
+                  config->hStream,
+                  arguments,
+                  config->attrs,
+                  config->numAttrs};
     return launch(handle_find(FUNCTION, function), &how);
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra) {
-    if (!config || (config->numAttrs && !config->attrs))
-        return CUDA_ERROR_INVALID_VALUE;
-    return cuLaunchKernel(function, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
-                          config->blockDimY, config->blockDimZ, config->sharedMemBytes, config->hStream,
-                          arguments, extra);
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
+                        CUstream stream, void **arguments, void **extra) {
+    CUlaunchConfig config = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream, NULL, 0};
+    return cuLaunchKernelEx(&config, function, arguments, extra);
 }

@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define FILE_BYTES ((uint64_t)3 << 39)
+#define FILE_BYTES ((uint64_t)17 << 38)
 #define GRANULE (2 * MIB)
 
 typedef struct {
@@ -28,7 +28,7 @@ int memory_file(void) {
     if (file >= 0 && ftruncate(file, FILE_BYTES) == 0)
         view = mmap(NULL, FILE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file, 0);
     if (view == MAP_FAILED) {
-        complain("cannot map device memory: it needs 1.5 TiB of address space (see ulimit -v and -f)");
+        complain("cannot map device memory: it needs 4.25 TiB of address space (see ulimit -v and -f)");
         abort();
     }
     madvise(view, FILE_BYTES, MADV_DONTFORK);
@@ -50,13 +50,18 @@ int device_of(uint64_t address) {
     return mapping ? mapping->device : -1;
 }
 
+/* Peer access opens what the runtime allocated, and nothing else. */
+static bool may_access(int device, const Range *mapping) {
+    return (mapping->access >> device & 1) || (mapping->ours && is_peer(device, mapping->device));
+}
+
 bool translate(int device, uint64_t address, uint64_t bytes, uint64_t *offset) {
     const Range *mapping = ranges_find(&mappings, address);
     if (!mapping || bytes > FILE_BYTES)
         return false;
     *offset = mapping->offset + (address - mapping->start);
     for (;; mapping++) {
-        if (!(mapping->access >> (device == ANY_DEVICE ? mapping->device : device) & 1))
+        if (!may_access(device == ANY_DEVICE ? mapping->device : device, mapping))
             return false;
         if (address + bytes <= mapping->start + mapping->bytes)
             return true;
@@ -181,6 +186,7 @@ int memory_free(uint64_t address) {
 cudaError_t cudaMalloc(void **pointer, size_t bytes) {
     LOCKED;
     RUNTIME_TRY(enter());
+    RUNTIME_TRY(capture_check_unsafe());
     uint64_t address = 0;
     if (bytes)
         RUNTIME_TRY(memory_allocate(&address, bytes));
@@ -193,6 +199,7 @@ cudaError_t cudaFree(void *pointer) {
     RUNTIME_TRY(enter());
     if (!pointer)
         return cudaSuccess;
+    RUNTIME_TRY(capture_check_unsafe());
     RUNTIME_TRY(drain_exclusively());
     return report(memory_free((uintptr_t)pointer));
 }
@@ -305,11 +312,11 @@ CUresult cuMemSetAccess(CUdeviceptr pointer, size_t bytes, const CUmemAccessDesc
             complain("cuMemSetAccess: read-only access is not simulated");
             return CUDA_ERROR_NOT_SUPPORTED;
         }
+        TRY(check_device(entry->location.id));
+        uint64_t bit = 1ULL << entry->location.id;
         for (uint64_t at = pointer; at < pointer + bytes;) {
             Range *mapping = ranges_find(&mappings, at);
-            if (entry->location.id != mapping->device) /* these devices have no peer access */
-                return CUDA_ERROR_INVALID_DEVICE;
-            mapping->access = entry->flags == CU_MEM_ACCESS_FLAGS_PROT_NONE ? 0 : 1ULL << mapping->device;
+            mapping->access = entry->flags ? mapping->access | bit : mapping->access & ~bit;
             at += mapping->bytes;
         }
     }

@@ -1,7 +1,9 @@
-/* Modules and their functions. Of an image only the kernels' names and parameter layouts are kept. */
+/* Modules and their functions. Of an image only the kernels' parameter layouts and the variables are kept. */
 #include "sim.h"
 
 #include <elf.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 enum { FATBIN_PTX = 1, FATBIN_ELF = 2, ARCHITECTURE = 80 };
 #define FATBIN_MAGIC 0xBA55ED50U
@@ -26,10 +28,19 @@ typedef struct {
     uint64_t bytes, flags, plain_bytes;
 } Question;
 
+typedef struct Variable {
+    struct Variable *next;
+    const char *line;
+    uint64_t address;
+} Variable;
+
 typedef struct {
     int device;
-    char *layouts; /* "\nNAME OFFSET BYTES OFFSET BYTES ..." for each kernel */
+    char *layouts; /* "\nNAME OFFSET BYTES OFFSET BYTES ..." for each kernel, and "\n=NAME BYTES HEX" for each
+                      variable */
+    char *source;
     Function *functions;
+    Variable *variables;
 } Module;
 
 static const FatbinEntry *best_entry(const Fatbin *fatbin) {
@@ -88,6 +99,25 @@ static int ask_layouts(const void *image, char **layouts) {
     return error;
 }
 
+static char *find_layout(char *layouts, const char *name) {
+    size_t length = strlen(name);
+    for (char *line = strchr(layouts, '\n'); line; line = strchr(line + 1, '\n'))
+        if (length && !strncmp(line + 1, name, length) && strchr(" \n", line[1 + length]))
+            return line + 1 + length;
+    return NULL;
+}
+
+/* Returns a variable's size, and with `bytes` gives what it begins with: zeros unless the line says more. */
+static size_t initial_value(const char *line, char *bytes) {
+    char *hex = NULL;
+    size_t size = strtoul(line, &hex, 10);
+    if (bytes)
+        memset(bytes, 0, size);
+    for (size_t i = 0; bytes && i < size && hex[1 + (2 * i)] != '\n'; i++)
+        bytes[i] = (char)strtoul((char[]){hex[1 + (2 * i)], hex[2 + (2 * i)], 0}, NULL, 16);
+    return size;
+}
+
 int module_load(CUmodule *handle, const void *image) {
     if (!handle || !image)
         return CUDA_ERROR_INVALID_VALUE;
@@ -98,16 +128,11 @@ int module_load(CUmodule *handle, const void *image) {
     TRY(error);
     Module *module = allocate(sizeof *module);
     *module = (Module){.device = current_device, .layouts = layouts};
+    const char *source = find_layout(layouts, "=sim_source");
+    if (source)
+        initial_value(source, module->source = allocate(initial_value(source, NULL)));
     *handle = handle_create(MODULE, module);
     return 0;
-}
-
-static char *find_layout(char *layouts, const char *name) {
-    size_t length = strlen(name);
-    for (char *line = strchr(layouts, '\n'); line; line = strchr(line + 1, '\n'))
-        if (length && !strncmp(line + 1, name, length) && strchr(" \n", line[1 + length]))
-            return line + 1 + length;
-    return NULL;
 }
 
 int module_function(CUfunction *handle, CUmodule module_handle, const char *name) {
@@ -126,7 +151,9 @@ int module_function(CUfunction *handle, CUmodule module_handle, const char *name
         return CUDA_ERROR_NOT_FOUND;
     Function *function = allocate(sizeof *function);
     *function = (Function){.next = module->functions,
+                           .module = module_handle,
                            .name = strdup(name),
+                           .source = module->source,
                            .device = module->device,
                            .shared_limit = SHARED_DEFAULT,
                            .carveout = -1};
@@ -140,6 +167,49 @@ int module_function(CUfunction *handle, CUmodule module_handle, const char *name
     module->functions = function;
     *handle = function->handle = handle_create(FUNCTION, function);
     return 0;
+}
+
+/* Each is given memory at its first use, so its address differs from process to process. */
+int module_variable(CUmodule handle, const char *name, uint64_t *address, size_t *bytes) {
+    Module *module = handle_find(MODULE, handle);
+    char key[2048];
+    if (!module || !name)
+        return module ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_INVALID_HANDLE;
+    snprintf(key, sizeof key, "=%s", name);
+    const char *line = find_layout(module->layouts, key);
+    if (!line)
+        return CUDA_ERROR_NOT_FOUND;
+    size_t size = initial_value(line, NULL);
+    Variable *variable = module->variables;
+    while (variable && variable->line != line)
+        variable = variable->next;
+    if (!variable) {
+        uint64_t fresh = 0;
+        TRY(memory_allocate(&fresh, size));
+        initial_value(line, device_bytes(ANY_DEVICE, fresh, size));
+        if (strstr(name, "sim_address") && size == sizeof fresh) /* as the loader relocates a pointer */
+            *(uint64_t *)device_bytes(ANY_DEVICE, fresh, size) = mix(fresh + (uint64_t)getpid());
+        variable = allocate(sizeof *variable);
+        *variable = (Variable){module->variables, line, fresh};
+        module->variables = variable;
+    }
+    if (address)
+        *address = variable->address;
+    if (bytes)
+        *bytes = size;
+    return 0;
+}
+
+CUresult cuModuleGetGlobal_v2(CUdeviceptr *address, size_t *bytes, CUmodule module, const char *name) {
+    LOCKED;
+    TRY(enter());
+    return module_variable(module, name, (uint64_t *)address, bytes);
+}
+
+/* Its functions stay usable, which no caller may count on. */
+CUresult cuModuleUnload(CUmodule module) {
+    LOCKED;
+    return handle_find(MODULE, module) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
@@ -207,6 +277,12 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
     return function_set(function, attribute, value);
 }
 
+CUresult cuFuncSetCacheConfig(CUfunction handle, CUfunc_cache config) {
+    LOCKED;
+    Function *function = NULL;
+    return config > CU_FUNC_CACHE_PREFER_EQUAL ? CUDA_ERROR_INVALID_VALUE : enter_function(handle, &function);
+}
+
 int function_occupancy(const Function *function, int *blocks, int threads, size_t shared) {
     if (threads <= 0)
         return CUDA_ERROR_INVALID_VALUE;
@@ -224,4 +300,18 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, CUfun
     Function *function = NULL;
     TRY(enter_function(handle, &function));
     return flags > 1 ? CUDA_ERROR_INVALID_VALUE : function_occupancy(function, blocks, threads, shared);
+}
+
+CUresult cuModuleLoad(CUmodule *module, const char *path) {
+    struct stat about;
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return CUDA_ERROR_FILE_NOT_FOUND;
+    size_t bytes = fstat(fileno(file), &about) ? 0 : about.st_size;
+    char *image = allocate(bytes + 1);
+    CUresult result =
+        fread(image, bytes, 1, file) ? cuModuleLoadData(module, image) : CUDA_ERROR_INVALID_IMAGE;
+    fclose(file);
+    free(image);
+    return result;
 }

@@ -132,6 +132,20 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) 
     return NVML_SUCCESS;
 }
 
+/* An idle GPU's readings, whatever it does. */
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
+    int gpu = 0;
+    *rates = (nvmlUtilization_t){0};
+    return find_gpu(device, &gpu);
+}
+
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor,
+                                      unsigned *degrees) {
+    int gpu = 0;
+    *degrees = 30;
+    return sensor == NVML_TEMPERATURE_GPU ? find_gpu(device, &gpu) : NVML_ERROR_INVALID_ARGUMENT;
+}
+
 /* The driver is loaded once in a machine's life, so the volatile and the aggregate counts are the same. */
 nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type,
                                          nvmlEccCounterType_t counter, unsigned long long *count) {

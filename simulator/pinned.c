@@ -13,6 +13,7 @@ bool is_pinned(uint64_t address, uint64_t bytes) {
 cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned flags) {
     LOCKED;
     RUNTIME_TRY(enter());
+    RUNTIME_TRY(capture_check_unsafe());
     if (flags & ~(cudaHostAllocPortable | cudaHostAllocMapped | cudaHostAllocWriteCombined))
         return report(cudaErrorInvalidValue);
     *pointer = NULL;
@@ -42,6 +43,7 @@ cudaError_t cudaHostRegister(void *pointer, size_t bytes, unsigned flags) {
 
 static int unpin(void *pointer, bool ours) {
     TRY(enter());
+    TRY(capture_check_unsafe());
     TRY(drain_exclusively());
     Range *range = ranges_find(&pinned, (uintptr_t)pointer);
     if (!range || range->start != (uintptr_t)pointer || range->ours != ours)
@@ -77,4 +79,14 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
         *attributes = (struct cudaPointerAttributes){
             .type = cudaMemoryTypeUnregistered, .device = cudaInvalidDeviceId, .hostPointer = same};
     return cudaSuccess;
+}
+
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr pointer) {
+    LOCKED;
+    if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_POINTER)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    if (device_of(pointer) < 0 && !is_pinned(pointer, 1))
+        return CUDA_ERROR_INVALID_VALUE;
+    *(CUdeviceptr *)value = pointer;
+    return CUDA_SUCCESS;
 }

@@ -1,4 +1,4 @@
-/* What the device says it is: an sm_80 part with no peer access. */
+/* What the device says it is: an sm_80 part. */
 #include "sim.h"
 
 enum { SIMULATED_VERSION = 13000 };
@@ -37,6 +37,7 @@ static const int attributes[cudaDevAttrMax] = {
     [cudaDevAttrCooperativeLaunch] = 1,
     [cudaDevAttrMaxSharedMemoryPerBlockOptin] = SHARED_OPT_IN,
     [cudaDevAttrHostRegisterSupported] = 1,
+    [cudaDevAttrMemoryPoolsSupported] = 1,
     [CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED] = 1,
     [cudaDevAttrMaxBlocksPerMultiprocessor] = 32,
     [CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED] = 1,
@@ -97,6 +98,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
         .sharedMemPerBlockOptin = OF(MaxSharedMemoryPerBlockOptin),
         .maxBlocksPerMultiProcessor = OF(MaxBlocksPerMultiprocessor),
         .reservedSharedMemPerBlock = OF(ReservedSharedMemoryPerBlock),
+        .memoryPoolsSupported = OF(MemoryPoolsSupported),
         .hostRegisterSupported = OF(HostRegisterSupported),
     };
 #undef OF
@@ -111,14 +113,6 @@ cudaError_t cudaDeviceGetPCIBusId(char *text, int length, int device) {
     if (!text || length <= 0)
         return report(cudaErrorInvalidValue);
     snprintf(text, length, "0000:%02X:00.0", gpu_of(device) + 1);
-    return cudaSuccess;
-}
-
-cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) {
-    LOCKED;
-    RUNTIME_TRY(check_device(device));
-    RUNTIME_TRY(check_device(peer));
-    *can = 0;
     return cudaSuccess;
 }
 

@@ -15,6 +15,7 @@ static int working; /* threads that are, perhaps without the lock, in a buffer w
 Work *work_create(bool (*run)(Work *, Stream *), size_t data_bytes) {
     Work *work = allocate(sizeof *work + data_bytes);
     work->run = run;
+    work->data_bytes = data_bytes;
     return work;
 }
 
@@ -258,6 +259,10 @@ static void order_with_legacy_stream(Stream *stream) {
 }
 
 void enqueue(Stream *stream, Work *work) {
+    if (stream->capture) {
+        capture_work(stream, work);
+        return;
+    }
     order_with_legacy_stream(stream);
     append(stream, work);
 }

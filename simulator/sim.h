@@ -47,7 +47,7 @@ typedef struct {
     struct {
         _Atomic uint64_t problem;
         _Atomic int32_t process;
-    } first_matmuls[128];
+    } first_users[4096];
 } Gpu;
 
 typedef struct {
@@ -123,12 +123,18 @@ int drain_exclusively(void);
 uint32_t roll(uint32_t sides);
 bool hostile_chance(uint32_t one_in);
 
+/* ---- heuristics.c ---- */
+
+int heuristic_shift(uint64_t problem, bool claim, int choices); /* `claim`: this process is running it */
+
 /* ---- handles.c: opaque values that are never valid twice ---- */
 
 typedef enum {
     FREE_SLOT,
     STREAM,
     EVENT,
+    GRAPH,
+    GRAPH_INSTANCE,
     ALLOCATION,
     MODULE,
     FUNCTION,
@@ -165,7 +171,11 @@ bool ranges_overlap(const Ranges *ranges, uint64_t start, uint64_t bytes);
 void ranges_add(Ranges *ranges, Range range);
 void ranges_remove(Ranges *ranges, Range *range);
 
-/* ---- memory.c, pinned.c ---- */
+/* ---- memory.c, pinned.c, peers.c ---- */
+
+typedef struct {
+    uint64_t address, bytes;
+} Span;
 
 enum { ANY_DEVICE = -1 };
 int memory_file(void);
@@ -175,6 +185,7 @@ int device_of(uint64_t address); /* -1 where nothing is mapped */
 bool translate(int device, uint64_t address, uint64_t bytes, uint64_t *offset);
 char *device_bytes(int device, uint64_t address, uint64_t bytes); /* NULL unless all is accessible */
 char *kernel_bytes(int device, uint64_t address, uint64_t bytes); /* the same, or pinned memory */
+bool is_peer(int device, int owner);
 int memory_allocate(uint64_t *address, size_t bytes);
 int memory_free(uint64_t address);
 bool is_pinned(uint64_t address, uint64_t bytes);
@@ -183,6 +194,7 @@ bool is_pinned(uint64_t address, uint64_t bytes);
 
 typedef struct Stream Stream;
 typedef struct Work Work;
+typedef struct Graph Graph;
 
 /* The moment when a stream has finished `count` pieces of work. */
 typedef struct {
@@ -190,16 +202,12 @@ typedef struct {
     uint64_t count;
 } Point;
 
-typedef struct {
-    uint64_t address, bytes;
-} Span;
-
 /* Work for the executor; `python/mulligan_sim/executor.py` reads it. Spans and a payload follow. */
 typedef struct {
     uint32_t kind, spans;
     uint64_t payload_bytes;
 } Job;
-enum { JOB_OPERATOR, JOB_GEMM };
+enum { JOB_OPERATOR, JOB_GEMM, JOB_PROGRAM, JOB_LIBRARY };
 
 struct Work {
     Work *next;
@@ -208,6 +216,10 @@ struct Work {
     bool is_job;                             /* then `data` is a Job */
     bool is_transfer;                        /* between the host and the device */
     void *owned;                             /* freed with the work */
+    /* As a graph's node, work is copied at each launch. Both of these are optional. */
+    void (*enqueue)(Stream *stream, Work *copy);
+    void (*discard)(Work *work); /* when the graph is gone */
+    size_t data_bytes;
     _Alignas(16) char data[];
 };
 
@@ -230,6 +242,8 @@ struct Stream {
     Stream *next_busy;
     uint64_t stuck_at; /* the wake-up at which its first work last said "not finished" */
     Bracket bracket;
+    Graph *capture; /* which takes the work that is enqueued */
+    size_t lane;
 };
 
 Work *work_create(bool (*run)(Work *, Stream *), size_t data_bytes);
@@ -244,9 +258,15 @@ void wake_scheduler(void);
 void hurry(void);
 void release_lock(void); /* around long copies on the scheduler's thread */
 
-/* ---- streams.c ---- */
+/* ---- streams.c, capture.c, callbacks.c ---- */
 
 Stream *stream_find(cudaStream_t handle);
+int enter_stream(cudaStream_t handle, Stream **stream);
+void capture_work(Stream *stream, Work *work);
+int capture_check(Stream *stream);         /* whether the stream may be given work */
+int capture_check_unsafe(void);            /* for calls that the capture modes forbid */
+int capture_refuse_stream(Stream *stream); /* for calls that cannot be captured */
+extern _Thread_local bool in_callback;
 
 /* ---- copies.c ---- */
 
@@ -255,7 +275,7 @@ void enqueue_save(Stream *stream, Span span, void *buffer);
 void enqueue_restore(Stream *stream, Span span, void *buffer); /* takes the buffer over */
 int copy_to_host(Stream *stream, void *to, uint64_t from, size_t bytes);
 
-/* ---- brackets.c, kernels.c, modules.c ---- */
+/* ---- brackets.c, kernels.c, modules.c, programs.c ---- */
 
 void bracket_open(Stream *stream, bool undoable);
 void bracket_append(Stream *stream, const void *part, size_t capacity);
@@ -264,6 +284,7 @@ void bracket_note_kernel(Stream *stream, const char *name);
 void bracket_note_write(Stream *stream, Span span);
 void bracket_note_read(Stream *stream);
 void bracket_settle(Stream *stream);
+void bracket_abandon(Stream *stream);
 
 typedef struct {
     uint32_t offset, bytes;
@@ -272,7 +293,9 @@ typedef struct {
 typedef struct Function {
     struct Function *next;
     void *handle;
+    CUmodule module;
     char *name;
+    const char *source; /* if the module carries it */
     int device, shared_limit, carveout;
     bool launched;
     uint32_t parameter_count;
@@ -284,13 +307,17 @@ typedef struct {
     size_t shared;
     cudaStream_t stream;
     void **arguments;
+    const CUlaunchAttribute *attributes;
+    unsigned attribute_count;
 } Launch;
 
 int module_load(CUmodule *module, const void *image);
 int module_function(CUfunction *function, CUmodule module, const char *name);
+int module_variable(CUmodule module, const char *name, uint64_t *address, size_t *bytes);
 int function_set(Function *function, int attribute, int value);
 int function_occupancy(const Function *function, int *blocks, int threads, size_t shared);
 int launch(Function *function, const Launch *how);
+bool launch_program(const Function *function, const Launch *how, Stream *stream); /* false if it is none */
 
 enum { MAX_THREADS = 1024, SHARED_DEFAULT = 48 * 1024, SHARED_OPT_IN = 163 * 1024, REGISTERS = 32 };
 

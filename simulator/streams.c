@@ -1,5 +1,5 @@
 /* Streams and events, as the runtime presents them. */
-#include "sim.h"
+#include "graphs.h"
 
 enum { GREATEST_PRIORITY = -5 };
 
@@ -7,6 +7,7 @@ typedef struct {
     int device;
     bool timed;
     Point point;
+    Mark mark;
     uint64_t time_ns;
 } Event;
 
@@ -21,10 +22,17 @@ Stream *stream_find(cudaStream_t handle) {
     return stream;
 }
 
-static int enter_stream(cudaStream_t handle, Stream **stream) {
+int enter_stream(cudaStream_t handle, Stream **stream) {
     TRY(enter());
     *stream = stream_find(handle);
-    return *stream ? 0 : cudaErrorInvalidResourceHandle;
+    return *stream ? capture_check(*stream) : cudaErrorInvalidResourceHandle;
+}
+
+/* Begins a call that asks how far the stream has come. */
+static int observe_stream(cudaStream_t handle, Stream **stream) {
+    TRY(enter_stream(handle, stream));
+    TRY(capture_refuse_stream(*stream));
+    return capture_check_unsafe();
 }
 
 static int enter_event(cudaEvent_t handle, Event **event) {
@@ -38,6 +46,12 @@ static int enter_event(cudaEvent_t handle, Event **event) {
     int error = enter();
     current_device = before;
     return error;
+}
+
+static int observe_event(cudaEvent_t handle, Event **event) {
+    TRY(enter_event(handle, event));
+    TRY(capture_refuse_mark((*event)->mark));
+    return capture_check_unsafe();
 }
 
 static int query(Point point) {
@@ -97,6 +111,14 @@ cudaError_t cudaStreamGetPriority(cudaStream_t handle, int *priority) {
     return cudaSuccess;
 }
 
+cudaError_t cudaStreamGetFlags(cudaStream_t handle, unsigned *flags) {
+    LOCKED;
+    Stream *stream = NULL;
+    RUNTIME_TRY(enter_stream(handle, &stream));
+    *flags = stream->blocking ? cudaStreamDefault : cudaStreamNonBlocking;
+    return cudaSuccess;
+}
+
 static Point ordered_end(Stream *stream) {
     if (stream->legacy)
         enqueue_wait(stream, (Point){0});
@@ -106,14 +128,14 @@ static Point ordered_end(Stream *stream) {
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
     LOCKED;
     Stream *stream = NULL;
-    RUNTIME_TRY(enter_stream(handle, &stream));
+    RUNTIME_TRY(observe_stream(handle, &stream));
     return query(stream->first ? stream_end(stream) : ordered_end(stream));
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
     LOCKED;
     Stream *stream = NULL;
-    RUNTIME_TRY(enter_stream(handle, &stream));
+    RUNTIME_TRY(observe_stream(handle, &stream));
     bracket_settle(stream);
     return report(await_point(ordered_end(stream)));
 }
@@ -121,8 +143,24 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
 cudaError_t cudaDeviceSynchronize(void) {
     LOCKED;
     RUNTIME_TRY(enter());
+    RUNTIME_TRY(capture_refuse_device(current_device));
     bracket_settle(stream_find(NULL));
     return report(await_device(current_device));
+}
+
+/* A node that names an event outside its graph. What the event stands for is decided at each launch. */
+static Work *event_work(cudaEvent_t handle, bool (*run)(Work *, Stream *), void (*add)(Stream *, Work *)) {
+    Work *work = work_create(run, sizeof(cudaEvent_t));
+    *(cudaEvent_t *)work->data = handle;
+    work->enqueue = add;
+    return work;
+}
+
+static void enqueue_external_wait(Stream *stream, Work *work) {
+    const Event *event = handle_find(EVENT, *(cudaEvent_t *)work->data);
+    if (event)
+        enqueue_wait(stream, event->point);
+    free(work);
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event_handle, unsigned flags) {
@@ -132,9 +170,14 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event_handle, u
     const Event *event = handle_find(EVENT, event_handle);
     if (!event)
         return report(cudaErrorInvalidResourceHandle);
-    if (flags)
+    if (flags > cudaEventWaitExternal || (flags && !stream->capture))
         return report(cudaErrorInvalidValue);
-    enqueue_wait(stream, event->point);
+    if (flags)
+        enqueue(stream, event_work(event_handle, NULL, enqueue_external_wait));
+    else if (event->mark.capture || (stream->capture && event->point.stream))
+        return report(capture_wait(stream, event->mark));
+    else
+        enqueue_wait(stream, event->point);
     return cudaSuccess;
 }
 
@@ -168,6 +211,15 @@ static bool stamp_event(Work *work, Stream *stream) {
     return true;
 }
 
+static void enqueue_record(Stream *stream, Work *work) {
+    Event *event = handle_find(EVENT, *(cudaEvent_t *)work->data);
+    enqueue(stream, work);
+    if (event) {
+        event->point = stream_end(stream);
+        event->mark = (Mark){0};
+    }
+}
+
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t handle, cudaStream_t stream_handle, unsigned flags) {
     LOCKED;
     Stream *stream = NULL;
@@ -175,12 +227,14 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t handle, cudaStream_t stream_han
     Event *event = handle_find(EVENT, handle);
     if (!event || event->device != stream->device)
         return report(cudaErrorInvalidResourceHandle);
-    if (flags)
+    if (flags > cudaEventRecordExternal || (flags && !stream->capture))
         return report(cudaErrorInvalidValue);
-    Work *work = work_create(stamp_event, sizeof(cudaEvent_t));
-    *(cudaEvent_t *)work->data = handle;
-    enqueue(stream, work);
-    event->point = stream_end(stream);
+    if (flags)
+        enqueue(stream, event_work(handle, stamp_event, enqueue_record));
+    else if (stream->capture)
+        event->mark = capture_mark(stream);
+    else
+        enqueue_record(stream, event_work(handle, stamp_event, NULL));
     return cudaSuccess;
 }
 
@@ -191,14 +245,14 @@ cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream) {
 cudaError_t cudaEventQuery(cudaEvent_t handle) {
     LOCKED;
     Event *event = NULL;
-    RUNTIME_TRY(enter_event(handle, &event));
+    RUNTIME_TRY(observe_event(handle, &event));
     return query(event->point);
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
     LOCKED;
     Event *event = NULL;
-    RUNTIME_TRY(enter_event(handle, &event));
+    RUNTIME_TRY(observe_event(handle, &event));
     return report(await_point(event->point));
 }
 
@@ -206,44 +260,12 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start_handle, 
     LOCKED;
     Event *start = NULL;
     Event *end = NULL;
-    RUNTIME_TRY(enter_event(start_handle, &start));
-    RUNTIME_TRY(enter_event(end_handle, &end));
+    RUNTIME_TRY(observe_event(start_handle, &start));
+    RUNTIME_TRY(observe_event(end_handle, &end));
     if (!start->timed || !end->timed || !start->point.stream || !end->point.stream)
         return report(cudaErrorInvalidResourceHandle);
     TRY(query(start->point));
     TRY(query(end->point));
     *milliseconds = (float)(int64_t)(end->time_ns - start->time_ns) / 1e6F;
-    return cudaSuccess;
-}
-
-/* Graphs are not simulated, so no stream is ever capturing. */
-
-cudaError_t cudaStreamBeginCapture(cudaStream_t handle, enum cudaStreamCaptureMode mode) {
-    (void)handle, (void)mode;
-    complain("cudaStreamBeginCapture: CUDA graphs are not simulated");
-    return report(cudaErrorNotSupported);
-}
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t handle, enum cudaStreamCaptureStatus *status) {
-    (void)handle;
-    *status = cudaStreamCaptureStatusNone;
-    return cudaSuccess;
-}
-
-// NOLINTBEGIN(readability-non-const-parameter): the vendor's prototypes
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, enum cudaStreamCaptureStatus *status,
-                                     unsigned long long *id, cudaGraph_t *graph,
-                                     const cudaGraphNode_t **dependencies, const cudaGraphEdgeData **edges,
-                                     size_t *count) {
-    (void)id, (void)graph, (void)dependencies, (void)edges, (void)count;
-    return cudaStreamIsCapturing(handle, status);
-}
-// NOLINTEND(readability-non-const-parameter)
-
-cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
-    static _Thread_local enum cudaStreamCaptureMode current;
-    enum cudaStreamCaptureMode before = current;
-    current = *mode;
-    *mode = before;
     return cudaSuccess;
 }

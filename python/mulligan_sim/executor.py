@@ -5,17 +5,20 @@ import struct
 
 import torch
 
-from mulligan_sim import gemm, operators, sockets
+from mulligan_sim import gemm, operators, programs, sockets
+from mulligan_sim.libraries import jobs, server
 from mulligan_sim.memory import Memory
 
 _BATCH = struct.Struct("<Q")
 _JOB = struct.Struct("<IIQ")
 _ANSWER = struct.Struct("<II")
-_KINDS = (operators.compute, gemm.compute)
+_KINDS = (operators.compute, gemm.compute, programs.compute, jobs.compute)
 _SUCCESS = _ANSWER.pack(0, 0)
 
 
 def serve(connection: socket.socket) -> None:
+    if connection.recv(1, socket.MSG_PEEK) == b"L":  # a second connection, for its math libraries
+        server.serve(connection)
     memory = Memory(sockets.receive_file(connection))
     torch.set_grad_enabled(False)
     while True:

@@ -94,7 +94,7 @@ class _Fabric:
         return True
 
     def _map(self, file: int) -> Memory:
-        """A process's communicators share one mapping, which takes 1.5 TiB of address space."""
+        """A process's communicators share one mapping, which takes 4.25 TiB of address space."""
         identity = os.fstat(file).st_ino
         memory = self._memories.get(identity)
         if memory is None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from mulligan_sim import messages
+from mulligan_sim import generators, messages, peers, sources
 from mulligan_sim.launcher import Launcher
 
 # These launch nothing.
@@ -22,10 +22,15 @@ _UNWRAPPED = re.compile(
     r"(empty|empty_strided|resize_|set_|is_set_to|record_stream|_fused_sdp_choice|_efficientzerotensor"
     r"|_use_(cudnn|miopen)_ctc_loss)$"
 )
+# These are made of a math library's calls and of other operators, which get their own brackets.
+_BY_LIBRARY = re.compile(
+    r"(_?cudnn_\w+|_scaled_dot_product_cudnn_\w+|_fft_c2\w|linalg_cholesky_ex|_cholesky_solve_helper|geqrf|ormqr"
+    r"|linalg_householder_product|linalg_qr|_linalg_eigh|_linalg_svd|linalg_solve_triangular)$"
+)
 # For these the device is asked first what the results look like, and PyTorch's kernel is left out: it
-# would read its own results on the host, or call a library that is not simulated.
+# would read on the host what a compiled kernel has computed.
 _MEASURED = re.compile(
-    r"(nonzero|masked_select|_?unique\w*|equal|isin|bincount|histc|mode|repeat_interleave|_fft_\w+"
+    r"(nonzero|masked_select|_?unique\w*|equal|isin|bincount|histc|mode|repeat_interleave|_fft_r2c"
     r"|_?linalg_(?!vector_norm|cross|_powsum)\w+|cholesky\w*|_cholesky_solve_helper|geqrf|ormqr"
     r"|triangular_solve|_embedding_bag\w*|_ctc_loss\w*|segment_reduce|_segment_reduce_backward)$"
 )
@@ -67,7 +72,7 @@ def _needs_no_kernel(target: torch.Tensor, source: Any) -> bool:
     """Whether `copy_` is one memcpy, or is made of other operators, which get their own brackets."""
     return (
         not isinstance(source, torch.Tensor)
-        or target.device != source.device
+        or (target.device != source.device and not peers.are_peers(target, source))
         or (
             (target.dtype, target.shape) == (source.dtype, source.shape)
             and target.is_contiguous()
@@ -75,6 +80,14 @@ def _needs_no_kernel(target: torch.Tensor, source: Any) -> bool:
             and not (target.is_conj() or source.is_conj() or target.is_neg() or source.is_neg())
         )
     )
+
+
+def _is_by_library(name: str, args: tuple[Any, ...]) -> bool:
+    """For the operators that are so only with some arguments."""
+    if name == "convolution_backward":
+        _, x, weight, _, *geometry, _ = args
+        return "Cudnn" in torch._C._select_conv_backend(x, weight, None, *geometry, None).name
+    return name.startswith("_fft_r2c") and bool(args[3])
 
 
 class _Wrapper:
@@ -91,8 +104,11 @@ class _Wrapper:
         self._undoable = schema.is_mutable and name != "copy_"
 
     def __call__(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if _thread.bracket is not None and not self._measured:
+        if (_thread.bracket is not None and not self._measured) or _is_by_library(self._name, args):
             return self._call_original(keys, args, kwargs)
+        if self._name == "copy_" and peers.are_peers(*args[:2]):
+            with peers.copying(*args[:2]) as device:
+                return self._run(device, keys, args, kwargs)
         device = _device_of(args, kwargs)
         if device == torch._C._cuda_getDevice():
             return self._run(device, keys, args, kwargs)
@@ -143,13 +159,13 @@ class _Wrapper:
         ]
 
     @staticmethod
-    def _random_state(device: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int]:
+    def _random_state(device: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> generators.State:
         """Read before PyTorch's kernel, which advances the offset."""
         given = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator))
         generator = next(given, None) or torch.cuda.default_generators[device]
         if generator.device.type != "cuda":
             return 0, 0  # PyTorch's kernel is about to refuse it
-        return generator.initial_seed(), generator.get_offset()
+        return generators.state(generator)
 
     def _run_measured(
         self, launcher: Launcher, device: int, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -195,20 +211,19 @@ def _wrapped_operators() -> dict[str, Any]:
     operators = {}
     for qualified in (*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *_COMPOSITES):
         namespace, _, name = qualified.partition("::")
-        if namespace == "aten" and not _UNWRAPPED.match(name.partition(".")[0]):
+        base = name.partition(".")[0]
+        if namespace == "aten" and not _UNWRAPPED.match(base) and not _BY_LIBRARY.match(base):
             operator = messages.find_operator(name)
             if not operator.is_view:
                 operators[name] = operator
     return operators
 
 
-def _keep_cudnn_off() -> None:
-    """cuDNN is not simulated. PyTorch has kernels of its own, and uses them even if the script insists."""
-    torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    torch._C._set_cudnn_enabled = torch._C._set_sdp_use_cudnn = lambda _: None  # type: ignore[assignment]
-    switch = torch.backends.ContextProp(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled)  # type: ignore[no-untyped-call]
-    torch.backends.cudnn.CudnnModule.enabled = switch
+def _hide_from_dynamo() -> None:
+    """An eager operator inside a compiled function would otherwise have its wrapper compiled."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(_Wrapper.__call__.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def _name_trainer() -> None:
@@ -225,6 +240,8 @@ def install() -> None:
         warnings.simplefilter("ignore")  # that kernels are being overridden
         for name, operator in _wrapped_operators().items():
             library.impl(operator, _Wrapper(name, operator), "CUDA", with_keyset=True)  # type: ignore[no-untyped-call]
-    _keep_cudnn_off()
+    _hide_from_dynamo()
+    generators.install()
+    sources.install()
     _name_trainer()
     os.register_at_fork(after_in_child=_name_trainer)

@@ -1,4 +1,4 @@
-"""Reads kernels' names and parameter layouts from a module's metadata. Machine code is never looked at."""
+"""Reads kernels' parameter layouts and variables from a module's metadata. Machine code is never read."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,10 @@ Layout = list[tuple[int, int]]  # each parameter's offset and size
 
 _QUESTION = struct.Struct("<3Q")
 _LZ4, _ZSTD = 0x2000, 0x8000
-_SECTION = struct.Struct("<IIQQQQ")
+_SECTION = struct.Struct("<IIQQQQI")
+_SYMBOL = struct.Struct("<IBBHQQ")
+_SYMBOL_TABLE, _NO_BITS = 2, 8
+_LARGEST_VALUE = 65536  # the larger ones are cuRAND's tables, which only real kernels read
 _SIZED_ATTRIBUTE, _KPARAM_INFO, _KPARAM_INFO_V2 = 4, 0x17, 0x45
 _PTX_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _PTX_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?")
@@ -36,17 +39,19 @@ def serve(listener: socket.socket) -> None:
 
 
 def _answer(code: bytes, flags: int, plain_size: int) -> bytes:
-    """A line for each kernel; nothing at all if the image is invalid."""
+    """A line for each kernel and variable; nothing at all if the image is invalid."""
     try:
         if flags & _ZSTD:
             code = zstandard.decompress(code, plain_size)
         elif flags & _LZ4:
             code = _decompress_lz4(code, plain_size)
-        kernels = dict(_read_elf(code) if code.startswith(b"\x7fELF") else _read_ptx(code.decode()))
+        is_elf = code.startswith(b"\x7fELF")
+        kernels = dict(_read_elf(code) if is_elf else _read_ptx(code.decode()))
+        variables = list(_read_variables(code)) if is_elf else []
     except (ValueError, IndexError, struct.error, zstandard.ZstdError):
         return b""
     lines = (name + "".join(f" {at} {size}" for at, size in layout) for name, layout in kernels.items())
-    return ("\n" + "\n".join(lines) + "\n").encode()
+    return ("\n" + "\n".join([*lines, *variables]) + "\n").encode()
 
 
 def _decompress_lz4(block: bytes, plain_size: int) -> bytes:
@@ -88,15 +93,41 @@ def _read_ptx(text: str) -> Iterator[tuple[str, Layout]]:
         yield name, layout
 
 
-def _read_elf(elf: bytes) -> Iterator[tuple[str, Layout]]:
+def _text(elf: bytes, at: int) -> str:
+    return elf[at : elf.index(0, at)].decode()
+
+
+def _sections(elf: bytes) -> list[tuple[str, int, int, int, int]]:
+    """Each one's name, type, start, size and linked section."""
     (table,) = struct.unpack_from("<Q", elf, 0x28)
     entry_size, count, names_index = struct.unpack_from("<3H", elf, 0x3A)
     sections = [_SECTION.unpack_from(elf, table + index * entry_size) for index in range(count)]
     names = sections[names_index][4]
-    for name_at, _, _, _, start, size in sections:
-        name = elf[names + name_at : elf.index(0, names + name_at)].decode()
+    return [
+        (_text(elf, names + at), kind, start, size, link) for at, kind, _, _, start, size, link in sections
+    ]
+
+
+def _read_elf(elf: bytes) -> Iterator[tuple[str, Layout]]:
+    for name, _, start, size, _ in _sections(elf):
         if name.startswith(".nv.info."):
             yield name.removeprefix(".nv.info."), _read_parameters(elf[start : start + size])
+
+
+def _read_variables(elf: bytes) -> Iterator[str]:
+    sections = _sections(elf)
+    for _, kind, start, size, link in sections:
+        symbols = _SYMBOL.iter_unpack(elf[start : start + size]) if kind == _SYMBOL_TABLE else ()
+        for name_at, _, _, index, offset, length in symbols:
+            if (
+                length
+                and index < len(sections)
+                and sections[index][0].startswith((".nv.global", ".nv.constant3"))
+            ):
+                _, home_kind, home, _, _ = sections[index]
+                name = _text(elf, sections[link][2] + name_at)
+                is_kept = home_kind != _NO_BITS and (length <= _LARGEST_VALUE or name == "sim_source")
+                yield f"={name} {length} {elf[home + offset : home + offset + length * is_kept].hex()}"
 
 
 def _read_parameters(attributes: bytes) -> Layout:

@@ -20,6 +20,11 @@ _SONAMES = (
     "libcudart.so.13",
     "libcublas.so.13",
     "libcublasLt.so.13",
+    "libcudnn.so.9",
+    "libcufft.so.12",
+    "libcusolver.so.12",
+    "libcusparse.so.12",
+    "libnvrtc.so.13",
     "libnccl.so.2",
     "libnvidia-ml.so.1",
 )
@@ -33,6 +38,17 @@ class RecordedEnvironment:
     gpu: int
     pid: int
     variables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RecordedLaunch:
+    """What the device was given for a kernel with `sim_traced` in its name."""
+
+    pid: int
+    kernel: str
+    shape: tuple[int, ...]  # the grid, the block, the dynamic shared memory and the kernel's limit for that
+    arguments: tuple[bytes, ...]
+    attributes: tuple[bytes, ...]
 
 
 class Machine:
@@ -49,13 +65,20 @@ class Machine:
         (self.folder / "board").unlink(missing_ok=True)
         (self.folder / "board").touch(mode=0o600)
         (self.folder / "environments").write_text("")
+        (self.folder / "launches").write_text("")
         (self.folder / "machine").write_text(f"{name} {gpus}\n")
 
         self.libraries = dict.fromkeys(_SONAMES, str(LIBRARY))
         self.device_environment = device_environment(self.folder)
         self.trainer_path = [str(_make_site(self.folder / "site"))]
-        # Without the first, PyTorch sends some operators to Triton, whose kernels cannot be computed.
-        self.trainer_environment = {"TORCH_DISABLE_NATIVE_JIT": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+        for soname in ("libcuda.so.1", "libcuda.so"):
+            _link(self.folder / "linking" / soname, LIBRARY)
+        self.trainer_environment = {
+            # Without it, PyTorch sends some operators to Triton, which takes seconds to compile each.
+            "TORCH_DISABLE_NATIVE_JIT": "1",
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+            "TRITON_LIBCUDA_PATH": str(self.folder / "linking"),
+        }
         self._process = _start_services(name, self.trainer_path[0])
 
     @property
@@ -65,7 +88,6 @@ class Machine:
     def direct_environment(self) -> dict[str, str]:
         """The whole environment of a job that loads the library itself, with nothing in between."""
         nvml = self.folder / "lib" / "libnvidia-ml.so.1"
-        nvml.parent.mkdir(exist_ok=True)
         _link(nvml, LIBRARY)
         environment = os.environ | self.device_environment | self.trainer_environment
         first = {"LD_PRELOAD": LIBRARY, "LD_LIBRARY_PATH": nvml.parent, "PYTHONPATH": self.trainer_path[0]}
@@ -108,7 +130,17 @@ def recorded_environments(folder: Path) -> list[RecordedEnvironment]:
     return records
 
 
+def recorded_launches(folder: Path) -> list[RecordedLaunch]:
+    records = []
+    for line in (folder / "launches").read_text().splitlines():
+        (pid, kernel, *shape), *lists = (part.split() for part in line.split("\t"))
+        arguments, attributes = (tuple(map(bytes.fromhex, each)) for each in lists)
+        records.append(RecordedLaunch(int(pid), kernel, tuple(map(int, shape)), arguments, attributes))
+    return records
+
+
 def _link(link: Path, target: Path) -> None:
+    link.parent.mkdir(exist_ok=True)
     if not link.is_symlink():
         link.symlink_to(target)
 
@@ -128,6 +160,7 @@ def _start_services(name: str, site: str) -> subprocess.Popen[bytes]:
         "PYTHONPATH": ":".join(filter(None, [site, os.environ.get("PYTHONPATH")])),
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         "TORCH_DISABLE_NATIVE_JIT": "1",
+        "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
         # One thread makes sums repeatable, and forking safe.
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),

@@ -29,7 +29,7 @@ class Call(NamedTuple):
     args: list[Any]
     kwargs: dict[str, Any]
     outputs: list[torch.Tensor | None]  # where the results go, flattened; None for those that need no copy
-    random_state: tuple[int, int] | None = None  # the generator's seed and offset
+    random_state: Any = None  # a `generators.State`; once decoded, the seed and the offset
     report: torch.Tensor | None = None  # if given, only describe the results, into this buffer
 
 
@@ -41,7 +41,7 @@ def encode(call: Call, unconditional: bool) -> bytes:
         _encode(call.args, spans),
         {key: _encode(value, spans) for key, value in call.kwargs.items()},
         _encode(call.outputs, spans),
-        call.random_state,
+        _encode(call.random_state, spans),
         _encode(call.report, spans),
     )
     head = _HEAD.pack(len(spans) // 2, unconditional, call.name.encode())
@@ -97,6 +97,9 @@ def decode(memory: Memory, spans: Sequence[int], payload: bytes) -> Call:
 
     name, args, kwargs, outputs, random_state, report = marshal.loads(payload)
     kwargs = {key: restore(value) for key, value in kwargs.items()}
+    if random_state is not None:
+        seed, *offsets = map(int, restore(random_state))
+        random_state = seed % 2**64, sum(offsets) % 2**64
     return Call(name, restore(args), kwargs, restore(outputs), random_state, restore(report))
 
 

@@ -1,0 +1,1 @@
+"""cuDNN, cuFFT, cuSOLVER, cuSPARSE and cuBLAS's solvers. See docs/simulated-libraries.md."""
