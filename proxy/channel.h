@@ -18,12 +18,15 @@ enum {
     MG_MAX_BLAS_HANDLES = 1024,
     MG_MAX_PARAMETERS = 1024,
     MG_MAX_LAUNCH_ATTRIBUTES = 16,
+    MG_LIMITS = 8, // by cudaLimit
     MG_WATCHED_STEPS = 1024,
-    MG_MAILBOX_BYTES = 16384,
+    MG_MAILBOX_BYTES = 1048576,
     MG_LOG_CHUNK = 1048576, // the log gets and returns its memory in these units
     MG_COPY_CHUNK = 524288, // larger host copies are split, so that any budget can carry them
     MG_GRANULE = 2097152,   // device memory is mapped in these units
-    MG_ARENA_BITS = 40,     // the device arena and the pinned arena each span 1 TiB
+    // The device arena and the pinned arena each span 4 TiB. With expandable segments, PyTorch reserves more
+    // than twice the GPU's size for each stream.
+    MG_ARENA_BITS = 42,
 };
 
 // A stream is described by its handle alone, so a proxy can make it on first use.
@@ -82,6 +85,33 @@ typedef struct {
     uint64_t value;
 } mg_lt_attribute;
 
+// A math library's calls are trees of items. An item's `bytes` follow it, padded with zeros to a word.
+typedef enum {
+    MG_VALUE,   // one word: a number, a double's bits or a device address
+    MG_HOST,    // bytes that the call reads
+    MG_RESULT,  // the size of what the call writes for the trainer
+    MG_SCRATCH, // the size of what it writes for itself
+    MG_STREAM,  // the record's
+    MG_SELF,    // the object that a recipe makes, or the handle that a record begins with
+    MG_NEW,     // where its first call puts that object
+    MG_OBJECT,  // a recipe's calls; `function` destroys what they make
+    MG_KEPT,    // an mg_kept
+    MG_ARRAY,   // items, each of which gives one word
+    MG_CALL,    // of `function`, with an item for each argument
+    MG_ITEM_KINDS,
+} mg_item_kind;
+typedef struct {
+    uint16_t kind, function;
+    uint32_t bytes;
+} mg_item;
+
+// An MG_OBJECT in the catalog.
+typedef struct {
+    uint64_t at, bytes, hash[2];
+} mg_kept;
+
+enum { MG_LIBRARY_STATUS = 1048576 }; // marks a math library's own status where a cudaError_t is expected
+
 // What the step hooks know about a range of device memory at the end of an update.
 typedef enum {
     MG_ROLE_SEGMENT,    // PyTorch's allocator owns it: whatever no other entry covers is free
@@ -98,11 +128,15 @@ typedef struct {
 // How the host will read an answer, if the step hooks know.
 typedef enum { MG_EXACT, MG_FLOAT16, MG_BFLOAT16, MG_FLOAT32, MG_FLOAT64 } mg_meaning;
 
-// Kernels and their modules are defined in the catalog, a file that is never trimmed. So are the
-// templates that describe the training state.
+// Between a device variable and its shadow in the arena.
+typedef enum { MG_TO_VARIABLE, MG_FROM_VARIABLE, MG_FROM_INITIAL } mg_direction;
+
+// Kernels, variables and their modules are defined in the catalog, a file that is never trimmed. So are
+// graphs, the math libraries' plans, and the templates that describe the training state.
 typedef struct {
     uint64_t image, image_bytes; // where the module is in the catalog
     uint64_t name, name_bytes;
+    uint64_t is_variable;
 } mg_kernel_entry;
 
 typedef struct {
@@ -178,17 +212,20 @@ typedef struct {
     uint32_t issuing;       // the NCCL group at the cursor is counted, and not yet on its streams
     uint32_t draining;      // at a gate, waiting for its own device
     int32_t deferred_error; // a queued call was rejected; the shim takes it
+    int32_t verdict;        // the same for a checked call, whose caller waits for it
     int32_t script_error;   // the script broke its context: every call fails
     double restored_at;     // stands in for the time of events that a recovery skipped
     int32_t reply_status;
     uint32_t reply_bytes;
-    uint64_t reply[2048];
+    uint64_t reply[131072];
+    uint64_t limits[MG_MAX_DEVICES][MG_LIMITS]; // 1 + what the script set, or 0
     uint64_t done[4096];
+    uint64_t initial_sums[65536]; // by variable: 1 + its device, under a checksum of how it was first loaded
     mg_comm comms[4096];
     mg_event_time event_times[262144];
 
     // The shim again.
-    uint64_t request[2048];         // an mg_record
+    uint64_t request[131072];       // an mg_record
     mg_kernel_entry kernels[65536]; // filled in before a record names it
     // By step, modulo MG_WATCHED_STEPS: the tail when the script first freed memory that this step's end mark
     // describes. A value from before the mark means that it has freed none.

@@ -56,6 +56,24 @@ static inline uint32_t default_stream(int device) {
     return (uint32_t)device | (uint32_t)device << MG_STREAM_DEVICE_SHIFT;
 }
 
+static inline const mg_item *next_item(const mg_item *item) {
+    return item + 1 + (item->bytes + 7) / 8;
+}
+static inline uint64_t item_word(const mg_item *item) {
+    return *(const uint64_t *)(item + 1);
+}
+
+typedef union {
+    double number;
+    uint64_t bits;
+} double_word;
+static inline uint64_t double_bits(double number) {
+    return (double_word){.number = number}.bits;
+}
+static inline double bits_double(uint64_t bits) {
+    return (double_word){.bits = bits}.number;
+}
+
 static inline uint64_t mix(uint64_t x) {
     x = (x ^ x >> 32) * UINT64_C(0xD6E8FEB86659FD93);
     x = (x ^ x >> 32) * UINT64_C(0xD6E8FEB86659FD93);

@@ -57,7 +57,11 @@ enum {
     cudaErrorNotReady, cudaErrorIllegalAddress, cudaErrorAssert, cudaErrorHardwareStackError,
     cudaErrorIllegalInstruction, cudaErrorMisalignedAddress, cudaErrorInvalidAddressSpace, cudaErrorInvalidPc,
     cudaErrorLaunchFailure, cudaErrorNotSupported, CUBLAS_STATUS_ALLOC_FAILED, ncclUint8, ncclInProgress,
-    ncclInvalidArgument, ncclInvalidUsage, ncclRemoteError, ncclUnhandledCudaError, ...
+    ncclInvalidArgument, ncclInvalidUsage, ncclRemoteError, ncclUnhandledCudaError, CUDNN_TYPE_INT64,
+    CUDNN_TYPE_KNOB_TYPE, CUDNN_TYPE_BACKEND_DESCRIPTOR, CUDNN_ATTR_ENGINEHEUR_RESULTS,
+    CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, CUDNN_ATTR_ENGINE_GLOBAL_INDEX,
+    CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, CUDNN_BACKEND_ENGINE_DESCRIPTOR,
+    CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR, CUDNN_KNOB_TYPE_COUNTS, ...
 };
 #define cudaHostRegisterPortable ...
 #define cudaHostAllocPortable ...
@@ -93,13 +97,15 @@ def _declared_by(source: str) -> dict[str, Declaration]:
 
 def vendor_declarations() -> dict[str, Declaration]:
     """With the other names that some functions get when every thread has a default stream of its own."""
-    source = '#include "vendor.h"'
+    source = '#include "math_libraries.h"'
     return _declared_by(f"#define CUDA_API_PER_THREAD_DEFAULT_STREAM\n{source}") | _declared_by(source)
 
 
 def _generate() -> None:
     files = Generator(TABLE, vendor_declarations()).files()
-    written = set(re.findall(r"EXPORT .*?(nvml\w+)\(", (NATIVE / "shim/nvml.c").read_text()))
+    written = set(
+        re.findall(r"(?m)^(?:EXPORT .*?|GETTER\w*\()(nvml\w+)[(,]", (NATIVE / "shim/nvml.c").read_text())
+    )
     files["nvml_refusals.c"] = nvml_refusals(_declared_by("#include <nvml.h>"), written)
     for name, text in files.items():
         (WORK / name).write_text(text)
@@ -121,6 +127,10 @@ def _link(target: Path, soname: str, sources: list[Path]) -> None:
     options = [f"-Wl,-soname,{soname}", "-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,-z,nodelete"]
     _run("-shared", *options, *_compile(sources), "-ldl", "-lpthread", "-o", fresh)
     _install(fresh, target)
+    # An empty library under the unversioned soname, through which dlsym finds the first one's functions.
+    alias = WORK / f"{target.stem}_alias.so"
+    _run("-shared", f"-Wl,-soname,{soname.removesuffix('.1')}", "-Wl,--no-as-needed", fresh, "-o", alias)
+    _install(alias, target.with_name(alias.name))
 
 
 def _install(fresh: Path, target: Path) -> None:
@@ -142,7 +152,7 @@ def _bind_shim(package_dir: Path) -> None:
 
 
 def _build_dispatch(package_dir: Path) -> None:
-    objects = _compile([*NATIVE.glob("dispatch/*.c"), WORK / "proxy_calls.c"])
+    objects = _compile([*NATIVE.glob("dispatch/*.c"), WORK / "proxy_calls.c", WORK / "proxy_math.c"])
     ffi = FFI()
     ffi.cdef(_VENDOR_TYPES)
     ffi.cdef(
@@ -152,7 +162,7 @@ def _build_dispatch(package_dir: Path) -> None:
     )
     source = """
         #include <sys/mman.h>
-        #include "vendor.h"
+        #include "math_libraries.h"
         #include "dispatch/dispatch.h"
         #include "bindings.h"
         static const ncclConfig_t mg_default_config = NCCL_CONFIG_INITIALIZER;
@@ -176,9 +186,9 @@ def build(package_dir: Path) -> None:
     _generate()
     nvml = NATIVE / "shim/nvml.c"
     shim = [source for source in NATIVE.glob("shim/*.c") if source != nvml]
-    shim += [WORK / "shim_calls.c", WORK / "shim_refusals.c"]
+    shim += [WORK / "shim_calls.c", WORK / "shim_math.c", WORK / "shim_refusals.c"]
     _link(package_dir / "lib/libmulligan_shim.so", "libcuda.so.1", shim)
-    stand_in = [nvml, NATIVE / "shim/gpus.c", WORK / "nvml_refusals.c"]
+    stand_in = [nvml, NATIVE / "shim/gpus.c", NATIVE / "shim/agent_socket.c", WORK / "nvml_refusals.c"]
     _link(package_dir / "lib/libmulligan_nvml.so", "libnvidia-ml.so.1", stand_in)
     _bind_shim(package_dir)
     _build_dispatch(package_dir)

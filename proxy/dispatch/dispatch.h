@@ -33,7 +33,7 @@ enum {
     MG_FIND_CUT = 64,
 };
 
-typedef enum { MG_RUNTIME, MG_DRIVER, MG_BLAS, MG_NCCL } mg_domain;
+typedef enum { MG_RUNTIME, MG_DRIVER, MG_BLAS, MG_NCCL, MG_MATH } mg_domain;
 
 typedef struct {
     mg_domain domain;
@@ -51,6 +51,7 @@ typedef struct {
 typedef struct {
     mg_channel *channel;
     char *log, *pinned;
+    int catalog;
     uint64_t cursor, calls;
     uint64_t seen;
     uint32_t epoch;
@@ -77,11 +78,16 @@ extern mg_dispatcher state;
 
 // Loads one vendor library's functions. Returns the loader's complaint, or NULL.
 const char *mg_load_library(const char *soname, const char *path);
+// One that is loaded only if the job calls it, after `companion` if that is given.
+void mg_offer_library(const char *soname, const char *path, const char *companion);
 mg_stop mg_run(uint64_t limit, unsigned mode, int64_t timeout_ns);
 void mg_advance(void);
 void mg_reply(int status);
 // Fills in the mailbox's reply and returns its size, or 0 if a vendor call failed.
 size_t mg_serve_heuristic(const mg_heuristic *request);
+bool mg_serve_math(const mg_math_query *request);
+bool mg_kept_object(const mg_kept *place, int device, uint64_t *real);
+bool mg_call_math(unsigned function, const uint64_t *words);
 // Starts again from an earlier position. The device must be idle.
 void mg_rewind(uint64_t position, uint64_t calls);
 // The first record from `position` that could keep an update from being skipped, or else the tail.
@@ -91,6 +97,7 @@ bool mg_has_context(void);
 // A stream for Python to put work on. The next drain includes it.
 bool mg_borrow_stream(int device, bool service, void **stream);
 void mg_set_function(uint32_t kernel, int device, void *function, const mg_kernel_layout *layout);
+void mg_set_variable(uint32_t variable, int device, uint64_t address, uint64_t initial_copy);
 void mg_set_comm(uint32_t comm, void *real);
 bool mg_device_is_idle(void);
 

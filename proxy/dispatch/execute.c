@@ -32,9 +32,7 @@ static outcome download(mg_download *call, cudaStream_t on, uint64_t ticket) {
 
 static bool record_event(const mg_event_record *call, cudaStream_t on) {
     cudaEvent_t event;
-    return real_event(call->event, call->record.device, &event) &&
-           CALL(RUNTIME, cudaEventRecord, event, on) &&
-           add_fence(call->record.stream, call->timed ? call->event : 0, NULL, NULL);
+    return real_event(call->event, call->record.device, &event) && CALL(RUNTIME, cudaEventRecord, event, on);
 }
 
 static bool wait_event(const mg_event_wait *call, cudaStream_t on) {
@@ -48,6 +46,10 @@ static bool enqueue(const mg_record *record, cudaStream_t on) {
     const mg_copy_2d *rows = (const mg_copy_2d *)record;
     switch (record->op) {
     case MG_OP_copy:
+        // Between devices that are not peers, only this call can copy mapped memory.
+        if (copy->dst_device != copy->src_device)
+            return CALL(RUNTIME, cudaMemcpyPeerAsync, (void *)copy->dst, (int)copy->dst_device,
+                        (void *)copy->src, (int)copy->src_device, copy->bytes, on);
         return CALL(RUNTIME, cudaMemcpyAsync, (void *)copy->dst, (void *)copy->src, copy->bytes,
                     cudaMemcpyDeviceToDevice, on);
     case MG_OP_copy_2d:
@@ -55,15 +57,23 @@ static bool enqueue(const mg_record *record, cudaStream_t on) {
                     rows->spitch, rows->width, rows->height, cudaMemcpyDeviceToDevice, on);
     case MG_OP_matmul:
         return execute_matmul((const mg_matmul *)record, on);
+    case MG_OP_math:
+        return execute_math((const mg_math *)record, on);
     case MG_OP_event_record:
         return record_event((const mg_event_record *)record, on);
     case MG_OP_event_wait:
         return wait_event((const mg_event_wait *)record, on);
-    case MG_OP_fence:
-        return add_fence(record->stream, 0, NULL, NULL);
     default:
         return execute_generated(record, on);
     }
+}
+
+outcome enqueue_device_work(const mg_record *record, cudaStream_t on) {
+    if (record->op == MG_OP_launch)
+        return execute_launch((const mg_launch *)record, on);
+    if (record->op == MG_OP_variable_copy)
+        return copy_variable((const mg_variable_copy *)record, on);
+    return as_outcome(enqueue(record, on));
 }
 
 static outcome execute_on_stream(mg_record *record, uint64_t ticket) {
@@ -74,14 +84,18 @@ static outcome execute_on_stream(mg_record *record, uint64_t ticket) {
         return upload((const mg_upload *)record, on, ticket);
     if (record->op == MG_OP_download)
         return download((mg_download *)record, on, ticket);
-    if (record->op == MG_OP_launch) {
-        outcome launched = execute_launch((const mg_launch *)record, on);
-        if (launched != NO_KERNEL)
-            note_work(record->stream, ticket);
-        return launched;
-    }
-    note_work(record->stream, ticket);
-    return as_outcome(enqueue(record, on));
+    outcome result = EXECUTED;
+    if (record->op == MG_OP_graph_launch)
+        result = execute_graph((const mg_graph_launch *)record);
+    else if (record->op != MG_OP_fence)
+        result = enqueue_device_work(record, on);
+    if (result == EXECUTED || result == FAILED)
+        note_work(record->stream, ticket);
+    if (result != EXECUTED || (record->op != MG_OP_fence && record->op != MG_OP_event_record))
+        return result;
+    const mg_event_record *event = (const mg_event_record *)record;
+    return as_outcome(add_fence(
+        record->stream, record->op == MG_OP_event_record && event->timed ? event->event : 0, NULL, NULL));
 }
 
 outcome execute(mg_record *record, uint64_t ticket) {
@@ -98,6 +112,10 @@ outcome execute(mg_record *record, uint64_t ticket) {
                            &completed))
             return FAILED;
         return completed ? EXECUTED : BLOCKED;
+    case MG_OP_graph_end:
+        return as_outcome(end_graph(((mg_graph_end *)record)->kept_at));
+    case MG_OP_forget:
+        return as_outcome(forget_object(((mg_forget *)record)->kept_at));
     case MG_OP_release:
         release_guards(((mg_release *)record)->address, ((mg_release *)record)->bytes);
         return EXECUTED;
@@ -109,5 +127,9 @@ outcome execute(mg_record *record, uint64_t ticket) {
 outcome serve(const mg_record *request) {
     if (request->op == MG_OP_occupancy)
         return serve_occupancy((const mg_occupancy *)request);
+    if (request->op == MG_OP_tensor_map)
+        return as_outcome(serve_tensor_map((const mg_tensor_map *)request));
+    if (request->op == MG_OP_set_limit)
+        return as_outcome(set_limit((const mg_set_limit *)request));
     return as_outcome(serve_generated(request));
 }

@@ -1,6 +1,8 @@
 // How far the device has got. A fence is an event of ours on a stream; retiring it delivers its answer and
 // publishes its ticket. The loop polls fences and never synchronizes, so no wait holds up another thread's
 // calls.
+#include <stdio.h>
+
 #include "internal.h"
 
 enum { STAGING_BYTES = 32 << 20, STAGING_ALIGNMENT = 256 };
@@ -176,6 +178,11 @@ static mg_stop deliver(uint32_t number, fence *finished) {
     }
     if (finished->download)
         deliver_answer(finished->download, finished->staged.memory);
+    // What kernels print comes out only at a synchronize, and this one has nothing left to wait for.
+    if (LOAD(channel->awaited) == finished->ticket) {
+        (void)vendor.cudaEventSynchronize(finished->event);
+        (void)fflush(stdout);
+    }
     mg_event_time *time = &channel->event_times[finished->timed_event];
     if (finished->timed && finished->ticket > time->ticket) {
         if (!read_clock(finished, &time->milliseconds))

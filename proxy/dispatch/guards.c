@@ -2,11 +2,9 @@
 // holds one of its addresses stops the loop before the device sees it.
 #include "internal.h"
 
-bool is_tainted(const mg_record *record) {
-    if (!(record->flags & MG_ON_STREAM) && record->op != MG_OP_group)
-        return false;
-    const uint64_t *end = (const uint64_t *)((const char *)record + record->size);
-    for (const uint64_t *word = (const uint64_t *)(record + 1); word < end; word++) {
+static bool names_guarded_memory(const void *start, size_t bytes) {
+    const uint64_t *end = (const uint64_t *)start + bytes / 8;
+    for (const uint64_t *word = start; word < end; word++) {
         if (*word - state.channel->arena >= ARENA_BYTES)
             continue;
         size_t low = 0, high = state.guard_count;
@@ -23,6 +21,14 @@ bool is_tainted(const mg_record *record) {
         }
     }
     return false;
+}
+
+bool is_tainted(const mg_record *record) {
+    const mg_graph_launch *graph = (const mg_graph_launch *)record;
+    if (record->op == MG_OP_graph_launch)
+        return names_guarded_memory(graph_records(graph), graph->bytes);
+    return (record->flags & MG_ON_STREAM || record->op == MG_OP_group) &&
+           names_guarded_memory(record + 1, record->size - sizeof *record);
 }
 
 void release_guards(uint64_t address, uint64_t bytes) {

@@ -14,7 +14,15 @@ typedef struct {
 extern const vendor_symbol vendor_symbols[];
 extern const bool is_manual[MG_OP_COUNT];
 
+typedef struct {
+    const char *library, *name;
+    int (*call)(void *function, const uint64_t *words);
+    void *address; // once it has been looked up
+} math_function;
+extern math_function math_functions[];
+
 // library.c
+void *find_function(const char *soname, const char *name); // loads a library that was offered
 _Noreturn void missing_function(const char *name);
 bool note_status(mg_domain domain, const char *call, int code);
 bool note_missing(mg_domain domain, const char *call);
@@ -39,6 +47,7 @@ static inline void note_progress(void) {
 }
 
 // streams.c
+bool set_limit(const mg_set_limit *request);
 bool real_stream(uint32_t stream, cudaStream_t *real);
 bool real_event(uint32_t number, int device, cudaEvent_t *real);
 
@@ -67,13 +76,23 @@ bool confirm_answer(const mg_download *download, const char *bytes);
 // execute.c
 typedef enum { EXECUTED, BLOCKED, FAILED, NO_KERNEL } outcome;
 outcome execute(mg_record *record, uint64_t ticket);
+// Only what involves neither the host nor other ranks.
+outcome enqueue_device_work(const mg_record *record, cudaStream_t on);
 outcome serve(const mg_record *request);
 bool execute_generated(const mg_record *record, cudaStream_t on);
 bool serve_generated(const mg_record *record);
 
 // launch.c
 outcome execute_launch(const mg_launch *launch, cudaStream_t on);
+outcome copy_variable(const mg_variable_copy *call, cudaStream_t on);
 outcome serve_occupancy(const mg_occupancy *request);
+bool serve_tensor_map(const mg_tensor_map *request);
+
+// graphs.c
+outcome execute_graph(const mg_graph_launch *call);
+const char *graph_records(const mg_graph_launch *call);
+bool end_graph(uint64_t kept_at);
+void rewind_graphs(void);
 
 // guards.c
 bool is_tainted(const mg_record *record);
@@ -86,6 +105,10 @@ typedef struct {
 const void *unpack_scalar(const mg_scalar *scalar, scalar_space *space);
 bool blas_handle(const mg_blas *wanted, cudaStream_t on, cublasHandle_t *handle);
 bool execute_matmul(const mg_matmul *call, cudaStream_t on);
+
+// math.c
+bool execute_math(const mg_math *call, cudaStream_t on);
+bool forget_object(uint64_t kept_at);
 
 // nccl.c
 outcome execute_group(const mg_record *group, uint64_t ticket);

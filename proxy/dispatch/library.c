@@ -16,6 +16,33 @@ const char *mg_load_library(const char *soname, const char *path) {
     return NULL;
 }
 
+typedef struct offer {
+    struct offer *next;
+    char *soname, *path, *companion;
+    void *library;
+} offer;
+static offer *offers;
+
+void mg_offer_library(const char *soname, const char *path, const char *companion) {
+    offer *added = must_allocate(sizeof *added);
+    *added = (offer){offers, strdup(soname), strdup(path), companion ? strdup(companion) : NULL, NULL};
+    offers = added;
+}
+
+void *find_function(const char *soname, const char *name) {
+    offer *found = offers;
+    while (found && strcmp(found->soname, soname) != 0)
+        found = found->next;
+    if (found && !found->library) {
+        if (found->companion)
+            dlopen(found->companion, RTLD_LAZY | RTLD_GLOBAL);
+        found->library = dlopen(found->path, RTLD_LAZY | RTLD_GLOBAL);
+        if (!found->library)
+            dprintf(STDERR_FILENO, "mulligan: the proxy cannot load %s: %s\n", soname, dlerror());
+    }
+    return found && found->library ? dlsym(found->library, name) : NULL;
+}
+
 void missing_function(const char *name) {
     dprintf(STDERR_FILENO, "mulligan: the proxy needs %s, which this machine's CUDA libraries lack\n", name);
     _exit(70);

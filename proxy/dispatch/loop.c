@@ -48,6 +48,7 @@ void mg_rewind(uint64_t position, uint64_t calls) {
     state.calls = calls;
     after_fence = false;
     rewind_fences(position);
+    rewind_graphs();
     STORE(state.channel->needed, position);
     publish_cursor();
     wake_trainer(state.channel);
@@ -59,7 +60,8 @@ uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls) {
         bool talks_to_host =
             record->op == MG_OP_upload || record->op == MG_OP_download || record->op == MG_OP_fence;
         bool harmless = record->op == MG_OP_observed || record->op == MG_OP_release ||
-                        record->op == MG_OP_event_record || record->op == MG_OP_event_wait;
+                        record->op == MG_OP_forget || record->op == MG_OP_event_record ||
+                        record->op == MG_OP_event_wait;
         if (!harmless && (!(record->flags & MG_ON_STREAM) || talks_to_host || record->thread != thread))
             break;
         *calls += record->op != MG_OP_observed;
@@ -130,7 +132,8 @@ static bool query_is_due(unsigned mode) {
 
 static mg_stop serve_query(void) {
     const mg_record *request = (const mg_record *)state.channel->request;
-    if (request->op == MG_OP_reserve || request->op == MG_OP_layout || request->op == MG_OP_heuristic)
+    if (request->op == MG_OP_reserve || request->op == MG_OP_spare || request->op == MG_OP_layout ||
+        request->op == MG_OP_heuristic || request->op == MG_OP_math_query || request->op == MG_OP_engines)
         return MG_QUERY;
     outcome result = serve(request);
     if (result == EXECUTED)

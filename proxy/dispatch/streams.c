@@ -25,6 +25,20 @@ bool mg_use_device(int device) {
     if (!CALL(RUNTIME, cudaSetDevice, device))
         return false;
     current_device = device;
+    static bool entered[MG_MAX_DEVICES];
+    const uint64_t *limits = state.channel->limits[device];
+    for (int i = 0; i < MG_LIMITS && !entered[device]; i++)
+        if (limits[i] && !CALL(RUNTIME, cudaDeviceSetLimit, (enum cudaLimit)i, limits[i] - 1))
+            return false;
+    entered[device] = true;
+    return true;
+}
+
+bool set_limit(const mg_set_limit *request) {
+    if (!mg_use_device(request->record.device) ||
+        !CALL(RUNTIME, cudaDeviceSetLimit, (enum cudaLimit)request->limit, request->value))
+        return false;
+    state.channel->limits[request->record.device][request->limit] = request->value + 1;
     return true;
 }
 

@@ -8,7 +8,6 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 
 #include "shim.h"
 
@@ -19,36 +18,6 @@ struct attachment attachment;
 static int files[FILES];
 static pthread_mutex_t attach_lock = PTHREAD_MUTEX_INITIALIZER;
 static bool forked;
-
-static int connect_to_agent(void) {
-    const char *folder = getenv("MULLIGAN_JOB_DIR");
-    int folder_file = folder ? open(folder, O_PATH | O_CLOEXEC) : -1;
-    if (folder_file < 0)
-        return -1;
-    // Through the descriptor, because the folder's path may be longer than a socket's can be.
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    (void)snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/agent.sock", folder_file);
-    int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (connection >= 0 && connect(connection, (struct sockaddr *)&address, sizeof address)) {
-        close(connection);
-        connection = -1;
-    }
-    close(folder_file);
-    return connection;
-}
-
-// A request is a list of strings, each with its NUL, and ends with an empty one.
-static void send_string(int connection, const char *text) {
-    for (size_t left = strlen(text) + 1; left;) {
-        ssize_t sent = send(connection, text, left, MSG_NOSIGNAL);
-        if (sent < 0 && errno != EINTR)
-            return; // the agent has gone, which the next read shows
-        if (sent > 0) {
-            text += sent;
-            left -= (size_t)sent;
-        }
-    }
-}
 
 void stop_job(const char *format, ...) {
     char reason[1024];
@@ -86,7 +55,7 @@ void check_agent(void) {
 static uint64_t reserve_arenas(void) {
     int file = open("/proc/self/exe", O_RDONLY | O_CLOEXEC);
     int flags = MAP_NORESERVE | (file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);
-    for (uint64_t base = 32 * ARENA_BYTES; base < 64 * ARENA_BYTES; base += 2 * ARENA_BYTES) {
+    for (uint64_t base = 8 * ARENA_BYTES; base < 16 * ARENA_BYTES; base += 2 * ARENA_BYTES) {
         void *got = mmap((void *)base, 2 * ARENA_BYTES, PROT_NONE, flags, file, 0);
         if (got == (void *)base) {
             if (file >= 0)
@@ -96,7 +65,7 @@ static uint64_t reserve_arenas(void) {
         if (got != MAP_FAILED)
             munmap(got, 2 * ARENA_BYTES);
     }
-    stop_job("cannot reserve 2 TiB of address space for device memory; lift `ulimit -v`");
+    stop_job("cannot reserve 8 TiB of address space for device memory; lift `ulimit -v`");
 }
 
 static void receive_files(int connection) {
@@ -185,22 +154,26 @@ static void in_child(void) {
         return;
     forked = true;
     attachment.channel = NULL;
+    first_callback = UINT64_MAX;
     // The agent takes the end of the lifeline, a pipe, for the end of the trainer.
     for (int i = 0; i < FILES; i++)
         close(files[i]);
 }
 
 // Whatever is loaded first under a soname answers every later dlopen of it. The NVML stand-in is not
-// preloaded, because nvidia-smi needs the real library.
-static void load_nvml_stand_in(void) {
+// preloaded, because nvidia-smi needs the real library. The others lend the two their unversioned names.
+static void load_stand_ins(void) {
+    static const char *const names[] = {"nvml", "nvml_alias", "shim_alias"};
     Dl_info self;
     char path[PATH_MAX];
     if (!strncmp(program_invocation_short_name, "nvidia-", 7) || !dladdr(&attachment, &self))
         return;
     const char *slash = strrchr(self.dli_fname, '/');
     int folder = slash ? (int)(slash + 1 - self.dli_fname) : 0;
-    (void)snprintf(path, sizeof path, "%.*slibmulligan_nvml.so", folder, self.dli_fname);
-    dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        (void)snprintf(path, sizeof path, "%.*slibmulligan_%s.so", folder, self.dli_fname, names[i]);
+        dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+    }
 }
 
 // Launch scripts often set PYTHONPATH outright, which would lose the step hooks.
@@ -218,5 +191,5 @@ static void keep_python_path(void) {
 __attribute__((constructor)) static void on_load(void) {
     keep_python_path();
     pthread_atfork(before_fork, after_fork, in_child);
-    load_nvml_stand_in();
+    load_stand_ins();
 }

@@ -1,6 +1,6 @@
 // Copies. An upload's bytes go into the log, because the script reuses its buffers. A download is an
 // answer: the proxy writes it into pinned memory once the device has finished with it.
-#include "shim.h"
+#include "graphs.h"
 
 enum { BOUNCE_BYTES = 16 * MG_COPY_CHUNK, BOUNCE_BUFFERS = 16 };
 
@@ -72,17 +72,26 @@ static cudaError_t download_pageable(char *dst, const char *src, size_t bytes, u
 
 // Addresses tell the direction, as they do in CUDA.
 cudaError_t copy_memory(void *dst, const void *src, size_t bytes, uint32_t stream) {
-    allocation item;
+    allocation target = {0}, source = {0};
     TRY(attach());
     if (!bytes)
         return cudaSuccess;
     TRY(VALID(dst && src));
-    TRY(VALID(!(on_device(dst) || is_pinned(dst)) || find_allocation(dst, bytes, &item)));
-    TRY(VALID(!on_device(src) || find_allocation(src, bytes, &item)));
+    TRY(VALID(!(on_device(dst) || is_pinned(dst)) || find_allocation(dst, bytes, &target)));
+    TRY(VALID(!on_device(src) || find_allocation(src, bytes, &source)));
     if (on_device(dst) && on_device(src)) {
-        mg_copy record = {.dst = (uint64_t)dst, .src = (uint64_t)src, .bytes = bytes};
+        mg_copy record = {.dst = (uint64_t)dst,
+                          .src = (uint64_t)src,
+                          .bytes = bytes,
+                          .dst_device = (uint32_t)target.device,
+                          .src_device = (uint32_t)source.device};
         return log_work(MG_OP_copy, stream, &record.record, sizeof record);
     }
+    if (!on_device(dst) && !find_allocation(dst, bytes, &target))
+        TRY(forbid_capture(stream)); // such a copy has finished when it returns
+    if (capture_host_node(NODE_COPY, stream, dst, src, bytes))
+        return cudaSuccess;
+    await_callbacks(UINT64_MAX - 1);
     if (on_device(dst))
         return upload(dst, src, bytes, stream);
     if (!on_device(src)) {
@@ -125,13 +134,21 @@ EXPORT cudaError_t cudaMemcpyPeerAsync(void *dst, int dstDevice, const void *src
     return cudaMemcpyAsync(dst, src, count, cudaMemcpyDeviceToDevice, stream);
 }
 
+EXPORT cudaError_t cudaMemcpyPeer(void *dst, int dstDevice, const void *src, int srcDevice, size_t count) {
+    CHECK(await_streams(-1));
+    CHECK(cudaMemcpyPeerAsync(dst, dstDevice, src, srcDevice, count, NULL));
+    return cudaStreamSynchronize(NULL);
+}
+
 EXPORT cudaError_t cudaMemcpy2DAsync(void *dst, size_t dpitch, const void *src, size_t spitch, size_t width,
                                      size_t height, enum cudaMemcpyKind kind, cudaStream_t stream) {
     uint32_t on;
     CHECK(check_direction(dst, src, width * height, kind));
     CHECK(width <= dpitch && width <= spitch ? cudaSuccess : cudaErrorInvalidPitchValue);
     CHECK(find_stream(stream, &on));
-    if (on_device(dst) && on_device(src)) {
+    allocation target, source;
+    if (on_device(dst) && on_device(src) && find_allocation(dst, 0, &target) &&
+        find_allocation(src, 0, &source) && target.device == source.device) {
         mg_copy_2d record = {{0}, (uint64_t)dst, dpitch, (uint64_t)src, spitch, width, height};
         return runtime_result(log_work(MG_OP_copy_2d, on, &record.record, sizeof record));
     }

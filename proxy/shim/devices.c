@@ -5,7 +5,7 @@
 
 static const domain_t domain = RUNTIME;
 THREAD_LOCAL int current_device;
-static THREAD_LOCAL cudaError_t last_error;
+THREAD_LOCAL cudaError_t last_error;
 static bool in_use[MG_MAX_DEVICES];
 
 int fail(domain_t caller, cudaError_t error) {
@@ -104,16 +104,32 @@ EXPORT cudaError_t cudaDeviceGetPCIBusId(char *pciBusId, int len, int device) {
     return cudaSuccess;
 }
 
+cudaError_t grant_access(int device, int owner) {
+    static bool granted[MG_MAX_DEVICES][MG_MAX_DEVICES];
+    int possible = 0;
+    if (device == owner)
+        return cudaSuccess;
+    TRY(cudaDeviceCanAccessPeer(&possible, device, owner));
+    if (!possible)
+        return cudaErrorInvalidDevice;
+    mg_peer_access record = {.reader = (uint32_t)device, .owner = (uint32_t)owner};
+    bool is_new = !__atomic_exchange_n(&granted[device][owner], true, __ATOMIC_RELAXED);
+    return is_new ? log_note(MG_OP_peer_access, &record.record, sizeof record, NULL) : cudaSuccess;
+}
+
 EXPORT cudaError_t cudaDeviceEnablePeerAccess(int peerDevice, unsigned flags) {
     static bool enabled[MG_MAX_DEVICES][MG_MAX_DEVICES];
-    int possible = 0;
     CHECK(VALID(!flags));
-    CHECK(cudaDeviceCanAccessPeer(&possible, use_device(), peerDevice));
-    CHECK(possible ? cudaSuccess : cudaErrorInvalidDevice);
-    if (__atomic_exchange_n(&enabled[current_device][peerDevice], true, __ATOMIC_RELAXED))
-        return runtime_result(cudaErrorPeerAccessAlreadyEnabled);
-    mg_peer_access record = {.peer = (uint64_t)peerDevice};
-    return runtime_result(log_note(MG_OP_peer_access, &record.record, sizeof record, NULL));
+    CHECK(peerDevice == use_device() ? cudaErrorInvalidDevice : grant_access(current_device, peerDevice));
+    bool again = __atomic_exchange_n(&enabled[current_device][peerDevice], true, __ATOMIC_RELAXED);
+    return runtime_result(again ? cudaErrorPeerAccessAlreadyEnabled : cudaSuccess);
+}
+
+// A limit is a setting of the context, which every later proxy takes from the channel.
+EXPORT cudaError_t cudaDeviceSetLimit(enum cudaLimit limit, size_t value) {
+    CHECK(limit < (enum cudaLimit)MG_LIMITS ? cudaSuccess : cudaErrorUnsupportedLimit);
+    mg_set_limit request = {.limit = limit, .value = value};
+    return runtime_result(ask(MG_OP_set_limit, use_device(), &request.record, sizeof request, NULL, 0));
 }
 
 // They only tell an attached profiler when to record, and the trainer has nothing for one to see.

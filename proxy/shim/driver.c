@@ -4,7 +4,10 @@
 
 #include "shim.h"
 
+enum { MAX_PUSHED_CONTEXTS = 32 };
+
 static const domain_t domain = DRIVER;
+static THREAD_LOCAL int pushed_devices[MAX_PUSHED_CONTEXTS], pushed_count;
 
 static cudaError_t check_device(int device) {
     bool known = device >= 0 && device < MG_MAX_DEVICES && (device_in_use(device) || device < device_count());
@@ -30,6 +33,30 @@ EXPORT CUresult cuDeviceGet(CUdevice *device, int ordinal) {
     CHECK(VALID(device));
     CHECK(check_device(ordinal));
     *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuDeviceGetName(char *name, int len, CUdevice dev) {
+    struct cudaDeviceProp properties;
+    CHECK(VALID(name && len > 0));
+    CHECK(cudaGetDeviceProperties(&properties, dev));
+    (void)snprintf(name, (size_t)len, "%s", properties.name);
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice dev) {
+    struct cudaDeviceProp properties;
+    CHECK(VALID(uuid));
+    CHECK(cudaGetDeviceProperties(&properties, dev));
+    *uuid = properties.uuid;
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice dev) {
+    struct cudaDeviceProp properties;
+    CHECK(VALID(bytes));
+    CHECK(cudaGetDeviceProperties(&properties, dev));
+    *bytes = properties.totalGlobalMem;
     return CUDA_SUCCESS;
 }
 
@@ -130,6 +157,22 @@ EXPORT CUresult cuCtxSetCurrent(CUcontext ctx) {
     return ctx ? driver_result(select_device((int)handle_number(ctx))) : CUDA_SUCCESS;
 }
 
+EXPORT CUresult cuCtxPushCurrent_v2(CUcontext ctx) {
+    CHECK(VALID(ctx && pushed_count < MAX_PUSHED_CONTEXTS));
+    int before = current_device;
+    CHECK((cudaError_t)cuCtxSetCurrent(ctx));
+    pushed_devices[pushed_count++] = before;
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuCtxPopCurrent_v2(CUcontext *pctx) {
+    if (pctx)
+        cuCtxGetCurrent(pctx);
+    if (pushed_count)
+        current_device = pushed_devices[--pushed_count];
+    return CUDA_SUCCESS;
+}
+
 EXPORT CUresult cuCtxGetDevice(CUdevice *device) {
     CHECK(VALID(device));
     *device = current_device;
@@ -153,42 +196,9 @@ EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev) {
     return CUDA_SUCCESS;
 }
 
-EXPORT CUresult cuModuleLoadData(CUmodule *loaded, const void *image) {
-    return driver_result(load_module(image, (module **)loaded));
-}
-
-// NOLINTNEXTLINE(readability-non-const-parameter): the vendor's signature
-EXPORT CUresult cuModuleLoadDataEx(CUmodule *loaded, const void *image, unsigned numOptions,
-                                   CUjit_option *options, void **optionValues) {
-    (void)options, (void)optionValues;
-    if (numOptions)
-        refuse("cuModuleLoadDataEx with options", "compile the module first, and load the result");
-    return cuModuleLoadData(loaded, image);
-}
-
-// A replay may still need the module.
-EXPORT CUresult cuModuleUnload(CUmodule hmod) {
-    return driver_result(VALID(hmod));
-}
-
-EXPORT CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name) {
-    return driver_result(module_kernel((module *)hmod, name, (kernel **)hfunc));
-}
-
-EXPORT CUresult cuFuncGetAttribute(int *pi, CUfunction_attribute attrib, CUfunction hfunc) {
-    return driver_result(get_function_attribute(hfunc, (int)attrib, pi));
-}
-
-EXPORT CUresult cuFuncSetAttribute(CUfunction hfunc, CUfunction_attribute attrib, int value) {
-    return driver_result(set_function_attribute(hfunc, (int)attrib, value));
-}
-
-// The older way to ask for a carve-out.
-EXPORT CUresult cuFuncSetCacheConfig(CUfunction hfunc, CUfunc_cache config) {
-    static const int shared_percent[] = {-1, 100, 0, 50};
-    CHECK(VALID(config <= CU_FUNC_CACHE_PREFER_EQUAL));
-    return cuFuncSetAttribute(hfunc, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                              shared_percent[config]);
+// The runtime holds the primary context for as long as the process lives.
+EXPORT CUresult cuDevicePrimaryCtxRelease_v2(CUdevice dev) {
+    return driver_result(check_device(dev));
 }
 
 EXPORT CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **kernelParams,
@@ -219,6 +229,11 @@ EXPORT CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *numBlocks, CUfu
     return driver_result(occupancy(numBlocks, func, blockSize, dynamicSMemSize, 0));
 }
 
+EXPORT CUresult cuOccupancyMaxActiveClusters(int *numClusters, CUfunction func,
+                                             const CUlaunchConfig *config) {
+    return driver_result(active_clusters(numClusters, func, config));
+}
+
 EXPORT CUresult cuMemGetAddressRange_v2(CUdeviceptr *pbase, size_t *psize, CUdeviceptr dptr) {
     allocation item;
     if (!on_device((void *)dptr) || !find_allocation((void *)dptr, 0, &item))
@@ -232,6 +247,8 @@ EXPORT CUresult cuMemGetAddressRange_v2(CUdeviceptr *pbase, size_t *psize, CUdev
 
 EXPORT CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdeviceptr ptr) {
     struct cudaPointerAttributes known;
+    if (attribute > CU_POINTER_ATTRIBUTE_HOST_POINTER && attribute != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+        return CUDA_ERROR_NOT_SUPPORTED;
     CHECK(VALID(data && !cudaPointerGetAttributes(&known, (void *)ptr) &&
                 known.type != cudaMemoryTypeUnregistered));
     switch (attribute) {
@@ -252,4 +269,21 @@ EXPORT CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute,
     default:
         return CUDA_ERROR_NOT_SUPPORTED;
     }
+}
+
+// Unlike the call for one attribute, this answers an unknown pointer with zeros.
+// NOLINTNEXTLINE(readability-non-const-parameter): the vendor's signature
+EXPORT CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *attributes, void **data,
+                                       CUdeviceptr ptr) {
+    CHECK(VALID(attributes && data));
+    for (unsigned i = 0; i < numAttributes; i++) {
+        CUresult status = cuPointerGetAttribute(data[i], attributes[i], ptr);
+        bool is_int = attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE ||
+                      attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
+        if (status == CUDA_ERROR_NOT_SUPPORTED)
+            return status;
+        if (status)
+            memset(data[i], 0, is_int ? sizeof(int) : sizeof(void *));
+    }
+    return CUDA_SUCCESS;
 }

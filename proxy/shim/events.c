@@ -1,5 +1,5 @@
 // Events. One is a place in a stream, so asking about it is a read of shared memory.
-#include "shim.h"
+#include "graphs.h"
 
 typedef struct {
     uint64_t ticket; // 0: never recorded
@@ -7,6 +7,7 @@ typedef struct {
     uint32_t next_free;
     uint8_t device;
     bool live, timed;
+    captured_event captured;
 } event_state;
 
 static const domain_t domain = RUNTIME;
@@ -25,7 +26,7 @@ static cudaError_t read_event(cudaEvent_t handle, event_state *event) {
 }
 
 static bool has_finished(const event_state *event) {
-    return LOAD(attachment.channel->done[event->slot]) >= event->ticket;
+    return LOAD(attachment.channel->done[event->slot]) >= event->ticket && !has_callbacks(event->ticket);
 }
 
 EXPORT cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
@@ -57,44 +58,70 @@ EXPORT cudaError_t cudaEventDestroy(cudaEvent_t event) {
     return cudaSuccess;
 }
 
-EXPORT cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+uint32_t private_event(void) {
+    cudaEvent_t event = NULL;
+    (void)cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+    return handle_number(event);
+}
+
+cudaError_t record_event(cudaEvent_t event, uint32_t stream) {
     event_state state;
-    uint32_t on;
-    CHECK(read_event(event, &state));
-    CHECK(find_stream(stream, &on));
-    CHECK(stream_device(on) == state.device ? cudaSuccess : cudaErrorInvalidResourceHandle);
-    mg_event_record *record = begin_record(MG_OP_event_record, sizeof *record, on, MG_ON_STREAM);
-    record->event = handle_number(event);
-    record->timed = state.timed;
-    uint64_t ticket = end_record(&record->record);
+    TRY(read_event(event, &state));
+    if (stream_device(stream) != state.device)
+        return cudaErrorInvalidResourceHandle;
+    state.captured.capture = 0;
+    if (!capture_event(stream, &state.captured)) {
+        mg_event_record *record = begin_record(MG_OP_event_record, sizeof *record, stream, MG_ON_STREAM);
+        record->event = handle_number(event);
+        record->timed = state.timed;
+        state.ticket = end_record(&record->record);
+        state.slot = stream_slot(stream);
+    }
     pthread_mutex_lock(&events_lock);
-    events[handle_number(event)].ticket = ticket;
-    events[handle_number(event)].slot = stream_slot(on);
+    events[handle_number(event)] = state;
     pthread_mutex_unlock(&events_lock);
     return cudaSuccess;
 }
 
-// The flags only matter during a capture.
+cudaError_t wait_event(cudaEvent_t event, uint32_t stream) {
+    event_state state;
+    TRY(read_event(event, &state));
+    if (is_being_captured(&state.captured))
+        return join_capture(stream, &state.captured);
+    if (!state.ticket)
+        return cudaSuccess;
+    // Earlier work is no part of a graph. Once it has finished, no launch can come before it.
+    if (capture_id(stream))
+        return await_work(state.slot, state.ticket);
+    mg_event_wait record = {.event = handle_number(event), .event_device = state.device};
+    return log_work(MG_OP_event_wait, stream, &record.record, sizeof record);
+}
+
+// An external event is recorded, or waited for, at each launch of the graph.
 EXPORT cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+    uint32_t on;
     CHECK(VALID(flags <= cudaEventRecordExternal));
-    return cudaEventRecord(event, stream);
+    CHECK(find_stream(stream, &on));
+    bool is_node = flags && capture_host_node(NODE_RECORD, on, event, NULL, 0);
+    return is_node ? cudaSuccess : runtime_result(record_event(event, on));
+}
+
+EXPORT cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    return cudaEventRecordWithFlags(event, stream, 0);
 }
 
 EXPORT cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
-    event_state state;
     uint32_t on;
     CHECK(VALID(flags <= cudaEventWaitExternal));
-    CHECK(read_event(event, &state));
     CHECK(find_stream(stream, &on));
-    if (!state.ticket)
-        return cudaSuccess;
-    mg_event_wait record = {.event = handle_number(event), .event_device = state.device};
-    return runtime_result(log_work(MG_OP_event_wait, on, &record.record, sizeof record));
+    bool is_node = flags && capture_host_node(NODE_WAIT, on, event, NULL, 0);
+    return is_node ? cudaSuccess : runtime_result(wait_event(event, on));
 }
 
 EXPORT cudaError_t cudaEventQuery(cudaEvent_t event) {
     event_state state;
     CHECK(read_event(event, &state));
+    CHECK(is_being_captured(&state.captured) ? cudaErrorCapturedEvent : cudaSuccess);
     if (!has_finished(&state))
         return cudaErrorNotReady;
     // A deferred error is left for a thread that waits: PyTorch's watchdog only ever polls.
@@ -105,6 +132,7 @@ EXPORT cudaError_t cudaEventQuery(cudaEvent_t event) {
 EXPORT cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     event_state state;
     CHECK(read_event(event, &state));
+    CHECK(is_being_captured(&state.captured) ? cudaErrorCapturedEvent : cudaSuccess);
     return runtime_result(await_work(state.slot, state.ticket));
 }
 

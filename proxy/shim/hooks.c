@@ -73,6 +73,10 @@ size_t mulligan_take_workspaces(mg_block *blocks, size_t room) {
     return mulligan_attached() ? take_workspaces(blocks, room) : 0;
 }
 
+size_t mulligan_list_pools(mg_block *blocks, size_t room) {
+    return mulligan_attached() ? list_pools(blocks, room) : 0;
+}
+
 int mulligan_expect(int meaning) {
     mg_meaning previous = answer_meaning;
     answer_meaning = (mg_meaning)meaning;

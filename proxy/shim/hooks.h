@@ -21,6 +21,8 @@ void mulligan_update_end(uint64_t step, uint64_t settings, uint64_t calls, const
 void mulligan_state_freed(void);
 void mulligan_release(uint64_t address, uint64_t bytes);
 size_t mulligan_take_workspaces(mg_block *blocks, size_t room);
+// The segments and live blocks of cudaMallocAsync. Returns how many there are, which may be over `room`.
+size_t mulligan_list_pools(mg_block *blocks, size_t room);
 // How this thread will read its next answers. Returns the previous meaning.
 int mulligan_expect(int meaning);
 // The timeout that the script asked for: for the communicators that will be made from an ncclConfig_t, and

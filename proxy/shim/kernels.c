@@ -20,12 +20,6 @@ typedef struct {
     uint64_t bytes;
 } fatbin_header;
 
-struct module {
-    const void *image;  // in the program's memory, until the catalog has it
-    uint64_t at, bytes; // in the catalog
-    kernel *kernels;
-};
-
 typedef struct {
     const void *key;
     kernel *kernel;
@@ -63,10 +57,12 @@ static void remember(const void *key, kernel *value) {
         *place = (entry){key, value};
 }
 
-static kernel *add_kernel(module *owner, const char *name) {
-    kernel *added = must_allocate(NULL, sizeof *added);
-    *added = (kernel){.module = owner, .name = name, .next = owner->kernels, .function = {0, -1, -1, -1}};
-    owner->kernels = added;
+static kernel *add_member(module *owner, const char *name, bool is_variable) {
+    kernel *added = must_allocate(NULL, sizeof *added),
+           **list = is_variable ? &owner->variables : &owner->kernels;
+    *added = (kernel){.module = owner, .name = name, .next = *list, .function = {0, -1, -1, -1}};
+    added->shadows = is_variable ? must_allocate(NULL, sizeof *added->shadows) : NULL;
+    STORE(*list, added);
     return added;
 }
 
@@ -127,12 +123,15 @@ static void define_kernel(kernel *used) {
         stop_job("the trainer has used more than %d different kernels", MG_MAX_KERNELS - 1);
     size_t length = strlen(used->name);
     attachment.channel->kernels[kernels_defined] =
-        (mg_kernel_entry){used->module->at, used->module->bytes, add_to_catalog(used->name, length), length};
+        (mg_kernel_entry){used->module->at, used->module->bytes, add_to_catalog(used->name, length), length,
+                          used->shadows != NULL};
     used->function.kernel = kernels_defined;
 }
 
 // A launch comes without the sizes of its arguments. Only the driver knows them.
-static cudaError_t learn_layout(kernel *used) {
+cudaError_t learn_layout(kernel *used) {
+    if (LOAD(used->layout))
+        return cudaSuccess;
     pthread_mutex_lock(&registry_lock);
     if (!used->function.kernel)
         define_kernel(used);
@@ -157,9 +156,13 @@ static kernel *look_up(const void *key) {
 cudaError_t find_kernel(const void *key, kernel **found) {
     TRY(attach());
     *found = look_up(key);
-    if (!*found)
-        return cudaErrorInvalidDeviceFunction;
-    return LOAD((*found)->layout) ? cudaSuccess : learn_layout(*found);
+    return *found && !(*found)->shadows ? learn_layout(*found) : cudaErrorInvalidDeviceFunction;
+}
+
+cudaError_t find_variable(const void *symbol, kernel **found) {
+    TRY(attach());
+    *found = look_up(symbol);
+    return *found && (*found)->shadows ? learn_layout(*found) : cudaErrorInvalidSymbol;
 }
 
 cudaError_t load_module(const void *image, module **loaded) {
@@ -173,20 +176,21 @@ cudaError_t load_module(const void *image, module **loaded) {
     return cudaSuccess;
 }
 
-cudaError_t module_kernel(module *owner, const char *name, kernel **found) {
+cudaError_t module_member(module *owner, const char *name, bool is_variable, kernel **found) {
     TRY(VALID(owner && name && found));
     TRY(attach());
     pthread_mutex_lock(&registry_lock);
-    kernel *known = owner->kernels;
+    kernel *known = is_variable ? owner->variables : owner->kernels;
     while (known && strcmp(known->name, name) != 0)
         known = known->next;
     if (!known) {
         size_t bytes = strlen(name) + 1;
-        known = add_kernel(owner, memcpy(must_allocate(NULL, bytes), name, bytes));
+        known = add_member(owner, memcpy(must_allocate(NULL, bytes), name, bytes), is_variable);
         remember(known, known);
     }
     pthread_mutex_unlock(&registry_lock);
-    return find_kernel(known, found);
+    *found = known;
+    return learn_layout(known);
 }
 
 static void lock_registry(void) {
@@ -212,7 +216,7 @@ EXPORT void __cudaRegisterFunction(module *owner, const void *host_function, con
                                    const char *name, ...) {
     (void)device_function;
     lock_registry();
-    remember(host_function, add_kernel(owner, name));
+    remember(host_function, add_member(owner, name, false));
     unlock_registry();
 }
 
@@ -220,6 +224,8 @@ EXPORT void __cudaRegisterFunction(module *owner, const void *host_function, con
 EXPORT void __cudaUnregisterFatBinary(module *owner) {
     lock_registry();
     for (kernel *each = owner->kernels; each; each = each->next)
+        each->name = NULL;
+    for (kernel *each = owner->variables; each; each = each->next)
         each->name = NULL;
     unlock_registry();
 }
@@ -234,11 +240,21 @@ EXPORT cudaError_t __cudaGetKernel(kernel **handle, const void *host_function) {
     return cudaSuccess;
 }
 
-// Every call that could reach a device variable from the host is refused, so there is nothing to note.
-EXPORT void __cudaRegisterVar(void) {}
+EXPORT void __cudaRegisterVar(module *owner, const void *host_variable, const char *device_address,
+                              const char *name, int is_external, size_t bytes, int is_constant, ...) {
+    (void)device_address, (void)is_external;
+    if (!bytes || is_read_only(name, bytes))
+        return;
+    lock_registry();
+    kernel *added = add_member(owner, name, true);
+    added->shadows->is_constant = is_constant;
+    remember(host_variable, added);
+    unlock_registry();
+}
+
 EXPORT void __cudaRegisterManagedVar(void) {}
 EXPORT void __cudaRegisterFatBinaryEnd(void) {}
 EXPORT char __cudaInitModule(void) {
-    refuse("__cudaInitModule", "managed variables cannot cross into the proxy");
+    refuse("__cudaInitModule", "managed variables cannot cross into the proxy; use __device__ variables");
 }
 // NOLINTEND(bugprone-reserved-identifier)

@@ -65,13 +65,18 @@ cudaError_t launch(const void *key, const CUlaunchConfig *config, void **argumen
         if (layout->sizes[i] != sizeof pointer)
             continue;
         memcpy((void *)&pointer, arguments ? arguments[i] : packed + layout->offsets[i], sizeof pointer);
-        if (is_pinned(pointer))
+        if (is_pinned(pointer)) {
+            await_callbacks(UINT64_MAX - 1);
             expose_pinned(pointer);
+        }
     }
 
     size_t attribute_bytes = config->numAttrs * sizeof *config->attrs;
     size_t bytes = sizeof(mg_launch) + attribute_bytes + layout->bytes;
-    mg_launch *record = begin_record(MG_OP_launch, bytes, stream, MG_ON_STREAM);
+    kernel *variables = LOAD(launched->module->variables);
+    mg_launch *record = variables ? must_allocate(NULL, ROUND_UP(bytes, 8))
+                                  : begin_record(MG_OP_launch, bytes, stream, MG_ON_STREAM);
+    record->record.size = (uint32_t)ROUND_UP(bytes, 8);
     *record = (mg_launch){.record = record->record,
                           .function = launched->function,
                           .grid = {config->gridDimX, config->gridDimY, config->gridDimZ},
@@ -85,8 +90,13 @@ cudaError_t launch(const void *key, const CUlaunchConfig *config, void **argumen
     for (uint32_t i = 0; i < layout->count; i++)
         memcpy(buffer + layout->offsets[i], arguments ? arguments[i] : packed + layout->offsets[i],
                layout->sizes[i]);
-    end_record(&record->record);
-    return cudaSuccess;
+    if (!variables) {
+        end_record(&record->record);
+        return cudaSuccess;
+    }
+    cudaError_t status = launch_with_variables(variables, stream, record);
+    free(record);
+    return status;
 }
 
 cudaError_t launch_cooperative(const void *key, CUlaunchConfig config, void **arguments) {
@@ -145,6 +155,21 @@ cudaError_t occupancy(int *blocks, const void *key, int block, size_t shared, un
     return ask_once(MG_OP_occupancy, use_device(), &request.record, sizeof request, blocks, sizeof *blocks);
 }
 
+cudaError_t active_clusters(int *clusters, const void *key, const CUlaunchConfig *config) {
+    kernel *found;
+    TRY(VALID(clusters && config));
+    TRY(find_kernel(key, &found));
+    mg_occupancy request = {.function = found->function,
+                            .block = (int32_t)(config->blockDimX * config->blockDimY * config->blockDimZ),
+                            .shared = config->sharedMemBytes,
+                            .of_clusters = 1};
+    for (unsigned i = 0; i < config->numAttrs; i++)
+        if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+            memcpy(request.cluster, &config->attrs[i].value.clusterDim, sizeof request.cluster);
+    return ask_once(MG_OP_occupancy, use_device(), &request.record, sizeof request, clusters,
+                    sizeof *clusters);
+}
+
 static CUlaunchConfig shape(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
     unsigned bytes = shared > UINT_MAX ? UINT_MAX : (unsigned)shared;
     return (CUlaunchConfig){grid.x, grid.y, grid.z, block.x, block.y, block.z, bytes, stream, NULL, 0};
@@ -161,13 +186,25 @@ EXPORT cudaError_t cudaLaunchCooperativeKernel(const void *func, dim3 gridDim, d
     return runtime_result(launch_cooperative(func, shape(gridDim, blockDim, sharedMem, stream), args));
 }
 
-EXPORT cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *func, void **args) {
-    CHECK(VALID(config));
+static CUlaunchConfig convert(const cudaLaunchConfig_t *config) {
     CUlaunchConfig converted =
         shape(config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream);
     converted.attrs = (CUlaunchAttribute *)config->attrs;
     converted.numAttrs = config->numAttrs;
+    return converted;
+}
+
+EXPORT cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *func, void **args) {
+    CHECK(VALID(config));
+    CUlaunchConfig converted = convert(config);
     return runtime_result(launch(func, &converted, args, NULL));
+}
+
+EXPORT cudaError_t cudaOccupancyMaxActiveClusters(int *numClusters, const void *func,
+                                                  const cudaLaunchConfig_t *launchConfig) {
+    CHECK(VALID(launchConfig));
+    CUlaunchConfig converted = convert(launchConfig);
+    return runtime_result(active_clusters(numClusters, func, &converted));
 }
 
 EXPORT cudaError_t cudaFuncSetAttribute(const void *func, enum cudaFuncAttribute attr, int value) {

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 
-#include "shim.h"
+#include "graphs.h"
 
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
@@ -122,6 +122,11 @@ void fill_header(mg_record *record, mg_op op, size_t bytes, uint32_t stream, int
 }
 
 void *begin_record(mg_op op, size_t bytes, uint32_t stream, int flags) {
+    if (LOAD(captures_active) && flags & MG_ON_STREAM && op != MG_OP_fence) {
+        void *node = begin_node((int)op, bytes, stream);
+        if (node)
+            return node;
+    }
     pthread_mutex_lock(&append_lock);
     if (attachment.channel->tail + ROUND_UP(bytes, 8) > writable)
         make_room(ROUND_UP(bytes, 8));
@@ -138,6 +143,10 @@ static void note_work(const mg_record *record, uint64_t ticket) {
 }
 
 uint64_t end_record(mg_record *record) {
+    if (node_is_open) {
+        end_node();
+        return 0;
+    }
     mg_channel *channel = attachment.channel;
     uint64_t ticket = channel->tail + record->size;
     note_work(record, ticket);

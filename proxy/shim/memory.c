@@ -40,13 +40,13 @@ static void insert(ranges *list, size_t index, uint64_t address, uint64_t bytes)
 }
 
 // Returns 0 if the arena is full.
-static uint64_t claim(ranges *list, uint64_t arena, uint64_t bytes) {
+static uint64_t claim(ranges *list, uint64_t arena, uint64_t bytes, uint64_t alignment) {
     pthread_mutex_lock(&memory_lock);
     uint64_t address = arena;
     size_t index = 0;
-    for (; index < list->count && list->items[index].address - address < bytes; index++)
-        address = list->items[index].address + list->items[index].bytes;
-    if (bytes <= arena + ARENA_BYTES - address)
+    for (; index < list->count && list->items[index].address < address + bytes; index++)
+        address = ROUND_UP(list->items[index].address + list->items[index].bytes, alignment);
+    if (address + bytes <= arena + ARENA_BYTES)
         insert(list, index, address, bytes);
     else
         address = 0;
@@ -73,6 +73,8 @@ bool find_allocation(const void *pointer, size_t bytes, allocation *found) {
     if (item)
         *found = *item;
     pthread_mutex_unlock(&memory_lock);
+    if (item && found->is_reservation && !find_mapping((uint64_t)pointer, found))
+        return false;
     return item && bytes <= found->address + found->bytes - (uint64_t)pointer;
 }
 
@@ -111,7 +113,7 @@ cudaError_t allocate_device(void **pointer, size_t bytes) {
     if (!bytes || bytes > ARENA_BYTES)
         return bytes ? cudaErrorMemoryAllocation : cudaSuccess;
     mg_reserve request = {.bytes = ROUND_UP(bytes, (uint64_t)MG_GRANULE)};
-    request.address = claim(&device_memory, attachment.channel->arena, request.bytes);
+    request.address = claim(&device_memory, attachment.channel->arena, request.bytes, 1);
     if (!request.address)
         return cudaErrorMemoryAllocation;
     // PyTorch answers "out of memory" by freeing its cache, so the answer cannot come later.
@@ -121,19 +123,61 @@ cudaError_t allocate_device(void **pointer, size_t bytes) {
         return status;
     }
     *pointer = (void *)request.address;
-    mg_allocate record = {.address = request.address, .bytes = request.bytes};
-    return log_note(MG_OP_allocate, &record.record, sizeof record, NULL);
+    log_mapping(request.address, request.bytes, current_device);
+    return cudaSuccess;
 }
 
-static cudaError_t retire(const void *pointer, allocation *item) {
-    TRY(VALID(find_allocation(pointer, 0, item) && item->address == (uint64_t)pointer));
+cudaError_t allocate_on(int device, void **pointer, size_t bytes) {
+    int before = current_device;
+    current_device = device;
+    cudaError_t status = allocate_device(pointer, bytes);
+    current_device = before;
+    return status;
+}
+
+uint64_t reserve_range(uint64_t bytes, uint64_t alignment) {
+    if (bytes > ARENA_BYTES || alignment > ARENA_BYTES)
+        return 0;
+    uint64_t address = claim(&device_memory, attachment.channel->arena, bytes, alignment ? alignment : 1);
+    pthread_mutex_lock(&memory_lock);
+    if (address)
+        containing(&device_memory, (void *)address)->is_reservation = true;
+    pthread_mutex_unlock(&memory_lock);
+    return address;
+}
+
+bool is_reserved(uint64_t address, uint64_t bytes) {
+    pthread_mutex_lock(&memory_lock);
+    const allocation *item = containing(&device_memory, (void *)address);
+    bool inside = item && item->is_reservation && bytes <= item->address + item->bytes - address;
+    pthread_mutex_unlock(&memory_lock);
+    return inside;
+}
+
+bool release_range(uint64_t address, uint64_t bytes) {
+    return is_reserved(address, bytes) && give_back(&device_memory, (void *)address);
+}
+
+void log_mapping(uint64_t address, uint64_t bytes, int device) {
+    mg_allocate *record = begin_record(MG_OP_allocate, sizeof *record, 0, 0);
+    record->record.device = (uint8_t)device;
+    record->address = address;
+    record->bytes = bytes;
+    end_record(&record->record);
+}
+
+cudaError_t log_unmapping(uint64_t address) {
     TRY(await_streams(-1));
-    if (is_pinned(pointer) && !item->exposed)
-        return cudaSuccess;
-    mg_free record = {.address = item->address};
+    mg_free record = {.address = address};
     uint64_t ticket;
     TRY(log_note(MG_OP_free, &record.record, sizeof record, &ticket));
     return await_ticket(&attachment.channel->reached, ticket);
+}
+
+static cudaError_t retire(const void *pointer, allocation *item) {
+    TRY(VALID(find_allocation(pointer, 0, item) && item->address == (uint64_t)pointer &&
+              !item->is_reservation));
+    return is_pinned(pointer) && !item->exposed ? await_streams(-1) : log_unmapping(item->address);
 }
 
 cudaError_t free_device(void *pointer) {
@@ -167,7 +211,7 @@ cudaError_t allocate_pinned(void **pointer, size_t bytes) {
         return bytes ? cudaErrorMemoryAllocation : cudaSuccess;
     use_device();
     bytes = ROUND_UP(bytes, (size_t)getpagesize());
-    uint64_t address = claim(&pinned_memory, attachment.channel->pinned, bytes);
+    uint64_t address = claim(&pinned_memory, attachment.channel->pinned, bytes, 1);
     if (!address)
         return cudaErrorMemoryAllocation;
     uint64_t offset = address - attachment.channel->pinned;
@@ -199,7 +243,11 @@ EXPORT cudaError_t cudaMalloc(void **devPtr, size_t size) {
     return runtime_result(allocate_device(devPtr, size));
 }
 EXPORT cudaError_t cudaFree(void *devPtr) {
-    return runtime_result(free_device(devPtr));
+    if (!on_device(devPtr))
+        return runtime_result(free_device(devPtr));
+    CHECK(await_streams(-1));
+    return free_pooled(devPtr, default_stream(current_device)) ? cudaSuccess
+                                                               : runtime_result(free_device(devPtr));
 }
 EXPORT cudaError_t cudaMallocHost(void **ptr, size_t size) {
     return runtime_result(allocate_pinned(ptr, size));
@@ -233,6 +281,16 @@ EXPORT cudaError_t cudaHostUnregister(void *ptr) {
     CHECK(attach());
     return runtime_result(give_back(&registered_memory, ptr) ? cudaSuccess
                                                              : cudaErrorHostMemoryNotRegistered);
+}
+
+EXPORT cudaError_t cudaHostGetDevicePointer(void **pDevice, void *pHost, unsigned flags) {
+    allocation item;
+    CHECK(attach());
+    CHECK(VALID(pDevice && !flags && !on_device(pHost) && find_allocation(pHost, 0, &item)));
+    if (!is_pinned(pHost))
+        refuse("a device pointer for registered host memory", "copy it to the device, or use pinned memory");
+    *pDevice = pHost;
+    return cudaSuccess;
 }
 
 EXPORT cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *ptr) {

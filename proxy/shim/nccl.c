@@ -4,14 +4,14 @@
 #include <stdio.h>
 #include <sys/random.h>
 
-#include "shim.h"
+#include "graphs.h"
 
 enum { MAX_REDUCTIONS = 1024, FIRST_REDUCTION = 1024 };
 
 static const domain_t domain = NCCL;
 static pthread_mutex_t nccl_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
-    bool live;
+    bool live, is_local;
     int device;
 } comms[MG_MAX_COMMS];
 static uint32_t comms_made;
@@ -36,6 +36,9 @@ cudaError_t find_comm(ncclComm_t handle, uint32_t *comm) {
 }
 
 cudaError_t check_nccl_call(uint32_t comm, int peer, ncclDataType_t type) {
+    if (comms[comm].is_local && !group.depth)
+        refuse("a call outside ncclGroupStart on a communicator from ncclCommInitAll",
+               "issue every GPU's call in one group");
     return VALID(peer >= 0 && peer < attachment.channel->comms[comm].size && nccl_type_bytes(type));
 }
 
@@ -52,6 +55,9 @@ static cudaError_t flush_group(void) {
     if (!bytes)
         return cudaSuccess;
     TRY(attach());
+    cudaError_t status;
+    if (capture_group(group.records, bytes, &status))
+        return status;
     mg_group *record = begin_record(MG_OP_group, sizeof *record + bytes, 0, 0);
     memcpy(record + 1, group.records, bytes);
     end_record(&record->record);
@@ -114,13 +120,16 @@ static void describe(FILE *out, const ncclConfig_t *given) {
             (void)fprintf(out, "%s%c", *variable, 0);
 }
 
-// `record` is an mg_comm_init or an mg_comm_split: both start with the new communicator's number.
+// `record` is an mg_comm_init, mg_comm_init_all or mg_comm_split: all start with the new communicator's
+// number.
 static ncclResult_t create(mg_op op, mg_record *record, size_t bytes, const ncclConfig_t *config, int device,
                            ncclComm_t *handle) {
     CHECK(VALID(handle));
     CHECK(attach());
-    uint32_t comm = ADD(comms_made, 1);
-    if (comm >= MG_MAX_COMMS)
+    // A local one takes a number for each of its members.
+    uint32_t members = op == MG_OP_comm_init_all ? ((mg_comm_init_all *)record)->size : 1;
+    uint32_t comm = ADD(comms_made, members) - members + 1;
+    if (comm + members > MG_MAX_COMMS)
         stop_job("the trainer has made more than %d NCCL communicators", MG_MAX_COMMS - 1);
     ((mg_comm_init *)record)->comm = comm;
     const char *timeout = config && config->commName ? strstr(config->commName, TIMEOUT_TAG) : NULL;
@@ -140,9 +149,13 @@ static ncclResult_t create(mg_op op, mg_record *record, size_t bytes, const nccl
     free(text);
     CHECK(await_ticket(&attachment.channel->reached, end_record(logged)));
     const mg_comm *made = &attachment.channel->comms[comm];
-    comms[comm].device = device;
-    comms[comm].live = made->size && !made->error; // a split without a colour leaves this rank out
-    *handle = comms[comm].live ? make_handle(COMM_TAG, comm) : NULL;
+    for (uint32_t i = 0; i < members; i++) {
+        comms[comm + i].is_local = members > 1;
+        comms[comm + i].device =
+            op == MG_OP_comm_init_all ? ((mg_comm_init_all *)record)->devices[i] : device;
+        comms[comm + i].live = made->size && !made->error; // a split without a colour leaves this rank out
+        handle[i] = comms[comm + i].live ? make_handle(COMM_TAG, comm + i) : NULL;
+    }
     return (ncclResult_t)made->error;
 }
 
@@ -150,7 +163,7 @@ EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUni
                                            ncclConfig_t *config) {
     CHECK(VALID(rank >= 0 && rank < nranks));
     if (group.depth && nranks > 1)
-        refuse("ncclCommInitRank inside a group", "start one process for each GPU, as torchrun does");
+        refuse("ncclCommInitRank inside a group", "use ncclCommInitAll, or start one process for each GPU");
     mg_comm_init record;
     memset(&record, 0, sizeof record);
     record.rank = rank;
@@ -161,6 +174,16 @@ EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUni
 
 EXPORT ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank) {
     return ncclCommInitRankConfig(comm, nranks, commId, rank, NULL);
+}
+
+EXPORT ncclResult_t ncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist) {
+    CHECK(VALID(ndev > 0 && ndev <= device_count()));
+    mg_comm_init_all record = {.size = (uint32_t)ndev};
+    for (int i = 0; i < ndev; i++) {
+        record.devices[i] = devlist ? devlist[i] : i;
+        CHECK(VALID(record.devices[i] >= 0 && record.devices[i] < device_count()));
+    }
+    return create(MG_OP_comm_init_all, &record.record, sizeof record, NULL, record.devices[0], comm);
 }
 
 // Every rank is given the same ids, so the first will do for a name.
@@ -175,6 +198,8 @@ EXPORT ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_
     mg_comm_split record = {.color = color, .key = key};
     CHECK(find_comm(comm, &record.parent));
     CHECK(VALID(color >= NCCL_SPLIT_NOCOLOR));
+    if (comms[record.parent].is_local)
+        refuse("splitting a communicator from ncclCommInitAll", "call ncclCommInitAll for each part");
     return create(MG_OP_comm_split, &record.record, sizeof record, config, comms[record.parent].device,
                   newcomm);
 }

@@ -38,6 +38,20 @@ cudaError_t ask(mg_op op, int device, mg_record *request, size_t bytes, void *re
     return status;
 }
 
+cudaError_t ask_at_length(mg_op op, int device, mg_record *request, size_t bytes, char **reply,
+                          size_t *length) {
+    TRY(attach());
+    address(request, op, device, bytes);
+    pthread_mutex_lock(&mailbox_lock);
+    cudaError_t status = exchange(request, NULL, 0);
+    if (!status) {
+        *length = attachment.channel->reply_bytes;
+        *reply = memcpy(must_allocate(NULL, *length + 1), attachment.channel->reply, *length);
+    }
+    pthread_mutex_unlock(&mailbox_lock);
+    return status;
+}
+
 static const answer *remembered(answer **bucket, const mg_record *request) {
     for (const answer *known = LOAD(*bucket); known; known = known->next)
         if (known->bytes == request->size && !memcmp(known->data, request, known->bytes))

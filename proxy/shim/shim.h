@@ -1,8 +1,8 @@
 // The shim: the vendor's interfaces inside the trainer, with no GPU behind them.
 //
 // It lives in other people's processes, so:
-//  - it does nothing until the first call that needs a device, and starts no thread;
-//  - it never calls Python, and never calls a vendor library;
+//  - it does nothing until the first call that needs a device, and starts no thread but for host callbacks;
+//  - it never calls Python, and asks a vendor library for nothing but the text of an error;
 //  - it holds the append lock while it waits for room in the log, and for nothing else;
 //  - a forked child does not have its parent's log mapped, and its calls fail.
 //
@@ -44,7 +44,7 @@ static inline CUresult driver_result(cudaError_t status) {
 }
 
 // Handles are numbers under a tag. The tags are no valid address, so a stray pointer is never taken for one.
-enum { STREAM_TAG = 0x4D530000, EVENT_TAG, CONTEXT_TAG, BLAS_TAG, COMM_TAG };
+enum { STREAM_TAG = 0x4D530000, EVENT_TAG, CONTEXT_TAG, BLAS_TAG, COMM_TAG, OBJECT_TAG };
 static inline void *make_handle(uint32_t tag, uint32_t number) {
     return (void *)((uint64_t)tag << 32 | number);
 }
@@ -70,6 +70,10 @@ void check_agent(void);
 _Noreturn void stop_job(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void refuse(const char *call, const char *reason);
 
+// agent_socket.c, shared with the NVML stand-in
+int connect_to_agent(void); // -1 if it has gone
+void send_string(int connection, const char *text);
+
 // gpus.c, shared with the NVML stand-in
 int machine_gpu_count(void);
 bool machine_gpu_uuid(int index, char uuid[96]);
@@ -77,16 +81,18 @@ int visible_gpus(int indices[MG_MAX_DEVICES]);
 
 // devices.c
 extern THREAD_LOCAL int current_device;
+extern THREAD_LOCAL cudaError_t last_error;
 int device_count(void);
 int use_device(void); // the current device, which from now on counts as having a context
 cudaError_t select_device(int device);
 bool device_in_use(int device);
+cudaError_t grant_access(int device, int owner); // to all of the owner's memory
 
 // log.c
 extern uint64_t last_work[MG_MAX_STREAMS]; // ticket of each slot's latest record
 extern uint32_t last_stream[MG_MAX_STREAMS];
 // Returns room for a record with its header filled in, and holds the append lock until end_record.
-// The trainer must be attached.
+// The trainer must be attached. Work for a capturing stream goes to its graph, and has the ticket 0.
 void *begin_record(mg_op op, size_t bytes, uint32_t stream, int flags);
 uint64_t end_record(mg_record *record);
 void fill_header(mg_record *record, mg_op op, size_t bytes, uint32_t stream, int flags);
@@ -99,18 +105,39 @@ cudaError_t take_deferred_error(void);
 
 // queries.c
 cudaError_t ask(mg_op op, int device, mg_record *request, size_t bytes, void *reply, size_t reply_bytes);
+// The caller frees `*reply`.
+cudaError_t ask_at_length(mg_op op, int device, mg_record *request, size_t bytes, char **reply,
+                          size_t *length);
 cudaError_t ask_once(mg_op op, int device, mg_record *request, size_t bytes, void *reply, size_t reply_bytes);
 
 // streams.c
 cudaError_t find_stream(cudaStream_t handle, uint32_t *stream);
+uint32_t private_stream(int device);
+uint64_t log_fence(uint32_t stream);
 cudaError_t await_stream(uint32_t stream);
 cudaError_t await_streams(int device); // -1: of every device
 cudaError_t await_work(uint32_t slot, uint64_t ticket);
+cudaError_t await_done(uint32_t slot,
+                       uint64_t ticket); // leaves a deferred error for a caller that can report it
+
+// events.c
+uint32_t private_event(void);
+cudaError_t record_event(cudaEvent_t event, uint32_t stream);
+cudaError_t wait_event(cudaEvent_t event, uint32_t stream);
+
+// callbacks.c
+extern uint64_t first_callback; // the ticket of the earliest that has yet to return
+static inline bool has_callbacks(uint64_t ticket) {
+    return LOAD(first_callback) <= ticket;
+}
+cudaError_t add_callback(uint32_t stream, cudaHostFn_t function, void *data);
+void await_callbacks(uint64_t ticket);
 
 // memory.c
 typedef struct {
     uint64_t address, bytes;
     int device;
+    bool is_reservation;      // addresses only: mappings.c knows what is mapped there
     bool exposed;             // pinned: a kernel has been given its address
     uint32_t download_slot;   // pinned: the stream of the latest download into it, or MANY_SLOTS
     uint64_t download_ticket; // and its ticket
@@ -126,27 +153,62 @@ bool find_allocation(const void *pointer, size_t bytes, allocation *found);
 void note_download(const void *pinned, uint32_t slot, uint64_t ticket);
 void expose_pinned(const void *pointer);
 cudaError_t allocate_device(void **pointer, size_t bytes);
+cudaError_t allocate_on(int device, void **pointer, size_t bytes);
 cudaError_t free_device(void *pointer);
+uint64_t reserve_range(uint64_t bytes, uint64_t alignment); // 0 if there is no room
+bool release_range(uint64_t address, uint64_t bytes);
+bool is_reserved(uint64_t address, uint64_t bytes);
+void log_mapping(uint64_t address, uint64_t bytes, int device);
+cudaError_t log_unmapping(uint64_t address);
 cudaError_t allocate_pinned(void **pointer, size_t bytes);
 cudaError_t free_pinned(void *pointer);
+
+// mappings.c
+bool find_mapping(uint64_t address, allocation *found);
+
+// pools.c
+bool free_pooled(void *pointer, uint32_t stream);                          // false if it is not from a pool
+void release_graph_memory(uint64_t graph, uint32_t slot, uint64_t ticket); // those of its last launch
+// Segments, graphs' blocks as private, and other live blocks as inputs. Returns how many there are.
+size_t list_pools(mg_block *blocks, size_t room);
 
 // copies.c
 extern THREAD_LOCAL mg_meaning answer_meaning;
 cudaError_t copy_memory(void *dst, const void *src, size_t bytes, uint32_t stream);
 
 // kernels.c
+typedef struct {
+    uint64_t addresses[MG_MAX_DEVICES];
+    bool is_constant, is_unused;
+    uint32_t last_slot; // of the latest launch that may write the variable
+    uint64_t last_ticket;
+} shadows;
 typedef struct module module;
+// A variable is known to the catalog and the proxy as a kernel is, and its layout gives only its size.
 typedef struct kernel {
     module *module;
     const char *name;
-    struct kernel *next;      // in its module
+    struct kernel *next;      // among its module's kernels, or its variables
     mg_function function;     // its number is 0 until the catalog has it
     mg_kernel_layout *layout; // NULL until first used
+    shadows *shadows;         // only a variable has them
 } kernel;
+struct module {
+    const void *image;  // in the program's memory, until the catalog has it
+    uint64_t at, bytes; // in the catalog
+    kernel *kernels, *variables;
+};
 cudaError_t find_kernel(const void *key, kernel **found); // by host function or by handle, ready to launch
+cudaError_t find_variable(const void *symbol, kernel **found);
+cudaError_t learn_layout(kernel *used);
 cudaError_t load_module(const void *image, module **loaded);
-cudaError_t module_kernel(module *owner, const char *name, kernel **found);
+cudaError_t module_member(module *owner, const char *name, bool is_variable, kernel **found);
 uint64_t keep_in_catalog(const void *data, size_t bytes); // returns where
+
+// variables.c
+bool is_read_only(const char *name, size_t bytes);
+cudaError_t shadow_of(kernel *variable, uint64_t *address, size_t *bytes);
+cudaError_t launch_with_variables(kernel *first, uint32_t stream, mg_launch *launch);
 
 // launch.c
 cudaError_t launch(const void *key, const CUlaunchConfig *config, void **arguments, void **extra);
@@ -154,6 +216,7 @@ cudaError_t launch_cooperative(const void *key, CUlaunchConfig config, void **ar
 cudaError_t set_function_attribute(const void *key, int attribute, int value);
 cudaError_t get_function_attribute(const void *key, int attribute, int *value);
 cudaError_t occupancy(int *blocks, const void *key, int block, size_t shared, unsigned flags);
+cudaError_t active_clusters(int *clusters, const void *key, const CUlaunchConfig *config);
 
 // blas.c
 cudaError_t pack_blas(cublasHandle_t handle, mg_blas *state, uint32_t *stream);

@@ -1,12 +1,11 @@
 // Streams, and waiting for them. Creating and destroying one logs nothing: its handle describes it.
-#include "shim.h"
+#include "graphs.h"
 
 static const domain_t domain = RUNTIME;
 static pthread_mutex_t streams_lock = PTHREAD_MUTEX_INITIALIZER;
 static uint32_t live[MG_MAX_STREAMS]; // each slot's stream, or 0
 static uint32_t slots_used = MG_FIRST_STREAM_SLOT;
 static THREAD_LOCAL cudaStream_t per_thread[MG_MAX_DEVICES];
-static THREAD_LOCAL enum cudaStreamCaptureMode capture_mode;
 
 static cudaError_t create_stream(cudaStream_t *handle, unsigned flags, int priority) {
     TRY(VALID(handle && !(flags & ~(unsigned)cudaStreamNonBlocking)));
@@ -31,7 +30,18 @@ static cudaError_t create_stream(cudaStream_t *handle, unsigned flags, int prior
         STORE(slots_used, slot + 1);
     *handle = make_handle(STREAM_TAG, live[slot]);
     pthread_mutex_unlock(&streams_lock);
+    observe(slot, LOAD(last_work[slot])); // whatever goes by slots takes the old stream's work to come first
     return cudaSuccess;
+}
+
+uint32_t private_stream(int device) {
+    cudaStream_t handle = NULL;
+    int before = current_device;
+    current_device = device;
+    (void)create_stream(&handle, cudaStreamNonBlocking,
+                        0); // after a broken context, nothing is logged anyway
+    current_device = before;
+    return handle_number(handle);
 }
 
 cudaError_t find_stream(cudaStream_t handle, uint32_t *stream) {
@@ -49,19 +59,26 @@ cudaError_t find_stream(cudaStream_t handle, uint32_t *stream) {
     return known ? cudaSuccess : cudaErrorInvalidResourceHandle;
 }
 
-cudaError_t await_work(uint32_t slot, uint64_t ticket) {
+cudaError_t await_done(uint32_t slot, uint64_t ticket) {
     if (LOAD(attachment.channel->done[slot]) < ticket)
         TRY(await_ticket(&attachment.channel->done[slot], ticket));
     observe(slot, ticket);
+    await_callbacks(ticket);
+    return cudaSuccess;
+}
+
+cudaError_t await_work(uint32_t slot, uint64_t ticket) {
+    TRY(await_done(slot, ticket));
     return take_deferred_error();
 }
 
-static uint64_t log_fence(uint32_t stream) {
+uint64_t log_fence(uint32_t stream) {
     return end_record(begin_record(MG_OP_fence, sizeof(mg_fence), stream, MG_ON_STREAM));
 }
 
 cudaError_t await_stream(uint32_t stream) {
     TRY(attach());
+    TRY(forbid_capture(stream));
     uint64_t ticket = log_fence(stream);
     TRY(await_ticket(&attachment.channel->done[stream_slot(stream)], ticket));
     return await_work(stream_slot(stream), ticket);
@@ -84,6 +101,7 @@ cudaError_t await_streams(int device) {
 }
 
 EXPORT cudaError_t cudaDeviceSynchronize(void) {
+    CHECK(forbid_own_captures());
     return runtime_result(await_streams(use_device()));
 }
 
@@ -132,38 +150,10 @@ EXPORT cudaError_t cudaStreamQuery(cudaStream_t stream) {
     uint32_t found;
     CHECK(find_stream(stream, &found));
     CHECK(attach());
+    CHECK(forbid_capture(found));
     uint32_t slot = stream_slot(found);
     uint64_t ticket = LOAD(last_work[slot]);
-    if (LOAD(attachment.channel->done[slot]) < ticket)
+    if (LOAD(attachment.channel->done[slot]) < ticket || has_callbacks(ticket))
         return cudaErrorNotReady;
     return runtime_result(await_work(slot, ticket));
-}
-
-// Starting a capture is refused, so no stream is ever capturing.
-EXPORT cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *pCaptureStatus) {
-    uint32_t found;
-    CHECK(VALID(pCaptureStatus));
-    CHECK(find_stream(stream, &found));
-    *pCaptureStatus = cudaStreamCaptureStatusNone;
-    return cudaSuccess;
-}
-
-// NOLINTBEGIN(readability-non-const-parameter): the vendor's signature
-EXPORT cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
-                                            enum cudaStreamCaptureStatus *captureStatus_out,
-                                            unsigned long long *id_out, cudaGraph_t *graph_out,
-                                            const cudaGraphNode_t **dependencies_out,
-                                            const cudaGraphEdgeData **edgeData_out,
-                                            size_t *numDependencies_out) {
-    (void)id_out, (void)graph_out, (void)dependencies_out, (void)edgeData_out, (void)numDependencies_out;
-    return cudaStreamIsCapturing(stream, captureStatus_out);
-}
-// NOLINTEND(readability-non-const-parameter)
-
-EXPORT cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
-    CHECK(VALID(mode));
-    enum cudaStreamCaptureMode previous = capture_mode;
-    capture_mode = *mode;
-    *mode = previous;
-    return cudaSuccess;
 }

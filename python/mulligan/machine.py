@@ -7,6 +7,11 @@ LIBRARIES = (
     "libcudart.so.13",
     "libcublas.so.13",
     "libcublasLt.so.13",
+    "libcudnn.so.9",
+    "libcufft.so.12",
+    "libcusolver.so.12",
+    "libcusparse.so.12",
+    "libnvrtc.so.13",
     "libnccl.so.2",
     "libnvidia-ml.so.1",
 )

@@ -45,6 +45,8 @@ class Communicator:
     """NAME=VALUE: its configuration and NCCL's environment."""
     count: Count
     ended: bool = False
+    is_local: bool = False
+    """All its members are in this process."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Objects:
 
     @property
     def counts(self) -> dict[str, Count]:
-        return {communicator.name: communicator.count for communicator in self.communicators.values()}
+        return {each.name: each.count for each in self.communicators.values() if not each.is_local}
 
 
 @dataclass(frozen=True)

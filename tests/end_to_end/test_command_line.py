@@ -11,6 +11,7 @@ import pytest
 
 from tests.harness.cluster import GPT, ROOT, TIMEOUT, wait_for
 from tests.harness.shell import TORCHRUN, TWO_RANKS, Shell
+from tests.harness.tiers import variations
 
 
 @pytest.fixture
@@ -94,7 +95,7 @@ def test_a_killed_proxy_changes_no_line_and_the_trainer_never_sees_a_driver(shel
     assert not shell.processes()
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "kill -9"])
+@pytest.mark.parametrize("how", ["kill -9", *variations("Ctrl-C")])
 def test_nothing_is_left_behind(shell, how):
     shell.hold_after_step_5()
     named = set(os.listdir("/dev/shm"))
@@ -120,14 +121,15 @@ def test_nothing_is_left_behind(shell, how):
 
 
 def test_an_unsupported_call_is_one_line_even_under_torchrun(shell):
-    (shell.folder / "graph.py").write_text(
-        "import torch\nwith torch.cuda.graph(torch.cuda.CUDAGraph()):\n    pass\n"
+    (shell.folder / "managed.py").write_text(
+        "import ctypes\ncuda = ctypes.CDLL(None)\ncuda.cudaDeviceSynchronize()\n"
+        "cuda.cudaMallocManaged(None, 0, 0)\n"
     )
-    result = shell.call("run", "--sim-gpus", 1, "--", *TORCHRUN, "graph.py")
+    result = shell.call("run", "--sim-gpus", 1, "--", *TORCHRUN, "managed.py")
     assert result.returncode == 1
     assert result.stderr.splitlines() == [
-        "mulligan: rank 0: cudaStreamBeginCapture is not supported:"
-        " CUDA graphs are not forwarded; run the model without capturing it"
+        "mulligan: rank 0: cudaMallocManaged is not supported:"
+        " managed memory cannot cross into the proxy; use ordinary CUDA tensors"
     ]
 
 

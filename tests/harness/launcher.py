@@ -22,7 +22,7 @@ class Output:
     """Stops the rank after a chosen line, until the test has opened the other end of a FIFO."""
 
     def __init__(self, folder, hold_after):
-        self.folder, self.hold_after = folder, hold_after
+        self.folder, self.hold_after = folder, tuple(hold_after) if type(hold_after) is list else hold_after
 
     def write(self, text):
         os.write(1, text.encode())

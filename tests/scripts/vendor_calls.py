@@ -126,6 +126,7 @@ def rejected():
     assert (
         sgemm(made(cuda.cublasCreate_v2), byref(c_float(1)), matrix, byref(c_float(0)), matrix, size=1) == 0
     )
+    torch.conv1d(*[matrix.view(1, 1, 4)] * 2)  # a plan's first run has a verdict of its own
     assert (cuda.cudaStreamSynchronize(None), cuda.cudaGetLastError()) == (1, 1)
     for _ in range(4):
         assert matrix.tolist() == [1, 2, 3, 4]

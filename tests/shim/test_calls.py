@@ -3,13 +3,6 @@
 import pytest
 
 from mulligan_sim.machine import recorded_environments
-from tests.harness.cluster import Cluster
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with Cluster(gpus=2) as cluster:
-        yield cluster
 
 
 def case(cluster, name, **options):

@@ -7,22 +7,15 @@ from pathlib import Path
 
 import pytest
 
-import mulligan
 from mulligan.calls.generate import Generator
 from mulligan.calls.kinds import Queued
 from mulligan.calls.table import TABLE
 from tests.harness.cluster import ROOT
-
-SHIM = Path(mulligan.__file__).parent / "lib/libmulligan_shim.so"
+from tests.harness.symbols import SHIM, check_every_symbol, symbols
 
 
 def package(name):
     return Path(importlib.util.find_spec(name).origin).parent
-
-
-def symbols(library, which):
-    listing = subprocess.run(["nm", "-D", which, library], capture_output=True, text=True, check=True).stdout
-    return [line.split()[-1] for line in listing.splitlines()]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +29,7 @@ def declared():
 
 def test_every_declared_call_is_in_the_shim_unless_it_needs_no_device(declared):
     assert len(declared) > 1300
-    assert declared.keys() - set(symbols(SHIM, "--defined-only")) == set(TABLE.host_only)
+    assert declared.keys() - symbols(SHIM, "--defined-only") == set(TABLE.host_only)
 
 
 def test_every_local_call_is_declared_by_the_vendor(declared):
@@ -52,18 +45,9 @@ def test_a_misspelt_call_fails_the_build(declared):
         Generator(table, declared)
 
 
-def test_nothing_that_pytorch_imports_reaches_the_runtime_cublas_or_the_driver():
-    exported = {*symbols(SHIM, "--defined-only"), *TABLE.host_only}
-    imported = {
-        name
-        for library in (package("torch") / "lib").glob("*.so")
-        for name in symbols(library, "--undefined-only")
-    }
-    ours = {name.split("@")[0] for name in imported if "@libcudart" in name or "@libcublas" in name}
-    ours |= set(symbols(package("torch") / "lib/libcaffe2_nvrtc.so", "--undefined-only")) & {
-        n for n in imported if n.startswith("cu")
-    }
-    assert len(ours) > 250 and not ours - exported
+def test_every_symbol_of_pytorchs_is_forwarded_answered_or_refused_with_a_reason():
+    served, refused = check_every_symbol(package("torch"))
+    assert served > 500 and refused > 100
 
 
 def test_the_shim_needs_no_python_and_no_vendor_library():

@@ -21,9 +21,11 @@ class Doorway:
         folder: Path,
         attach: Callable[[Attach, Callable[[Sequence[int]], None]], Awaitable[None]],
         stop: Callable[[int, str], None],
+        ask_nvml: Callable[[str], bytes],
     ) -> None:
         """`attach` is given a function that hands the shim its files."""
         self._path, self._attach, self._stop = folder / _NAME, attach, stop
+        self._ask_nvml = ask_nvml
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setblocking(False)
         self._path.unlink(missing_ok=True)
@@ -67,6 +69,8 @@ class Doorway:
             if kind == "stop" and words:
                 self._stop(pid, words[0])
                 await loop.sock_recv(connection, 1)
+            elif kind == "nvml" and words:
+                await loop.sock_sendall(connection, await asyncio.to_thread(self._ask_nvml, words[0]))
             elif kind == "attach" and words:
                 arena, device, *gpus = map(int, words[0].split())
                 environment = dict(variable.split("=", 1) for variable in words[1:] if "=" in variable[1:])

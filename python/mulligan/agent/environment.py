@@ -72,4 +72,8 @@ def libraries_of(pid: int, machine: Machine) -> dict[str, str]:
         for soname, chosen in machine.libraries.items():
             if chosen == soname and name.startswith(soname):
                 libraries[soname] = path
+    # PyTorch loads cuSOLVER only at its first use, from the folder that has cuBLAS.
+    solver = Path(libraries["libcublas.so.13"]).with_name("libcusolver.so.12")
+    if libraries[solver.name] == solver.name and solver.is_absolute() and solver.exists():
+        libraries[solver.name] = str(solver)
     return libraries

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import pynvml
 
+from mulligan.agent import monitoring
 from mulligan.machine import Machine
 
 _PROGRAM_XIDS = {13, 31, 43, 45, 68, 109}  # which its context reports anyway
@@ -76,6 +77,11 @@ class Gpus:
             return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle(gpu)).free)
         except pynvml.NVMLError:
             return None
+
+    def answer(self, question: str) -> bytes:
+        """For a trainer, which knows a spare by the name of the GPU that it replaced."""
+        uuids = self._machine.gpus
+        return monitoring.answer([uuids[self.stand_in(gpu)] for gpu in range(len(uuids))], question)
 
     def retired_uuids(self) -> list[str]:
         return [self._machine.gpus[gpu] for gpu in list(self.retired)]

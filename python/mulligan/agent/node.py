@@ -67,7 +67,7 @@ class Node:
         self._address_misses: dict[int, int] = {}
         self._endings: set[asyncio.Task[None]] = set()
         self._attention = asyncio.Event()
-        self._doorway = Doorway(settings.job_dir, self._attach, self._stop_for)
+        self._doorway = Doorway(settings.job_dir, self._attach, self._stop_for, self.gpus.answer)
         self._monitor = asyncio.create_task(self._monitor_groups())
         self._monitor.add_done_callback(lambda task: task.cancelled() or task.result())
 

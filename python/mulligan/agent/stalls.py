@@ -48,7 +48,7 @@ def _latest_collectives(trainer: Trainer, start: int) -> dict[str, dict[int, str
         elif record.op == lib.MG_OP_group:
             for member in decode.calls_in(channel, position, record):
                 call = decode.typed(member)
-                if member.op not in _POINT_TO_POINT:
+                if member.op not in _POINT_TO_POINT and call.comm in trainer.communicators:
                     name = decode.call_name(member).replace("ncclBcast", "ncclBroadcast")
                     found.setdefault(trainer.communicators[call.comm].name, []).append(
                         f"{name} of {call.bytes} bytes"

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from mulligan._native import ffi, lib
-from mulligan.calls.kinds import Record
+from mulligan.calls.kinds import Record, math_functions
 from mulligan.calls.table import TABLE
 from mulligan.channel import ARENA_BYTES, Channel
 
 _OPERATIONS = TABLE.operations
+_MATH_FUNCTIONS = math_functions(TABLE.math)
 _DIRECTIONS = {"upload": "host to device", "download": "device to host", "copy": "device to device"}
 # Of use only to the proxy.
 _HIDDEN = {"record", "bytes", "function", "hash", "sum", "magnitude", "whole_numbers", "algo", "name", "blas"}
-_HIDDEN |= {"template_at", "template_bytes", "words"}
+_HIDDEN |= {"template_at", "template_bytes", "words", "kept_at", "origin", "is_checked"}
 
 
 def typed(record: Any) -> Any:
@@ -20,6 +21,8 @@ def typed(record: Any) -> Any:
 
 
 def call_name(record: Any) -> str:
+    if record.op == lib.MG_OP_math:
+        return str(_MATH_FUNCTIONS[typed(record).function - 1])
     operation = _OPERATIONS[record.op]
     return operation.title if isinstance(operation, Record) else operation.name
 

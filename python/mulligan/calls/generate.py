@@ -4,14 +4,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mulligan.calls.generate_math import MathGenerator
 from mulligan.calls.headers import Declaration, Parameter
-from mulligan.calls.kinds import Query, Queued, Record, Table
+from mulligan.calls.kinds import Query, Queued, Record, Table, math_functions
 
 _SHORT = {"u64": "uint64_t", "u32": "uint32_t", "i32": "int32_t"}
 _WIDE = ("size_t", "long long int", "long long", "int64_t", "CUdeviceptr")
 _STREAMS = ("cudaStream_t", "CUstream")
 _OPAQUE = re.compile(
-    r"cudaStream_t|cudaEvent_t|CU(stream|module|function)|ncclComm_t|cublas\w*(Handle|Desc|Layout|Preference)_t"
+    r"cuda(Stream|Event|Graph|GraphExec)_t|CU(stream|module|function)|ncclComm_t|cublas\w*(Handle|Desc|Layout|Preference)_t"
 )
 _DOMAINS = {"cudaError_t": "RUNTIME", "CUresult": "DRIVER", "cublasStatus_t": "BLAS", "ncclResult_t": "NCCL"}
 _LIBRARIES = {
@@ -65,10 +66,12 @@ class Generator:
     def __init__(self, table: Table, declared: Mapping[str, Declaration]) -> None:
         self._table, self._declared = table, declared
         called = table.generated + table.proxy_only
-        unknown = [name for name in (*called, *table.host_only, *table.probes) if name not in declared]
+        named = (*called, *table.host_only, *table.probes, *math_functions(table.math))
+        unknown = [name for name in named if name not in declared]
         if unknown:
             raise ValueError(f"not in the vendor's headers: {', '.join(unknown)}")
         self._called = [declared[name] for name in called]
+        self._math = MathGenerator(table.math, declared)
 
     def files(self) -> dict[str, str]:
         return {
@@ -76,6 +79,8 @@ class Generator:
             "bindings.h": self._bindings_header(),
             "vendor_table.h": self._vendor_header(),
             "shim_calls.c": self._shim_calls(),
+            "shim_math.c": self._math.shim(),
+            "proxy_math.c": self._math.proxy(),
             "shim_refusals.c": self._shim_refusals(),
             "proxy_calls.c": self._proxy_calls(),
         }
@@ -83,7 +88,7 @@ class Generator:
     def refused(self) -> list[str]:
         table = self._table
         known = set(table.generated)
-        known.update(table.local, table.host_only, table.probes)
+        known.update(table.local, table.host_only, table.probes, math_functions(table.math))
         return [name for name in (*self._declared, *table.undeclared) if name not in known]
 
     def _arguments(self, call: Queued) -> list[_Argument]:
@@ -101,7 +106,7 @@ class Generator:
     def _calls_header(self) -> str:
         lines = ["#pragma once", '#include "channel.h"', "typedef enum {"]
         lines += [f"    MG_OP_{entry.name}," for entry in self._table.operations]
-        lines += ["    MG_OP_COUNT", "} mg_op;"]
+        lines += ["    MG_OP_COUNT", "} mg_op;", self._math.numbers()]
         for entry in self._table.operations:
             body = " ".join(f"{field};" for field in self._fields(entry))
             lines.append(f"typedef struct {{ mg_record record; {body} }} mg_{entry.name};")
@@ -128,7 +133,7 @@ class Generator:
         return "#pragma once\n" + "".join(self._binding(call) + ";\n" for call in self._called)
 
     def _shim_calls(self) -> str:
-        parts = ['#include "shim/shim.h"']
+        parts = ['#include "shim/shim.h"', '#include "math_libraries.h"']
         parts += [self._shim_queued(call) for call in self._table.queued]
         parts += [self._shim_query(call) for call in self._table.queries]
         # A local call that nobody wrote must fail the build, not fall through to the vendor's library.

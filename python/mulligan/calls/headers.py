@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass
 
 _DECLARATION = re.compile(
-    r"\b(cudaError_t|CUresult|cublasStatus_t|ncclResult_t|nvmlReturn_t|size_t|const char ?\*)"
+    r"\b(cudaError_t|CUresult|cu\w+Status_t|cufftResult|ncclResult_t|nvmlReturn_t|size_t|const char ?\*)"
     r" ?((?:cu|nccl|nvml)\w+) ?\(([^;{}]*)\) ?;"
 )
+_ATTRIBUTE = re.compile(r'__attribute__ ?\(\((?:[^()"]|\((?:[^()"]|"[^"]*")*\))*\)\)')
 _PARAMETER = re.compile(r"(.*?)(\w+) ?(\[\w*\])?")
 
 
@@ -43,5 +44,5 @@ class Declaration:
 
 
 def declarations(preprocessed: str) -> dict[str, Declaration]:
-    flat = " ".join(preprocessed.split())
+    flat = " ".join(_ATTRIBUTE.sub(" ", preprocessed).split())
     return {match[2]: Declaration(match[1], match[2], match[3]) for match in _DECLARATION.finditer(flat)}

@@ -1,6 +1,9 @@
 """The coordinator of one job: its ranks, its faults and its recoveries."""
 
 import asyncio
+import contextlib
+import json
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -144,10 +147,15 @@ class Job:
 
     def stop(self, reason: str | MulliganError) -> None:
         if not self.stopped.done():
+            if isinstance(reason, str):
+                for trainer in self._node.trainers.values():
+                    self._keep_calls(trainer)
             self.stopped.set_result(MulliganError(reason) if isinstance(reason, str) else reason)
 
     def on_exit(self, trainer: Trainer) -> None:
         if not (self.stopped.done() or self.is_ending):
+            if trainer.wait_status not in (None, 0, signal.SIGKILL):
+                self._keep_calls(trainer)
             self._rewinds.on_exit(trainer)
 
     def on_warning(self) -> None:
@@ -197,6 +205,12 @@ class Job:
             )
             raise MulliganError(f"there is no rank {rank} in this job; {known}")
         return ranks[rank]
+
+    def _keep_calls(self, trainer: Trainer) -> None:
+        """The log goes with its trainer, and its last step is the best account of what went wrong."""
+        with contextlib.suppress(OSError, ValueError):
+            calls = views.read_log(self._node, trainer, whole=False)
+            (self._settings.job_dir / f"calls.{trainer.rank}.json").write_text(json.dumps(calls))
 
     def _on_no_criu(self, error: MulliganError) -> None:
         if not self.is_ending:

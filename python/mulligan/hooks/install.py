@@ -22,7 +22,5 @@ def install() -> None:
     Steps(memory_map, Describer(lib.mulligan_add_template), frees).install()
     answers.install()
     sharing.install()
-    # cuDNN is not forwarded, and attention has other kernels that are as good.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     if torch.distributed.is_available():
         timeouts.install()

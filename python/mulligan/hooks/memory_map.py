@@ -100,9 +100,10 @@ class MemoryMap:
             self._optimizers = [*(known for known in self._optimizers if known()), weakref.ref(optimizer)]
         self._wrap_late()
         self._find_workspaces()
-        segments, live = read_allocator()
+        segments, live, of_graphs = read_allocator()
         self._workspaces &= live.items()
         entries = [(*segment, lib.MG_ROLE_SEGMENT) for segment in segments]
+        entries += [(*block, lib.MG_ROLE_PRIVATE) for block in of_graphs]
         entries += [(address, size, lib.MG_ROLE_INPUT) for address, size in inputs if size]
         for storage in storages(self._replicated()):
             if size := live.pop(storage.data_ptr(), 0):

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from array import array
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -11,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from mulligan.hooks.describer import Describer
 from mulligan.hooks.frees import Frees
+from mulligan.hooks.graphs import GraphedSteps
 from mulligan.hooks.memory_map import MemoryMap
 from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.wrapping import untraced
@@ -50,14 +52,16 @@ class Steps:
         self._map, self._describer, self._frees = memory_map, describer, frees
         self._step = 0
         self._thread = threading.local()
+        self._graphs = GraphedSteps(self._after_replay)
 
     def install(self) -> None:
+        self._graphs.install()
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
 
     @untraced
     def _before(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not lib.mulligan_attached() or _step_frames() > 1:
+        if not lib.mulligan_attached() or _step_frames() > 1 or torch.cuda.is_current_stream_capturing():
             return None
         self._thread.inputs = None
         if callable(kwargs.get("closure")):
@@ -89,7 +93,19 @@ class Steps:
     def _after(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not lib.mulligan_attached() or _step_frames() > 1:
             return
+        if torch.cuda.is_current_stream_capturing():
+            self._graphs.note(optimizer)
+            return
         inputs, self._thread.inputs = getattr(self._thread, "inputs", None) or [], None
+        self._end(optimizer, lambda: self._map.blocks(optimizer, inputs))
+
+    @untraced
+    def _after_replay(self, optimizer: torch.optim.Optimizer) -> None:
+        """The update is over already, and no gate could have held it. An empty map asks for snapshots."""
+        lib.mulligan_update_begin(self._step)
+        self._end(optimizer, lambda: array("Q"))
+
+    def _end(self, optimizer: torch.optim.Optimizer, list_blocks: Callable[[], "array[int]"]) -> None:
         settings = _settings(optimizer)
         described = self._describer.describe(optimizer)
         self._frees.watch(described.tensors, described.addresses)
@@ -98,7 +114,7 @@ class Steps:
         # The list of live blocks is true at the mark only if no other thread logged a call in between.
         for _ in range(_MAP_TRIES):
             calls = lib.mulligan_calls()
-            words = self._map.blocks(optimizer, inputs)
+            words = list_blocks()
             if calls == lib.mulligan_calls():
                 break
         lib.mulligan_update_end(

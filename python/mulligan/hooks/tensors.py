@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from mulligan.hooks.shim import ffi, lib
+
 Range = tuple[int, int]
 """An address and a size."""
 
@@ -22,12 +24,33 @@ def storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
             yield tensor.untyped_storage()
 
 
-def read_allocator() -> tuple[list[Range], dict[int, int]]:
-    """The allocator's segments, and the size of each live block by address."""
-    segments, live = [], {}
-    for segment in torch.cuda.memory_snapshot():  # type: ignore[no-untyped-call]
+def _has_native_allocator() -> bool:
+    """No other lists its blocks. A pluggable one's memory is all unknown, and so private."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def read_allocator() -> tuple[list[Range], dict[int, int], list[Range]]:
+    """The allocators' segments, the size of each live block by address, and the memory of graphs.
+
+    Whatever the allocator says of a graph's memory, it may carry values from one graph to another.
+    """
+    segments, live, of_graphs = [], {}, []
+    for segment in torch.cuda.memory_snapshot() if _has_native_allocator() else ():  # type: ignore[no-untyped-call]
         segments.append((segment["address"], segment["total_size"]))
+        if any(segment["segment_pool_id"]):
+            of_graphs.append(segments[-1])
+            continue
         for block in segment["blocks"]:
             if block["state"] == "active_allocated":
                 live[block["address"]] = block["requested_size"]
-    return segments, live
+    blocks, room = ffi.NULL, 0
+    while (count := lib.mulligan_list_pools(blocks, room)) > room:
+        blocks, room = ffi.new("mg_block[]", count), count
+    for block in blocks[0:count] if count else ():
+        if block.role == lib.MG_ROLE_SEGMENT:
+            segments.append((block.address, block.bytes))
+        elif block.role == lib.MG_ROLE_PRIVATE:
+            of_graphs.append((block.address, block.bytes))
+        else:
+            live[block.address] = block.bytes
+    return segments, live, of_graphs

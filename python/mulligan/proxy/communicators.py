@@ -49,6 +49,23 @@ def _is_pending(real: int) -> bool:
     return bool(status[0])
 
 
+def _settings(record: Any) -> tuple[str, ...]:
+    return tuple(os.fsdecode(text) for text in trailer(record).split(b"\0") if text)
+
+
+def _apply(settings: Sequence[str]) -> dict[str, str]:
+    """Sets NCCL's environment, and returns all the settings by name."""
+    options = dict(setting.split("=", 1) for setting in settings)
+    options.pop("NCCL_COMM_BLOCKING", None)  # it overrides the configuration, and aborts need ours
+    # Only what differs is touched, because NCCL's own threads may be reading the environment.
+    for variable in [each for each in os.environ if each.startswith("NCCL_") and each not in options]:
+        del os.environ[variable]
+    for variable, value in options.items():
+        if variable.startswith("NCCL_") and os.environ.get(variable) != value:
+            os.environ[variable] = value
+    return options
+
+
 class Communicators:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
@@ -65,6 +82,18 @@ class Communicators:
             slot: dataclasses.replace(known, count=read_count(counts[slot]))
             for slot, known in self._known.items()
         }
+
+    @property
+    def has_peers(self) -> bool:
+        return any(known.count.size > 1 and not known.is_local for known in self._known.values())
+
+    def init_all(self, record: Any) -> None:
+        count, name = Count(record.size, 0, 0), f"local {record.comm}"
+        for rank in range(record.size):
+            member = Communicator(name, rank, record.devices[rank], _settings(record), count, is_local=True)
+            self._known[record.comm + rank] = member
+            self._publish(record.comm + rank, rank, count)
+        self._build_local(name)
 
     def init(self, record: Any) -> None:
         name = f"{record.name[0]:016x}{record.name[1]:016x}"
@@ -110,16 +139,15 @@ class Communicators:
     def rebuild(self, names: Container[str]) -> None:
         """In an order that all ranks share, because each build waits for all its members."""
         for slot, known in sorted(self._known.items(), key=lambda item: item[1].name):
-            if known.name in names:
+            if known.name in names and not known.is_local:
                 self._build(slot)
+        for name in {known.name for known in self._known.values() if known.is_local and not known.ended}:
+            self._build_local(name)
 
     def connect(
         self, name: str, rank: int, size: int, device: int, settings: Sequence[str], slot: int | None
     ) -> int:
-        options = dict(setting.split("=", 1) for setting in settings)
-        for variable in [variable for variable in os.environ if variable.startswith("NCCL_")]:
-            del os.environ[variable]
-        os.environ.update({key: value for key, value in options.items() if key.startswith("NCCL_")})
+        options = _apply(settings)
         vendor.use_device(device)
         unique_id = ffi.new("ncclUniqueId *")
         if rank == 0:
@@ -199,9 +227,8 @@ class Communicators:
         self._real.clear()
 
     def _create(self, record: Any, name: str, rank: int, size: int) -> None:
-        settings = tuple(os.fsdecode(text) for text in trailer(record).split(b"\0") if text)
         slot, count = record.comm, Count(size, 0, 0)
-        self._known[slot] = Communicator(name, rank, record.record.device, settings, count)
+        self._known[slot] = Communicator(name, rank, record.record.device, _settings(record), count)
         self._publish(slot, rank, count)
         try:
             self._build(slot)
@@ -219,6 +246,29 @@ class Communicators:
             known.name, known.rank, known.count.size, known.device, known.settings, slot
         )
         lib.mg_set_comm(slot, pointer(self._real[slot]))
+
+    def _build_local(self, name: str) -> None:
+        members = {slot: known for slot, known in self._known.items() if known.name == name}
+        handles, unique_id = {slot: ffi.new("void **") for slot in members}, ffi.new("ncclUniqueId *")
+        configs = []  # NCCL reads them when the group ends
+        with nccl(), self._loop.patience():
+            options = _apply(next(iter(members.values())).settings)
+            call("ncclGetUniqueId", unique_id)
+            call("ncclGroupStart")
+            try:
+                for slot, known in members.items():
+                    vendor.use_device(known.device)
+                    configs.append(self._config(options))
+                    size = len(members)
+                    call("ncclCommInitRankConfig", handles[slot], size, unique_id[0], known.rank, configs[-1])
+            finally:
+                call("ncclGroupEnd")
+            for slot, known in members.items():
+                self._real[slot] = address_of(handles[slot][0])
+                self._abortable[self._real[slot]] = known.device
+        for slot in members:
+            self.await_ready(self._real[slot])
+            lib.mg_set_comm(slot, pointer(self._real[slot]))
 
     def _publish(self, slot: int, rank: int, count: Count, counts_only: bool = False) -> None:
         shared = state.channel.comms[slot]

@@ -26,6 +26,7 @@ class Context:
         self.link = link
         self.channel = Channel(start.channel, start.log, start.catalog)
         state.channel, state.log = self.channel.fields, ffi.cast("char *", self.channel.log)
+        state.catalog = start.catalog
         state.spin = len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN
         self.memory = Memory(start.pinned)
         self.instruments = Instruments(self.memory)
@@ -77,9 +78,11 @@ class Context:
             )
             self.memory.expose(Block(call.address, call.bytes))
         elif name == "peer_access":
-            self.memory.allow_peer(record.device, call.peer)
+            self.memory.allow_peer(call.reader, call.owner)
         elif name == "comm_init":
             self.communicators.init(call)
+        elif name == "comm_init_all":
+            self.communicators.init_all(call)
         elif name == "comm_split":
             self.communicators.split(call)
         elif name == "comm_end":

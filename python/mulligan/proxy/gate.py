@@ -118,8 +118,7 @@ class Gate:
         return seal
 
     def _wants_point(self) -> bool:
-        table = self._context.communicators.table().values()
-        return self._just_in_time and any(communicator.count.size > 1 for communicator in table)
+        return self._just_in_time and self._context.communicators.has_peers
 
     def _here(self, objects: Objects) -> Point:
         context = self._context
@@ -131,6 +130,8 @@ class Gate:
             return None, "" if not self._just_in_time else "no other rank holds the same state"
         if memory_map is None:
             return None, "another thread kept using the GPU while live memory was being listed"
+        if not memory_map.replicated:
+            return None, "the optimizer step is inside a CUDA graph, or its weights are not on the GPU"
         guarded = tuple(sorted({*memory_map.guarded, *self._loop.guards}))
         point = dataclasses.replace(
             point, saved=memory_map.private, replicated=memory_map.replicated, guarded=guarded

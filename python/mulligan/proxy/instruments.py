@@ -40,6 +40,11 @@ def _pieces(blocks: tuple[Block, ...]) -> bytes:
     )
 
 
+def _finish_copy(stream: Any) -> None:
+    """A copy of pageable memory may return early, and does where the GPU can reach such memory itself."""
+    call("cudaStreamSynchronize", stream)
+
+
 class _Device:
     """Its buffers are allocated at first use, so that a job that fills the GPU can still be recovered."""
 
@@ -74,11 +79,12 @@ class _Device:
             lib.cudaMemcpyHostToDevice,
             stream,
         )
+        _finish_copy(stream)
 
     def read(self, address: int, size: int, stream: Any) -> bytes:
-        """A copy to pageable memory returns only when it is done."""
         data = ffi.new("char[]", size)
         call("cudaMemcpyAsync", data, pointer(address), size, lib.cudaMemcpyDeviceToHost, stream)
+        _finish_copy(stream)
         return bytes(ffi.buffer(data))
 
     def sums(self, blocks: tuple[Block, ...]) -> list[int]:

@@ -13,11 +13,12 @@ from mulligan._native import ffi, lib
 from mulligan.channel import Channel
 from mulligan.errors import say
 from mulligan.points import Block, Segment
+from mulligan.proxy import engines
 from mulligan.proxy.instruments import Instruments
 from mulligan.proxy.kernels import Kernels
 from mulligan.proxy.link import Link
 from mulligan.proxy.memory import Memory
-from mulligan.proxy.vendor import Failure, Frozen, VendorError, state
+from mulligan.proxy.vendor import Failure, Fatal, Frozen, VendorError, state
 
 END = 2**64 - 1
 Reply = TypeVar("Reply")
@@ -167,8 +168,14 @@ class Loop:
                 if request.op == lib.MG_OP_reserve:
                     wanted = ffi.cast("mg_reserve *", request)
                     self._memory.map(Segment(wanted.address, wanted.bytes, request.device))
-                elif request.op == lib.MG_OP_heuristic:
+                elif request.op == lib.MG_OP_spare:
+                    spare = ffi.cast("mg_spare *", request)
+                    self._memory.keep_spare(spare.bytes, request.device, bool(spare.wanted))
+                elif request.op in (lib.MG_OP_heuristic, lib.MG_OP_engines):
                     self._choose(request)
+                elif request.op == lib.MG_OP_math_query:
+                    if not lib.mg_serve_math(ffi.cast("mg_math_query *", request)):
+                        raise VendorError.noted()
                 else:
                     layout = self._kernels.load(ffi.cast("mg_layout *", request).kernel, request.device)
                     ffi.memmove(state.channel.reply, layout, ffi.sizeof(layout[0]))
@@ -181,12 +188,17 @@ class Loop:
 
     def _choose(self, request: Any) -> None:
         question = bytes(ffi.buffer(request, request.size))
-        if answer := self.choices.get(question):
-            ffi.memmove(state.channel.reply, answer, len(answer))
-        elif size := lib.mg_serve_heuristic(ffi.cast("mg_heuristic *", request)):
-            self.link.send(messages.Chose(question, bytes(ffi.buffer(state.channel.reply, size))))
-        else:
-            raise VendorError.noted()
+        answer = self.choices.get(question)
+        if answer is None:
+            if request.op == lib.MG_OP_engines:
+                answer = engines.chosen(ffi.cast("mg_engines *", request))
+            elif size := lib.mg_serve_heuristic(ffi.cast("mg_heuristic *", request)):
+                answer = bytes(ffi.buffer(state.channel.reply, size))
+            else:
+                raise VendorError.noted()
+            self.link.send(messages.Chose(question, answer))
+        ffi.memmove(state.channel.reply, answer, len(answer))
+        state.channel.reply_bytes = len(answer)
 
     def _judge(self, error: VendorError) -> None:
         """A call that the vendor merely turned down is the script's business. Anything else is a fault."""
@@ -197,11 +209,18 @@ class Loop:
         if in_query:
             lib.mg_reply(error.runtime_code)
             return
-        if str(error) not in self._complaints:
-            self._complaints.add(str(error))
-            say(f"a queued call was rejected, and the script's next wait for the GPU will fail: {error}")
-        state.channel.deferred_error = error.runtime_code
-        self.channel.record(state.cursor).flags |= lib.MG_REJECTED
+        record = self.channel.record(state.cursor)
+        if record.op == lib.MG_OP_graph_launch:
+            raise Fatal(f"a call inside a CUDA graph was rejected: {error}")
+        if record.op == lib.MG_OP_math and ffi.cast("mg_math *", record).is_checked:
+            state.channel.verdict = error.runtime_code
+        else:
+            if str(error) not in self._complaints:
+                self._complaints.add(str(error))
+                say(f"a queued call was rejected, and the script's next wait for the GPU will fail: {error}")
+            is_foreign = error.domain == lib.MG_MATH
+            state.channel.deferred_error = lib.cudaErrorInvalidValue if is_foreign else error.runtime_code
+        record.flags |= lib.MG_REJECTED
         lib.mg_advance()
 
 

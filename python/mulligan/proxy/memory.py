@@ -1,6 +1,7 @@
 """Device memory at the addresses that the shim chose."""
 
 import bisect
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +20,7 @@ class Memory:
         self._mapped: list[Segment] = []  # sorted
         self._exposed: dict[int, int] = {}
         self._properties: dict[int, Any] = {}
+        self._spares: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
         self._pinned_file = pinned_file
 
     def reserve_arena(self) -> None:
@@ -34,9 +36,17 @@ class Memory:
         state.pinned = ffi.cast("char *", map_file(self._pinned_file, ARENA_BYTES))
 
     def segment_of(self, block: Block) -> Segment | None:
-        index = bisect.bisect(self._mapped, (block.address + 1,)) - 1
-        segment = self._mapped[index] if index >= 0 else None
-        return segment if segment and block.address + block.bytes <= segment.address + segment.bytes else None
+        """The one that the block starts in, if all of it is mapped. Expandable segments make it span many."""
+        first = bisect.bisect(self._mapped, (block.address + 1,)) - 1
+        end = block.address
+        for index in range(first, len(self._mapped)) if first >= 0 else ():
+            segment = self._mapped[index]
+            if segment.address > end:
+                break
+            end = segment.address + segment.bytes
+            if block.address + block.bytes <= end:
+                return self._mapped[first]
+        return None
 
     def device_of(self, block: Block) -> int:
         segment = self.segment_of(block)
@@ -47,17 +57,30 @@ class Memory:
     def map(self, segment: Segment) -> None:
         if self.segment_of(Block(segment.address, segment.bytes)) == segment:
             return
+        spares = self._spares[segment.bytes, segment.device]
         vendor.use_device(segment.device)
-        handle = result("uint64_t", "cuMemCreate", segment.bytes, self._allocation(segment.device), 0)
+        handle = spares.pop() if spares else self._create(segment.bytes, segment.device)
         try:
             call("cuMemMap", segment.address, segment.bytes, 0, handle, 0)
         finally:
             call("cuMemRelease", handle)  # the mapping keeps the memory
         bisect.insort(self._mapped, segment)
-        self._grant(
-            segment, [segment.device, *(device for device, peer in self.peers if peer == segment.device)]
-        )
+        readers = [segment.device, *(device for device, peer in self.peers if peer == segment.device)]
+        try:
+            self._grant(segment, readers)
+        except VendorError:  # page tables take memory too, and the shim will hand the address out again
+            self._unmap(segment)
+            raise
         vendor.note_progress()
+
+    def keep_spare(self, size: int, device: int, wanted: bool) -> None:
+        """Memory that the trainer has been promised, and has yet to give an address."""
+        spares = self._spares[size, device]
+        vendor.use_device(device)
+        if wanted:
+            spares.append(self._create(size, device))
+        elif spares:
+            call("cuMemRelease", spares.pop())
 
     def allocate(self, segment: Segment) -> None:
         self.map(segment)
@@ -93,6 +116,9 @@ class Memory:
             self.allocate(segment)
         for device, peer in objects.peers - self.peers:
             self.allow_peer(device, peer)
+
+    def _create(self, size: int, device: int) -> int:
+        return int(result("uint64_t", "cuMemCreate", size, self._allocation(device), 0))
 
     def _unmap(self, segment: Segment) -> None:
         call("cuMemUnmap", segment.address, segment.bytes)

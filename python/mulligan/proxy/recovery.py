@@ -1,5 +1,7 @@
 """One rank's part in a recovery. The coordinator leads; any step may be cut short by a new freeze."""
 
+import dataclasses
+
 from mulligan import messages
 from mulligan._native import lib
 from mulligan.channel import pointer
@@ -64,7 +66,12 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
     context.communicators.rebuild(order.communicators)
     watch.lap("rebuild")
     for transfer in order.transfers:
-        _transfer(context, transfer, [point.replicated[item] for item in transfer.items])
+        # A model may span several GPUs. Its replicas span theirs in the same order.
+        by_device: dict[int, list[Block]] = {}
+        for block in (point.replicated[item] for item in transfer.items):
+            by_device.setdefault(context.memory.device_of(block), []).append(block)
+        for part, blocks in enumerate(by_device.values()):
+            _transfer(context, dataclasses.replace(transfer, name=f"{transfer.name}/{part}"), blocks)
     if order.from_snapshot:
         context.snapshots.load(point)
     else:

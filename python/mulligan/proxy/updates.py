@@ -1,5 +1,7 @@
 """Reads an optimizer update out of the log, ahead of the cursor."""
 
+import bisect
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,6 +75,20 @@ class MemoryMap:
     """Everything that a snapshot saves."""
 
 
+def _unowned(segments: Iterable[Segment], owned: Iterable[Block]) -> list[Block] | None:
+    """None if what is said to be owned is not all mapped. An expandable segment covers many mappings."""
+    ranges = sorted(owned)
+    missing, foreign = sum(block.bytes for block in ranges), []
+    for address, size, _ in segments:
+        index = bisect.bisect(ranges, (address + 1,)) - 1
+        end = ranges[index].address + ranges[index].bytes if index >= 0 else 0
+        if address < end:
+            missing -= min(size, end - address)
+        else:
+            foreign.append(Block(address, size))
+    return None if missing else foreign
+
+
 def read_map(channel: Channel, position: int, objects: Objects) -> MemoryMap | None:
     mark: Any = channel.record(position, "update_end")
     if not mark.mapped:
@@ -83,11 +99,8 @@ def read_map(channel: Channel, position: int, objects: Objects) -> MemoryMap | N
     for address, size, role in zip(words[::3], words[1::3], words[2::3], strict=True):
         roles[role].append(Block(address, size))
     # Whatever PyTorch's allocator does not own is unknown, and so private.
-    owned = {block.address for block in roles[lib.MG_ROLE_SEGMENT]}
-    foreign = [
-        Block(segment.address, segment.bytes) for segment in objects.segments if segment.address not in owned
-    ]
-    if len(objects.segments) != len(owned) + len(foreign):
+    foreign = _unowned(objects.segments, roles[lib.MG_ROLE_SEGMENT])
+    if foreign is None:
         return None
     replicated, guarded = roles[lib.MG_ROLE_REPLICATED], roles[lib.MG_ROLE_GUARDED]
     private = roles[lib.MG_ROLE_PRIVATE] + foreign

@@ -9,6 +9,13 @@ from mulligan.messages import Failed
 state = lib.state
 
 _LOAD_ORDER = ("libcuda.so.1", "libcudart.so.13", "libcublasLt.so.13", "libcublas.so.13", "libnccl.so.2")
+# cuDNN compiles some engines at run time, and opens the compiler by its bare name.
+_ON_DEMAND = {
+    "libcudnn.so.9": "libnvrtc.so.13",
+    "libcufft.so.12": "",
+    "libcusolver.so.12": "",
+    "libcusparse.so.12": "",
+}
 # A bug in a kernel or in its arguments gives one of these. So can a failing GPU.
 _SCRIPT_ERRORS = {
     lib.cudaErrorIllegalAddress,
@@ -64,6 +71,8 @@ class VendorError(Exception):
         """The nearest cudaError_t. The driver's numbers are the runtime's."""
         if self.domain in (lib.MG_RUNTIME, lib.MG_DRIVER):
             return self.code
+        if self.domain == lib.MG_MATH:
+            return int(lib.MG_LIBRARY_STATUS | self.code)
         exhausted = self.domain == lib.MG_BLAS and self.code == lib.CUBLAS_STATUS_ALLOC_FAILED
         return int(lib.cudaErrorMemoryAllocation if exhausted else lib.cudaErrorInvalidValue)
 
@@ -76,8 +85,8 @@ class VendorError(Exception):
 
 
 def _error_text(domain: int, code: int) -> str:
-    if domain == lib.MG_BLAS:
-        return f"cuBLAS status {code}"
+    if domain in (lib.MG_BLAS, lib.MG_MATH):
+        return f"status {code}"
     lookup = lib.mg_call_ncclGetErrorString if domain == lib.MG_NCCL else lib.mg_call_cudaGetErrorString
     return str(ffi.string(lookup(code)).decode())
 
@@ -129,4 +138,7 @@ def load(libraries: Mapping[str, str]) -> None:
         # A program that is not PyTorch may have no use for the others, and is told if it does.
         if complaint and soname in _LOAD_ORDER[:2]:
             raise Fatal(f"the proxy cannot load {soname}: {ffi.string(complaint).decode()}")
+    for soname, companion in _ON_DEMAND.items():
+        first = libraries[companion].encode() if companion else ffi.NULL
+        lib.mg_offer_library(soname.encode(), libraries[soname].encode(), first)
     call("cuInit", 0)

@@ -1,0 +1,100 @@
+// CUDA graphs, from the records that the shim captured. A proxy runs a graph's records one by one the first
+// time, which loads all that they need. The second time it captures them, and from then on launches that.
+#include <search.h>
+
+#include "internal.h"
+
+typedef struct {
+    uint64_t kept_at;
+    enum { NEW, WARM, CAPTURED, UNCAPTURABLE } stage;
+    cudaGraphExec_t real;
+    _Alignas(8) char records[];
+} graph;
+
+static void *graphs;       // a tree
+static uint64_t resume_at; // in the graph at the cursor
+
+static int compare_graphs(const void *left, const void *right) {
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return a < b ? -1 : a > b;
+}
+
+static graph *find_graph(const mg_graph_launch *call) {
+    graph **node = tfind(&call->kept_at, &graphs, compare_graphs);
+    if (node)
+        return *node;
+    graph *found = must_allocate(sizeof *found + call->bytes);
+    found->kept_at = call->kept_at;
+    if (pread(state.catalog, found->records, call->bytes, (off_t)call->kept_at) != (ssize_t)call->bytes ||
+        !tsearch(found, &graphs, compare_graphs))
+        unknown_record(&call->record);
+    return found;
+}
+
+const char *graph_records(const mg_graph_launch *call) {
+    return find_graph(call)->records;
+}
+
+void rewind_graphs(void) {
+    resume_at = 0;
+}
+
+// Every lane has joined the first by the end, so no other needs a fence.
+static outcome run_nodes(const graph *launched, const mg_graph_launch *call, uint32_t origin) {
+    while (resume_at < call->bytes) {
+        const mg_record *node = (const mg_record *)(launched->records + resume_at);
+        cudaStream_t on;
+        if (!real_stream(node->stream == call->origin ? origin : node->stream, &on))
+            return FAILED;
+        outcome result = enqueue_device_work(node, on);
+        if (result != EXECUTED)
+            return result;
+        resume_at += node->size;
+    }
+    resume_at = 0;
+    return EXECUTED;
+}
+
+// If the vendor will not have it, running the records is as good, and only slower.
+static void capture(graph *launched, const mg_graph_launch *call) {
+    cudaStream_t origin;
+    cudaGraph_t captured = NULL;
+    launched->stage = UNCAPTURABLE;
+    if (real_stream(call->origin, &origin) &&
+        CALL(RUNTIME, cudaStreamBeginCapture, origin, cudaStreamCaptureModeRelaxed)) {
+        bool whole = run_nodes(launched, call, call->origin) == EXECUTED;
+        resume_at = 0;
+        if (CALL(RUNTIME, cudaStreamEndCapture, origin, &captured) && whole &&
+            CALL(RUNTIME, cudaGraphInstantiateWithFlags, &launched->real, captured, 0))
+            launched->stage = CAPTURED;
+    }
+    if (captured)
+        (void)CALL(RUNTIME, cudaGraphDestroy, captured);
+    (void)vendor.cudaGetLastError();
+}
+
+outcome execute_graph(const mg_graph_launch *call) {
+    graph *launched = find_graph(call);
+    if (launched->stage == WARM && !resume_at)
+        capture(launched, call);
+    if (launched->stage != CAPTURED) {
+        outcome result = run_nodes(launched, call, call->record.stream);
+        if (result == EXECUTED && launched->stage == NEW)
+            launched->stage = WARM;
+        return result;
+    }
+    cudaStream_t on;
+    return real_stream(call->record.stream, &on) && CALL(RUNTIME, cudaGraphLaunch, launched->real, on)
+               ? EXECUTED
+               : FAILED;
+}
+
+bool end_graph(uint64_t kept_at) {
+    graph **node = tfind(&kept_at, &graphs, compare_graphs), *ended = node ? *node : NULL;
+    if (!ended)
+        return true;
+    tdelete(ended, &graphs, compare_graphs);
+    bool destroyed = ended->stage != CAPTURED || CALL(RUNTIME, cudaGraphExecDestroy, ended->real);
+    free(ended);
+    return destroyed;
+}

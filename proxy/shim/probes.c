@@ -1,0 +1,78 @@
+// Every copy of the CUDA runtime begins by asking the driver for its private tables, which a stand-in cannot
+// give. NVIDIA's libraries carry such a copy and merely look. Anyone else's is about to be used.
+#include <dlfcn.h>
+#include <stdio.h>
+
+#include "shim.h"
+
+static THREAD_LOCAL bool is_describing;
+
+static bool starts_with(const char *text, const char *start) {
+    return !strncmp(text, start, strlen(start));
+}
+
+static bool is_vendors(const char *name) {
+    static const char *const libraries[] = {"libcublas", "libcudnn",    "libcufft",    "libcufile",
+                                            "libcurand", "libcusolver", "libcusparse", "libnccl",
+                                            "libnv",     "nvshmem_"};
+    for (size_t i = 0; i < sizeof libraries / sizeof *libraries; i++)
+        if (starts_with(name, libraries[i]))
+            return true;
+    return false;
+}
+
+static void warn_once(bool *warned, const char *name,
+                      const char *text) { // NOLINT(readability-non-const-parameter)
+    if (!__atomic_exchange_n(warned, true, __ATOMIC_RELAXED))
+        dprintf(STDERR_FILENO, "mulligan: %s %s\n", name, text);
+}
+
+// The runtime knows every error's text, but it looks for a driver even to give one.
+static const char *describe(const char *function, cudaError_t error, const char *fallback) {
+    void *runtime = dlopen("libcudart.so.13", RTLD_LAZY | RTLD_NOLOAD);
+    const char *(*vendors)(cudaError_t) =
+        runtime ? (const char *(*)(cudaError_t))dlsym(runtime, function) : NULL;
+    is_describing = true;
+    const char *text = vendors ? vendors(error) : fallback;
+    is_describing = false;
+    if (runtime)
+        dlclose(runtime);
+    return text;
+}
+
+EXPORT const char *cudaGetErrorString(cudaError_t error) {
+    const char *text;
+    cuGetErrorString((CUresult)error, &text);
+    return describe("cudaGetErrorString", error, text);
+}
+
+EXPORT const char *cudaGetErrorName(cudaError_t error) {
+    const char *name;
+    cuGetErrorName((CUresult)error, &name);
+    return describe("cudaGetErrorName", error, name);
+}
+
+EXPORT CUresult cuGetExportTable(const void **ppExportTable, const CUuuid *pExportTableId) {
+    static bool profiler, by_name;
+    Dl_info caller;
+    (void)pExportTableId;
+    if (ppExportTable)
+        *ppExportTable = NULL;
+    if (is_describing || !dladdr(__builtin_return_address(0), &caller) || !caller.dli_fname)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    const char *name = basename(caller.dli_fname);
+    if (starts_with(name, "libcupti"))
+        warn_once(&profiler, "the profiler",
+                  "sees only the CPU, because the kernels run in a proxy; for the GPU's view, run without "
+                  "Mulligan, or read `mulligan log`");
+    else if (starts_with(name, "libcudart") || strstr(caller.dli_fname, "/cuda/bindings/"))
+        // Such callers get each call's status in their hands, so the failure is not silent.
+        warn_once(&by_name, name,
+                  "has opened a CUDA runtime of its own, whose calls will fail; look the functions up in the "
+                  "process, as ctypes.CDLL(None) does, or use the driver's");
+    else if (!is_vendors(name))
+        stop_job("%s has a statically linked CUDA runtime, which is not supported: rebuild it with `nvcc "
+                 "-cudart shared`",
+                 caller.dli_fname);
+    return CUDA_ERROR_NOT_SUPPORTED;
+}

@@ -1,0 +1,88 @@
+"""NCCL."""
+
+from mulligan.calls.kinds import Queued, Record, Table
+
+_COLLECTIVES = "AllReduce Broadcast Bcast Reduce AlltoAll Gather Scatter"
+_ELEMENTS = "count * nccl_type_bytes(datatype)"
+
+QUEUED = [
+    *(Queued(f"nccl{name}", bytes=_ELEMENTS) for name in _COLLECTIVES.split()),
+    Queued("ncclAllGather", bytes="send" + _ELEMENTS),
+    Queued("ncclReduceScatter", bytes="recv" + _ELEMENTS),
+    Queued("ncclSend", bytes=_ELEMENTS, balance=1),
+    Queued("ncclRecv", bytes=_ELEMENTS, balance=-1),
+]
+
+RECORDS = [
+    Record("group", "ncclGroupEnd"),  # [NCCL records]
+    # These three are followed by [NAME=VALUE strings: the configuration and the environment].
+    Record("comm_init", "ncclCommInitRank", "u32 comm, i32 rank, i32 size, u64 name[2]", "python"),
+    Record("comm_init_all", "ncclCommInitAll", "u32 comm, u32 size, i32 devices[16]", "python"),
+    Record("comm_split", "ncclCommSplit", "u32 comm, u32 parent, i32 color, i32 key", "python"),
+    Record("comm_end", "ncclCommDestroy", "u32 comm, u32 aborted", "python"),
+]
+
+LOCAL = [
+    "ncclGetUniqueId",
+    "ncclCommInitAll",
+    "ncclCommInitRank",
+    "ncclCommInitRankConfig",
+    "ncclCommInitRankScalable",
+    "ncclCommSplit",
+    "ncclCommFinalize",
+    "ncclCommDestroy",
+    "ncclCommAbort",
+    "ncclCommGetAsyncError",
+    "ncclCommCount",
+    "ncclCommUserRank",
+    "ncclCommCuDevice",
+    "ncclCommRegister",
+    "ncclCommDeregister",
+    "ncclGroupStart",
+    "ncclGroupEnd",
+    "ncclGetLastError",
+    "ncclRedOpCreatePreMulSum",
+    "ncclRedOpDestroy",
+    "ncclMemAlloc",
+    "ncclMemFree",
+]
+
+HOST_ONLY = [
+    "ncclGetVersion",
+    "ncclGetErrorString",
+]
+
+PROXY_ONLY = [
+    "ncclGetVersion",
+    "ncclGetUniqueId",
+    "ncclCommInitRankConfig",
+    "ncclCommFinalize",
+    "ncclCommDestroy",
+    "ncclCommAbort",
+    "ncclCommGetAsyncError",
+    "ncclGetErrorString",
+    "ncclGroupStart",
+    "ncclGroupEnd",
+    "ncclRedOpCreatePreMulSum",
+    "ncclRedOpDestroy",
+]
+
+REASONS = {
+    r"^nccl.*(Win|DevComm|DevicePointer|Signal)": "symmetric memory crosses processes; use collectives",
+    r"^ncclComm(Shrink|Grow|Revoke|GetUniqueId)": "no rank is lost here; take out the script's own recovery",
+    r"^ncclComm(Suspend|Resume|MemStats)": "the communicator's memory is in the proxy; leave it there",
+    r"^ncclGroupSimulateEnd": "a group reaches NCCL later, in the proxy; time it with events",
+    r"^nvshmem": "NVSHMEM shares memory between processes; use NCCL's collectives",
+}
+
+_UNDECLARED = {
+    "nccl": "DevCommCreate DevCommDestroy GetLsaMultimemDevicePointer GetPeerDevicePointer",
+    "nvshmem": "_init _malloc _free _ptr _team_n_pes _team_split_strided",
+    "nvshmemid_": "hostlib_init_attr hostlib_finalize",
+    "nvshmemx_": "get_uniqueid set_attr_uniqueid_args cumodule_init mc_ptr alltoallmem_on_stream "
+    "broadcastmem_on_stream getmem_on_stream putmem_on_stream putmem_signal_on_stream "
+    "signal_wait_until_on_stream",
+}
+UNDECLARED = [prefix + name for prefix, names in _UNDECLARED.items() for name in names.split()]
+
+TABLE = Table(QUEUED, [], RECORDS, LOCAL, HOST_ONLY, [], PROXY_ONLY, REASONS, UNDECLARED)

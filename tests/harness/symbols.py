@@ -1,0 +1,56 @@
+"""Which vendor functions a PyTorch build can reach, read from its libraries, and what becomes of each."""
+
+import mmap
+import re
+import subprocess
+from pathlib import Path
+
+import mulligan
+from mulligan.calls.kinds import math_functions
+from mulligan.calls.table import TABLE
+
+SHIM = Path(mulligan.__file__).parent / "lib/libmulligan_shim.so"
+NVML = SHIM.with_name("libmulligan_nvml.so")
+VENDOR = re.compile(
+    r"(__)?cuda[A-Z]|cu[A-Z]|cu(blas|dnn|fft|solver|sparse|rand|pti)|nccl|nv(ml|rtc|shmem|Jit)"
+)
+# These run in the trainer as they are: compilers, texts and versions, and a profiler that finds no GPU.
+LEFT_ALONE = re.compile(
+    r"nvrtc|nvJit|cupti|cudnnGetLastErrorString$|nvshmem(_info_get_version|id_init_status)$"
+)
+# PyTorch keeps the names that it looks up in these two.
+LOOKING_UP = ("libc10_cuda.so", "libtorch_cuda.so")
+LOOKED_UP = re.compile(rb"\0((?:cu[A-Z]|nvml)[A-Za-z0-9_]+)(?=\0)")
+
+
+def symbols(library, which):
+    listing = subprocess.run(["nm", "-D", which, library], capture_output=True, text=True, check=True).stdout
+    return {line.split()[-1].partition("@")[0] for line in listing.splitlines()}
+
+
+def _strings(library):
+    sections = subprocess.run(["readelf", "-SW", library], capture_output=True, text=True, check=True).stdout
+    start, size = (
+        int(field, 16) for field in re.search(r" \.rodata +\w+ +\w+ (\w+) (\w+)", sections).groups()
+    )
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        return {name.decode() for name in LOOKED_UP.findall(data, start, start + size)}
+
+
+def check_every_symbol(torch_folder):
+    """Returns how many are forwarded or answered, and how many are refused."""
+    libraries = list((torch_folder / "lib").glob("*.so"))
+    own = set().union(*(symbols(library, "--defined-only") for library in libraries))
+    imported = set().union(*(symbols(library, "--undefined-only") for library in libraries)) - own
+    exported = symbols(SHIM, "--defined-only") | symbols(NVML, "--defined-only")
+    reached = {name for name in imported if VENDOR.match(name)}
+    for name in set().union(*(_strings(torch_folder / "lib" / library) for library in LOOKING_UP)):
+        reached.add(next((name + end for end in ("_v4", "_v3", "_v2") if name + end in exported), name))
+    ours = {name for name in reached if not LEFT_ALONE.match(name)} - set(TABLE.host_only)
+    assert not ours - exported, "these would reach the vendor's library in the trainer"
+    served = {*TABLE.generated, *TABLE.local, *TABLE.probes, *math_functions(TABLE.math)}
+    refused = {name for name in ours - served if not name.startswith(("__cuda", "nvml"))}
+    reasons = [pattern for pattern in TABLE.reasons if pattern]
+    unexplained = sorted(name for name in refused if not any(re.search(each, name) for each in reasons))
+    assert not unexplained, unexplained
+    return len(reached) - len(refused), len(refused)
