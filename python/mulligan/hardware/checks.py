@@ -1,0 +1,227 @@
+"""The checks, from small probes to whole jobs."""
+
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from mulligan.criu.errors import Unavailable
+from mulligan.criu.find import candidates
+from mulligan.hardware import catalog
+from mulligan.hardware.bench import HANG_SECONDS, Bench, Failed, Run
+from mulligan.hardware.runner import Check, Skipped
+from mulligan.hardware.worker import Program
+
+Body = Callable[[Bench], str]
+
+_PROMISED_STEP_SECONDS, _PROMISED_OVERHEAD = 0.1, 0.01
+# The proxy launches a kernel that reads an address where nothing is mapped.
+_ILLEGAL_ACCESS = "sticky:step=3,phase=backward"
+_TRANSFORMER = Program("jobs:transformer")
+_TWO_RANKS = Program("jobs:data_parallel", ranks=2)
+
+
+def _probe(name: str, ranks: int = 1) -> Body:
+    return lambda bench: " ".join(bench.native(Program(f"probes:{name}", ranks=ranks, fresh=True)).lines())
+
+
+def _compare(bench: Bench, program: Program, run: Run) -> int:
+    """Returns the number of lines, all of which are those of a run without Mulligan."""
+    expected, lines = bench.baseline(program), run.lines()
+    if not expected:
+        raise Failed("it prints nothing, so there is nothing to compare")
+    if lines != expected:
+        if bench.native(program).lines() != expected:
+            raise Failed("two runs without Mulligan differ from each other, so it cannot be compared")
+        wanted, got = next(pair for pair in itertools.zip_longest(expected, lines) if pair[0] != pair[1])
+        raise Failed(f"with Mulligan it printed {got!r}, and without {wanted!r}")
+    return len(lines)
+
+
+def _expect_calm(run: Run) -> None:
+    if faults := run.events("fault"):
+        raise Failed(f"a {faults[0]['fault']} fault that nobody injected: {faults[0]['detail']}")
+    if lost := run.events("unprotected"):
+        raise Failed(f"the job lost its protection: {lost[0]['reason']}")
+    if any(entry["result"] == "failed" for entry in run.events("validated")):
+        raise Failed("a validation failed: a replayed step gave other bits")
+
+
+def _same_bits(program: Program) -> Body:
+    def body(bench: Bench) -> str:
+        bench.baseline(program)
+        run = bench.protected(program).wait()
+        count = _compare(bench, program, run)
+        _expect_calm(run)
+        return f"{count} results have the same bits as without Mulligan"
+
+    return body
+
+
+def _recovery(run: Run, kind: str, source: str | None) -> str:
+    if not run.events("injected"):
+        raise Failed(f"the {kind} fault never struck")
+    run.side.await_that(lambda: run.events("recovered"))  # a quick job can end before that is written
+    first, *more = run.events("recovered")
+    if more or first["fault"] != kind or source not in (None, first["source"]):
+        seen = ", ".join(
+            f"{each['fault']} from {each['source']} ({each['reason']})" for each in (first, *more)
+        )
+        raise Failed(f"expected one recovery, {kind} from {source or 'anywhere'}, and saw {seen}")
+    return f"the same bits after a {kind} fault; recovered from {first['source']} in {first['seconds']:.2f} s"
+
+
+def _recovers(
+    program: Program, fault: str = _ILLEGAL_ACCESS, source: str | None = "memory", like: Program | None = None
+) -> Body:
+    def body(bench: Bench) -> str:
+        bench.baseline(like or program)
+        run = bench.protected(program, fault).wait()
+        _compare(bench, like or program, run)
+        return _recovery(run, fault.partition(":")[0], source)
+
+    return body
+
+
+def _works(program: Program) -> Body:
+    """Without a fault first, so that a failure says which of the two it is."""
+
+    def body(bench: Bench) -> str:
+        _same_bits(program)(bench)
+        try:
+            return _recovers(program, "sticky:step=3", None)(bench)
+        except Failed as error:
+            raise Failed(f"only after a fault: {error}") from None
+
+    return body
+
+
+def _with_allocator(setting: str) -> Body:
+    environment = {"PYTORCH_CUDA_ALLOC_CONF": setting}  # which PyTorch reads as it is imported
+    return _recovers(
+        dataclasses.replace(_TRANSFORMER, environment=environment, fresh=True), like=_TRANSFORMER
+    )
+
+
+def _recording(bench: Bench) -> str:
+    """What the simulator has had to guess: a real job's calls, and the driver's parameter layouts."""
+    run = bench.protected(_TRANSFORMER).wait()
+    log = run.client.read_log(0, whole=True)
+    (bench.results / "calls.json").write_text(json.dumps(log, indent=1))
+    kernels = bench.scratch / "kernels"
+    catalog.copy_out(run.client.status()["ranks"][0]["trainer_pid"], kernels)
+    probe = Program("probes:layouts", (str(kernels), str(bench.results / "layouts.json")), fresh=True)
+    return f"{len(log['calls'])} calls in calls.json; {bench.native(probe).lines()[0]} in layouts.json"
+
+
+def _own_bug(bench: Bench) -> str:
+    program = Program("jobs:failed_assertion")
+    native, run = bench.native(program), bench.protected(program).wait()
+    if not native.lines() or run.lines() != native.lines():
+        raise Failed(f"with Mulligan the script saw {run.lines()}, and without {native.lines()}")
+    if "Assertion" in native.errors() and "Assertion" not in run.errors():
+        raise Failed("the script got the error, but the kernel's own message was lost")
+    return f"the script sees its own error: {run.lines()[0]}"
+
+
+def _timings(run: Run) -> list[float]:
+    _expect_calm(run.wait())
+    return [float(line) for line in run.lines()]
+
+
+def _call_cost(bench: Bench) -> str:
+    program = Program("jobs:timed_calls", (20 if bench.simulated else 5000,))
+    native, protected = _timings(bench.native(program)), _timings(bench.protected(program))
+    launch, wait = (
+        f"{1e6 * new:.1f} us against {1e6 * old:.1f}" for new, old in zip(protected, native, strict=True)
+    )
+    return f"a launch takes {launch}; item() takes {wait}"
+
+
+def judge_overhead(native: Sequence[float], protected: float) -> str:
+    """The runs without Mulligan come before and after, and their spread stands for the noise."""
+    mean = sum(native) / len(native)
+    seen = f"{1e3 * protected:.1f} ms a step against {1e3 * mean:.1f}: {protected / mean - 1:+.1%}"
+    seen += f", with {(max(native) - min(native)) / mean:.1%} of noise"
+    if protected > (1 + _PROMISED_OVERHEAD) * max(native):
+        raise Failed(f"{seen}; the aim is {_PROMISED_OVERHEAD:.0%}")
+    return seen
+
+
+def _overhead(bench: Bench) -> str:
+    """A step is made of as many forward and backward passes as bring it to the promised length."""
+    size, steps = ((64, 1, 16), 3) if bench.simulated else ((2048, 4, 1024), 30)
+    (one_pass,) = _timings(bench.native(Program("jobs:timed_steps", (*size, 1, steps))))
+    passes = 1 if bench.simulated else math.ceil(1.25 * _PROMISED_STEP_SECONDS / one_pass)
+    program = Program("jobs:timed_steps", (*size, passes, steps))
+    (before,), (protected,) = _timings(bench.native(program)), _timings(bench.protected(program))
+    bench.release()
+    (after,) = _timings(bench.native(program))
+    try:
+        return judge_overhead((before, after), protected)
+    except Failed as error:
+        if bench.simulated:
+            return f"{error}, but simulated timings are not judged"
+        raise
+
+
+def _compiled(bench: Bench) -> str:
+    """Mulligan's run compiles. The others take its kernels from the cache, so all make the same choices."""
+    cache = {
+        "TORCHINDUCTOR_CACHE_DIR": str(bench.scratch / "inductor"),
+        "TRITON_CACHE_DIR": str(bench.scratch / "triton"),
+    }
+    program = Program("jobs:compiled", environment=cache)
+    run = bench.protected(program).wait()
+    _compare(bench, program, run)
+    _expect_calm(run)
+    return _recovers(program)(bench)
+
+
+def _criu(bench: Bench) -> str:
+    try:
+        candidates()
+    except Unavailable as reason:
+        raise Skipped(str(reason)) from None
+    bench.baseline(_TRANSFORMER)
+    run = bench.protected(Program("jobs:transformer", (True,)))
+    run.await_file("paused")
+    saved = run.client.checkpoint()
+    run.inject("trainer:step=4,phase=backward")
+    (run.folder / "continue").touch()
+    _compare(bench, _TRANSFORMER, run.wait())
+    return f"{_recovery(run, 'trainer', 'disk')}; the checkpoint took {saved['seconds']:.1f} s"
+
+
+def all_checks(scripts: Sequence[Path] = ()) -> list[Check]:
+    return [
+        Check("machine", 20, _probe("machine")),
+        Check("addresses", 15, _probe("addresses")),
+        Check("modules", 15, _probe("modules")),
+        Check("pinned", 15, _probe("pinned")),
+        Check("sticky", 15, _probe("sticky")),
+        Check("abort", 30, _probe("abort", ranks=2)),
+        Check("operators", 60, _same_bits(Program("jobs:operators"))),
+        Check("training", 45, _same_bits(_TRANSFORMER)),
+        Check("recording", 30, _recording),
+        Check("call-cost", 30, _call_cost),
+        Check("overhead", 90, _overhead),
+        Check("illegal-access", 40, _recovers(_TRANSFORMER)),
+        Check("killed-proxy", 40, _recovers(_TRANSFORMER, "kill:step=3,phase=optimizer")),
+        Check("hang", 40 + HANG_SECONDS, _recovers(_TRANSFORMER, "hang:step=3,phase=forward")),
+        Check("own-bug", 30, _own_bug),
+        Check("two-ranks", 60, _same_bits(_TWO_RANKS)),
+        Check("lost-rank", 60, _recovers(_TWO_RANKS, "sticky:rank=0,step=3,phase=backward", "peer")),
+        Check("network-error", 60, _recovers(_TWO_RANKS, "nccl:step=3,phase=collective", "own")),
+        Check("compile", 120, _compiled),
+        Check("cudnn", 60, _works(Program("jobs:cudnn"))),
+        Check("math-libraries", 60, _works(Program("jobs:math_libraries"))),
+        Check("graphs", 45, _works(Program("jobs:graphed"))),
+        Check("expandable", 45, _with_allocator("expandable_segments:True")),
+        Check("malloc-async", 45, _with_allocator("backend:cudaMallocAsync")),
+        *(Check(script.name, 60, _works(Program(str(script.absolute())))) for script in scripts),
+        # Last, because a job that has a checkpoint goes back to it whenever a trainer is killed.
+        Check("criu", 75, _criu),
+    ]
