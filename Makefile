@@ -10,17 +10,38 @@ C_SOURCES = $(filter %.c %.h,$(call sources,proxy simulator tests))
 GENERATORS = $(filter-out $(foreach part,cli coordinator criu hooks launch rpc,python/mulligan/$(part)/%),\
 	$(filter %.py,$(call sources,python/mulligan/*/)))
 
-.PHONY: setup test soak bench lint format demo wheel clean
+.PHONY: setup test compat gpu-check bundle soak bench lint format demo wheel clean
 .DELETE_ON_ERROR:
 
 setup: $(STAMPS)/protos $(STAMPS)/native $(STAMPS)/simulator $(STAMPS)/criu
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/compat -m "not variation" tests
 
-# Every call of a step, 1,000 mixed faults and the deeper protocol checks. SEED=N repeats one mixed run.
+# Other people's frameworks and PyTorch's own tests, on the simulator. It downloads packages and one model.
+compat: setup $(STAMPS)/compat
+	$(BIN)/pytest -n 2 --dist loadfile tests/compat
+
+# From small probes to whole jobs, on this machine's GPU.
+# A machine that was given a bundle and has no .venv needs no network and builds nothing.
+ifeq ($(wildcard bundle .venv),bundle)
+gpu-check:
+	$(PYTHON) scripts/bundle.py run scripts/gpu_check.py $(FLAGS)
+else
+gpu-check: setup
+	$(BIN)/python scripts/gpu_check.py $(FLAGS)
+endif
+
+# The wheel, its dependencies and CRIU, to carry to such a machine.
+BUNDLE_PYTHON ?= 3.12
+bundle: wheel $(STAMPS)/criu
+	$(BIN)/python scripts/bundle.py build --python $(BUNDLE_PYTHON) "$$(ls -t dist/*.whl | head -n 1)"
+
+# Every call of a step, 1,000 mixed faults, the deeper protocol checks and the variations of other tests.
+# SEED=N repeats one mixed run.
 soak: setup
 	MULLIGAN_SOAK=1 MULLIGAN_SOAK_SEED=$(SEED) $(BIN)/pytest -n 2 $(if $(SEED),-k mixed) tests/soak tests/protocol
+	$(if $(SEED),,$(BIN)/pytest -n 2 --dist loadfile --ignore tests/compat -m variation tests)
 
 bench: setup
 	$(BIN)/python benchmarks/snapshots.py
@@ -52,9 +73,15 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 $(STAMPS)/installed: pyproject.toml setup.py constraints.txt | $(BIN)/pip
-	$(PIP) install --quiet --requirement constraints.txt
+	$(PIP) install --quiet --no-compile --requirement constraints.txt
+	@# On every core, which pip does not do. Some packages ship files that are not meant to compile.
+	-@$(BIN)/python -m compileall -qq -j 0 .venv/lib
 	MULLIGAN_BUILT_BY_MAKE=1 $(PIP) install --quiet --constraint constraints.txt --no-build-isolation --editable '.[dev]'
 	@mkdir -p $(STAMPS) && touch $@
+
+$(STAMPS)/compat: $(STAMPS)/installed
+	MULLIGAN_BUILT_BY_MAKE=1 $(PIP) install --quiet --constraint constraints.txt --no-build-isolation --editable '.[compat]'
+	@touch $@
 
 $(STAMPS)/protos: $(STAMPS)/installed scripts/build_protos.py $(call sources,protos)
 	$(BIN)/python scripts/build_protos.py
@@ -64,7 +91,7 @@ $(STAMPS)/native: $(STAMPS)/installed scripts/build_native.py scripts/vendor_hea
 	$(BIN)/python scripts/build_native.py
 	@touch $@
 
-$(STAMPS)/simulator: $(STAMPS)/installed scripts/build_simulator.py scripts/vendor_headers.py $(call sources,simulator)
+$(STAMPS)/simulator: $(STAMPS)/installed scripts/build_simulator.py scripts/library_stubs.py scripts/vendor_headers.py $(call sources,simulator)
 	$(BIN)/python scripts/build_simulator.py
 	@touch $@
 

@@ -1,0 +1,33 @@
+"""A classifier under `accelerate launch`, with accumulation, clipping and gathered metrics."""
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import set_seed
+from progress import say, say_digest
+from torch import nn
+
+accelerator = Accelerator(gradient_accumulation_steps=2)
+set_seed(0)
+model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 4))
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
+data = torch.utils.data.TensorDataset(torch.randn(96, 16), torch.randint(4, (96,)))
+loader = torch.utils.data.DataLoader(data, batch_size=4, shuffle=True)
+model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
+
+for index, (inputs, labels) in enumerate(loader):
+    with accelerator.accumulate(model):
+        scores = model(inputs)
+        loss = nn.functional.cross_entropy(scores, labels)
+        accelerator.backward(loss)
+        if accelerator.sync_gradients:
+            accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    if accelerator.sync_gradients:
+        correct = accelerator.gather_for_metrics(scores.argmax(1) == labels).sum()
+        say(accelerator.process_index, "step", index // 2, loss.item(), correct.item())
+accelerator.save_state("state")
+say_digest(accelerator.process_index, accelerator.get_state_dict(model))
+accelerator.end_training()
