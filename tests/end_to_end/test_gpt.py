@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness.cluster import GPT, Cluster
+from tests.harness.tiers import variations
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +16,7 @@ def losses(lines):
     return {tuple(line.split()[1:4]): float(line.split()[-1]) for line in lines if line.startswith("step")}
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("ranks", [2, *variations(1, 4)])
 def test_every_loss_is_the_cpus(cluster, ranks):
     on_gpu = losses(cluster.clean(GPT, "--dropout", "0", ranks=ranks))
     on_cpu = losses(cluster.clean(GPT, "--dropout", "0", "--device", "cpu", ranks=ranks))

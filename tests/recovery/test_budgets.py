@@ -7,6 +7,7 @@ import pytest
 
 from mulligan.memory import MIB
 from tests.harness.cluster import Cluster, wait_for
+from tests.harness.tiers import variations
 
 LONG = {"STEPS": "200"}
 
@@ -27,7 +28,9 @@ def cluster():
         yield cluster
 
 
-@pytest.mark.parametrize(("script", "ranks"), [("plain", 1), ("no_optimizer", 1), ("no_optimizer", 2)])
+@pytest.mark.parametrize(
+    ("script", "ranks"), [("no_optimizer", 2), *variations(("plain", 1), ("no_optimizer", 1))]
+)
 def test_a_small_log_brings_snapshots_forward(cluster, script, ranks):
     expected = cluster.run(script, ranks=ranks, environment=LONG).lines
     run = cluster.start(script, ranks=ranks, environment=LONG, hold_after="step 195 ")

@@ -1,6 +1,7 @@
 """GPUs that go for good, or keep failing."""
 
 from tests.harness.cluster import Cluster, wait_for
+from tests.harness.tiers import variation
 
 
 def test_lost_gpus_move_to_the_spares_until_none_is_left():
@@ -35,6 +36,7 @@ def test_lost_gpus_move_to_the_spares_until_none_is_left():
         assert "Traceback" not in result.errors + result.said
 
 
+@variation
 def test_a_move_changes_the_order_of_sums_and_says_so():
     with Cluster("--spare-gpus", "1", gpus=3) as cluster:
         expected = cluster.clean("plain", ranks=3)

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.harness.cluster import Cluster, wait_for
+from tests.harness.tiers import variation, variations
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,9 @@ def summary(result):
     ]
 
 
-@pytest.mark.parametrize(("kind", "source"), [("sticky", "peer"), ("kill", "peer"), ("nccl", "own")])
+@pytest.mark.parametrize(
+    ("kind", "source"), [("sticky", "peer"), ("nccl", "own"), *variations(("kill", "peer"))]
+)
 def test_a_fault_in_each_phase_costs_one_step(cluster, kind, source):
     phases = ["forward", "backward", "collective", "optimizer"]
     faults = [f"{kind}:rank={turn % 3},step={3 + turn},phase={phase}" for turn, phase in enumerate(phases)]
@@ -51,6 +54,7 @@ def test_the_first_update_makes_state_that_no_replica_can_vouch_for(cluster):
     cluster.survives("plain", faults=["kill:rank=1,step=0,phase=optimizer"])
 
 
+@variation
 def test_evaluation_and_saving(cluster):
     faults = [f"kill:rank=0,step=4,call={call}" for call in (20, 95, 110)]
     assert {source for _, _, source, _ in summary(cluster.survives("evaluation", faults=faults))} == {"peer"}
@@ -66,7 +70,9 @@ def test_a_rank_that_has_exited_still_refills_the_one_that_has_not(cluster):
     assert result.lines == expected and summary(result) == [("kill", [1], "peer", 1)], str(result)
 
 
-@pytest.mark.parametrize("second", ["kill:rank=1", "sticky:rank=2", "nccl:rank=0", "hang:rank=1"])
+@pytest.mark.parametrize(
+    "second", ["sticky:rank=2", *variations("kill:rank=1", "nccl:rank=0", "hang:rank=1")]
+)
 def test_a_fault_during_a_recovery_starts_it_again(cluster, second):
     result = cluster.survives(
         "plain", faults=["kill:rank=1,step=4,phase=backward", f"{second},phase=recovery"], ranks=3
@@ -84,12 +90,13 @@ def test_all_replicas_at_once_fall_back_on_the_snapshot(cluster):
     assert (recovery["source"], recovery["ranks"]) == ("memory", [0, 1]) and recovery["steps_replayed"] > 1
 
 
-@pytest.mark.parametrize("kind", ["kill", "sticky", "nccl"])
+@pytest.mark.parametrize("kind", ["kill", *variations("sticky", "nccl")])
 def test_a_fault_during_validation(cluster, kind):
     result = cluster.survives("plain", faults=[f"{kind}:rank=1,phase=validation"])
     assert summary(result) == [(kind, [1], "own" if kind == "nccl" else "peer", 1)]
 
 
+@variation
 def test_a_stopped_proxy_is_a_hang(cluster):
     expected = cluster.clean("plain")
     run = cluster.start("plain", hold_after="step 3")

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness.cluster import GPT, Cluster, wait_for
+from tests.harness.tiers import variation, variations
 
 BETWEEN_UPDATES = "sticky:rank={},step=3,phase=backward"
 INSIDE_AN_UPDATE = "kill:rank=0,step=4,phase=optimizer"
@@ -10,14 +11,16 @@ STEPS = {"STEPS": "5"}
 
 LAYOUTS = [
     (1, "plain", "memory"),
-    (2, "fsdp1 clip checkpoint", "memory"),
-    (4, "fsdp1 hybrid original bf16 groups eager", "peer"),
-    (4, "fsdp2 hybrid zero frozen", "peer"),
     (2, "tensor_parallel bf16", "memory"),
-    (2, "pipeline 1f1b infer", "memory"),
     (4, "pipeline", "peer"),
-    (4, "send_and_receive early", "memory"),
-    (8, "pipeline tensor 1f1b", "peer"),
+    *variations(
+        (2, "fsdp1 clip checkpoint", "memory"),
+        (4, "fsdp1 hybrid original bf16 groups eager", "peer"),
+        (4, "fsdp2 hybrid zero frozen", "peer"),
+        (2, "pipeline 1f1b infer", "memory"),
+        (4, "send_and_receive early", "memory"),
+        (8, "pipeline tensor 1f1b", "peer"),
+    ),
 ]
 
 
@@ -102,6 +105,7 @@ def test_stages_that_never_step_together_still_get_snapshots_and_trim_their_logs
     cluster.stop()
 
 
+@variation
 def test_a_hung_stage_is_noticed_while_another_waits_at_the_gate():
     with Cluster("--hang-timeout", "3", environment={"STEPS": "3"}) as cluster:
         faults = ["hang:rank=1,step=2,phase=backward"]

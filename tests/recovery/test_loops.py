@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness.cluster import Cluster
+from tests.harness.tiers import variations
 
 BETWEEN_UPDATES = ["sticky:rank=1,step=3,phase=backward", "kill:rank=0,step=4,phase=forward"]
 INSIDE_AN_UPDATE = "kill:rank=1,step=6,phase=optimizer"
@@ -11,26 +12,28 @@ INSIDE_AN_UPDATE = "kill:rank=1,step=6,phase=optimizer"
 # None: either, because the update is not held, and the peers may or may not have run theirs.
 LOOPS = [
     ("plain", "peer", "peer"),
-    ("read_before_step", "peer", "peer"),
     ("accumulation", "peer", "peer"),
     ("grad_scaler", "peer", "peer"),
-    ("grad_scaler fused", "peer", "peer"),
-    ("fused_optimizer", "peer", "peer"),
     ("several_optimizers", "peer", "peer"),
     ("closure", "peer", "peer"),
     ("batch_norm", "peer", "peer"),
     ("metrics", "peer", "peer"),
-    ("moving_average", "peer", "peer"),
     ("frozen_weights", "peer", "peer"),
-    ("dependent_shapes", "peer", "peer"),
-    ("checkpointing", "peer", "peer"),
     ("side_stream", "peer", "peer"),
     ("data_loader", "peer", "peer"),
-    ("offloading", "peer", "peer"),
-    ("uneven_memory", "peer", "peer"),
     ("run_ahead", "peer", "peer"),
-    ("out_of_memory", "peer", "peer"),
     ("zero", "peer", None),
+    *variations(
+        ("read_before_step", "peer", "peer"),
+        ("grad_scaler fused", "peer", "peer"),
+        ("fused_optimizer", "peer", "peer"),
+        ("moving_average", "peer", "peer"),
+        ("dependent_shapes", "peer", "peer"),
+        ("checkpointing", "peer", "peer"),
+        ("offloading", "peer", "peer"),
+        ("uneven_memory", "peer", "peer"),
+        ("out_of_memory", "peer", "peer"),
+    ),
 ]
 
 
@@ -111,7 +114,7 @@ def test_a_job_that_fails_validation_is_told_so_and_protected_by_snapshots(clust
     assert sources(result) == ["memory"]
 
 
-@pytest.mark.parametrize("script", ["plain", "fused_optimizer", "frozen_weights"])
+@pytest.mark.parametrize("script", ["frozen_weights", *variations("plain", "fused_optimizer")])
 def test_only_what_is_private_is_copied_each_step(cluster, script):
     run = cluster.start(script, hold_after="step 4")
     run.await_lines("step 4")

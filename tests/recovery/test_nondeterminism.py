@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness.cluster import Cluster
+from tests.harness.tiers import variations
 
 FAULTS = [f"kill:rank=1,step={step},phase=backward" for step in (3, 4, 5, 6)]
 
@@ -22,7 +23,7 @@ def test_a_drifting_loss_goes_on(cluster):
     assert len(digests) == 2 and digests[0] == digests[1]
 
 
-@pytest.mark.parametrize("what", ["count", "flag"])
+@pytest.mark.parametrize("what", ["count", *variations("flag")])
 def test_a_changed_count_or_flag_stops_the_job(cluster, what):
     result = cluster.run("reads_low_bits", what, faults=FAULTS[:1])
     assert result.codes is None and not result.recoveries, str(result)

@@ -7,6 +7,7 @@ import pytest
 
 from mulligan.memory import MIB
 from tests.harness.cluster import Cluster, wait_for
+from tests.harness.tiers import variations
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +34,7 @@ def test_unchanged_chunks_are_skipped_and_what_exceeds_the_cap_is_on_disk(cluste
     assert result.recoveries[0]["steps_replayed"] <= 2
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, *variations(2)])
 def test_weights_that_change_under_the_copy_never_reach_a_snapshot(cluster, ranks):
     faults = [f"kill:step={step},phase=backward" for step in (3, 5, 7)]
     result = cluster.survives("restless_weights", faults=faults, ranks=ranks)
