@@ -73,9 +73,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 $(STAMPS)/installed: pyproject.toml setup.py constraints.txt | $(BIN)/pip
-	$(PIP) install --quiet --no-compile --requirement constraints.txt
-	@# On every core, which pip does not do. Some packages ship files that are not meant to compile.
-	-@$(BIN)/python -m compileall -qq -j 0 .venv/lib
+	$(PIP) install --quiet --requirement constraints.txt
 	MULLIGAN_BUILT_BY_MAKE=1 $(PIP) install --quiet --constraint constraints.txt --no-build-isolation --editable '.[dev]'
 	@mkdir -p $(STAMPS) && touch $@
 
