@@ -12,11 +12,13 @@ def case(cluster, name, **options):
     return result
 
 
-@pytest.mark.parametrize(
-    "name", ["bad_captures", "monitoring", "tensor_maps", "profiler", "unversioned_names"]
-)
+@pytest.mark.parametrize("name", ["bad_captures", "monitoring", "tensor_maps", "unversioned_names"])
 def test_without_faults(cluster, name):
     case(cluster, name)
+
+
+def test_the_profiler_is_told_what_it_cannot_see(cluster):
+    assert "the profiler sees only the CPU" in case(cluster, "profiler").errors
 
 
 @pytest.mark.parametrize(
