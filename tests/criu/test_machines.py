@@ -116,7 +116,7 @@ def test_ctrl_c_at_a_controlling_terminal_reaches_a_restored_tree(tmp_path, take
         import signal
         os.setsid()
         keyboard, terminal = os.openpty()
-        terminal = os.open(os.ttyname(terminal), os.O_RDWR)  # Which makes it this session's.
+        terminal = os.open(os.ttyname(terminal), os.O_RDWR)  # It becomes the controlling terminal.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         with new_job('{tmp_path}') as job:
             os.tcsetpgrp(terminal, job.leader)
