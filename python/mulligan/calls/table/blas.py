@@ -28,6 +28,21 @@ RECORDS = [
     Record("heuristic", "cublasLtMatmulAlgoGetHeuristic", "u32 wanted, u32 attributes", "query"),  # [those]
 ]
 
+# The shim answers these by hand, and the proxy makes them again from the record.
+_LIGHT = [
+    "cublasLtMatmul",
+    "cublasLtMatmulAlgoGetHeuristic",
+    "cublasLtMatmulDescCreate",
+    "cublasLtMatmulDescDestroy",
+    "cublasLtMatmulDescSetAttribute",
+    "cublasLtMatrixLayoutCreate",
+    "cublasLtMatrixLayoutDestroy",
+    "cublasLtMatrixLayoutSetAttribute",
+    "cublasLtMatmulPreferenceCreate",
+    "cublasLtMatmulPreferenceDestroy",
+    "cublasLtMatmulPreferenceSetAttribute",
+]
+
 LOCAL = [
     "cublasCreate_v2",
     "cublasDestroy_v2",
@@ -44,17 +59,7 @@ LOCAL = [
     "cublasGetSmCountTarget",
     "cublasLtCreate",
     "cublasLtDestroy",
-    "cublasLtMatmul",
-    "cublasLtMatmulAlgoGetHeuristic",
-    "cublasLtMatmulDescCreate",
-    "cublasLtMatmulDescDestroy",
-    "cublasLtMatmulDescSetAttribute",
-    "cublasLtMatrixLayoutCreate",
-    "cublasLtMatrixLayoutDestroy",
-    "cublasLtMatrixLayoutSetAttribute",
-    "cublasLtMatmulPreferenceCreate",
-    "cublasLtMatmulPreferenceDestroy",
-    "cublasLtMatmulPreferenceSetAttribute",
+    *_LIGHT,
 ]
 
 HOST_ONLY = [
@@ -79,17 +84,7 @@ PROXY_ONLY = [
     "cublasSetAtomicsMode",
     "cublasSetSmCountTarget",
     "cublasLtCreate",
-    "cublasLtMatmul",
-    "cublasLtMatmulAlgoGetHeuristic",
-    "cublasLtMatmulDescCreate",
-    "cublasLtMatmulDescDestroy",
-    "cublasLtMatmulDescSetAttribute",
-    "cublasLtMatrixLayoutCreate",
-    "cublasLtMatrixLayoutDestroy",
-    "cublasLtMatrixLayoutSetAttribute",
-    "cublasLtMatmulPreferenceCreate",
-    "cublasLtMatmulPreferenceDestroy",
-    "cublasLtMatmulPreferenceSetAttribute",
+    *_LIGHT,
 ]
 
 REASONS = {
