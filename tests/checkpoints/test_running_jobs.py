@@ -8,8 +8,10 @@ import pytest
 
 from mulligan.checkpoints import stored
 from mulligan.checkpoints.shelf import Choice, Shelf
+from mulligan.coordinator import journal
 from mulligan.errors import MulliganError
-from tests.harness.cluster import MULLIGAN, TIMEOUT, Cluster
+from tests.harness.cluster import MULLIGAN, TIMEOUT, Cluster, wait_for
+from tests.harness.shell import Shell
 
 
 @pytest.fixture(scope="module")
@@ -96,3 +98,30 @@ def test_without_criu_the_job_runs_and_is_told_what_it_lacks(tmp_path):
     assert refused.returncode == 1 and "CRIU" in refused.stderr
     job.assert_alive()
     assert "a killed trainer or a lost GPU with no spare ends the job" in job.finish()
+
+
+def test_a_job_whose_session_has_no_leader_in_sight_is_saved_and_gets_ctrl_c(tmp_path):
+    """In a new PID namespace the session is 0, as it is for whatever init has started."""
+    inside = """
+        "$0" run --sim-gpus 1 --job-dir job -- sh -c 'echo >ready; exec sleep 600' &
+        read _ <ready && "$0" suspend --job-dir job >&2; wait $!; echo $?
+        exec "$0" resume --job-dir job
+    """
+    os.mkfifo(tmp_path / "ready")
+    shell = Shell(tmp_path)
+    keyboard, terminal = os.openpty()
+    # A shell that starts a job in the background has it ignore Ctrl-C, but `run` undoes that.
+    program = "setsid", "--ctty", "unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", inside
+    job = subprocess.Popen(
+        [*program, MULLIGAN], cwd=tmp_path, env=shell.environment, stdin=terminal, stdout=subprocess.PIPE
+    )
+    try:
+        assert job.stdout.readline() == b"75\n"
+        wait_for(lambda: b'"resumed"' in (tmp_path / "job/journal.jsonl").read_bytes(), "the job to resume")
+        os.write(keyboard, b"\x03")
+        job.communicate(timeout=TIMEOUT)
+        assert list(journal.read(tmp_path / "job/journal.jsonl"))[-1]["exit_code"] == 130
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+        assert not shell.end_leftovers()

@@ -129,6 +129,8 @@ def criu():
 @contextlib.contextmanager
 def new_job(folder, criu=None):
     with contextlib.ExitStack() as stack:
+        if os.getsid(0) == 0:  # as the agent does
+            os.setsid()
         processes.adopt_orphans()
         stack.callback(ctypes.CDLL(None).prctl, PR_SET_CHILD_SUBREAPER, *[ctypes.c_ulong(0)] * 4)
         yield Job(criu or find(), Path(folder), stack)

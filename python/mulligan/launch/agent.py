@@ -47,6 +47,9 @@ _TERMINAL_SIGNALS = (
 class Front(NamedTuple):
     pid: int
     group: int
+    """The command's process group."""
+    apart: bool
+    """Whether that is in another session than the front, so that the terminal's signals miss it."""
     pipe: int
     """Two bytes for each signal: its number, and whether the group got it. It ends with the front."""
 
@@ -235,6 +238,9 @@ class Agent:
     def _watch_front(self) -> None:
         while message := os.read(self._front.pipe, 2):
             number = message[0]
+            if message[1] and self._front.apart:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self._front.group, number)
             pass_on = functools.partial(self._command.send, number, sent_to_group=bool(message[1]))
             if self._command.exit_code is not None:  # do not wait for a checkpoint to be written
                 self._end(Ending(self._command.exit_code))

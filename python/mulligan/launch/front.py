@@ -34,10 +34,14 @@ def run(
     if agent == 0:
         try:
             os.close(writer)
-            os.setpgid(0, 0)
+            # CRIU cannot dump a session that has no leader in sight: init's, or one from outside a container.
+            if apart := os.getsid(0) == 0:
+                group = processes.start_session()
+            else:
+                os.setpgid(0, 0)
             from mulligan.launch.agent import Agent, Front
 
-            Agent(settings, folder, log_budget, Front(pid, group, reader), resumed).run()
+            Agent(settings, folder, log_budget, Front(pid, group, apart, reader), resumed).run()
         except BaseException:
             traceback.print_exc()
         finally:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # A process inside a hung driver cannot die, and must not keep us from exiting.
 _KILL_SECONDS = 10.0
@@ -31,9 +32,30 @@ class Process(NamedTuple):
 
 def adopt_orphans() -> None:
     """Have descendants whose parent dies become our children, so that none leaves the tree."""
-    arguments = map(ctypes.c_ulong, (1, 0, 0, 0))
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *arguments) != 0:
-        raise OSError(ctypes.get_errno(), "cannot become a child subreaper")
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, "cannot become a child subreaper")
+
+
+def start_session() -> int:
+    """Returns a second process group in the new session. A child that does nothing else keeps it alive.
+
+    Call it from the main thread, before there are others.
+    """
+    os.setsid()
+    if (leader := os.fork()) == 0:
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, "cannot follow the parent's death")
+            os.closerange(0, os.sysconf("SC_OPEN_MAX"))
+            signal.pause()
+        finally:
+            os._exit(1)
+    os.setpgid(leader, leader)
+    return leader
+
+
+def _prctl(option: int, value: int, failure: str) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) != 0:
+        raise OSError(ctypes.get_errno(), failure)
 
 
 def exit_code(wait_status: int) -> int:
