@@ -44,7 +44,7 @@ soak: setup
 	$(if $(SEED),,$(BIN)/pytest -n 2 --dist loadfile --ignore tests/compat -m variation tests)
 
 bench: setup
-	$(BIN)/python benchmarks/snapshots.py
+	$(BIN)/python -m benchmarks $(FLAGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -3,10 +3,8 @@
 import argparse
 import json
 import math
-import os
 import time
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +20,6 @@ def main() -> None:
     parser.add_argument("state_bytes", type=int)
     parser.add_argument("every", type=int)
     parser.add_argument("steps", type=int)
-    parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
 
     width = math.isqrt(arguments.state_bytes // BYTES_A_PARAMETER // LAYERS)
@@ -31,7 +28,6 @@ def main() -> None:
     inputs = torch.randn(BATCH, width, device="cuda")
     pending: Future[Any] | None = None
     for step in range(1, arguments.steps + 1):
-        start = time.perf_counter()
         loss = (model(inputs) - inputs).square().mean()
         loss.backward()
         optimizer.step()
@@ -41,17 +37,15 @@ def main() -> None:
         if step % arguments.every == 0 and arguments.way != "mulligan":
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
             if arguments.way == "torch.save":
-                torch.save(state, arguments.folder / "state.pt")
+                torch.save(state, "state.pt")
             else:
                 if pending:
                     pending.result()
-                saving = dcp.async_save(state, checkpoint_id=arguments.folder / str(step), no_dist=True)  # type: ignore[attr-defined]
+                saving = dcp.async_save(state, checkpoint_id=str(step), no_dist=True)  # type: ignore[attr-defined]
                 assert isinstance(saving, Future)
                 pending = saving
-        now = time.perf_counter()
-        os.write(
-            1, json.dumps({"step": step, "seconds": now - start, "saving": now - trained}).encode() + b"\n"
-        )
+        print(json.dumps({"step": step, "saving": time.perf_counter() - trained}), flush=True)
+        input()
     if pending:
         pending.result()
 
