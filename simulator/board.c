@@ -36,10 +36,12 @@ static void read_settings(void) {
         return;
     const char *seed = getenv("MULLIGAN_SIM_SEED");
     const char *nondeterministic = getenv("MULLIGAN_SIM_NONDETERMINISTIC");
+    const char *timed = getenv("MULLIGAN_SIM_TIMED");
+    settings.timed = timed && strcmp(timed, "1") == 0;
     settings.name = strdup(name);
     settings.folder = strdup(folder);
     settings.memory = memory_size(getenv("MULLIGAN_SIM_MEMORY"));
-    settings.hostile = !seed || strcmp(seed, "off") != 0;
+    settings.hostile = !settings.timed && (!seed || strcmp(seed, "off") != 0);
     settings.seed = seed ? strtoull(seed, NULL, 10) : 0;
     settings.nondeterministic = nondeterministic && strcmp(nondeterministic, "1") == 0;
 

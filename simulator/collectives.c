@@ -1,5 +1,6 @@
 /* NCCL operations: from a thread's group onto their streams, and from there to the fabric. */
 #include "communicators.h"
+#include "timed.h"
 
 enum { CREATION = -1 }; /* a group also waits for the communicators that were made in it */
 
@@ -45,11 +46,13 @@ static bool post(Operation *operation) {
             return false;
         memcpy(&scalar, bytes, nccl_type_bytes(operation->type));
     }
+    size_t element = nccl_type_bytes(operation->type);
+    size_t count = real_part(operation->count * element) / element;
     operation->is_posted = true;
     operation->next_posted = communicator->posted;
     communicator->posted = operation;
     fabric_send(communicator, (Request){POST,
-                                        {(intptr_t)operation, operation->kind, (int64_t)operation->count,
+                                        {(intptr_t)operation, operation->kind, (int64_t)count,
                                          operation->type, operation->reduction, operation->root,
                                          (int64_t)send, (int64_t)receive, (int64_t)scalar}});
     return true;
@@ -107,6 +110,7 @@ static void enqueue_bundle(Group *group, Stream *stream) {
             else
                 enqueue_wait(stream, operation->communicator->last);
             bundle->operations[bundle->count++] = *operation;
+            work->cost_ns += duration(operation->send.bytes + operation->receive.bytes, PEER_BYTES);
         }
     enqueue(stream, work);
 }

@@ -47,7 +47,11 @@ void await_on(pthread_cond_t *condition, uint64_t timeout_ns) {
 
 /* Sabotage comes from another process and announces nothing, hence the timeout. */
 void await_change(void) {
-    await_on(&changed, 100000000);
+    await_change_for(100000000);
+}
+
+void await_change_for(uint64_t timeout_ns) {
+    await_on(&changed, timeout_ns);
 }
 
 void announce_change(void) {

@@ -1,5 +1,5 @@
 /* Copies and fills. Pinned memory is touched when the copy runs; pageable memory before the call returns. */
-#include "sim.h"
+#include "timed.h"
 
 enum { STAGING_LIMIT = 1 << 20, UNLOCKED_FROM = 1 << 16 };
 
@@ -36,11 +36,13 @@ static bool run_copy(Work *work, Stream *stream) {
         raise_sticky(cudaErrorIllegalAddress);
         return false;
     }
-    bool large = copy->width * copy->height >= UNLOCKED_FROM;
+    size_t width =
+        work->is_transfer && copy->width <= REAL_TRANSFER_BYTES ? copy->width : real_part(copy->width);
+    bool large = width * copy->height >= UNLOCKED_FROM;
     if (large)
         release_lock();
     for (size_t row = 0; row < copy->height; row++)
-        memmove(to + (row * copy->to.pitch), from + (row * copy->from.pitch), copy->width);
+        memmove(to + (row * copy->to.pitch), from + (row * copy->from.pitch), width);
     if (large)
         take_lock();
     return true;
@@ -51,6 +53,7 @@ static void enqueue_copy(Stream *stream, Copy copy, void *owned) {
     memcpy(work->data, &copy, sizeof copy);
     work->owned = owned;
     work->is_transfer = copy.to.on_device != copy.from.on_device;
+    work->cost_ns = duration(copy.width * copy.height, work->is_transfer ? HOST_BYTES : MEMORY_BYTES / 2);
     enqueue(stream, work);
 }
 
@@ -148,11 +151,12 @@ static bool run_fill(Work *work, Stream *stream) {
         raise_sticky(cudaErrorIllegalAddress);
         return false;
     }
+    size_t bytes = fill->span.bytes <= REAL_TRANSFER_BYTES ? fill->span.bytes : real_part(fill->span.bytes);
     release_lock();
     if (fill->word == (fill->word & 0xFF) * 0x01010101)
-        memset(to, (int)(fill->word & 0xFF), fill->span.bytes);
+        memset(to, (int)(fill->word & 0xFF), bytes);
     else
-        for (size_t at = 0; at < fill->span.bytes; at += sizeof fill->word)
+        for (size_t at = 0; at < bytes; at += sizeof fill->word)
             memcpy(to + at, &fill->word, sizeof fill->word);
     take_lock();
     return true;
@@ -161,6 +165,7 @@ static bool run_fill(Work *work, Stream *stream) {
 void enqueue_fill(Stream *stream, uint64_t address, size_t bytes, uint32_t word) {
     Work *work = work_create(run_fill, sizeof(Fill));
     *(Fill *)work->data = (Fill){{address, bytes}, word};
+    work->cost_ns = duration(bytes, MEMORY_BYTES);
     enqueue(stream, work);
 }
 

@@ -1,5 +1,6 @@
 /* Checks a matrix product and queues it for `python/mulligan_sim/gemm.py`. */
 #include "gemm.h"
+#include "timed.h"
 
 enum { MATRICES = 5, SPANS = MATRICES + 2, SCRIBBLE_BYTES = 4096 };
 
@@ -115,6 +116,8 @@ cublasStatus_t gemm_enqueue(const Gemm *gemm) {
     if (spans[SPANS].bytes > SCRIBBLE_BYTES)
         spans[SPANS].bytes = SCRIBBLE_BYTES;
     bracket_note_write(stream, spans[3]);
-    enqueue(stream, job_create(JOB_GEMM, spans, COUNT(spans), &payload, sizeof payload));
+    Work *work = job_create(JOB_GEMM, spans, COUNT(spans), &payload, sizeof payload);
+    work->cost_ns = duration(2 * gemm->batch * gemm->d.rows * gemm->d.columns * gemm->a.columns, FLOPS);
+    enqueue(stream, work);
     return CUBLAS_STATUS_SUCCESS;
 }

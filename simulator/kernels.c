@@ -1,5 +1,7 @@
 /* Launches. A few kernels are known by name and computed; all others are left to their bracket. */
-#include "sim.h"
+#include "timed.h"
+
+enum { SAMPLE_BYTES = 64, MARKS = 256 };
 
 typedef struct {
     uint64_t address, bytes, first_word, sum_index;
@@ -29,17 +31,20 @@ FOR_EACH_CPU static uint64_t checksum(const uint32_t *words, size_t count, uint6
     return sum;
 }
 
-static int add_piece(int device, uint64_t address, uint64_t sums) {
-    const Piece *found = (const Piece *)kernel_bytes(device, address, sizeof *found);
-    if (!found)
-        return cudaErrorIllegalAddress;
-    if (address % 8 || sums % 8 || found->address % 4)
+/* In the timed mode, only the start of what a sum covers is read. */
+static int add_piece(int device, Piece piece, uint64_t sums) {
+    if (sums % 8 || piece.address % 4)
         return cudaErrorMisalignedAddress;
-    Piece piece = *found;
+    if (machine()->timed && piece.first_word)
+        return 0;
     const uint32_t *words = (const uint32_t *)kernel_bytes(device, piece.address, piece.bytes);
     uint64_t *sum = (uint64_t *)kernel_bytes(device, sums + (8 * piece.sum_index), 8);
     if ((!words && piece.bytes) || !sum)
         return cudaErrorIllegalAddress;
+    if (machine()->timed) {
+        *sum += checksum(words, (piece.bytes <= REAL_BYTES ? piece.bytes : SAMPLE_BYTES) / 4, 0);
+        return 0;
+    }
     release_lock();
     *sum += checksum(words, piece.bytes / 4, piece.first_word);
     take_lock();
@@ -48,14 +53,40 @@ static int add_piece(int device, uint64_t address, uint64_t sums) {
 
 static bool run_checksum(Work *work, Stream *stream) {
     const Checksum *call = (const Checksum *)work->data;
-    for (uint64_t i = 0; i < call->count; i++) {
-        int error = add_piece(stream->device, call->pieces + (i * sizeof(Piece)), call->sums);
-        if (error) {
-            raise_sticky(error);
-            return false;
-        }
+    const Piece *pieces =
+        (const Piece *)kernel_bytes(stream->device, call->pieces, call->count * sizeof(Piece));
+    int error = call->pieces % 8 ? cudaErrorMisalignedAddress : 0;
+    uint64_t bytes = 0;
+    for (uint64_t i = 0; pieces && i < call->count && !error; i++) {
+        bytes += pieces[i].bytes;
+        error = add_piece(stream->device, pieces[i], call->sums);
     }
+    if (error || !pieces)
+        raise_sticky(pieces ? error : cudaErrorIllegalAddress);
+    work->cost_ns = duration(bytes, MEMORY_BYTES);
+    return pieces && !error;
+}
+
+/* What is left of an optimizer's arithmetic in the timed mode: one word in each MiB changes. */
+static bool run_mark(Work *work, Stream *stream) {
+    const Span *spans = (const Span *)work->data;
+    uint64_t bytes = 0;
+    for (const Span *span = spans; span < spans + MARKS && span->bytes; span++) {
+        char *start = device_bytes(stream->device, span->address, span->bytes);
+        for (uint64_t at = 0; start && at < span->bytes; at += MIB)
+            start[at]++;
+        bytes += span->bytes;
+    }
+    work->cost_ns = duration(2 * bytes, MEMORY_BYTES);
     return true;
+}
+
+static void enqueue_kernel(Stream *stream, Work *work, const Launch *how) {
+    uint64_t threads = 1;
+    for (int i = 0; i < 3; i++)
+        threads *= (uint64_t)how->grid[i] * how->block[i];
+    work->cost_ns = duration(threads * BYTES_A_THREAD, MEMORY_BYTES);
+    enqueue(stream, work);
 }
 
 static bool run_forever(Work *work, Stream *stream) {
@@ -110,9 +141,15 @@ int launch(Function *function, const Launch *how) {
         Work *work = work_create(run_checksum, sizeof(Checksum));
         *(Checksum *)work->data =
             (Checksum){*(uint64_t *)how->arguments[0], *(uint64_t *)how->arguments[1], how->grid[0]};
-        enqueue(stream, work);
+        enqueue_kernel(stream, work, how);
     } else if (!strcmp(function->name, "mulligan_spin")) {
         enqueue(stream, work_create(run_forever, 0));
+    } else if (!strcmp(function->name, "sim_mark")) {
+        Work *work = work_create(run_mark, MARKS * sizeof(Span));
+        memcpy(work->data, how->arguments[0], work->data_bytes);
+        enqueue_kernel(stream, work, how);
+    } else if (machine()->timed) {
+        enqueue_kernel(stream, work_create(NULL, 0), how);
     } else if (!launch_program(function, how, stream)) {
         bracket_note_kernel(stream, function->name);
     }

@@ -70,7 +70,7 @@ static int enqueue_job(const Ask *ask, const char *data) {
             indirect = true;
         else if (spans[i].bytes)
             bracket_note_write(stream, spans[i]);
-    if (indirect)
+    if (indirect && !machine()->timed)
         enqueue(stream, work_create(run_indirection, 0));
     size_t head = count * sizeof *spans;
     enqueue(stream, job_create(JOB_LIBRARY, spans, count, data + head, ask->data_bytes - head));

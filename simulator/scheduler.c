@@ -1,13 +1,15 @@
 /* The device: one thread that runs the streams' work in an order that only their dependencies limit.
  * Copies and the like run here. Jobs need PyTorch, and go to this process's executor in batches. Meanwhile
  * a second thread, the copy engine, runs other streams' transfers to and from the host. */
-#include "sim.h"
+#include "timed.h"
+
+#include <sys/prctl.h>
 
 enum { BATCH_JOBS = 64, LINGER_NS = 500000 };
 
 static pthread_cond_t woken = PTHREAD_COND_INITIALIZER;
 static pthread_cond_t transfers_woken = PTHREAD_COND_INITIALIZER;
-static Stream *busy; /* the streams that have work */
+Stream *busy_streams; /* those that have work */
 static uint64_t wakeups = 1;
 static bool started, idle, hurried, computing;
 static int working; /* threads that are, perhaps without the lock, in a buffer whose owner is waiting */
@@ -41,35 +43,35 @@ bool reached(Point point) {
     return !point.stream || point.stream->finished >= point.count;
 }
 
-static void finish_first(Stream *stream) {
+void finish_first(Stream *stream) {
     Work *work = stream->first;
     stream->first = work->next;
     stream->finished++;
     free(work->owned);
     free(work);
     if (!stream->first) {
-        Stream **link = &busy;
+        Stream **link = &busy_streams;
         while (*link != stream)
             link = &(*link)->next_busy;
         *link = stream->next_busy;
     }
 }
 
-static bool can_run(const Stream *stream) {
+bool can_run(const Stream *stream) {
     return !stream->running && stream->first && reached(stream->first->after) && stream->stuck_at != wakeups;
 }
 
 static Stream *pick_stream(void) {
     Stream *picked = NULL;
     uint32_t candidates = 0;
-    for (Stream *stream = busy; stream; stream = stream->next_busy)
+    for (Stream *stream = busy_streams; stream; stream = stream->next_busy)
         if (can_run(stream) && (!machine()->hostile || roll(++candidates) == 0))
             picked = stream;
     return picked;
 }
 
 static Stream *pick_transfer(void) {
-    Stream *stream = computing && !sticky_error() ? busy : NULL;
+    Stream *stream = computing && !sticky_error() ? busy_streams : NULL;
     while (stream && !(can_run(stream) && stream->first->is_transfer))
         stream = stream->next_busy;
     return stream;
@@ -147,20 +149,27 @@ static void run_jobs(Stream *stream) {
             finish_first(stream);
 }
 
-static void run_first(Stream *stream) {
+bool run_work(Stream *stream) {
     Work *work = stream->first;
     uint64_t asked_at = wakeups;
-    bool is_job = work->is_job;
     stream->running = true;
-    working += !is_job;
-    if (is_job)
-        run_jobs(stream);
-    else if (!work->run || work->run(work, stream))
-        finish_first(stream);
-    else
+    working++;
+    bool finished = !work->run || work->run(work, stream);
+    if (!finished)
         stream->stuck_at = asked_at;
-    working -= !is_job;
+    working--;
     stream->running = false;
+    return finished;
+}
+
+static void run_first(Stream *stream) {
+    if (stream->first->is_job) {
+        stream->running = true;
+        run_jobs(stream);
+        stream->running = false;
+    } else if (run_work(stream)) {
+        finish_first(stream);
+    }
     announce_change();
 }
 
@@ -207,6 +216,30 @@ static void *run_device(void *unused) {
     return NULL;
 }
 
+/* It matters only where nobody is asking: a collective must be posted on time. */
+static void *run_timed_device(void *unused) {
+    (void)unused;
+    pthread_setname_np(pthread_self(), "sim-device");
+    prctl(PR_SET_TIMERSLACK, 1UL);
+    take_lock();
+    for (;;) {
+        hurried = false;
+        uint64_t next = timed_advance();
+        uint64_t now = now_ns();
+        if (!hurried && next > now)
+            await_on(&woken, next == UINT64_MAX ? 0 : next - now);
+    }
+    return NULL;
+}
+
+bool poll_point(Point point) {
+    if (machine()->timed)
+        timed_advance();
+    else if (!reached(point))
+        hurry();
+    return reached(point);
+}
+
 void hurry(void) {
     if (!hurried) {
         hurried = true;
@@ -220,18 +253,20 @@ void wake_scheduler(void) {
 }
 
 static void append(Stream *stream, Work *work) {
+    if (machine()->timed)
+        timed_submit(work);
     if (stream->first) {
         stream->last->next = work;
     } else {
         stream->first = work;
-        stream->next_busy = busy;
-        busy = stream;
+        stream->next_busy = busy_streams;
+        busy_streams = stream;
     }
     stream->last = work;
     stream->queued++;
     if (!started) {
         pthread_t thread;
-        start_thread(&thread, run_device, NULL);
+        start_thread(&thread, machine()->timed ? run_timed_device : run_device, NULL);
         start_thread(&thread, run_copy_engine, NULL);
         started = true;
     }
@@ -253,7 +288,7 @@ static void append_wait(Stream *stream, Point point) {
 
 static void order_with_legacy_stream(Stream *stream) {
     if (stream->blocking)
-        for (Stream *other = busy; other; other = other->next_busy)
+        for (Stream *other = busy_streams; other; other = other->next_busy)
             if (other->device == stream->device && other->blocking && other->legacy != stream->legacy)
                 append_wait(stream, stream_end(other));
 }
@@ -274,8 +309,12 @@ void enqueue_wait(Stream *stream, Point point) {
 
 int await_point(Point point) {
     while (!reached(point) && (!sticky_error() || working)) {
-        hurry();
-        await_change();
+        if (machine()->timed) {
+            timed_await(point);
+        } else {
+            hurry();
+            await_change();
+        }
     }
     return sticky_error();
 }
@@ -283,7 +322,7 @@ int await_point(Point point) {
 int await_device(int device) {
     size_t count = 0;
     Point *ends = NULL;
-    for (Stream *stream = busy; stream; stream = stream->next_busy)
+    for (Stream *stream = busy_streams; stream; stream = stream->next_busy)
         if (stream->device == device) {
             ends = resize(ends, (count + 1) * sizeof *ends);
             ends[count++] = stream_end(stream);

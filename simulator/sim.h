@@ -65,7 +65,7 @@ typedef struct {
     int gpus;
     size_t memory;
     uint64_t seed;
-    bool hostile, nondeterministic;
+    bool hostile, nondeterministic, timed;
 } Machine;
 
 const Machine *machine(void);
@@ -117,6 +117,7 @@ int enter(void); /* begins each call that needs the current device's context */
 int sticky_error(void);
 void raise_sticky(int error);
 void await_change(void);
+void await_change_for(uint64_t timeout_ns);
 void await_on(pthread_cond_t *condition, uint64_t timeout_ns); /* 0: no timeout */
 void announce_change(void);
 int drain_exclusively(void);
@@ -219,6 +220,9 @@ struct Work {
     /* As a graph's node, work is copied at each launch. Both of these are optional. */
     void (*enqueue)(Stream *stream, Work *copy);
     void (*discard)(Work *work); /* when the graph is gone */
+    /* In the timed mode. */
+    uint64_t cost_ns, ready_ns;
+    bool has_run, was_stuck;
     size_t data_bytes;
     _Alignas(16) char data[];
 };
@@ -241,6 +245,7 @@ struct Stream {
     uint64_t queued, finished;
     Stream *next_busy;
     uint64_t stuck_at; /* the wake-up at which its first work last said "not finished" */
+    uint64_t clock_ns; /* in the timed mode: when the work that has run ends */
     Bracket bracket;
     Graph *capture; /* which takes the work that is enqueued */
     size_t lane;
@@ -252,6 +257,7 @@ void enqueue(Stream *stream, Work *work);
 void enqueue_wait(Stream *stream, Point point);
 Point stream_end(Stream *stream);
 bool reached(Point point);
+bool poll_point(Point point);
 int await_point(Point point);
 int await_device(int device);
 void wake_scheduler(void);

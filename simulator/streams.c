@@ -55,10 +55,7 @@ static int observe_event(cudaEvent_t handle, Event **event) {
 }
 
 static int query(Point point) {
-    if (reached(point))
-        return 0;
-    hurry();
-    return cudaErrorNotReady;
+    return poll_point(point) ? 0 : cudaErrorNotReady;
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
@@ -207,7 +204,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t handle) {
 static bool stamp_event(Work *work, Stream *stream) {
     Event *event = handle_find(EVENT, *(cudaEvent_t *)work->data);
     if (event && event->point.stream == stream && event->point.count == stream->finished + 1)
-        event->time_ns = now_ns();
+        event->time_ns = machine()->timed ? stream->clock_ns : now_ns();
     return true;
 }
 

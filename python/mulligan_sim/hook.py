@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from mulligan_sim import generators, messages, peers, sources
+from mulligan_sim import generators, messages, peers, sources, timed
 from mulligan_sim.launcher import Launcher
 
 # These launch nothing.
@@ -233,6 +233,9 @@ def _name_trainer() -> None:
 def install() -> None:
     """The `torch.backends` entry point. It makes no CUDA call."""
     if torch.version.cuda is None or _libraries:
+        return
+    if os.environ.get("MULLIGAN_SIM_TIMED") == "1":
+        timed.install()
         return
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     _libraries.append(library)

@@ -8,7 +8,8 @@ from typing import Any
 
 _PART = struct.Struct("<II")
 _SIZES = (256, 512, 1024, 4096)
-_KERNELS = {"sim_open": 8, "sim_part": _SIZES[-1]} | {f"sim_close_{size}": size for size in _SIZES}
+_KERNELS = {"sim_open": 8, "sim_part": _SIZES[-1], "sim_mark": _SIZES[-1]}
+_KERNELS |= {f"sim_close_{size}": size for size in _SIZES}
 _PTX = ".version 8.0\n.target sm_80\n.address_size 64\n" + "".join(
     f".visible .entry {name}(.param .align 8 .b8 argument[{size}]) {{ ret; }}\n"
     for name, size in _KERNELS.items()
@@ -56,6 +57,11 @@ class Launcher:
         self._arguments[0] = argument.ljust(_KERNELS[kernel], b"\0")
         function = _functions(self._device)[kernel]
         _check(_driver().cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, self._stream, self._arguments, None))
+
+    def mark(self, spans: bytes) -> None:
+        """Of addresses and sizes."""
+        for start in range(0, len(spans), _SIZES[-1]):
+            self._launch("sim_mark", spans[start : start + _SIZES[-1]])
 
     def open(self, undoable: bool) -> None:
         self._launch("sim_open", b"\1" if undoable else b"")

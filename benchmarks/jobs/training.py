@@ -1,0 +1,69 @@
+"""Trains a stack of layers under DDP, in steps of a chosen length, and prints each step's time."""
+
+import argparse
+import json
+import os
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+_BYTES_A_PARAMETER = 12  # a float, and Adam's two
+_FLOPS = 50e12  # of a GPU that gives the chosen length exactly
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--state", type=float, default=1e9, help="bytes of weights and optimizer state")
+    parser.add_argument("--layers", type=int, default=40)
+    parser.add_argument("--seconds", type=float, default=0.1, help="of matrix products in a step")
+    parser.add_argument("--read", choices=["after", "before", "never"], default="after", help="the loss")
+    parser.add_argument("--tiny", type=int, default=0, help="more kernels in a step")
+    parser.add_argument("--tensors", type=int, default=0, help="more that stay alive")
+    parser.add_argument("--input", type=float, default=0, help="bytes from pinned memory in a step")
+    parser.add_argument("--pauses", type=int, nargs="*", default=[], help="steps after which to read a line")
+    arguments = parser.parse_args()
+
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    width = int((arguments.state / _BYTES_A_PARAMETER / arguments.layers) ** 0.5)
+    batch = max(1, int(arguments.seconds * _FLOPS / (6 * arguments.layers * width**2)))
+    layers = [nn.Linear(width, width, device="cuda") for _ in range(arguments.layers)]
+    model: nn.Module = nn.Sequential(*layers)
+    if distributed := "RANK" in os.environ:
+        dist.init_process_group("nccl")
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    counter = torch.zeros(1, device="cuda")
+    kept = [torch.zeros(8, device="cuda") for _ in range(arguments.tensors)]
+    pinned = torch.ones(int(arguments.input), dtype=torch.uint8).pin_memory()
+
+    seconds, uploads = [], []
+    for step in range(1, arguments.steps + 1):
+        start, cpu = time.perf_counter(), time.thread_time()
+        if arguments.input:
+            pinned.to("cuda", non_blocking=True)
+            uploads.append(time.thread_time() - cpu)
+        loss = model(torch.randn(batch, width, device="cuda")).mean()
+        loss.backward()
+        for _ in range(arguments.tiny):
+            counter.add_(1)
+        if arguments.read == "before":
+            loss.item()
+        optimizer.step()
+        optimizer.zero_grad()
+        if arguments.read == "after" or step in arguments.pauses:
+            loss.item()
+        seconds.append(time.perf_counter() - start)
+        if step in arguments.pauses and not int(os.environ.get("RANK", 0)):
+            print(json.dumps({"step": step, "seconds": seconds, "uploads": uploads}), flush=True)
+            seconds, uploads = [], []
+            input()
+    del kept
+    if distributed:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+/* The timed mode: work takes a modelled time and next to no CPU, and its numbers mean nothing. */
+#ifndef MULLIGAN_SIM_TIMED_H
+#define MULLIGAN_SIM_TIMED_H
+
+#include "sim.h"
+
+/* Round figures for an H100 SXM. Rates are per nanosecond. */
+enum {
+    LAUNCH_NS = 4000, /* of the caller's CPU, for each kernel, product, copy, fill and collective */
+    SHORTEST_NS = 2000,
+    MEMORY_BYTES = 3000,
+    HOST_BYTES = 50,
+    PEER_BYTES = 300,
+    FLOPS = 50000,
+    BYTES_A_THREAD = 64, /* what a compiled kernel is taken to move */
+};
+
+/* How much of a copy, a fill or a message is real. Transfers to and from the host often carry tables. */
+enum { REAL_BYTES = 4096, REAL_TRANSFER_BYTES = 256 * 1024 };
+
+static inline uint64_t duration(uint64_t amount, uint64_t rate) {
+    return SHORTEST_NS + (amount / rate);
+}
+
+static inline size_t real_part(size_t bytes) {
+    return machine()->timed && bytes > REAL_BYTES ? REAL_BYTES : bytes;
+}
+
+/* scheduler.c */
+extern Stream *busy_streams;
+bool can_run(const Stream *stream);
+bool run_work(Stream *stream); /* its first, which is no job; false if that has to be asked again */
+void finish_first(Stream *stream);
+
+/* timed.c */
+void timed_submit(Work *work);
+uint64_t timed_advance(void); /* returns when there is more to do, or UINT64_MAX */
+void timed_await(Point point);
+
+#endif
