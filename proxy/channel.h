@@ -145,6 +145,13 @@ typedef struct {
     uint16_t offsets[1024], sizes[1024];
 } mg_kernel_layout;
 
+// One for the node. A proxy writes only its own place, and bumps `news`, a futex.
+enum { MG_BOARD_PLACES = 4096 };
+typedef struct {
+    uint32_t news, gap;
+    uint64_t turns[MG_BOARD_PLACES];
+} mg_board;
+
 typedef enum { MG_AWAKE, MG_NAPPING, MG_ASLEEP } mg_sleep;
 typedef enum {
     MG_IDLE,    // nothing to do

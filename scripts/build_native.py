@@ -53,7 +53,8 @@ typedef struct {
 enum {
     CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, CU_MEM_ALLOC_GRANULARITY_MINIMUM,
-    cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaErrorInvalidValue, cudaErrorMemoryAllocation,
+    cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDefault,
+    cudaErrorInvalidValue, cudaErrorMemoryAllocation,
     cudaErrorNotReady, cudaErrorIllegalAddress, cudaErrorAssert, cudaErrorHardwareStackError,
     cudaErrorIllegalInstruction, cudaErrorMisalignedAddress, cudaErrorInvalidAddressSpace, cudaErrorInvalidPc,
     cudaErrorLaunchFailure, cudaErrorNotSupported, CUBLAS_STATUS_ALLOC_FAILED, ncclUint8, ncclInProgress,

@@ -1,5 +1,17 @@
-// The arithmetic of the checksum kernel in instruments.ptx, for bytes that have reached the host.
+// The checksum kernel of instruments.ptx: its table, and its arithmetic for bytes that have reached the host.
 #include "internal.h"
+
+enum { PIECE_BYTES = 256 << 10 };
+
+size_t mg_cut_pieces(const mg_range *blocks, size_t count, mg_piece *pieces) {
+    size_t cut = 0;
+    for (size_t i = 0; i < count; i++)
+        for (uint64_t at = 0, end = blocks[i].bytes / 4 * 4; at < end; at += PIECE_BYTES, cut++)
+            if (pieces)
+                pieces[cut] = (mg_piece){blocks[i].address + at,
+                                         end - at < PIECE_BYTES ? end - at : PIECE_BYTES, at / 4, i};
+    return cut;
+}
 
 uint64_t mg_checksum(const char *bytes, size_t count) {
     uint64_t sum = 0, salt = 0, rest = 0;

@@ -31,6 +31,7 @@ enum {
     MG_SERVE_EARLY = 16,  // and those that it has not: it is being held
     MG_SETTLE = 32,       // no collective is involved: ignore network errors, and go on when frozen
     MG_FIND_CUT = 64,
+    MG_UNTIL_SERVICED = 128, // the proxy's own work is done; until then, dispatch only what writes nothing
 };
 
 typedef enum { MG_RUNTIME, MG_DRIVER, MG_BLAS, MG_NCCL, MG_MATH } mg_domain;
@@ -47,6 +48,11 @@ typedef struct {
 typedef struct {
     uint64_t address, bytes;
 } mg_range;
+
+// What one block of the checksum kernel adds up.
+typedef struct {
+    uint64_t address, bytes, first_word, sum_index;
+} mg_piece;
 
 typedef struct {
     mg_channel *channel;
@@ -80,6 +86,7 @@ extern mg_dispatcher state;
 const char *mg_load_library(const char *soname, const char *path);
 // One that is loaded only if the job calls it, after `companion` if that is given.
 void mg_offer_library(const char *soname, const char *path, const char *companion);
+void mg_be_punctual(void); // this thread, and those that it starts
 mg_stop mg_run(uint64_t limit, unsigned mode, int64_t timeout_ns);
 void mg_advance(void);
 void mg_reply(int status);
@@ -96,6 +103,11 @@ bool mg_use_device(int device);
 bool mg_has_context(void);
 // A stream for Python to put work on. The next drain includes it.
 bool mg_borrow_stream(int device, bool service, void **stream);
+// Makes what comes next on the device's service stream wait for all that has been dispatched.
+bool mg_follow_streams(int device);
+void mg_post_turn(mg_board *board, uint32_t place, uint64_t turn);
+// Whether all these places have come to the turn, with this proxy not yet frozen.
+bool mg_await_turn(mg_board *board, const uint32_t *places, size_t count, uint64_t turn, int64_t timeout_ns);
 void mg_set_function(uint32_t kernel, int device, void *function, const mg_kernel_layout *layout);
 void mg_set_variable(uint32_t variable, int device, uint64_t address, uint64_t initial_copy);
 void mg_set_comm(uint32_t comm, void *real);
@@ -107,6 +119,8 @@ void mg_unlock_nccl(void);
 
 // For any thread.
 uint64_t mg_checksum(const char *bytes, size_t count);
+// Returns how many there are. `pieces` may be NULL.
+size_t mg_cut_pieces(const mg_range *blocks, size_t count, mg_piece *pieces);
 
 // For the agent too.
 void mg_poke_trainer(mg_channel *channel);

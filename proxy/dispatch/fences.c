@@ -132,6 +132,41 @@ bool fence_all(void) {
     return true;
 }
 
+bool mg_follow_streams(int device) {
+    cudaStream_t service;
+    if (!fence_all() || !mg_borrow_stream(device, true, (void **)&service))
+        return false;
+    for (uint32_t i = 0; i < active_count; i++) {
+        const slot_state *slot = &slots[active[i]];
+        if (slot->first && !is_service(active[i]) &&
+            !CALL(RUNTIME, cudaStreamWaitEvent, service, slot->last->event, 0))
+            return false;
+    }
+    return true;
+}
+
+bool is_serviced(void) {
+    for (uint32_t i = 0; i < active_count; i++)
+        if (is_service(active[i]) && (slots[active[i]].first || slots[active[i]].unfenced))
+            return false;
+    return true;
+}
+
+void watch_fences(uint64_t until) {
+    const fence *own = NULL, *latest = NULL;
+    for (uint32_t i = 0; i < active_count; i++) {
+        const slot_state *slot = &slots[active[i]];
+        if (is_service(active[i]) && slot->first)
+            own = slot->last;
+        for (const fence *each = slot->first; each && each->ticket <= until; each = each->next)
+            if (!is_service(active[i]) && (!latest || each->ticket > latest->ticket))
+                latest = each;
+    }
+    const fence *chosen = latest ? latest : own;
+    if (chosen)
+        wake_after(chosen->event, chosen->device);
+}
+
 bool has_unfenced_work(void) {
     return unfenced_count;
 }

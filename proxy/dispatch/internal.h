@@ -62,12 +62,17 @@ bool add_fence(uint32_t stream, uint32_t timed_event, const staging *staged, mg_
 bool fence_all(void);
 bool has_unfenced_work(void);
 bool has_fences(void);
+bool is_serviced(void);
+void watch_fences(uint64_t until); // the last up to this ticket, or else a service stream's last
 bool has_completed(uint32_t slot, uint64_t ticket, bool *completed);
 mg_stop retire_fences(bool settling); // MG_DONE if all is well
 bool replay_fences(void);
 bool is_caught_up(void);
 uint64_t oldest_needed(void);
 void rewind_fences(uint64_t position);
+
+// watcher.c
+void wake_after(cudaEvent_t event, int device);
 
 // answers.c
 void deliver_answer(mg_download *download, const char *bytes);

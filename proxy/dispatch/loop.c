@@ -1,4 +1,8 @@
 // The dispatch loop. It comes back to Python for whatever needs a decision, and never for a plain call.
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+
 #include "internal.h"
 
 enum {
@@ -54,15 +58,18 @@ void mg_rewind(uint64_t position, uint64_t calls) {
     wake_trainer(state.channel);
 }
 
+static bool touches_no_memory(const mg_record *record) {
+    return record->op == MG_OP_observed || record->op == MG_OP_release || record->op == MG_OP_forget ||
+           record->op == MG_OP_event_record || record->op == MG_OP_event_wait;
+}
+
 uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls) {
     for (uint64_t tail = LOAD(state.channel->tail); position < tail;) {
         const mg_record *record = record_at(position);
         bool talks_to_host =
             record->op == MG_OP_upload || record->op == MG_OP_download || record->op == MG_OP_fence;
-        bool harmless = record->op == MG_OP_observed || record->op == MG_OP_release ||
-                        record->op == MG_OP_forget || record->op == MG_OP_event_record ||
-                        record->op == MG_OP_event_wait;
-        if (!harmless && (!(record->flags & MG_ON_STREAM) || talks_to_host || record->thread != thread))
+        if (!touches_no_memory(record) &&
+            (!(record->flags & MG_ON_STREAM) || talks_to_host || record->thread != thread))
             break;
         *calls += record->op != MG_OP_observed;
         position += record->size;
@@ -89,6 +96,12 @@ static bool offer_cut(const mg_record *next) {
     return true;
 }
 
+// Whether it may run, and be answered, while the proxy is still reading memory as it was before.
+static bool may_overtake(const mg_record *record) {
+    bool only_reads = touches_no_memory(record) || record->op == MG_OP_download || record->op == MG_OP_fence;
+    return only_reads && !is_trapped(record) && !(state.guard_count && is_tainted(record));
+}
+
 static mg_stop failed_record(void) {
     state.error.in_record = true;
     return MG_FAILED;
@@ -102,7 +115,7 @@ static mg_stop dispatch_batch(uint64_t limit, unsigned mode) {
         mg_record *record = state.cursor < tail ? record_at(state.cursor) : NULL;
         if (mode & MG_FIND_CUT && offer_cut(record))
             return MG_AT_CUT;
-        if (!record)
+        if (!record || (mode & MG_UNTIL_SERVICED && !may_overtake(record)))
             break;
         if (is_trapped(record))
             return MG_TRAPPED;
@@ -152,8 +165,19 @@ static bool has_news(uint64_t limit) {
 static bool is_finished(uint64_t limit, unsigned mode) {
     if (mode & MG_UNTIL_NEWS)
         return has_news(limit);
+    if (mode & MG_UNTIL_SERVICED)
+        return is_serviced();
     return state.cursor >= limit &&
            (mode & MG_UNTIL_LIMIT || (mode & MG_UNTIL_DRAINED && mg_device_is_idle()));
+}
+
+static bool is_draining(uint64_t limit, unsigned mode) {
+    return mode & MG_UNTIL_SERVICED || (mode & MG_UNTIL_DRAINED && state.cursor >= limit);
+}
+
+static void watch_for_waiters(uint64_t limit, unsigned mode) {
+    bool only_own = mode & MG_UNTIL_SERVICED || !is_serviced();
+    watch_fences(is_draining(limit, mode) && !only_own ? UINT64_MAX : LOAD(state.channel->awaited));
 }
 
 // A nap ends by itself, so the trainer need not pay a system call for each record. Only a long sleep does.
@@ -169,19 +193,26 @@ static void rest(uint64_t limit, unsigned mode, uint32_t seen, uint64_t tail, in
     length = napping && length > longest ? longest : length;
     length = deadline - now < length ? deadline - now : length;
     // Held at a gate, only the end of the update or a wait is news, and those wake a nap too.
-    STORE(channel->sleep, napping || state.cursor >= limit ? MG_NAPPING : MG_ASLEEP);
+    mg_sleep depth = napping || state.cursor >= limit ? MG_NAPPING : MG_ASLEEP;
+    // An append looks at `sleep` without a fence. So one short sleep comes first, and a longer one only if
+    // that has brought no record.
+    if (depth == MG_ASLEEP && LOAD(channel->sleep) != MG_ASLEEP && length > MILLISECONDS)
+        length = MILLISECONDS;
+    STORE(channel->sleep, depth);
     STORE(channel->needed, oldest_needed());
-    if (!watching)
+    if (watching)
+        watch_for_waiters(limit, mode);
+    else
         STORE(channel->activity, state.cursor >= limit ? MG_WAITING : MG_IDLE);
     FULL_FENCE();
     if (LOAD(channel->tail) == tail && !query_is_due(mode) && !is_finished(limit, mode) && length > 0)
         futex_sleep(&channel->work, seen, length);
-    STORE(channel->sleep, MG_AWAKE);
+    if (depth != MG_ASLEEP || LOAD(channel->tail) != tail)
+        STORE(channel->sleep, MG_AWAKE);
 }
 
 static mg_stop watch_device(bool moved, unsigned mode, uint64_t limit, int64_t now) {
-    bool draining = mode & MG_UNTIL_DRAINED && state.cursor >= limit;
-    if (has_unfenced_work() && (draining || (!moved && now - last_fencing > FENCE_DELAY))) {
+    if (has_unfenced_work() && (is_draining(limit, mode) || (!moved && now - last_fencing > FENCE_DELAY))) {
         last_fencing = now;
         if (!fence_all())
             return MG_FAILED;
@@ -240,6 +271,21 @@ mg_stop mg_run(uint64_t limit, unsigned mode, int64_t timeout_ns) {
     mg_stop stop = run(limit, mode, timeout_ns < 0 ? INT64_MAX : last_progress + timeout_ns);
     STORE(state.channel->activity, MG_BUSY);
     return stop;
+}
+
+// By default a nap may last 50 microseconds longer, and a thread that wakes on a busy core waits for
+// milliseconds. Since Linux 6.12 one that asks for short turns goes first. It gets no larger a share.
+void mg_be_punctual(void) {
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t turn_ns, deadline, period;
+    } wish = {.size = sizeof wish, .nice = getpriority(PRIO_PROCESS, 0), .turn_ns = 100 * MICROSECONDS};
+    if (sched_getscheduler(0) == SCHED_OTHER)
+        (void)syscall(SYS_sched_setattr, 0, &wish, 0);
+    (void)prctl(PR_SET_TIMERSLACK, 1000UL);
 }
 
 void mg_poke_trainer(mg_channel *channel) {

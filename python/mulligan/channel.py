@@ -9,6 +9,7 @@ from mulligan._native import ffi, lib
 from mulligan.points import Count
 
 CHANNEL_BYTES: int = ffi.sizeof("mg_channel")
+BOARD_BYTES: int = ffi.sizeof("mg_board")
 ARENA_BYTES: int = 1 << lib.MG_ARENA_BITS
 
 # Python's mmap cannot choose an address, and keeps a descriptor for every mapping.

@@ -35,6 +35,7 @@ class Start:
     pinned: int
     private_stores: tuple[int, int]
     pool: Pool
+    board: int
     replacement: bool
     """Wait for a Freeze, in place of starting at the beginning of the log."""
     choices: Mapping[bytes, bytes]
@@ -84,6 +85,15 @@ class Proceed:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """Once all the places on the board show its number, every rank has arrived, and its update may begin."""
+
+    number: int
+    place: int
+    places: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Verdict:
     opened: bool = False
     """Every rank has arrived, and the points that they brought replace their old ones."""
@@ -92,6 +102,7 @@ class Verdict:
     """Validate the step just finished: the just-in-time point that began it, and the snapshot taken there."""
     just_in_time: bool = True
     """Whether to bring a point to the next gate."""
+    next_turn: Turn | None = None
 
 
 @dataclass(frozen=True)
@@ -220,6 +231,27 @@ class Arrival:
     """If the update could not be held, and has run."""
     reason: str = ""
     """Why there is no point, or why the update could not be held."""
+
+
+@dataclass(frozen=True)
+class Approach:
+    """The bulk of an arrival, sent while the device is still working. It counts once Arrived follows."""
+
+    arrival: Arrival
+
+
+@dataclass(frozen=True)
+class Arrived:
+    saved_sums: tuple[int, ...]
+    inputs: int
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """A skippable Seal of the point that the rank arrived with."""
+
+    position: int
+    sums: tuple[int, ...]
 
 
 @dataclass(frozen=True)

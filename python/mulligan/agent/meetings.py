@@ -1,6 +1,7 @@
 """Runs the gate for live ranks: when to wait, when to take a snapshot, and when to validate."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Sequence
 
@@ -26,8 +27,19 @@ class Meetings:
     ) -> None:
         self._settings, self._gates, self._keeper, self._halts = settings, gates, keeper, halts
         self._note = note
+        self._turns = itertools.count(1)
+        self._approaching: dict[int, messages.Arrival] = {}
         self._held_since: dict[int, float] = {}
         self._rehearsed: dict[int, list[messages.Rehearsed]] = {}
+
+    def approach(self, trainer: Trainer, message: messages.Approach) -> None:
+        self._approaching[trainer.number] = message.arrival
+
+    def complete(self, trainer: Trainer, message: messages.Arrived) -> messages.Arrival:
+        arrival = self._approaching.pop(trainer.number)
+        assert arrival.point
+        point = dataclasses.replace(arrival.point, saved_sums=message.saved_sums)
+        return dataclasses.replace(arrival, point=point, inputs=message.inputs)
 
     def arrive(self, trainer: Trainer, arrival: messages.Arrival, group: Sequence[Trainer]) -> None:
         protection, now = trainer.protection, time.monotonic()
@@ -98,6 +110,7 @@ class Meetings:
             member.protection.rehearsing_from = None
             self._held_since.pop(member.number, None)
             self._rehearsed.pop(member.number, None)
+            self._approaching.pop(member.number, None)
 
     def review(self, group: Sequence[Trainer], now: float) -> None:
         """Lets go of ranks that are held for others who will not come."""
@@ -171,8 +184,11 @@ class Meetings:
         verdicts = self._gates.open(list(arrivals), wanted)
         if wanted and halting:
             self._halts.ordered(group)
-        for member in group:
-            verdict = verdicts[member.number]
+        turn, places = next(self._turns), tuple(member.number % lib.MG_BOARD_PLACES for member in group)
+        for member, place in zip(group, places, strict=True):
+            verdict = dataclasses.replace(
+                verdicts[member.number], next_turn=messages.Turn(turn, place, places)
+            )
             member.protection.timeouts, member.protection.missed_snapshot = 0, False
             if all(arrival.at_update for arrival in arrivals.values()):
                 member.protection.joint_step = arrivals[member.number].step

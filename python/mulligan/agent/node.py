@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -21,7 +22,8 @@ from mulligan.agent.pauses import Pauses
 from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.agent.rendezvous import Rendezvous
 from mulligan.agent.stalls import Stalls
-from mulligan.agent.trainer import Attach, SharedFiles, Trainer, new_files
+from mulligan.agent.trainer import Attach, SharedFiles, Trainer, memory_file, new_files
+from mulligan.channel import BOARD_BYTES
 from mulligan.errors import MulliganError
 from mulligan.machine import Machine
 from mulligan.points import Holdings, Seal
@@ -64,6 +66,7 @@ class Node:
         self._rendezvous = Rendezvous()
         self._choices: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
         self._attached = 0
+        self._board = memory_file("board", BOARD_BYTES)
         self._address_misses: dict[int, int] = {}
         self._endings: set[asyncio.Task[None]] = set()
         self._attention = asyncio.Event()
@@ -78,6 +81,7 @@ class Node:
         for trainer in list(self.trainers.values()):
             self._retire(trainer)
         await self.await_proxies()
+        os.close(self._board)
 
     def discard(self) -> None:
         """Forgets every trainer, without a word to the coordinator: the job is being rewound."""
@@ -141,9 +145,16 @@ class Node:
 
     def freeze(self, group: Sequence[Trainer], epoch: int) -> None:
         """From here nothing that these ranks compute is delivered or committed. Only then may any abort."""
+        before = [member.shared.epoch for member in group]
         for member in group:
             lib.mg_freeze(member.shared, epoch)
             self.stalls.reset(member)
+        # A rank that has seen every arrival on the board has begun its update, so the gate must open.
+        for member, current in zip(group, before, strict=True):
+            for sent_in, message in (
+                member.proxy.unheard() if member.proxy and not self._pauses.is_active else ()
+            ):
+                self._on_message(member, epoch if sent_in == current else sent_in, message)
         self.meetings.freeze(group)
         self._rendezvous.withdraw([member.number for member in group])
 
@@ -160,12 +171,12 @@ class Node:
         trainer.started = time.monotonic(), shared.progress
         trainer.proxy = ProxyProcess(
             environment.for_proxy(trainer.environment, trainer.gpus, self._machine),
-            trainer.files,
+            [*trainer.files, self._board],
             on_message,
             on_exit,
         )
         stores, choices = (
-            (trainer.private_stores, trainer.pool),
+            (trainer.private_stores, trainer.pool, self._board),
             self._choices[trainer.rank] if replacement else {},
         )
         trainer.send(messages.Start(trainer.libraries, *trainer.shared_files, *stores, replacement, choices))
@@ -211,6 +222,9 @@ class Node:
                 self._choices[trainer.rank][question] = answer
             case Seal():
                 self.gates.seal(trainer.number, message)
+            case messages.Sealed(position, sums):
+                if (point := self.gates.holdings[trainer.number].point) and point.position == position:
+                    self.gates.seal(trainer.number, Seal(point, sums, True))
             case messages.Failed("address", detail):
                 self._try_another_proxy(trainer, detail)
             case messages.Failed(kind) if current or kind in ("sticky", "kill"):
@@ -221,6 +235,10 @@ class Node:
                 pass  # begun before a freeze
             case messages.Join():
                 self._join(trainer, message)
+            case messages.Approach():
+                self.meetings.approach(trainer, message)
+            case messages.Arrived():
+                self._on_message(trainer, epoch, self.meetings.complete(trainer, message))
             case messages.Arrival():
                 self._listener.on_message(trainer, message)
                 self.meetings.arrive(trainer, message, self.group_of([trainer]))

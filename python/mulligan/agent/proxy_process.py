@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mulligan import messages
@@ -15,6 +15,7 @@ from mulligan.launch import processes
 # Isolated, so that nothing in the job's folder or environment can be imported in place of our own modules.
 _BOOTSTRAP = "import sys; sys.path[:0] = sys.argv[2:]; from mulligan.proxy.main import main; main()"
 _STOP_SECONDS = 10.0
+_ALARMS = (messages.Failed, messages.Stop, messages.Struck)
 
 
 def import_paths() -> list[str]:
@@ -48,6 +49,15 @@ class ProxyProcess:
         if self._socket.fileno() >= 0:
             self._unsent += messages.encode(message)
             self._write()
+
+    def unheard(self) -> Iterator[tuple[int, object]]:
+        """Takes what it has sent so far, up to any news of a fault. That comes in its own time."""
+        while self._socket.fileno() >= 0 and self._receive():
+            pass
+        self._loop.call_soon(self._deliver)
+        while (first := self._first()) and not isinstance(first[2], _ALARMS):
+            del self._received[: first[0]]
+            yield first[1:]
 
     def kill(self) -> None:
         """Nothing more is heard from it."""
@@ -89,22 +99,35 @@ class ProxyProcess:
         else:
             self._loop.remove_writer(self._socket)
 
-    def _read(self) -> None:
+    def _receive(self) -> bool | None:
+        """Whether anything came. None if nothing ever will."""
         try:
-            data = self._socket.recv(1 << 16)
+            data = self._socket.recv(1 << 18)
         except BlockingIOError:
-            return
+            return False
         except ConnectionError:
-            data = b""
-        if not data:
+            return None
+        self._received += data
+        return True if data else None
+
+    def _read(self) -> None:
+        is_open = self._receive() is not None
+        self._deliver()
+        if not is_open and self._socket.fileno() >= 0:
             self._hang_up()
             self._on_exit()
-            return
-        self._received += data
-        while self._socket.fileno() >= 0 and len(self._received) >= messages.HEADER_BYTES:
-            end = messages.HEADER_BYTES + messages.body_bytes(bytes(self._received[: messages.HEADER_BYTES]))
-            if len(self._received) < end:
-                break
-            epoch, message = messages.decode(self._received[messages.HEADER_BYTES : end])
-            del self._received[:end]
-            self._on_message(epoch, message)
+
+    def _first(self) -> tuple[int, int, object] | None:
+        """The size, epoch and content of the next message, if all of it is here."""
+        if self._socket.fileno() < 0 or len(self._received) < messages.HEADER_BYTES:
+            return None
+        end = messages.HEADER_BYTES + messages.body_bytes(bytes(self._received[: messages.HEADER_BYTES]))
+        if len(self._received) < end:
+            return None
+        epoch, message = messages.decode(self._received[messages.HEADER_BYTES : end])
+        return end, epoch, message
+
+    def _deliver(self) -> None:
+        while first := self._first():
+            del self._received[: first[0]]
+            self._on_message(*first[1:])

@@ -77,7 +77,7 @@ class Protection:
     """Gates in a row at which the other ranks did not show up."""
 
 
-def _memory_file(name: str, size: int = 0) -> int:
+def memory_file(name: str, size: int = 0) -> int:
     file = os.memfd_create(f"mulligan-{name}")
     os.ftruncate(file, size)
     return file
@@ -87,10 +87,10 @@ def new_files(log_budget: int) -> SharedFiles:
     try:
         log = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
     except OSError:  # some sandboxes have no O_TMPFILE
-        log = _memory_file("log")
+        log = memory_file("log")
     os.ftruncate(log, log_budget)
     return SharedFiles(
-        _memory_file("channel", CHANNEL_BYTES), log, _memory_file("catalog"), _memory_file("pinned")
+        memory_file("channel", CHANNEL_BYTES), log, memory_file("catalog"), memory_file("pinned")
     )
 
 
@@ -138,8 +138,8 @@ class Trainer:
         """The replicated blocks of its just-in-time point, as a checkpoint has brought them."""
 
         self.shared_files, self.lifeline = files, lifeline
-        self.private_stores = _memory_file("private"), _memory_file("private")
-        self.pool = Pool(_memory_file("snapshots"), _spill_file(spill_dir))
+        self.private_stores = memory_file("private"), memory_file("private")
+        self.pool = Pool(memory_file("snapshots"), _spill_file(spill_dir))
         self.channel = Channel(files.channel, files.log, files.catalog)
         self.shared: Any = self.channel.fields
         self.shared.log_bytes, self.shared.first_device = self.channel.log_bytes, attach.device

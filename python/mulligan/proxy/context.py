@@ -34,7 +34,7 @@ class Context:
         self.loop.choices = start.choices
         self.communicators = Communicators(self.loop)
         self.strikes = Strikes(self.loop, self.memory, self.instruments)
-        self.private_stores = [Store(file, self.memory, self._finish_copies) for file in start.private_stores]
+        self.private_stores = [Store(file, self.memory) for file in start.private_stores]
         self.snapshots = Snapshots(start.pool, self.loop, self.memory, self.instruments)
         self.tensors = b""
         self.step = self.step_calls = 0
@@ -71,6 +71,7 @@ class Context:
             self.memory.allocate(Segment(call.address, call.bytes, record.device))
         elif name == "free":
             self.snapshots.finish()
+            self.loop.finish_own_work()
             self.memory.free(call.address)
         elif name == "expose":
             self.link.send(
@@ -116,7 +117,3 @@ class Context:
             raise Failure(
                 "unproven", "restored memory does not have the checksum that it had at the recovery point"
             )
-
-    def _finish_copies(self) -> None:
-        with self.loop.settling():
-            self.loop.drain()

@@ -1,23 +1,30 @@
-"""Moves chunks between the device and the pool on I/O threads, each with a pinned buffer and a stream."""
+"""Moves chunks between the device and the pool, on I/O threads.
 
+The pool's part in memory is pinned, so the device copies straight to it. The rest goes through buffers.
+"""
+
+import functools
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 from mulligan._native import ffi, lib
 from mulligan.channel import pointer
 from mulligan.points import Block
-from mulligan.pool import CHUNK_BYTES, Pool
-from mulligan.proxy import vendor
+from mulligan.pool import CHUNK_BYTES, ON_DISK, Pool
+from mulligan.proxy import checksums, vendor
+from mulligan.proxy.instruments import STAGING_BYTES, Device, Instruments
+from mulligan.proxy.pinning import PinnedFile
 from mulligan.proxy.vendor import VendorError, call, result
 
 _MOST_THREADS = 4
 _ALIGNMENT = 256
-_POLL_SECONDS = 0.00005
+_POLL_SECONDS = 0.0001
+_BATCHES_AHEAD = 16  # of the device; each wait for it shows progress, and lets a copy be cancelled
 
 
 class Item(NamedTuple):
@@ -32,11 +39,12 @@ Batch = list[tuple[Item, int]]
 """Items of one device, each with its offset in a buffer."""
 
 
-def _batches(items: Iterable[Item]) -> Iterator[Batch]:
+def _batches(items: Iterable[Item], room: int) -> Iterator[Batch]:
     batch: Batch = []
     used = 0
     for item in items:
-        if batch and (used + item.chunk.bytes > CHUNK_BYTES or item.device != batch[0][0].device):
+        is_full = used + item.chunk.bytes > room or len(batch) == checksums.BLOCKS
+        if batch and (is_full or item.device != batch[0][0].device):
             yield batch
             batch, used = [], 0
         batch.append((item, used))
@@ -45,7 +53,53 @@ def _batches(items: Iterable[Item]) -> Iterator[Batch]:
         yield batch
 
 
-class _Lane:
+def _new_stream() -> Any:
+    return result("void *", "cudaStreamCreateWithPriority", lib.cudaStreamNonBlocking, 0)
+
+
+def _copy(target: int, source: int, size: int, stream: Any) -> None:
+    call("cudaMemcpyAsync", pointer(target), pointer(source), size, lib.cudaMemcpyDefault, stream)
+
+
+def _await(stream: Any) -> None:
+    while (status := lib.mg_call_cudaStreamQuery(stream)) == lib.cudaErrorNotReady:
+        time.sleep(_POLL_SECONDS)
+    if status:
+        raise VendorError(lib.MG_RUNTIME, "cudaStreamQuery", status)
+    vendor.note_progress()
+
+
+class _DirectLane:
+    """Of one device. A chunk that may be changing is staged there, and the staged copy is checked."""
+
+    def __init__(self, device: Device, pool: PinnedFile) -> None:
+        self._device, self._pool, self._stream = device, pool, _new_stream()
+
+    def move(self, saving: bool, items: Sequence[Item], cancelled: threading.Event) -> list[Block]:
+        """Returns the chunks that had changed."""
+        call("cudaSetDevice", self._device.index)
+        staging, sums = self._device.staging, self._device.staged_sums
+        batches, checked = list(_batches(items, STAGING_BYTES)), items[0].checksum is not None
+        if checked:
+            sums.plan([[Block(staging + at, item.chunk.bytes) for item, at in batch] for batch in batches])
+        for number, batch in enumerate(batches):
+            if number % _BATCHES_AHEAD == 0:
+                _await(self._stream)
+                if cancelled.is_set():
+                    return []
+            for ((address, size), _, place, _), at in batch:
+                if checked:
+                    _copy(staging + at, address, size, self._stream)
+                ends = self._pool.address + place, staging + at if checked else address
+                _copy(*(ends if saving else ends[::-1]), size, self._stream)
+            if checked:
+                sums.queue(self._stream, number)
+        _await(self._stream)
+        found = zip(items, sums.read(), strict=True) if checked else ()
+        return [item.chunk for item, checksum in found if checksum != item.checksum]
+
+
+class _BufferedLane:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._buffer = ffi.cast(
@@ -54,43 +108,48 @@ class _Lane:
         self._view = memoryview(ffi.buffer(self._buffer, CHUNK_BYTES))
         self.streams: dict[int, Any] = {}
 
-    def save(self, batch: Batch) -> Iterator[Block]:
-        """Yields the chunks that had changed."""
-        self._move(batch, lib.cudaMemcpyDeviceToHost)
+    def move(self, saving: bool, batches: deque[Batch], cancelled: threading.Event) -> list[Block]:
+        """Shares the batches with other lanes. Returns the chunks that had changed."""
+        changed: list[Block] = []
+        while not cancelled.is_set():
+            try:
+                batch = batches.popleft()
+            except IndexError:
+                break
+            changed += self._save(batch) if saving else self._load(batch)
+        return changed
+
+    def _save(self, batch: Batch) -> Iterator[Block]:
+        self._copy(batch, lib.cudaMemcpyDeviceToHost)
         for item, at in batch:
             if item.checksum is None or item.checksum == lib.mg_checksum(self._buffer + at, item.chunk.bytes):
                 self._pool.write(item.place, self._view[at : at + item.chunk.bytes])
             else:
                 yield item.chunk
 
-    def load(self, batch: Batch) -> Iterable[Block]:
+    def _load(self, batch: Batch) -> Iterable[Block]:
         for item, at in batch:
             self._pool.read_into(item.place, self._view[at : at + item.chunk.bytes])
-        self._move(batch, lib.cudaMemcpyHostToDevice)
+        self._copy(batch, lib.cudaMemcpyHostToDevice)
         return ()
 
-    def _move(self, batch: Batch, direction: int) -> None:
+    def _copy(self, batch: Batch, direction: int) -> None:
         device = batch[0][0].device
         call("cudaSetDevice", device)
         for item, at in batch:
             ends = [self._buffer + at, pointer(item.chunk.address)]
             target, source = ends if direction == lib.cudaMemcpyDeviceToHost else ends[::-1]
             call("cudaMemcpyAsync", target, source, item.chunk.bytes, direction, self.streams[device])
-        while (status := lib.mg_call_cudaStreamQuery(self.streams[device])) == lib.cudaErrorNotReady:
-            time.sleep(_POLL_SECONDS)
-        if status:
-            raise VendorError(lib.MG_RUNTIME, "cudaStreamQuery", status)
+        _await(self.streams[device])
+
+
+Part = Callable[[threading.Event], list[Block]]
 
 
 class Copy:
-    def __init__(
-        self,
-        batches: Iterable[Batch],
-        movers: Iterable[Callable[[Batch], Iterable[Block]]],
-        threads: ThreadPoolExecutor,
-    ) -> None:
-        self._batches, self._cancelled = deque(batches), threading.Event()
-        self._parts = [threads.submit(self._work, move) for move in movers]
+    def __init__(self, parts: Iterable[Part], threads: ThreadPoolExecutor) -> None:
+        self._cancelled = threading.Event()
+        self._parts = [threads.submit(part, self._cancelled) for part in parts]
 
     def on_progress(self, callback: Callable[[], None]) -> None:
         """Called from any thread, and for the last time once the copy is done."""
@@ -110,42 +169,54 @@ class Copy:
         self._cancelled.set()
         wait(self._parts)
 
-    def _work(self, move: Callable[[Batch], Iterable[Block]]) -> list[Block]:
-        changed: list[Block] = []
-        while not self._cancelled.is_set():
-            try:
-                batch = self._batches.popleft()
-            except IndexError:
-                break
-            changed += move(batch)
-            vendor.note_progress()
-        return changed
-
 
 class Copier:
-    """One copy at a time. It starts with the device idle, because pinning a buffer may wait for that."""
+    """One copy at a time. It starts with the device idle, because pinning memory may wait for that."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, instruments: Instruments) -> None:
+        self._pool, self._pinned, self._instruments = pool, PinnedFile(pool.memory_file), instruments
         self._count = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
-        self._threads = ThreadPoolExecutor(self._count, "copier")
-        self._lanes: list[_Lane] = []
+        self._threads = ThreadPoolExecutor(self._count + 1, "copier")
+        self._direct: dict[int, _DirectLane] = {}
+        self._buffered: list[_BufferedLane] = []
+
+    def make_room(self, items: Sequence[Item]) -> None:
+        """For the saves that follow. Raises OSError if there is none."""
+        if end := _end_in_memory(items):
+            vendor.use_device(items[0].device)
+            self._pinned.cover(end)
 
     def save(self, items: Iterable[Item]) -> Copy:
-        batches = list(_batches(items))
-        return Copy(batches, [lane.save for lane in self._lanes_for(batches)], self._threads)
+        """Either all of them have a checksum, or none."""
+        return self._start(True, list(items))
 
     def load(self, items: Iterable[Item]) -> Copy:
-        batches = list(_batches(items))
-        return Copy(batches, [lane.load for lane in self._lanes_for(batches)], self._threads)
+        return self._start(False, list(items))
 
-    def _lanes_for(self, batches: list[Batch]) -> list[_Lane]:
+    def _start(self, saving: bool, items: list[Item]) -> Copy:
+        # A new proxy has pinned nothing, and to pin takes longer than one copy through the buffers.
+        limit = ON_DISK if self._pinned.is_pinned and self._pinned.covers(_end_in_memory(items)) else 0
+        parts: list[Part] = []
+        for index in {item.device for item in items if item.place < limit}:
+            if index not in self._direct:
+                vendor.use_device(index)
+                self._direct[index] = _DirectLane(self._instruments.prepare(index), self._pinned)
+            own = [item for item in items if item.place < limit and item.device == index]
+            parts.append(functools.partial(self._direct[index].move, saving, own))
+        batches = deque(_batches((item for item in items if item.place >= limit), CHUNK_BYTES))
+        parts += [functools.partial(lane.move, saving, batches) for lane in self._lanes_for(batches)]
+        return Copy(parts, self._threads)
+
+    def _lanes_for(self, batches: Sequence[Batch]) -> list[_BufferedLane]:
         wanted = min(self._count, len(batches))
         for device in {batch[0][0].device for batch in batches}:
             vendor.use_device(device)
-            self._lanes += [_Lane(self._pool) for _ in range(wanted - len(self._lanes))]
-            for lane in self._lanes[:wanted]:
+            self._buffered += [_BufferedLane(self._pool) for _ in range(wanted - len(self._buffered))]
+            for lane in self._buffered[:wanted]:
                 if device not in lane.streams:
-                    flags = lib.cudaStreamNonBlocking
-                    lane.streams[device] = result("void *", "cudaStreamCreateWithPriority", flags, 0)
-        return self._lanes[:wanted]
+                    lane.streams[device] = _new_stream()
+        return self._buffered[:wanted]
+
+
+def _end_in_memory(items: Iterable[Item]) -> int:
+    return max((item.place + item.chunk.bytes for item in items if item.place < ON_DISK), default=0)

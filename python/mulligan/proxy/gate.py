@@ -1,31 +1,44 @@
 """Makes recovery points: holds each update until every rank has arrived, and takes snapshots.
 
 The gate is here and not on the device, because work that is queued behind an aborted collective runs anyway.
+Whatever can be worked out, queued or sent before the device is idle is, because an idle device is the cost.
 """
 
+import contextlib
 import dataclasses
+import time
 
 from mulligan import messages
-from mulligan._native import lib
+from mulligan._native import ffi, lib
+from mulligan.channel import BOARD_BYTES, map_file
 from mulligan.memory import MIB, format_size
 from mulligan.points import Block, Objects, Point, Seal
-from mulligan.proxy import rehearsal
+from mulligan.proxy import rehearsal, vendor
 from mulligan.proxy.context import Context
+from mulligan.proxy.instruments import Tally
 from mulligan.proxy.updates import MemoryMap, Update, look_ahead, read_map, read_state
-from mulligan.proxy.vendor import state
+from mulligan.proxy.vendor import Frozen, state
 
 PRIVATE_LIMIT = 256 * MIB
 """A copy of more than this, every step, would cost more than it saves."""
+_BOARD_SECONDS = 0.05  # after a longer wait, the agent's verdict comes soon enough
+_LOOK_NANOSECONDS = 1_000_000
 
 
 class Gate:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, board: int) -> None:
         self._context, self._loop = context, context.loop
         self.cut = messages.FindCut(False)
         self._just_in_time = True
         self._given_up = False
         self._obstacle = ""
         self._unskippable_until = 0
+        self._was_skippable = False
+        self._board = ffi.cast("mg_board *", map_file(board, BOARD_BYTES))
+        self._turn: messages.Turn | None = None
+        self._before, self._after = context.instruments.tally(), context.instruments.tally()
+        self._is_steady = False
+        """The last gate's own work has finished, so its buffers exist and are free."""
         context.loop.handlers[messages.FindCut] = self._find_cut
         context.loop.handlers[messages.GiveUp] = self._give_up
 
@@ -53,67 +66,120 @@ class Gate:
         self._context.apply()
         if state.cursor <= state.channel.met:
             return
+        objects = self._context.objects()
+        memory_map = read_map(self._context.channel, mark, objects)
+        here = self._here(objects)
+        point, reason = self._choose(here, memory_map)
+        arrival = self._arrival(objects, memory_map, True, self._context.step, reason or self._obstacle)
+        seal, alone = None, not self._context.communicators.has_peers
+        if alone:  # it waits for nobody, so the verdict can travel while the device finishes
+            self._context.link.send(arrival)
         if not self._drain():
             state.channel.met = state.cursor
             return
-        objects = self._context.objects()
-        memory_map = read_map(self._context.channel, mark, objects)
-        point, reason = self._secure(self._here(objects), memory_map)
-        seal = Seal(point, self._context.instruments.checksums(point.replicated), False) if point else None
-        arrival = self._arrival(objects, memory_map, True, self._context.step)
-        verdict = self._meet(
-            dataclasses.replace(arrival, point=point, seal=seal, reason=reason or self._obstacle),
-            state.cursor,
-        )
-        self._follow(verdict, memory_map, seal)
+        if point:
+            point = self._save_private(point)
+            seal = Seal(point, self._context.instruments.checksums(point.replicated), False)
+        if not alone:
+            self._context.link.send(dataclasses.replace(arrival, point=point, seal=seal))
+        self._follow(self._await_verdict(point, state.cursor), here, memory_map, seal)
 
     def at_cut(self) -> None:
         self._context.snapshots.finish()
         if self._drain():
-            arrival = self._arrival(self._context.objects(), None, False, self._context.step)
-            self._follow(self._meet(arrival, state.channel.met), None, None)
+            here = self._here(self._context.objects())
+            self._context.link.send(self._arrival(here.objects, None, False, here.step))
+            self._follow(self._await_verdict(None, state.channel.met), here, None, None)
 
     def _hold(self, update: Update) -> None:
         context = self._context
-        end = update.end + context.channel.record(update.end).size
-        verdict, point, memory_map = messages.Verdict(), None, None
-        if self._drain():
-            for segment in update.allocated:
-                context.memory.map(segment)
-            objects, calls = context.objects(update.allocated), state.calls + update.calls
-            memory_map = read_map(context.channel, update.end, objects)
-            step = context.channel.record(update.end, "update_end").step + 1
-            point = Point(end, calls, step, calls, objects, tensors=read_state(context.channel, update.end))
-            point, reason = self._secure(point, memory_map)
-            inputs = None
-            if point and memory_map:
-                inputs = hash(
-                    (memory_map.settings, context.instruments.checksums(point.replicated + memory_map.inputs))
-                )
-            arrival = self._arrival(objects, memory_map, True, step)
-            verdict = self._meet(dataclasses.replace(arrival, point=point, inputs=inputs, reason=reason), end)
+        mark = context.channel.record(update.end, "update_end")
+        end, calls = update.end + mark.record.size, state.calls + update.calls
+        for segment in update.allocated:
+            context.memory.map(segment)
+        objects = context.objects(update.allocated)
+        memory_map = read_map(context.channel, update.end, objects)
+        tensors = read_state(context.channel, update.end)
+        point, reason = self._choose(
+            Point(end, calls, mark.step + 1, calls, objects, tensors=tensors), memory_map
+        )
+        arrival = self._arrival(objects, memory_map, True, mark.step + 1, reason)
+        if point and memory_map:
+            point = self._secure(dataclasses.replace(arrival, point=point), point, memory_map)
+            arrived = point is not None
+        elif arrived := self._drain():
+            context.link.send(arrival)
+        verdict = None if arrived else messages.Verdict()
+        if arrived and not (point and self._all_have_arrived()):
+            verdict = self._await_verdict(point, end)
         state.channel.met = end
         context.apply()
         context.strikes.begin_update(update.calls - 2)
-        if not verdict.opened and verdict.snapshot is None:
+        if verdict and not verdict.opened and verdict.snapshot is None:
             return
         # Once one rank may have overwritten the old weights, every healthy rank must reach the new ones.
         with self._loop.settling():
             context.run_to(end)
-            self._loop.drain()
+            if point:
+                self._queue(self._after)
+            here = self._here(objects)
+            self._loop.finish_own_work(overtaken=self._was_skippable)
+            verdict = verdict or self._await_verdict(point, end)
             seal = self._seal(point) if point and verdict.opened else None
-        self._follow(verdict, memory_map, seal)
+            self._is_steady = point is not None
+            if verdict.snapshot:
+                self._loop.drain()
+        self._follow(verdict, here, memory_map, seal)
+
+    def _secure(self, arrival: messages.Arrival, point: Point, memory_map: MemoryMap) -> Point | None:
+        """Saves private memory, checksums what the update will read, and arrives. None if given up."""
+        context, store = self._context, self._context.private_stores[point.store]
+        steady, self._is_steady = self._is_steady, False
+        if not (steady and store.is_ready_for(point.saved)) and not self._drain():
+            return None
+        self._before.plan(point.saved + point.replicated + memory_map.inputs)
+        self._after.plan(point.saved + point.replicated)
+        self._queue(self._before)
+        store.save(point.saved)
+        context.link.send(messages.Approach(arrival))
+        if not self._drain():
+            return None
+        sums, saved = self._before.read(), len(point.saved)
+        context.link.send(messages.Arrived(sums[:saved], hash((memory_map.settings, sums[saved:]))))
+        if self._turn:
+            lib.mg_post_turn(self._board, self._turn.place, self._turn.number)
+        return dataclasses.replace(point, saved_sums=sums[:saved])
+
+    @staticmethod
+    def _queue(tally: Tally) -> None:
+        for device in tally.devices:
+            vendor.follow_streams(device)
+        tally.queue()
+
+    def _all_have_arrived(self) -> bool:
+        """Known sooner from the board than from the agent. False leaves it to the agent."""
+        turn, self._turn = self._turn, None
+        deadline = time.monotonic() + _BOARD_SECONDS
+        with contextlib.suppress(Frozen):  # a verdict may have been sent before it
+            while turn and not self._loop.has_news and time.monotonic() < deadline:
+                if lib.mg_await_turn(
+                    self._board, turn.places, len(turn.places), turn.number, _LOOK_NANOSECONDS
+                ):
+                    return True
+                self._loop.run(state.cursor, lib.MG_SERVE_EARLY, 0)
+        return False
 
     def _seal(self, point: Point) -> Seal:
-        sums = self._context.instruments.checksums(point.replicated + point.saved)
-        replicated, saved = sums[: len(point.replicated)], sums[len(point.replicated) :]
-        skippable = saved == point.saved_sums
-        if not skippable:
-            point = self._save_private(point)
-            self._context.kept_store = point.store
-            # The first update makes its state, and that alone can look like a change.
-            self._unskippable_until = 2 * point.step if point.step > 1 else 0
-        seal = Seal(point, replicated, skippable)
+        sums, saved = self._after.read(), len(point.saved)
+        self._was_skippable = sums[:saved] == point.saved_sums
+        if self._was_skippable:
+            self._context.link.send(messages.Sealed(point.position, sums[saved:]))
+            return Seal(point, sums[saved:], True)
+        point = self._save_private(dataclasses.replace(point, store=1 - self._context.kept_store))
+        self._context.kept_store = point.store
+        # The first update makes its state, and that alone can look like a change.
+        self._unskippable_until = 2 * point.step if point.step > 1 else 0
+        seal = Seal(point, sums[saved:], False)
         self._context.link.send(seal)
         return seal
 
@@ -122,10 +188,18 @@ class Gate:
 
     def _here(self, objects: Objects) -> Point:
         context = self._context
-        here = Point(state.cursor, state.calls, context.step, context.step_calls, objects)
-        return dataclasses.replace(here, guarded=self._loop.guards, tensors=context.tensors)
+        return Point(
+            state.cursor,
+            state.calls,
+            context.step,
+            context.step_calls,
+            objects,
+            guarded=self._loop.guards,
+            tensors=context.tensors,
+        )
 
-    def _secure(self, point: Point, memory_map: MemoryMap | None) -> tuple[Point | None, str]:
+    def _choose(self, point: Point, memory_map: MemoryMap | None) -> tuple[Point | None, str]:
+        """The just-in-time point that is to be made here, or why there is none."""
         if not self._wants_point():
             return None, "" if not self._just_in_time else "no other rank holds the same state"
         if memory_map is None:
@@ -139,23 +213,23 @@ class Gate:
         if point.saved_bytes > PRIVATE_LIMIT:
             sizes = format_size(point.saved_bytes), format_size(PRIVATE_LIMIT)
             return None, "{} of live memory is neither replicated nor dead, which is over {}".format(*sizes)
-        return self._save_private(point), ""
+        return dataclasses.replace(point, store=1 - self._context.kept_store), ""
 
     def _save_private(self, point: Point) -> Point:
-        store = 1 - self._context.kept_store
-        self._context.private_stores[store].save(point.saved)
-        return dataclasses.replace(
-            point, store=store, saved_sums=self._context.instruments.checksums(point.saved)
-        )
+        """The device must be idle."""
+        self._context.private_stores[point.store].save(point.saved)
+        with self._loop.settling():
+            self._loop.drain()
+        return dataclasses.replace(point, saved_sums=self._context.instruments.checksums(point.saved))
 
     def _live(self, objects: Objects, memory_map: MemoryMap | None) -> tuple[Block, ...]:
         return memory_map.live if memory_map else tuple(Block(s.address, s.bytes) for s in objects.segments)
 
     def _arrival(
-        self, objects: Objects, memory_map: MemoryMap | None, at_update: bool, step: int
+        self, objects: Objects, memory_map: MemoryMap | None, at_update: bool, step: int, reason: str = ""
     ) -> messages.Arrival:
         live_bytes = sum(block.bytes for block in self._live(objects, memory_map))
-        return messages.Arrival(objects.counts, step, live_bytes, at_update)
+        return messages.Arrival(objects.counts, step, live_bytes, at_update, reason=reason)
 
     def _drain(self) -> bool:
         """False if the agent would rather have this rank go on."""
@@ -169,22 +243,24 @@ class Gate:
             state.channel.draining = 0
         return True
 
-    def _meet(self, arrival: messages.Arrival, position: int) -> messages.Verdict:
-        self._context.link.send(arrival)
+    def _await_verdict(self, point: Point | None, position: int) -> messages.Verdict:
         verdict = self._loop.reply(messages.Verdict, lib.MG_SERVE_EARLY)
         state.channel.met = position
-        self._just_in_time = verdict.just_in_time
-        if verdict.opened and arrival.point:
-            self._context.kept_store = arrival.point.store
+        self._just_in_time, self._turn = verdict.just_in_time, verdict.next_turn
+        if verdict.opened and point:
+            self._context.kept_store = point.store
         return verdict
 
-    def _follow(self, verdict: messages.Verdict, memory_map: MemoryMap | None, seal: Seal | None) -> None:
+    def _follow(
+        self, verdict: messages.Verdict, here: Point, memory_map: MemoryMap | None, seal: Seal | None
+    ) -> None:
+        """The device's memory is as it was `here`, though the cursor may have gone on."""
         if verdict.snapshot is None:
             return
         self.cut = messages.FindCut(False)
-        context, objects = self._context, self._context.objects()
-        live, resting = self._live(objects, memory_map), memory_map.replicated if memory_map else ()
-        snapshot = context.snapshots.take(self._here(objects), live, resting, verdict.snapshot)
+        context = self._context
+        live, resting = self._live(here.objects, memory_map), memory_map.replicated if memory_map else ()
+        snapshot = context.snapshots.take(here, live, resting, verdict.snapshot)
         if verdict.rehearse_from:
             rehearsal.rehearse(context, *verdict.rehearse_from, snapshot, seal)
         if verdict.snapshot.hold:

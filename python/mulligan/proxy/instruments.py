@@ -1,24 +1,20 @@
 """The proxy's own kernels: checksums, the health check, and the means to break a device on purpose."""
 
-import functools
 import os
-import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mulligan._native import ffi, lib
 from mulligan.channel import ARENA_BYTES, address_of, pointer
 from mulligan.points import Block
-from mulligan.proxy import vendor
+from mulligan.pool import CHUNK_BYTES
+from mulligan.proxy import checksums, vendor
+from mulligan.proxy.checksums import Kernel, Sums
 from mulligan.proxy.memory import Memory
 from mulligan.proxy.vendor import Failure, call, result, state
 
-_PIECE_BYTES = 256 << 10
-_PIECES = 16384  # in one launch
-_BLOCKS = 16384  # in one round of sums
-_PIECE = struct.Struct("4Q")
-_THREADS = 256
+STAGING_BYTES = 4 * CHUNK_BYTES
 _MASK = 2**64 - 1
 
 
@@ -31,21 +27,12 @@ def host_checksum(data: bytes) -> int:
     return total & _MASK
 
 
-@functools.lru_cache(maxsize=8)
-def _pieces(blocks: tuple[Block, ...]) -> bytes:
-    return b"".join(
-        _PIECE.pack(address + start, min(_PIECE_BYTES, size // 4 * 4 - start), start // 4, index)
-        for index, (address, size) in enumerate(blocks)
-        for start in range(0, size // 4 * 4, _PIECE_BYTES)
-    )
-
-
 def _finish_copy(stream: Any) -> None:
     """A copy of pageable memory may return early, and does where the GPU can reach such memory itself."""
     call("cudaStreamSynchronize", stream)
 
 
-class _Device:
+class Device:
     """Its buffers are allocated at first use, so that a job that fills the GPU can still be recovered."""
 
     def __init__(self, index: int) -> None:
@@ -54,32 +41,13 @@ class _Device:
         with open(os.path.join(os.path.dirname(__file__), "instruments.ptx"), "rb") as file:
             self._image = ffi.new("char[]", file.read())
         module = result("void *", "cuModuleLoadData", self._image)
-        self.checksum = result(
-            "void *", "cuModuleGetFunction", module, ffi.new("char[]", b"mulligan_checksum")
-        )
+        checksum = result("void *", "cuModuleGetFunction", module, ffi.new("char[]", b"mulligan_checksum"))
         self.spin = result("void *", "cuModuleGetFunction", module, ffi.new("char[]", b"mulligan_spin"))
-        self._pieces = address_of(result("void *", "cudaMalloc", _PIECES * _PIECE.size))
-        self._sums = address_of(result("void *", "cudaMalloc", _BLOCKS * 8))
-
-    def launch(self, function: Any, stream: Any, blocks: int, *arguments: int) -> None:
-        config = ffi.new(
-            "CUlaunchConfig *", {"gridDimX": blocks, "gridDimY": 1, "gridDimZ": 1, "hStream": stream}
-        )
-        config.blockDimX, config.blockDimY, config.blockDimZ = _THREADS, 1, 1
-        values = ffi.new("uint64_t[]", arguments)
-        pointers = ffi.new("void *[]", [values + index for index in range(len(arguments))])
-        call("cuLaunchKernelEx", config, function, pointers if arguments else ffi.NULL, ffi.NULL)
-
-    def _write(self, address: int, data: bytes, stream: Any) -> None:
-        call(
-            "cudaMemcpyAsync",
-            pointer(address),
-            ffi.from_buffer(data),
-            len(data),
-            lib.cudaMemcpyHostToDevice,
-            stream,
-        )
-        _finish_copy(stream)
+        self.kernel = Kernel(checksum)
+        """For the service stream."""
+        self.staging = address_of(result("void *", "cudaMalloc", STAGING_BYTES))
+        self.staged_sums = Sums(Kernel(checksum))
+        """These two are the copier's."""
 
     def read(self, address: int, size: int, stream: Any) -> bytes:
         data = ffi.new("char[]", size)
@@ -87,43 +55,67 @@ class _Device:
         _finish_copy(stream)
         return bytes(ffi.buffer(data))
 
-    def sums(self, blocks: tuple[Block, ...]) -> list[int]:
-        if len(blocks) > _BLOCKS:
-            return self.sums(blocks[:_BLOCKS]) + self.sums(blocks[_BLOCKS:])
-        stream = vendor.borrow_stream(self.index)
-        call("cudaMemsetAsync", pointer(self._sums), 0, 8 * len(blocks), stream)
-        table = _pieces(blocks)
-        for start in range(0, len(table), _PIECES * _PIECE.size):
-            part = table[start : start + _PIECES * _PIECE.size]
-            self._write(self._pieces, part, stream)
-            self.launch(self.checksum, stream, len(part) // _PIECE.size, self._pieces, self._sums)
-        sums = list(array("Q", self.read(self._sums, 8 * len(blocks), stream)))
-        for index, (address, size) in enumerate(blocks):
-            if size % 4:
-                sums[index] ^= int.from_bytes(self.read(address + size // 4 * 4, size % 4, stream), "little")
-        vendor.note_progress()
-        return sums
-
     def check(self) -> None:
-        pattern = os.urandom(4 * (2 * _THREADS + 3))
-        place = self._sums + 4096
-        self._write(place, pattern, vendor.borrow_stream(self.index))
-        if self.sums((Block(place, len(pattern)),)) != [host_checksum(pattern)]:
+        pattern, sums = os.urandom(4 * (2 * vendor.THREADS + 3)), self.staged_sums
+        stream, inwards = vendor.borrow_stream(self.index), lib.cudaMemcpyHostToDevice
+        call(
+            "cudaMemcpyAsync", pointer(self.staging), ffi.from_buffer(pattern), len(pattern), inwards, stream
+        )
+        sums.plan([[Block(self.staging, len(pattern))]])
+        sums.queue(stream)
+        _finish_copy(stream)
+        if sums.read() != [host_checksum(pattern)]:
             raise Failure("sticky", "the GPU failed its health check: it computed a wrong checksum")
+
+
+class Tally:
+    """The checksums of blocks on any of the devices, by way of the service streams."""
+
+    def __init__(self, memory: Memory, prepare: Callable[[int], Device]) -> None:
+        self._memory, self._prepare = memory, prepare
+        self._sums: dict[int, Sums] = {}
+        self.devices: list[int] = []
+        self._owners: list[int] = []
+
+    def plan(self, blocks: Sequence[Block]) -> None:
+        self._owners = self._memory.devices_of(blocks)
+        self.devices = sorted(set(self._owners))
+        for index in self.devices:
+            if index not in self._sums:
+                self._sums[index] = Sums(self._prepare(index).kernel)
+            vendor.use_device(index)
+            own = [block for block, owner in zip(blocks, self._owners, strict=True) if owner == index]
+            self._sums[index].plan(
+                [own[at : at + checksums.BLOCKS] for at in range(0, len(own), checksums.BLOCKS)]
+            )
+
+    def queue(self) -> None:
+        for index in self.devices:
+            self._sums[index].queue(vendor.borrow_stream(index))
+
+    def read(self) -> tuple[int, ...]:
+        if len(self.devices) == 1:
+            return tuple(self._sums[self.devices[0]].read())
+        sums = {index: iter(self._sums[index].read()) for index in self.devices}
+        return tuple(next(sums[owner]) for owner in self._owners)
 
 
 class Instruments:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._devices: dict[int, _Device] = {}
+        self._devices: dict[int, Device] = {}
+        self._tally = self.tally()
 
-    def prepare(self, index: int) -> _Device:
+    def prepare(self, index: int) -> Device:
         """A device passes a health check before the job gets any memory on it."""
         if index not in self._devices:
-            device = _Device(index)
+            device = Device(index)
             device.check()
             self._devices[index] = device
         return self._devices[index]
+
+    def tally(self) -> Tally:
+        return Tally(self._memory, self.prepare)
 
     def read(self, block: Block) -> bytes:
         device = self.prepare(self._memory.device_of(block))
@@ -131,19 +123,18 @@ class Instruments:
 
     def checksums(self, blocks: Sequence[Block]) -> tuple[int, ...]:
         """Nothing else may be running on the device."""
-        by_device: dict[int, list[Block]] = {}
-        for block in blocks:
-            by_device.setdefault(self._memory.device_of(block), []).append(block)
-        sums: dict[Block, int] = {}
-        for index, owned in by_device.items():
-            sums.update(zip(owned, self.prepare(index).sums(tuple(owned)), strict=True))
-        return tuple(sums[block] for block in blocks)
+        self._tally.plan(blocks)
+        self._tally.queue()
+        for index in self._tally.devices:
+            call("cudaStreamSynchronize", vendor.borrow_stream(index))
+        vendor.note_progress()
+        return self._tally.read()
 
     def corrupt(self, index: int) -> None:
         """A real illegal access, behind the work that is already queued."""
         device, nowhere = self.prepare(index), state.channel.arena + ARENA_BYTES - 4096
-        device.launch(device.checksum, vendor.borrow_stream(index, service=False), 1, nowhere, nowhere)
+        vendor.launch(device.kernel.function, vendor.borrow_stream(index, service=False), 1, nowhere, nowhere)
 
     def hang(self, index: int) -> None:
         device = self.prepare(index)
-        device.launch(device.spin, vendor.borrow_stream(index, service=False), 1)
+        vendor.launch(device.spin, vendor.borrow_stream(index, service=False), 1)

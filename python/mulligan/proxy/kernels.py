@@ -8,7 +8,6 @@ from mulligan.proxy import vendor
 from mulligan.proxy.vendor import Fatal, VendorError, call, result, state
 
 _ATTRIBUTES = 16
-_DEVICE_TO_DEVICE = 3
 
 
 class Kernels:
@@ -58,7 +57,7 @@ def _load_variable(variable: int, device: int, module: Any, name: Any) -> Any:
     # A replay may go back to before its first use, and by then kernels have written it.
     initial = result("void *", "cudaMalloc", size[0])
     stream = vendor.borrow_stream(device)
-    call("cudaMemcpyAsync", initial, pointer(address[0]), size[0], _DEVICE_TO_DEVICE, stream)
+    call("cudaMemcpyAsync", initial, pointer(address[0]), size[0], lib.cudaMemcpyDefault, stream)
     content = ffi.new("char[]", size[0] + -size[0] % 8)
     call("cudaMemcpyAsync", content, initial, size[0], lib.cudaMemcpyDeviceToHost, stream)
     call("cudaStreamSynchronize", stream)

@@ -78,6 +78,11 @@ class Loop:
         while self.run(state.cursor, lib.MG_UNTIL_DRAINED) != lib.MG_DONE:
             pass
 
+    def finish_own_work(self, overtaken: bool = False) -> None:
+        """Waits for the service streams. If `overtaken`, records that only read memory go ahead meanwhile."""
+        while self.run(END if overtaken else state.cursor, lib.MG_UNTIL_SERVICED) != lib.MG_DONE:
+            pass
+
     def pause(self, seconds: float) -> None:
         self.run(state.cursor, 0, seconds)
 
@@ -85,6 +90,8 @@ class Loop:
         """Waits for the agent. A reply that was sent before a freeze still counts."""
         try:
             while not self._replies:
+                if self._settling and self.freeze:
+                    raise Frozen
                 self.run(state.cursor, mode)
         except Frozen:
             self.await_freeze()
@@ -93,6 +100,11 @@ class Loop:
         message = self._replies.popleft()
         assert isinstance(message, kind), message
         return message
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the agent has replied, or has begun a recovery."""
+        return bool(self._replies or self.freeze)
 
     def read_inbox(self) -> None:
         while not self.link.inbox.empty():

@@ -39,7 +39,7 @@ def _dispatch(context: Context, gate: Gate) -> NoReturn:
 
 def _serve(start: messages.Start, link: Link) -> NoReturn:
     context = Context(start, link)
-    gate = Gate(context)
+    gate = Gate(context, start.board)
     link.listen(context.communicators.abort_all)
     started, recovering = False, start.replacement
     while True:
@@ -76,6 +76,7 @@ def main() -> NoReturn:
     # A scheduler may send its warning to every process, and the checkpoint that follows needs this one.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
+    lib.mg_be_punctual()
     link = Link(int(sys.argv[1]))
     start = link.read()
     assert isinstance(start, messages.Start)

@@ -54,6 +54,15 @@ class Memory:
             raise Failure("unproven", f"the memory at {block.address:#x} is not mapped")
         return segment.device
 
+    def devices_of(self, blocks: Iterable[Block]) -> list[int]:
+        """For many blocks at each step, which as a rule lie within one segment each."""
+        starts, found = [segment.address for segment in self._mapped], []
+        for block in blocks:
+            index = bisect.bisect(starts, block.address) - 1
+            start, size, device = self._mapped[index] if index >= 0 else (0, 0, 0)
+            found.append(device if block.address + block.bytes <= start + size else self.device_of(block))
+        return found
+
     def map(self, segment: Segment) -> None:
         if self.segment_of(Block(segment.address, segment.bytes)) == segment:
             return

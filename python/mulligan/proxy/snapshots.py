@@ -38,7 +38,7 @@ class _Unfinished:
 class Snapshots:
     def __init__(self, pool: Pool, loop: Loop, memory: Memory, instruments: Instruments) -> None:
         self._loop, self._memory, self._instruments = loop, memory, instruments
-        self._copier = Copier(pool)
+        self._copier = Copier(pool, instruments)
         self._unfinished: _Unfinished | None = None
         self._restless: set[Block] = set()
         """Chunks that the script has been seen to write between updates."""
@@ -50,12 +50,13 @@ class Snapshots:
         """The device must be idle. Tells the agent, and returns the snapshot if it is whole already."""
         start = time.monotonic()
         if order.lean:
-            released = self._released_next()
+            released = self._released_next(here.position)
             live = [block for block in live if block not in released]
         snapshot, items = self._lay_out(here, live, order)
         later = set(chunks(resting)) - self._restless if order.behind else set()
         copied = sum(item.chunk.bytes for item in items)
         try:
+            self._copier.make_room(items)
             self._copier.save(
                 item._replace(checksum=None) for item in items if item.chunk not in later
             ).result()
@@ -71,6 +72,7 @@ class Snapshots:
     def deposit(self, blocks: Sequence[Block], order: messages.Snapshot) -> Point:
         """Saves some blocks, as no snapshot of the agent's. Raises OSError if there is no room."""
         saved, items = self._lay_out(Point(), blocks, order)
+        self._copier.make_room(items)
         self._copier.save(item._replace(checksum=None) for item in items).result()
         return saved
 
@@ -122,10 +124,10 @@ class Snapshots:
         )
         return snapshot, [Item(key[0], self._memory.device_of(key[0]), places[key], key[1]) for key in fresh]
 
-    def _released_next(self) -> set[Block]:
+    def _released_next(self, start: int) -> set[Block]:
         """What the script lets go of before its next use of the device: the gradients, as a rule."""
         released, channel = set(), self._loop.channel
-        for position, record in channel.records(state.cursor, state.channel.tail):
+        for position, record in channel.records(start, state.channel.tail):
             if record.op == lib.MG_OP_release:
                 release = channel.record(position, "release")
                 released.add(Block(release.address, release.bytes))

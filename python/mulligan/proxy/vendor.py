@@ -7,6 +7,7 @@ from mulligan._native import ffi, lib
 from mulligan.messages import Failed
 
 state = lib.state
+THREADS = 256
 
 _LOAD_ORDER = ("libcuda.so.1", "libcudart.so.13", "libcublasLt.so.13", "libcublas.so.13", "libnccl.so.2")
 # cuDNN compiles some engines at run time, and opens the compiler by its bare name.
@@ -126,6 +127,23 @@ def borrow_stream(device: int, service: bool = True) -> Any:
     if not lib.mg_borrow_stream(device, service, stream):
         raise VendorError.noted()
     return stream[0]
+
+
+def follow_streams(device: int) -> None:
+    """What comes next on the device's service stream waits for all that has been dispatched."""
+    if not lib.mg_follow_streams(device):
+        raise VendorError.noted()
+
+
+def launch(function: Any, stream: Any, blocks: int, *arguments: int) -> None:
+    """One of the proxy's own kernels."""
+    config = ffi.new(
+        "CUlaunchConfig *", {"gridDimX": blocks, "gridDimY": 1, "gridDimZ": 1, "hStream": stream}
+    )
+    config.blockDimX, config.blockDimY, config.blockDimZ = THREADS, 1, 1
+    values = ffi.new("uint64_t[]", arguments)
+    pointers = ffi.new("void *[]", [values + index for index in range(len(arguments))])
+    call("cuLaunchKernelEx", config, function, pointers if arguments else ffi.NULL, ffi.NULL)
 
 
 def note_progress() -> None:
