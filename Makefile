@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 STAMPS := .venv/stamps
 
 sources = $(shell find $(wildcard $(1)) /dev/null -type f -not -path '*/__pycache__/*')
-C_SOURCES = $(filter %.c %.h,$(call sources,proxy simulator tests))
+C_SOURCES = $(filter %.c %.h,$(call sources,benchmarks proxy simulator tests))
 # The Python that may have a hand in generated C: all but the parts that certainly have none.
 GENERATORS = $(filter-out $(foreach part,cli coordinator criu hooks launch rpc,python/mulligan/$(part)/%),\
 	$(filter %.py,$(call sources,python/mulligan/*/)))
@@ -43,7 +43,7 @@ soak: setup
 	MULLIGAN_SOAK=1 MULLIGAN_SOAK_SEED=$(SEED) $(BIN)/pytest -n 2 $(if $(SEED),-k mixed) tests/soak tests/protocol
 	$(if $(SEED),,$(BIN)/pytest -n 2 --dist loadfile --ignore tests/compat -m variation tests)
 
-bench: setup
+bench: setup $(STAMPS)/peers
 	$(BIN)/python -m benchmarks $(FLAGS)
 
 lint: setup
@@ -79,6 +79,12 @@ $(STAMPS)/installed: pyproject.toml setup.py constraints.txt | $(BIN)/pip
 
 $(STAMPS)/compat: $(STAMPS)/installed
 	MULLIGAN_BUILT_BY_MAKE=1 $(PIP) install --quiet --constraint constraints.txt --no-build-isolation --editable '.[compat]'
+	@touch $@
+
+# What the benchmarks compare with. NVIDIA's package would bring a second `pynvml`, which warns at every import.
+$(STAMPS)/peers: $(STAMPS)/installed
+	-$(PIP) install --quiet --constraint constraints.txt torchft==0.2.0
+	-$(PIP) install --quiet --no-deps nvidia-resiliency-ext==0.4.1 defusedxml psutil pyyaml
 	@touch $@
 
 $(STAMPS)/protos: $(STAMPS)/installed scripts/build_protos.py $(call sources,protos)

@@ -12,7 +12,7 @@ import pynvml
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.figures import Figure, spread
+from benchmarks.figures import Figure
 from benchmarks.stand import Failed, Stand
 
 ROWS = (
@@ -32,12 +32,12 @@ def _real_gpus() -> list[str]:
 
 
 def _cells(figure: Figure) -> list[str]:
-    theirs = f": {spread(figure.theirs, figure.unit)}" if figure.theirs else ""
+    theirs = f": {figure.spread(figure.theirs)}" if figure.theirs else ""
     verdict = {None: "", True: ": met", False: ": MISSED"}[figure.met]
     ratio = "" if figure.ratio is None else f"{figure.ratio:.4g}"
     return [
         figure.name,
-        spread(figure.ours, figure.unit),
+        figure.spread(figure.ours),
         figure.beside + theirs,
         ratio,
         figure.target + verdict,
@@ -65,7 +65,7 @@ def main() -> int:
         except Failed as error:
             failed = True
             print(f"{row} could not be measured: {error}", file=sys.stderr)
-    title = f"Medians and ranges: {machine}" + ", too short to mean anything" * stand.quick
+    title = machine + ", too short to mean anything" * stand.quick
     table = Table("figure", "Mulligan", "beside", "ratio", "target", title=title)
     for figure in figures:
         table.add_row(*_cells(figure))

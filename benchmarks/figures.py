@@ -9,12 +9,6 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def spread(samples: Sequence[float], unit: str) -> str:
-    """The median, and the range if there is one."""
-    median, low, high = map(_number, (statistics.median(samples), min(samples), max(samples)))
-    return f"{median} {unit}".strip() + ("" if low == high else f" ({low} to {high})")
-
-
 @dataclass(frozen=True)
 class Figure:
     name: str
@@ -26,11 +20,20 @@ class Figure:
     target: str = ""
     met: bool | None = None
     """None if there is no target."""
+    averaged: bool = False
+    """By the mean, where a median would hide a cost that comes only now and then."""
+
+    def center(self, samples: Sequence[float]) -> float:
+        return statistics.fmean(samples) if self.averaged else statistics.median(samples)
+
+    def spread(self, samples: Sequence[float]) -> str:
+        center, low, high = map(_number, (self.center(samples), min(samples), max(samples)))
+        return f"{center} {self.unit}".strip() + ("" if low == high else f" ({low} to {high})")
 
     @property
     def ratio(self) -> float | None:
-        base = statistics.median(self.theirs) if self.theirs else 0
-        return statistics.median(self.ours) / base if base else None
+        base = self.center(self.theirs) if self.theirs else 0
+        return self.center(self.ours) / base if base else None
 
 
 def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:

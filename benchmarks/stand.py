@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from mulligan.rpc.client import Client
 
 ROOT = Path(__file__).parents[1]
 _GRACE_SECONDS = 30
+_RECOVERY_SECONDS = 300
+_STANDBY_SECONDS = 1.0
 
 
 class Failed(Exception):
@@ -59,6 +62,46 @@ class Job:
     def ranks(self) -> list[dict[str, Any]]:
         return list(self.client.status()["ranks"])
 
+    def processes(self) -> list[int]:
+        found = [self.process.pid]
+        for pid in found:
+            for children in Path(f"/proc/{pid}/task").glob("*/children"):
+                with contextlib.suppress(OSError):
+                    found += map(int, children.read_text().split())
+        return found
+
+    def cpu_seconds(self) -> float:
+        """Of the threads that are alive."""
+        files = [file for pid in self.processes() for file in Path(f"/proc/{pid}/task").glob("*/schedstat")]
+        return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+    def own_memory(self) -> int:
+        """Mulligan's, in bytes: its processes' heaps, the logs and the snapshots."""
+        ranks = self.ranks()
+        agent = self.events("started")[0]["agent_pid"]
+        texts = [Path(f"/proc/{pid}/status").read_text() for pid in (agent, *(r["proxy_pid"] for r in ranks))]
+        heaps = sum(1024 * int(text.partition("RssAnon:")[2].split()[0]) for text in texts)
+        files = {
+            (status := file.stat()).st_ino: 512 * status.st_blocks
+            for file in Path(f"/proc/{agent}/fd").iterdir()
+            if file.exists() and os.readlink(file).startswith(("/memfd:mulligan-", "/dev/shm/#"))
+        }
+        return heaps + sum(files.values())
+
+    def await_standby(self) -> None:
+        """Faults are rare, so each finds a proxy that has finished loading."""
+        time.sleep(_STANDBY_SECONDS)
+
+    def kill_proxy(self, rank: int) -> journal.Entry:
+        """Returns the recovery."""
+        before, deadline = len(self.events("recovered")), time.monotonic() + _RECOVERY_SECONDS
+        os.kill(next(each["proxy_pid"] for each in self.ranks() if each["rank"] == rank), signal.SIGKILL)
+        while len(recoveries := self.events("recovered")) == before:
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise Failed(f"a job did not recover:\n{self.said()[-2000:]}")
+            time.sleep(0.1)
+        return recoveries[-1]
+
     def events(self, name: str) -> list[journal.Entry]:
         return [entry for entry in journal.read(self.folder / "job/journal.jsonl") if entry["event"] == name]
 
@@ -72,6 +115,9 @@ class Stand:
 
     def has(self, gpus: int) -> bool:
         return not self.real_gpus or self.real_gpus >= gpus
+
+    def size(self, full: int, quick: int) -> int:
+        return quick if self.quick else full
 
     @contextlib.contextmanager
     def start(
@@ -90,8 +136,9 @@ class Stand:
             elif simulated:
                 prefix = sys.executable, "-m", "mulligan_sim", "--gpus", gpus, "--"
             environment = os.environ | {"XDG_RUNTIME_DIR": name, "OMP_NUM_THREADS": "1"}
+            environment |= {"GLOO_SOCKET_IFNAME": "lo"}
             environment |= {"MULLIGAN_SIM_SEED": "off", "MULLIGAN_SIM_MEMORY": "80G"}
-            environment |= {"MULLIGAN_SIM_TIMED": str(int(timed))}
+            environment |= {"MULLIGAN_SIM_TIMED": str(int(timed)), "PYTHONPATH": str(ROOT)}
             with (
                 Path(name, "errors").open("w") as errors,
                 subprocess.Popen(

@@ -202,8 +202,10 @@ typedef struct {
 
     // Futexes: bumped by anyone with news for the proxy, or for the trainer.
     uint32_t work, answers;
-    uint32_t sleep; // the proxy: an mg_sleep
-    uint32_t gap4[13];
+    uint32_t sleep, gap4; // the proxy: an mg_sleep
+    uint64_t
+        alarm; // lowered by a thread that goes to sleep, to its ticket; reset by the proxy as it wakes them
+    uint64_t gap5[5];
 
     // The proxy.
     uint64_t dispatched; // goes back in a recovery

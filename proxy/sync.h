@@ -3,11 +3,17 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <stdbool.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "channel.h"
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
+#endif
 
 #define LOAD(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
 #define STORE(field, value) __atomic_store_n(&(field), (value), __ATOMIC_RELEASE)
@@ -39,6 +45,14 @@ static inline void wake_trainer(mg_channel *channel) {
     FULL_FENCE();
     if (LOAD(channel->waiters))
         futex_bump(&channel->answers);
+}
+
+static inline void announce_ticket(mg_channel *channel, uint64_t ticket) {
+    FULL_FENCE();
+    if (ticket >= LOAD(channel->alarm)) {
+        STORE(channel->alarm, UINT64_MAX);
+        wake_trainer(channel);
+    }
 }
 
 static inline uint32_t stream_slot(uint32_t stream) {

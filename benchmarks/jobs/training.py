@@ -33,6 +33,7 @@ def main() -> None:
     model: nn.Module = nn.Sequential(*layers)
     if distributed := "RANK" in os.environ:
         dist.init_process_group("nccl")
+        on_the_host = dist.new_group(backend="gloo")
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     counter = torch.zeros(1, device="cuda")
@@ -56,10 +57,13 @@ def main() -> None:
         if arguments.read == "after" or step in arguments.pauses:
             loss.item()
         seconds.append(time.perf_counter() - start)
-        if step in arguments.pauses and not int(os.environ.get("RANK", 0)):
-            print(json.dumps({"step": step, "seconds": seconds, "uploads": uploads}), flush=True)
+        if step in arguments.pauses:
+            if not int(os.environ.get("RANK", 0)):
+                print(json.dumps({"step": step, "seconds": seconds, "uploads": uploads}), flush=True)
+                input()
+            if distributed:
+                dist.barrier(group=on_the_host)
             seconds, uploads = [], []
-            input()
     del kept
     if distributed:
         dist.destroy_process_group()

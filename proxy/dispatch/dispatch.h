@@ -21,6 +21,7 @@ typedef enum {
     MG_FAILED,   // a vendor call failed: see `error`
     MG_TAINTED,  // the record at the cursor names memory that a recovery did not restore
     MG_DIVERGED, // a replayed answer is not the one that the host was given
+    MG_NO_ROOM,  // for a lent upload in the log: see mg_loan_error
 } mg_stop;
 
 enum {
@@ -57,7 +58,7 @@ typedef struct {
 typedef struct {
     mg_channel *channel;
     char *log, *pinned;
-    int catalog;
+    int log_file, catalog;
     uint64_t cursor, calls;
     uint64_t seen;
     uint32_t epoch;
@@ -112,6 +113,8 @@ void mg_set_function(uint32_t kernel, int device, void *function, const mg_kerne
 void mg_set_variable(uint32_t variable, int device, uint64_t address, uint64_t initial_copy);
 void mg_set_comm(uint32_t comm, void *real);
 bool mg_device_is_idle(void);
+bool mg_forget_lender(uint64_t address); // a pinned allocation that is being freed
+int mg_loan_error(void);
 
 // Held around every NCCL call, so that an abort never meets another thread inside the library.
 void mg_lock_nccl(void);

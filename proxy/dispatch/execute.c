@@ -6,16 +6,24 @@ static outcome as_outcome(bool succeeded) {
 }
 
 static outcome upload(const mg_upload *call, cudaStream_t on, uint64_t ticket) {
-    staging staged;
-    if (!stage(call->bytes, &staged))
-        return FAILED;
-    if (!staged.memory)
+    loan_kind loan = loan_of(call);
+    staging staged = {0};
+    if (loan == LOAN_MUST_WAIT)
         return BLOCKED;
-    memcpy(staged.memory, call + 1, call->bytes);
+    if (loan != DIRECT_LOAN) {
+        if (!stage(call->bytes, &staged))
+            return FAILED;
+        if (!staged.memory)
+            return BLOCKED;
+        memcpy(staged.memory, upload_bytes(call), call->bytes);
+    }
     note_work(call->record.stream, ticket);
-    return as_outcome(CALL(RUNTIME, cudaMemcpyAsync, (void *)call->dst, staged.memory, call->bytes,
-                           cudaMemcpyHostToDevice, on) &&
-                      add_fence(call->record.stream, 0, &staged, NULL));
+    const char *source = staged.memory ? staged.memory : upload_bytes(call);
+    if (!CALL(RUNTIME, cudaMemcpyAsync, (void *)call->dst, source, call->bytes, cudaMemcpyHostToDevice, on))
+        return FAILED;
+    if (loan != NO_LOAN)
+        take_loan(ticket - call->record.size);
+    return as_outcome(add_fence(call->record.stream, 0, staged.memory ? &staged : NULL, NULL));
 }
 
 static outcome download(mg_download *call, cudaStream_t on, uint64_t ticket) {

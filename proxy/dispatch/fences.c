@@ -163,7 +163,7 @@ void watch_fences(uint64_t until) {
                 latest = each;
     }
     const fence *chosen = latest ? latest : own;
-    if (chosen)
+    if (chosen && first_loan() == UINT64_MAX)
         wake_after(chosen->event, chosen->device);
 }
 
@@ -177,7 +177,8 @@ bool mg_device_is_idle(void) {
     return !fence_count && !unfenced_count;
 }
 uint64_t oldest_needed(void) {
-    return first_staged ? first_staged->position : state.cursor;
+    uint64_t needed = first_staged ? first_staged->position : state.cursor, loan = first_loan();
+    return loan < needed ? loan : needed;
 }
 
 bool has_completed(uint32_t number, uint64_t ticket, bool *completed) {
@@ -225,7 +226,7 @@ static mg_stop deliver(uint32_t number, fence *finished) {
         time->ticket = finished->ticket;
     }
     STORE(channel->done[number], finished->ticket);
-    wake_trainer(channel);
+    announce_ticket(channel, finished->ticket);
     return MG_DONE;
 }
 
@@ -263,6 +264,8 @@ static mg_stop retire_downloads(uint64_t before, bool settling) {
 static mg_stop retire_slot(uint32_t number, uint64_t before, bool settling) {
     slot_state *slot = &slots[number];
     while (slot->first && slot->first->ticket < before) {
+        if (slot->first->ticket > first_loan() && !is_service(number))
+            break;
         cudaError_t status = vendor.cudaEventQuery(slot->first->event);
         if (status == cudaErrorNotReady)
             break;

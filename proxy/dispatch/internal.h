@@ -71,6 +71,16 @@ bool is_caught_up(void);
 uint64_t oldest_needed(void);
 void rewind_fences(uint64_t position);
 
+// loans.c
+typedef enum { NO_LOAN, DIRECT_LOAN, STAGED_LOAN, LOAN_MUST_WAIT } loan_kind;
+loan_kind loan_of(const mg_upload *call);
+const char *upload_bytes(const mg_upload *call);
+void take_loan(uint64_t position);
+uint64_t first_loan(void); // the position of the first that the log lacks, or UINT64_MAX
+
+// threads.c
+void be_patient(void); // undoes mg_be_punctual, for a thread that works in bulk
+
 // watcher.c
 void wake_after(cudaEvent_t event, int device);
 

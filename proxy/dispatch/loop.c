@@ -1,14 +1,11 @@
 // The dispatch loop. It comes back to Python for whatever needs a decision, and never for a plain call.
-#include <sched.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
-
 #include "internal.h"
 
 enum {
     BATCH = 32,       // records between two looks at the device and the mailbox
     FENCE_EVERY = 512 // records; with the timer below, this is what shows the device's progress
 };
+enum { PREPARE_BYTES = 64 << 10, PREPARE_AHEAD = 2 << 20 };
 #define FENCE_DELAY MILLISECONDS
 #define COMM_POLL (20 * MILLISECONDS)
 #define SPIN_TIME (200 * MICROSECONDS)
@@ -37,7 +34,7 @@ static void step_over(const mg_record *record) {
 
 void mg_advance(void) {
     step_over(record_at(state.cursor));
-    wake_trainer(state.channel);
+    announce_ticket(state.channel, state.cursor);
 }
 
 void mg_reply(int status) {
@@ -180,11 +177,23 @@ static void watch_for_waiters(uint64_t limit, unsigned mode) {
     watch_fences(is_draining(limit, mode) && !only_own ? UINT64_MAX : LOAD(state.channel->awaited));
 }
 
+// Making a page costs more than the launches that fill it, so the proxy does that in its spare time.
+static bool prepare_log(uint64_t tail) {
+    static uint64_t prepared;
+    uint64_t size = state.channel->log_bytes, first = ROUND_UP(tail, (uint64_t)PREPARE_BYTES);
+    prepared = prepared > first ? prepared : first;
+    if (prepared >= tail + PREPARE_AHEAD || prepared >= LOAD(state.channel->head) + size)
+        return false;
+    (void)madvise(state.log + prepared % size, PREPARE_BYTES, MADV_POPULATE_WRITE); // the shim reports a lack
+    prepared += PREPARE_BYTES;
+    return true;
+}
+
 // A nap ends by itself, so the trainer need not pay a system call for each record. Only a long sleep does.
 static void rest(uint64_t limit, unsigned mode, uint32_t seen, uint64_t tail, int64_t now, int64_t deadline) {
     mg_channel *channel = state.channel;
     int64_t quiet = now - last_progress;
-    if (state.spin && quiet < SPIN_TIME)
+    if (prepare_log(tail) || (state.spin && quiet < SPIN_TIME))
         return;
     bool watching = has_fences() || has_unfenced_work();
     bool napping = watching || quiet < 2 * MILLISECONDS;
@@ -234,6 +243,8 @@ static mg_stop run(uint64_t limit, unsigned mode, int64_t deadline) {
             return MG_FROZEN;
         if (LOAD(channel->interrupt) && __atomic_exchange_n(&channel->interrupt, 0, __ATOMIC_SEQ_CST))
             return MG_INTERRUPTED;
+        if (mg_loan_error())
+            return MG_NO_ROOM;
         if (channel->activity != MG_BUSY && (state.cursor < limit && state.cursor < tail))
             STORE(channel->activity, MG_BUSY);
         mg_stop stop = dispatch_batch(limit, mode);
@@ -271,21 +282,6 @@ mg_stop mg_run(uint64_t limit, unsigned mode, int64_t timeout_ns) {
     mg_stop stop = run(limit, mode, timeout_ns < 0 ? INT64_MAX : last_progress + timeout_ns);
     STORE(state.channel->activity, MG_BUSY);
     return stop;
-}
-
-// By default a nap may last 50 microseconds longer, and a thread that wakes on a busy core waits for
-// milliseconds. Since Linux 6.12 one that asks for short turns goes first. It gets no larger a share.
-void mg_be_punctual(void) {
-    struct {
-        uint32_t size, policy;
-        uint64_t flags;
-        int32_t nice;
-        uint32_t priority;
-        uint64_t turn_ns, deadline, period;
-    } wish = {.size = sizeof wish, .nice = getpriority(PRIO_PROCESS, 0), .turn_ns = 100 * MICROSECONDS};
-    if (sched_getscheduler(0) == SCHED_OTHER)
-        (void)syscall(SYS_sched_setattr, 0, &wish, 0);
-    (void)prctl(PR_SET_TIMERSLACK, 1000UL);
 }
 
 void mg_poke_trainer(mg_channel *channel) {

@@ -1,8 +1,10 @@
-// Copies. An upload's bytes go into the log, because the script reuses its buffers. A download is an
-// answer: the proxy writes it into pinned memory once the device has finished with it.
+// Copies. An upload's bytes go into the log, because the script reuses its buffers. A large one from pinned
+// memory is only lent, and the proxy puts it there. A download is an answer: the proxy writes it into pinned
+// memory once the device has finished with it.
 #include "graphs.h"
 
 enum { BOUNCE_BYTES = 16 * MG_COPY_CHUNK, BOUNCE_BUFFERS = 16 };
+enum { SMALLEST_LOAN = 1 << 20, LARGEST_LOAN = 8 << 20 };
 
 static const domain_t domain = RUNTIME;
 THREAD_LOCAL mg_meaning answer_meaning;
@@ -13,23 +15,38 @@ static size_t at_most(size_t bytes, size_t limit) {
 }
 
 // Hardware reads a pinned source when the copy runs, which may be after a download has filled it.
-static cudaError_t await_downloads(const void *src, size_t bytes) {
-    allocation item;
-    if (!is_pinned(src))
-        return cudaSuccess;
-    TRY(VALID(find_allocation(src, bytes, &item)));
-    if (item.download_slot == MANY_SLOTS || item.exposed)
+static cudaError_t await_downloads(const allocation *source) {
+    if (source->download_slot == MANY_SLOTS || source->exposed)
         return await_streams(-1);
-    return await_work(item.download_slot, item.download_ticket);
+    return await_work(source->download_slot, source->download_ticket);
+}
+
+static void lend(const char *dst, const char *src, size_t bytes, const allocation *owner, uint32_t stream) {
+    size_t most = at_most(attachment.channel->log_bytes / 8, LARGEST_LOAN);
+    note_loan(src);
+    for (size_t at = 0; at < bytes; at += most) {
+        size_t part = at_most(bytes - at, most);
+        mg_upload *record = begin_loan(part, stream);
+        *record = (mg_upload){record->record,       (uint64_t)(dst + at), part,
+                              (uint64_t)(src + at), owner->address,       owner->bytes};
+        end_record(&record->record);
+    }
 }
 
 static cudaError_t upload(char *dst, const char *src, size_t bytes, uint32_t stream) {
-    TRY(await_downloads(src, bytes));
+    allocation source;
+    if (is_pinned(src)) {
+        TRY(VALID(find_allocation(src, bytes, &source)));
+        TRY(await_downloads(&source));
+        if (bytes >= SMALLEST_LOAN && !source.exposed) {
+            lend(dst, src, bytes, &source, stream);
+            return cudaSuccess;
+        }
+    }
     for (size_t at = 0; at < bytes; at += MG_COPY_CHUNK) {
         size_t part = at_most(bytes - at, MG_COPY_CHUNK);
         mg_upload *record = begin_record(MG_OP_upload, sizeof *record + part, stream, MG_ON_STREAM);
-        record->dst = (uint64_t)(dst + at);
-        record->bytes = part;
+        *record = (mg_upload){.record = record->record, .dst = (uint64_t)(dst + at), .bytes = part};
         memset((char *)record + record->record.size - 8, 0, 8);
         memcpy(record + 1, src + at, part);
         end_record(&record->record);

@@ -154,9 +154,16 @@ static kernel *look_up(const void *key) {
 }
 
 cudaError_t find_kernel(const void *key, kernel **found) {
+    static kernel *ready[1024]; // spares most launches the lock
     TRY(attach());
+    kernel **place = &ready[(uint64_t)key * UINT64_C(0x9E3779B97F4A7C15) >> 54];
+    *found = LOAD(*place);
+    if (*found && key && (*found == key || (*found)->symbol == key) && (*found)->name)
+        return cudaSuccess;
     *found = look_up(key);
-    return *found && !(*found)->shadows ? learn_layout(*found) : cudaErrorInvalidDeviceFunction;
+    TRY(*found && !(*found)->shadows ? learn_layout(*found) : cudaErrorInvalidDeviceFunction);
+    STORE(*place, *found);
+    return cudaSuccess;
 }
 
 cudaError_t find_variable(const void *symbol, kernel **found) {
@@ -216,7 +223,9 @@ EXPORT void __cudaRegisterFunction(module *owner, const void *host_function, con
                                    const char *name, ...) {
     (void)device_function;
     lock_registry();
-    remember(host_function, add_member(owner, name, false));
+    kernel *added = add_member(owner, name, false);
+    added->symbol = host_function;
+    remember(host_function, added);
     unlock_registry();
 }
 

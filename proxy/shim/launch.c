@@ -49,6 +49,16 @@ static cudaError_t packed_arguments(void **extra, const char **buffer, size_t *b
     return cudaSuccess;
 }
 
+// Most are one word, for which a call would cost more than the copy.
+static void copy_argument(char *to, const void *from, size_t bytes) {
+    if (bytes == 8)
+        memcpy(to, from, 8);
+    else if (bytes == 4)
+        memcpy(to, from, 4);
+    else
+        memcpy(to, from, bytes);
+}
+
 cudaError_t launch(const void *key, const CUlaunchConfig *config, void **arguments, void **extra) {
     kernel *launched;
     uint32_t stream;
@@ -88,8 +98,8 @@ cudaError_t launch(const void *key, const CUlaunchConfig *config, void **argumen
     // The gaps between arguments stay zero: the log gets its memory fresh.
     char *buffer = (char *)(record + 1) + attribute_bytes;
     for (uint32_t i = 0; i < layout->count; i++)
-        memcpy(buffer + layout->offsets[i], arguments ? arguments[i] : packed + layout->offsets[i],
-               layout->sizes[i]);
+        copy_argument(buffer + layout->offsets[i], arguments ? arguments[i] : packed + layout->offsets[i],
+                      layout->sizes[i]);
     if (!variables) {
         end_record(&record->record);
         return cudaSuccess;

@@ -1,21 +1,19 @@
 // Appending to the redo log, and waiting for the proxy.
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 
 #include "graphs.h"
 
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
-
 // How far the host may run ahead of the dispatch loop, which the driver's queue ties to the device.
 #define MAX_LEAD (UINT64_C(64) << 20)
+enum { BACKING_BYTES = 256 << 10, LINE_BYTES = 64, PREFETCH_BYTES = 512 };
 
 // Guarded by append_lock; other threads only peek.
 static pthread_mutex_t append_lock = PTHREAD_MUTEX_INITIALIZER;
-static uint64_t writable; // the log has room, and memory, up to this position
+static uint64_t writable; // the log has room up to this position
+static uint64_t backed;   // and memory up to this one, which is no later
+static uint64_t lent;     // the end of the last record that the proxy is to fill
 static uint64_t offset;   // of the tail, in the mapping
 static uint64_t last_observed[MG_MAX_STREAMS];
 uint64_t last_work[MG_MAX_STREAMS];
@@ -28,6 +26,10 @@ static void sleep_unless(const uint64_t *counter, uint64_t target) {
     mg_channel *channel = attachment.channel;
     ADD(channel->waiters, 1);
     uint32_t seen = LOAD(channel->answers);
+    for (uint64_t alarm = LOAD(channel->alarm); target < alarm;)
+        __atomic_compare_exchange_n(&channel->alarm, &alarm, target, false, __ATOMIC_SEQ_CST,
+                                    __ATOMIC_SEQ_CST);
+    FULL_FENCE();
     if (LOAD(*counter) < target && !LOAD(channel->script_error))
         futex_sleep(&channel->answers, seen, 500 * MILLISECONDS);
     ADD(channel->waiters, (uint32_t)-1);
@@ -36,7 +38,6 @@ static void sleep_unless(const uint64_t *counter, uint64_t target) {
 }
 
 static void wake_proxy(mg_sleep at_least) {
-    FULL_FENCE();
     if (LOAD(attachment.channel->sleep) >= at_least) {
         STORE(attachment.channel->sleep, MG_AWAKE); // so that the next append does not pay for it again
         futex_bump(&attachment.channel->work);
@@ -48,6 +49,7 @@ static cudaError_t wait_until(const uint64_t *counter, uint64_t target) {
     static int64_t spin = -1;
     if (spin < 0)
         spin = sysconf(_SC_NPROCESSORS_ONLN) >= 8 ? 200 * MICROSECONDS : 0;
+    FULL_FENCE();
     wake_proxy(MG_NAPPING);
     for (int64_t start = now_ns(); LOAD(*counter) < target;) {
         TRY((cudaError_t)LOAD(attachment.channel->script_error));
@@ -71,15 +73,23 @@ cudaError_t await_ticket(const uint64_t *counter, uint64_t ticket) {
 }
 
 // Asking for the pages, where touching them would do, turns a full /dev/shm from SIGBUS into a message.
-static void back_with_memory(uint64_t at) {
-    if (!madvise(attachment.log + at, MG_LOG_CHUNK, MADV_POPULATE_WRITE))
-        return;
-    int error;
-    while ((error = posix_fallocate(attachment.log_file, (off_t)at, MG_LOG_CHUNK)) == EINTR) {
+// As a rule the proxy has made them, and a read maps many at once.
+static void back_with_memory(uint64_t end, uint64_t unit) {
+    uint64_t size = attachment.channel->log_bytes;
+    end = ROUND_UP(end, unit);
+    for (uint64_t bytes; backed < end; backed += bytes) {
+        uint64_t at = backed % size;
+        bytes = end - backed < size - at ? end - backed : size - at;
+        if (!madvise(attachment.log + at, bytes, MADV_POPULATE_READ))
+            continue;
+        int error;
+        while ((error = posix_fallocate(attachment.log_file, (off_t)at, (off_t)bytes)) == EINTR) {
+        }
+        if (error)
+            stop_job(
+                "too little shared memory: the log cannot grow (%s); enlarge /dev/shm or lower --log-budget",
+                strerror(error));
     }
-    if (error)
-        stop_job("too little shared memory: the log cannot grow (%s); enlarge /dev/shm or lower --log-budget",
-                 strerror(error));
 }
 
 static void wait_for_room(const uint64_t *counter, uint64_t end, uint64_t distance) {
@@ -96,9 +106,10 @@ static void make_room(size_t bytes) {
     if (bytes > channel->log_bytes / 2)
         stop_job("one call needs %zu bytes of log, which is over half of --log-budget", bytes);
     for (; writable < channel->tail + bytes; writable += MG_LOG_CHUNK) {
-        wait_for_room(&channel->reached, channel->tail, MAX_LEAD);
+        // A batch of input is large, and says little about how far behind the device is.
+        uint64_t lead = MAX_LEAD + (lent > LOAD(channel->reached) ? channel->log_bytes / 8 : 0);
+        wait_for_room(&channel->reached, channel->tail, lead);
         wait_for_room(&channel->head, writable + MG_LOG_CHUNK, channel->log_bytes);
-        back_with_memory(writable % channel->log_bytes);
     }
 }
 
@@ -128,10 +139,25 @@ void *begin_record(mg_op op, size_t bytes, uint32_t stream, int flags) {
             return node;
     }
     pthread_mutex_lock(&append_lock);
-    if (attachment.channel->tail + ROUND_UP(bytes, 8) > writable)
+    if (attachment.channel->tail + ROUND_UP(bytes, 8) > backed) {
         make_room(ROUND_UP(bytes, 8));
+        back_with_memory(attachment.channel->tail + ROUND_UP(bytes, 8), BACKING_BYTES);
+    }
     mg_record *record = (mg_record *)(attachment.log + offset);
     fill_header(record, op, bytes, stream, flags);
+    return record;
+}
+
+mg_upload *begin_loan(size_t bytes, uint32_t stream) {
+    uint64_t page = (uint64_t)getpagesize();
+    bytes += sizeof(mg_upload);
+    pthread_mutex_lock(&append_lock);
+    lent = attachment.channel->tail + ROUND_UP(bytes, 8);
+    make_room(ROUND_UP(bytes, 8));
+    back_with_memory(attachment.channel->tail + sizeof(mg_upload), page);
+    backed = backed > lent ? backed : lent / page * page;
+    mg_upload *record = (mg_upload *)(attachment.log + offset);
+    fill_header(&record->record, MG_OP_upload, bytes, stream, MG_ON_STREAM);
     return record;
 }
 
@@ -158,9 +184,13 @@ uint64_t end_record(mg_record *record) {
     if (offset >= channel->log_bytes)
         offset -= channel->log_bytes;
     channel->calls += record->op != MG_OP_observed;
+    const char *next = attachment.log + offset + PREFETCH_BYTES;
+    uint32_t used = record->size < PREFETCH_BYTES ? record->size : PREFETCH_BYTES;
     STORE(channel->tail, ticket);
     pthread_mutex_unlock(&append_lock);
-    wake_proxy(MG_ASLEEP);
+    for (uint32_t at = 0; at < used; at += LINE_BYTES)
+        __builtin_prefetch(next + at, 1);
+    wake_proxy(MG_ASLEEP); // with no fence: the proxy takes one more look before it sleeps for long
     return ticket;
 }
 

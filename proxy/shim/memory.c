@@ -91,6 +91,14 @@ void note_download(const void *pinned, uint32_t slot, uint64_t ticket) {
     pthread_mutex_unlock(&memory_lock);
 }
 
+void note_loan(const void *pinned) {
+    pthread_mutex_lock(&memory_lock);
+    allocation *item = containing(&pinned_memory, pinned);
+    if (item)
+        item->lent = true;
+    pthread_mutex_unlock(&memory_lock);
+}
+
 // Kernels can reach only the pinned memory that this has seen them being given. Any other use faults,
 // which is better than a read that the log knows nothing of.
 void expose_pinned(const void *pointer) {
@@ -177,7 +185,8 @@ cudaError_t log_unmapping(uint64_t address) {
 static cudaError_t retire(const void *pointer, allocation *item) {
     TRY(VALID(find_allocation(pointer, 0, item) && item->address == (uint64_t)pointer &&
               !item->is_reservation));
-    return is_pinned(pointer) && !item->exposed ? await_streams(-1) : log_unmapping(item->address);
+    bool proxy_has_it = !is_pinned(pointer) || item->exposed || item->lent;
+    return proxy_has_it ? log_unmapping(item->address) : await_streams(-1);
 }
 
 cudaError_t free_device(void *pointer) {

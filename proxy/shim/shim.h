@@ -94,6 +94,7 @@ extern uint32_t last_stream[MG_MAX_STREAMS];
 // Returns room for a record with its header filled in, and holds the append lock until end_record.
 // The trainer must be attached. Work for a capturing stream goes to its graph, and has the ticket 0.
 void *begin_record(mg_op op, size_t bytes, uint32_t stream, int flags);
+mg_upload *begin_loan(size_t bytes, uint32_t stream); // the same, with room for bytes that the proxy adds
 uint64_t end_record(mg_record *record);
 void fill_header(mg_record *record, mg_op op, size_t bytes, uint32_t stream, int flags);
 cudaError_t log_work(mg_op op, uint32_t stream, mg_record *record, size_t bytes);
@@ -139,6 +140,7 @@ typedef struct {
     int device;
     bool is_reservation;      // addresses only: mappings.c knows what is mapped there
     bool exposed;             // pinned: a kernel has been given its address
+    bool lent;                // pinned: the proxy may have registered it with the driver
     uint32_t download_slot;   // pinned: the stream of the latest download into it, or MANY_SLOTS
     uint64_t download_ticket; // and its ticket
 } allocation;
@@ -151,6 +153,7 @@ static inline bool is_pinned(const void *pointer) {
 }
 bool find_allocation(const void *pointer, size_t bytes, allocation *found);
 void note_download(const void *pinned, uint32_t slot, uint64_t ticket);
+void note_loan(const void *pinned);
 void expose_pinned(const void *pointer);
 cudaError_t allocate_device(void **pointer, size_t bytes);
 cudaError_t allocate_on(int device, void **pointer, size_t bytes);
@@ -188,6 +191,7 @@ typedef struct module module;
 typedef struct kernel {
     module *module;
     const char *name;
+    const void *symbol;       // in the program, if it was registered
     struct kernel *next;      // among its module's kernels, or its variables
     mg_function function;     // its number is 0 until the catalog has it
     mg_kernel_layout *layout; // NULL until first used

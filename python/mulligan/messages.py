@@ -1,12 +1,12 @@
 """What the agent and its proxies say to each other, over a socket pair that nobody else has."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mulligan.faults import Fault
 from mulligan.points import Block, Count, Point, Seal
-from mulligan.pool import Pool
+from mulligan.pool import NO_FILE, Pool
 
 HEADER_BYTES = 4
 
@@ -27,8 +27,17 @@ decode = pickle.loads
 
 
 @dataclass(frozen=True)
-class Start:
+class Load:
+    """The first message. The proxy may then stand by for long, with no GPU and no trainer."""
+
     libraries: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Start:
+    """The files come apart from it, in the order of `files`, and have other numbers in the proxy."""
+
+    environment: Mapping[str, str]
     channel: int
     log: int
     catalog: int
@@ -40,6 +49,16 @@ class Start:
     """Wait for a Freeze, in place of starting at the beginning of the log."""
     choices: Mapping[bytes, bytes]
     """The algorithms that this rank was given. A rewound trainer has forgotten some, and asks again."""
+
+    @property
+    def files(self) -> list[int]:
+        shared = self.channel, self.log, self.catalog, self.pinned
+        return [*shared, *self.private_stores, self.board, *self.pool.files]
+
+    def with_files(self, files: Sequence[int]) -> "Start":
+        channel, log, catalog, pinned, first, second, board, memory, *disk = files
+        stores = (first, second), Pool(memory, disk[0] if disk else NO_FILE), board
+        return Start(self.environment, channel, log, catalog, pinned, *stores, self.replacement, self.choices)
 
 
 @dataclass(frozen=True)
@@ -260,6 +279,7 @@ class Saved:
     seconds: float
     """For which it held up the device."""
     copied_bytes: int = 0
+    copy_seconds: float = 0.0
     obstacle: str = ""
     """Why there is none, unless the next try will do better."""
 

@@ -58,7 +58,7 @@ class Meetings:
     def saved(self, trainer: Trainer, message: messages.Saved, group: Sequence[Trainer]) -> None:
         protection = trainer.protection
         protection.snapshot_seconds, protection.copied_bytes = message.seconds, message.copied_bytes
-        protection.no_snapshot = message.obstacle
+        protection.copy_seconds, protection.no_snapshot = message.copy_seconds, message.obstacle
         group = [member for member in group if member.number in self._gates.saving[trainer.number]]
         committed = self._gates.saved(trainer.number, message.snapshot)
         if committed is None:

@@ -21,6 +21,7 @@ from mulligan.agent.meetings import Meetings
 from mulligan.agent.pauses import Pauses
 from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.agent.rendezvous import Rendezvous
+from mulligan.agent.reserve import Reserve
 from mulligan.agent.stalls import Stalls
 from mulligan.agent.trainer import Attach, SharedFiles, Trainer, memory_file, new_files
 from mulligan.channel import BOARD_BYTES
@@ -64,6 +65,7 @@ class Node:
         """Those in the first phase of a recovery, which has a deadline of its own."""
         self._pauses = Pauses()
         self._rendezvous = Rendezvous()
+        self._reserve = Reserve()
         self._choices: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
         self._attached = 0
         self._board = memory_file("board", BOARD_BYTES)
@@ -78,6 +80,7 @@ class Node:
         self._monitor.cancel()
         self._doorway.close()
         self.gpus.close()
+        self._reserve.close()
         for trainer in list(self.trainers.values()):
             self._retire(trainer)
         await self.await_proxies()
@@ -169,17 +172,12 @@ class Node:
         shared.activity, shared.draining, shared.issuing = lib.MG_WAITING, 0, 0
         trainer.protection.cut = messages.FindCut(False)
         trainer.started = time.monotonic(), shared.progress
-        trainer.proxy = ProxyProcess(
-            environment.for_proxy(trainer.environment, trainer.gpus, self._machine),
-            [*trainer.files, self._board],
-            on_message,
-            on_exit,
-        )
-        stores, choices = (
-            (trainer.private_stores, trainer.pool, self._board),
-            self._choices[trainer.rank] if replacement else {},
-        )
-        trainer.send(messages.Start(trainer.libraries, *trainer.shared_files, *stores, replacement, choices))
+        variables = environment.for_proxy(trainer.environment, trainer.gpus, self._machine)
+        stores = trainer.private_stores, trainer.pool, self._board
+        choices = self._choices[trainer.rank] if replacement else {}
+        start = messages.Start(variables, *trainer.shared_files, *stores, replacement, choices)
+        standby = self._reserve.take(variables, trainer.libraries)
+        trainer.proxy = ProxyProcess(standby, start, on_message, on_exit)
         self._listener.on_proxy(trainer)
 
     async def _attach(self, attach: Attach, hand_over: Callable[[Sequence[int]], None]) -> None:
@@ -302,6 +300,8 @@ class Node:
                 unseen = [trainer for trainer in unseen if trainer not in group]
                 hurry |= any(m.number in self.gates.waiting or self.keeper.is_pressed(m) for m in group)
                 self._review(group, now)
+            if not self.recovering and any(each.shared.step for each in self.trainers.values()):
+                self._reserve.refill()
             await asyncio.sleep(_QUICK_TICK_SECONDS)
             self._attention.clear()
             if not hurry:

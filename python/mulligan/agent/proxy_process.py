@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from mulligan import messages
@@ -24,26 +24,49 @@ def import_paths() -> list[str]:
     return [str(Path(__file__).parents[2]), str(Path(_cffi_backend.__file__).parent)]
 
 
+def _loader_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if name.startswith(("LD_", "GLIBC_"))}
+
+
+class Standby:
+    """A proxy that loads its code and the vendor's, and then waits to be given a trainer."""
+
+    def __init__(self, environment: Mapping[str, str], libraries: Mapping[str, str]) -> None:
+        self._loaded = _loader_settings(environment), libraries
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(theirs.fileno()), *import_paths()]
+            self.process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+            )
+            self.socket.sendall(messages.encode(messages.Load(libraries)))
+
+    def suits(self, environment: Mapping[str, str], libraries: Mapping[str, str]) -> bool:
+        return self._loaded == (_loader_settings(environment), libraries) and self.process.poll() is None
+
+    def dismiss(self) -> None:
+        self.socket.close()
+        self.process.kill()
+        self.process.wait()
+
+
 class ProxyProcess:
     def __init__(
         self,
-        environment: Mapping[str, str],
-        files: Sequence[int],
+        standby: Standby,
+        start: messages.Start,
         on_message: Callable[[int, object], None],
         on_exit: Callable[[], None],
     ) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(theirs.fileno()), *import_paths()]
-            self._process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno(), *files]
-            )
-        self.pid = self._process.pid
+        self._process, self.pid, ours = standby.process, standby.process.pid, standby.socket
+        with contextlib.suppress(ConnectionError):
+            socket.send_fds(ours, [b"."], start.files)
         self._socket, self._on_message, self._on_exit = ours, on_message, on_exit
         self._received, self._unsent = bytearray(), bytearray()
         self._loop = asyncio.get_running_loop()
         ours.setblocking(False)
         self._loop.add_reader(ours, self._read)
+        self.send(start)
 
     def send(self, message: object) -> None:
         if self._socket.fileno() >= 0:

@@ -60,6 +60,7 @@ class Protection:
     snapshot_seconds: float = 0.0
     """For which the last snapshot held up the device."""
     copied_bytes: int = 0
+    copy_seconds: float = 0.0
     warned_at: float = -math.inf
     step_seconds: float = 0.0
     checkpoint_step: int = 0

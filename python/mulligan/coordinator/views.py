@@ -59,6 +59,7 @@ def rank_status(node: Node, machine: Machine, trainer: Trainer) -> dict[str, Any
         "snapshot_bytes": held.snapshot.saved_bytes if held.snapshot else 0,
         "snapshot_disk_bytes": bytes_on_disk(held.snapshot) if held.snapshot else 0,
         "snapshot_copied_bytes": trainer.protection.copied_bytes,
+        "snapshot_seconds": trainer.protection.copy_seconds,
         "snapshot_stall_seconds": trainer.protection.snapshot_seconds,
         "snapshot_interval_seconds": node.keeper.seconds_between(trainer),
         "snapshot_step": held.snapshot.step if held.snapshot else None,

@@ -26,7 +26,7 @@ class Context:
         self.link = link
         self.channel = Channel(start.channel, start.log, start.catalog)
         state.channel, state.log = self.channel.fields, ffi.cast("char *", self.channel.log)
-        state.catalog = start.catalog
+        state.log_file, state.catalog = start.log, start.catalog
         state.spin = len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN
         self.memory = Memory(start.pinned)
         self.instruments = Instruments(self.memory)

@@ -1,5 +1,6 @@
 """The proxy's end of its socket to the agent."""
 
+import contextlib
 import os
 import queue
 import socket
@@ -10,22 +11,36 @@ from mulligan import messages
 from mulligan._native import lib
 from mulligan.proxy.vendor import state
 
+_MOST_FILES = 16
+
 
 class Link:
     """A thread of its own does the reading, because the device thread may be stuck inside a vendor call."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
-        self._reader = self._socket.makefile("rb")
         self.inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
 
     def read(self) -> object:
-        try:
-            return messages.decode(
-                self._reader.read(messages.body_bytes(self._reader.read(messages.HEADER_BYTES)))
-            )
-        except (OSError, EOFError):
+        return messages.decode(self._receive(messages.body_bytes(self._receive(messages.HEADER_BYTES))))
+
+    def read_start(self) -> messages.Start:
+        files: list[int] = []
+        with contextlib.suppress(ConnectionError):
+            files = socket.recv_fds(self._socket, 1, _MOST_FILES)[1]
+        start = self.read()
+        assert isinstance(start, messages.Start)
+        return start.with_files(files)
+
+    def _receive(self, size: int) -> bytes:
+        """No more than that, or files that were sent next would be lost."""
+        data = b""
+        with contextlib.suppress(OSError):
+            while len(data) < size and (more := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
+                data += more
+        if len(data) < size:
             os._exit(0)  # the agent has gone, and with it any use for this process
+        return data
 
     def send(self, message: object) -> None:
         try:

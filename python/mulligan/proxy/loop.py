@@ -66,6 +66,11 @@ class Loop:
                 raise Failure(
                     "unproven", f"the script uses memory at {state.address:#x} that was presumed dead"
                 )
+            elif stop == lib.MG_NO_ROOM:
+                raise Fatal(
+                    f"too little shared memory: the log cannot grow ({os.strerror(lib.mg_loan_error())});"
+                    " enlarge /dev/shm or lower --log-budget"
+                )
             elif stop == lib.MG_DIVERGED:
                 raise Failure("unproven", "a value that the script had already read came out differently")
             else:

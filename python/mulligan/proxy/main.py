@@ -37,6 +37,18 @@ def _dispatch(context: Context, gate: Gate) -> NoReturn:
                 context.apply()
 
 
+def _stand_by(link: Link) -> messages.Start:
+    load = link.read()
+    assert isinstance(load, messages.Load)
+    vendor.load(load.libraries)
+    gc.freeze()
+    start = link.read_start()
+    # The driver and NCCL read theirs at the first call, which is still to come.
+    os.environ.clear()
+    os.environ.update(start.environment)
+    return start
+
+
 def _serve(start: messages.Start, link: Link) -> NoReturn:
     context = Context(start, link)
     gate = Gate(context, start.board)
@@ -45,10 +57,9 @@ def _serve(start: messages.Start, link: Link) -> NoReturn:
     while True:
         try:
             if not started:
-                vendor.load(start.libraries)
+                vendor.call("cuInit", 0)
                 context.memory.reserve_arena()
                 started = True
-                gc.freeze()
             if recovering:
                 recover(context)
             else:
@@ -78,10 +89,8 @@ def main() -> NoReturn:
         signal.signal(number, signal.SIG_IGN)
     lib.mg_be_punctual()
     link = Link(int(sys.argv[1]))
-    start = link.read()
-    assert isinstance(start, messages.Start)
     try:
-        _serve(start, link)
+        _serve(_stand_by(link), link)
     except Fatal as error:
         link.send(messages.Stop(str(error)))
     except Exception as error:

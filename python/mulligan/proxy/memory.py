@@ -97,6 +97,8 @@ class Memory:
 
     def free(self, address: int) -> None:
         """The shim has logged a wait for all earlier work."""
+        if not lib.mg_forget_lender(address):
+            raise VendorError.noted()
         if address in self._exposed:
             call("cudaHostUnregister", pointer(address))
             reserve(self._exposed.pop(address), at=address)

@@ -31,6 +31,7 @@ class _Unfinished:
     snapshot: Point
     copy: Copy
     copied_bytes: int
+    start: float
     stall: float
     idle_since: float | None = None
 
@@ -64,7 +65,7 @@ class Snapshots:
             self._fail(time.monotonic() - start, error)
             return None
         copy = self._copier.save(item for item in items if item.chunk in later)
-        self._unfinished = _Unfinished(snapshot, copy, copied, time.monotonic() - start)
+        self._unfinished = _Unfinished(snapshot, copy, copied, start, time.monotonic() - start)
         copy.on_progress(lambda: self._loop.link.post(_CopyMoved()))
         self._report_if_done()
         return None if order.behind else snapshot
@@ -151,7 +152,8 @@ class Snapshots:
             self._restless = set(taken.snapshot.saved)
             self._loop.link.send(messages.Saved(None, stall))
         else:
-            self._loop.link.send(messages.Saved(taken.snapshot, stall, taken.copied_bytes))
+            seconds = time.monotonic() - taken.start
+            self._loop.link.send(messages.Saved(taken.snapshot, stall, taken.copied_bytes, seconds))
 
     def _fail(self, stall: float, error: OSError) -> None:
         self._loop.link.send(

@@ -159,4 +159,3 @@ def load(libraries: Mapping[str, str]) -> None:
     for soname, companion in _ON_DEMAND.items():
         first = libraries[companion].encode() if companion else ffi.NULL
         lib.mg_offer_library(soname.encode(), libraries[soname].encode(), first)
-    call("cuInit", 0)

@@ -26,7 +26,8 @@ _PITCHED = "u64 dst, u64 dpitch, u64 src, u64 spitch, u64 width, u64 height"
 # What follows a record's struct is given in brackets.
 RECORDS = [
     Record("launch", "cudaLaunchKernel", f"mg_function function, {_SHAPE}"),  # [attributes, arguments]
-    Record("upload", "cudaMemcpyAsync", "u64 dst, u64 bytes"),  # [the bytes]
+    # [the bytes]. While `lent` is set, they are still at that address, in the pinned allocation `owner`.
+    Record("upload", "cudaMemcpyAsync", "u64 dst, u64 bytes, u64 lent, u64 owner, u64 owner_bytes"),
     Record("download", "cudaMemcpyAsync", f"u64 pinned_offset, u64 src, u64 bytes, {_ANSWER}"),
     Record("copy", "cudaMemcpyAsync", "u64 dst, u64 src, u64 bytes, u32 dst_device, u32 src_device"),
     Record("variable_copy", "copyDeviceVariable", "u32 variable, u32 direction, u64 shadow, u64 bytes"),

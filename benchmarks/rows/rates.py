@@ -1,0 +1,51 @@
+"""How fast a refill and a snapshot move their bytes, beside the bare transport."""
+
+from collections.abc import Iterator
+
+from benchmarks.figures import Figure, ratio
+from benchmarks.stand import Failed, Stand, script
+
+_EVERY = 4
+
+
+def _bare(stand: Stand, size: int, ranks: int, timed: bool) -> list[float]:
+    with stand.start(script("transport", size, ranks=ranks), None, ranks, timed) as job:
+        (report,) = job.reports()
+    return [size / seconds / 1e9 for seconds in report["seconds"]]
+
+
+def _refills(stand: Stand, size: int) -> list[float]:
+    pauses, rates = range(4, stand.size(9, 5)), []
+    flags = "--steps", pauses[-1], "--state", size, "--seconds", 0, "--pauses", *pauses
+    with stand.start(script("training", *flags, ranks=2), [], 2) as job:
+        for _ in job.reports():
+            recovery = job.kill_proxy(1)
+            if recovery["source"] != "peer":
+                raise Failed(f"a recovery did not use a replica: {recovery}")
+            rates.append(size / recovery["phases"]["refill"] / 1e9)
+            job.go_on()
+    return rates
+
+
+def _snapshots(stand: Stand, size: int) -> list[float]:
+    # The first three meet pages that have never been touched.
+    pauses, rates = [_EVERY * count + 2 for count in range(4, stand.size(9, 5))], []
+    command = script("training", "--steps", pauses[-1], "--state", size, "--pauses", *pauses)
+    with stand.start(command, ["--snapshot-every", _EVERY], timed=True) as job:
+        for _ in job.reports():
+            (rank,) = job.ranks()
+            if rank["snapshot_copied_bytes"] < 0.95 * size:
+                raise Failed("a snapshot left out state that had changed")
+            rates.append(rank["snapshot_copied_bytes"] / rank["snapshot_seconds"] / 1e9)
+            job.go_on()
+    return rates
+
+
+def measure(stand: Stand) -> Iterator[Figure]:
+    size = stand.size(10**9, 10**7)
+    rates = {"snapshot": (_snapshots(stand, size), "a copy to pinned memory", _bare(stand, size, 1, True))}
+    if stand.has(2):
+        rates["refill"] = _refills(stand, size), "NCCL's send", _bare(stand, size, 2, False)
+    for name, (ours, beside, theirs) in rates.items():
+        met = ratio(ours, theirs) >= 0.5
+        yield Figure(f"{name} of {size / 1e9:g} GB", "GB/s", ours, beside, theirs, "at least 0.5", met)

@@ -1,0 +1,39 @@
+"""Times the steady steps of `jobs/training.py`, with Mulligan and without."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks.figures import Figure
+from benchmarks.stand import Failed, Stand, script
+
+_WARM_UP = 40  # past the validations of steps 1 and 32; the next is at step 512
+_PARTS = 9
+
+
+def steady(
+    stand: Stand, protected: bool, steps: int, flags: Sequence[object], ranks: int = 1
+) -> dict[str, Any]:
+    first = stand.size(_WARM_UP, 3)
+    last = first + stand.size(steps, _PARTS)
+    command = script("training", "--steps", last, *flags, "--pauses", first, last, ranks=ranks)
+    with stand.start(command, [] if protected else None, ranks, timed=True) as job:
+        for report in job.reports():
+            wanted = "peer" if ranks > 1 else "memory"
+            if protected and any(rank["protection"] != wanted for rank in job.ranks()):
+                raise Failed(f"a job was not fully protected: {job.ranks()}")
+            job.go_on()
+            latest = report
+    return latest
+
+
+def step_time(name: str, ours: Sequence[float], theirs: Sequence[float], most: float | None) -> Figure:
+    """Each sample is the mean of a ninth of the run."""
+
+    def parts(seconds: Sequence[float]) -> list[float]:
+        size = len(seconds) // _PARTS
+        return [1000 * statistics.fmean(seconds[at * size : (at + 1) * size]) for at in range(_PARTS)]
+
+    with_it, without = parts(ours), parts(theirs)
+    target, met = ("", None) if most is None else (f"at most {most:g}", sum(with_it) <= most * sum(without))
+    return Figure(name, "ms", with_it, "no Mulligan", without, target, met, averaged=True)
