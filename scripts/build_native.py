@@ -115,7 +115,8 @@ def _generate() -> None:
 def _compile(sources: list[Path]) -> list[Path]:
     def one(source: Path) -> Path:
         target = WORK / f"{source.parent.name}_{source.stem}.o"
-        _run(*flags(), "-fPIC", "-fvisibility=hidden", "-c", source, "-o", target)
+        # A launch's fields arrive one by one, and a vector load of several would wait for all earlier stores.
+        _run(*flags(), "-fPIC", "-fvisibility=hidden", "-fno-tree-slp-vectorize", "-fno-plt", "-c", source, "-o", target)
         return target
 
     with ThreadPoolExecutor() as pool:

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from examples import gpt
 
@@ -84,8 +85,8 @@ def with_mulligan(arguments: argparse.Namespace) -> None:
 
 def with_torchrun(arguments: argparse.Namespace) -> None:
     # The launcher's store still has the addresses of the processes that it has ended.
-    store: dist.Store = dist.TCPStore(_HOST, int(os.environ["MASTER_PORT"]))
-    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    store: Store = TCPStore(_HOST, int(os.environ["MASTER_PORT"]))
+    store = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
     _train("cpu", arguments)
 
@@ -98,14 +99,14 @@ def with_in_process_restart(arguments: argparse.Namespace) -> None:
         raise RuntimeError("a fault")
 
     def attempt(call_wrapper: inprocess.CallWrapper) -> None:
-        store = dist.PrefixStore(f"attempt {call_wrapper.iteration}", launchers)
+        store = PrefixStore(f"attempt {call_wrapper.iteration}", launchers)
         dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
         _train("cpu", arguments)
 
     signal.signal(signal.SIGUSR1, fail)
-    launchers = dist.TCPStore(_HOST, int(os.environ["MASTER_PORT"]))
+    launchers = TCPStore(_HOST, int(os.environ["MASTER_PORT"]))
     if os.environ["RANK"] == "0":
-        launchers.set("port", str(dist.TCPStore(_HOST, 0, is_master=True).port))
+        launchers.set("port", str(TCPStore(_HOST, 0, is_master=True).port))
     waits = "monitor_thread_interval", "monitor_process_interval", "last_call_wait"
     tuning = dict.fromkeys(waits if arguments.tuned else (), timedelta(milliseconds=50))
     own_store = {"host_name": _HOST, "port": int(launchers.get("port"))}
@@ -135,7 +136,7 @@ def with_torchft(arguments: argparse.Namespace) -> None:
 def with_replica(arguments: argparse.Namespace) -> None:
     import torchft
 
-    training, store = Training("cpu", arguments.pause), dist.TCPStore(_HOST, 0, is_master=True)
+    training, store = Training("cpu", arguments.pause), TCPStore(_HOST, 0, is_master=True)
     place = {"rank": 0, "world_size": 1, "store_addr": _HOST, "store_port": store.port, "hostname": _HOST}
     group = torchft.ProcessGroupGloo(timeout=timedelta(seconds=5))
     manager = torchft.Manager(group, training.load, training.state, 1, replica_id=os.environ["RANK"], **place)

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import time
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ def main() -> None:
     parser.add_argument("--state", type=float, default=1e9, help="bytes of weights and optimizer state")
     parser.add_argument("--layers", type=int, default=40)
     parser.add_argument("--seconds", type=float, default=0.1, help="of matrix products in a step")
-    parser.add_argument("--read", choices=["after", "before", "never"], default="after", help="the loss")
+    parser.add_argument("--read", choices=["after", "before", "late"], default="after", help="the loss")
     parser.add_argument("--tiny", type=int, default=0, help="more kernels in a step")
     parser.add_argument("--tensors", type=int, default=0, help="more that stay alive")
     parser.add_argument("--input", type=float, default=0, help="bytes from pinned memory in a step")
@@ -33,13 +34,16 @@ def main() -> None:
     model: nn.Module = nn.Sequential(*layers)
     if distributed := "RANK" in os.environ:
         dist.init_process_group("nccl")
-        on_the_host = dist.new_group(backend="gloo")
         model = nn.parallel.DistributedDataParallel(model)
+    # So that no rank runs ahead of a pause. Gloo's thread never rests, so it is not started for a last one.
+    together = distributed and len(arguments.pauses) > 1
+    on_the_host = cast(dist.ProcessGroup, dist.new_group(backend="gloo")) if together else None
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     counter = torch.zeros(1, device="cuda")
     kept = [torch.zeros(8, device="cuda") for _ in range(arguments.tensors)]
     pinned = torch.ones(int(arguments.input), dtype=torch.uint8).pin_memory()
 
+    earlier = torch.cuda.current_stream().record_event()
     seconds, uploads = [], []
     for step in range(1, arguments.steps + 1):
         start, cpu = time.perf_counter(), time.thread_time()
@@ -54,6 +58,9 @@ def main() -> None:
             loss.item()
         optimizer.step()
         optimizer.zero_grad()
+        if arguments.read == "late":  # as by a logger that keeps the host one step ahead
+            earlier.synchronize()
+            earlier = torch.cuda.current_stream().record_event()
         if arguments.read == "after" or step in arguments.pauses:
             loss.item()
         seconds.append(time.perf_counter() - start)
@@ -61,7 +68,7 @@ def main() -> None:
             if not int(os.environ.get("RANK", 0)):
                 print(json.dumps({"step": step, "seconds": seconds, "uploads": uploads}), flush=True)
                 input()
-            if distributed:
+            if together:
                 dist.barrier(group=on_the_host)
             seconds, uploads = [], []
     del kept

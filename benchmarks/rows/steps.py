@@ -8,13 +8,13 @@ from benchmarks.stepping import steady, step_time
 
 _JOBS = (
     (1, 1e9, "after"),
-    (2, 1e8, "never"),
+    (2, 1e8, "late"),
     (2, 1e8, "after"),
-    (2, 1e9, "never"),
+    (2, 1e9, "late"),
     (2, 1e9, "after"),
     (2, 1e9, "before"),
 )
-_READS = {"after": "loss read after the update", "before": "loss read before it", "never": "loss not read"}
+_READS = {"after": "loss read after the update", "before": "loss read before it", "late": "host a step ahead"}
 
 
 def measure(stand: Stand) -> Iterator[Figure]:

@@ -270,6 +270,7 @@ static mg_stop run(uint64_t limit, unsigned mode, int64_t deadline) {
             rest(limit, mode, seen, tail, now, deadline);
         } else {
             last_progress = now;
+            (void)prepare_log(tail);
             if (LOAD(channel->starved))
                 wake_trainer(channel);
         }

@@ -70,7 +70,8 @@ cudaError_t launch(const void *key, const CUlaunchConfig *config, void **argumen
     TRY(packed_arguments(extra, &packed, &packed_bytes));
     const mg_kernel_layout *layout = launched->layout;
     TRY(VALID(!layout->count || (arguments ? !packed : packed && packed_bytes >= layout->bytes)));
-    for (uint32_t i = 0; i < layout->count; i++) {
+    uint32_t count = layout->count;
+    for (uint32_t i = 0; i < count; i++) {
         const void *pointer;
         if (layout->sizes[i] != sizeof pointer)
             continue;
@@ -97,7 +98,7 @@ cudaError_t launch(const void *key, const CUlaunchConfig *config, void **argumen
         memcpy(record + 1, config->attrs, attribute_bytes);
     // The gaps between arguments stay zero: the log gets its memory fresh.
     char *buffer = (char *)(record + 1) + attribute_bytes;
-    for (uint32_t i = 0; i < layout->count; i++)
+    for (uint32_t i = 0; i < count; i++)
         copy_argument(buffer + layout->offsets[i], arguments ? arguments[i] : packed + layout->offsets[i],
                       layout->sizes[i]);
     if (!variables) {
@@ -181,6 +182,7 @@ cudaError_t active_clusters(int *clusters, const void *key, const CUlaunchConfig
 }
 
 static CUlaunchConfig shape(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+    __asm__("" : "+r"(block.y)); // or one load spans two stores, and waits for every store before them
     unsigned bytes = shared > UINT_MAX ? UINT_MAX : (unsigned)shared;
     return (CUlaunchConfig){grid.x, grid.y, grid.z, block.x, block.y, block.z, bytes, stream, NULL, 0};
 }

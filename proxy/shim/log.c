@@ -7,7 +7,7 @@
 
 // How far the host may run ahead of the dispatch loop, which the driver's queue ties to the device.
 #define MAX_LEAD (UINT64_C(64) << 20)
-enum { BACKING_BYTES = 256 << 10, LINE_BYTES = 64, PREFETCH_BYTES = 512 };
+enum { BACKING_BYTES = 256 << 10, LINE_BYTES = 64, PREFETCH_BYTES = 1024 };
 
 // Guarded by append_lock; other threads only peek.
 static pthread_mutex_t append_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -168,6 +168,15 @@ static void note_work(const mg_record *record, uint64_t ticket) {
     }
 }
 
+// The proxy's core has zeroed it.
+static void claim_line(const char *at) {
+#ifdef __x86_64__
+    __asm__("prefetchw %0" : : "m"(*at));
+#else
+    __builtin_prefetch(at, 1);
+#endif
+}
+
 uint64_t end_record(mg_record *record) {
     if (node_is_open) {
         end_node();
@@ -189,7 +198,7 @@ uint64_t end_record(mg_record *record) {
     STORE(channel->tail, ticket);
     pthread_mutex_unlock(&append_lock);
     for (uint32_t at = 0; at < used; at += LINE_BYTES)
-        __builtin_prefetch(next + at, 1);
+        claim_line(next + at);
     wake_proxy(MG_ASLEEP); // with no fence: the proxy takes one more look before it sleeps for long
     return ticket;
 }

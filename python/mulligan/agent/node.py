@@ -30,7 +30,7 @@ from mulligan.machine import Machine
 from mulligan.points import Holdings, Seal
 from mulligan.settings import Settings
 
-_TICK_SECONDS, _QUICK_TICK_SECONDS = 0.05, 0.005
+_TICK_SECONDS, _QUICK_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.005, 0.5
 _ADDRESS_TRIES = 20
 _START_SECONDS = 120.0
 _EXIT_SECONDS = 10.0
@@ -292,8 +292,13 @@ class Node:
             self._listener.on_warning()
 
     async def _monitor_groups(self) -> None:
+        tick, marks = _TICK_SECONDS, list[int]()
         while True:
             now, hurry = time.monotonic(), False
+            shared = [trainer.shared for trainer in self.trainers.values()]
+            before, marks = marks, [each.tail + each.progress for each in shared]
+            is_idle = marks == before and all(each.activity == lib.MG_IDLE for each in shared)
+            tick = min(1.25 * tick, _IDLE_TICK_SECONDS) if is_idle else _TICK_SECONDS
             unseen = list(self.trainers.values())
             while unseen:
                 group = self.group_of(unseen[:1])
@@ -305,7 +310,7 @@ class Node:
             await asyncio.sleep(_QUICK_TICK_SECONDS)
             self._attention.clear()
             if not hurry:
-                timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._attention.set)
+                timer = asyncio.get_running_loop().call_later(tick, self._attention.set)
                 await self._attention.wait()
                 timer.cancel()
 
