@@ -1,7 +1,15 @@
-// The checksum kernel of instruments.ptx: its table, and its arithmetic for bytes that have reached the host.
+// The checksum kernel of instruments.ptx: its blocks, its table, and its arithmetic for bytes on the host.
 #include "internal.h"
 
 enum { PIECE_BYTES = 256 << 10 };
+
+size_t mg_select_blocks(const mg_block *blocks, size_t count, mg_role role, mg_range *selected) {
+    size_t found = 0;
+    for (size_t i = 0; i < count; i++)
+        if (blocks[i].role == role)
+            selected[found++] = (mg_range){blocks[i].address, blocks[i].bytes};
+    return found;
+}
 
 size_t mg_cut_pieces(const mg_range *blocks, size_t count, mg_piece *pieces) {
     size_t cut = 0;

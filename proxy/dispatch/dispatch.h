@@ -122,6 +122,7 @@ void mg_unlock_nccl(void);
 
 // For any thread.
 uint64_t mg_checksum(const char *bytes, size_t count);
+size_t mg_select_blocks(const mg_block *blocks, size_t count, mg_role role, mg_range *selected);
 // Returns how many there are. `pieces` may be NULL.
 size_t mg_cut_pieces(const mg_range *blocks, size_t count, mg_piece *pieces);
 

@@ -1,6 +1,8 @@
 """Recovery points: places in a rank's log from which it can be replayed, and what that takes."""
 
-from collections.abc import Iterable, Mapping
+import functools
+import struct
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,6 +10,21 @@ from typing import NamedTuple
 class Block(NamedTuple):
     address: int
     bytes: int
+
+
+class _PackedBlocks(tuple[Block, ...]):
+    packed: bytes
+
+    def __reduce__(self) -> tuple[Callable[[bytes], tuple[Block, ...]], tuple[bytes]]:
+        return unpack_blocks, (self.packed,)
+
+
+@functools.lru_cache(maxsize=32)
+def unpack_blocks(packed: bytes) -> tuple[Block, ...]:
+    """Most lists of blocks are the same at every step. One that comes from here is made and sent quickly."""
+    blocks = _PackedBlocks(map(functools.partial(tuple.__new__, Block), struct.iter_unpack("QQ", packed)))
+    blocks.packed = packed
+    return blocks
 
 
 class Segment(NamedTuple):

@@ -36,7 +36,7 @@ class Gate:
         self._was_skippable = False
         self._board = ffi.cast("mg_board *", map_file(board, BOARD_BYTES))
         self._turn: messages.Turn | None = None
-        self._before, self._after = context.instruments.tally(), context.instruments.tally()
+        self._weights, self._before, self._after = (context.instruments.tally() for _ in range(3))
         self._is_steady = False
         """The last gate's own work has finished, so its buffers exist and are free."""
         context.loop.handlers[messages.FindCut] = self._find_cut
@@ -121,7 +121,7 @@ class Gate:
         with self._loop.settling():
             context.run_to(end)
             if point:
-                self._queue(self._after)
+                self._queue(self._after, self._weights)
             here = self._here(objects)
             self._loop.finish_own_work(overtaken=self._was_skippable)
             verdict = verdict or self._await_verdict(point, end)
@@ -137,24 +137,27 @@ class Gate:
         steady, self._is_steady = self._is_steady, False
         if not (steady and store.is_ready_for(point.saved)) and not self._drain():
             return None
-        self._before.plan(point.saved + point.replicated + memory_map.inputs)
-        self._after.plan(point.saved + point.replicated)
-        self._queue(self._before)
+        self._weights.plan(point.replicated)
+        self._before.plan(point.saved + memory_map.inputs)
+        self._queue(self._before, self._weights)
         store.save(point.saved)
+        self._after.plan(point.saved)
         context.link.send(messages.Approach(arrival))
         if not self._drain():
             return None
         sums, saved = self._before.read(), len(point.saved)
-        context.link.send(messages.Arrived(sums[:saved], hash((memory_map.settings, sums[saved:]))))
+        inputs = hash((memory_map.settings, self._weights.read(), sums[saved:]))
+        context.link.send(messages.Arrived(sums[:saved], inputs))
         if self._turn:
             lib.mg_post_turn(self._board, self._turn.place, self._turn.number)
         return dataclasses.replace(point, saved_sums=sums[:saved])
 
     @staticmethod
-    def _queue(tally: Tally) -> None:
-        for device in tally.devices:
+    def _queue(*tallies: Tally) -> None:
+        for device in {device for tally in tallies for device in tally.devices}:
             vendor.follow_streams(device)
-        tally.queue()
+        for tally in tallies:
+            tally.queue()
 
     def _all_have_arrived(self) -> bool:
         """Known sooner from the board than from the agent. False leaves it to the agent."""
@@ -170,16 +173,16 @@ class Gate:
         return False
 
     def _seal(self, point: Point) -> Seal:
-        sums, saved = self._after.read(), len(point.saved)
-        self._was_skippable = sums[:saved] == point.saved_sums
+        sums = self._weights.read()
+        self._was_skippable = self._after.read() == point.saved_sums
         if self._was_skippable:
-            self._context.link.send(messages.Sealed(point.position, sums[saved:]))
-            return Seal(point, sums[saved:], True)
+            self._context.link.send(messages.Sealed(point.position, sums))
+            return Seal(point, sums, True)
         point = self._save_private(dataclasses.replace(point, store=1 - self._context.kept_store))
         self._context.kept_store = point.store
         # The first update makes its state, and that alone can look like a change.
         self._unskippable_until = 2 * point.step if point.step > 1 else 0
-        seal = Seal(point, sums[saved:], False)
+        seal = Seal(point, sums, False)
         self._context.link.send(seal)
         return seal
 
@@ -206,7 +209,9 @@ class Gate:
             return None, "another thread kept using the GPU while live memory was being listed"
         if not memory_map.replicated:
             return None, "the optimizer step is inside a CUDA graph, or its weights are not on the GPU"
-        guarded = tuple(sorted({*memory_map.guarded, *self._loop.guards}))
+        guarded = memory_map.guarded
+        if earlier := self._loop.guards:
+            guarded = tuple({*guarded, *earlier})
         point = dataclasses.replace(
             point, saved=memory_map.private, replicated=memory_map.replicated, guarded=guarded
         )
@@ -228,7 +233,7 @@ class Gate:
     def _arrival(
         self, objects: Objects, memory_map: MemoryMap | None, at_update: bool, step: int, reason: str = ""
     ) -> messages.Arrival:
-        live_bytes = sum(block.bytes for block in self._live(objects, memory_map))
+        live_bytes = sum(size for _, size in self._live(objects, memory_map))
         return messages.Arrival(objects.counts, step, live_bytes, at_update, reason=reason)
 
     def _drain(self) -> bool:

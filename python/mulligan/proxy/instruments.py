@@ -76,8 +76,15 @@ class Tally:
         self._sums: dict[int, Sums] = {}
         self.devices: list[int] = []
         self._owners: list[int] = []
+        self._planned: tuple[tuple[Block, ...], int] | None = None
 
     def plan(self, blocks: Sequence[Block]) -> None:
+        wanted, planned, self._planned = (tuple(blocks), self._memory.unmappings), self._planned, None
+        if wanted != planned:
+            self._plan(blocks)
+        self._planned = wanted
+
+    def _plan(self, blocks: Sequence[Block]) -> None:
         self._owners = self._memory.devices_of(blocks)
         self.devices = sorted(set(self._owners))
         for index in self.devices:

@@ -17,6 +17,7 @@ class Memory:
         self.segments: dict[int, Segment] = {}
         """As of the cursor. More may be mapped: the trainer allocates ahead of it."""
         self.peers: frozenset[tuple[int, int]] = frozenset()
+        self.unmappings = 0
         self._mapped: list[Segment] = []  # sorted
         self._exposed: dict[int, int] = {}
         self._properties: dict[int, Any] = {}
@@ -134,6 +135,7 @@ class Memory:
     def _unmap(self, segment: Segment) -> None:
         call("cuMemUnmap", segment.address, segment.bytes)
         self._mapped.remove(segment)
+        self.unmappings += 1
 
     def _allocation(self, device: int) -> Any:
         if device not in self._properties:

@@ -1,14 +1,14 @@
 """Reads an optimizer update out of the log, ahead of the cursor."""
 
 import bisect
-from collections.abc import Iterable
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 from mulligan._native import ffi, lib
-from mulligan.channel import Channel, trailer
+from mulligan.channel import Channel
 from mulligan.export.description import STATE_HEADER
-from mulligan.points import Block, Objects, Segment
+from mulligan.points import Block, Objects, Segment, unpack_blocks
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.vendor import state
 
@@ -71,11 +71,27 @@ class MemoryMap:
     private: tuple[Block, ...]
     guarded: tuple[Block, ...]
     inputs: tuple[Block, ...]
-    live: tuple[Block, ...]
-    """Everything that a snapshot saves."""
+    scratch: tuple[Block, ...]
+
+    @functools.cached_property
+    def live(self) -> tuple[Block, ...]:
+        """Everything that a snapshot saves. Gradients may lie inside a bucket."""
+        live: list[Block] = []
+        end = 0
+        for block in sorted(self.replicated + self.private + self.guarded + self.scratch):
+            address, size = block
+            if address >= end:
+                live.append(block)
+            elif address == live[-1].address:
+                live[-1] = block
+            else:
+                continue
+            end = address + size
+        return tuple(live)
 
 
-def _unowned(segments: Iterable[Segment], owned: Iterable[Block]) -> list[Block] | None:
+@functools.lru_cache(maxsize=1)
+def _unowned(segments: tuple[Segment, ...], owned: tuple[Block, ...]) -> tuple[Block, ...] | None:
     """None if what is said to be owned is not all mapped. An expandable segment covers many mappings."""
     ranges = sorted(owned)
     missing, foreign = sum(block.bytes for block in ranges), []
@@ -86,36 +102,27 @@ def _unowned(segments: Iterable[Segment], owned: Iterable[Block]) -> list[Block]
             missing -= min(size, end - address)
         else:
             foreign.append(Block(address, size))
-    return None if missing else foreign
+    return None if missing else tuple(foreign)
 
 
 def read_map(channel: Channel, position: int, objects: Objects) -> MemoryMap | None:
     mark: Any = channel.record(position, "update_end")
     if not mark.mapped:
         return None
-    words = memoryview(trailer(mark)).cast("Q")
-    words = words[: len(words) - mark.words]
-    roles: dict[int, list[Block]] = {role: [] for role in ffi.typeof("mg_role").elements}
-    for address, size, role in zip(words[::3], words[1::3], words[2::3], strict=True):
-        roles[role].append(Block(address, size))
+    count = (mark.record.size - ffi.sizeof(mark[0]) - 8 * mark.words) // ffi.sizeof("mg_block")
+    entries, ranges = ffi.cast("mg_block *", mark + 1), ffi.new("mg_range[]", count)
+
+    def blocks(role: int) -> tuple[Block, ...]:
+        found = lib.mg_select_blocks(entries, count, role, ranges)
+        return unpack_blocks(bytes(ffi.buffer(ranges, found * ffi.sizeof("mg_range"))))
+
     # Whatever PyTorch's allocator does not own is unknown, and so private.
-    foreign = _unowned(objects.segments, roles[lib.MG_ROLE_SEGMENT])
+    foreign = _unowned(objects.segments, blocks(lib.MG_ROLE_SEGMENT))
     if foreign is None:
         return None
-    replicated, guarded = roles[lib.MG_ROLE_REPLICATED], roles[lib.MG_ROLE_GUARDED]
-    private = roles[lib.MG_ROLE_PRIVATE] + foreign
-    live: list[Block] = []
-    for block in sorted(
-        replicated + private + guarded + roles[lib.MG_ROLE_SCRATCH], key=lambda b: (b.address, -b.bytes)
-    ):
-        if (
-            not live or block.address >= live[-1].address + live[-1].bytes
-        ):  # gradients may lie inside a bucket
-            live.append(block)
-    inputs = roles[lib.MG_ROLE_INPUT]
-    return MemoryMap(
-        mark.settings, tuple(replicated), tuple(private), tuple(guarded), tuple(inputs), tuple(live)
-    )
+    private = blocks(lib.MG_ROLE_PRIVATE) + foreign if foreign else blocks(lib.MG_ROLE_PRIVATE)
+    others = map(blocks, (lib.MG_ROLE_GUARDED, lib.MG_ROLE_INPUT, lib.MG_ROLE_SCRATCH))
+    return MemoryMap(mark.settings, blocks(lib.MG_ROLE_REPLICATED), private, *others)
 
 
 def read_state(channel: Channel, position: int) -> bytes:
