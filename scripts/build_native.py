@@ -116,7 +116,17 @@ def _compile(sources: list[Path]) -> list[Path]:
     def one(source: Path) -> Path:
         target = WORK / f"{source.parent.name}_{source.stem}.o"
         # A launch's fields arrive one by one, and a vector load of several would wait for all earlier stores.
-        _run(*flags(), "-fPIC", "-fvisibility=hidden", "-fno-tree-slp-vectorize", "-fno-plt", "-c", source, "-o", target)
+        _run(
+            *flags(),
+            "-fPIC",
+            "-fvisibility=hidden",
+            "-fno-tree-slp-vectorize",
+            "-fno-plt",
+            "-c",
+            source,
+            "-o",
+            target,
+        )
         return target
 
     with ThreadPoolExecutor() as pool:

@@ -100,6 +100,7 @@ bool mg_call_math(unsigned function, const uint64_t *words);
 void mg_rewind(uint64_t position, uint64_t calls);
 // The first record from `position` that could keep an update from being skipped, or else the tail.
 uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls);
+bool mg_only_reads_follow(void); // from the cursor to the tail
 bool mg_use_device(int device);
 bool mg_has_context(void);
 // A stream for Python to put work on. The next drain includes it.

@@ -99,6 +99,13 @@ static bool may_overtake(const mg_record *record) {
     return only_reads && !is_trapped(record) && !(state.guard_count && is_tainted(record));
 }
 
+bool mg_only_reads_follow(void) {
+    uint64_t position = state.cursor, tail = LOAD(state.channel->tail);
+    while (position < tail && may_overtake(record_at(position)))
+        position += record_at(position)->size;
+    return position == tail;
+}
+
 static mg_stop failed_record(void) {
     state.error.in_record = true;
     return MG_FAILED;

@@ -4,25 +4,22 @@ The gate is here and not on the device, because work that is queued behind an ab
 Whatever can be worked out, queued or sent before the device is idle is, because an idle device is the cost.
 """
 
-import contextlib
 import dataclasses
-import time
 
 from mulligan import messages
-from mulligan._native import ffi, lib
-from mulligan.channel import BOARD_BYTES, map_file
+from mulligan._native import lib
 from mulligan.memory import MIB, format_size
 from mulligan.points import Block, Objects, Point, Seal
-from mulligan.proxy import rehearsal, vendor
+from mulligan.proxy import rehearsal
 from mulligan.proxy.context import Context
-from mulligan.proxy.instruments import Tally
+from mulligan.proxy.loop import END
+from mulligan.proxy.proofs import Proofs
+from mulligan.proxy.turns import Turns
 from mulligan.proxy.updates import MemoryMap, Update, look_ahead, read_map, read_state
-from mulligan.proxy.vendor import Frozen, state
+from mulligan.proxy.vendor import state
 
 PRIVATE_LIMIT = 256 * MIB
 """A copy of more than this, every step, would cost more than it saves."""
-_BOARD_SECONDS = 0.05  # after a longer wait, the agent's verdict comes soon enough
-_LOOK_NANOSECONDS = 1_000_000
 
 
 class Gate:
@@ -34,9 +31,7 @@ class Gate:
         self._obstacle = ""
         self._unskippable_until = 0
         self._was_skippable = False
-        self._board = ffi.cast("mg_board *", map_file(board, BOARD_BYTES))
-        self._turn: messages.Turn | None = None
-        self._weights, self._before, self._after = (context.instruments.tally() for _ in range(3))
+        self._turns, self._proofs = Turns(context.loop, board), Proofs(context)
         self._is_steady = False
         """The last gate's own work has finished, so its buffers exist and are free."""
         context.loop.handlers[messages.FindCut] = self._find_cut
@@ -110,7 +105,7 @@ class Gate:
         elif arrived := self._drain():
             context.link.send(arrival)
         verdict = None if arrived else messages.Verdict()
-        if arrived and not (point and self._all_have_arrived()):
+        if arrived and not (point and self._turns.all_have_arrived()):
             verdict = self._await_verdict(point, end)
         state.channel.met = end
         context.apply()
@@ -121,13 +116,17 @@ class Gate:
         with self._loop.settling():
             context.run_to(end)
             if point:
-                self._queue(self._after, self._weights)
+                self._proofs.queue_results()
             here = self._here(objects)
-            self._loop.finish_own_work(overtaken=self._was_skippable)
+            # A host that is ahead gains nothing from an early answer, and would only take the core.
+            self._loop.finish_own_work(overtaken=self._was_skippable and lib.mg_only_reads_follow())
             verdict = verdict or self._await_verdict(point, end)
             seal = self._seal(point) if point and verdict.opened else None
             self._is_steady = point is not None
-            if verdict.snapshot:
+        if seal:
+            self._announce(seal, at_once=bool(verdict.snapshot or self.cut.wanted))
+        if verdict.snapshot:
+            with self._loop.settling():
                 self._loop.drain()
         self._follow(verdict, here, memory_map, seal)
 
@@ -137,54 +136,33 @@ class Gate:
         steady, self._is_steady = self._is_steady, False
         if not (steady and store.is_ready_for(point.saved)) and not self._drain():
             return None
-        self._weights.plan(point.replicated)
-        self._before.plan(point.saved + memory_map.inputs)
-        self._queue(self._before, self._weights)
-        store.save(point.saved)
-        self._after.plan(point.saved)
+        self._proofs.queue_inputs(point, memory_map)
         context.link.send(messages.Approach(arrival))
         if not self._drain():
             return None
-        sums, saved = self._before.read(), len(point.saved)
-        inputs = hash((memory_map.settings, self._weights.read(), sums[saved:]))
-        context.link.send(messages.Arrived(sums[:saved], inputs))
-        if self._turn:
-            lib.mg_post_turn(self._board, self._turn.place, self._turn.number)
-        return dataclasses.replace(point, saved_sums=sums[:saved])
-
-    @staticmethod
-    def _queue(*tallies: Tally) -> None:
-        for device in {device for tally in tallies for device in tally.devices}:
-            vendor.follow_streams(device)
-        for tally in tallies:
-            tally.queue()
-
-    def _all_have_arrived(self) -> bool:
-        """Known sooner from the board than from the agent. False leaves it to the agent."""
-        turn, self._turn = self._turn, None
-        deadline = time.monotonic() + _BOARD_SECONDS
-        with contextlib.suppress(Frozen):  # a verdict may have been sent before it
-            while turn and not self._loop.has_news and time.monotonic() < deadline:
-                if lib.mg_await_turn(
-                    self._board, turn.places, len(turn.places), turn.number, _LOOK_NANOSECONDS
-                ):
-                    return True
-                self._loop.run(state.cursor, lib.MG_SERVE_EARLY, 0)
-        return False
+        arrived = self._proofs.read_inputs(point, memory_map)
+        context.link.send(arrived)
+        return dataclasses.replace(point, saved_sums=arrived.saved_sums)
 
     def _seal(self, point: Point) -> Seal:
-        sums = self._weights.read()
-        self._was_skippable = self._after.read() == point.saved_sums
-        if self._was_skippable:
-            self._context.link.send(messages.Sealed(point.position, sums))
-            return Seal(point, sums, True)
-        point = self._save_private(dataclasses.replace(point, store=1 - self._context.kept_store))
-        self._context.kept_store = point.store
-        # The first update makes its state, and that alone can look like a change.
-        self._unskippable_until = 2 * point.step if point.step > 1 else 0
-        seal = Seal(point, sums, False)
-        self._context.link.send(seal)
-        return seal
+        sums, saved_sums = self._proofs.read_results()
+        self._was_skippable = saved_sums == point.saved_sums
+        if not self._was_skippable:
+            point = self._save_private(dataclasses.replace(point, store=1 - self._context.kept_store))
+            self._context.kept_store = point.store
+            # The first update makes its state, and that alone can look like a change.
+            self._unskippable_until = 2 * point.step if point.step > 1 else 0
+        return Seal(point, sums, self._was_skippable)
+
+    def _announce(self, seal: Seal, at_once: bool) -> None:
+        """The device gets its next few calls first, where a replica's seal could stand in for this one."""
+        try:
+            if seal.skippable and not at_once and self._loop.run(END, 0, 0) == lib.MG_INTERRUPTED:
+                self._loop.run(END, 0, 0)
+        finally:
+            self._context.link.send(
+                messages.Sealed(seal.point.position, seal.sums) if seal.skippable else seal
+            )
 
     def _wants_point(self) -> bool:
         return self._just_in_time and self._context.communicators.has_peers
@@ -251,7 +229,7 @@ class Gate:
     def _await_verdict(self, point: Point | None, position: int) -> messages.Verdict:
         verdict = self._loop.reply(messages.Verdict, lib.MG_SERVE_EARLY)
         state.channel.met = position
-        self._just_in_time, self._turn = verdict.just_in_time, verdict.next_turn
+        self._just_in_time, self._turns.next = verdict.just_in_time, verdict.next_turn
         if verdict.opened and point:
             self._context.kept_store = point.store
         return verdict

@@ -1,0 +1,44 @@
+"""The checksums and the private copy on either side of an update that the gate holds.
+
+They are queued behind the job's own work, so that the device does not wait for the host to ask for them.
+"""
+
+from mulligan import messages
+from mulligan.points import Point
+from mulligan.proxy import vendor
+from mulligan.proxy.context import Context
+from mulligan.proxy.instruments import Tally
+from mulligan.proxy.updates import MemoryMap
+
+
+def _queue(*tallies: Tally) -> None:
+    for device in {device for tally in tallies for device in tally.devices}:
+        vendor.follow_streams(device)
+    for tally in tallies:
+        tally.queue()
+
+
+class Proofs:
+    """Each `queue` method has a `read` method, for when the service streams have finished."""
+
+    def __init__(self, context: Context) -> None:
+        self._stores = context.private_stores
+        self._weights, self._before, self._after = (context.instruments.tally() for _ in range(3))
+
+    def queue_inputs(self, point: Point, memory_map: MemoryMap) -> None:
+        self._weights.plan(point.replicated)
+        self._before.plan(point.saved + memory_map.inputs)
+        _queue(self._before, self._weights)
+        self._stores[point.store].save(point.saved)
+        self._after.plan(point.saved)
+
+    def read_inputs(self, point: Point, memory_map: MemoryMap) -> messages.Arrived:
+        sums, saved = self._before.read(), len(point.saved)
+        return messages.Arrived(sums[:saved], hash((memory_map.settings, self._weights.read(), sums[saved:])))
+
+    def queue_results(self) -> None:
+        _queue(self._after, self._weights)
+
+    def read_results(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the replicated blocks, and of the private ones."""
+        return self._weights.read(), self._after.read()
