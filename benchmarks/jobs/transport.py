@@ -19,16 +19,19 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    rank, size = int(os.environ.get("LOCAL_RANK", 0)), int(sys.argv[1])
+    rank, size, count = int(os.environ.get("LOCAL_RANK", 0)), int(sys.argv[1]), int(sys.argv[2])
     torch.cuda.set_device(rank)
     data = torch.zeros(size, dtype=torch.uint8, device="cuda")
     if distributed := "RANK" in os.environ:
         dist.init_process_group("nccl")
+        messages = [
+            dist.P2POp(dist.irecv if rank else dist.isend, each, 1 - rank) for each in data.chunk(count)
+        ]
     else:
         host = torch.zeros(size, dtype=torch.uint8, pin_memory=True)
 
     def move() -> object:
-        return (dist.recv if rank else dist.send)(data, 1 - rank) if distributed else host.copy_(data)
+        return dist.batch_isend_irecv(messages) if distributed else host.copy_(data)
 
     times = [_seconds(move) for _ in range(6)]
     if not rank:

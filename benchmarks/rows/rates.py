@@ -6,10 +6,11 @@ from benchmarks.figures import Figure, ratio
 from benchmarks.stand import Failed, Stand, script
 
 _EVERY = 4
+_TENSORS = 320  # 40 layers of two parameters, each with Adam's three
 
 
-def _bare(stand: Stand, size: int, ranks: int, timed: bool) -> list[float]:
-    with stand.start(script("transport", size, ranks=ranks), None, ranks, timed) as job:
+def _bare(stand: Stand, size: int, ranks: int, pieces: int = 1) -> list[float]:
+    with stand.start(script("transport", size, pieces, ranks=ranks), None, ranks, timed=True) as job:
         (report,) = job.reports()
     return [size / seconds / 1e9 for seconds in report["seconds"]]
 
@@ -17,8 +18,9 @@ def _bare(stand: Stand, size: int, ranks: int, timed: bool) -> list[float]:
 def _refills(stand: Stand, size: int) -> list[float]:
     pauses, rates = range(4, stand.size(9, 5)), []
     flags = "--steps", pauses[-1], "--state", size, "--seconds", 0, "--pauses", *pauses
-    with stand.start(script("training", *flags, ranks=2), [], 2) as job:
+    with stand.start(script("training", *flags, ranks=2), [], 2, timed=True) as job:
         for _ in job.reports():
+            job.await_standby()
             recovery = job.kill_proxy(1)
             if recovery["source"] != "peer":
                 raise Failed(f"a recovery did not use a replica: {recovery}")
@@ -43,9 +45,13 @@ def _snapshots(stand: Stand, size: int) -> list[float]:
 
 def measure(stand: Stand) -> Iterator[Figure]:
     size = stand.size(10**9, 10**7)
-    rates = {"snapshot": (_snapshots(stand, size), "a copy to pinned memory", _bare(stand, size, 1, True))}
+    rates = [("snapshot", _snapshots(stand, size), "a copy to pinned memory", _bare(stand, size, 1))]
     if stand.has(2):
-        rates["refill"] = _refills(stand, size), "NCCL's send", _bare(stand, size, 2, False)
-    for name, (ours, beside, theirs) in rates.items():
+        refills = _refills(stand, size)
+        rates.append(
+            ("refill", refills, f"NCCL, in as many messages ({_TENSORS})", _bare(stand, size, 2, _TENSORS))
+        )
+        rates.append(("refill", refills, "NCCL, in one message", _bare(stand, size, 2)))
+    for name, ours, beside, theirs in rates:
         met = ratio(ours, theirs) >= 0.5
         yield Figure(f"{name} of {size / 1e9:g} GB", "GB/s", ours, beside, theirs, "at least 0.5", met)

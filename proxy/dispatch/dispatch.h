@@ -32,7 +32,8 @@ enum {
     MG_SERVE_EARLY = 16,  // and those that it has not: it is being held
     MG_SETTLE = 32,       // no collective is involved: ignore network errors, and go on when frozen
     MG_FIND_CUT = 64,
-    MG_UNTIL_SERVICED = 128, // the proxy's own work is done; until then, dispatch only what writes nothing
+    MG_UNTIL_SERVICED = 128, // the proxy's own work is done
+    MG_READS_ONLY = 256,     // dispatch only what leaves device memory as it is
 };
 
 typedef enum { MG_RUNTIME, MG_DRIVER, MG_BLAS, MG_NCCL, MG_MATH } mg_domain;

@@ -119,7 +119,7 @@ static mg_stop dispatch_batch(uint64_t limit, unsigned mode) {
         mg_record *record = state.cursor < tail ? record_at(state.cursor) : NULL;
         if (mode & MG_FIND_CUT && offer_cut(record))
             return MG_AT_CUT;
-        if (!record || (mode & MG_UNTIL_SERVICED && !may_overtake(record)))
+        if (!record || (mode & MG_READS_ONLY && !may_overtake(record)))
             break;
         if (is_trapped(record))
             return MG_TRAPPED;

@@ -49,6 +49,10 @@ def test_an_upload_larger_than_the_log_leaves_the_job_protected_again(cluster):
     assert result.recoveries[0]["source"] == "memory"
 
 
+def test_pinned_batches_larger_than_the_log_pass_through_it(cluster):
+    assert cluster.clean("pinned_batches", ranks=1)[-1].startswith("digest")
+
+
 def test_with_no_room_for_a_snapshot_a_replica_still_serves(cluster):
     result = cluster.survives("large_upload", "120", faults=["kill:rank=1,step=5,phase=backward"])
     assert result.recoveries[0]["source"] == "peer"

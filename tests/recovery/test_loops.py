@@ -22,6 +22,7 @@ LOOPS = [
     ("side_stream", "peer", "peer"),
     ("data_loader", "peer", "peer"),
     ("run_ahead", "peer", "peer"),
+    ("pinned_batches", "peer", "peer"),
     ("zero", "peer", None),
     *variations(
         ("read_before_step", "peer", "peer"),

@@ -57,3 +57,11 @@ def test_corrected_ecc_errors_bring_the_next_snapshot_forward():
         wait_for(lambda: run.events("warning"), "the warning")
         result = run.wait()
         assert result.lines == expected and [entry["steps_replayed"] for entry in result.recoveries] == [2]
+
+
+def test_a_pool_that_shrinks_and_grows_again_still_holds_the_snapshots():
+    with Cluster("--snapshot-every", "2", gpus=1) as cluster:
+        result = cluster.survives("shrinking_state", faults=["kill:step=15,phase=backward"], ranks=1)
+    assert [(entry["source"], entry["steps_replayed"] <= 4) for entry in result.recoveries] == [
+        ("memory", True)
+    ]

@@ -1,6 +1,7 @@
 """A machine leaves nothing behind."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -70,3 +71,13 @@ def test_device_memory_dies_with_its_process(simulated, start_job):
 def test_a_machine_needs_a_gpu(tmp_path):
     with pytest.raises(ValueError, match="1 to 64 GPUs"):
         machine.start(0, tmp_path)
+
+
+def test_timed_work_takes_its_modelled_time_and_is_not_computed():
+    """On a CPU, this product would take far longer than the job is given."""
+    job = sys.executable, Path(__file__).parent / "jobs/timed.py"
+    command = sys.executable, "-m", "mulligan_sim", "--gpus", "1", "--", *job
+    variables = os.environ | {"MULLIGAN_SIM_TIMED": "1", "MULLIGAN_SIM_MEMORY": "80G"}
+    output = subprocess.run(command, env=variables, capture_output=True, check=True, timeout=180).stdout
+    product, copy = map(float, output.split())
+    assert product >= 2 * 32768**3 / 50e9 - 1 and copy >= 19.9

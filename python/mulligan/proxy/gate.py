@@ -119,8 +119,9 @@ class Gate:
                 self._proofs.queue_results()
             here = self._here(objects)
             # A host that is ahead gains nothing from an early answer, and would only take the core.
-            self._loop.finish_own_work(overtaken=self._was_skippable and lib.mg_only_reads_follow())
-            verdict = verdict or self._await_verdict(point, end)
+            overtaken = self._was_skippable and lib.mg_only_reads_follow()
+            self._loop.finish_own_work(overtaken)
+            verdict = verdict or self._await_verdict(point, end, lib.MG_READS_ONLY if overtaken else 0)
             seal = self._seal(point) if point and verdict.opened else None
             self._is_steady = point is not None
         if seal:
@@ -226,8 +227,8 @@ class Gate:
             state.channel.draining = 0
         return True
 
-    def _await_verdict(self, point: Point | None, position: int) -> messages.Verdict:
-        verdict = self._loop.reply(messages.Verdict, lib.MG_SERVE_EARLY)
+    def _await_verdict(self, point: Point | None, position: int, mode: int = 0) -> messages.Verdict:
+        verdict = self._loop.reply(messages.Verdict, lib.MG_SERVE_EARLY | mode)
         state.channel.met = position
         self._just_in_time, self._turns.next = verdict.just_in_time, verdict.next_turn
         if verdict.opened and point:

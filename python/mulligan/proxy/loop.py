@@ -85,7 +85,10 @@ class Loop:
 
     def finish_own_work(self, overtaken: bool = False) -> None:
         """Waits for the service streams. If `overtaken`, records that only read memory go ahead meanwhile."""
-        while self.run(END if overtaken else state.cursor, lib.MG_UNTIL_SERVICED) != lib.MG_DONE:
+        while (
+            self.run(END if overtaken else state.cursor, lib.MG_UNTIL_SERVICED | lib.MG_READS_ONLY)
+            != lib.MG_DONE
+        ):
             pass
 
     def pause(self, seconds: float) -> None:
@@ -97,7 +100,7 @@ class Loop:
             while not self._replies:
                 if self._settling and self.freeze:
                     raise Frozen
-                self.run(state.cursor, mode)
+                self.run(END if mode & lib.MG_READS_ONLY else state.cursor, mode)
         except Frozen:
             self.await_freeze()
             if not self._replies:

@@ -1,0 +1,71 @@
+"""What makes a job or a recovery faster must not make it any less right."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.harness.cluster import Cluster, wait_for
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster("--snapshot-every", "100", gpus=2) as cluster:
+        yield cluster
+
+
+def agent_of(cluster):
+    return cluster.events()[0]["agent_pid"]
+
+
+def standbys(cluster):
+    agent, working = agent_of(cluster), {rank["proxy_pid"] for rank in cluster.client.status()["ranks"]}
+    children = Path(f"/proc/{agent}/task/{agent}/children").read_text().split()
+    proxies = {int(pid) for pid in children if b"mulligan.proxy" in Path(f"/proc/{pid}/cmdline").read_bytes()}
+    return proxies - working
+
+
+def test_a_replay_has_the_pinned_bytes_that_the_script_has_since_overwritten(cluster):
+    faults = ["kill:step=5,phase=backward", "sticky:step=6,call=2", "kill:step=7,call=2"]
+    result = cluster.survives("pinned_batches", faults=faults, ranks=1)
+    assert [(entry["source"], entry["steps_replayed"] >= 5) for entry in result.recoveries] == 3 * [
+        ("memory", True)
+    ]
+
+
+def test_a_recovery_takes_the_proxy_that_stands_by_and_does_without_a_dead_one(cluster):
+    expected = cluster.clean("plain")
+    run = cluster.start("plain", hold_after="step 3")
+    run.await_lines("step 3")
+    for count, rank in enumerate((1, 0, 1), 1):
+        (standby,) = wait_for(lambda: standbys(cluster), "a proxy to stand by")
+        if count == 3:
+            os.kill(standby, signal.SIGKILL)
+            wait_for(lambda: not standbys(cluster), "its end")
+        os.kill(run.rank(rank)["proxy_pid"], signal.SIGKILL)
+        wait_for(lambda count=count: len(run.events("recovered")) == count, "the recovery")
+        assert (run.rank(rank)["proxy_pid"] == standby) == (count < 3)
+    result = run.wait()
+    assert result.lines == expected and [entry["source"] for entry in result.recoveries] == 3 * ["peer"]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_an_update_that_ran_before_the_agent_heard_of_it_is_not_lost(cluster, victim):
+    expected = cluster.clean("plain", ranks=2)
+    run = cluster.start("plain", hold_after="step 5")
+    run.await_lines("step 5")
+    wait_for(lambda: all(run.rank(rank)["protection"] == "peer" for rank in (0, 1)), "the point")
+    proxy = run.rank(victim)["proxy_pid"]
+    os.kill(agent_of(cluster), signal.SIGSTOP)
+    hold = os.open(run.folder / "hold", os.O_RDWR)
+    try:
+        run.await_lines("step 6")  # which is printed after the update
+        os.kill(proxy, signal.SIGKILL)
+    finally:
+        os.kill(agent_of(cluster), signal.SIGCONT)
+        os.close(hold)
+    result = run.wait()
+    assert result.lines == expected and [entry["source"] for entry in result.recoveries] == ["peer"], str(
+        result
+    )
