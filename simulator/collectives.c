@@ -47,7 +47,7 @@ static bool post(Operation *operation) {
         memcpy(&scalar, bytes, nccl_type_bytes(operation->type));
     }
     size_t element = nccl_type_bytes(operation->type);
-    size_t count = real_part(operation->count * element) / element;
+    size_t count = element ? real_part(operation->count * element) / element : 0;
     operation->is_posted = true;
     operation->next_posted = communicator->posted;
     communicator->posted = operation;

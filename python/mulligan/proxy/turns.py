@@ -1,4 +1,4 @@
-"""The board, from which a proxy learns that all ranks have arrived without waiting for the agent to say so."""
+"""The board, from which a proxy learns that all ranks have arrived before the agent says so."""
 
 import contextlib
 import time
