@@ -136,7 +136,7 @@ typedef enum { MG_TO_VARIABLE, MG_FROM_VARIABLE, MG_FROM_INITIAL } mg_direction;
 typedef struct {
     uint64_t image, image_bytes; // where the module is in the catalog
     uint64_t name, name_bytes;
-    uint64_t is_variable;
+    uint64_t is_variable, name_hash;
 } mg_kernel_entry;
 
 typedef struct {

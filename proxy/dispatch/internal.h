@@ -109,6 +109,14 @@ const char *graph_records(const mg_graph_launch *call);
 bool end_graph(uint64_t kept_at);
 void rewind_graphs(void);
 
+// scans.c
+typedef struct {
+    const mg_range *items; // sorted
+    size_t count;
+} ranges;
+uint64_t address_named(const mg_record *record, ranges wanted, ranges excepted); // the first, or 0
+bool touches_no_memory(const mg_record *record);
+
 // guards.c
 bool is_tainted(const mg_record *record);
 void release_guards(uint64_t address, uint64_t bytes);

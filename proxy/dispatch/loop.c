@@ -55,25 +55,6 @@ void mg_rewind(uint64_t position, uint64_t calls) {
     wake_trainer(state.channel);
 }
 
-static bool touches_no_memory(const mg_record *record) {
-    return record->op == MG_OP_observed || record->op == MG_OP_release || record->op == MG_OP_forget ||
-           record->op == MG_OP_event_record || record->op == MG_OP_event_wait;
-}
-
-uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls) {
-    for (uint64_t tail = LOAD(state.channel->tail); position < tail;) {
-        const mg_record *record = record_at(position);
-        bool talks_to_host =
-            record->op == MG_OP_upload || record->op == MG_OP_download || record->op == MG_OP_fence;
-        if (!touches_no_memory(record) &&
-            (!(record->flags & MG_ON_STREAM) || talks_to_host || record->thread != thread))
-            break;
-        *calls += record->op != MG_OP_observed;
-        position += record->size;
-    }
-    return position;
-}
-
 static bool is_trapped(const mg_record *record) {
     if (record->op == MG_OP_observed)
         return false;
@@ -219,7 +200,7 @@ static void rest(uint64_t limit, unsigned mode, uint32_t seen, uint64_t tail, in
     if (watching)
         watch_for_waiters(limit, mode);
     else
-        STORE(channel->activity, state.cursor >= limit ? MG_WAITING : MG_IDLE);
+        STORE(channel->activity, state.cursor >= limit || mode & MG_READS_ONLY ? MG_WAITING : MG_IDLE);
     FULL_FENCE();
     if (LOAD(channel->tail) == tail && !query_is_due(mode) && !is_finished(limit, mode) && length > 0)
         futex_sleep(&channel->work, seen, length);

@@ -98,7 +98,7 @@ void mulligan_set_timeout(uint64_t config, uint64_t comm, int64_t milliseconds) 
 }
 
 // PyTorch passes kernels large structs that it fills only in part, so whatever was on the stack ends up
-// in the log. A stale address there would look like a use of memory that is presumed dead.
+// in the log. A stale address there would look like a use of dead memory, or of private memory by an update.
 void mulligan_scrub_stack(void) {
     char below[96 * 1024];
     explicit_bzero(below, sizeof below);

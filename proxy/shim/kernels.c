@@ -122,9 +122,12 @@ static void define_kernel(kernel *used) {
     if (++kernels_defined == MG_MAX_KERNELS)
         stop_job("the trainer has used more than %d different kernels", MG_MAX_KERNELS - 1);
     size_t length = strlen(used->name);
+    uint64_t hash = 0;
+    for (size_t i = 0; i < length; i++)
+        hash = mix(hash + (unsigned char)used->name[i]);
     attachment.channel->kernels[kernels_defined] =
-        (mg_kernel_entry){used->module->at, used->module->bytes, add_to_catalog(used->name, length), length,
-                          used->shadows != NULL};
+        (mg_kernel_entry){used->module->at, used->module->bytes,   add_to_catalog(used->name, length),
+                          length,           used->shadows != NULL, hash};
     used->function.kernel = kernels_defined;
 }
 

@@ -42,7 +42,8 @@ static void insert(ranges *list, size_t index, uint64_t address, uint64_t bytes)
 // Returns 0 if the arena is full.
 static uint64_t claim(ranges *list, uint64_t arena, uint64_t bytes, uint64_t alignment) {
     pthread_mutex_lock(&memory_lock);
-    uint64_t address = arena;
+    // A stale pointer whose lower half a small number has overwritten then names nothing.
+    uint64_t address = list == &device_memory ? ROUND_UP(arena + MG_GRANULE, alignment) : arena;
     size_t index = 0;
     for (; index < list->count && list->items[index].address < address + bytes; index++)
         address = ROUND_UP(list->items[index].address + list->items[index].bytes, alignment);

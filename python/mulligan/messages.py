@@ -122,6 +122,8 @@ class Verdict:
     just_in_time: bool = True
     """Whether to bring a point to the next gate."""
     next_turn: Turn | None = None
+    needs_seal: bool = False
+    """A replica has the weights, but could not stand in for this rank's seal."""
 
 
 @dataclass(frozen=True)
@@ -262,7 +264,7 @@ class Approach:
 @dataclass(frozen=True)
 class Arrived:
     saved_sums: tuple[int, ...]
-    inputs: int
+    inputs: int | None
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ class Holdings:
     snapshot: Point | None = field(default_factory=Point)
     point: Point | None = None
     inputs: int | None = None
-    """A digest of all that the update before `point` read."""
+    """A digest of the update before `point`: its kernels and all that it read. None matches no other."""
     seal: Seal | None = None
 
 

@@ -56,6 +56,19 @@ def test_a_loop_recovers_from_its_source(cluster, command, between, inside):
     assert all(entry["steps_replayed"] == 1 for entry in result.recoveries if entry["source"] == "peer")
 
 
+@pytest.mark.parametrize("hook", ["average", "peak", "clamp"])
+def test_an_update_that_does_more_than_its_replicas_is_not_skipped(cluster, hook):
+    faults = [f"kill:rank=0,step={step},phase=optimizer" for step in ((4,) if hook == "clamp" else (1, 4))]
+    # A later update is not held, so that a replica may still have the weights from before it.
+    assert sources(cluster.survives("update_hooks", hook, faults=faults))[0] == "memory"
+
+
+def test_a_rank_whose_replica_does_more_has_it_as_a_source_between_updates(cluster):
+    assert sources(cluster.survives("update_hooks", "average", faults=["kill:rank=1,step=6,call=2"])) == [
+        "peer"
+    ]
+
+
 def test_weights_changed_outside_the_optimizer_fail_their_checksum(cluster):
     cluster.survives("changed_weights", faults=[*BETWEEN_UPDATES, INSIDE_AN_UPDATE])
     assert sources(cluster.survives_kill("changed_weights", "step 4", victims=[1])) == ["memory"]

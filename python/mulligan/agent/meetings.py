@@ -1,9 +1,10 @@
 """Runs the gate for live ranks: when to wait, when to take a snapshot, and when to validate."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from mulligan import messages
 from mulligan._native import lib
@@ -11,7 +12,7 @@ from mulligan.agent.gates import Gates
 from mulligan.agent.halts import Halts
 from mulligan.agent.keeper import Keeper
 from mulligan.agent.trainer import Trainer
-from mulligan.points import is_behind, is_consistent
+from mulligan.points import Holdings, is_behind, is_consistent
 from mulligan.settings import Settings
 
 # How long a rank is held for one that is busy on the host, which might be waiting for the held one.
@@ -27,6 +28,7 @@ class Meetings:
     ) -> None:
         self._settings, self._gates, self._keeper, self._halts = settings, gates, keeper, halts
         self._note = note
+        self._is_freezing = False
         self._turns = itertools.count(1)
         self._approaching: dict[int, messages.Arrival] = {}
         self._held_since: dict[int, float] = {}
@@ -103,6 +105,15 @@ class Meetings:
                 )
         self._note("validated", ranks=sorted(member.rank for member in group), step=step, result=result)
 
+    @contextlib.contextmanager
+    def last_arrivals(self) -> Iterator[None]:
+        """Just before a freeze. A snapshot would be cancelled, and might have pushed the old one out."""
+        self._is_freezing = True
+        try:
+            yield
+        finally:
+            self._is_freezing = False
+
     def freeze(self, group: Sequence[Trainer]) -> None:
         self._gates.freeze([member.number for member in group])
         self._halts.freeze(group)
@@ -166,11 +177,15 @@ class Meetings:
         arrivals = {member.number: self._gates.waiting[member.number] for member in group}
         before = {member.number: self._gates.holdings[member.number] for member in group}
         halting = self._halts.is_demanded
-        validating = self._settings.validate and all(
-            arrival.point
-            and arrival.step >= member.protection.next_validation
-            and self._keeper.fits_two(member)
-            for member, arrival in zip(group, arrivals.values(), strict=True)
+        validating = (
+            self._settings.validate
+            and not self._is_freezing
+            and all(
+                arrival.point
+                and arrival.step >= member.protection.next_validation
+                and self._keeper.fits_two(member)
+                for member, arrival in zip(group, arrivals.values(), strict=True)
+            )
         )
         # A step can be rehearsed if a snapshot was taken where it began, and it made no communicator.
         starts = {
@@ -180,14 +195,16 @@ class Meetings:
             if held.snapshot.objects.counts.keys() == arrivals[number].counts.keys()
         }
         wanted = validating or halting or any(self._keeper.is_due(m, arrivals[m.number]) for m in group)
-        wanted = wanted and self._keeper.make_room(group)
+        wanted = wanted and not self._is_freezing and self._keeper.make_room(group)
         verdicts = self._gates.open(list(arrivals), wanted)
         if wanted and halting:
             self._halts.ordered(group)
         turn, places = next(self._turns), tuple(member.number % lib.MG_BOARD_PLACES for member in group)
         for member, place in zip(group, places, strict=True):
             verdict = dataclasses.replace(
-                verdicts[member.number], next_turn=messages.Turn(turn, place, places)
+                verdicts[member.number],
+                next_turn=messages.Turn(turn, place, places),
+                needs_seal=_needs_seal(member.number, arrivals, before),
             )
             member.protection.timeouts, member.protection.missed_snapshot = 0, False
             if all(arrival.at_update for arrival in arrivals.values()):
@@ -215,6 +232,15 @@ class Meetings:
                 self._rehearsed.pop(member.number, None)
         if control is None:
             self._halts.saved(group)
+
+
+def _needs_seal(
+    number: int, arrivals: Mapping[int, messages.Arrival], before: Mapping[int, Holdings]
+) -> bool:
+    others, inputs, seal = arrivals.keys() - {number}, arrivals[number].inputs, before[number].seal
+    if inputs is not None and any(arrivals[other].inputs == inputs for other in others):
+        return False
+    return not seal or any((theirs := before[other].seal) and theirs.sums == seal.sums for other in others)
 
 
 def _has_finished(trainer: Trainer) -> bool:

@@ -153,11 +153,11 @@ class Node:
             lib.mg_freeze(member.shared, epoch)
             self.stalls.reset(member)
         # A rank that has seen every arrival on the board has begun its update, so the gate must open.
-        for member, current in zip(group, before, strict=True):
-            for sent_in, message in (
-                member.proxy.unheard() if member.proxy and not self._pauses.is_active else ()
-            ):
-                self._on_message(member, epoch if sent_in == current else sent_in, message)
+        with self.meetings.last_arrivals():
+            for member, current in zip(group, before, strict=True):
+                unheard = member.proxy.unheard() if member.proxy and not self._pauses.is_active else ()
+                for sent_in, message in unheard:
+                    self._on_message(member, epoch if sent_in == current else sent_in, message)
         self.meetings.freeze(group)
         self._rendezvous.withdraw([member.number for member in group])
 

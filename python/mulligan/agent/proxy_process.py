@@ -25,7 +25,11 @@ def import_paths() -> list[str]:
 
 
 def _loader_settings(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if name.startswith(("LD_", "GLIBC_"))}
+    """What may be read as a library loads. A preload of the user's may read anything."""
+    if environment.get("LD_PRELOAD"):
+        return dict(environment)
+    early = (name for name in environment if name.startswith(("LD_", "GLIBC_", "CUDA_", "CUBLAS")))
+    return {name: environment[name] for name in early if name != "CUDA_VISIBLE_DEVICES"}
 
 
 class Standby:

@@ -88,6 +88,7 @@ class Steps:
     def _begin(self, optimizer: torch.optim.Optimizer) -> None:
         self._thread.inputs = self._map.inputs(optimizer)
         lib.mulligan_update_begin(self._step)
+        lib.mulligan_scrub_stack()
 
     @untraced
     def _after(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -30,7 +30,8 @@ class Gate:
         self._given_up = False
         self._obstacle = ""
         self._unskippable_until = 0
-        self._was_skippable = False
+        self._may_hurry = False
+        """Whether a fault between the last update and its seal would have cost nothing."""
         self._turns, self._proofs = Turns(context.loop, board), Proofs(context)
         self._is_steady = False
         """The last gate's own work has finished, so its buffers exist and are free."""
@@ -39,6 +40,7 @@ class Gate:
 
     def at_begin(self) -> None:
         """The cursor is at an update's begin mark."""
+        self._turns.begin()
         self._context.snapshots.finish()
         if state.cursor < state.channel.reached or not self._wants_point():
             self._context.apply()
@@ -119,13 +121,14 @@ class Gate:
                 self._proofs.queue_results()
             here = self._here(objects)
             # A host that is ahead gains nothing from an early answer, and would only take the core.
-            overtaken = self._was_skippable and lib.mg_only_reads_follow()
+            overtaken = self._may_hurry and lib.mg_only_reads_follow()
             self._loop.finish_own_work(overtaken)
             verdict = verdict or self._await_verdict(point, end, lib.MG_READS_ONLY if overtaken else 0)
             seal = self._seal(point) if point and verdict.opened else None
             self._is_steady = point is not None
         if seal:
-            self._announce(seal, at_once=bool(verdict.snapshot or self.cut.wanted))
+            self._may_hurry = seal.skippable and not verdict.needs_seal
+            self._announce(seal, hurried=self._may_hurry and not (verdict.snapshot or self.cut.wanted))
         if verdict.snapshot:
             with self._loop.settling():
                 self._loop.drain()
@@ -142,23 +145,23 @@ class Gate:
         if not self._drain():
             return None
         arrived = self._proofs.read_inputs(point, memory_map)
-        context.link.send(arrived)
+        context.link.send(dataclasses.replace(arrived, inputs=None) if self._unskippable_until else arrived)
         return dataclasses.replace(point, saved_sums=arrived.saved_sums)
 
     def _seal(self, point: Point) -> Seal:
         sums, saved_sums = self._proofs.read_results()
-        self._was_skippable = saved_sums == point.saved_sums
-        if not self._was_skippable:
+        self._unskippable_until = 0
+        if not (skippable := saved_sums == point.saved_sums):
             point = self._save_private(dataclasses.replace(point, store=1 - self._context.kept_store))
             self._context.kept_store = point.store
             # The first update makes its state, and that alone can look like a change.
             self._unskippable_until = 2 * point.step if point.step > 1 else 0
-        return Seal(point, sums, self._was_skippable)
+        return Seal(point, sums, skippable)
 
-    def _announce(self, seal: Seal, at_once: bool) -> None:
-        """The device gets its next few calls first, where a replica's seal could stand in for this one."""
+    def _announce(self, seal: Seal, hurried: bool) -> None:
+        """If `hurried`, the device gets its next few calls first."""
         try:
-            if seal.skippable and not at_once and self._loop.run(END, 0, 0) == lib.MG_INTERRUPTED:
+            if hurried and self._loop.run(END, 0, 0) == lib.MG_INTERRUPTED:
                 self._loop.run(END, 0, 0)
         finally:
             self._context.link.send(
@@ -230,7 +233,8 @@ class Gate:
     def _await_verdict(self, point: Point | None, position: int, mode: int = 0) -> messages.Verdict:
         verdict = self._loop.reply(messages.Verdict, lib.MG_SERVE_EARLY | mode)
         state.channel.met = position
-        self._just_in_time, self._turns.next = verdict.just_in_time, verdict.next_turn
+        self._just_in_time = verdict.just_in_time
+        self._turns.expect(verdict.next_turn)
         if verdict.opened and point:
             self._context.kept_store = point.store
         return verdict

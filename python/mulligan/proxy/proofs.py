@@ -4,11 +4,13 @@ They are queued behind the job's own work, so that the device does not wait for 
 """
 
 from mulligan import messages
+from mulligan._native import ffi, lib
 from mulligan.points import Point
 from mulligan.proxy import vendor
 from mulligan.proxy.context import Context
 from mulligan.proxy.instruments import Tally
 from mulligan.proxy.updates import MemoryMap
+from mulligan.proxy.vendor import state
 
 
 def _queue(*tallies: Tally) -> None:
@@ -24,17 +26,29 @@ class Proofs:
     def __init__(self, context: Context) -> None:
         self._stores = context.private_stores
         self._weights, self._before, self._after = (context.instruments.tally() for _ in range(3))
+        self._shape = 0
 
     def queue_inputs(self, point: Point, memory_map: MemoryMap) -> None:
+        """The cursor is at the update's begin mark."""
         self._weights.plan(point.replicated)
         self._before.plan(point.saved + memory_map.inputs)
         _queue(self._before, self._weights)
         self._stores[point.store].save(point.saved)
         self._after.plan(point.saved)
+        # Only where a tensor starts: arguments are full of pointers that are half overwritten.
+        private = ffi.new("mg_range[]", sorted((address, 1) for address, _ in point.saved))
+        inputs = ffi.new("mg_range[]", sorted(memory_map.inputs))
+        self._shape = lib.mg_update_shape(
+            state.cursor, point.position, private, len(private), inputs, len(inputs)
+        )
 
     def read_inputs(self, point: Point, memory_map: MemoryMap) -> messages.Arrived:
         sums, saved = self._before.read(), len(point.saved)
-        return messages.Arrived(sums[:saved], hash((memory_map.settings, self._weights.read(), sums[saved:])))
+        # Only a first update can show that equal inputs give equal weights: noise may be seeded by rank.
+        if not self._shape or point.step == 1:
+            return messages.Arrived(sums[:saved], None)
+        inputs = memory_map.settings, self._shape, self._weights.read(), sums[saved:]
+        return messages.Arrived(sums[:saved], hash(inputs))
 
     def queue_results(self) -> None:
         _queue(self._after, self._weights)

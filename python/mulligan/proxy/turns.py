@@ -16,12 +16,20 @@ _LOOK_NANOSECONDS = 1_000_000
 class Turns:
     def __init__(self, loop: Loop, board: int) -> None:
         self._loop, self._board = loop, ffi.cast("mg_board *", map_file(board, BOARD_BYTES))
-        self.next: messages.Turn | None = None
+        self._next: messages.Turn | None = None
+        self._current: messages.Turn | None = None
+        self._epoch = 0
+
+    def expect(self, turn: messages.Turn | None) -> None:
+        self._next, self._epoch = turn, state.epoch
+
+    def begin(self) -> None:
+        """At every update. A turn serves only the next, and none outlives a recovery: old marks stay up."""
+        self._current, self._next = self._next if self._epoch == state.epoch else None, None
 
     def all_have_arrived(self) -> bool:
         """Precondition: this rank's arrival has been sent. False leaves the answer to the agent."""
-        turn, self.next = self.next, None
-        if turn is None:
+        if (turn := self._current) is None:
             return False
         lib.mg_post_turn(self._board, turn.place, turn.number)
         deadline, places = time.monotonic() + _PATIENCE_SECONDS, turn.places
