@@ -83,7 +83,7 @@ $(STAMPS)/compat: $(STAMPS)/installed
 
 # What the benchmarks compare with. NVIDIA's package would bring a second `pynvml`, which warns at every import.
 $(STAMPS)/peers: $(STAMPS)/installed
-	-$(PIP) install --quiet --constraint constraints.txt torchft==0.2.0
+	-$(PIP) install --quiet --constraint constraints.txt torchft==0.2.0 'opentelemetry-sdk<1.46'
 	-$(PIP) install --quiet --no-deps nvidia-resiliency-ext==0.4.1 defusedxml psutil pyyaml
 	@touch $@
 

@@ -12,9 +12,9 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -34,13 +34,16 @@ class Training:
         self.optimizer = torch.optim.AdamW(self.network.parameters(), lr=3e-3)
         self._device, self._pause = device, pause
 
-    def step(self, model: nn.Module, optimizer: Any) -> None:
+    def step(
+        self, model: nn.Module, optimizer: Any, after_backward: Callable[[], None] = lambda: None
+    ) -> None:
         time.sleep(self._pause)
         optimizer.zero_grad()
         start = torch.randint(gpt.VOCAB, (8, 1))
         text = ((start + 7 * torch.arange(gpt.CONTEXT + 1)) % gpt.VOCAB).to(self._device)
         loss = nn.functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten())
         loss.backward()  # type: ignore[no-untyped-call]
+        after_backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         loss.item()
@@ -61,7 +64,7 @@ def _report(step: int) -> None:
     )
 
 
-def _train(device: str, arguments: argparse.Namespace) -> None:
+def _train(device: str, arguments: argparse.Namespace, check: Callable[[], None] = lambda: None) -> None:
     """With `--faults-every`, it saves at the interval that Young's formula gives for the measured cost."""
     training, file, step = Training(device, arguments.pause), Path("state.pt"), 0
     if file.exists():
@@ -69,7 +72,7 @@ def _train(device: str, arguments: argparse.Namespace) -> None:
         step = state["step"]
     model, due = nn.parallel.DistributedDataParallel(training.network, bucket_cap_mb=0.1), 0.0
     while True:
-        training.step(model, training.optimizer)
+        training.step(model, training.optimizer, check)
         _report(step := step + 1)
         if arguments.faults_every and not dist.get_rank() and (start := time.monotonic()) > due:
             torch.save({**training.state(), "step": step}, "new.pt")
@@ -92,18 +95,23 @@ def with_torchrun(arguments: argparse.Namespace) -> None:
 
 
 def with_in_process_restart(arguments: argparse.Namespace) -> None:
-    """It cannot bring back a process, so its fault is an exception, which SIGUSR1 raises."""
+    """It can neither bring back a process nor abort Gloo. So after a SIGUSR1, both ranks raise at once."""
     from nvidia_resiliency_ext import inprocess
 
-    def fail(number: int, frame: FrameType | None) -> None:
-        raise RuntimeError("a fault")
+    def check() -> None:
+        seen = struck.clone()
+        dist.all_reduce(seen)
+        if seen:
+            struck.zero_()
+            raise RuntimeError("a fault")
 
-    def attempt(call_wrapper: inprocess.CallWrapper) -> None:
+    def attempt(call_wrapper: inprocess.CallWrapper = None) -> None:
         store = PrefixStore(f"attempt {call_wrapper.iteration}", launchers)
         dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
-        _train("cpu", arguments)
+        _train("cpu", arguments, check)
 
-    signal.signal(signal.SIGUSR1, fail)
+    struck = torch.zeros(1)
+    signal.signal(signal.SIGUSR1, lambda *_: struck.fill_(1))
     launchers = TCPStore(_HOST, int(os.environ["MASTER_PORT"]))
     if os.environ["RANK"] == "0":
         launchers.set("port", str(TCPStore(_HOST, 0, is_master=True).port))
@@ -136,15 +144,21 @@ def with_torchft(arguments: argparse.Namespace) -> None:
 def with_replica(arguments: argparse.Namespace) -> None:
     import torchft
 
+    def average() -> None:
+        """Its own DDP wrapper fails an assertion when a peer dies."""
+        gradients = [each.grad for each in training.network.parameters() if each.grad is not None]
+        flat = nn.utils.parameters_to_vector(gradients)
+        manager.allreduce(flat).wait()
+        nn.utils.vector_to_parameters(flat, gradients)
+
     training, store = Training("cpu", arguments.pause), TCPStore(_HOST, 0, is_master=True)
     place = {"rank": 0, "world_size": 1, "store_addr": _HOST, "store_port": store.port, "hostname": _HOST}
     group = torchft.ProcessGroupGloo(timeout=timedelta(seconds=5))
     manager = torchft.Manager(group, training.load, training.state, 1, replica_id=os.environ["RANK"], **place)
-    model = torchft.DistributedDataParallel(manager, training.network)
     optimizer = torchft.Optimizer(manager, training.optimizer)
     while True:
         before = manager.batches_committed()
-        training.step(model, optimizer)
+        training.step(training.network, optimizer, average)
         if manager.batches_committed() != before and manager.is_participating():
             _report(manager.current_step())
 
