@@ -62,6 +62,12 @@ class Job:
     def ranks(self) -> list[dict[str, Any]]:
         return list(self.client.status()["ranks"])
 
+    def check_protection(self) -> None:
+        """In the timed mode a validation can fail by chance, and the job would then do less work."""
+        ranks = self.ranks()
+        if any(rank["protection"] != ("peer" if len(ranks) > 1 else "memory") for rank in ranks):
+            raise Failed(f"a job was not fully protected: {ranks}")
+
     def processes(self) -> list[int]:
         found = [self.process.pid]
         for pid in found:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.figures import Figure
-from benchmarks.stand import Failed, Stand, script
+from benchmarks.stand import Stand, script
 
 _WARM_UP = 40  # past the validations of steps 1 and 32; the next is at step 512
 _PARTS = 9
@@ -19,9 +19,8 @@ def steady(
     command = script("training", "--steps", last, *flags, "--pauses", first, last, ranks=ranks)
     with stand.start(command, [] if protected else None, ranks, timed=True) as job:
         for report in job.reports():
-            wanted = "peer" if ranks > 1 else "memory"
-            if protected and any(rank["protection"] != wanted for rank in job.ranks()):
-                raise Failed(f"a job was not fully protected: {job.ranks()}")
+            if protected:
+                job.check_protection()
             job.go_on()
             latest = report
     return latest

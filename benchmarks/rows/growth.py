@@ -14,8 +14,9 @@ def _costs(stand: Stand, sizes: Mapping[str, int]) -> dict[tuple[str, str], list
     flags = [word for pair in {"--state": 10**6, "--seconds": 0, **sizes}.items() for word in pair]
     last = stand.size(30, 6)
     command = script("training", *flags, "--steps", last, "--pauses", 4, last, ranks=ranks)
-    with stand.start(command, [], ranks, timed=True) as job:
+    with stand.start(command, ["--no-validate"], ranks, timed=True) as job:
         for report in job.reports():
+            job.check_protection()
             steps, memory = [1000 * each for each in report["seconds"]], job.own_memory() / 1e6
             job.go_on()
     recoveries = []

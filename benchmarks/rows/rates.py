@@ -17,8 +17,8 @@ def _bare(stand: Stand, size: int, ranks: int, pieces: int = 1) -> list[float]:
 
 def _refills(stand: Stand, size: int) -> list[float]:
     pauses, rates = range(4, stand.size(9, 5)), []
-    flags = "--steps", pauses[-1], "--state", size, "--seconds", 0, "--pauses", *pauses
-    with stand.start(script("training", *flags, ranks=2), [], 2, timed=True) as job:
+    flags = "--steps", pauses[-1], "--state", size, "--pauses", *pauses
+    with stand.start(script("training", *flags, ranks=2), ["--no-validate"], 2, timed=True) as job:
         for _ in job.reports():
             job.await_standby()
             recovery = job.kill_proxy(1)

@@ -27,7 +27,7 @@ def _stalls(stand: Stand, way: str, size: int) -> list[float]:
 
 
 def measure(stand: Stand) -> Iterator[Figure]:
-    size = 10**7 if stand.quick else 10**9
-    ours = _stalls(stand, "mulligan", size)
-    for way in ("torch.save", "async_save"):
-        yield Figure(f"stall of saving {size / 1e9:g} GB", "ms", ours, way, _stalls(stand, way, size))
+    for size in (10**7,) if stand.quick else (10**8, 10**9):
+        ours = _stalls(stand, "mulligan", size)
+        for way in ("torch.save", "async_save"):
+            yield Figure(f"stall of saving {size / 1e9:g} GB", "ms", ours, way, _stalls(stand, way, size))
