@@ -50,5 +50,10 @@ class Settings:
     max_recoveries: int | None = None
     """None for no bound."""
     validate: bool = True
+    validate_every: int | None = None
+    """Steps between validations after the first, or None to choose automatically."""
+    sdc_every: int | Literal["auto", "off"] = "auto"
+    """Steps between checks for silent corruption."""
+    move_stragglers: bool = False
     allow_inject: bool = False
     faults: tuple[Fault, ...] = ()

@@ -90,6 +90,15 @@ def interval(flag: str, text: str) -> int | Literal["auto"]:
     return int(text)
 
 
+def check_interval(text: str) -> int | Literal["auto", "off"]:
+    try:
+        return "off" if text == "off" else interval("--sdc-every", text)
+    except UsageError:
+        raise UsageError(
+            f"--sdc-every must be auto, off or a positive number of steps, not {text!r}"
+        ) from None
+
+
 def warning_signal(text: str) -> int:
     for number in _WARNING_SIGNALS:
         if text.upper() in (number.name, number.name.removeprefix("SIG"), str(number.value)):

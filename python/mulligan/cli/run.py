@@ -61,6 +61,15 @@ def run(
     no_validate: Annotated[
         bool, typer.Option("--no-validate", help="Do not replay steps to prove that recovery would be exact.")
     ] = False,
+    validate_every: Annotated[
+        str, typer.Option(metavar="STEPS|auto", help="Steps between replays that check the arithmetic.")
+    ] = "auto",
+    sdc_every: Annotated[
+        str, typer.Option(metavar="STEPS|auto|off", help="Steps between checks for silent corruption.")
+    ] = "auto",
+    move_stragglers: Annotated[
+        bool, typer.Option("--move-stragglers", help="Move a rank whose GPU is steadily slow to a spare.")
+    ] = False,
     allow_inject: flags.AllowInject = False,
     inject: flags.Inject = None,
 ) -> int:
@@ -73,6 +82,12 @@ def run(
     if keep_checkpoints < 1:
         raise UsageError(f"--keep-checkpoints must be 1 or more, not {keep_checkpoints}")
     snapshots = flags.interval("--snapshot-every", snapshot_every)
+    validations = flags.interval("--validate-every", validate_every)
+    if no_validate and validations != "auto":
+        raise UsageError("give either --no-validate or --validate-every, not both")
+    if move_stragglers and not spare_gpus:
+        raise UsageError("--move-stragglers needs somewhere to move them: add --spare-gpus")
+    checks = flags.check_interval(sdc_every)
     checkpoints = None if checkpoint_every is None else flags.interval("--checkpoint-every", checkpoint_every)
     warning = None if checkpoint_on is None else flags.warning_signal(checkpoint_on)
     memory, disk, spill_dir = flags.snapshot_room(snapshot_memory, snapshot_disk, spill_dir)
@@ -101,6 +116,9 @@ def run(
         copy_budget=copy_bytes,
         max_recoveries=max_recoveries,
         validate=not no_validate,
+        validate_every=None if validations == "auto" else validations,
+        sdc_every=checks,
+        move_stragglers=move_stragglers,
         allow_inject=allow_inject,
         faults=planned,
     )
