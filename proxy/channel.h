@@ -20,6 +20,7 @@ enum {
     MG_MAX_LAUNCH_ATTRIBUTES = 16,
     MG_LIMITS = 8, // by cudaLimit
     MG_WATCHED_STEPS = 1024,
+    MG_TIMINGS = 1024,
     MG_MAILBOX_BYTES = 1048576,
     MG_LOG_CHUNK = 1048576, // the log gets and returns its memory in these units
     MG_COPY_CHUNK = 524288, // larger host copies are split, so that any budget can carry them
@@ -120,6 +121,7 @@ typedef enum {
     MG_ROLE_GUARDED, // presumed dead: not restored, and watched until it is released
     MG_ROLE_SCRATCH, // always written before it is read
     MG_ROLE_INPUT,   // read by the update
+    MG_ROLE_OPAQUE, // no range: some replicated blocks hold words in which a NaN cannot be told from a number
 } mg_role;
 typedef struct {
     uint64_t address, bytes, role;
@@ -173,6 +175,11 @@ typedef struct {
     double milliseconds;
 } mg_event_time;
 
+typedef struct {
+    uint64_t key; // the same for the same work on any rank
+    double milliseconds;
+} mg_timing;
+
 // Fields are grouped by writer, on separate cache lines. A writer stores the data first and then,
 // with release order, the counter that announces it.
 typedef struct {
@@ -198,7 +205,8 @@ typedef struct {
     uint64_t head;      // the log before this is gone
     uint32_t epoch;     // a proxy that is in another epoch is frozen
     uint32_t interrupt; // also the proxy's own threads: a message is waiting
-    uint64_t gap3[6];
+    uint64_t is_timed;  // the proxy is to take timings
+    uint64_t gap3[5];
 
     // Futexes: bumped by anyone with news for the proxy, or for the trainer.
     uint32_t work, answers;
@@ -232,6 +240,8 @@ typedef struct {
     uint64_t initial_sums[65536]; // by variable: 1 + its device, under a checksum of how it was first loaded
     mg_comm comms[4096];
     mg_event_time event_times[262144];
+    uint64_t timing_count;
+    mg_timing timings[MG_TIMINGS]; // a ring
 
     // The shim again.
     uint64_t request[131072];       // an mg_record

@@ -133,12 +133,14 @@ EXPORT bool mulligan_sim_sabotage(const char *how, int index) {
         gpu->lost = true;
     } else if (!strcmp(how, "network")) {
         gpu->network_errors++;
+    } else if (!strcmp(how, "slow")) {
+        gpu->slow = true;
     } else if (!strcmp(how, "flaky")) {
         gpu->flaky = true;
     } else if (!strcmp(how, "abort-hangs")) {
         gpu->abort_hangs = true;
     } else if (!strcmp(how, "repair")) {
-        gpu->lost = gpu->flaky = gpu->abort_hangs = false;
+        gpu->lost = gpu->flaky = gpu->abort_hangs = gpu->slow = false;
     } else {
         return false;
     }

@@ -316,3 +316,7 @@ cudaError_t cudaDeviceSetLimit(enum cudaLimit limit, size_t value) {
 cudaError_t cudaDeviceGetLimit(size_t *value, enum cudaLimit limit) {
     return report(cuCtxGetLimit(value, (CUlimit)limit));
 }
+
+bool device_is_slow(int device) {
+    return machine()->board->gpus[contexts[device].gpu].slow;
+}

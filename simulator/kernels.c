@@ -8,8 +8,12 @@ typedef struct {
 } Piece;
 
 typedef struct {
-    uint64_t pieces, sums, count;
+    uint64_t pieces, sums, nan, count;
 } Checksum;
+
+typedef struct {
+    uint64_t clock, factor;
+} Drag;
 
 #ifdef __x86_64__
 #define FOR_EACH_CPU __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
@@ -17,22 +21,27 @@ typedef struct {
 #define FOR_EACH_CPU
 #endif
 
-FOR_EACH_CPU static uint64_t checksum(const uint32_t *words, size_t count, uint64_t first_word) {
+FOR_EACH_CPU static uint64_t checksum(const uint32_t *words, size_t count, uint64_t first_word,
+                                      bool *has_nan) {
     const uint64_t step = 0x9E3779B97F4A7C15;
     uint64_t position = first_word * step;
     uint64_t sum = 0;
+    uint32_t largest = 0;
     for (size_t i = 0; i < count; i++) {
+        uint32_t magnitude = words[i] & INT32_MAX;
+        largest = magnitude > largest ? magnitude : largest;
         position += step;
         uint64_t x = words[i] + position;
         x ^= x >> 32;
         x *= 0xD6E8FEB86659FD93;
         sum += x ^ (x >> 32);
     }
+    *has_nan |= largest > 0x7F800000;
     return sum;
 }
 
-/* In the timed mode, only the start of what a sum covers is read. */
-static int add_piece(int device, Piece piece, uint64_t sums) {
+/* In the timed mode, only the start of what a sum covers is read, and nothing is a number. */
+static int add_piece(int device, Piece piece, uint64_t sums, bool *has_nan) {
     if (sums % 8 || piece.address % 4)
         return cudaErrorMisalignedAddress;
     if (machine()->timed && piece.first_word)
@@ -42,11 +51,12 @@ static int add_piece(int device, Piece piece, uint64_t sums) {
     if ((!words && piece.bytes) || !sum)
         return cudaErrorIllegalAddress;
     if (machine()->timed) {
-        *sum += checksum(words, (piece.bytes <= REAL_BYTES ? piece.bytes : SAMPLE_BYTES) / 4, 0);
+        *sum +=
+            checksum(words, (piece.bytes <= REAL_BYTES ? piece.bytes : SAMPLE_BYTES) / 4, 0, &(bool){false});
         return 0;
     }
     release_lock();
-    *sum += checksum(words, piece.bytes / 4, piece.first_word);
+    *sum += checksum(words, piece.bytes / 4, piece.first_word, has_nan);
     take_lock();
     return 0;
 }
@@ -57,14 +67,33 @@ static bool run_checksum(Work *work, Stream *stream) {
         (const Piece *)kernel_bytes(stream->device, call->pieces, call->count * sizeof(Piece));
     int error = call->pieces % 8 ? cudaErrorMisalignedAddress : 0;
     uint64_t bytes = 0;
+    bool has_nan = false;
     for (uint64_t i = 0; pieces && i < call->count && !error; i++) {
         bytes += pieces[i].bytes;
-        error = add_piece(stream->device, pieces[i], call->sums);
+        error = add_piece(stream->device, pieces[i], call->sums, &has_nan);
     }
+    uint32_t *flag = has_nan && call->nan ? (uint32_t *)kernel_bytes(stream->device, call->nan, 4) : NULL;
+    if (flag)
+        *flag = 1;
     if (error || !pieces)
         raise_sticky(pieces ? error : cudaErrorIllegalAddress);
     work->cost_ns = duration(bytes, MEMORY_BYTES);
     return pieces && !error;
+}
+
+static bool run_drag(Work *work, Stream *stream) {
+    const Drag *call = (const Drag *)work->data;
+    uint64_t *clock = (uint64_t *)kernel_bytes(stream->device, call->clock, sizeof *clock);
+    if (!clock) {
+        raise_sticky(cudaErrorIllegalAddress);
+        return false;
+    }
+    uint64_t now = machine()->timed ? stream->clock_ns : now_ns();
+    work->cost_ns = call->factor * (now - *clock);
+    *clock = now;
+    if (!machine()->timed)
+        keep_device_busy(work->cost_ns);
+    return true;
 }
 
 /* What is left of an optimizer's arithmetic in the timed mode: one word in each MiB changes. */
@@ -124,6 +153,10 @@ static bool launch_bracket(const Function *function, Stream *stream, void **argu
     return true;
 }
 
+static uint64_t word_at(const Launch *how, int parameter) {
+    return *(const uint64_t *)how->arguments[parameter];
+}
+
 int launch(Function *function, const Launch *how) {
     Stream *stream = stream_find(how->stream);
     if (!function || !stream || function->device != stream->device)
@@ -137,11 +170,15 @@ int launch(Function *function, const Launch *how) {
         TRY(drain_exclusively());
     function->launched = true;
 
-    if (!strcmp(function->name, "mulligan_checksum") && function->parameter_count == 2) {
+    if (!strcmp(function->name, "mulligan_checksum") && function->parameter_count >= 2) {
         Work *work = work_create(run_checksum, sizeof(Checksum));
-        *(Checksum *)work->data =
-            (Checksum){*(uint64_t *)how->arguments[0], *(uint64_t *)how->arguments[1], how->grid[0]};
+        uint64_t nan = function->parameter_count > 2 ? word_at(how, 2) : 0;
+        *(Checksum *)work->data = (Checksum){word_at(how, 0), word_at(how, 1), nan, how->grid[0]};
         enqueue_kernel(stream, work, how);
+    } else if (!strcmp(function->name, "mulligan_drag") && function->parameter_count == 2) {
+        Work *work = work_create(run_drag, sizeof(Drag));
+        *(Drag *)work->data = (Drag){word_at(how, 0), word_at(how, 1)};
+        enqueue(stream, work);
     } else if (!strcmp(function->name, "mulligan_spin")) {
         enqueue(stream, work_create(run_forever, 0));
     } else if (!strcmp(function->name, "sim_mark")) {

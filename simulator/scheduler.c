@@ -5,7 +5,7 @@
 
 #include <sys/prctl.h>
 
-enum { BATCH_JOBS = 64, LINGER_NS = 500000 };
+enum { BATCH_JOBS = 64, LINGER_NS = 500000, SHORTEST_SLEEP_NS = 50000 };
 
 static pthread_cond_t woken = PTHREAD_COND_INITIALIZER;
 static pthread_cond_t transfers_woken = PTHREAD_COND_INITIALIZER;
@@ -112,6 +112,16 @@ static int execute(int file, const char *batch, size_t bytes) {
     return (int)answer.error;
 }
 
+void keep_device_busy(uint64_t ns) {
+    release_lock();
+    if (ns > SHORTEST_SLEEP_NS)
+        nanosleep(&(struct timespec){(time_t)(ns / 1000000000), (long)(ns % 1000000000)}, NULL);
+    else
+        for (uint64_t end = now_ns() + ns; now_ns() < end;) {
+        }
+    take_lock();
+}
+
 static void run_jobs(Stream *stream) {
     static char *batch;
     static size_t capacity;
@@ -137,9 +147,12 @@ static void run_jobs(Stream *stream) {
         memcpy(batch, &bytes, sizeof bytes);
         computing = true;
         wake_copy_engine();
+        uint64_t start = now_ns();
         release_lock();
         error = execute(file, batch, bytes);
         take_lock();
+        if (device_is_slow(stream->device))
+            keep_device_busy(3 * (now_ns() - start));
         computing = false;
     }
     if (error || illegal)

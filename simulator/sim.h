@@ -39,7 +39,7 @@ enum { MAX_GPUS = 64, UUID_TEXT = 41, SERVICE_NAME = 48 };
 /* ---- board.c: what all processes of one machine share. Needs no lock. ---- */
 
 typedef struct {
-    _Atomic uint32_t lost, flaky, abort_hangs;           /* lasting conditions */
+    _Atomic uint32_t lost, flaky, abort_hangs, slow;     /* lasting conditions */
     _Atomic uint32_t ecc_errors, resets, network_errors; /* counts: each strikes what is open then */
     _Atomic uint32_t corrected_errors;                   /* a count that harms nothing */
     _Atomic int32_t last_user;                           /* the process that `used` describes */
@@ -115,6 +115,7 @@ int gpu_of(int device);
 bool context_is_open(int device);
 int enter(void); /* begins each call that needs the current device's context */
 int sticky_error(void);
+bool device_is_slow(int device);
 void raise_sticky(int error);
 void await_change(void);
 void await_change_for(uint64_t timeout_ns);
@@ -261,6 +262,7 @@ bool poll_point(Point point);
 int await_point(Point point);
 int await_device(int device);
 void wake_scheduler(void);
+void keep_device_busy(uint64_t ns); /* on its own thread */
 void hurry(void);
 void release_lock(void); /* around long copies on the scheduler's thread */
 

@@ -23,8 +23,8 @@ static uint64_t hash_bytes(const char *bytes, size_t count) {
 
 static double half_value(uint16_t bits) {
     int exponent = bits >> 10 & 31, fraction = bits & 1023;
-    double value =
-        exponent == 31 ? INFINITY : ldexp(exponent ? fraction + 1024 : 2 * fraction, exponent - 25);
+    double value = exponent == 31 ? (fraction ? NAN : INFINITY)
+                                  : ldexp(exponent ? fraction + 1024 : 2 * fraction, exponent - 25);
     return bits >> 15 ? -value : value;
 }
 
@@ -42,10 +42,14 @@ static double element(const void *bytes, mg_meaning meaning, size_t index) {
     return meaning == MG_BFLOAT16 ? wide.value : half_value(bits);
 }
 
-static summary summarize(const mg_download *download, const char *bytes) {
+static size_t elements(const mg_download *download) {
     static const size_t widths[] = {[MG_FLOAT16] = 2, [MG_BFLOAT16] = 2, [MG_FLOAT32] = 4, [MG_FLOAT64] = 8};
+    return download->meaning == MG_EXACT ? 0 : download->bytes / widths[download->meaning];
+}
+
+static summary summarize(const mg_download *download, const char *bytes) {
     summary result = {.whole_numbers = true};
-    for (size_t i = 0; i < download->bytes / widths[download->meaning]; i++) {
+    for (size_t i = 0; i < elements(download); i++) {
         double value = element(bytes, (mg_meaning)download->meaning, i);
         // Uneven weights, so that two values that trade places do not cancel.
         result.sum += value * (1 + (double)(i % 61) / 61);
@@ -55,31 +59,56 @@ static summary summarize(const mg_download *download, const char *bytes) {
     return result;
 }
 
-void deliver_answer(mg_download *download, const char *bytes) {
-    memcpy(state.pinned + download->pinned_offset, bytes, download->bytes);
-    download->hash = hash_bytes(bytes, download->bytes);
-    if (download->meaning == MG_EXACT)
-        return;
+static void remember(mg_download *download, const char *bytes) {
     summary seen = summarize(download, bytes);
+    download->hash = hash_bytes(bytes, download->bytes);
     download->sum = seen.sum;
     download->magnitude = seen.magnitude;
     download->whole_numbers = seen.whole_numbers;
 }
 
+void deliver_answer(mg_download *download, const char *bytes) {
+    memcpy(state.pinned + download->pinned_offset, bytes, download->bytes);
+    remember(download, bytes);
+}
+
+// Only losses and other figures are looked at. Larger tensors use NaN for padding and for missing values.
+bool is_doubtful(const mg_download *download, const char *bytes) {
+    enum { FIGURES = 64 };
+    size_t count = elements(download);
+    for (size_t i = 0; count <= FIGURES && i < count; i++)
+        if (isnan(element(bytes, (mg_meaning)download->meaning, i)))
+            return true;
+    return false;
+}
+
+static void note_divergence(uint64_t step) {
+    if (!state.divergences++ || step < state.first_wrong_step)
+        state.first_wrong_step = step;
+    if (state.divergences == 1 || step > state.last_wrong_step)
+        state.last_wrong_step = step;
+}
+
 // Kernels that add in a varying order change a float's last bits, and the script cannot have depended on
 // those. It can depend on a count, an index or a flag, which are integers or whole-numbered floats.
-bool confirm_answer(const mg_download *download, const char *bytes) {
+bool confirm_answer(mg_download *download, const char *bytes, uint64_t step) {
     static const double tolerances[] = {
         [MG_FLOAT16] = 4e-3, [MG_BFLOAT16] = 2e-2, [MG_FLOAT32] = 1e-3, [MG_FLOAT64] = 1e-3};
     if (hash_bytes(bytes, download->bytes) == download->hash)
         return true;
-    if (download->meaning == MG_EXACT)
-        return false;
     summary seen = summarize(download, bytes);
+    bool is_exact = download->meaning == MG_EXACT || (seen.whole_numbers && download->whole_numbers);
     double allowed = tolerances[download->meaning] * download->magnitude;
-    bool drifted = isfinite(allowed) && !(seen.whole_numbers && download->whole_numbers) &&
-                   fabs(seen.sum - download->sum) <= allowed &&
-                   fabs(seen.magnitude - download->magnitude) <= allowed;
-    state.drifts += drifted;
-    return drifted;
+    if (!is_exact && !state.amending && isfinite(allowed) && fabs(seen.sum - download->sum) <= allowed &&
+        fabs(seen.magnitude - download->magnitude) <= allowed) {
+        state.drifts++;
+        return true;
+    }
+    note_divergence(step);
+    if (state.rehearsing)
+        return true;
+    if (is_exact || !state.amending)
+        return false;
+    remember(download, bytes); // for later replays
+    return true;
 }

@@ -22,6 +22,8 @@ typedef enum {
     MG_TAINTED,  // the record at the cursor names memory that a recovery did not restore
     MG_DIVERGED, // a replayed answer is not the one that the host was given
     MG_NO_ROOM,  // for a lent upload in the log: see mg_loan_error
+    MG_DOUBT,    // an answer holds a NaN, and is being kept back: see `doubt`
+    MG_EXPORT,   // the record at the cursor reads the weights back
 } mg_stop;
 
 enum {
@@ -56,6 +58,12 @@ typedef struct {
     uint64_t address, bytes, first_word, sum_index;
 } mg_piece;
 
+// An answer that the host has not been given. No other is delivered until `ticket` is cleared.
+typedef struct {
+    uint64_t ticket, step;
+    uint32_t slot;
+} mg_doubt;
+
 typedef struct {
     mg_channel *channel;
     char *log, *pinned;
@@ -66,6 +74,22 @@ typedef struct {
     bool spin;
     bool rehearsing;  // count answers that diverge, and go on: other ranks need the collectives
     bool catching_up; // MG_CAUGHT_UP is still to come
+    bool amending;    // the first run may have been corrupt, so any float that the host was given may change
+
+    uint64_t step;
+    uint64_t work_step; // of the last work that was dispatched: a loss may be read after its step has ended
+    uint64_t first_wrong_step, last_wrong_step; // of the divergences
+
+    bool doubts_nan;
+    mg_doubt doubt;
+    uint64_t excused_ticket; // its NaN is the model's
+
+    mg_range *weights; // sorted, and owned by Python, which wants to see them before the host does
+    size_t weight_count;
+
+    void *drag;           // an injected fault: this kernel goes around all work on `drag_device`
+    uint64_t drag_clocks; // a word for each stream slot
+    int drag_device;
 
     uint64_t trap_call; // stop before the call with this number; 0: none
     int trap_op;        // or before this operation, if its MG_BACKWARD flag equals trap_flags; -1: none
@@ -76,7 +100,7 @@ typedef struct {
 
     uint32_t kernel;
     int device;
-    uint64_t address; // of MG_TAINTED or MG_DIVERGED
+    uint64_t address; // of MG_TAINTED
     uint64_t drifts;  // replayed floats that differed in their last bits
     uint64_t divergences;
     mg_error error;

@@ -84,6 +84,17 @@ outcome enqueue_device_work(const mg_record *record, cudaStream_t on) {
     return as_outcome(enqueue(record, on));
 }
 
+static outcome work(const mg_record *record, cudaStream_t on) {
+    if (touches_no_memory(record))
+        return enqueue_device_work(record, on);
+    state.work_step = state.step;
+    if (!before_work(record, on))
+        return FAILED;
+    outcome result = record->op == MG_OP_graph_launch ? execute_graph((const mg_graph_launch *)record)
+                                                      : enqueue_device_work(record, on);
+    return result == EXECUTED ? as_outcome(after_work(record, on)) : result;
+}
+
 static outcome execute_on_stream(mg_record *record, uint64_t ticket) {
     cudaStream_t on;
     if (!real_stream(record->stream, &on))
@@ -92,11 +103,7 @@ static outcome execute_on_stream(mg_record *record, uint64_t ticket) {
         return upload((const mg_upload *)record, on, ticket);
     if (record->op == MG_OP_download)
         return download((mg_download *)record, on, ticket);
-    outcome result = EXECUTED;
-    if (record->op == MG_OP_graph_launch)
-        result = execute_graph((const mg_graph_launch *)record);
-    else if (record->op != MG_OP_fence)
-        result = enqueue_device_work(record, on);
+    outcome result = record->op == MG_OP_fence ? EXECUTED : work(record, on);
     if (result == EXECUTED || result == FAILED)
         note_work(record->stream, ticket);
     if (result != EXECUTED || (record->op != MG_OP_fence && record->op != MG_OP_event_record))
@@ -114,6 +121,7 @@ outcome execute(mg_record *record, uint64_t ticket) {
         return execute_on_stream(record, ticket);
     switch (record->op) {
     case MG_OP_group:
+        restart_timing_count();
         return execute_group(record, ticket);
     case MG_OP_observed:
         if (!has_completed((uint32_t)((mg_observed *)record)->slot, ((mg_observed *)record)->ticket,

@@ -18,6 +18,7 @@ typedef struct fence {
     staging staged;
     mg_download *download;
     uint64_t position; // of the record that it was made for
+    uint64_t step;     // that computed the download
 } fence;
 
 typedef struct {
@@ -103,7 +104,8 @@ bool add_fence(uint32_t stream, uint32_t timed_event, const staging *staged, mg_
                      .device = device,
                      .timed = timed,
                      .download = download,
-                     .position = state.cursor};
+                     .position = state.cursor,
+                     .step = state.work_step};
     unsigned flags = timed ? cudaEventDefault : cudaEventDisableTiming;
     if ((!added->event && !CALL(RUNTIME, cudaEventCreateWithFlags, &added->event, flags)) ||
         !CALL(RUNTIME, cudaEventRecord, added->event, real)) {
@@ -205,15 +207,17 @@ static bool read_clock(fence *timed, double *milliseconds) {
 
 static mg_stop deliver(uint32_t number, fence *finished) {
     mg_channel *channel = state.channel;
-    if (finished->ticket <= channel->done[number]) {
-        if (!finished->download || confirm_answer(finished->download, finished->staged.memory))
-            return MG_DONE;
-        state.address = finished->download->src;
-        state.divergences++;
-        return state.rehearsing ? MG_DONE : MG_DIVERGED;
+    mg_download *download = finished->download;
+    if (finished->ticket <= channel->done[number])
+        return !download || confirm_answer(download, finished->staged.memory, finished->step) ? MG_DONE
+                                                                                              : MG_DIVERGED;
+    if (download && state.doubts_nan && finished->ticket != state.excused_ticket &&
+        is_doubtful(download, finished->staged.memory)) {
+        state.doubt = (mg_doubt){finished->ticket, finished->step, number};
+        return MG_DOUBT;
     }
-    if (finished->download)
-        deliver_answer(finished->download, finished->staged.memory);
+    if (download)
+        deliver_answer(download, finished->staged.memory);
     // What kernels print comes out only at a synchronize, and this one has nothing left to wait for.
     if (LOAD(channel->awaited) == finished->ticket) {
         (void)vendor.cudaEventSynchronize(finished->event);
@@ -264,7 +268,8 @@ static mg_stop retire_downloads(uint64_t before, bool settling) {
 static mg_stop retire_slot(uint32_t number, uint64_t before, bool settling) {
     slot_state *slot = &slots[number];
     while (slot->first && slot->first->ticket < before) {
-        if (slot->first->ticket > first_loan() && !is_service(number))
+        if (!is_service(number) &&
+            (slot->first->ticket > first_loan() || (state.doubt.ticket && !is_frozen())))
             break;
         cudaError_t status = vendor.cudaEventQuery(slot->first->event);
         if (status == cudaErrorNotReady)

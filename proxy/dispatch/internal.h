@@ -86,7 +86,13 @@ void wake_after(cudaEvent_t event, int device);
 
 // answers.c
 void deliver_answer(mg_download *download, const char *bytes);
-bool confirm_answer(const mg_download *download, const char *bytes);
+bool is_doubtful(const mg_download *download, const char *bytes);
+bool confirm_answer(mg_download *download, const char *bytes, uint64_t step); // false if it is fatal
+
+// timings.c
+void restart_timing_count(void); // at a place that all ranks have in common
+bool before_work(const mg_record *record, cudaStream_t on);
+bool after_work(const mg_record *record, cudaStream_t on);
 
 // execute.c
 typedef enum { EXECUTED, BLOCKED, FAILED, NO_KERNEL } outcome;
@@ -116,6 +122,8 @@ typedef struct {
 } ranges;
 uint64_t address_named(const mg_record *record, ranges wanted, ranges excepted); // the first, or 0
 bool touches_no_memory(const mg_record *record);
+bool is_export(const mg_record *record);
+uint64_t add_launch_shape(uint64_t shape, const mg_launch *launch);
 
 // guards.c
 bool is_tainted(const mg_record *record);

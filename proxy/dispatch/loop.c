@@ -33,6 +33,8 @@ static void step_over(const mg_record *record) {
 }
 
 void mg_advance(void) {
+    if (record_at(state.cursor)->op == MG_OP_update_end)
+        restart_timing_count();
     step_over(record_at(state.cursor));
     announce_ticket(state.channel, state.cursor);
 }
@@ -77,7 +79,8 @@ static bool offer_cut(const mg_record *next) {
 // Whether it may run, and be answered, while the proxy is still reading memory as it was before.
 static bool may_overtake(const mg_record *record) {
     bool only_reads = touches_no_memory(record) || record->op == MG_OP_download || record->op == MG_OP_fence;
-    return only_reads && !is_trapped(record) && !(state.guard_count && is_tainted(record));
+    return only_reads && !is_trapped(record) && !is_export(record) &&
+           !(state.guard_count && is_tainted(record));
 }
 
 bool mg_only_reads_follow(void) {
@@ -108,6 +111,8 @@ static mg_stop dispatch_batch(uint64_t limit, unsigned mode) {
             return MG_MANUAL;
         if (state.guard_count && is_tainted(record))
             return MG_TAINTED;
+        if (is_export(record))
+            return MG_EXPORT;
         outcome result = execute(record, state.cursor + record->size);
         if (result == BLOCKED)
             break;

@@ -41,6 +41,22 @@ bool touches_no_memory(const mg_record *record) {
            record->op == MG_OP_event_record || record->op == MG_OP_event_wait;
 }
 
+// A few numbers are only being logged.
+bool is_export(const mg_record *record) {
+    enum { FEW_BYTES = 64 };
+    const mg_download *download = (const mg_download *)record;
+    return record->op == MG_OP_download && download->bytes > FEW_BYTES &&
+           state.cursor >= state.channel->reached &&
+           contains((ranges){state.weights, state.weight_count}, download->src);
+}
+
+uint64_t add_launch_shape(uint64_t shape, const mg_launch *launch) {
+    shape = mix(shape + state.channel->kernels[launch->function.kernel].name_hash);
+    for (int axis = 0; axis < 3; axis++)
+        shape = mix(shape + ((uint64_t)launch->grid[axis] << 32 | launch->block[axis]));
+    return shape;
+}
+
 uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls) {
     for (uint64_t tail = LOAD(state.channel->tail); position < tail;) {
         const mg_record *record = record_at(position);
@@ -65,12 +81,8 @@ uint64_t mg_update_shape(uint64_t position, uint64_t end, const mg_range *privat
         if (address_named(record, (ranges){private, private_count}, (ranges){inputs, input_count}))
             return 0;
         shape = mix(shape + record->op + 1);
-        if (record->op == MG_OP_launch) {
-            const mg_launch *launch = (const mg_launch *)record;
-            shape = mix(shape + state.channel->kernels[launch->function.kernel].name_hash);
-            for (int axis = 0; axis < 3; axis++)
-                shape = mix(shape + ((uint64_t)launch->grid[axis] << 32 | launch->block[axis]));
-        }
+        if (record->op == MG_OP_launch)
+            shape = add_launch_shape(shape, (const mg_launch *)record);
     }
     return shape | 1;
 }

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from mulligan.errors import UsageError
 
-KINDS = ("sticky", "kill", "hang", "nccl", "lost", "trainer")
+CORRUPTIONS = ("bitflip", "glitch", "nan")
+SILENT = (*CORRUPTIONS, "slow")
+KINDS = ("sticky", "kill", "hang", "nccl", "lost", "trainer", *SILENT)
 OUTSIDE_STEPS = ("recovery", "validation")
 PHASES = ("forward", "backward", "collective", "optimizer", *OUTSIDE_STEPS)
-_UNSUPPORTED_KINDS = ("bitflip", "slow")
 _FIELDS = ("rank", "step", "phase", "call")
 _LARGEST = 2**31 - 1  # The numbers end up in C integers.
 
@@ -44,8 +45,6 @@ def parse(text: str) -> Fault:
 
 def _parse(text: str) -> Fault:
     kind, *items = (part.strip() for part in text.replace(":", ",", 1).split(","))
-    if kind in _UNSUPPORTED_KINDS:
-        raise ValueError(f"{kind} faults are not supported yet; use one of {', '.join(KINDS)}")
     _check_word("kind", kind, KINDS)
 
     fields: dict[str, str] = {}
@@ -62,6 +61,8 @@ def _parse(text: str) -> Fault:
         _check_word("phase", fields["phase"], PHASES)
         if "call" in fields:
             raise ValueError("give either a phase or a call, not both")
+        if kind in CORRUPTIONS and fields["phase"] in OUTSIDE_STEPS:
+            raise ValueError(f"a {kind} fault can only strike in a step")
     return Fault(
         kind, _number(fields, "rank"), _number(fields, "step"), fields.get("phase"), _number(fields, "call")
     )

@@ -3,12 +3,15 @@
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from mulligan.faults import Fault
 from mulligan.points import Block, Count, Point, Seal
 from mulligan.pool import NO_FILE, Pool
 
 HEADER_BYTES = 4
+Inspection = Literal["off", "auto", "always"]
+"""When to check the weights around an update. With `auto`, a rank that has no peers keeps to a budget."""
 
 
 def encode(message: object) -> bytes:
@@ -49,6 +52,7 @@ class Start:
     """Wait for a Freeze, in place of starting at the beginning of the log."""
     choices: Mapping[bytes, bytes]
     """The algorithms that this rank was given. A rewound trainer has forgotten some, and asks again."""
+    inspection: Inspection = "auto"
 
     @property
     def files(self) -> list[int]:
@@ -58,7 +62,8 @@ class Start:
     def with_files(self, files: Sequence[int]) -> "Start":
         channel, log, catalog, pinned, first, second, board, memory, *disk = files
         stores = (first, second), Pool(memory, disk[0] if disk else NO_FILE), board
-        return Start(self.environment, channel, log, catalog, pinned, *stores, self.replacement, self.choices)
+        rest = self.replacement, self.choices, self.inspection
+        return Start(self.environment, channel, log, catalog, pinned, *stores, *rest)
 
 
 @dataclass(frozen=True)
@@ -117,8 +122,8 @@ class Verdict:
     opened: bool = False
     """Every rank has arrived, and the points that they brought replace their old ones."""
     snapshot: Snapshot | None = None
-    rehearse_from: tuple[Point, Point] | None = None
-    """Validate the step just finished: the just-in-time point that began it, and the snapshot taken there."""
+    rehearse_from: tuple[Point | None, Point] | None = None
+    """Replay from a snapshot to here. To validate, it comes after its just-in-time point."""
     just_in_time: bool = True
     """Whether to bring a point to the next gate."""
     next_turn: Turn | None = None
@@ -129,7 +134,14 @@ class Verdict:
 @dataclass(frozen=True)
 class RehearseAgain:
     control: bool | None
-    """Whether to restore everything, to tell nondeterminism from error. None: the rehearsal is over."""
+    """Whether to restore everything, and not only what a recovery would. None: the rehearsal is over."""
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """The answer to a Doubt: hand the NaN to the script."""
+
+    ticket: int
 
 
 @dataclass(frozen=True)
@@ -178,6 +190,8 @@ class Restore:
     """Those that no member has ended."""
     kept_store: int
     """The private store that must not be overwritten."""
+    amending: bool = False
+    """The first run is suspect: report a Mark for every step, and let the floats that it gave be wrong."""
 
 
 @dataclass(frozen=True)
@@ -238,6 +252,36 @@ class Join:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """What a rank's checksums say of one step. Digests are None where they were not taken."""
+
+    step: int
+    changed: tuple[int, ...] = ()
+    """Replicated blocks, by index, that were written between the last update and this one."""
+    before: int | None = None
+    """A digest of the replicated blocks as the update found them."""
+    after: int | None = None
+    private: int | None = None
+    has_nan: bool = False
+
+
+@dataclass(frozen=True)
+class Export:
+    """The script is about to read its weights, and waits for a Proceed."""
+
+    mark: Mark
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """An answer holds a NaN. It waits for a Deliver, or for a replay."""
+
+    ticket: int
+    slot: int
+    step: int
+
+
+@dataclass(frozen=True)
 class Arrival:
     """The device is idle at this position, and stays so until the verdict."""
 
@@ -252,6 +296,9 @@ class Arrival:
     """If the update could not be held, and has run."""
     reason: str = ""
     """Why there is no point, or why the update could not be held."""
+    mark: Mark | None = None
+    """Of a step whose update is still to come."""
+    lineup: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -265,6 +312,7 @@ class Approach:
 class Arrived:
     saved_sums: tuple[int, ...]
     inputs: int | None
+    mark: Mark | None = None
 
 
 @dataclass(frozen=True)
@@ -295,6 +343,7 @@ class Deposited:
 class Rehearsed:
     same_bits: bool
     same_answers: bool
+    marks: tuple[Mark, ...]
 
 
 @dataclass(frozen=True)
@@ -311,3 +360,5 @@ class Restored:
 @dataclass(frozen=True)
 class CaughtUp:
     drifts: int
+    wrong_steps: range
+    """From the first to the last that gave the script a value which the replay has corrected."""

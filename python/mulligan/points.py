@@ -79,6 +79,11 @@ class Objects:
     def counts(self) -> dict[str, Count]:
         return {each.name: each.count for each in self.communicators.values() if not each.is_local}
 
+    @property
+    def lineup(self) -> tuple[int, int]:
+        """Changes whenever a communicator is made or ended."""
+        return len(self.communicators), sum(each.ended for each in self.communicators.values())
+
 
 @dataclass(frozen=True)
 class Point:
@@ -98,6 +103,8 @@ class Point:
     places: tuple[int, ...] = ()
     """Of a snapshot: where each saved chunk is in the pool."""
     replicated: tuple[Block, ...] = ()
+    resting: tuple[Block, ...] = ()
+    """Of a snapshot: the saved blocks that only an update is expected to change."""
     guarded: tuple[Block, ...] = ()
     tensors: bytes = b""
     """What the step hooks last said of the weights and the optimizer. Empty inside an update."""

@@ -16,7 +16,8 @@ WAYS = {
     "network": "the GPU's communicators report ncclRemoteError and finish nothing more",
     "flaky": "every context on the GPU dies of an ECC error after 500 to 1,500 calls",
     "abort-hangs": "ncclCommAbort does not return on this GPU",
-    "repair": "ends vanish, flaky and abort-hangs",
+    "slow": "the GPU's operators and matrix products take four times as long",
+    "repair": "ends vanish, flaky, abort-hangs and slow",
 }
 
 

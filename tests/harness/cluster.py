@@ -230,6 +230,8 @@ class Cluster:
             result = self.run(script, *arguments, ranks=ranks)
             assert result.succeeded and result.lines and not result.named("fault"), result
             assert all(entry["result"] == "passed" for entry in result.named("validated")), result
+            assert all(entry["cause"] == "script" for entry in result.named("inquiry")), result
+            assert not result.named("straggler"), result
             self._clean[key] = result.lines
         return self._clean[key]
 

@@ -19,7 +19,7 @@ def test_fault_fields_come_in_any_order():
     ("text", "message"),
     [
         ("", "use one of sticky"),
-        ("bitflip", "not supported yet"),
+        ("bitflip:phase=recovery", "only strike in a step"),
         ("kill:rnak=1", "did you mean 'rank'"),
         ("kill:phase=backwards", "did you mean 'backward'"),
         ("kill:1", "NAME=VALUE"),

@@ -34,6 +34,7 @@ class Gpus:
         self.retired: dict[int, str] = {}
         self._stand_ins: dict[int, int] = {}
         self._strikes: defaultdict[int, list[float]] = defaultdict(list)
+        self._corrupters: set[int] = set()
         self._loop = asyncio.get_running_loop()
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="nvml", daemon=True).start()
@@ -47,6 +48,13 @@ class Gpus:
         self._strikes[gpu] = [*(t for t in self._strikes[gpu] if now - t < _STRIKE_WINDOW_SECONDS), now]
         if len(self._strikes[gpu]) >= _STRIKES:
             self.retired.setdefault(gpu, f"failed {_STRIKES} times within an hour")
+
+    def convict(self, gpu: int) -> bool:
+        """Counts a silent corruption. Returns whether the GPU is retired for it."""
+        if gpu in self._corrupters:
+            self.retired.setdefault(gpu, "has corrupted data twice")
+        self._corrupters.add(gpu)
+        return gpu in self.retired
 
     def stand_in(self, gpu: int) -> int:
         """The spare that has already taken this GPU's place, or else the GPU."""

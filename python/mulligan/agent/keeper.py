@@ -85,7 +85,7 @@ class Keeper:
     def review(self, group: Sequence[Trainer], now: float) -> None:
         """Precondition: the group is not recovering."""
         if any(
-            m.number in self._gates.saving or m.protection.rehearsing_from is not None or self._halts.holds(m)
+            m.number in self._gates.saving or m.protection.is_rehearsing or self._halts.holds(m)
             for m in group
         ):
             return

@@ -1,38 +1,37 @@
-"""Runs the gate for live ranks: when to wait, when to take a snapshot, and when to validate."""
+"""Runs the gate for live ranks: when to wait, and when to take a snapshot."""
 
 import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from mulligan import messages
 from mulligan._native import lib
 from mulligan.agent.gates import Gates
 from mulligan.agent.halts import Halts
+from mulligan.agent.inquiries import Inquiries
 from mulligan.agent.keeper import Keeper
 from mulligan.agent.trainer import Trainer
+from mulligan.agent.trials import Trials
 from mulligan.points import Holdings, is_behind, is_consistent
-from mulligan.settings import Settings
 
 # How long a rank is held for one that is busy on the host, which might be waiting for the held one.
 _PATIENCE_SECONDS = 10.0
 _SHORT_PATIENCE_SECONDS = 0.05
 _CUT_PATIENCE_SECONDS = 1.0
-_VALIDATION_GROWTH = 16
 
 
 class Meetings:
     def __init__(
-        self, settings: Settings, gates: Gates, keeper: Keeper, halts: Halts, note: Callable[..., None]
+        self, gates: Gates, keeper: Keeper, halts: Halts, inquiries: Inquiries, trials: Trials
     ) -> None:
-        self._settings, self._gates, self._keeper, self._halts = settings, gates, keeper, halts
-        self._note = note
+        self._gates, self._keeper, self._halts = gates, keeper, halts
+        self._inquiries, self._trials = inquiries, trials
         self._is_freezing = False
         self._turns = itertools.count(1)
         self._approaching: dict[int, messages.Arrival] = {}
         self._held_since: dict[int, float] = {}
-        self._rehearsed: dict[int, list[messages.Rehearsed]] = {}
 
     def approach(self, trainer: Trainer, message: messages.Approach) -> None:
         self._approaching[trainer.number] = message.arrival
@@ -41,7 +40,7 @@ class Meetings:
         arrival = self._approaching.pop(trainer.number)
         assert arrival.point
         point = dataclasses.replace(arrival.point, saved_sums=message.saved_sums)
-        return dataclasses.replace(arrival, point=point, inputs=message.inputs)
+        return dataclasses.replace(arrival, point=point, inputs=message.inputs, mark=message.mark)
 
     def arrive(self, trainer: Trainer, arrival: messages.Arrival, group: Sequence[Trainer]) -> None:
         protection, now = trainer.protection, time.monotonic()
@@ -62,48 +61,21 @@ class Meetings:
         protection.snapshot_seconds, protection.copied_bytes = message.seconds, message.copied_bytes
         protection.copy_seconds, protection.no_snapshot = message.copy_seconds, message.obstacle
         group = [member for member in group if member.number in self._gates.saving[trainer.number]]
-        committed = self._gates.saved(trainer.number, message.snapshot)
+        # A rehearsal needs the new snapshot, and puts the old one back unless all is well.
+        is_suspect = self._inquiries.case_of(group) and not protection.is_rehearsing
+        committed = self._gates.saved(trainer.number, None if is_suspect else message.snapshot)
         if committed is None:
             return
         if committed or any(member.protection.no_snapshot for member in group):
             for member in group:
                 member.protection.snapshot_time = time.monotonic()
                 snapshot = self._gates.holdings[member.number].snapshot
-                if trainer.protection.rehearsing_from is None:
+                if not protection.is_rehearsing:
                     member.pool.shrink([*member.lent, snapshot] if snapshot else member.lent)
-        if trainer.protection.rehearsing_from is None:
+        if protection.is_rehearsing:
+            self._trials.saved(group, committed)
+        else:
             self._halts.saved(group)
-        else:
-            self._rehearse(group, False if committed else None)
-
-    def rehearsed(self, trainer: Trainer, message: messages.Rehearsed, group: Sequence[Trainer]) -> None:
-        self._rehearsed.setdefault(trainer.number, []).append(message)
-        rounds = [self._rehearsed.get(member.number, []) for member in group]
-        if len({len(each) for each in rounds}) > 1:
-            return
-        bits = [all(each[turn].same_bits for each in rounds) for turn in range(len(rounds[0]))]
-        answers = [all(each[turn].same_answers for each in rounds) for turn in range(len(rounds[0]))]
-        if bits[0] and answers[0]:
-            self.conclude(group, "passed")
-        elif len(bits) == 1:
-            self._rehearse(group, True)
-            return
-        elif (bits[1] and not bits[0]) or (answers[1] and not answers[0]):
-            self.conclude(group, "failed")
-        else:
-            self.conclude(group, "inconclusive")
-        self._rehearse(group, None)
-
-    def conclude(self, group: Sequence[Trainer], result: str) -> None:
-        """Inconclusive means that the kernels are not deterministic: the control replay differed too."""
-        step = max(member.shared.step for member in group) - 1
-        for member in group:
-            member.protection.validated = result
-            if result == "failed":
-                member.protection.barred = (
-                    f"validation failed: step {step} read memory that was presumed dead"
-                )
-        self._note("validated", ranks=sorted(member.rank for member in group), step=step, result=result)
 
     @contextlib.contextmanager
     def last_arrivals(self) -> Iterator[None]:
@@ -117,10 +89,10 @@ class Meetings:
     def freeze(self, group: Sequence[Trainer]) -> None:
         self._gates.freeze([member.number for member in group])
         self._halts.freeze(group)
+        self._trials.freeze(group)
+        self._inquiries.freeze(group)
         for member in group:
-            member.protection.rehearsing_from = None
             self._held_since.pop(member.number, None)
-            self._rehearsed.pop(member.number, None)
             self._approaching.pop(member.number, None)
 
     def review(self, group: Sequence[Trainer], now: float) -> None:
@@ -177,25 +149,15 @@ class Meetings:
         arrivals = {member.number: self._gates.waiting[member.number] for member in group}
         before = {member.number: self._gates.holdings[member.number] for member in group}
         halting = self._halts.is_demanded
-        validating = (
-            self._settings.validate
-            and not self._is_freezing
-            and all(
-                arrival.point
-                and arrival.step >= member.protection.next_validation
-                and self._keeper.fits_two(member)
-                for member, arrival in zip(group, arrivals.values(), strict=True)
-            )
-        )
-        # A step can be rehearsed if a snapshot was taken where it began, and it made no communicator.
-        starts = {
-            number: (held.seal.point, held.snapshot)
-            for number, held in before.items()
-            if held.seal and held.snapshot and held.seal.point.position == held.snapshot.position
-            if held.snapshot.objects.counts.keys() == arrivals[number].counts.keys()
-        }
-        wanted = validating or halting or any(self._keeper.is_due(m, arrivals[m.number]) for m in group)
-        wanted = wanted and not self._is_freezing and self._keeper.make_room(group)
+        sampling = wanted = False
+        if not self._is_freezing:
+            if self._inquiries.at_meeting(group, arrivals, lambda: self._trials.is_possible(group, arrivals)):
+                return
+            sampling = self._trials.is_sampling(group, arrivals)
+            wanted = sampling or halting or self._trials.is_due(group, arrivals)
+            wanted = wanted or any(self._keeper.is_due(m, arrivals[m.number]) for m in group)
+            wanted = wanted and self._keeper.make_room(group)
+        trial = self._trials.plan(group, arrivals, sampling) if wanted else None
         verdicts = self._gates.open(list(arrivals), wanted)
         if wanted and halting:
             self._halts.ordered(group)
@@ -212,26 +174,13 @@ class Meetings:
             self._held_since.pop(member.number, None)
             if verdict.snapshot:
                 member.protection.cut = messages.FindCut(False)
-                # With no older snapshot the step would go unprotected, and a validation loads this one.
-                behind = bool(verdict.snapshot.kept) and not (validating or halting)
-                order = dataclasses.replace(
-                    verdict.snapshot, behind=behind, lean=not validating, hold=halting
-                )
+                # With no older snapshot the step would go unprotected, and a rehearsal loads this one.
+                behind = bool(verdict.snapshot.kept) and not (sampling or trial or halting)
+                order = dataclasses.replace(verdict.snapshot, behind=behind, lean=not sampling, hold=halting)
                 verdict = dataclasses.replace(verdict, snapshot=self._keeper.complete(member, order))
-            if validating and len(starts) == len(group):
-                verdict = dataclasses.replace(verdict, rehearse_from=starts[member.number])
-                member.protection.rehearsing_from = starts[member.number][1].position
-                member.protection.next_validation = _VALIDATION_GROWTH * arrivals[member.number].step
+            if trial:
+                verdict = dataclasses.replace(verdict, rehearse_from=trial.starts[member.number])
             self._send(member, verdict)
-
-    def _rehearse(self, group: Sequence[Trainer], control: bool | None) -> None:
-        for member in group:
-            member.send(messages.RehearseAgain(control))
-            if control is None:
-                member.protection.rehearsing_from = None
-                self._rehearsed.pop(member.number, None)
-        if control is None:
-            self._halts.saved(group)
 
 
 def _needs_seal(

@@ -15,6 +15,7 @@ from mulligan.agent.doorway import Doorway
 from mulligan.agent.gates import Gates
 from mulligan.agent.gpus import Gpus
 from mulligan.agent.halts import Halts
+from mulligan.agent.inquiries import Case, Inquiries
 from mulligan.agent.keeper import Keeper
 from mulligan.agent.lifeline import Lifeline
 from mulligan.agent.meetings import Meetings
@@ -23,7 +24,9 @@ from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.agent.rendezvous import Rendezvous
 from mulligan.agent.reserve import Reserve
 from mulligan.agent.stalls import Stalls
+from mulligan.agent.stragglers import Stragglers
 from mulligan.agent.trainer import Attach, SharedFiles, Trainer, memory_file, new_files
+from mulligan.agent.trials import Trials
 from mulligan.channel import BOARD_BYTES
 from mulligan.errors import MulliganError
 from mulligan.machine import Machine
@@ -47,6 +50,8 @@ class Listener(Protocol):
     def on_warning(self) -> None: ...
     def on_ended(self, trainer: Trainer) -> None: ...
     def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None: ...
+    def on_case(self, case: Case) -> None: ...
+    def on_straggler(self, trainer: Trainer) -> None: ...
     def on_message(self, trainer: Trainer, message: object) -> None: ...
 
 
@@ -57,7 +62,10 @@ class Node:
         self.gates = Gates()
         self.halts = Halts()
         self.keeper = Keeper(settings, self.gates, self.halts, lambda: len(self.trainers))
-        self.meetings = Meetings(settings, self.gates, self.keeper, self.halts, listener.note)
+        self.inquiries = Inquiries(self.gates, listener.note, listener.on_case)
+        self.trials = Trials(settings, self.gates, self.keeper, self.halts, self.inquiries, listener.note)
+        self.meetings = Meetings(self.gates, self.keeper, self.halts, self.inquiries, self.trials)
+        self.stragglers = Stragglers(listener.on_straggler)
         self.stalls = Stalls(settings.hang_timeout, self.latest_position, listener.note)
         self.gpus = Gpus(machine, self._on_gpu_trouble, self._on_gpu_warning)
         self.recovering: set[int] = set()
@@ -157,6 +165,8 @@ class Node:
             for member, current in zip(group, before, strict=True):
                 unheard = member.proxy.unheard() if member.proxy and not self._pauses.is_active else ()
                 for sent_in, message in unheard:
+                    if isinstance(message, messages.Export | messages.Doubt | messages.Rehearsed):
+                        continue  # they may start a recovery, and this one makes them void
                     self._on_message(member, epoch if sent_in == current else sent_in, message)
         self.meetings.freeze(group)
         self._rendezvous.withdraw([member.number for member in group])
@@ -175,7 +185,9 @@ class Node:
         variables = environment.for_proxy(trainer.environment, trainer.gpus, self._machine)
         stores = trainer.private_stores, trainer.pool, self._board
         choices = self._choices[trainer.rank] if replacement else {}
-        start = messages.Start(variables, *trainer.shared_files, *stores, replacement, choices)
+        every = self._settings.sdc_every
+        inspection: messages.Inspection = "always" if isinstance(every, int) else every
+        start = messages.Start(variables, *trainer.shared_files, *stores, replacement, choices, inspection)
         standby = self._reserve.take(variables, trainer.libraries)
         trainer.proxy = ProxyProcess(standby, start, on_message, on_exit)
         self._listener.on_proxy(trainer)
@@ -229,8 +241,16 @@ class Node:
                 self._listener.on_fault(trainer, message)
             case messages.Struck():
                 self._listener.on_message(trainer, message)
+            case messages.Mark() if not current:
+                self.inquiries.on_late_mark(trainer, message)
             case _ if not current:
                 pass  # begun before a freeze
+            case messages.Mark():
+                self.inquiries.on_mark(trainer, message, self.group_of([trainer]))
+            case messages.Export(mark):
+                self.inquiries.on_export(trainer, mark, self.group_of([trainer]))
+            case messages.Doubt():
+                self.inquiries.on_doubt(trainer, message, self.group_of([trainer]))
             case messages.Join():
                 self._join(trainer, message)
             case messages.Approach():
@@ -245,7 +265,7 @@ class Node:
             case messages.Saved():
                 self.meetings.saved(trainer, message, self.group_of([trainer]))
             case messages.Rehearsed():
-                self.meetings.rehearsed(trainer, message, self.group_of([trainer]))
+                self.trials.rehearsed(trainer, message, self.group_of([trainer]))
             case _:
                 self._listener.on_message(trainer, message)
 
@@ -325,6 +345,8 @@ class Node:
                     self._retire(member)
                 return
             self.keeper.review(group, now)
+            self.stragglers.review(group, now)
+        self.inquiries.review(group)
         self.meetings.review(group, now)
         hung = self.stalls.hung(group, now)
         for member in group:
@@ -356,5 +378,7 @@ class Node:
         self.meetings.freeze([trainer])
         self._rendezvous.withdraw([trainer.number])
         self.stalls.reset(trainer)
+        self.inquiries.forget(trainer)
+        self.stragglers.forget(trainer)
         del self.trainers[trainer.number], self.gates.holdings[trainer.number]
         trainer.close()

@@ -55,7 +55,7 @@ class Protection:
     no_snapshot: str = ""
     validated: str = "not yet"
     next_validation: int = 1
-    rehearsing_from: int | None = None
+    is_rehearsing: bool = False
     live_bytes: int = 0
     snapshot_seconds: float = 0.0
     """For which the last snapshot held up the device."""
@@ -74,6 +74,8 @@ class Protection:
     stuck_since: float = 0.0
     joint_step: int = 0
     """The step that followed the last update that all ranks took together."""
+    slowness: float | None = None
+    """How many times as long as its peers' its GPU takes, while it is a straggler."""
     timeouts: int = 0
     """Gates in a row at which the other ranks did not show up."""
 

@@ -105,6 +105,10 @@ def _status(status: Record) -> Group:
         table.add_row(*(Text(str(cell)) for cell in cells), _word(rank["protection"]))
         if rank["protection_reason"]:
             reasons.append(Text(_printable(f"rank {rank['rank']}: {rank['protection_reason']}")))
+        if rank.get("slowness"):
+            reasons.append(
+                Text(f"rank {rank['rank']}: a straggler, {rank['slowness']:.1f} times as slow", "yellow")
+            )
     return Group(headline, table, *reasons)
 
 

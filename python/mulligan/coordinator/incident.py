@@ -1,8 +1,10 @@
 """All that is known of the faults that one recovery deals with."""
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
+from mulligan.agent.inquiries import Case, name_ranks
 from mulligan.agent.trainer import Trainer
 from mulligan.coordinator import planner
 from mulligan.coordinator.journal import Journal
@@ -27,6 +29,9 @@ class Incident:
     script_error: bool = False
     homeless: dict[Trainer, str] = field(default_factory=dict)
     """Those for which there is no GPU, and why."""
+    cases: list[Case] = field(default_factory=list)
+    """Of what may be corruption. The replay decides them, and undoes it."""
+    wrong_steps: list[range] = field(default_factory=list)
 
     @property
     def present(self) -> list[Trainer]:
@@ -65,3 +70,17 @@ class Incident:
             seconds=seconds,
             phases=self.phases,
         )
+
+
+def undoing(case: Case, outcome: Outcome, wrong_steps: Sequence[range], journal: Journal) -> Outcome:
+    """Announces a corruption, now that the replay has shown it to be one."""
+    ranks, step = sorted(member.rank for member in case.culprits), case.anomaly.step
+    found = {"ranks": ranks, "step": step}
+    journal.write("inquiry", **found, finding=case.finding, cause="hardware", reason="")
+    journal.write("fault", fault=case.fault, **found, detail=case.finding, certain=case.is_certain)
+    where = name_ranks(ranks) if len(ranks) == 1 or case.is_certain else f"one of {name_ranks(ranks)}"
+    verdict = "" if case.fault == "glitch" else ", and not again in a replay"
+    say(f"silent corruption on {where} in step {step}: {case.finding}{verdict}, so it is the hardware's")
+    wrong = [each for each in wrong_steps if each]
+    affected = range(min(each.start for each in wrong), max(each.stop for each in wrong)) if wrong else ()
+    return replace(outcome, fault=case.fault, ranks=ranks, step=step, affected_steps=list(affected))

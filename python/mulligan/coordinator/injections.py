@@ -5,7 +5,7 @@ from collections.abc import Collection
 from mulligan import messages
 from mulligan.agent.trainer import Trainer
 from mulligan.errors import MulliganError
-from mulligan.faults import OUTSIDE_STEPS, Fault
+from mulligan.faults import OUTSIDE_STEPS, SILENT, Fault
 
 
 class Injections:
@@ -43,7 +43,7 @@ class Injections:
 
     def struck(self, number: int) -> Fault | None:
         fault = self.pending.pop(number, None)
-        self._unrecovered += [fault] if fault else []
+        self._unrecovered += [fault] if fault and fault.kind not in SILENT else []
         return fault
 
     def recovered(self, trainers: Collection[Trainer]) -> None:

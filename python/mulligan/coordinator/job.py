@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import json
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from mulligan import messages
 from mulligan.agent import environment
+from mulligan.agent.inquiries import Case
 from mulligan.agent.node import Node
 from mulligan.agent.trainer import Trainer
 from mulligan.checkpoints.device_state import Piece
@@ -22,7 +23,7 @@ from mulligan.coordinator.restorer import Restorer
 from mulligan.coordinator.rewinds import Rewinds
 from mulligan.coordinator.tree import Freezer, Tree
 from mulligan.errors import MulliganError, say
-from mulligan.faults import Fault
+from mulligan.faults import SILENT, Fault
 from mulligan.machine import Machine
 from mulligan.settings import Settings
 
@@ -37,6 +38,7 @@ class Job:
         self.is_ending = False
         """Set before the command's processes are killed, whose deaths are then no news."""
         self._preemption: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
         self._injections = Injections(len(machine.gpus) - len(machine.spares))
         self._totals: dict[int, dict[str, int]] = {}
         self._steps = 0
@@ -113,8 +115,7 @@ class Job:
                 otherwise()
 
         if self._preemption is None or self._preemption.done():
-            self._preemption = asyncio.create_task(suspend())
-            self._preemption.add_done_callback(lambda task: task.cancelled() or task.result())
+            self._preemption = self._in_background(suspend())
 
     @property
     def may_outlast_command(self) -> bool:
@@ -180,13 +181,31 @@ class Job:
         self._checkpointer.steps_done = self._steps
 
     def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None:
-        if not (self.stopped.done() or self._rewinds.is_restoring or self._checkpointer.has_suspended):
+        if self._is_recoverable:
             self._recoveries.on_fault(trainer, failed)
+
+    def on_case(self, case: Case) -> None:
+        if self._is_recoverable:
+            self._recoveries.inquire(case)
+
+    def on_straggler(self, trainer: Trainer) -> None:
+        gpu, factor = trainer.gpus_in_use[0], round(trainer.protection.slowness or 0, 2)
+        self.note("straggler", ranks=[trainer.rank], step=trainer.shared.step, gpu=gpu, slowness=factor)
+        say(
+            f"rank {trainer.rank} is a straggler: GPU {gpu} takes {factor:.1f} times as long as its peers"
+            " over the same work"
+        )
+        if self._settings.move_stragglers:
+            self._in_background(self._move_straggler(trainer.rank, gpu))
 
     def on_message(self, trainer: Trainer, message: object) -> None:
         if isinstance(message, messages.Struck):
             if fault := self._injections.struck(message.fault):
                 self.note("injected", fault=str(fault), ranks=[trainer.rank], step=message.step)
+                if fault.kind in SILENT:  # only the journal is told: it must be found like any other
+                    for each in self._node.trainers.values():
+                        self._injections.arm(each)
+                    return
                 self._recoveries.verdicts.on_struck(trainer, fault.kind, message.step)
                 if fault.kind == "trainer":
                     trainer.lifeline.kill()
@@ -194,6 +213,26 @@ class Job:
             self._check_injections()
         else:
             self._recoveries.on_reply(trainer, message)
+
+    @property
+    def _is_recoverable(self) -> bool:
+        return not (self.stopped.done() or self._rewinds.is_restoring or self._checkpointer.has_suspended)
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda task: task.cancelled() or task.result())
+        return task
+
+    async def _move_straggler(self, rank: int, gpu: int) -> None:
+        try:
+            await self._recoveries.calm()
+            await self.migrate(rank, None)
+        except MulliganError as error:
+            say(f"{error}; the job goes on")
+        else:
+            self._node.gpus.retired.setdefault(gpu, "is slow")
 
     def _trainer(self, rank: int) -> Trainer:
         ranks = {trainer.rank: trainer for trainer in self._node.trainers.values()}

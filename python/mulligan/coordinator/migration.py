@@ -68,6 +68,7 @@ async def migrate(
             (old,), new = trainer.gpus_in_use, _target(node, trainer, gpu)
             trainer.move(old, new)
             node.gpus.note_move(old, new)
+            node.stragglers.forget(trainer)
             step = trainer.shared.step
             relaunch = recoveries.relaunch([trainer], f"the move of rank {trainer.rank} to GPU {new}")
     except MulliganError as error:

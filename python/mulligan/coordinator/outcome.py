@@ -1,6 +1,6 @@
 """What the journal and the user are told of a recovery."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from mulligan.coordinator.journal import Journal
@@ -20,6 +20,8 @@ class Outcome:
     drifted_values: int
     seconds: float
     phases: Mapping[str, float]
+    affected_steps: Sequence[int] = ()
+    """Those that gave the script values which were wrong."""
 
     def report(self, journal: Journal) -> None:
         phases = {name: round(taken, 4) for name, taken in self.phases.items()}
@@ -27,3 +29,7 @@ class Outcome:
         why = f" ({self.reason})" if self.source in ("memory", "disk") else ""
         steps = "1 step" if self.steps_replayed == 1 else f"{self.steps_replayed} steps"
         say(f"recovered in {self.seconds:.2f} s from {_SOURCES[self.source]}{why}; {steps} replayed")
+        if self.affected_steps:
+            first, last = self.affected_steps[0], self.affected_steps[-1]
+            which = f"step {first}" if first == last else f"steps {first} to {last}"
+            say(f"values that the script read in {which} were wrong; the weights are right again")

@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 from mulligan import messages
 from mulligan._native import lib
+from mulligan.agent.inquiries import Case
 from mulligan.agent.node import Node
 from mulligan.agent.trainer import Trainer
 from mulligan.checkpoints.device_state import Piece, pieces_of
 from mulligan.coordinator import planner, rescue
-from mulligan.coordinator.incident import Incident
+from mulligan.coordinator.incident import Incident, undoing
 from mulligan.coordinator.journal import Journal
 from mulligan.coordinator.outcome import Outcome
 from mulligan.coordinator.verdicts import CONTEXT_LOST, Casualty, Verdicts, worst_of
@@ -85,19 +87,31 @@ class Recoveries:
 
     def relaunch(self, trainers: Sequence[Trainer], purpose: str) -> Relaunch:
         """Gives these ranks new proxies, on the GPUs that they name. Precondition: no recovery is active."""
-        incident = self._open() if trainers else Incident()
-        failed = messages.Failed("kill", purpose)
-        incident.casualties += [
-            Casualty(each, failed, each.shared.step, True, planned=True) for each in trainers
-        ]
-        if trainers:
-            self._freeze(incident)
+        incident = self._restart_for(trainers, messages.Failed("kill", purpose)) if trainers else Incident()
 
         async def phases() -> Mapping[str, float]:
             await self.calm()
             return incident.phases
 
         return phases()
+
+    def inquire(self, case: Case) -> None:
+        """Replays what may have been corrupted. Nothing is said unless it turns out to have been."""
+        incident = self._open()
+        incident.cases.append(case)
+        if case.from_snapshot:
+            incident.barred = incident.barred or "it was the last state known to be good"
+        purpose = f"the replay of step {case.anomaly.step}, in which {case.finding}"
+        self._restart_for(case.group, messages.Failed("inquiry", purpose))
+
+    def _restart_for(self, trainers: Sequence[Trainer], purpose: messages.Failed) -> Incident:
+        incident = self._open()
+        incident.casualties += [
+            Casualty(each, purpose, each.shared.step, True, planned=True) for each in trainers
+        ]
+        self._freeze(incident)
+        self._news.set()
+        return incident
 
     def count_one(self) -> None:
         limit = self._settings.max_recoveries
@@ -117,6 +131,8 @@ class Recoveries:
 
     def on_reply(self, trainer: Trainer, message: object) -> None:
         self._replies.setdefault(trainer, []).append(message)
+        if self._incident and isinstance(message, messages.CaughtUp):
+            self._incident.wrong_steps.append(message.wrong_steps)
         self._news.set()
 
     def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None:
@@ -164,6 +180,9 @@ class Recoveries:
         except _Moot:
             for member in incident.group:
                 member.send(messages.Release())
+            for case in incident.cases:
+                if case.cause is None:
+                    self._node.inquiries.close(case, "unknown", "the script ended first")
         except MulliganError as error:
             verb = "finish" if incident.is_planned else "recover from"
             self._stop(f"cannot {verb} {worst_of(incident.casualties)[0]}: {error}")
@@ -171,6 +190,16 @@ class Recoveries:
         except _Suspended:
             return
         self._clear()
+        self._retire_corrupters(incident)
+
+    def _retire_corrupters(self, incident: Incident) -> None:
+        culprits = [m for case in incident.cases if case.is_certain for m in case.culprits if m.alive]
+        if evicted := [
+            m for m in culprits if len(m.gpus_in_use) == 1 and self._node.gpus.convict(m.gpus_in_use[0])
+        ]:
+            self._restart_for(
+                evicted, messages.Failed("kill", f"the move of rank {evicted[0].rank} off its GPU")
+            )
 
     def _clear(self) -> None:
         self._incident, self._node.recovering, self._node.aborting = None, set(), set()
@@ -193,7 +222,7 @@ class Recoveries:
         incident.plan = plan = self._plan(incident, reports)
         restarted = time.monotonic()
         for member in incident.group:
-            member.send(plan.restores[member.number])
+            member.send(dataclasses.replace(plan.restores[member.number], amending=bool(incident.cases)))
         restored = await self._gather(incident, messages.Restored)
         refilled = time.monotonic()
         for member in incident.group:
@@ -211,10 +240,13 @@ class Recoveries:
         }
         seconds = time.monotonic() - incident.started
         await self._confirm(incident)
+        outcome = incident.outcome(plan, seconds, sum(each.drifts for each in caught_up.values()))
         if not (incident.script_error or incident.is_planned):
-            self.note_recovered(
-                incident.outcome(plan, seconds, sum(each.drifts for each in caught_up.values()))
-            )
+            self.note_recovered(outcome)
+        for case in incident.cases:
+            if case.cause == "hardware":
+                self.note_recovered(undoing(case, outcome, incident.wrong_steps, self._journal))
+                self.count_one()
 
     async def _rescue(self, incident: Incident, reports: dict[Trainer, messages.Report]) -> None:
         """Saves what a recovery would have used, and suspends the job."""
@@ -362,7 +394,10 @@ class Recoveries:
             raise MulliganError(f"{error} ({why})" if why else str(error)) from None
 
     async def _confirm(self, incident: Incident) -> None:
-        """An error that may be the script's counts as recovered from only once the device has got past it."""
+        """An error that may be the script's counts as recovered from only once the device has got past it.
+
+        Likewise a replay that is to decide a case.
+        """
         deadline = time.monotonic() + _CONFIRM_SECONDS
         for casualty in incident.casualties:
             shared = casualty.trainer.shared
@@ -374,5 +409,12 @@ class Recoveries:
                 ):
                     break
                 await self._await_news(0.01)
+        while len(incident.casualties) == incident.handled and (
+            undecided := [case for case in incident.cases if case.cause is None]
+        ):
+            if incident.script_error or not any(member.alive for member in incident.group):
+                raise _Moot
+            await self._await_news(0.005)
+            self._node.inquiries.review(undecided[0].group)
         if len(incident.casualties) > incident.handled:
             raise _Disturbed

@@ -12,7 +12,7 @@ from mulligan.errors import say
 from mulligan.messages import Failed
 
 # Most telling first: a dead proxy also shows as a network error or a stall on its peers.
-_KINDS = ("lost", "kill", "sticky", "hang", "nccl", "unproven")
+_KINDS = ("lost", "kill", "sticky", "hang", "nccl", "unproven", "inquiry")
 CONTEXT_LOST = ("lost", "kill", "sticky")
 _FAULTS_IN_A_STEP = 8
 _INJECTED = "injected"
@@ -69,8 +69,8 @@ class Verdicts:
             self.forget_injection(trainer)
             return Casualty(trainer, Failed(kind, _INJECTED), step, True)
         blameless = any(member.number in self._injected for member in group)
-        if trainer.protection.rehearsing_from is not None and failed.script_error and not blameless:
-            self._node.meetings.conclude(group, "failed")  # the poison was used as an index or an address
+        if self._node.trials.is_poisoned(trainer) and failed.script_error and not blameless:
+            self._node.trials.conclude(group, "failed")  # the poison was used as an index or an address
             failed, blameless = Failed("sticky", f"{failed.detail}, during validation"), True
         return Casualty(trainer, failed, trainer.shared.step, blameless)
 

@@ -52,6 +52,7 @@ def rank_status(node: Node, machine: Machine, trainer: Trainer) -> dict[str, Any
         "proxy_pid": trainer.proxy.pid if trainer.proxy else 0,
         "protection": protection,
         "protection_reason": reason,
+        "slowness": trainer.protection.slowness,
         "calls": shared.calls,
         "round_trips": shared.round_trips,
         "log_bytes": shared.tail - shared.head,

@@ -21,6 +21,7 @@ from mulligan.hooks.wrapping import untraced, wrap
 
 _SMALLEST_DEAD_OUTPUT = 4096  # a loss is usually read after the step
 _WORKSPACES = 64
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
@@ -55,6 +56,7 @@ class MemoryMap:
         self._ddp, self._fsdp = DataParallelModels(self._outputs), ShardedModels(self._outputs)
         self._pipelines = Pipelines(self._release)
         self._zeroes_in_place = False
+        self._opacity = 0, False
         # Presumed dead, by address: the size, and a reference whose callback tells the log when it is freed.
         self._watched: dict[int, tuple[int, weakref.ref[torch.UntypedStorage]]] = {}
 
@@ -105,9 +107,12 @@ class MemoryMap:
         entries = [(*segment, lib.MG_ROLE_SEGMENT) for segment in segments]
         entries += [(*block, lib.MG_ROLE_PRIVATE) for block in of_graphs]
         entries += [(address, size, lib.MG_ROLE_INPUT) for address, size in inputs if size]
+        listed = len(entries)
         for storage in storages(self._replicated()):
             if size := live.pop(storage.data_ptr(), 0):
                 entries.append((storage.data_ptr(), size, lib.MG_ROLE_REPLICATED))
+        if self._is_opaque(len(entries) - listed):
+            entries.append((0, 0, lib.MG_ROLE_OPAQUE))
         buckets = {address for address, size in self._ddp.buckets() if live.get(address) == size}
         self._presume_dead(optimizer, live, buckets)
         watched = dict(self._watched)
@@ -125,6 +130,13 @@ class MemoryMap:
             elif size and address not in watched:
                 entries.append((address, size, lib.MG_ROLE_PRIVATE))
         return array("Q", [word for entry in entries for word in entry])
+
+    def _is_opaque(self, blocks: int) -> bool:
+        """Looked at again only when the number of replicated blocks changes."""
+        if blocks != self._opacity[0]:
+            parts = (part for part in map(local_part, self._replicated()) if part is not None)
+            self._opacity = blocks, any(part.dtype not in _FLOATS for part in parts)
+        return self._opacity[1]
 
     def _replicated(self) -> Iterator[Any]:
         """In an order that does not depend on addresses, which differ between replicas."""

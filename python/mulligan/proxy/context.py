@@ -8,6 +8,7 @@ from mulligan._native import ffi, lib
 from mulligan.channel import Channel
 from mulligan.points import Block, Objects, Point, Segment
 from mulligan.proxy.communicators import Communicators
+from mulligan.proxy.inspector import Inspector
 from mulligan.proxy.instruments import Instruments
 from mulligan.proxy.link import Link
 from mulligan.proxy.loop import Loop
@@ -15,7 +16,7 @@ from mulligan.proxy.memory import Memory
 from mulligan.proxy.snapshots import Snapshots
 from mulligan.proxy.stores import Store
 from mulligan.proxy.strikes import Strikes
-from mulligan.proxy.updates import read_state
+from mulligan.proxy.updates import read_map, read_state
 from mulligan.proxy.vendor import Failure, state
 
 _CORES_TO_SPIN = 8
@@ -33,7 +34,8 @@ class Context:
         self.loop = Loop(self.channel, link, self.memory, self.instruments)
         self.loop.choices = start.choices
         self.communicators = Communicators(self.loop)
-        self.strikes = Strikes(self.loop, self.memory, self.instruments)
+        self.inspector = Inspector(self.memory, self.instruments, start.inspection, link.send)
+        self.strikes = Strikes(self.loop, self.memory, self.instruments, self.inspector)
         self.private_stores = [Store(file, self.memory) for file in start.private_stores]
         self.snapshots = Snapshots(start.pool, self.loop, self.memory, self.instruments)
         self.tensors = b""
@@ -48,7 +50,7 @@ class Context:
         return Objects(segments, self.communicators.table(), self.memory.peers)
 
     def begin_step(self, step: int, step_calls: int) -> None:
-        self.step, self.step_calls = step, step_calls
+        self.step, self.step_calls, state.step = step, step_calls, step
         shared = state.channel
         if step > shared.step:
             shared.previous_step_start, shared.step_start, shared.step = shared.step_start, state.cursor, step
@@ -59,6 +61,18 @@ class Context:
         while state.cursor < position:
             if self.loop.run(position, lib.MG_UNTIL_LIMIT) == lib.MG_MANUAL:
                 self.apply()
+
+    def reinspect(self) -> None:
+        """Applies an update's mark, in a replay that looks for corruption."""
+        position, step, inspector = state.cursor, self.step, self.inspector
+        is_begin = self.channel.record(position).op == lib.MG_OP_update_begin
+        if may_drain := inspector.is_on and step not in inspector.undrained:
+            self.loop.drain()
+        if is_begin and may_drain:
+            inspector.before_update(step)
+        self.apply()
+        if not is_begin and may_drain and (memory_map := read_map(self.channel, position, self.objects())):
+            inspector.after_update(step, memory_map)
 
     def apply(self) -> None:
         """Carries out the record at the cursor, which the dispatch loop has left to Python."""
@@ -90,6 +104,7 @@ class Context:
             self.communicators.end(call)
         elif name == "update_begin":
             self.snapshots.finish()
+            self.inspector.begin_update()
             self.tensors = b""
         elif name == "update_end":
             self.strikes.end_step()
@@ -105,12 +120,15 @@ class Context:
         self.memory.restore(point.objects)
         self.communicators.rewind(point.objects.communicators)
         self.loop.guards, self.tensors = point.guarded, point.tensors
+        self.inspector.rest(point.replicated or point.resting, None)
         lib.mg_rewind(point.position, point.calls)
+        state.work_step = point.step - (point.step > 0 and point.calls == point.step_calls)
         self.begin_step(point.step, point.step_calls)
 
     def load_snapshot(self, snapshot: Point) -> None:
         self.rewind(snapshot)
         self.snapshots.load(snapshot)
+        self.inspector.rest_as_found(snapshot.resting)
 
     def verify(self, blocks: tuple[Block, ...], sums: tuple[int, ...]) -> None:
         if self.instruments.checksums(blocks) != sums:

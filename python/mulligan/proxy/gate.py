@@ -24,7 +24,7 @@ PRIVATE_LIMIT = 256 * MIB
 
 class Gate:
     def __init__(self, context: Context, board: int) -> None:
-        self._context, self._loop = context, context.loop
+        self._context, self._loop, self._inspector = context, context.loop, context.inspector
         self.cut = messages.FindCut(False)
         self._just_in_time = True
         self._given_up = False
@@ -42,7 +42,13 @@ class Gate:
         """The cursor is at an update's begin mark."""
         self._turns.begin()
         self._context.snapshots.finish()
+        self._context.strikes.end_glitch()
+        if state.cursor < self._inspector.thorough_until:
+            self._context.reinspect()
+            return
         if state.cursor < state.channel.reached or not self._wants_point():
+            if self._inspector.has_baseline and state.cursor >= state.channel.reached:
+                self._inspect_before()
             self._context.apply()
             return
         update = Update(obstacle="the optimizer step changes memory that is not replicated")
@@ -51,42 +57,76 @@ class Gate:
         self._obstacle = update.obstacle
         if update.obstacle:
             # Queued behind a collective that is then aborted, it would ruin the weights that a peer needs.
-            self._drain()
+            self._inspect_before()
             self._context.apply()
         else:
             self._hold(update)
 
+    def _inspect_before(self) -> None:
+        if self._drain():
+            self._inspector.before_update(self._context.step)
+
     def at_end(self) -> None:
         """The cursor is at the end mark of an update that was not held. The point comes after it."""
-        mark = state.cursor
-        self._context.snapshots.finish()
-        self._context.apply()
-        if state.cursor <= state.channel.met:
+        context, mark, step = self._context, state.cursor, self._context.step
+        context.snapshots.finish()
+        if mark < self._inspector.thorough_until:
+            context.reinspect()
             return
-        objects = self._context.objects()
-        memory_map = read_map(self._context.channel, mark, objects)
+        is_due = self._inspector.is_due(step, context.communicators.has_peers)
+        context.apply()
+        if state.cursor < state.channel.met:
+            return
+        objects = context.objects()
+        memory_map = read_map(context.channel, mark, objects)
+        if state.cursor == state.channel.met:
+            self._inspect_after(step, memory_map, is_due and self._drain(step))
+            return
         here = self._here(objects)
         point, reason = self._choose(here, memory_map)
-        arrival = self._arrival(objects, memory_map, True, self._context.step, reason or self._obstacle)
-        seal, alone = None, not self._context.communicators.has_peers
-        if alone:  # it waits for nobody, so the verdict can travel while the device finishes
-            self._context.link.send(arrival)
-        if not self._drain():
+        arrival = self._arrival(objects, memory_map, True, context.step, reason or self._obstacle)
+        seal, is_early = None, not (is_due or context.communicators.has_peers)
+        if is_early:  # it waits for nobody, so the verdict can travel while the device finishes
+            context.link.send(arrival)
+        if not self._drain(step):
+            self._inspect_after(step, memory_map, False)
             state.channel.met = state.cursor
             return
-        if point:
-            point = self._save_private(point)
-            seal = Seal(point, self._context.instruments.checksums(point.replicated), False)
-        if not alone:
-            self._context.link.send(dataclasses.replace(arrival, point=point, seal=seal))
-        self._follow(self._await_verdict(point, state.cursor), here, memory_map, seal)
+        if point and memory_map:
+            self._copy_private(point)
+            sums, saved_sums = self._inspector.after_update(step, memory_map)
+            point = dataclasses.replace(point, saved_sums=saved_sums)
+            seal = Seal(point, sums, False)
+        elif not is_early:
+            self._inspect_after(step, memory_map, is_due)
+        if not is_early:
+            context.link.send(dataclasses.replace(arrival, point=point, seal=seal))
+        verdict = self._await_verdict(point, state.cursor)
+        if is_early:
+            self._inspect_after(step, memory_map, verdict.snapshot is not None)
+        self._follow(verdict, here, memory_map, seal)
+
+    def _inspect_after(self, step: int, memory_map: MemoryMap | None, wanted: bool) -> None:
+        if memory_map and wanted and self._inspector.is_on:
+            self._inspector.after_update(step, memory_map)
+        else:
+            self._inspector.rest(memory_map.replicated if memory_map else self._inspector.blocks, None)
 
     def at_cut(self) -> None:
-        self._context.snapshots.finish()
+        context = self._context
+        context.snapshots.finish()
         if self._drain():
-            here = self._here(self._context.objects())
-            self._context.link.send(self._arrival(here.objects, None, False, here.step))
+            here = self._here(context.objects())
+            arrival = self._arrival(here.objects, None, False, here.step)
+            context.link.send(dataclasses.replace(arrival, mark=self._inspector.look(here.step)))
             self._follow(self._await_verdict(None, state.channel.met), here, None, None)
+
+    def at_export(self) -> None:
+        """The cursor is at the first read of the weights since an update. They may be going to a file."""
+        state.weight_count = 0
+        if self._drain():
+            self._context.link.send(messages.Export(self._inspector.look(self._context.step)))
+            self._loop.reply(messages.Proceed, lib.MG_SERVE_EARLY)
 
     def _hold(self, update: Update) -> None:
         context = self._context
@@ -101,13 +141,16 @@ class Gate:
             Point(end, calls, mark.step + 1, calls, objects, tensors=tensors), memory_map
         )
         arrival = self._arrival(objects, memory_map, True, mark.step + 1, reason)
+        is_odd = False
         if point and memory_map:
-            point = self._secure(dataclasses.replace(arrival, point=point), point, memory_map)
+            point, is_odd = self._secure(dataclasses.replace(arrival, point=point), point, memory_map)
             arrived = point is not None
         elif arrived := self._drain():
+            self._inspector.before_update(mark.step)
             context.link.send(arrival)
         verdict = None if arrived else messages.Verdict()
-        if arrived and not (point and self._turns.all_have_arrived()):
+        # With a rank's place on the board empty, no update begins before the agent has seen what is odd.
+        if arrived and (is_odd or not point or not self._turns.all_have_arrived()):
             verdict = self._await_verdict(point, end)
         state.channel.met = end
         context.apply()
@@ -121,52 +164,64 @@ class Gate:
                 self._proofs.queue_results()
             here = self._here(objects)
             # A host that is ahead gains nothing from an early answer, and would only take the core.
-            overtaken = self._may_hurry and lib.mg_only_reads_follow()
+            is_rehearsed = verdict and verdict.rehearse_from
+            overtaken = self._may_hurry and not is_rehearsed and lib.mg_only_reads_follow()
             self._loop.finish_own_work(overtaken)
             verdict = verdict or self._await_verdict(point, end, lib.MG_READS_ONLY if overtaken else 0)
-            seal = self._seal(point) if point and verdict.opened else None
+            seal = found = None
+            if point and memory_map and verdict.opened:
+                seal, found = self._seal(point, memory_map)
+            else:
+                self._loop.drain()
+                self._inspect_after(mark.step, memory_map, True)
             self._is_steady = point is not None
         if seal:
             self._may_hurry = seal.skippable and not verdict.needs_seal
-            self._announce(seal, hurried=self._may_hurry and not (verdict.snapshot or self.cut.wanted))
+            self._announce(seal, found, hurried=self._may_hurry and not (verdict.snapshot or self.cut.wanted))
         if verdict.snapshot:
             with self._loop.settling():
                 self._loop.drain()
         self._follow(verdict, here, memory_map, seal)
 
-    def _secure(self, arrival: messages.Arrival, point: Point, memory_map: MemoryMap) -> Point | None:
-        """Saves private memory, checksums what the update will read, and arrives. None if given up."""
+    def _secure(
+        self, arrival: messages.Arrival, point: Point, memory_map: MemoryMap
+    ) -> tuple[Point | None, bool]:
+        """Saves private memory, checksums what the update will read, and arrives. No point if given up.
+
+        Also returns whether the weights have changed since the last update.
+        """
         context, store = self._context, self._context.private_stores[point.store]
         steady, self._is_steady = self._is_steady, False
         if not (steady and store.is_ready_for(point.saved)) and not self._drain():
-            return None
+            return None, False
         self._proofs.queue_inputs(point, memory_map)
         context.link.send(messages.Approach(arrival))
         if not self._drain():
-            return None
+            return None, False
         arrived = self._proofs.read_inputs(point, memory_map)
         context.link.send(dataclasses.replace(arrived, inputs=None) if self._unskippable_until else arrived)
-        return dataclasses.replace(point, saved_sums=arrived.saved_sums)
+        is_odd = bool(arrived.mark and arrived.mark.changed)
+        return dataclasses.replace(point, saved_sums=arrived.saved_sums), is_odd
 
-    def _seal(self, point: Point) -> Seal:
-        sums, saved_sums = self._proofs.read_results()
+    def _seal(self, point: Point, memory_map: MemoryMap) -> tuple[Seal, messages.Mark | None]:
+        sums, saved_sums, mark = self._proofs.read_results(point, memory_map)
         self._unskippable_until = 0
         if not (skippable := saved_sums == point.saved_sums):
-            point = self._save_private(dataclasses.replace(point, store=1 - self._context.kept_store))
+            point = dataclasses.replace(point, store=1 - self._context.kept_store, saved_sums=saved_sums)
+            self._copy_private(point)
             self._context.kept_store = point.store
             # The first update makes its state, and that alone can look like a change.
             self._unskippable_until = 2 * point.step if point.step > 1 else 0
-        return Seal(point, sums, skippable)
+        return Seal(point, sums, skippable), mark
 
-    def _announce(self, seal: Seal, hurried: bool) -> None:
+    def _announce(self, seal: Seal, mark: messages.Mark | None, hurried: bool) -> None:
         """If `hurried`, the device gets its next few calls first."""
         try:
-            if hurried and self._loop.run(END, 0, 0) == lib.MG_INTERRUPTED:
+            if hurried and not (mark and mark.has_nan) and self._loop.run(END, 0, 0) == lib.MG_INTERRUPTED:
                 self._loop.run(END, 0, 0)
         finally:
-            self._context.link.send(
-                messages.Sealed(seal.point.position, seal.sums) if seal.skippable else seal
-            )
+            sealed = messages.Sealed(seal.point.position, seal.sums) if seal.skippable else seal
+            self._context.link.send(sealed, *filter(None, [mark]))
 
     def _wants_point(self) -> bool:
         return self._just_in_time and self._context.communicators.has_peers
@@ -202,12 +257,11 @@ class Gate:
             return None, "{} of live memory is neither replicated nor dead, which is over {}".format(*sizes)
         return dataclasses.replace(point, store=1 - self._context.kept_store), ""
 
-    def _save_private(self, point: Point) -> Point:
+    def _copy_private(self, point: Point) -> None:
         """The device must be idle."""
         self._context.private_stores[point.store].save(point.saved)
         with self._loop.settling():
             self._loop.drain()
-        return dataclasses.replace(point, saved_sums=self._context.instruments.checksums(point.saved))
 
     def _live(self, objects: Objects, memory_map: MemoryMap | None) -> tuple[Block, ...]:
         return memory_map.live if memory_map else tuple(Block(s.address, s.bytes) for s in objects.segments)
@@ -216,15 +270,18 @@ class Gate:
         self, objects: Objects, memory_map: MemoryMap | None, at_update: bool, step: int, reason: str = ""
     ) -> messages.Arrival:
         live_bytes = sum(size for _, size in self._live(objects, memory_map))
-        return messages.Arrival(objects.counts, step, live_bytes, at_update, reason=reason)
+        return messages.Arrival(
+            objects.counts, step, live_bytes, at_update, reason=reason, lineup=objects.lineup
+        )
 
-    def _drain(self) -> bool:
-        """False if the agent would rather have this rank go on."""
+    def _drain(self, step: int | None = None) -> bool:
+        """False if the agent would rather have this rank go on. `step` is given if that has just ended."""
         self._given_up = False
         state.channel.draining = 1
         try:
             while self._loop.run(state.cursor, lib.MG_UNTIL_DRAINED | lib.MG_SERVE_EARLY) != lib.MG_DONE:
                 if self._given_up:
+                    self._inspector.undrained.append(self._context.step if step is None else step)
                     return False
         finally:
             state.channel.draining = 0
@@ -248,7 +305,10 @@ class Gate:
         self.cut = messages.FindCut(False)
         context = self._context
         live, resting = self._live(here.objects, memory_map), memory_map.replicated if memory_map else ()
-        snapshot = context.snapshots.take(here, live, resting, verdict.snapshot)
+        here = dataclasses.replace(
+            here, resting=self._inspector.blocks if self._inspector.has_baseline else ()
+        )
+        snapshot = context.snapshots.take(here, live, resting, verdict.snapshot, self._inspector.is_intact)
         if verdict.rehearse_from:
             rehearsal.rehearse(context, *verdict.rehearse_from, snapshot, seal)
         if verdict.snapshot.hold:

@@ -41,8 +41,10 @@ class Device:
         with open(os.path.join(os.path.dirname(__file__), "instruments.ptx"), "rb") as file:
             self._image = ffi.new("char[]", file.read())
         module = result("void *", "cuModuleLoadData", self._image)
-        checksum = result("void *", "cuModuleGetFunction", module, ffi.new("char[]", b"mulligan_checksum"))
-        self.spin = result("void *", "cuModuleGetFunction", module, ffi.new("char[]", b"mulligan_spin"))
+        checksum, self.spin, self.drag = (
+            result("void *", "cuModuleGetFunction", module, ffi.new("char[]", b"mulligan_" + name))
+            for name in (b"checksum", b"spin", b"drag")
+        )
         self.kernel = Kernel(checksum)
         """For the service stream."""
         self.staging = address_of(result("void *", "cudaMalloc", STAGING_BYTES))
@@ -106,6 +108,18 @@ class Tally:
         sums = {index: iter(self._sums[index].read()) for index in self.devices}
         return tuple(next(sums[owner]) for owner in self._owners)
 
+    def has_nan(self) -> bool:
+        return any(self._sums[index].has_nan() for index in self.devices)
+
+    def take(self, blocks: Sequence[Block]) -> tuple[int, ...]:
+        """All at once. Nothing else may be running on the device."""
+        self.plan(blocks)
+        self.queue()
+        for index in self.devices:
+            call("cudaStreamSynchronize", vendor.borrow_stream(index))
+        vendor.note_progress()
+        return self.read()
+
 
 class Instruments:
     def __init__(self, memory: Memory) -> None:
@@ -128,20 +142,28 @@ class Instruments:
         device = self.prepare(self._memory.device_of(block))
         return device.read(block.address, block.bytes, vendor.borrow_stream(device.index))
 
+    def write(self, address: int, data: bytes) -> None:
+        stream = vendor.borrow_stream(self._memory.device_of(Block(address, len(data))))
+        inwards = lib.cudaMemcpyHostToDevice
+        call("cudaMemcpyAsync", pointer(address), ffi.from_buffer(data), len(data), inwards, stream)
+        _finish_copy(stream)
+
     def checksums(self, blocks: Sequence[Block]) -> tuple[int, ...]:
-        """Nothing else may be running on the device."""
-        self._tally.plan(blocks)
-        self._tally.queue()
-        for index in self._tally.devices:
-            call("cudaStreamSynchronize", vendor.borrow_stream(index))
-        vendor.note_progress()
-        return self._tally.read()
+        return self._tally.take(blocks)
 
     def corrupt(self, index: int) -> None:
         """A real illegal access, behind the work that is already queued."""
         device, nowhere = self.prepare(index), state.channel.arena + ARENA_BYTES - 4096
-        vendor.launch(device.kernel.function, vendor.borrow_stream(index, service=False), 1, nowhere, nowhere)
+        stream = vendor.borrow_stream(index, service=False)
+        vendor.launch(device.kernel.function, stream, 1, nowhere, nowhere, nowhere)
 
     def hang(self, index: int) -> None:
         device = self.prepare(index)
         vendor.launch(device.spin, vendor.borrow_stream(index, service=False), 1)
+
+    def slow_down(self, index: int) -> None:
+        """For as long as this proxy lives."""
+        drag = self.prepare(index).drag
+        vendor.use_device(index)
+        state.drag_clocks = address_of(result("void *", "cudaMalloc", 8 * lib.MG_MAX_STREAMS))
+        state.drag, state.drag_device = drag, index

@@ -42,9 +42,9 @@ class Link:
             os._exit(0)  # the agent has gone, and with it any use for this process
         return data
 
-    def send(self, message: object) -> None:
+    def send(self, *news: object) -> None:
         try:
-            self._socket.sendall(messages.encode((state.epoch, message)))
+            self._socket.sendall(b"".join([messages.encode((state.epoch, message)) for message in news]))
         except OSError:
             os._exit(0)
 

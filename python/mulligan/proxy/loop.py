@@ -27,7 +27,10 @@ Reply = TypeVar("Reply")
 class Loop:
     def __init__(self, channel: Channel, link: Link, memory: Memory, instruments: Instruments) -> None:
         self.channel, self.link = channel, link
-        self.handlers: dict[type, Callable[[Any], None]] = {messages.Release: self._release}
+        self.handlers: dict[type, Callable[[Any], None]] = {
+            messages.Release: self._release,
+            messages.Deliver: self._deliver,
+        }
         """For messages that need no waiting for."""
         self.on_trap: Callable[[], None] = lambda: None
         self.choices: Mapping[bytes, bytes] = {}
@@ -57,7 +60,11 @@ class Loop:
             elif stop == lib.MG_TRAPPED:
                 self.on_trap()
             elif stop == lib.MG_CAUGHT_UP:
-                self.link.send(messages.CaughtUp(state.drifts))
+                wrong = range(state.first_wrong_step, state.last_wrong_step + 1)
+                self.link.send(messages.CaughtUp(state.drifts, wrong if state.divergences else range(0)))
+                state.amending = False
+            elif stop == lib.MG_DOUBT:
+                self.link.send(messages.Doubt(state.doubt.ticket, state.doubt.slot, state.doubt.step))
             elif stop == lib.MG_FAILED:
                 self._judge(VendorError.noted())
             elif stop == lib.MG_FROZEN:
@@ -70,6 +77,13 @@ class Loop:
                 raise Fatal(
                     f"too little shared memory: the log cannot grow ({os.strerror(lib.mg_loan_error())});"
                     " enlarge /dev/shm or lower --log-budget"
+                )
+            elif stop == lib.MG_DIVERGED and state.amending:
+                step = state.last_wrong_step
+                raise Failure(
+                    "unproven",
+                    f"the script has acted on a count, an index or a flag of step {step}"
+                    " that came out differently",
                 )
             elif stop == lib.MG_DIVERGED:
                 raise Failure("unproven", "a value that the script had already read came out differently")
@@ -129,7 +143,8 @@ class Loop:
         freeze, self.freeze = self.await_freeze(), None
         self._replies.clear()
         self.network_error = None
-        self.replaying = state.catching_up = False
+        self.replaying = state.catching_up = state.amending = False
+        state.doubt.ticket = 0
         return freeze
 
     @contextlib.contextmanager
@@ -176,8 +191,12 @@ class Loop:
         self.replaying = False
         os.dup2(self._output, 1)
 
-    def begin_replay(self) -> None:
-        state.drifts, self.replaying, state.catching_up = 0, True, True
+    def _deliver(self, message: messages.Deliver) -> None:
+        state.excused_ticket, state.doubt.ticket = message.ticket, 0
+
+    def begin_replay(self, amending: bool) -> None:
+        state.drifts = state.divergences = 0
+        self.replaying, state.catching_up, state.amending = True, True, amending
         with open(os.devnull, "wb") as nowhere:  # what kernels print has been printed once
             os.dup2(nowhere.fileno(), 1)
 

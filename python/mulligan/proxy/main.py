@@ -27,6 +27,8 @@ def _dispatch(context: Context, gate: Gate) -> NoReturn:
         stop = context.loop.run(END, mode, _REST_SECONDS if cut.anywhere else None)
         if stop == lib.MG_AT_CUT or (stop == lib.MG_TIMED_OUT and cursor == state.channel.tail):
             gate.at_cut()
+        elif stop == lib.MG_EXPORT:
+            gate.at_export()
         elif stop == lib.MG_MANUAL:
             operation = context.channel.record(state.cursor).op
             if operation == lib.MG_OP_update_begin:

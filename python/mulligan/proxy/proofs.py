@@ -24,7 +24,7 @@ class Proofs:
     """Each `queue` method has a `read` method, for when the service streams have finished."""
 
     def __init__(self, context: Context) -> None:
-        self._stores = context.private_stores
+        self._stores, self._inspector = context.private_stores, context.inspector
         self._weights, self._before, self._after = (context.instruments.tally() for _ in range(3))
         self._shape = 0
 
@@ -43,16 +43,24 @@ class Proofs:
         )
 
     def read_inputs(self, point: Point, memory_map: MemoryMap) -> messages.Arrived:
-        sums, saved = self._before.read(), len(point.saved)
+        sums, saved, weights = self._before.read(), len(point.saved), self._weights.read()
+        mark = self._inspector.found(point.step - 1, point.replicated, weights)
         # Only a first update can show that equal inputs give equal weights: noise may be seeded by rank.
         if not self._shape or point.step == 1:
-            return messages.Arrived(sums[:saved], None)
-        inputs = memory_map.settings, self._shape, self._weights.read(), sums[saved:]
-        return messages.Arrived(sums[:saved], hash(inputs))
+            return messages.Arrived(sums[:saved], None, mark)
+        inputs = memory_map.settings, self._shape, weights, sums[saved:]
+        return messages.Arrived(sums[:saved], hash(inputs), mark)
 
     def queue_results(self) -> None:
         _queue(self._after, self._weights)
 
-    def read_results(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of the replicated blocks, and of the private ones."""
-        return self._weights.read(), self._after.read()
+    def read_results(
+        self, point: Point, memory_map: MemoryMap
+    ) -> tuple[tuple[int, ...], tuple[int, ...], messages.Mark | None]:
+        """The checksums of the replicated blocks and of the private ones, and what they say of the step."""
+        sums, saved = self._weights.read(), self._after.read()
+        return (
+            sums,
+            saved,
+            self._inspector.left(point.step - 1, memory_map, sums, saved, self._weights.has_nan()),
+        )

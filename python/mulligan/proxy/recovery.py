@@ -24,7 +24,7 @@ def recover(context: Context) -> None:
     assert isinstance(order, messages.Restore)
     context.link.send(_restore(context, order))
     context.loop.reply(messages.Replay)
-    context.loop.begin_replay()
+    context.loop.begin_replay(order.amending)
     context.strikes.arm(True)
 
 
@@ -37,6 +37,7 @@ def _report(context: Context) -> None:
     with loop.settling():
         # Work that was queued behind an aborted collective now runs on garbage. None of it is delivered.
         loop.drain()
+        context.strikes.end_glitch()
         rehearsal.settle(context)
         with loop.patience():
             for device in freeze.devices:
@@ -78,6 +79,11 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
         context.private_stores[point.store].load(point.saved)
     context.loop.drain()
     context.verify(point.replicated + point.saved, order.sums + point.saved_sums)
+    if order.from_snapshot:
+        context.inspector.rest_as_found(point.resting)
+    else:
+        context.inspector.rest(point.replicated, order.sums)
+    context.inspector.thorough_until = state.channel.reached if order.amending else 0
     watch.lap("refill")
     return messages.Restored(watch.laps)
 

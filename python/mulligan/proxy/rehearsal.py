@@ -1,11 +1,13 @@
-"""Validation: replays the step just finished with only what a just-in-time recovery would restore.
+"""Replays from a snapshot to the present, to see whether the same comes out.
 
-It runs between two snapshots and ends by loading the later one, so whatever it finds, the job is unharmed.
+A validation restores only what a just-in-time recovery would. A rehearsal runs between two snapshots and ends
+by loading the later one, so whatever it finds, the job is unharmed.
 """
 
 from collections.abc import Collection
 
 from mulligan import messages
+from mulligan._native import lib
 from mulligan.channel import pointer
 from mulligan.points import Block, Point, Seal
 from mulligan.pool import chunks
@@ -14,13 +16,22 @@ from mulligan.proxy.context import Context
 from mulligan.proxy.vendor import call, state
 
 
-def rehearse(context: Context, point: Point, before: Point, after: Point | None, seal: Seal | None) -> None:
+def rehearse(
+    context: Context, point: Point | None, before: Point, after: Point | None, seal: Seal | None
+) -> None:
     """The agent says each time whether to go on, because every rank must replay or none."""
+    rounds = 0
     while (order := context.loop.reply(messages.RehearseAgain)).control is not None:
-        assert after and seal
+        assert after
         context.unsettled = after
         context.strikes.arm(False)
-        context.link.send(_replay(context, point, before, seal, order.control))
+        # Two replays must not agree merely because they read the same unwritten memory.
+        free = poison.FREE - rounds
+        dead = _prepare(context, None if order.control else point, before, free)
+        marks = _replay(context, after.position)
+        same_bits = not (point and seal) or _has_same_bits(context, seal, dead, free)
+        context.link.send(messages.Rehearsed(same_bits, not state.divergences, marks))
+        rounds += 1
     settle(context)
     context.strikes.arm(True)
 
@@ -33,30 +44,48 @@ def settle(context: Context) -> None:
         context.unsettled = None
 
 
-def _replay(context: Context, point: Point, before: Point, seal: Seal, control: bool) -> messages.Rehearsed:
+def _prepare(context: Context, point: Point | None, before: Point, free: int) -> list[Block]:
+    """Returns the chunks that are left poisoned, because a recovery from `point` would not restore them."""
     context.rewind(before)
     context.loop.guards = ()
-    restored = set(chunks(point.replicated + point.saved))
-    dead = [] if control else [chunk for chunk in before.saved if chunk not in restored]
-    _fill(context, [Block(each.address, each.bytes) for each in before.objects.segments], poison.FREE)
+    restored = set(chunks(point.replicated + point.saved) if point else before.saved)
+    dead = [chunk for chunk in before.saved if chunk not in restored]
+    _fill(context, [Block(each.address, each.bytes) for each in before.objects.segments], free)
     _fill(context, dead, poison.DEAD)
-    context.snapshots.load(before, None if control else restored)
+    context.snapshots.load(before, restored)
+    context.inspector.rest_as_found(before.resting)
+    return dead
+
+
+def _replay(context: Context, end: int) -> tuple[messages.Mark, ...]:
     context.strikes.during("validation")
+    inspector, marks = context.inspector, list[messages.Mark]()
+    report, inspector.report = inspector.report, marks.append
     drifts, state.divergences, state.rehearsing = state.drifts, 0, True
     try:
-        context.run_to(seal.point.position)
+        while state.cursor < end:
+            if context.loop.run(end, lib.MG_UNTIL_LIMIT) != lib.MG_MANUAL:
+                continue
+            if context.channel.record(state.cursor).op in (lib.MG_OP_update_begin, lib.MG_OP_update_end):
+                context.reinspect()
+            else:
+                context.apply()
         context.loop.drain()
+        return *marks, inspector.look(context.step)
     finally:
-        state.drifts, state.rehearsing = drifts, False
+        state.drifts, state.rehearsing, inspector.report = drifts, False, report
+
+
+def _has_same_bits(context: Context, seal: Seal, dead: Collection[Block], free: int) -> bool:
     # A dead block that is merely still alive has kept its poison, and may.
-    poisoned = set(before.saved) - restored
+    poisoned = set(dead)
     expected = zip(seal.point.replicated + seal.point.saved, seal.sums + seal.point.saved_sums, strict=True)
     compared = {block: wanted for block, wanted in expected if not poisoned.issuperset(chunks([block]))}
     found = zip(compared.items(), context.instruments.checksums(list(compared)), strict=True)
-    same_bits = all(
-        got == wanted or _is_unwritten(context, seal.point, block, dead) for (block, wanted), got in found
+    return all(
+        got == wanted or _is_unwritten(context, seal.point, block, dead, free)
+        for (block, wanted), got in found
     )
-    return messages.Rehearsed(same_bits, not state.divergences)
 
 
 def _fill(context: Context, blocks: Collection[Block], byte: int) -> None:
@@ -65,8 +94,8 @@ def _fill(context: Context, blocks: Collection[Block], byte: int) -> None:
         call("cudaMemsetAsync", pointer(block.address), byte, block.bytes, stream)
 
 
-def _is_unwritten(context: Context, point: Point, block: Block, dead: Collection[Block]) -> bool:
+def _is_unwritten(context: Context, point: Point, block: Block, dead: Collection[Block], free: int) -> bool:
     if block not in point.saved:
         return False
     true = context.private_stores[point.store].read(point.saved, block)
-    return poison.is_merely_unwritten(block.address, true, context.instruments.read(block), dead)
+    return poison.is_merely_unwritten(block.address, true, context.instruments.read(block), dead, free)

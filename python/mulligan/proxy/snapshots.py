@@ -6,7 +6,7 @@ so they are copied behind the step, and each chunk must then still have the chec
 
 import dataclasses
 import time
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from mulligan import messages
@@ -46,14 +46,25 @@ class Snapshots:
         loop.handlers[_CopyMoved] = lambda _: self._report_if_done()
 
     def take(
-        self, here: Point, live: Sequence[Block], resting: Sequence[Block], order: messages.Snapshot
+        self,
+        here: Point,
+        live: Sequence[Block],
+        resting: Sequence[Block],
+        order: messages.Snapshot,
+        is_intact: Callable[[], bool],
     ) -> Point | None:
-        """The device must be idle. Tells the agent, and returns the snapshot if it is whole already."""
+        """The device must be idle. Tells the agent, and returns the snapshot if it is whole already.
+
+        `is_intact` says whether the weights are still those that the agent has had the checksums of.
+        """
         start = time.monotonic()
         if order.lean:
             released = self._released_next(here.position)
             live = [block for block in live if block not in released]
         snapshot, items = self._lay_out(here, live, order)
+        if not is_intact():
+            self._loop.link.send(messages.Saved(None, time.monotonic() - start))
+            return None
         later = set(chunks(resting)) - self._restless if order.behind else set()
         copied = sum(item.chunk.bytes for item in items)
         try:

@@ -6,14 +6,17 @@ import time
 
 from mulligan import messages
 from mulligan._native import lib
-from mulligan.faults import OUTSIDE_STEPS, Fault
+from mulligan.faults import CORRUPTIONS, OUTSIDE_STEPS, SILENT, Fault
+from mulligan.proxy.inspector import Inspector
 from mulligan.proxy.instruments import Instruments
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.memory import Memory
+from mulligan.proxy.mischief import Mischief
 from mulligan.proxy.vendor import Failure, state
 
 _PATIENCE_SECONDS = 5.0
 _TRAINER_SECONDS = 1.0
+_PASSING = ("glitch", "nan")  # they end before the update, and one that comes later waits for the next step
 _PHASE_TRAPS = {
     "forward": (lib.MG_OP_launch, 0),
     "backward": (lib.MG_OP_launch, lib.MG_BACKWARD),
@@ -24,7 +27,8 @@ _PHASE_TRAPS = {
 class Strikes:
     """One at a time: after a strike the others wait until the recovery is over."""
 
-    def __init__(self, loop: Loop, memory: Memory, instruments: Instruments) -> None:
+    def __init__(self, loop: Loop, memory: Memory, instruments: Instruments, inspector: Inspector) -> None:
+        self._inspector, self._mischief = inspector, Mischief(instruments)
         self._loop, self._memory, self._instruments = loop, memory, instruments
         self._faults: dict[int, Fault] = {}
         self._spent: set[int] = set()
@@ -38,6 +42,11 @@ class Strikes:
     def begin_step(self, step: int, step_calls: int) -> None:
         self._step, self._step_calls, self._update_call = step, step_calls, None
         self._set_traps()
+
+    def end_glitch(self) -> None:
+        if self._mischief.is_glitching:
+            self._await_device()
+            self._mischief.end_glitch()
 
     def begin_update(self, calls: int) -> None:
         """The update is about to run, and has this many calls if that is known."""
@@ -71,9 +80,20 @@ class Strikes:
 
     def _due(self) -> dict[int, Fault]:
         faults = self._faults.items() if self._armed else ()
-        return {number: fault for number, fault in faults if (fault.step or 0) <= self._step}
+        return {
+            number: fault
+            for number, fault in faults
+            if (fault.step or 0) <= self._step and (fault.kind not in CORRUPTIONS or self._inspector.blocks)
+            if fault.kind not in _PASSING or not self._is_updating
+        }
+
+    @property
+    def _is_updating(self) -> bool:
+        return self._update_call is not None
 
     def _call_of(self, fault: Fault) -> int | None:
+        if fault.kind in CORRUPTIONS and fault.step is not None and fault.step < self._step:
+            return self._step_calls + 1
         if fault.phase is not None:
             return self._update_call if fault.phase == "optimizer" else None
         return (self._step_calls if fault.step is not None else 0) + max(fault.call or 0, 1)
@@ -117,7 +137,10 @@ class Strikes:
         device = next(
             (segment.device for segment in self._memory.segments.values()), state.channel.first_device
         )
-        if fault.kind == "sticky":
+        if fault.kind in SILENT:
+            self._strike_silently(fault.kind, device)
+            self.arm(True)
+        elif fault.kind == "sticky":
             self._instruments.corrupt(device)
         elif fault.kind == "hang":
             self._instruments.hang(device)
@@ -127,3 +150,19 @@ class Strikes:
             self._loop.pause(_TRAINER_SECONDS)  # the agent kills it, and this is how far the device gets
         else:
             os.kill(os.getpid(), signal.SIGKILL)
+
+    def _strike_silently(self, kind: str, device: int) -> None:
+        if kind == "slow":
+            self._instruments.slow_down(device)
+            return
+        self._await_device()
+        if kind == "bitflip":
+            self._mischief.flip_bit(self._inspector.blocks, self._step)
+        else:
+            self._mischief.glitch(self._inspector.blocks, nan=kind == "nan")
+
+    def _await_device(self) -> None:
+        """Not for ever: its work may be waiting for a rank that needs this one's next call."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not lib.mg_device_is_idle() and time.monotonic() < deadline:
+            self._loop.run(state.cursor, lib.MG_UNTIL_DRAINED, 0.1)

@@ -72,6 +72,8 @@ class MemoryMap:
     guarded: tuple[Block, ...]
     inputs: tuple[Block, ...]
     scratch: tuple[Block, ...]
+    is_opaque: bool
+    """A word of a replicated block may look like a NaN without being one."""
 
     @functools.cached_property
     def live(self) -> tuple[Block, ...]:
@@ -121,8 +123,11 @@ def read_map(channel: Channel, position: int, objects: Objects) -> MemoryMap | N
     if foreign is None:
         return None
     private = blocks(lib.MG_ROLE_PRIVATE) + foreign if foreign else blocks(lib.MG_ROLE_PRIVATE)
-    others = map(blocks, (lib.MG_ROLE_GUARDED, lib.MG_ROLE_INPUT, lib.MG_ROLE_SCRATCH))
-    return MemoryMap(mark.settings, blocks(lib.MG_ROLE_REPLICATED), private, *others)
+    guarded, inputs, scratch = map(blocks, (lib.MG_ROLE_GUARDED, lib.MG_ROLE_INPUT, lib.MG_ROLE_SCRATCH))
+    is_opaque = bool(lib.mg_select_blocks(entries, count, lib.MG_ROLE_OPAQUE, ranges))
+    return MemoryMap(
+        mark.settings, blocks(lib.MG_ROLE_REPLICATED), private, guarded, inputs, scratch, is_opaque
+    )
 
 
 def read_state(channel: Channel, position: int) -> bytes:

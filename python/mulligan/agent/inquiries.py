@@ -1,0 +1,280 @@
+"""Has a replay decide whether what looks like corruption is the hardware's doing or the script's."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mulligan import intervals, messages
+from mulligan.agent import trails
+from mulligan.agent.gates import Gates
+from mulligan.agent.trails import Anomaly, History, Trails
+from mulligan.agent.trainer import Trainer
+from mulligan.errors import say
+
+Cause = Literal["hardware", "script", "unknown"]
+
+_EXPORT_PATIENCE_SECONDS = 2.0
+_FAULTS = {"changed": "bitflip", "split": "bitflip", "nan": "nan", "unrepeated": "glitch"}
+_FINDINGS = {
+    "changed": "weights changed between two updates",
+    "split": "replicas that were equal came to differ",
+    "nan": "a NaN appeared",
+    "unrepeated": "two replays agree with each other and not with the first run",
+}
+_VARYING = "the kernels are not deterministic"
+
+
+@dataclass(eq=False)
+class Case:
+    anomaly: Anomaly
+    group: Sequence[Trainer]
+    first: dict[int, dict[int, messages.Mark]] = field(default_factory=dict)
+    """The marks of the run that is in question, once a recovery is replaying it."""
+    from_snapshot: bool = True
+    doubt: tuple[Trainer, messages.Doubt] | None = None
+    cause: Cause | None = None
+    culprits: Sequence[Trainer] = ()
+    is_certain: bool = False
+    """Whether the culprits are known, and not just the ranks on which it showed."""
+    last_step: int = 0
+    opened: float = field(default_factory=time.monotonic)
+
+    @property
+    def fault(self) -> str:
+        return _FAULTS[self.anomaly.kind]
+
+    @property
+    def finding(self) -> str:
+        return _FINDINGS[self.anomaly.kind]
+
+
+class Inquiries:
+    def __init__(self, gates: Gates, note: Callable[..., None], replay: Callable[[Case], None]) -> None:
+        """`replay` starts a recovery, which lasts until the case has its cause."""
+        self._gates, self._note, self._start_recovery = gates, note, replay
+        self.trails = Trails()
+        self._cases: dict[int, Case] = {}
+        self._exports: dict[Trainer, float] = {}
+        self._nan_excused_until: dict[int, float] = {}
+
+    def case_of(self, group: Sequence[Trainer]) -> Case | None:
+        """While there is one, the last snapshot is the last that is known to be good."""
+        return (
+            next((self._cases[m.number] for m in group if m.number in self._cases), None)
+            if self._cases
+            else None
+        )
+
+    def history(self, group: Sequence[Trainer]) -> dict[int, dict[int, messages.Mark]]:
+        return {member.number: dict(self.trails.history[member.number]) for member in group}
+
+    def on_mark(self, trainer: Trainer, mark: messages.Mark, group: Sequence[Trainer]) -> None:
+        self.trails.add(trainer.number, mark)
+        if not trainer.protection.is_rehearsing:
+            snapshot = self._gates.holdings[trainer.number].snapshot
+            self.trails.prune(trainer.number, (snapshot.step if snapshot else mark.step) - 1)
+        if marks := self.trails.finished(mark.step, [member.number for member in group]):
+            self._examine(marks, group)
+        self.review(group)
+
+    def on_late_mark(self, trainer: Trainer, mark: messages.Mark) -> None:
+        """From before a freeze."""
+        if (case := self._cases.get(trainer.number)) and trainer.number in case.first:
+            case.first[trainer.number][mark.step] = mark
+
+    def on_export(self, trainer: Trainer, mark: messages.Mark, group: Sequence[Trainer]) -> None:
+        self.trails.add(trainer.number, mark)
+        self._examine({trainer.number: mark}, group)
+        self._exports[trainer] = time.monotonic()
+        self.review(group)
+
+    def on_doubt(self, trainer: Trainer, doubt: messages.Doubt, group: Sequence[Trainer]) -> None:
+        case = self.case_of(group)
+        if case and case.first:
+            if case.doubt:
+                self.close(case, "script")
+        elif case or not self._is_excused(trainer):
+            point = self._gates.holdings[trainer.number].point
+            is_recent = not case and point is not None and point.step <= doubt.step
+            case = case or self._open(Anomaly("nan", doubt.step, (trainer.number,)), group)
+            case.doubt = trainer, doubt
+            # With NaN weights there is nothing left to lose.
+            is_ruined = doubt.step < trainer.shared.step or not self.trails.is_finite(trainer.number)
+            if self._replay(case, not is_recent, is_safe=is_ruined):
+                return
+        trainer.send(messages.Deliver(doubt.ticket))
+
+    def at_meeting(
+        self,
+        group: Sequence[Trainer],
+        arrivals: Mapping[int, messages.Arrival],
+        can_rehearse: Callable[[], bool],
+    ) -> bool:
+        """Whether a recovery has taken over. If a case stays open, the ranks must rehearse."""
+        marks = {number: arrival.mark for number, arrival in arrivals.items() if arrival.mark}
+        for number, mark in marks.items():
+            self.trails.add(number, mark)
+        if (case := self.case_of(group)) and case.first:
+            self.review(group)
+            if case.cause is None:
+                self.close(case, "unknown", "the replay gave no checksums")
+        self._examine(marks, group)
+        if not (case := self.case_of(group)):
+            return False
+        anomaly = case.anomaly
+        has_donor = (
+            anomaly.kind == "split"
+            and anomaly.blocks
+            and all(
+                rank in marks and marks[rank].step == anomaly.step and self._gates.holdings[rank].seal
+                for rank in anomaly.ranks
+            )
+        )
+        if has_donor and not all(marks[rank].changed for rank in anomaly.ranks):
+            return self._replay(case, from_snapshot=False, is_safe=True)
+        return not can_rehearse() and self._replay(case, from_snapshot=True, is_safe=anomaly.kind == "nan")
+
+    def rehearsed(self, case: Case, replay: History) -> None:
+        """A rehearsal leaves the job as it was, so corruption still takes a recovery."""
+        recurs = case.anomaly.recurs(replay)
+        if recurs is None:
+            self.close(case, "unknown", "the replay gave no checksums")
+        elif recurs:
+            self.close(case, "script")
+        else:
+            self._repair(case, replay)
+
+    def unrepeated(self, group: Sequence[Trainer], step: int, replay: History) -> None:
+        anomaly = Anomaly("unrepeated", step, tuple(member.number for member in group))
+        self._repair(self._open(anomaly, group), replay)
+
+    def review(self, group: Sequence[Trainer]) -> None:
+        if (case := self.case_of(group)) and case.first:
+            self._follow_replay(case)
+        for member in [each for each in group if each in self._exports] if self._exports else ():
+            if member in self._exports and self._may_export(member, group):
+                del self._exports[member]
+                case = self.case_of(group)
+                if not case or case.first or not self._replay(case, True, case.anomaly.kind == "nan"):
+                    member.send(messages.Proceed())
+
+    def freeze(self, group: Sequence[Trainer]) -> None:
+        """A replay's marks must not be compared with another run's."""
+        for member in group:
+            self.trails.history[member.number].clear()
+            self._exports.pop(member, None)
+
+    def forget(self, trainer: Trainer) -> None:
+        self.trails.forget(trainer.number)
+        self._cases.pop(trainer.number, None)
+        self._nan_excused_until.pop(trainer.number, None)
+
+    def close(self, case: Case, cause: Cause, obstacle: str = "") -> None:
+        case.cause = cause
+        for member in case.group:
+            self._cases.pop(member.number, None)
+        if cause == "hardware":
+            return
+        anomaly, seconds = case.anomaly, time.monotonic() - case.opened
+        self.trails.excuse(anomaly)
+        ranks = sorted(member.rank for member in case.group if member.number in anomaly.ranks)
+        where = f"in step {anomaly.step} on {name_ranks(ranks)}"
+        if anomaly.kind == "nan":
+            for member in case.group:
+                self.trails.excuse(Anomaly("nan", anomaly.step, (member.number,)))
+                self._nan_excused_until[member.number] = time.monotonic() + seconds / intervals.BUDGET
+        self._note(
+            "inquiry", ranks=ranks, step=anomaly.step, finding=case.finding, cause=cause, reason=obstacle
+        )
+        if cause == "unknown":
+            say(f"{case.finding} {where}, and no replay can tell if the hardware is to blame: {obstacle}")
+        elif anomaly.kind == "nan":
+            say(f"the NaN {where} came back in a replay, so it is the model's own and not the hardware's")
+
+    def _is_excused(self, trainer: Trainer) -> bool:
+        """A model's own NaNs get a small share of the time, and none once they are in its weights."""
+        if trainer.number not in self._nan_excused_until:
+            return False
+        is_ruined = not self.trails.is_finite(trainer.number)
+        return is_ruined or time.monotonic() < self._nan_excused_until[trainer.number]
+
+    def _examine(self, marks: trails.Marks, group: Sequence[Trainer]) -> None:
+        if self.case_of(group):
+            if marks and all(mark.after is not None for mark in marks.values()):
+                self.trails.accept(marks)
+        elif marks and (anomaly := self.trails.examine(marks)):
+            self._open(anomaly, group)
+
+    def _open(self, anomaly: Anomaly, group: Sequence[Trainer]) -> Case:
+        case = Case(anomaly, group)
+        self._cases.update((member.number, case) for member in group)
+        return case
+
+    def _may_export(self, trainer: Trainer, group: Sequence[Trainer]) -> bool:
+        """Not before its last update has been compared with the others', if they took it together."""
+        step = trainer.shared.step - 1
+        if trainer.protection.joint_step != step + 1 or step not in self.trails.history[trainer.number]:
+            return True
+        is_compared = self.trails.finished(step, [member.number for member in group]) is not None
+        return is_compared or time.monotonic() - self._exports[trainer] > _EXPORT_PATIENCE_SECONDS
+
+    def _obstacle(self, case: Case, from_snapshot: bool, is_safe: bool) -> str:
+        for member in case.group:
+            protection, held = member.protection, self._gates.holdings[member.number]
+            if protection.unreplayable or member.shared.script_error:
+                return protection.unreplayable
+            needs_snapshot = from_snapshot or protection.barred or not held.point
+            if needs_snapshot and (held.snapshot is None or held.snapshot.step > case.anomaly.step):
+                return "there is no snapshot from before it"
+            # A count that came out differently would end a job that may be healthy.
+            if needs_snapshot and not is_safe and protection.validated == "inconclusive":
+                return _VARYING
+        return "" if any(member.alive for member in case.group) else "the script has exited"
+
+    def _replay(self, case: Case, from_snapshot: bool, is_safe: bool) -> bool:
+        if obstacle := self._obstacle(case, from_snapshot, is_safe):
+            self.close(case, "unknown", obstacle)
+            return False
+        case.first, case.from_snapshot = self.history(case.group), from_snapshot
+        case.last_step = max(member.shared.step for member in case.group)
+        self._start_recovery(case)
+        return True
+
+    def _repair(self, case: Case, replay: History) -> None:
+        case.first = self.history(case.group)
+        self._convict(case, replay)
+        self._start_recovery(case)
+
+    def _follow_replay(self, case: Case) -> None:
+        history = self.trails.history
+        if case.doubt:
+            trainer, doubt = case.doubt
+            # Other ranks' marks of the step that computed it may say whose numbers went wrong first.
+            awaited = [
+                rank for rank, trail in case.first.items() if case.from_snapshot and doubt.step in trail
+            ]
+            is_reported = all(doubt.step in history[rank] for rank in awaited)
+            recurs = False if trainer.shared.done[doubt.slot] >= doubt.ticket and is_reported else None
+        else:
+            recurs = case.anomaly.recurs(history)
+        if recurs:
+            self.close(case, "script")
+        elif recurs is not None:
+            self._convict(case, history)
+        elif all(member.shared.step > case.last_step + 1 for member in case.group):
+            self.close(case, "unknown", "the replay gave no checksums")
+
+    def _convict(self, case: Case, replay: History) -> None:
+        results = {member.protection.validated for member in case.group}
+        named = case.anomaly.suspects
+        if not named and "inconclusive" not in results:
+            named = tuple(case.first) if len(case.group) == 1 else trails.culprits(case.first, replay)
+        # Kernels that seldom vary can look like this too, so it takes a job whose replays have been exact.
+        case.is_certain = bool(named) and (bool(case.anomaly.suspects) or results == {"passed"})
+        case.culprits = [member for member in case.group if member.number in (named or case.anomaly.ranks)]
+        self.close(case, "hardware")
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

@@ -1,0 +1,217 @@
+"""Decides when the ranks replay from their last snapshot without a fault, and what the result means."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from mulligan import messages
+from mulligan.agent import trails
+from mulligan.agent.gates import Gates
+from mulligan.agent.halts import Halts
+from mulligan.agent.inquiries import Inquiries
+from mulligan.agent.keeper import Keeper
+from mulligan.agent.trainer import Trainer
+from mulligan.errors import say
+from mulligan.points import Point
+from mulligan.settings import Settings
+
+_GROWTH = 16
+_BUDGET = 0.001
+_FEWEST_STEPS_APART = 512  # before the budget shortens the gaps
+
+Arrivals = Mapping[int, messages.Arrival]
+
+
+@dataclass
+class Trial:
+    starts: dict[int, tuple[Point | None, Point]]
+    """For each rank's `Verdict.rehearse_from`."""
+    is_sample: bool
+    """It is the step's validation, and not only part of replaying every step."""
+    rounds: dict[int, list[messages.Rehearsed]] = field(default_factory=dict)
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether its first round restores only what a just-in-time recovery would."""
+        return all(point for point, _ in self.starts.values())
+
+    def history(self, turn: int) -> trails.History:
+        return {number: {m.step: m for m in each[turn].marks} for number, each in self.rounds.items()}
+
+
+class Trials:
+    def __init__(
+        self,
+        settings: Settings,
+        gates: Gates,
+        keeper: Keeper,
+        halts: Halts,
+        inquiries: Inquiries,
+        note: Callable[..., None],
+    ) -> None:
+        self._settings, self._gates, self._keeper, self._halts = settings, gates, keeper, halts
+        self._inquiries, self._note = inquiries, note
+        self._trials: dict[int, Trial] = {}
+        self._has_warned = False
+
+    def is_possible(self, group: Sequence[Trainer], arrivals: Arrivals) -> bool:
+        """It takes room for a second snapshot, and the communicators of the first."""
+        return all(
+            (snapshot := self._gates.holdings[member.number].snapshot)
+            and snapshot.position
+            and snapshot.objects.lineup == arrivals[member.number].lineup
+            and self._keeper.fits_two(member)
+            and not member.protection.unreplayable
+            for member in group
+        )
+
+    def is_poisoned(self, trainer: Trainer) -> bool:
+        return trainer.number in self._trials and self._trials[trainer.number].is_lean
+
+    def is_sampling(self, group: Sequence[Trainer], arrivals: Arrivals) -> bool:
+        """Whether a validation needs a snapshot here: at the start of its step, and at the end."""
+        return self._settings.validate and all(
+            (arrival := arrivals[member.number]).at_update
+            and arrival.step >= member.protection.next_validation
+            and (arrival.point or self._settings.sdc_every != "off")
+            and self._keeper.fits_two(member)
+            and not member.protection.unreplayable
+            for member in group
+        )
+
+    def is_due(self, group: Sequence[Trainer], arrivals: Arrivals) -> bool:
+        if self._inquiries.case_of(group):
+            return True
+        every = self._settings.sdc_every
+        if not isinstance(every, int) or not self._replays_everything(group):
+            return False
+        snapshots = [self._gates.holdings[member.number].snapshot for member in group]
+        steps = zip((arrivals[member.number].step for member in group), snapshots, strict=True)
+        return any(snapshot and step // every > snapshot.step // every for step, snapshot in steps)
+
+    def plan(self, group: Sequence[Trainer], arrivals: Arrivals, sampling: bool) -> Trial | None:
+        """For a meeting at which a snapshot is to be taken, before the gate opens."""
+        is_pending = self._inquiries.case_of(group) is not None
+        if not (sampling or is_pending or self._replays_everything(group)) or not self.is_possible(
+            group, arrivals
+        ):
+            return None
+        starts: dict[int, tuple[Point | None, Point]] = {}
+        is_sample = is_lean = sampling and not is_pending
+        for number, arrival in arrivals.items():
+            held = self._gates.holdings[number]
+            assert held.snapshot
+            starts[number] = held.seal.point if held.seal else None, held.snapshot
+            is_sample &= held.snapshot.step == arrival.step - 1
+            is_lean &= bool(
+                arrival.point and held.seal and held.seal.point.position == held.snapshot.position
+            )
+        if not (is_sample or is_pending or self._replays_everything(group)):
+            return None
+        if not (is_sample and is_lean):
+            starts = {number: (None, snapshot) for number, (_, snapshot) in starts.items()}
+        trial = Trial(starts, is_sample)
+        for member in group:
+            self._trials[member.number], member.protection.is_rehearsing = trial, True
+            if is_sample:
+                step, every = arrivals[member.number].step, self._settings.validate_every
+                member.protection.next_validation = (step // every + 1) * every if every else _GROWTH * step
+        return trial
+
+    def saved(self, group: Sequence[Trainer], committed: bool) -> None:
+        self._order(group, not self._trials[group[0].number].is_lean if committed else None)
+
+    def rehearsed(self, trainer: Trainer, message: messages.Rehearsed, group: Sequence[Trainer]) -> None:
+        trial = self._trials[trainer.number]
+        trial.rounds.setdefault(trainer.number, []).append(message)
+        if len({len(trial.rounds.get(number, ())) for number in trial.starts}) > 1:
+            return
+        turns = len(trial.rounds[trainer.number])
+        if case := self._inquiries.case_of(group):
+            if trial.is_lean and turns == 1:
+                self._order(group, True)
+                return
+            self._inquiries.rehearsed(case, trial.history(-1))
+        elif not self._judge(trial, group, turns):
+            self._order(group, True)
+            return
+        if trainer.number in self._trials:  # or else a recovery has taken over
+            self._order(group, None)
+
+    def conclude(self, group: Sequence[Trainer], result: str) -> None:
+        """Inconclusive means that the kernels are not deterministic: no two runs agreed."""
+        trial, step = self._trials[group[0].number], max(member.shared.step for member in group) - 1
+        if not trial.is_sample and result == "passed":
+            return
+        for member in group:
+            protection = member.protection
+            protection.validated = result
+            if result == "failed":
+                protection.barred = f"validation failed: step {step} read memory that was presumed dead"
+            if not self._settings.validate_every:
+                # As much again for the snapshot at the start of the step.
+                affordable = 2 * (time.monotonic() - trial.started) / _BUDGET / protection.step_seconds
+                soonest = step + max(int(affordable), _FEWEST_STEPS_APART)
+                protection.next_validation = min(protection.next_validation, soonest)
+        self._note("validated", ranks=sorted(member.rank for member in group), step=step, result=result)
+
+    def freeze(self, group: Sequence[Trainer]) -> None:
+        """The later snapshot has not been shown to be good, so the earlier one stands again."""
+        for member in group:
+            member.protection.is_rehearsing = False
+            if trial := self._trials.pop(member.number, None):
+                held, snapshot = self._gates.holdings[member.number], trial.starts[member.number][1]
+                self._gates.holdings[member.number] = dataclasses.replace(held, snapshot=snapshot)
+
+    def _replays_everything(self, group: Sequence[Trainer]) -> bool:
+        """A number for --sdc-every asks that every update be checked: with no replica, by a replay."""
+        if not isinstance(self._settings.sdc_every, int):
+            return False
+        numbers, known = [member.number for member in group], self._inquiries.trails
+        lonely = [
+            m for m in group if known.has_weights(m.number) and len(known.twins(m.number, numbers)) == 1
+        ]
+        if not lonely or any(member.protection.validated == "inconclusive" for member in group):
+            return False
+        if not self._has_warned:
+            self._has_warned = True
+            say(
+                f"rank {lonely[0].rank} has no replica to compare with, so a number for --sdc-every"
+                " runs every step twice; `auto` keeps within 1%"
+            )
+        return True
+
+    def _judge(self, trial: Trial, group: Sequence[Trainer], turns: int) -> bool:
+        """False if it takes a control replay to tell."""
+        first, rounds = self._inquiries.history(group), trial.rounds.values()
+        steps = [trails.first_difference(first, trial.history(turn)) for turn in range(turns)]
+        bits = [steps[turn] is None and all(each[turn].same_bits for each in rounds) for turn in range(turns)]
+        answers = [all(each[turn].same_answers for each in rounds) for turn in range(turns)]
+        is_varying = any(member.protection.validated == "inconclusive" for member in group)
+        if bits[0] and answers[0]:
+            self.conclude(group, "passed")
+        elif turns == 1:
+            return False
+        elif trial.is_lean and ((bits[1] and not bits[0]) or (answers[1] and not answers[0])):
+            self.conclude(group, "failed")
+        elif (
+            steps[1] is None
+            or is_varying
+            or trails.first_difference(trial.history(0), trial.history(1)) is not None
+        ):
+            self.conclude(group, "inconclusive")
+        else:
+            self._inquiries.unrepeated(group, steps[1], trial.history(1))
+        return True
+
+    def _order(self, group: Sequence[Trainer], control: bool | None) -> None:
+        for member in group:
+            member.send(messages.RehearseAgain(control))
+        if control is not None:
+            return
+        for member in group:
+            self._trials.pop(member.number, None)
+            member.protection.is_rehearsing = False
+        self._halts.saved(group)

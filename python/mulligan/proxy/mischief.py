@@ -1,0 +1,43 @@
+"""Injected faults that raise no error, and only make numbers wrong."""
+
+import random
+
+from mulligan.points import Block
+from mulligan.proxy.instruments import Instruments
+
+_NAN = 0x7FFFFFFF  # as a float, and as two of either 16-bit kind
+_FRACTION_BITS = range(16, 23)  # likewise; lower ones may be rounded away at once
+
+
+class Mischief:
+    """The device must be idle."""
+
+    def __init__(self, instruments: Instruments) -> None:
+        self._instruments = instruments
+        self._true_words: dict[int, int] = {}
+
+    @property
+    def is_glitching(self) -> bool:
+        return bool(self._true_words)
+
+    def flip_bit(self, weights: tuple[Block, ...], seed: int) -> None:
+        """The first block is a parameter."""
+        dice, block = random.Random(seed), next(each for each in weights if each.bytes >= 4)
+        address = block.address + 4 * dice.randrange(block.bytes // 4)
+        self._write(address, self._read(address) ^ 1 << dice.choice(_FRACTION_BITS))
+
+    def glitch(self, weights: tuple[Block, ...], nan: bool) -> None:
+        """Kernels read wrong values until `end_glitch`, and memory keeps no trace but what they computed."""
+        for address in (block.address for block in weights if block.bytes >= 4):
+            word = self._true_words.setdefault(address, self._read(address))
+            self._write(address, _NAN if nan else word ^ 1 << _FRACTION_BITS[-1])
+
+    def end_glitch(self) -> None:
+        while self._true_words:
+            self._write(*self._true_words.popitem())
+
+    def _read(self, address: int) -> int:
+        return int.from_bytes(self._instruments.read(Block(address, 4)), "little")
+
+    def _write(self, address: int, word: int) -> None:
+        self._instruments.write(address, word.to_bytes(4, "little"))

@@ -1,0 +1,165 @@
+"""Faults that raise no error: flipped bits, wrong arithmetic and NaNs."""
+
+import random
+
+import pytest
+
+from tests.harness.cluster import Cluster
+from tests.harness.tiers import variation, variations
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with Cluster("--validate-every", "1000", gpus=3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared):
+    """A GPU that has corrupted data is remembered, so the test after that gets a new machine."""
+    yield shared
+    if any(entry.get("certain") for entry in shared.events()):
+        shared.stop()
+
+
+def findings(result):
+    return [(entry["fault"], entry["ranks"], entry["step"], entry["source"]) for entry in result.recoveries]
+
+
+def causes(result):
+    return [entry["cause"] for entry in result.named("inquiry")]
+
+
+def digests(lines):
+    return [line for line in lines if not line.startswith("step")]
+
+
+LAYOUTS = [("plain", 2, "peer"), ("plain", 3, "peer"), ("fsdp2", 2, "memory"), ("plain", 1, "memory")]
+MORE = [
+    ("fsdp1", 2, "memory"),
+    ("zero", 2, "memory"),
+    ("changed_weights", 2, "memory"),
+    ("run_ahead", 2, "peer"),
+]
+
+
+@pytest.mark.parametrize(
+    ("script", "ranks", "source", "seed"),
+    [
+        *((*layout, 0) for layout in LAYOUTS[1:]),
+        *variations((*LAYOUTS[0], 0), *((*layout, seed) for layout in LAYOUTS for seed in range(1, 5))),
+        *variations(*((*layout, 5) for layout in MORE)),
+    ],
+)
+def test_a_bit_flips_on_each_rank_in_turn(cluster, script, ranks, source, seed):
+    dice = random.Random(f"{script} {ranks} {seed}")
+    strikes = list(
+        zip(dice.sample(range(ranks), ranks), sorted(dice.sample(range(1, 6), ranks)), strict=True)
+    )
+    phases = "forward", "backward"
+    faults = [f"bitflip:rank={rank},step={step},phase={dice.choice(phases)}" for rank, step in strikes]
+    result = cluster.survives(script, ranks=ranks, faults=faults)
+    assert findings(result) == [("bitflip", [rank], step, source) for rank, step in strikes], str(result)
+    assert all(entry["affected_steps"] == [] for entry in result.recoveries)
+
+
+@pytest.mark.parametrize("ranks", [2, *variations(3)])
+def test_a_flip_inside_the_update_spreads_and_is_undone(ranks):
+    """A snapshot is due right after each flip, and the second comes just before the weights are read."""
+    with Cluster("--snapshot-every", "1", gpus=ranks) as cluster:
+        faults = ["bitflip:rank=0,step=3,phase=optimizer", "bitflip:rank=1,step=7,phase=optimizer"]
+        result = cluster.survives("plain", ranks=ranks, faults=faults)
+        assert findings(result) == [("bitflip", [0], 3, "memory"), ("bitflip", [1], 7, "memory")], str(result)
+
+
+def test_with_a_number_of_steps_a_rank_without_a_replica_replays_them_all():
+    with Cluster("--sdc-every", "3", gpus=2) as cluster:
+        expected = cluster.clean("fsdp2")
+        result = cluster.run("fsdp2", faults=["bitflip:rank=1,step=3,phase=optimizer"])
+        assert findings(result) == [("glitch", [1], 3, "memory")], str(result)
+        assert "runs every step twice" in cluster.said()
+        assert digests(result.lines) == digests(expected) != []
+        wrong = {
+            int(ours.split()[1]) for ours, true in zip(result.lines, expected, strict=True) if ours != true
+        }
+        assert wrong == set(result.recoveries[0]["affected_steps"]), str(result)
+
+
+def test_the_journal_names_the_steps_that_printed_wrong_values(cluster):
+    expected = cluster.clean("read_before_step")
+    result = cluster.run("read_before_step", faults=["bitflip:rank=1,step=4", "kill:rank=0,step=6"])
+    assert result.succeeded and findings(result)[0] == ("bitflip", [1], 4, "peer"), str(result)
+    wrong = [ours.split()[:2] for ours, true in zip(result.lines, expected, strict=True) if ours != true]
+    assert wrong == [["step", "4"]] and result.recoveries[0]["affected_steps"] == [4], str(result)
+    assert "values that the script read in step 4 were wrong" in result.said
+
+
+@variation
+def test_a_wrong_count_cannot_be_taken_back(cluster):
+    result = cluster.run("reads_low_bits", "count", faults=["bitflip:rank=1,step=4"])
+    assert result.codes is None and "has acted on a count" in result.named("stopped")[0]["reason"], str(
+        result
+    )
+
+
+def test_wrong_arithmetic_shows_in_a_validation_and_a_second_offence_retires_the_gpu():
+    with Cluster("--validate-every", "3", "--spare-gpus", "1", gpus=2) as cluster:
+        result = cluster.survives(
+            "plain", faults=["glitch:rank=1,step=3,phase=forward", "bitflip:rank=1,step=5"]
+        )
+        assert findings(result) == [("glitch", [1], 3, "memory"), ("bitflip", [1], 5, "peer")], str(result)
+        (move,) = result.named("moved")
+        assert (move["ranks"], move["retired"], move["reason"]) == ([1], 1, "has corrupted data twice")
+
+
+@pytest.mark.parametrize(
+    ("script", "ranks", "phase", "source"),
+    [
+        ("read_before_step", 2, "forward", "own"),
+        ("plain", 2, "forward", "memory"),
+        *variations(("plain", 1, "forward", "memory"), ("read_before_step", 1, "forward", "memory")),
+        *variations(("fsdp2", 2, "forward", "memory"), ("run_ahead", 2, "forward", "memory")),
+        *variations(("plain", 2, "backward", "memory")),
+    ],
+)
+def test_a_nan_that_does_not_come_back_never_reaches_the_script(cluster, script, ranks, phase, source):
+    result = cluster.survives(script, ranks=ranks, faults=[f"nan:rank={ranks - 1},step=4,phase={phase}"])
+    ((fault, named, step, used),) = findings(result)
+    assert (fault, step, used, causes(result)) == ("nan", 4, source, ["hardware"]), str(result)
+    assert ranks - 1 in named and "so it is the hardware's" in result.said
+
+
+@pytest.mark.parametrize(
+    ("where", "ranks"), [((), 2), (("loss",), 2), *variations((("gradient",), 2), (("loss",), 1), ((), 1))]
+)
+def test_a_nan_of_the_scripts_own_is_left_alone(cluster, where, ranks):
+    result = cluster.run("own_nan", *where, ranks=ranks)
+    assert result.succeeded and not result.recoveries and causes(result) == ["script"], str(result)
+    assert result.named("inquiry")[0]["step"] == 4 and "the model's own" in result.said
+    assert any("nan" in line for line in result.lines)
+
+
+@variation
+def test_left_alone_means_the_bits_of_a_job_that_is_not_checked(cluster):
+    cases = [("own_nan",), ("own_nan", "loss"), ("nudged_weights",), ("nudged_weights", "update")]
+    with Cluster("--sdc-every", "off", gpus=2) as unchecked:
+        for case in cases:
+            result = unchecked.run(*case)
+            assert not result.named("inquiry") and result.lines == cluster.clean(*case), str(result)
+
+
+@pytest.mark.parametrize(("where", "ranks"), [((), 2), (("update",), 2), ((), 1)])
+def test_a_script_may_write_one_ranks_weights(cluster, where, ranks):
+    result = cluster.run("nudged_weights", *where, ranks=ranks)
+    assert result.succeeded and not result.named("fault") and not result.said, str(result)
+    assert causes(result) == ["script"], str(result)
+
+
+@variation
+def test_a_suspicion_does_no_harm_where_kernels_vary():
+    with Cluster(gpus=2, environment={"MULLIGAN_SIM_NONDETERMINISTIC": "1"}) as cluster:
+        result = cluster.run("nudged_weights", ranks=1)
+        assert result.succeeded and causes(result) == ["script"], str(result)
+        result = cluster.run("plain", faults=["bitflip:rank=1,step=4"])
+        assert result.succeeded and findings(result) == [("bitflip", [1], 4, "peer")], str(result)
+        assert len(set(digests(result.lines))) == 1
