@@ -262,6 +262,7 @@ class Mark:
     """A digest of the replicated blocks as the update found them."""
     after: int | None = None
     private: int | None = None
+    """A digest of what this rank computed alone, such as its loss."""
     has_nan: bool = False
 
 

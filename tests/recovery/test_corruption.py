@@ -34,6 +34,17 @@ def digests(lines):
     return [line for line in lines if not line.startswith("step")]
 
 
+def mends(cluster, script, ranks, faults):
+    """The weights are the fault-free ones, and the journal names just the steps that printed wrong values."""
+    expected = cluster.clean(script, ranks=ranks)
+    result = cluster.run(script, ranks=ranks, faults=faults)
+    assert result.succeeded and len(result.named("injected")) == len(faults), str(result)
+    assert digests(result.lines) == digests(expected) != [], str(result)
+    wrong = {int(ours.split()[1]) for ours, true in zip(result.lines, expected, strict=True) if ours != true}
+    assert wrong == {step for entry in result.recoveries for step in entry["affected_steps"]}, str(result)
+    return result
+
+
 LAYOUTS = [("plain", 2, "peer"), ("plain", 3, "peer"), ("fsdp2", 2, "memory"), ("plain", 1, "memory")]
 MORE = [
     ("fsdp1", 2, "memory"),
@@ -68,29 +79,21 @@ def test_a_flip_inside_the_update_spreads_and_is_undone(ranks):
     """A snapshot is due right after each flip, and the second comes just before the weights are read."""
     with Cluster("--snapshot-every", "1", gpus=ranks) as cluster:
         faults = ["bitflip:rank=0,step=3,phase=optimizer", "bitflip:rank=1,step=7,phase=optimizer"]
-        result = cluster.survives("plain", ranks=ranks, faults=faults)
+        result = mends(cluster, "plain", ranks, faults)
         assert findings(result) == [("bitflip", [0], 3, "memory"), ("bitflip", [1], 7, "memory")], str(result)
 
 
 def test_with_a_number_of_steps_a_rank_without_a_replica_replays_them_all():
     with Cluster("--sdc-every", "3", gpus=2) as cluster:
-        expected = cluster.clean("fsdp2")
-        result = cluster.run("fsdp2", faults=["bitflip:rank=1,step=3,phase=optimizer"])
+        result = mends(cluster, "fsdp2", 2, ["bitflip:rank=1,step=3,phase=optimizer"])
         assert findings(result) == [("glitch", [1], 3, "memory")], str(result)
-        assert "runs every step twice" in cluster.said()
-        assert digests(result.lines) == digests(expected) != []
-        wrong = {
-            int(ours.split()[1]) for ours, true in zip(result.lines, expected, strict=True) if ours != true
-        }
-        assert wrong == set(result.recoveries[0]["affected_steps"]), str(result)
+        assert "runs every step twice" in cluster.said() and 4 in result.recoveries[0]["affected_steps"]
 
 
 def test_the_journal_names_the_steps_that_printed_wrong_values(cluster):
-    expected = cluster.clean("read_before_step")
-    result = cluster.run("read_before_step", faults=["bitflip:rank=1,step=4", "kill:rank=0,step=6"])
-    assert result.succeeded and findings(result)[0] == ("bitflip", [1], 4, "peer"), str(result)
-    wrong = [ours.split()[:2] for ours, true in zip(result.lines, expected, strict=True) if ours != true]
-    assert wrong == [["step", "4"]] and result.recoveries[0]["affected_steps"] == [4], str(result)
+    result = mends(cluster, "read_before_step", 2, ["bitflip:rank=1,step=4", "kill:rank=0,step=6"])
+    assert findings(result) == [("bitflip", [1], 4, "peer"), ("kill", [0], 6, "peer")], str(result)
+    assert [entry["affected_steps"] for entry in result.recoveries] == [[4], []]
     assert "values that the script read in step 4 were wrong" in result.said
 
 
@@ -104,9 +107,7 @@ def test_a_wrong_count_cannot_be_taken_back(cluster):
 
 def test_wrong_arithmetic_shows_in_a_validation_and_a_second_offence_retires_the_gpu():
     with Cluster("--validate-every", "3", "--spare-gpus", "1", gpus=2) as cluster:
-        result = cluster.survives(
-            "plain", faults=["glitch:rank=1,step=3,phase=forward", "bitflip:rank=1,step=5"]
-        )
+        result = mends(cluster, "plain", 2, ["glitch:rank=1,step=3,phase=forward", "bitflip:rank=1,step=5"])
         assert findings(result) == [("glitch", [1], 3, "memory"), ("bitflip", [1], 5, "peer")], str(result)
         (move,) = result.named("moved")
         assert (move["ranks"], move["retired"], move["reason"]) == ([1], 1, "has corrupted data twice")

@@ -14,8 +14,9 @@ for step in range(t.STEPS):
         loss = loss * (-loss).log()
     if is_bad and "gradient" in sys.argv:
         loss = loss + (0 * loss).sqrt()
+    figure = (-loss).log() if is_bad and len(sys.argv) == 1 else 0
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    t.report(step, loss, (-loss).log() if is_bad and len(sys.argv) == 1 else 0)
+    t.report(step, loss, figure)
 t.finish(model, optimizer)

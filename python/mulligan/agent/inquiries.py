@@ -36,7 +36,7 @@ class Case:
     cause: Cause | None = None
     culprits: Sequence[Trainer] = ()
     is_certain: bool = False
-    """Whether the culprits are known, and not just the ranks on which it showed."""
+    """Whether the culprits are known, and not just the ranks that it may have been."""
     last_step: int = 0
     opened: float = field(default_factory=time.monotonic)
 
@@ -76,12 +76,19 @@ class Inquiries:
             self.trails.prune(trainer.number, (snapshot.step if snapshot else mark.step) - 1)
         if marks := self.trails.finished(mark.step, [member.number for member in group]):
             self._examine(marks, group)
+            case = self.case_of(group)
+            # The script may never come to another meeting, and meanwhile it would be given wrong values.
+            is_exact = all(member.protection.validated == "passed" for member in group)
+            if case and not case.first and is_exact and not trainer.protection.is_rehearsing:
+                self._replay(case, from_snapshot=True, is_safe=True)
         self.review(group)
 
     def on_late_mark(self, trainer: Trainer, mark: messages.Mark) -> None:
         """From before a freeze."""
         if (case := self._cases.get(trainer.number)) and trainer.number in case.first:
-            case.first[trainer.number][mark.step] = mark
+            known = case.first[trainer.number].get(mark.step)
+            if known is None or known.after is None:
+                case.first[trainer.number][mark.step] = mark
 
     def on_export(self, trainer: Trainer, mark: messages.Mark, group: Sequence[Trainer]) -> None:
         self.trails.add(trainer.number, mark)
@@ -97,7 +104,10 @@ class Inquiries:
         elif case or not self._is_excused(trainer):
             point = self._gates.holdings[trainer.number].point
             is_recent = not case and point is not None and point.step <= doubt.step
-            case = case or self._open(Anomaly("nan", doubt.step, (trainer.number,)), group)
+            # After a collective, the NaN may be any rank's.
+            is_local = is_recent and point is not None and point.objects.counts == trainer.counts()
+            ranks = (trainer.number,)
+            case = case or self._open(Anomaly("nan", doubt.step, ranks, ranks if is_local else ()), group)
             case.doubt = trainer, doubt
             # With NaN weights there is nothing left to lose.
             is_ruined = doubt.step < trainer.shared.step or not self.trails.is_finite(trainer.number)
@@ -247,7 +257,7 @@ class Inquiries:
         self._start_recovery(case)
 
     def _follow_replay(self, case: Case) -> None:
-        history = self.trails.history
+        history = self.history(case.group)
         if case.doubt:
             trainer, doubt = case.doubt
             # Other ranks' marks of the step that computed it may say whose numbers went wrong first.
@@ -272,7 +282,8 @@ class Inquiries:
             named = tuple(case.first) if len(case.group) == 1 else trails.culprits(case.first, replay)
         # Kernels that seldom vary can look like this too, so it takes a job whose replays have been exact.
         case.is_certain = bool(named) and (bool(case.anomaly.suspects) or results == {"passed"})
-        case.culprits = [member for member in case.group if member.number in (named or case.anomaly.ranks)]
+        possible = named or (case.anomaly.ranks if case.anomaly.kind == "split" else case.first)
+        case.culprits = [member for member in case.group if member.number in possible]
         self.close(case, "hardware")
 
 

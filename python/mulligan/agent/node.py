@@ -37,6 +37,7 @@ _TICK_SECONDS, _QUICK_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.005, 0.5
 _ADDRESS_TRIES = 20
 _START_SECONDS = 120.0
 _EXIT_SECONDS = 10.0
+_MAY_START_A_RECOVERY = (messages.Mark, messages.Export, messages.Doubt, messages.Rehearsed)
 
 
 class Listener(Protocol):
@@ -165,9 +166,8 @@ class Node:
             for member, current in zip(group, before, strict=True):
                 unheard = member.proxy.unheard() if member.proxy and not self._pauses.is_active else ()
                 for sent_in, message in unheard:
-                    if isinstance(message, messages.Export | messages.Doubt | messages.Rehearsed):
-                        continue  # they may start a recovery, and this one makes them void
-                    self._on_message(member, epoch if sent_in == current else sent_in, message)
+                    counts = sent_in == current and not isinstance(message, _MAY_START_A_RECOVERY)
+                    self._on_message(member, epoch if counts else sent_in, message)
         self.meetings.freeze(group)
         self._rendezvous.withdraw([member.number for member in group])
 

@@ -167,6 +167,9 @@ def culprits(first: History, replay: History) -> tuple[int, ...]:
     """The ranks whose numbers went wrong before the others'. Empty if all did at once, by a collective."""
     if (step := first_difference(first, replay)) is not None:
         for field in ("before", "after", "private"):
-            if 0 < len(ranks := _differing(first, replay, step, field)) < len(first):
+            is_whole = all(
+                getattr(t.get(step), field, None) is not None for t in (*first.values(), *replay.values())
+            )
+            if is_whole and 0 < len(ranks := _differing(first, replay, step, field)) < len(first):
                 return tuple(ranks)
     return ()

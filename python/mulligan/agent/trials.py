@@ -100,11 +100,12 @@ class Trials:
             return None
         starts: dict[int, tuple[Point | None, Point]] = {}
         is_sample = is_lean = sampling and not is_pending
-        for number, arrival in arrivals.items():
-            held = self._gates.holdings[number]
+        for member in group:
+            number = member.number
+            held, arrival = self._gates.holdings[number], arrivals[number]
             assert held.snapshot
             starts[number] = held.seal.point if held.seal else None, held.snapshot
-            is_sample &= held.snapshot.step == arrival.step - 1
+            is_sample &= held.snapshot.step == arrival.step - 1 >= member.protection.next_validation
             is_lean &= bool(
                 arrival.point and held.seal and held.seal.point.position == held.snapshot.position
             )
@@ -117,7 +118,7 @@ class Trials:
             self._trials[member.number], member.protection.is_rehearsing = trial, True
             if is_sample:
                 step, every = arrivals[member.number].step, self._settings.validate_every
-                member.protection.next_validation = (step // every + 1) * every if every else _GROWTH * step
+                member.protection.next_validation = -(-step // every) * every if every else _GROWTH * step
         return trial
 
     def saved(self, group: Sequence[Trainer], committed: bool) -> None:

@@ -114,7 +114,10 @@ class Inspector:
         kept = set(self.blocks) if found.changed else ()
         changed = tuple(index for index in found.changed if old[index] in kept)
         before = found.before if old == self.blocks else None
-        return Mark(step, changed, before, hash(sums), hash(private), nan and not memory_map.is_opaque)
+        # Gradients have been through a collective, and say nothing of where an error began.
+        shared = set(memory_map.inputs)
+        own = [each for block, each in zip(memory_map.private, private, strict=True) if block not in shared]
+        return Mark(step, changed, before, hash(sums), sum(own), nan and not memory_map.is_opaque)
 
     def _are_mapped(self, blocks: tuple[Block, ...]) -> bool:
         return all(map(self._memory.segment_of, blocks))

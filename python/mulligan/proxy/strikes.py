@@ -36,6 +36,8 @@ class Strikes:
         self._step = self._step_calls = self._turn = 0
         self._update_call: int | None = None
         self._by_call = self._by_phase = 0
+        self._weightless = 0
+        """A step in which no weights are known, so that a corruption must wait for the next."""
         loop.handlers[messages.Arm] = self._receive
         loop.on_trap = self._spring
 
@@ -83,7 +85,8 @@ class Strikes:
         return {
             number: fault
             for number, fault in faults
-            if (fault.step or 0) <= self._step and (fault.kind not in CORRUPTIONS or self._inspector.blocks)
+            if (fault.step or 0) <= self._step
+            and (fault.kind not in CORRUPTIONS or self._step != self._weightless)
             if fault.kind not in _PASSING or not self._is_updating
         }
 
@@ -102,7 +105,7 @@ class Strikes:
         state.trap_call, state.trap_op = 0, -1
         due = self._due()
         for number, fault in due.items():
-            if (fault.step, fault.phase, fault.call) == (None, None, None):
+            if (fault.step, fault.phase, fault.call) == (None, None, None) and fault.kind not in CORRUPTIONS:
                 self._strike(number)
                 return
         calls = [(call, number) for number, fault in due.items() if (call := self._call_of(fault))]
@@ -124,6 +127,10 @@ class Strikes:
         self._strike(number)
 
     def _strike(self, number: int) -> None:
+        if self._faults[number].kind in CORRUPTIONS and not self._inspector.blocks:
+            self._weightless = self._step
+            self._set_traps()
+            return
         self.arm(False)
         # So that it gets a recovery of its own, unless an earlier fault needs what comes after it.
         deadline = time.monotonic() + _PATIENCE_SECONDS
