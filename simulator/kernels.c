@@ -40,7 +40,7 @@ FOR_EACH_CPU static uint64_t checksum(const uint32_t *words, size_t count, uint6
     return sum;
 }
 
-/* In the timed mode, only the start of what a sum covers is read, and nothing is a number. */
+/* In the timed mode, only the start of what a sum covers is read. */
 static int add_piece(int device, Piece piece, uint64_t sums, bool *has_nan) {
     if (sums % 8 || piece.address % 4)
         return cudaErrorMisalignedAddress;
@@ -51,8 +51,7 @@ static int add_piece(int device, Piece piece, uint64_t sums, bool *has_nan) {
     if ((!words && piece.bytes) || !sum)
         return cudaErrorIllegalAddress;
     if (machine()->timed) {
-        *sum +=
-            checksum(words, (piece.bytes <= REAL_BYTES ? piece.bytes : SAMPLE_BYTES) / 4, 0, &(bool){false});
+        *sum += checksum(words, (piece.bytes <= REAL_BYTES ? piece.bytes : SAMPLE_BYTES) / 4, 0, has_nan);
         return 0;
     }
     release_lock();

@@ -45,7 +45,7 @@ def test_a_lost_gpu_with_no_spare_suspends_the_job(ranks, fault):
         result = run.wait()
         assert cluster.process.returncode == 75 and "no spare is left" in result.said, str(result)
         # Without a replica the device replays from its snapshot. The script repeats nothing either way.
-        assert result.named("suspended")[0]["step"] == (6 if ranks == 2 else 1)
+        assert result.named("suspended")[0]["step"] == (6 if ranks == 2 else 2)
         cluster.resume("--sim-gpus", ranks + 1)
         result = run.wait()
         assert result.succeeded and result.lines == expected, str(result)

@@ -29,9 +29,8 @@ def standbys(cluster):
 def test_a_replay_has_the_pinned_bytes_that_the_script_has_since_overwritten(cluster):
     faults = ["kill:step=5,phase=backward", "sticky:step=6,call=2", "kill:step=7,call=2"]
     result = cluster.survives("pinned_batches", faults=faults, ranks=1)
-    assert [(entry["source"], entry["steps_replayed"] >= 5) for entry in result.recoveries] == 3 * [
-        ("memory", True)
-    ]
+    replays = [(entry["source"], entry["steps_replayed"]) for entry in result.recoveries]
+    assert replays == [("memory", steps) for steps in (4, 5, 6)]  # from the snapshot after the validation
 
 
 def test_a_recovery_takes_the_proxy_that_stands_by_and_does_without_a_dead_one(cluster):

@@ -52,7 +52,7 @@ def test_corrected_ecc_errors_bring_the_next_snapshot_forward():
         expected = cluster.clean("plain", ranks=1)
         run = cluster.start("plain", ranks=1, hold_after="step 3", faults=["kill:step=6"])
         run.await_lines("step 3")
-        assert run.rank(0)["snapshot_step"] == 0
+        assert run.rank(0)["snapshot_step"] == 2  # that of the validation
         cluster.sabotage("corrected", 0)
         wait_for(lambda: run.events("warning"), "the warning")
         result = run.wait()

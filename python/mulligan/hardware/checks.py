@@ -211,6 +211,7 @@ def all_checks(scripts: Sequence[Path] = ()) -> list[Check]:
         Check("illegal-access", 40, _recovers(_TRANSFORMER)),
         Check("killed-proxy", 40, _recovers(_TRANSFORMER, "kill:step=3,phase=optimizer")),
         Check("hang", 40 + HANG_SECONDS, _recovers(_TRANSFORMER, "hang:step=3,phase=forward")),
+        Check("bitflip", 40, _recovers(_TRANSFORMER, "bitflip:step=3")),
         Check("own-bug", 30, _own_bug),
         Check("two-ranks", 60, _same_bits(_TWO_RANKS)),
         Check("lost-rank", 60, _recovers(_TWO_RANKS, "sticky:rank=0,step=3,phase=backward", "peer")),

@@ -70,10 +70,10 @@ class _Device:
         """With the proxy's own kernel. Returns where the sum will be."""
         ptx = Path(mulligan.proxy.__file__).with_name("instruments.ptx").read_bytes()
         function = result("cuModuleGetFunction", result("cuModuleLoadData", ptx), b"mulligan_checksum")
-        _expect(_layout(function) == [(0, 8), (8, 8)], "cuFuncGetParamInfo gave a wrong layout")
-        pieces, total = self.holding(struct.pack("4Q", address, size, 0, 0)), self.holding(bytes(8))
-        values = [ctypes.c_uint64(pieces), ctypes.c_uint64(total)]
-        arguments = (ctypes.c_void_p * 2)(*map(ctypes.addressof, values))
+        _expect(_layout(function) == [(0, 8), (8, 8), (16, 8)], "cuFuncGetParamInfo gave a wrong layout")
+        pieces, total = self.holding(struct.pack("4Q", address, size, 0, 0)), self.holding(bytes(16))
+        values = [ctypes.c_uint64(word) for word in (pieces, total, total + 8)]
+        arguments = (ctypes.c_void_p * 3)(*map(ctypes.addressof, values))
         call("cuLaunchKernel", function, 1, 1, 1, 256, 1, 1, 0, self.stream, arguments, 0)
         return total
 

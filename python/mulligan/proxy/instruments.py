@@ -66,7 +66,8 @@ class Device:
         sums.plan([[Block(self.staging, len(pattern))]])
         sums.queue(stream)
         _finish_copy(stream)
-        if sums.read() != [host_checksum(pattern)]:
+        has_nan = any(word & 0x7FFFFFFF > 0x7F800000 for word in array("I", pattern))
+        if sums.read() != [host_checksum(pattern)] or sums.has_nan() != has_nan:
             raise Failure("sticky", "the GPU failed its health check: it computed a wrong checksum")
 
 

@@ -1,0 +1,66 @@
+"""What counts as odd in the ranks' checksums and timings."""
+
+from mulligan.agent import stragglers, trails
+from mulligan.agent.trails import Trails
+from mulligan.messages import Mark
+
+
+def after(*digests, step=1):
+    return {rank: Mark(step, after=digest) for rank, digest in enumerate(digests)}
+
+
+def trained(*digests):
+    known = Trails()
+    assert known.examine(after(*digests, step=0)) is None
+    return known
+
+
+def written(*blocks):
+    return {rank: Mark(1, each, before=rank) for rank, each in enumerate(blocks)}
+
+
+def test_the_odd_replica_out_is_named_only_by_a_majority():
+    assert trained(1, 1, 1).examine(after(2, 3, 2)).suspects == (1,)
+    split = trained(1, 1).examine(after(2, 3))
+    assert (split.ranks, split.suspects) == ((0, 1), ())
+
+
+def test_only_ranks_that_were_equal_are_compared():
+    assert trained(1, 2, 1, 2).examine(after(3, 4, 3, 4)) is None
+    assert trained(1, 2, 1, 2).examine(after(3, 4, 3, 5)).ranks == (1, 3)
+
+
+def test_a_write_that_no_fault_would_make_is_the_scripts():
+    assert trained(1, 2).examine(written((3,), (3,))) is None
+    assert trained(1, 2).examine(written((0, 1, 2, 3, 4), ())) is None
+    found = trained(1, 2).examine(written((3,), (3, 6)))
+    assert (found.suspects, found.blocks) == ((1,), {6})
+
+
+def test_a_write_that_a_replay_repeated_is_not_looked_into_again():
+    known = trained(1, 2)
+    found = known.examine(written((3,), ()))
+    assert found.recurs({0: {}}) is None
+    assert found.recurs({0: {1: Mark(1)}}) is False
+    assert found.recurs({0: {1: Mark(1, (3,))}}) is True
+    known.excuse(found)
+    assert known.examine(written((3,), ())) is None
+    assert known.examine(written((3, 4), ())).blocks == {4}
+
+
+def test_the_culprit_is_the_rank_that_differed_first():
+    def run(*marks):
+        return {rank: {1: mark} for rank, mark in enumerate(marks)}
+
+    true = run(Mark(1, (), 1, 2, 3), Mark(1, (), 1, 2, 4))
+    assert trails.culprits(run(Mark(1, (), 1, 9, 3), Mark(1, (), 1, 9, 8)), true) == (1,)
+    assert trails.culprits(run(Mark(1, (), 1, 9, 3), Mark(1, (), 1, 9, 4)), true) == ()
+    assert trails.culprits(run(Mark(1, (), 1, 9, 7), Mark(1)), true) == ()
+
+
+def test_slowness_is_judged_by_the_work_that_takes_the_time():
+    usual = dict.fromkeys(range(20), 0.01) | {100: 5.0, 101: 4.0}
+    noisy = usual | dict.fromkeys(range(20), 0.1) | {200: 50.0}
+    slow = usual | {100: 15.0, 101: 12.0}
+    assert stragglers.slowness({0: usual, 1: noisy, 2: slow}) == {0: 1, 1: 1, 2: 3}
+    assert stragglers.slowness({0: usual, 1: {100: 50.0}}) == {}
