@@ -89,6 +89,7 @@ if __name__ == "__main__":
         nvmlInit=lambda: None,
         nvmlDeviceGetCount=lambda: int(os.environ.get("FAKE_GPUS", 2)),
         nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetName=lambda _: "Fake",
         nvmlDeviceGetUUID=lambda index: f"GPU-{index}",
     )
     if os.environ.get("FAKE_JOB") == "stuck-exit":

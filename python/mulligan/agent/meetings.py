@@ -62,9 +62,9 @@ class Meetings:
         protection.copy_seconds, protection.no_snapshot = message.copy_seconds, message.obstacle
         group = [member for member in group if member.number in self._gates.saving[trainer.number]]
         # A rehearsal needs the new snapshot, and puts the old one back unless all is well.
-        is_suspect = self._inquiries.case_of(group) and not protection.is_rehearsing
+        is_suspect = bool(self._inquiries.case_of(group)) and not protection.is_rehearsing
         # Just before a freeze, the marks that would tell are no longer examined.
-        is_suspect = is_suspect or (self._is_freezing and self._gates.holdings[trainer.number].snapshot)
+        is_suspect |= self._is_freezing and self._gates.holdings[trainer.number].snapshot is not None
         committed = self._gates.saved(trainer.number, None if is_suspect else message.snapshot)
         if committed is None:
             return

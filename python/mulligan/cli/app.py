@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from mulligan.cli import move, observe, run
+from mulligan.cli import advise, move, observe, run
 from mulligan.errors import MulliganError, say
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -21,6 +21,9 @@ app.command()(move.suspend)
 app.command()(move.resume)
 app.command()(move.migrate)
 app.command()(move.export)
+app.command()(advise.report)
+app.command()(advise.doctor)
+app.command()(advise.plan)
 
 
 @app.callback(invoke_without_command=True)

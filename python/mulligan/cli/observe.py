@@ -67,7 +67,7 @@ def events(
     as_json: Json = False,
 ) -> None:
     """Show the job's journal. This works after the job has ended, too."""
-    entries = _entries(job_folder.find(job_dir), follow)
+    entries = entries_of(job_folder.find(job_dir), follow)
     if as_json:
         for entry in entries:
             print(json.dumps(entry), flush=True)
@@ -124,7 +124,7 @@ def _watch(folder: JobFolder) -> Iterator[dict[str, Any]]:
         time.sleep(_WATCH_SECONDS)
 
 
-def _entries(folder: JobFolder, follow: bool) -> Iterator[dict[str, Any]]:
+def entries_of(folder: JobFolder, follow: bool) -> Iterator[dict[str, Any]]:
     shown = 0
     try:
         for entry in client_of(folder).events(follow):

@@ -1,0 +1,110 @@
+"""`doctor`, `plan` and `report`."""
+
+import json
+import math
+import random
+from html.parser import HTMLParser
+
+import pytest
+
+from mulligan.advice import report, waste
+from mulligan.advice.history import History
+
+PLAN = "plan", "--state-size", "1T", "--step-time", "2s"
+HOSTILE = '</style></td><script>alert("x")</script><img src=//nowhere>\ud800'
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.classes, self.texts = set(), [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.classes.append(dict(attributes).get("class"))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def after(self, label):
+        return self.texts[self.texts.index(label) + 1]
+
+
+def journal(text="kill"):
+    recovered = {
+        "event": "recovered",
+        "fault": text,
+        "ranks": [1],
+        "step": 5,
+        "phases": {text: 1, "replay": 1},
+    }
+    return [
+        {"event": "started", "time": 1000, "format": 1, "command": ["python", text]},
+        {**recovered, "time": 1102, "seconds": 2, "source": "peer"},
+        {"event": "checkpoint", "time": 1200, "stall_seconds": 3, "path": text},
+        {**recovered, "time": 1242, "seconds": 10, "source": "disk"},
+        {"event": "stopped", "time": 1300, "reason": text},
+        {"event": "finished", "time": 1300, "exit_code": 1, "steps": 9, "ranks": [{"rank": 0}, {"rank": 1}]},
+    ]
+
+
+def test_the_report_adds_up_and_the_jobs_text_stays_text(node):
+    node.start_job().communicate()
+    (node.job_dir / "journal.jsonl").write_text("".join(json.dumps(e) + "\n" for e in journal(HOSTILE)))
+    result = node.call("report", "-o", "page.html", "--checkpoint-interval", "1min", "--restart-time", "5")
+    assert result.returncode == 0, result.stderr
+    page = Page((node.folder / "page.html").read_text())
+    assert (
+        not page.tags & {"script", "img", "link", "a"} and HOSTILE.replace("\ud800", "\\ud800") in page.texts
+    )
+    # 2 + 3 + 10 and the 32 since the checkpoint, against 5 + 40 and 5 + 50.
+    assert [page.after(name) for name in ("Time lost", "Restarts would have lost")] == ["47 s", "100 s"]
+    assert (page.classes.count("lane"), page.classes.count("phases")) == (2, 2)
+    assert "cannot write" in node.call("report", "-o", "missing/page.html").stderr
+    assert node.call("report", "-o", node.job_dir / "journal.jsonl").returncode == 2
+
+
+def test_a_report_survives_any_damaged_field():
+    dice, junk = (
+        random.Random(0),
+        [None, -1, 1e999, math.nan, 10**400, "", "x", [], [None, "x"], {}, {"a": []}, True],
+    )
+    for _ in range(500):
+        entries = journal()
+        for entry in dice.sample(entries, 3):
+            entry[dice.choice(list(entry))] = dice.choice(junk)
+        assert "Timeline" in Page(report.render(History(entries), 60, 5)).texts
+
+
+def test_the_model_agrees_with_a_simulation():
+    dice, (work, save, restart, between) = random.Random(0), (40, 5, 20, 100)
+    clock = done = 0
+    for _ in range(40_000):
+        life = dice.expovariate(1 / between)
+        clock, done = clock + life, done + work * (max(life - restart, 0) // (work + save))
+    assert waste.goodput(work, save, restart, between) == pytest.approx(done / clock, rel=0.02)
+    assert waste.best_interval(10, 1, 1e7) == pytest.approx(math.sqrt(2 * 10 * 1e7), rel=0.01)
+
+
+def test_the_plan_goes_up_to_the_largest_job(node):
+    rows = json.loads(node.call(*PLAN, "--json").stdout)["estimates"]
+    assert rows[-1]["gpus"] == 100_000 and rows[-1]["seconds_between_failures"] == 1800
+    assert 0.01 < rows[0]["mulligan_waste"] < rows[-1]["mulligan_waste"] < rows[-1]["periodic_waste"] < 1
+    assert node.call(*PLAN, "--gpus", 100_000, "--mtbf", "1s").stdout.count("100.0%") == 2
+    for flag, value in (("--gpus", 100_001), ("--mtbf", "often"), ("--step-time", 0), ("--overhead", "nan")):
+        result = node.call(*PLAN, flag, value)
+        assert result.returncode == 2 and flag in result.stderr
+
+
+def test_the_doctor_dumps_a_process_and_says_what_to_fix(node):
+    def examine(**variables):
+        result = node.call("doctor", "--json", env=variables)
+        findings = {each["check"]: each for each in map(json.loads, result.stdout.splitlines())}
+        assert result.returncode == (not all(each["works"] for each in findings.values()))
+        return findings
+
+    found = examine()
+    assert found["torch"]["works"] and "has dumped and restored" in found["criu"]["detail"]
+    broken = examine(MULLIGAN_CRIU="/bin/false")["criu"]
+    assert not broken["works"] and "unset MULLIGAN_CRIU" in broken["detail"]
