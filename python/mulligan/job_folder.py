@@ -30,6 +30,9 @@ _WRITE_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
 class JobFolder:
+    TRAINERS_SOCKET = "trainers.sock"
+    """In user mode."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal = path / "journal.jsonl"
@@ -87,9 +90,10 @@ class JobFolder:
 
     def tidy(self) -> None:
         """Remove what only a live job needs. The lock must be held."""
-        with contextlib.suppress(OSError):
-            if (self.path / _SOCKET).is_socket():
-                (self.path / _SOCKET).unlink()
+        for name in (_SOCKET, self.TRAINERS_SOCKET):
+            with contextlib.suppress(OSError):
+                if (self.path / name).is_socket():
+                    (self.path / name).unlink()
         for folder in (self.simulator, self.staging):
             shutil.rmtree(folder, ignore_errors=True)
 

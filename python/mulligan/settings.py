@@ -24,6 +24,7 @@ class Settings:
     command: tuple[str, ...]
     job: str = field(default_factory=lambda: os.urandom(8).hex())
     """Tells this job's checkpoints from those of others in the same folder."""
+    mode: Literal["transparent", "user"] = "transparent"
     sim_gpus: int | None = None
     """How many simulated GPUs the job sees, or None for the machine's real ones."""
     spare_gpus: int = 0

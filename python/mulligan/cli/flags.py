@@ -3,6 +3,7 @@
 import shutil
 import signal
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,6 +11,7 @@ import typer
 
 from mulligan import disks
 from mulligan.errors import UsageError
+from mulligan.faults import Fault
 from mulligan.memory import format_size, parse_size
 from mulligan.settings import default_snapshot_memory
 
@@ -21,6 +23,20 @@ _WARNING_SIGNALS = (
     signal.SIGHUP,
     signal.SIGINT,
     signal.SIGQUIT,
+)
+_NOT_FOR_USER_MODE = (
+    "spare_gpus",
+    "snapshot_every",
+    "snapshot_memory",
+    "snapshot_disk",
+    "spill_dir",
+    "checkpoint_on",
+    "log_budget",
+    "copy_budget",
+    "no_validate",
+    "validate_every",
+    "sdc_every",
+    "move_stragglers",
 )
 
 SimGpus = Annotated[
@@ -70,6 +86,18 @@ def check_gpus(sim_gpus: int | None, spare_gpus: int) -> None:
         raise UsageError(f"--spare-gpus must be 0 or more, not {spare_gpus}")
     if sim_gpus is not None and sim_gpus + spare_gpus > MOST_SIMULATED_GPUS:
         raise UsageError(f"--sim-gpus and --spare-gpus may add up to {MOST_SIMULATED_GPUS} at most")
+
+
+def check_user_mode(context: typer.Context, planned: Iterable[Fault]) -> None:
+    """Refuses what only transparent mode can do."""
+    from mulligan.user.agent import injections
+
+    for name in _NOT_FOR_USER_MODE:
+        source = context.get_parameter_source(name)
+        if source is not None and source.name != "DEFAULT":
+            raise UsageError(f"--{name.replace('_', '-')} is not for --mode user; leave it out")
+    for fault in planned:
+        injections.check(fault)
 
 
 def size(flag: str, text: str, least: int = 0) -> int:

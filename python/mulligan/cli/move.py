@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -18,6 +19,7 @@ from mulligan.settings import Settings
 
 if TYPE_CHECKING:
     from mulligan.checkpoints.shelf import Shelf
+    from mulligan.user.agent.store import Store
 
 
 def checkpoint(job_dir: JobDir = None, as_json: Json = False) -> None:
@@ -52,6 +54,7 @@ def migrate(
 
 
 def resume(
+    context: typer.Context,
     job_dir: JobDir = None,
     checkpoint_dir: flags.CheckpointDir = None,
     sim_gpus: flags.SimGpus = None,
@@ -68,6 +71,7 @@ def resume(
     # Any of these may be the job's warning of pre-emption, and must wait until that is known.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
     from mulligan.checkpoints import builds, codec
+    from mulligan.user.agent import store
 
     planned = tuple(map(faults.parse, inject or ()))
     every = None if checkpoint_every is None else flags.interval("--checkpoint-every", checkpoint_every)
@@ -75,9 +79,15 @@ def resume(
     shelf, found = _find_shelf(job_dir, checkpoint_dir)
     if found and job_folder.JobFolder(found).is_live():
         raise MulliganError(f"the job in {found} is still running; `mulligan suspend` ends it")
-    choice = shelf.choose(_jobs_of(found, shelf))
-    builds.check(choice.checkpoint)
-    old = codec.decode(Settings, choice.checkpoint.manifest.settings)
+    choice = None
+    if job := store.newest_job(shelf.path, _jobs_of(found, shelf)):
+        flags.check_user_mode(context, planned)
+        found = found and found.resolve()
+        old = codec.decode(Settings, _return_to_user_job(store.Store(shelf.path, job)))
+    else:
+        choice = shelf.choose(_jobs_of(found, shelf))
+        builds.check(choice.checkpoint)
+        old = codec.decode(Settings, choice.checkpoint.manifest.settings)
     if sim_gpus is not None and old.sim_gpus is None:
         raise UsageError("this job ran on real GPUs, and cannot go on with --sim-gpus")
     sim_gpus = old.sim_gpus if sim_gpus is None else sim_gpus
@@ -113,8 +123,11 @@ def export(
 ) -> None:
     """Write the newest whole checkpoint's weights and optimizer state as a file for torch.load."""
     from mulligan.checkpoints import exporting
+    from mulligan.user.agent import store
 
     shelf, found = _find_shelf(job_dir, checkpoint_dir)
+    if store.newest_job(shelf.path, _jobs_of(found, shelf)):
+        raise MulliganError("`mulligan export` is not for --mode user; have the script save its weights")
     choice = shelf.choose(_jobs_of(found, shelf), weights_only=True)
     for problem in choice.passed_over.values():
         say(f"{problem}; an older checkpoint is used")
@@ -122,6 +135,19 @@ def export(
     for note in notes:
         say(note)
     say(f"exported step {step} to {path}")
+
+
+def _return_to_user_job(store: "Store") -> object:
+    """Enters the folder that its command ran in, and returns its settings. It starts like a new job."""
+    choice = store.choose()
+    if choice is None:
+        raise MulliganError(f"there is no whole checkpoint: {'; '.join(store.damaged.values())}")
+    try:
+        os.chdir(choice.manifest.working_folder)
+    except OSError as error:
+        raise MulliganError(f"cannot enter {error.filename}, where the job ran: {error.strerror}") from None
+    os.environ["PWD"] = str(choice.manifest.working_folder)
+    return choice.manifest.settings
 
 
 def _jobs_of(job_dir: Path | None, shelf: "Shelf") -> list[str]:

@@ -22,12 +22,19 @@ _SMALLEST_LOG_BUDGET = 4 * MIB
 
 
 def run(
+    context: typer.Context,
     command: Annotated[
         list[str] | None, typer.Argument(metavar="-- COMMAND", help="What you would run without Mulligan.")
     ] = None,
     job_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where the job keeps its socket and journal.")
     ] = None,
+    mode: Annotated[
+        str,
+        typer.Option(
+            metavar="transparent|user", help="With a proxy, or with a script that registers its state."
+        ),
+    ] = "transparent",
     sim_gpus: flags.SimGpus = None,
     spare_gpus: flags.SpareGpus = None,
     hang_timeout: Annotated[
@@ -74,6 +81,12 @@ def run(
     inject: flags.Inject = None,
 ) -> int:
     """Run a training job, and recover it from faults."""
+    if mode not in ("transparent", "user"):
+        raise UsageError(f"--mode must be transparent or user, not {mode!r}")
+    is_user = mode == "user"
+    planned = tuple(map(faults.parse, inject or ()))
+    if is_user:
+        flags.check_user_mode(context, planned)
     flags.check_gpus(sim_gpus, spare_gpus or 0)
     if not 0 < hang_timeout < math.inf:
         raise UsageError(f"--hang-timeout must be a positive number of seconds, not {hang_timeout:g}")
@@ -93,15 +106,16 @@ def run(
     memory, disk, spill_dir = flags.snapshot_room(snapshot_memory, snapshot_disk, spill_dir)
     log_bytes = None if log_budget is None else flags.size("--log-budget", log_budget, _SMALLEST_LOG_BUDGET)
     copy_bytes = flags.size("--copy-budget", copy_budget)
-    planned = tuple(map(faults.parse, inject or ()))
     resolved = preflight.resolve_command(command or ())
-    preflight.check_torch(resolved[0], simulated=sim_gpus is not None)
+    if sim_gpus is not None or not is_user:
+        preflight.check_torch(resolved[0], simulated=sim_gpus is not None)
     checkpoint_dir = checkpoint_dir and flags.writable_folder("--checkpoint-dir", checkpoint_dir)
 
     folder = job_folder.claim(job_dir)
     settings = Settings(
         job_dir=folder.path,
         command=resolved,
+        mode="user" if is_user else "transparent",
         sim_gpus=sim_gpus,
         spare_gpus=spare_gpus or 0,
         hang_timeout=hang_timeout,
@@ -124,6 +138,6 @@ def run(
     )
     if folder.has_checkpoints():
         say("this is a new job; an earlier one's checkpoints stay, and `mulligan resume` takes the newest")
-    if (checkpoints or warning) and disks.is_in_memory(checkpoint_dir or folder.path):
+    if (checkpoints or warning or is_user) and disks.is_in_memory(checkpoint_dir or folder.path):
         say(f"{checkpoint_dir or folder.path} is in memory, which a reboot empties; see --checkpoint-dir")
     return front.run(settings, folder, log_bytes)

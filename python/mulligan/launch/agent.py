@@ -14,7 +14,7 @@ import signal
 import threading
 import time
 import traceback
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, cast
 
 from mulligan.coordinator import journal
 from mulligan.coordinator.journal import Journal
@@ -27,8 +27,10 @@ from mulligan.settings import Settings
 
 if TYPE_CHECKING:
     from mulligan.checkpoints.shelf import Choice
-    from mulligan.coordinator.job import Job
+    from mulligan.coordinator.job import Job as TransparentJob
+    from mulligan.user.agent.job import Job as UserJob
 
+Job: TypeAlias = "TransparentJob | UserJob"
 ENDING_SECONDS = 20.0
 # What the command leaves behind gets this long to go by itself: a `tee` has output to write, and
 # multiprocessing's resource tracker has shared memory to remove.
@@ -94,7 +96,9 @@ class Agent:
         self._detach()
         try:
             settings = self._settings
-            with gpus.open_machine(settings.sim_gpus, settings.spare_gpus, self._folder.simulator) as machine:
+            with gpus.open_machine(
+                settings.sim_gpus, settings.spare_gpus, self._folder.simulator, direct=settings.mode == "user"
+            ) as machine:
                 self._begin(machine)
                 loop = asyncio.new_event_loop()
                 asyncio.set_event_loop(loop)
@@ -122,13 +126,15 @@ class Agent:
         threading.Thread(target=self._enforce_deadline, name="deadline", daemon=True).start()
 
     def _begin(self, machine: Machine) -> None:
-        in_use = len(gpus.visible_gpus(machine.gpus, self._environment.get("CUDA_VISIBLE_DEVICES")))
-        budget = preflight.choose_log_budget(self._log_budget, in_use - len(machine.spares))
-        self._settings = dataclasses.replace(self._settings, log_budget=budget)
+        if self._settings.mode == "transparent":
+            in_use = len(gpus.visible_gpus(machine.gpus, self._environment.get("CUDA_VISIBLE_DEVICES")))
+            budget = preflight.choose_log_budget(self._log_budget, in_use - len(machine.spares))
+            self._settings = dataclasses.replace(self._settings, log_budget=budget)
         try:
             self._folder.begin(self._settings.checkpoint_dir, continued=self._is_continuation())
             facts = {
                 "job": self._settings.job,
+                "mode": self._settings.mode,
                 "command": self._settings.command,
                 "pid": self._front.pid,
                 "agent_pid": os.getpid(),
@@ -150,14 +156,21 @@ class Agent:
         )
         return bool(entries) and entries[0].get("job") == self._settings.job
 
-    async def _serve(self, machine: Machine) -> None:
-        from mulligan.coordinator.job import Job
+    def _make_job(self, machine: Machine, journal: Journal) -> Job:
+        if self._settings.mode == "user":
+            from mulligan.user.agent.job import Job as UserJob
 
+            return UserJob(self._settings, machine, journal, self._command)
+        from mulligan.coordinator.job import Job as TransparentJob
+
+        return TransparentJob(self._settings, machine, journal, self._command)
+
+    async def _serve(self, machine: Machine) -> None:
         assert self._journal is not None
         service = None
         self._command.helpers = {process.pid for process in processes.descendants()}
         with self._folder.address() as address:
-            job = Job(self._settings, machine, self._journal, self._command)
+            job = self._make_job(machine, self._journal)
             try:
                 async with job:
                     self._running = job, asyncio.get_running_loop()
@@ -165,7 +178,7 @@ class Agent:
                         if job.stopped.done() or self._ended.done():
                             pass
                         elif self._resumed:
-                            job.resume(self._resumed)
+                            cast("TransparentJob", job).resume(self._resumed)
                         else:
                             self._command.start(self._settings.command, job.environment(self._environment))
                         # Only now, so that gRPC loads while the command does.
@@ -189,7 +202,7 @@ class Agent:
             if service:
                 await service.stop()
 
-    async def _wait_for_ending(self, job: "Job") -> None:
+    async def _wait_for_ending(self, job: Job) -> None:
         ended = asyncio.wrap_future(self._ended)
         endings: list[asyncio.Future[Any]] = [ended, job.stopped]
         unclaimed: set[int] = set()
@@ -206,7 +219,7 @@ class Agent:
         if job.stopped.done():
             self._fail(job.stopped.result())
 
-    def _own_processes(self, job: "Job") -> set[int]:
+    def _own_processes(self, job: Job) -> set[int]:
         """The simulator and the proxies, which are not the command's."""
         own = {*self._command.helpers, *processes.in_our_group()}
         with contextlib.suppress(Exception):  # The job may be ending because it is broken.
@@ -214,7 +227,7 @@ class Agent:
         return own - {self._command.child}
 
     def _on_command_exit(self, code: int) -> None:
-        async def decide(job: "Job") -> None:
+        async def decide(job: Job) -> None:
             try:
                 # No code: a rewind has disowned the command since.
                 if self._command.exit_code is not None and not await job.outlasts_command(code):
@@ -246,7 +259,8 @@ class Agent:
                 self._end(Ending(self._command.exit_code))
             elif number == self._settings.checkpoint_on and self._running:
                 job, loop = self._running
-                loop.call_soon_threadsafe(job.preempt, signal.Signals(number).name, pass_on)
+                preempt = cast("TransparentJob", job).preempt
+                loop.call_soon_threadsafe(preempt, signal.Signals(number).name, pass_on)
             elif number == self._settings.checkpoint_on and self._resumed:
                 self._fail(Suspended(f"the job stays suspended in {self._resumed.checkpoint.path}"))
             else:

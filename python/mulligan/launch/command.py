@@ -31,6 +31,8 @@ class Command:
         self.helpers: Collection[int] = ()
         """Our other descendants."""
         self.was_told_to_end = False
+        self.ending_signal: int | None = None
+        """The signal that told it."""
 
         # Guarded by _lock.
         self._lock = threading.Lock()
@@ -81,7 +83,8 @@ class Command:
     def send(self, number: int, sent_to_group: bool) -> None:
         """Pass on a signal that the front received, unless the command has had its own copy."""
         with self._lock:
-            self.was_told_to_end |= number in _ENDING_SIGNALS and number not in self._ignored
+            if number in _ENDING_SIGNALS and number not in self._ignored:
+                self.was_told_to_end, self.ending_signal = True, number
             if self.exit_code is not None:
                 return
             if self.root is None:

@@ -16,21 +16,35 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @contextlib.contextmanager
-def open_machine(sim_gpus: int | None, spare_gpus: int, simulator_folder: Path) -> Iterator[Machine]:
-    """Leaves NVML initialised, and the devices' variables in this process's environment."""
+def open_machine(
+    sim_gpus: int | None, spare_gpus: int, simulator_folder: Path, direct: bool = False
+) -> Iterator[Machine]:
+    """Leaves NVML initialised, and the devices' variables in this process's environment.
+
+    `direct` is for trainers that load the vendor's libraries themselves, and that may have no GPU.
+    """
     if sim_gpus is None:
-        yield _with_gpus(Machine(gpus=()), spare_gpus, simulated=False)
+        try:
+            machine = _with_gpus(Machine(gpus=()), spare_gpus, simulated=False)
+        except MulliganError:
+            if not direct:
+                raise
+            machine = Machine(gpus=())
+        yield machine
         return
 
     from mulligan_sim.machine import start
 
     simulator_folder.mkdir(mode=0o700, exist_ok=True)
     with start(sim_gpus + spare_gpus, simulator_folder) as simulator:
+        for_trainers = simulator.trainer_environment
+        if direct:
+            for_trainers = dict(simulator.direct_environment().items() - os.environ.items())
         machine = Machine(
             gpus=(),
             libraries={name: str(path) for name, path in simulator.libraries.items()},
             device_environment=dict(simulator.device_environment),
-            trainer_environment=dict(simulator.trainer_environment),
+            trainer_environment=dict(for_trainers),
             trainer_path=tuple(map(str, simulator.trainer_path)),
         )
         os.environ.update(machine.device_environment)

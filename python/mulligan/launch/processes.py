@@ -85,6 +85,17 @@ def is_stopped(pid: int) -> bool:
     return process is not None and process.state in "Tt"
 
 
+def stop_ancestors(pids: Collection[int]) -> None:
+    """Stops the launchers between us and these processes, which would end them once one has died."""
+    for pid in pids:
+        chain = []
+        while (process := _read(pid)) and (pid := process.parent) not in (0, os.getpid()):
+            chain.append(pid)
+        for ancestor in chain if pid == os.getpid() else ():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(ancestor, signal.SIGSTOP)
+
+
 def kill_descendants(spared: Collection[int] = ()) -> None:
     """Kill them and wait until they are dead, but leave them for their owners to reap.
 

@@ -1,5 +1,7 @@
 """Every Python process of a job starts here. It waits for `import torch`, and costs nothing until then.
 
+In user mode there are no hooks, and a rank only lets the agent know that it exists.
+
 The interpreter may not be Mulligan's own, so this file imports nothing but the standard library.
 """
 
@@ -14,6 +16,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from types import ModuleType
+
+_RANK_PID = "MULLIGAN_RANK_PID"  # A rank's own children inherit its RANK.
 
 
 def _import_from(name: str, folders: Sequence[str]) -> None:
@@ -67,12 +71,27 @@ class _TorchLoader(importlib.machinery.SourceFileLoader):
             _install_hooks()
 
 
+def _announce_rank(address: str) -> None:
+    """The connection's end tells of a rank that is killed before its script has registered."""
+    if "RANK" not in os.environ or os.environ.setdefault(_RANK_PID, str(os.getpid())) != str(os.getpid()):
+        return
+    import socket
+
+    with socket.socket(socket.AF_UNIX) as connection:
+        if connection.connect_ex(address) == 0:
+            held = [connection.detach()]  # beyond the interpreter's end, until the process has its status
+            os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
+
+
 def _run_the_users_own() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
     _import_from("sitecustomize", [folder for folder in sys.path if os.path.realpath(folder or ".") != here])
 
 
 _finder = _TorchFinder()
-sys.meta_path.insert(0, _finder)
+if "MULLIGAN_USER_SOCKET" in os.environ:
+    _announce_rank(os.environ["MULLIGAN_USER_SOCKET"])
+else:
+    sys.meta_path.insert(0, _finder)
 _ourselves = sys.modules[__name__]  # the user's takes our place in sys.modules
 _run_the_users_own()

@@ -1,0 +1,131 @@
+"""Has the ranks save, on a schedule or just in time, and picks what they load."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from mulligan.checkpoints import codec
+from mulligan.coordinator.journal import Journal
+from mulligan.errors import MulliganError, say
+from mulligan.intervals import Interval
+from mulligan.job_folder import JobFolder
+from mulligan.launch import processes
+from mulligan.settings import Settings
+from mulligan.user import messages
+from mulligan.user.agent import planner, store
+from mulligan.user.agent.planner import RankState
+from mulligan.user.agent.ranks import Rank, Ranks
+
+JUST_IN_TIME = "just in time"
+# A rank that gives no sign of life gets the hang timeout, or only this if others have saved all that it has.
+_SPARE_SECONDS = 2.0
+_LEAST_SECONDS = 10.0
+_POLL_SECONDS = 0.005
+
+
+class Checkpointer:
+    def __init__(self, settings: Settings, journal: Journal) -> None:
+        self._settings, self._journal = settings, journal
+        folder = settings.checkpoint_dir or JobFolder(settings.job_dir).checkpoints
+        self.store = store.Store(folder, settings.job)
+        self.step: int | None = None
+        """Of the newest whole checkpoint."""
+        self.interval = Interval(time.monotonic())
+        self._lock = asyncio.Lock()
+        self._last, self._cost = time.monotonic(), 0.0
+
+    def is_due(self, step: int) -> bool:
+        every, now = self._settings.checkpoint_every, time.monotonic()
+        if every == "auto":
+            return now - self._last >= self.interval.seconds(self._cost, now)
+        return every is not None and step % every == 0
+
+    async def take(self, ranks: Ranks, reason: str) -> Path | None:
+        """Of the ranks' recovery point, unless that is on disk already. The gate must stay shut."""
+        async with self._lock:
+            if not ranks.step or ranks.step == self.step:
+                return None
+            start = time.monotonic()
+            try:
+                path, size = await self._write(ranks, ranks.step, everyone=reason == JUST_IN_TIME)
+            except (MulliganError, OSError) as error:
+                self._journal.write("checkpoint_failed", reason=str(error))
+                say(f"no checkpoint of step {ranks.step}: {error}")
+                path = None
+            else:
+                self.step, self._cost = ranks.step, time.monotonic() - start
+                seconds = dict.fromkeys(("seconds", "stall_seconds"), round(self._cost, 4))
+                self._journal.write(
+                    "checkpoint", path=path, step=self.step, reason=reason, bytes=size, **seconds
+                )
+            await asyncio.to_thread(self.store.expire, self._settings.checkpoints_kept)
+            self._last = time.monotonic()
+            return path
+
+    async def choose(self) -> store.Choice | None:
+        async with self._lock:
+            known = set(self.store.damaged)
+            choice = await asyncio.to_thread(self.store.choose)
+        for path in self.store.damaged.keys() - known:
+            self._journal.write("checkpoint_damaged", path=path, reason=self.store.damaged[path])
+            say(f"{self.store.damaged[path]}, so that checkpoint is not used")
+        self.step, self._last = choice.manifest.step if choice else None, time.monotonic()
+        return choice
+
+    async def _write(self, ranks: Ranks, step: int, everyone: bool) -> tuple[Path, int]:
+        """After a fault every rank saves, since the next may strike any of them."""
+        writers = [rank for rank in ranks.values() if rank.connection.is_open]
+        if not everyone:
+            states = planner.states_at(step, ranks.records())
+            writers.sort(key=lambda rank: rank.number, reverse=True)
+            writers = list({states[rank.number].checksum: rank for rank in writers}.values())
+        folder, start = self.store.begin(), time.monotonic()
+        for rank in writers:
+            rank.saved = None
+            rank.connection.send(messages.Save(step, folder / store.replicated_name(rank.number)))
+
+        while waiting := [
+            rank
+            for rank in writers
+            if not _answer(rank, folder) and rank.connection.is_open
+            if not processes.is_stopped(rank.connection.pid)
+        ]:
+            silence = time.monotonic() - max(start, *(rank.connection.last_heard for rank in waiting))
+            if silence > max(self._settings.hang_timeout, _LEAST_SECONDS):
+                break
+            if silence > _SPARE_SECONDS:
+                with contextlib.suppress(MulliganError):
+                    _covered(ranks, step, folder)
+                    break
+            await asyncio.sleep(_POLL_SECONDS)
+
+        states, files = _covered(ranks, step, folder)
+        settings = codec.encode(self._settings)
+        return await asyncio.to_thread(self.store.commit, folder, step, states, files, settings)
+
+
+def _answer(rank: Rank, folder: Path) -> messages.Saved | messages.NotSaved | None:
+    """An earlier request's may come late."""
+    if rank.saved is None:
+        return None
+    path = rank.saved.file.path if isinstance(rank.saved, messages.Saved) else rank.saved.path
+    return rank.saved if path.parent == folder else None
+
+
+def _covered(ranks: Ranks, step: int, folder: Path) -> tuple[dict[int, RankState], Collection[messages.File]]:
+    """Raises unless every rank's state is known, and is in a file."""
+    states = planner.states_at(step, ranks.records())
+    answers = {number: _answer(rank, folder) for number, rank in ranks.items()}
+    files = {number: each.file for number, each in answers.items() if isinstance(each, messages.Saved)}
+    saved = {states[number].checksum for number in files}
+    for number, state in states.items():
+        if state.checksum not in saved:
+            raise MulliganError(f"neither rank {number} nor a replica of it has saved{_refusals(answers)}")
+    return states, list(files.values())
+
+
+def _refusals(answers: Mapping[int, object]) -> str:
+    refused = ((number, each) for number, each in answers.items() if isinstance(each, messages.NotSaved))
+    return "".join(f"; rank {number}: {each.reason}" for number, each in refused)

@@ -1,0 +1,115 @@
+"""What a trainer and the agent say to each other, over a socket in the job folder.
+
+A step number names a recovery point: the state before that step's body, after the update of the one before.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    bytes: int
+    sha256: str
+
+
+# From a trainer.
+
+
+@dataclass(frozen=True)
+class Registered:
+    rank: int
+    world_size: int
+    gpu: str
+    """Its UUID, or nothing."""
+
+
+@dataclass(frozen=True)
+class Reached:
+    """The device has finished an update, or the load."""
+
+    step: int
+    checksum: str
+    """Of the replicated state."""
+    private: bytes | None
+    """None if it is as it was at the gate."""
+
+
+@dataclass(frozen=True)
+class Arrived:
+    """The device has finished the step's body, and the trainer waits at the gate before the update."""
+
+    step: int
+    inputs: str | None
+    """A checksum of the replicated state and the gradients. None if the body has changed that state."""
+    private: bytes
+
+
+@dataclass(frozen=True)
+class Allowed:
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Left:
+    """The loop is over, and the trainer waits for the last checkpoint."""
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """By an exception or SIGTERM, which the trainer holds back until it is released."""
+
+    fault: str | None
+    """The kind of fault that it looks like."""
+    detail: str
+
+
+@dataclass(frozen=True)
+class Saving:
+    """A sign of life."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    file: File
+
+
+@dataclass(frozen=True)
+class NotSaved:
+    path: Path
+    reason: str
+
+
+# From the agent.
+
+
+@dataclass(frozen=True)
+class Load:
+    step: int
+    files: tuple[File, File] | None
+    """The replicated and the private state. None at the job's beginning."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """The gate is open."""
+
+    then_wait: bool
+    """For a Continue, so that a checkpoint can be taken."""
+
+
+@dataclass(frozen=True)
+class Continue:
+    pass
+
+
+@dataclass(frozen=True)
+class Save:
+    step: int
+    path: Path
+
+
+@dataclass(frozen=True)
+class Release:
+    """There is no fault: the trainer goes on, or ends, as it would without Mulligan."""

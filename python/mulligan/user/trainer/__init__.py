@@ -1,0 +1,1 @@
+"""The part of user mode that runs inside the script's process."""
