@@ -89,8 +89,8 @@ def test_injected_kills_in_every_phase(jobs, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_kills_at_the_start_in_a_load_and_at_the_very_end(jobs, backend):
     plans = "import - 1 kill", "backward 2 1 kill", "load - 0 kill", "update 7 1 kill", "end - 0 kill"
-    result = jobs.survives(Layout(backend, torchrun=True), *plans, "exit - 1 kill")
-    assert [entry["ranks"] for entry in result.named("fault")] == [[1], [1], [0], [1], [0], [1]]
+    result = jobs.survives(Layout(backend, torchrun=True), *plans, "exit - 0 kill")
+    assert [entry["ranks"] for entry in result.named("fault")] == [[1], [1], [0], [1], [0], [0]]
     assert_one_step_lost_at_most(result)
 
 

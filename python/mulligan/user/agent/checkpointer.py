@@ -77,10 +77,14 @@ class Checkpointer:
     async def _write(self, ranks: Ranks, step: int, everyone: bool) -> tuple[Path, int]:
         """After a fault every rank saves, since the next may strike any of them."""
         writers = [rank for rank in ranks.values() if rank.connection.is_open]
-        if not everyone:
+        if all(rank.step == step for rank in writers):
             states = planner.states_at(step, ranks.records())
             writers.sort(key=lambda rank: rank.number, reverse=True)
-            writers = list({states[rank.number].checksum: rank for rank in writers}.values())
+            holders = {states[rank.number].checksum: rank for rank in writers}
+            for number, state in states.items():
+                if state.checksum not in holders:
+                    raise MulliganError(f"rank {number} has no replica that is alive")
+            writers = writers if everyone else list(holders.values())
         folder, start = self.store.begin(), time.monotonic()
         for rank in writers:
             rank.saved = None

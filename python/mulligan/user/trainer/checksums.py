@@ -28,7 +28,11 @@ def of_state(packed: Packed, fetch: Callable[[Sequence[Tensor]], Sequence[bytes]
         for wanted in (True, False)
     )
     sums = b"".join(fetch([_sum(blocks) for blocks in groups]))
-    return f"{hashlib.sha256(packed.skeleton).hexdigest()[:16]}-{sums.hex()}"
+    return f"{of_skeleton(packed)}-{sums.hex()}"
+
+
+def of_skeleton(packed: Packed) -> str:
+    return hashlib.sha256(packed.skeleton).hexdigest()[:16]
 
 
 def have_same_tensors(first: str, second: str) -> bool:

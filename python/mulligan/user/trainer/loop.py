@@ -5,8 +5,10 @@ has finished the step's body and the agent has every rank's private state. So af
 hold the same step, or are about to, and no update is ever queued behind a collective that may not finish.
 """
 
+import contextlib
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 
@@ -123,9 +125,14 @@ class ProtectedTraining(Training):
         watchdog.set_point(self._point)
 
     def _arrival(self, step: int) -> messages.Arrived:
+        # A restart kills healthy ranks too, and what they have printed would be lost with their buffers.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        settings = checksums.of_skeleton(self._state.replicated())  # the body may set a learning rate
         gradients = checksums.of_state(self._state.gradients(), self._device.fetch)
         is_untouched = self._versions == [tensor._version for tensor in self._point.state.tensors]
-        inputs = f"{self._point.checksum}-{gradients}" if is_untouched else None
+        inputs = f"{self._point.checksum}-{settings}-{gradients}" if is_untouched else None
         return messages.Arrived(step, inputs, self._private())
 
     def _private(self) -> bytes:

@@ -24,6 +24,7 @@ class State:
         self._replicated, self._private = list(replicated), list(private)
         modules = [item for item in replicated if isinstance(item, nn.Module)]
         self._optimizers = [item for item in replicated if isinstance(item, torch.optim.Optimizer)]
+        self._modules = modules
         parameters = [parameter for module in modules for parameter in module.parameters()]
         parameters += self._optimized()
         distributed: list[Any] = [each for each in parameters if packing.is_distributed(each)]
@@ -101,6 +102,8 @@ class State:
         }
 
     def _optimized(self) -> list[Any]:
+        if not self._optimizers:
+            return [parameter for module in self._modules for parameter in module.parameters()]
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
         return [parameter for group in groups for parameter in group["params"]]
 
