@@ -48,7 +48,7 @@ def kill_at_random(jobs, job, dice, kills):
 
 @pytest.mark.parametrize(
     ("backend", "kills", "torchrun"),
-    [*((backend, 1, False) for backend in BACKENDS), *variations(*((each, 20, True) for each in BACKENDS))],
+    [("simulator", 1, False), *variations(*((each, 20, True) for each in BACKENDS))],
 )
 def test_kills_at_seeded_random_moments(jobs, backend, kills, torchrun):
     steps = (kills + 3) * STEPS_BETWEEN_KILLS
