@@ -60,7 +60,7 @@ class Job:
         return (self.folder / "errors").read_text(errors="replace")
 
     def ranks(self) -> list[dict[str, Any]]:
-        return list(self.client.status()["ranks"])
+        return [dict(rank) for rank in self.client.status()["ranks"]]
 
     def check_protection(self) -> None:
         """In the timed mode a validation can fail by chance, and the job would then do less work."""

@@ -56,5 +56,10 @@ class Settings:
     sdc_every: int | Literal["auto", "off"] = "auto"
     """Steps between checks for silent corruption."""
     move_stragglers: bool = False
+    require_protection: bool = False
+    on_bad_gpu: str | None = None
+    """A shell command."""
+    metrics: str | None = None
+    """The HOST:PORT at which to serve them."""
     allow_inject: bool = False
     faults: tuple[Fault, ...] = ()

@@ -67,3 +67,22 @@ def test_with_no_source_left_the_job_stops_with_the_reason(cluster):
     wait_for(lambda: run.events("stopped"), "the job to stop")
     result = run.wait()
     assert "--snapshot-memory" in result.named("stopped")[0]["reason"] and "Traceback" not in result.said
+
+
+def test_a_job_that_requires_protection_stops_once_it_has_none():
+    with Cluster(
+        "--require-protection",
+        "--snapshot-memory",
+        "100MiB",
+        "--snapshot-disk",
+        "0",
+        "--log-budget",
+        "4MiB",
+        gpus=1,
+    ) as cluster:
+        assert cluster.clean("plain", ranks=1)
+        result = cluster.run("large_upload", "120", ranks=1)
+        assert result.codes is None and not any(line.startswith("digest") for line in result.lines), str(
+            result
+        )
+        assert "--require-protection: rank 0 could not be recovered" in result.named("stopped")[0]["reason"]

@@ -4,8 +4,11 @@ from tests.harness.cluster import Cluster, wait_for
 from tests.harness.tiers import variation
 
 
-def test_lost_gpus_move_to_the_spares_until_none_is_left():
-    with Cluster("--spare-gpus", "3", gpus=2) as cluster:
+def test_lost_gpus_move_to_the_spares_until_none_is_left(tmp_path):
+    hook = (
+        f'echo "$MULLIGAN_GPU_UUID,$MULLIGAN_GPU,$MULLIGAN_XID,$MULLIGAN_RETIRED" >> {tmp_path}/bad; exit 3'
+    )
+    with Cluster("--spare-gpus", "3", "--on-bad-gpu", hook, gpus=2) as cluster:
         expected = cluster.clean("plain")
         result = cluster.survives("plain", faults=["lost:rank=1,step=4,phase=backward"])
         assert [(entry["fault"], entry["source"]) for entry in result.recoveries] == [("lost", "peer")]
@@ -34,6 +37,13 @@ def test_lost_gpus_move_to_the_spares_until_none_is_left():
             result
         )
         assert "Traceback" not in result.errors + result.said
+
+        # The hook has heard of each, and of the last although that ended the job.
+        uuids = cluster.events()[0]["gpus"]
+        told = [line.split(",") for line in (tmp_path / "bad").read_text().splitlines()]
+        assert all(uuid == uuids[int(gpu)] for uuid, gpu, *_ in told) and [uuids[0], "0", "48", "0"] in told
+        assert [gpu for _, gpu, _, retired in told if retired == "1"] == ["1", "2", "0", "4"]
+        assert "failed with status 3" in result.said
 
 
 @variation

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import pynvml
 
 from mulligan.agent import monitoring
+from mulligan.agent.alarm import Alarm
 from mulligan.machine import Machine
 
 _PROGRAM_XIDS = {13, 31, 43, 45, 68, 109}  # which its context reports anyway
@@ -24,11 +25,14 @@ class Gpus:
     def __init__(
         self,
         machine: Machine,
+        alarm: Alarm,
         on_trouble: Callable[[int, str, str], None],
         on_warning: Callable[[int, str], None],
     ) -> None:
         """`on_trouble` is given the GPU, the kind of fault and what NVML said; `on_warning` has no kind."""
         self._machine, self._on_trouble, self._on_warning = machine, on_trouble, on_warning
+        self._alarm = alarm
+        self._xids: dict[int, int] = {}
         self._corrected: dict[int, int] = {}
         self._spares = list(machine.spares)
         self.retired: dict[int, str] = {}
@@ -42,17 +46,23 @@ class Gpus:
     def close(self) -> None:
         self._closed.set()
 
+    def retire(self, gpu: int, reason: str) -> None:
+        """The first reason stands."""
+        if gpu not in self.retired:
+            self.retired[gpu] = reason
+            self._alarm.sound(gpu, self._xids.get(gpu), f"it {reason}", retired=True)
+
     def strike(self, gpu: int) -> None:
         """Counts a failure of the hardware's own."""
         now = time.monotonic()
         self._strikes[gpu] = [*(t for t in self._strikes[gpu] if now - t < _STRIKE_WINDOW_SECONDS), now]
         if len(self._strikes[gpu]) >= _STRIKES:
-            self.retired.setdefault(gpu, f"failed {_STRIKES} times within an hour")
+            self.retire(gpu, f"failed {_STRIKES} times within an hour")
 
     def convict(self, gpu: int) -> bool:
         """Counts a silent corruption. Returns whether the GPU is retired for it."""
         if gpu in self._corrupters:
-            self.retired.setdefault(gpu, "has corrupted data twice")
+            self.retire(gpu, "has corrupted data twice")
         self._corrupters.add(gpu)
         return gpu in self.retired
 
@@ -65,7 +75,7 @@ class Gpus:
     def usable(self, gpu: int) -> int | None:
         """The GPU itself, or the spare that takes its place. None if there is none."""
         while gpu in self.retired or self._has_vanished(gpu):
-            self.retired.setdefault(gpu, "is lost")
+            self.retire(gpu, "is lost")
             if gpu not in self._stand_ins:
                 if not self._spares:
                     return None
@@ -125,9 +135,19 @@ class Gpus:
             return error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NOT_FOUND)
         return False
 
-    def _report(self, gpu: int, kind: str, detail: str) -> None:
+    def _report(self, gpu: int, kind: str, detail: str, xid: int | None = None) -> None:
+        def report() -> None:
+            if xid is not None:
+                self._xids[gpu] = xid
+            if kind == "lost":
+                self.retire(gpu, "is lost")
+            self._alarm.sound(
+                gpu, self._xids.get(gpu) if kind == "lost" else xid, detail, gpu in self.retired
+            )
+            self._on_trouble(gpu, kind, detail)
+
         if not self._closed.is_set():
-            self._loop.call_soon_threadsafe(self._on_trouble, gpu, kind, detail)
+            self._loop.call_soon_threadsafe(report)
 
     def _warn(self, gpu: int, detail: str) -> None:
         if not self._closed.is_set():
@@ -177,4 +197,4 @@ class Gpus:
             self._warn(gpu, f"Xid {xid}")
         elif xid not in _PROGRAM_XIDS:
             kind = "lost" if xid == _FELL_OFF_THE_BUS else "sticky"
-            self._report(gpu, kind, "an uncorrectable ECC error" if xid is None else f"Xid {xid}")
+            self._report(gpu, kind, "an uncorrectable ECC error" if xid is None else f"Xid {xid}", xid)

@@ -11,6 +11,7 @@ from typing import Protocol
 from mulligan import messages
 from mulligan._native import lib
 from mulligan.agent import environment
+from mulligan.agent.alarm import Alarm
 from mulligan.agent.doorway import Doorway
 from mulligan.agent.gates import Gates
 from mulligan.agent.gpus import Gpus
@@ -68,7 +69,8 @@ class Node:
         self.meetings = Meetings(self.gates, self.keeper, self.halts, self.inquiries, self.trials)
         self.stragglers = Stragglers(listener.on_straggler)
         self.stalls = Stalls(settings.hang_timeout, self.latest_position, listener.note)
-        self.gpus = Gpus(machine, self._on_gpu_trouble, self._on_gpu_warning)
+        self._alarm = Alarm(settings.on_bad_gpu, machine.gpus, listener.note)
+        self.gpus = Gpus(machine, self._alarm, self._on_gpu_trouble, self._on_gpu_warning)
         self.recovering: set[int] = set()
         self.aborting: set[int] = set()
         """Those in the first phase of a recovery, which has a deadline of its own."""
@@ -92,7 +94,7 @@ class Node:
         self._reserve.close()
         for trainer in list(self.trainers.values()):
             self._retire(trainer)
-        await self.await_proxies()
+        await asyncio.gather(self.await_proxies(), self._alarm.close())
         os.close(self._board)
 
     def discard(self) -> None:
@@ -295,9 +297,6 @@ class Node:
         self.start_proxy(trainer, replacement=trainer.number in self.recovering)
 
     def _on_gpu_trouble(self, gpu: int, kind: str, detail: str) -> None:
-        if kind == "lost":
-            self.gpus.retired.setdefault(gpu, "is lost")
-
         def report() -> None:
             for trainer in list(self.trainers.values()):
                 if gpu in trainer.gpus_in_use:

@@ -16,6 +16,7 @@ from mulligan.checkpoints import stored
 from mulligan.errors import MulliganError
 from mulligan.points import Block, Point
 from mulligan.pool import NO_FILE, Pool
+from mulligan.progress import Progress
 
 
 class Piece(NamedTuple):
@@ -51,8 +52,8 @@ def borrow(source: Pool, until: contextlib.ExitStack) -> Pool:
 class Writer:
     """Stores equal bytes once, whichever ranks hold them."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = stored.create(path)
+    def __init__(self, path: Path, progress: Progress | None = None) -> None:
+        self._file, self._progress = stored.create(path), progress or Progress()
         self._offsets: dict[bytes, int] = {}
 
     def close(self) -> None:
@@ -72,6 +73,8 @@ class Writer:
         if digest not in self._offsets:
             self._offsets[digest] = self._file.tell()
             self._file.write(data)
+            self._progress.expect(len(data))  # for sealing, which reads it again
+        self._progress.advance(len(data))
         return self._offsets[digest]
 
 

@@ -13,6 +13,7 @@ from mulligan.checkpoints import stored
 from mulligan.checkpoints.manifest import DEVICE
 from mulligan.checkpoints.stored import Checkpoint, Damaged
 from mulligan.errors import MulliganError
+from mulligan.progress import Progress
 
 _NAME = re.compile(r"checkpoint-([0-9]{6,})(\.unfinished|\.expired)?")
 
@@ -32,7 +33,9 @@ class Shelf:
         """Oldest first."""
         return [path for _, path in self._entries() if not path.suffix]
 
-    def choose(self, jobs: Collection[str] = (), weights_only: bool = False) -> Choice:
+    def choose(
+        self, jobs: Collection[str] = (), weights_only: bool = False, progress: Progress | None = None
+    ) -> Choice:
         """The newest whole one, of one of these jobs if any are named.
 
         `weights_only` skips those that have no ranks, and checks no more than an export reads.
@@ -45,7 +48,8 @@ class Shelf:
                 elif not path.suffix:
                     manifest = stored.read_manifest(path)
                     if (not jobs or manifest.job in jobs) and (manifest.ranks or not weights_only):
-                        return Choice(stored.open_whole(path, DEVICE if weights_only else None), passed_over)
+                        only = DEVICE if weights_only else None
+                        return Choice(stored.open_whole(path, only, progress), passed_over)
             except Damaged as error:
                 passed_over[path] = str(error)
         if passed_over:

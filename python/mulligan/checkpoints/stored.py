@@ -12,17 +12,20 @@ from typing import BinaryIO
 from mulligan.checkpoints import codec
 from mulligan.checkpoints.manifest import DEVICE, FORMAT, MANIFEST, SUMS, Manifest, SavedRank
 from mulligan.errors import MulliganError
+from mulligan.progress import Progress
 
 
 class Damaged(MulliganError):
     """A checkpoint is not as it was written."""
 
 
-def sha256_of(path: Path) -> str:
+def sha256_of(path: Path, progress: Progress | None = None) -> str:
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         while data := file.read(1 << 20):
             digest.update(data)
+            if progress:
+                progress.advance(len(data))
     return digest.hexdigest()
 
 
@@ -38,14 +41,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def seal(folder: Path, manifest: Manifest) -> int:
+def seal(folder: Path, manifest: Manifest, progress: Progress | None = None) -> int:
     """Adds the manifest and the checksums, and returns the folder's bytes once they are all on the disk."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in paths}
     with create(folder / MANIFEST) as file:
         file.write(json.dumps(codec.encode(replace(manifest, files=sizes))).encode())
     with create(folder / SUMS) as file:
-        file.writelines(f"{sha256_of(folder / name)}  {name}\n".encode() for name in (MANIFEST, *sizes))
+        file.writelines(
+            f"{sha256_of(folder / name, progress)}  {name}\n".encode() for name in (MANIFEST, *sizes)
+        )
     for path in (*folder.rglob("*"), folder):
         sync(path)
     return sum(sizes.values())
@@ -84,12 +89,14 @@ def read_manifest(folder: Path) -> Manifest:
     return codec.decode(Manifest, fields)
 
 
-def open_whole(folder: Path, only: str | None = None) -> Checkpoint:
+def open_whole(folder: Path, only: str | None = None, progress: Progress | None = None) -> Checkpoint:
     """Checks every byte, or those of the manifest and of one file."""
     manifest, sums = read_manifest(folder), _sums(folder)
-    for name, size in manifest.files.items():
-        if only in (None, name):
-            _check(folder, name, sums, size)
+    sizes = {name: size for name, size in manifest.files.items() if only in (None, name)}
+    if progress:
+        progress.expect(sum(sizes.values()))
+    for name, size in sizes.items():
+        _check(folder, name, sums, size, progress)
     return Checkpoint(folder, manifest)
 
 
@@ -101,14 +108,16 @@ def _sums(folder: Path) -> dict[str, str]:
     return {line[66:]: line[:64] for line in lines}
 
 
-def _check(folder: Path, name: str, sums: Mapping[str, str], size: int | None) -> None:
+def _check(
+    folder: Path, name: str, sums: Mapping[str, str], size: int | None, progress: Progress | None = None
+) -> None:
     path = folder / name
     if name not in sums:
         raise Damaged(f"{folder / SUMS} has lost its line for {name}")
     try:
         if size is not None and (found := path.stat().st_size) != size:
             raise Damaged(f"{path} has {found} bytes, and was written with {size}")
-        if sha256_of(path) != sums[name]:
+        if sha256_of(path, progress) != sums[name]:
             raise Damaged(f"{path} does not match its checksum in {SUMS}")
     except OSError as error:
         raise Damaged(f"{path} cannot be read: {error.strerror}") from None

@@ -10,7 +10,7 @@ import typer
 from mulligan.cli import advise, move, observe, run
 from mulligan.errors import MulliganError, say
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(observe.status)
 app.command()(observe.log)

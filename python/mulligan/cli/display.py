@@ -84,9 +84,11 @@ def _status(status: Record) -> Group:
     figures = "".join(
         f"  {label}: {status[name]}" for name, label in labels.items() if status.get(name) is not None
     )
-    headline = Text.assemble(_word(status["state"]), figures)
+    headline = Text.assemble(_word(status["state"]), _printable(figures))
+    if (written := status.get("checkpoint_progress")) is not None:
+        headline.append(f"  writing a checkpoint: {written:.0%}")
     if status.get("reason"):
-        headline.append(f"\nstopped: {_printable(status['reason'])}")
+        headline.append(f"\nstopped: {_printable(str(status['reason']))}")
     if not status["ranks"]:
         return Group(headline)
 

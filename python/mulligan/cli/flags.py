@@ -37,6 +37,8 @@ _NOT_FOR_USER_MODE = (
     "validate_every",
     "sdc_every",
     "move_stragglers",
+    "require_protection",
+    "on_bad_gpu",
 )
 
 SimGpus = Annotated[
@@ -77,6 +79,17 @@ Inject = Annotated[
         metavar="FAULT", help="A fault, such as kill:rank=1,step=5,phase=backward. May be repeated."
     ),
 ]
+Metrics = Annotated[
+    str | None,
+    typer.Option(metavar="[HOST:]PORT", help="Serve metrics for Prometheus there; by default on loopback."),
+]
+
+
+def metrics_address(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) < 2**16):
+        raise UsageError(f"--metrics must be PORT or HOST:PORT, with a port from 0 to 65535, not {text!r}")
+    return f"{host or '127.0.0.1'}:{port}"
 
 
 def check_gpus(sim_gpus: int | None, spare_gpus: int) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mulligan import faults, job_folder
+from mulligan import faults, job_folder, progress
 from mulligan.cli import flags
 from mulligan.cli.observe import JobDir, Json, client_of
 from mulligan.errors import MulliganError, UsageError, say
@@ -18,20 +18,21 @@ from mulligan.memory import format_size
 from mulligan.settings import Settings
 
 if TYPE_CHECKING:
-    from mulligan.checkpoints.shelf import Shelf
+    from mulligan.checkpoints.shelf import Choice, Shelf
+    from mulligan.rpc.records import Checkpoint
     from mulligan.user.agent.store import Store
 
 
 def checkpoint(job_dir: JobDir = None, as_json: Json = False) -> None:
     """Write the whole job to disk. The job goes on."""
-    taken = client_of(job_folder.find(job_dir)).checkpoint()
+    taken = _save(job_dir, suspend=False)
     told = f"saved step {taken['step']} in {taken['path']} ({format_size(taken['bytes'])})"
     print(json.dumps(taken) if as_json else f"{told}; the job stood still for {taken['stall_seconds']:.1f} s")
 
 
 def suspend(job_dir: JobDir = None, as_json: Json = False) -> None:
     """Write the whole job to disk, and end it. `mulligan resume` continues it."""
-    taken = client_of(job_folder.find(job_dir)).suspend()
+    taken = _save(job_dir, suspend=True)
     told = f"suspended step {taken['step']} in {taken['path']} ({format_size(taken['bytes'])})"
     print(json.dumps(taken) if as_json else told)
 
@@ -64,6 +65,7 @@ def resume(
     spill_dir: flags.SpillDir = None,
     checkpoint_every: flags.CheckpointEvery = None,
     checkpoint_on: flags.CheckpointOn = None,
+    metrics: flags.Metrics = None,
     allow_inject: flags.AllowInject = False,
     inject: flags.Inject = None,
 ) -> int:
@@ -76,6 +78,7 @@ def resume(
     planned = tuple(map(faults.parse, inject or ()))
     every = None if checkpoint_every is None else flags.interval("--checkpoint-every", checkpoint_every)
     warning = None if checkpoint_on is None else flags.warning_signal(checkpoint_on)
+    metrics = None if metrics is None else flags.metrics_address(metrics)
     shelf, found = _find_shelf(job_dir, checkpoint_dir)
     if found and job_folder.JobFolder(found).is_live():
         raise MulliganError(f"the job in {found} is still running; `mulligan suspend` ends it")
@@ -85,7 +88,7 @@ def resume(
         found = found and found.resolve()
         old = codec.decode(Settings, _return_to_user_job(store.Store(shelf.path, job)))
     else:
-        choice = shelf.choose(_jobs_of(found, shelf))
+        choice = _choose(shelf, found, weights_only=False)
         builds.check(choice.checkpoint)
         old = codec.decode(Settings, choice.checkpoint.manifest.settings)
     if sim_gpus is not None and old.sim_gpus is None:
@@ -107,6 +110,7 @@ def resume(
         checkpoint_every=every or old.checkpoint_every,
         checkpoint_on=warning or old.checkpoint_on,
         checkpoint_dir=None if shelf.path == folder.checkpoints else shelf.path,
+        metrics=metrics or old.metrics,
         allow_inject=allow_inject or old.allow_inject,
         faults=planned,
     )
@@ -128,13 +132,32 @@ def export(
     shelf, found = _find_shelf(job_dir, checkpoint_dir)
     if store.newest_job(shelf.path, _jobs_of(found, shelf)):
         raise MulliganError("`mulligan export` is not for --mode user; have the script save its weights")
-    choice = shelf.choose(_jobs_of(found, shelf), weights_only=True)
+    choice = _choose(shelf, found, weights_only=True)
     for problem in choice.passed_over.values():
         say(f"{problem}; an older checkpoint is used")
-    path, step, notes = exporting.write(choice.checkpoint, rank, output)
+    with progress.bar("exporting", lambda: None):
+        path, step, notes = exporting.write(choice.checkpoint, rank, output)
     for note in notes:
         say(note)
     say(f"exported step {step} to {path}")
+
+
+def _save(job_dir: Path | None, suspend: bool) -> "Checkpoint":
+    def share() -> float | None:
+        try:
+            return client.status()["checkpoint_progress"]
+        except MulliganError:  # the job has been suspended
+            return None
+
+    client = client_of(job_folder.find(job_dir))
+    with progress.bar("saving the job", share):
+        return client.suspend() if suspend else client.checkpoint()
+
+
+def _choose(shelf: "Shelf", job_dir: Path | None, weights_only: bool) -> "Choice":
+    checked = progress.Progress()
+    with progress.bar("checking the checkpoint", checked.share):
+        return shelf.choose(_jobs_of(job_dir, shelf), weights_only, checked)
 
 
 def _return_to_user_job(store: "Store") -> object:

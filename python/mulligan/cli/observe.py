@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -95,7 +95,7 @@ def client_of(folder: JobFolder) -> "Client":
     return Client(folder)
 
 
-def _status(folder: JobFolder) -> dict[str, Any]:
+def _status(folder: JobFolder) -> Mapping[str, Any]:
     try:
         return client_of(folder).status()
     except JobEnded:
@@ -103,19 +103,20 @@ def _status(folder: JobFolder) -> dict[str, Any]:
     from mulligan.coordinator.journal import last_run
 
     last = {entry["event"]: entry for entry in last_run(entries)}
-    saved = [entry["step"] for entry in entries if entry["event"] == "checkpoint"]
+    saved = [entry.get("step") for entry in entries if entry["event"] == "checkpoint"]
     return {
         "state": "finished",
         "recoveries": sum(entry["event"] == "recovered" for entry in entries),
         "ranks": [],
         "checkpoint_step": saved[-1] if saved else None,
+        "checkpoint_progress": None,
         "exit_code": last.get("finished", {}).get("exit_code"),
         "steps": last.get("finished", {}).get("steps"),
         "reason": last.get("stopped", {}).get("reason"),
     }
 
 
-def _watch(folder: JobFolder) -> Iterator[dict[str, Any]]:
+def _watch(folder: JobFolder) -> Iterator[Mapping[str, Any]]:
     while True:
         current = _status(folder)
         yield current

@@ -77,6 +77,14 @@ def run(
     move_stragglers: Annotated[
         bool, typer.Option("--move-stragglers", help="Move a rank whose GPU is steadily slow to a spare.")
     ] = False,
+    require_protection: Annotated[
+        bool, typer.Option("--require-protection", help="Stop the job rather than run it unprotected.")
+    ] = False,
+    on_bad_gpu: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help="Run this with MULLIGAN_GPU_UUID and MULLIGAN_XID set."),
+    ] = None,
+    metrics: flags.Metrics = None,
     allow_inject: flags.AllowInject = False,
     inject: flags.Inject = None,
 ) -> int:
@@ -106,6 +114,7 @@ def run(
     memory, disk, spill_dir = flags.snapshot_room(snapshot_memory, snapshot_disk, spill_dir)
     log_bytes = None if log_budget is None else flags.size("--log-budget", log_budget, _SMALLEST_LOG_BUDGET)
     copy_bytes = flags.size("--copy-budget", copy_budget)
+    metrics = None if metrics is None else flags.metrics_address(metrics)
     resolved = preflight.resolve_command(command or ())
     if sim_gpus is not None or not is_user:
         preflight.check_torch(resolved[0], simulated=sim_gpus is not None)
@@ -133,6 +142,9 @@ def run(
         validate_every=None if validations == "auto" else validations,
         sdc_every=checks,
         move_stragglers=move_stragglers,
+        require_protection=require_protection,
+        on_bad_gpu=on_bad_gpu,
+        metrics=metrics,
         allow_inject=allow_inject,
         faults=planned,
     )

@@ -16,6 +16,7 @@ from mulligan.errors import MulliganError
 from mulligan.export.description import describe
 from mulligan.points import Holdings, Point, is_consistent
 from mulligan.pool import NO_FILE, Pool
+from mulligan.progress import Progress
 from mulligan.settings import Settings
 
 
@@ -73,9 +74,13 @@ class Capture:
         """For the caller to fill in, once the processes are frozen."""
         self.step = min((part.rank.step for part in self._parts), default=steps_done)
 
-    def write(self, folder: Path, settings: Settings, reason: str, retired: Sequence[str]) -> Manifest:
+    def write(
+        self, folder: Path, settings: Settings, reason: str, retired: Sequence[str], progress: Progress
+    ) -> Manifest:
         """On another thread."""
-        with contextlib.closing(device_state.Writer(folder / DEVICE)) as writer:
+        pieces = (piece for part in self._parts for piece in (*part.snapshot, *part.private, *part.weights))
+        progress.expect(sum(piece.block.bytes for piece in pieces))
+        with contextlib.closing(device_state.Writer(folder / DEVICE, progress)) as writer:
             written = [self._write(part, writer) for part in self._parts]
         return Manifest(
             job=settings.job,

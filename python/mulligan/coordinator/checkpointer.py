@@ -27,6 +27,7 @@ from mulligan.coordinator.recovery import Recoveries
 from mulligan.coordinator.tree import Freezer, Tree, lifeline_name
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.job_folder import JobFolder
+from mulligan.progress import Progress
 from mulligan.settings import Settings
 
 # A dump can meet a process in a state that passes: starting, exiting, or connecting to the agent.
@@ -71,6 +72,8 @@ class Checkpointer:
         """By trainers that have exited."""
         self.damaged: set[Path] = set()
         self.is_writing = self.has_suspended = False
+        self.progress = Progress()
+        """Of the one that is being written."""
         self.lock = asyncio.Lock()
         """Held for the whole of a checkpoint, and by whatever must not meet one."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -204,7 +207,7 @@ class Checkpointer:
                 if trainer.pid not in frozen.pids:
                     raise MulliganError(f"rank {trainer.rank} is no longer a descendant of the job's command")
             capture.inputs = inputs.note(self._tree.streams)
-            self.is_writing = True
+            self.is_writing, self.progress = True, Progress()
             whole.callback(setattr, self, "is_writing", False)
             if not request.suspend:
                 await standstill.aclose()
@@ -249,14 +252,16 @@ class Checkpointer:
             shutil.rmtree(self._folder.staging, ignore_errors=True)
 
     def _write(self, capture: Capture, images: Path, folder: Path, reason: str) -> tuple[Path, int]:
+        self.progress.expect(sum(image.stat().st_size for image in images.iterdir()))
         if images.parent != folder:
             (folder / PROCESSES).mkdir(mode=0o700)
             for image in images.iterdir():
                 with open(image, "rb") as source, stored.create(folder / PROCESSES / image.name) as target:
                     shutil.copyfileobj(source, target)
-        size = stored.seal(
-            folder, capture.write(folder, self._settings, reason, self._node.gpus.retired_uuids())
+        manifest = capture.write(
+            folder, self._settings, reason, self._node.gpus.retired_uuids(), self.progress
         )
+        size = stored.seal(folder, manifest, self.progress)
         path = self.shelf.commit(folder)
         self.shelf.expire(self._settings.job, self._settings.checkpoints_kept, self.damaged)
         return path, size

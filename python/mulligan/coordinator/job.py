@@ -27,6 +27,8 @@ from mulligan.faults import SILENT, Fault
 from mulligan.machine import Machine
 from mulligan.settings import Settings
 
+_PROTECTION_SECONDS = 0.5
+
 
 class Job:
     """Lives on one event loop. Leaving `async with` ends every proxy."""
@@ -59,6 +61,8 @@ class Job:
         self._rewinds = Rewinds(
             settings, node, recoveries, self._checkpointer, restorer, tree, freezer, journal, self.stop
         )
+        if settings.require_protection:
+            self._in_background(self._watch_protection())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -76,10 +80,12 @@ class Job:
 
     def status(self) -> dict[str, Any]:
         trainers = sorted(self._node.trainers.values(), key=lambda trainer: trainer.rank)
+        checkpointer = self._checkpointer
         state = "running" if trainers or self._totals else "starting"
         return {
             "state": "recovering" if self._recoveries.is_active or self._rewinds.is_restoring else state,
-            "checkpoint_step": self._checkpointer.step,
+            "checkpoint_step": checkpointer.step,
+            "checkpoint_progress": checkpointer.progress.share() if checkpointer.is_writing else None,
             "recoveries": self._recoveries.count,
             "ranks": [views.rank_status(self._node, self._machine, trainer) for trainer in trainers],
         }
@@ -144,7 +150,7 @@ class Job:
     def note(self, event: str, **fields: object) -> None:
         self._journal.write(event, **fields)
         if event == "unprotected":
-            say(f"this job can no longer be recovered: {fields['reason']}")
+            self._lapse("this job can no longer be recovered", str(fields["reason"]))
 
     def stop(self, reason: str | MulliganError) -> None:
         if not self.stopped.done():
@@ -211,6 +217,7 @@ class Job:
                     trainer.lifeline.kill()
         elif isinstance(message, messages.Arrival):
             self._check_injections()
+            self._check_protection()
         else:
             self._recoveries.on_reply(trainer, message)
 
@@ -232,7 +239,7 @@ class Job:
         except MulliganError as error:
             say(f"{error}; the job goes on")
         else:
-            self._node.gpus.retired.setdefault(gpu, "is slow")
+            self._node.gpus.retire(gpu, "is slow")
 
     def _trainer(self, rank: int) -> Trainer:
         ranks = {trainer.rank: trainer for trainer in self._node.trainers.values()}
@@ -254,7 +261,31 @@ class Job:
     def _on_no_criu(self, error: MulliganError) -> None:
         if not self.is_ending:
             self.note("no_checkpoints", reason=str(error))
-            say(f"no checkpoints, so a killed trainer or a lost GPU with no spare ends the job: {error}")
+            what = "no checkpoints, so a killed trainer or a lost GPU with no spare ends the job"
+            if self._settings.checkpoint_every or self._settings.checkpoint_on:
+                self._lapse(what, str(error))
+            else:
+                say(f"{what}: {error}")
+
+    def _lapse(self, what: str, reason: str) -> None:
+        if self._settings.require_protection:
+            self.stop(MulliganError(f"stopped by --require-protection: {what}: {reason}"))
+        else:
+            say(f"{what}: {reason}")
+
+    def _check_protection(self) -> None:
+        if self._settings.require_protection and not (
+            self._recoveries.is_active or self._rewinds.is_restoring
+        ):
+            for trainer in self._node.trainers.values():
+                if trainer.alive and (reason := views.lapse_of(self._node, trainer)):
+                    self._lapse(f"rank {trainer.rank} could not be recovered", reason)
+
+    async def _watch_protection(self) -> None:
+        """For the time between optimizer steps."""
+        while not self.is_ending:
+            self._check_protection()
+            await asyncio.sleep(_PROTECTION_SECONDS)
 
     async def _rescue(
         self, reason: str, frozen: Sequence[Trainer], weights: Mapping[Trainer, Sequence[Piece]]

@@ -13,6 +13,7 @@ from typing import Any
 from mulligan.errors import MulliganError, say
 
 FORMAT = 1
+_END_OF_TIME = 1e11  # any later, and it may have no date
 Entry = dict[str, Any]
 
 
@@ -106,14 +107,14 @@ class Journal:
 
 
 def read(path: Path) -> list[Entry]:
-    """The entries on disk, without any line that a crash or a full disk left unfinished."""
+    """The entries on disk, without lines that are damaged or that a crash or a full disk left unfinished."""
     entries = []
     for line in path.read_bytes().splitlines():
         try:
             entry = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
-        if isinstance(entry, dict) and "event" in entry and "time" in entry:
+        if _is_entry(entry):
             entries.append(entry)
     version = entries[0].get("format", FORMAT) if entries else FORMAT
     if not isinstance(version, int) or version > FORMAT:
@@ -121,6 +122,18 @@ def read(path: Path) -> list[Entry]:
             f"{path} is in journal format {version}, and this Mulligan reads up to {FORMAT}; upgrade it"
         )
     return entries
+
+
+def _is_entry(entry: object) -> bool:
+    if not isinstance(entry, dict):
+        return False
+    event, when = entry.get("event"), entry.get("time")
+    return (
+        isinstance(event, str)
+        and event.isprintable()
+        and isinstance(when, int | float)
+        and 0 <= when < _END_OF_TIME
+    )
 
 
 def last_run(entries: list[Entry]) -> list[Entry]:

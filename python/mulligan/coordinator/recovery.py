@@ -306,7 +306,7 @@ class Recoveries:
         if failed.kind == "sticky" and not casualty.blameless and not failed.script_error:
             gpus.strike(in_use[0])
         if trainer.proxy and not await trainer.proxy.wait(_EXIT_SECONDS):
-            gpus.retired.setdefault(in_use[0], "keeps a killed process from ending")
+            gpus.retire(in_use[0], "keeps a killed process from ending")
         for gpu in in_use:
             usable = gpus.usable(gpu)
             if usable is None:

@@ -3,19 +3,22 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
 import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError
 
 from mulligan.coordinator.journal import Entry, Journal
 from mulligan.errors import MulliganError
 from mulligan.faults import Fault
 from mulligan.rpc import coordinator_pb2 as pb
-from mulligan.rpc import coordinator_pb2_grpc, messages
+from mulligan.rpc import messages
 
 # Long enough for followers to receive the last entries, short enough that a stalled one holds nothing up.
 _DRAIN_SECONDS = 1.0
+_REQUEST_BYTES = 64 << 10
 
 
 class ServedJob(Protocol):
@@ -33,8 +36,12 @@ class Service:
         self._job: ServedJob | None = job
         self._journal = journal
         self._allow_inject = allow_inject
-        self._server = grpc.aio.server()
-        coordinator_pb2_grpc.add_CoordinatorServicer_to_server(self, self._server)
+        self._server = grpc.aio.server(options=[("grpc.max_receive_message_length", _REQUEST_BYTES)])
+        described = pb.DESCRIPTOR.services_by_name["Coordinator"]
+        handlers = {method.name: _handler(method, getattr(self, method.name)) for method in described.methods}
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(described.full_name, handlers)]
+        )
 
     async def start(self, address: str) -> None:
         try:
@@ -116,6 +123,27 @@ class Service:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         except Exception as error:
             await context.abort(grpc.StatusCode.INTERNAL, f"internal error in the coordinator: {error!r}")
+
+
+def _handler(method: MethodDescriptor, serve: Callable[..., Any]) -> "grpc.RpcMethodHandler[Any, Any]":
+    """It parses the request itself, since gRPC takes a malformed one for the server's own failure."""
+
+    async def parse(data: bytes, context: "grpc.aio.ServicerContext[Any, Any]") -> Any:
+        try:
+            return getattr(pb, method.input_type.name).FromString(data)
+        except DecodeError:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"this is no {method.input_type.name}")
+
+    async def one(data: bytes, context: "grpc.aio.ServicerContext[Any, Any]") -> Any:
+        return (await serve(await parse(data, context), context)).SerializeToString()
+
+    async def many(data: bytes, context: "grpc.aio.ServicerContext[Any, Any]") -> AsyncIterator[bytes]:
+        async for response in serve(await parse(data, context), context):
+            yield response.SerializeToString()
+
+    if method.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(many)
+    return grpc.unary_unary_rpc_method_handler(one)
 
 
 def _shield(work: Coroutine[None, None, Mapping[str, Any]]) -> Awaitable[Mapping[str, Any]]:

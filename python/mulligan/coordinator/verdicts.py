@@ -54,7 +54,7 @@ class Verdicts:
     def on_struck(self, trainer: Trainer, kind: str, step: int) -> None:
         self._injected[trainer.number] = kind, step
         if kind == "lost":
-            self._node.gpus.retired.setdefault(trainer.gpus_in_use[0], "is lost")
+            self._node.gpus.retire(trainer.gpus_in_use[0], "is lost")
 
     def forget_injection(self, trainer: Trainer) -> None:
         self._injected.pop(trainer.number, None)

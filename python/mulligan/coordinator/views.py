@@ -40,6 +40,15 @@ def protection_of(node: Node, trainer: Trainer) -> tuple[str, str]:
     return "none", f"{reason}, and {missing}"
 
 
+def lapse_of(node: Node, trainer: Trainer) -> str:
+    """Why the rank has no source, if that is for want of a snapshot that cannot be taken."""
+    protections = [member.protection for member in node.group_of([trainer])]
+    if any(each.unreplayable for each in protections) or not any(each.no_snapshot for each in protections):
+        return ""
+    protection, reason = protection_of(node, trainer)
+    return reason if protection == "none" else ""
+
+
 def rank_status(node: Node, machine: Machine, trainer: Trainer) -> dict[str, Any]:
     shared, held = trainer.shared, node.gates.holdings[trainer.number]
     protection, reason = protection_of(node, trainer)

@@ -175,6 +175,10 @@ class Agent:
                 async with job:
                     self._running = job, asyncio.get_running_loop()
                     try:
+                        if self._settings.metrics:
+                            from mulligan.coordinator import metrics
+
+                            metrics.serve(self._settings.metrics, job.status, self._journal)
                         if job.stopped.done() or self._ended.done():
                             pass
                         elif self._resumed:

@@ -10,7 +10,7 @@ import contextlib
 import json
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import grpc
 
@@ -21,6 +21,7 @@ from mulligan.rpc import coordinator_pb2 as pb
 from mulligan.rpc import messages
 from mulligan.rpc.coordinator_pb2_grpc import CoordinatorStub
 from mulligan.rpc.messages import Record
+from mulligan.rpc.records import Checkpoint, Log, Move, Status
 
 _T = TypeVar("_T")
 _RETRY_SECONDS = 0.05
@@ -31,7 +32,7 @@ _CHANNEL_OPTIONS = (
 
 
 class Client:
-    """Answers are dictionaries with the fields of the service's messages. Failures raise MulliganError.
+    """Answers are dictionaries, whose types are in `records`. Failures raise MulliganError.
 
     A call to a job that is still starting waits for it, for up to `timeout` seconds.
     """
@@ -40,32 +41,35 @@ class Client:
         self._folder = folder
         self._timeout = timeout
 
-    def status(self) -> Record:
+    def status(self) -> Status:
         response = self._call(lambda stub: stub.Status(pb.StatusRequest(), timeout=self._timeout))
-        return messages.decode_status(response)
+        return cast(Status, messages.decode_status(response))
 
-    def read_log(self, rank: int, whole: bool = False) -> Record:
+    def read_log(self, rank: int, whole: bool = False) -> Log:
         request = pb.ReadLogRequest(rank=rank, whole=whole)
-        return self._call(lambda stub: messages.decode_log(stub.ReadLog(request, timeout=self._timeout)))
+        log = self._call(lambda stub: messages.decode_log(stub.ReadLog(request, timeout=self._timeout)))
+        return cast(Log, log)
 
     def inject(self, fault: Fault) -> None:
         request = pb.InjectRequest(fault=messages.encode_fault(fault))
         self._call(lambda stub: stub.Inject(request, timeout=self._timeout))
 
-    def checkpoint(self) -> Record:
+    def checkpoint(self) -> Checkpoint:
         """Like `suspend` and `migrate`, this takes as long as it takes."""
-        return messages.scalars(self._call(lambda stub: stub.Checkpoint(pb.CheckpointRequest())))
+        response = self._call(lambda stub: stub.Checkpoint(pb.CheckpointRequest()))
+        return cast(Checkpoint, messages.scalars(response))
 
-    def suspend(self) -> Record:
+    def suspend(self) -> Checkpoint:
         """Returns once the job has ended, so that it can be resumed at once."""
         response = self._call(lambda stub: stub.Checkpoint(pb.CheckpointRequest(suspend=True)))
         deadline = time.monotonic() + self._timeout
         while self._folder.is_live() and time.monotonic() < deadline:
             time.sleep(_RETRY_SECONDS)
-        return messages.scalars(response)
+        return cast(Checkpoint, messages.scalars(response))
 
-    def migrate(self, rank: int, gpu: int | None = None) -> Record:
-        return messages.scalars(self._call(lambda stub: stub.Migrate(pb.MigrateRequest(rank=rank, gpu=gpu))))
+    def migrate(self, rank: int, gpu: int | None = None) -> Move:
+        response = self._call(lambda stub: stub.Migrate(pb.MigrateRequest(rank=rank, gpu=gpu)))
+        return cast(Move, messages.scalars(response))
 
     def events(self, follow: bool = False) -> Iterator[Record]:
         request = pb.EventsRequest(follow=follow)
