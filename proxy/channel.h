@@ -128,7 +128,17 @@ typedef struct {
 } mg_block;
 
 // How the host will read an answer, if the step hooks know.
-typedef enum { MG_EXACT, MG_FLOAT16, MG_BFLOAT16, MG_FLOAT32, MG_FLOAT64 } mg_meaning;
+typedef enum {
+    MG_EXACT,
+    MG_FLOAT16,
+    MG_BFLOAT16,
+    MG_FLOAT32,
+    MG_FLOAT64,
+    // Flags, which are exact too, and by which the script learns of a NaN.
+    MG_NAN_IF_SET,
+    MG_NAN_IF_CLEAR,
+    MG_OVERFLOW_IF_SET, // a gradient scaler's, which goes up now and then in a healthy job
+} mg_meaning;
 
 // Between a device variable and its shadow in the arena.
 typedef enum { MG_TO_VARIABLE, MG_FROM_VARIABLE, MG_FROM_INITIAL } mg_direction;

@@ -42,9 +42,13 @@ static double element(const void *bytes, mg_meaning meaning, size_t index) {
     return meaning == MG_BFLOAT16 ? wide.value : half_value(bits);
 }
 
+static bool is_floats(const mg_download *download) {
+    return download->meaning >= MG_FLOAT16 && download->meaning <= MG_FLOAT64;
+}
+
 static size_t elements(const mg_download *download) {
     static const size_t widths[] = {[MG_FLOAT16] = 2, [MG_BFLOAT16] = 2, [MG_FLOAT32] = 4, [MG_FLOAT64] = 8};
-    return download->meaning == MG_EXACT ? 0 : download->bytes / widths[download->meaning];
+    return is_floats(download) ? download->bytes / widths[download->meaning] : 0;
 }
 
 static summary summarize(const mg_download *download, const char *bytes) {
@@ -75,6 +79,12 @@ void deliver_answer(mg_download *download, const char *bytes) {
 // Only losses and other figures are looked at. Larger tensors use NaN for padding and for missing values.
 bool is_doubtful(const mg_download *download, const char *bytes) {
     enum { FIGURES = 64 };
+    if (download->meaning >= MG_NAN_IF_SET) {
+        bool is_set = false;
+        for (size_t i = 0; i < download->bytes; i++)
+            is_set = is_set || bytes[i];
+        return is_set != (download->meaning == MG_NAN_IF_CLEAR);
+    }
     size_t count = elements(download);
     for (size_t i = 0; count <= FIGURES && i < count; i++)
         if (isnan(element(bytes, (mg_meaning)download->meaning, i)))
@@ -97,8 +107,8 @@ bool confirm_answer(mg_download *download, const char *bytes, uint64_t step) {
     if (hash_bytes(bytes, download->bytes) == download->hash)
         return true;
     summary seen = summarize(download, bytes);
-    bool is_exact = download->meaning == MG_EXACT || (seen.whole_numbers && download->whole_numbers);
-    double allowed = tolerances[download->meaning] * download->magnitude;
+    bool is_exact = !is_floats(download) || (seen.whole_numbers && download->whole_numbers);
+    double allowed = is_exact ? 0 : tolerances[download->meaning] * download->magnitude;
     if (!is_exact && !state.amending && isfinite(allowed) && fabs(seen.sum - download->sum) <= allowed &&
         fabs(seen.magnitude - download->magnitude) <= allowed) {
         state.drifts++;

@@ -22,7 +22,7 @@ typedef enum {
     MG_TAINTED,  // the record at the cursor names memory that a recovery did not restore
     MG_DIVERGED, // a replayed answer is not the one that the host was given
     MG_NO_ROOM,  // for a lent upload in the log: see mg_loan_error
-    MG_DOUBT,    // an answer holds a NaN, and is being kept back: see `doubt`
+    MG_DOUBT,    // an answer tells of a NaN, and is being kept back: see `doubt`
     MG_EXPORT,   // the record at the cursor reads the weights back
 } mg_stop;
 
@@ -62,6 +62,8 @@ typedef struct {
 typedef struct {
     uint64_t ticket, step;
     uint32_t slot;
+    const mg_download *download;
+    const char *bytes;
 } mg_doubt;
 
 typedef struct {

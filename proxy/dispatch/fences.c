@@ -213,7 +213,7 @@ static mg_stop deliver(uint32_t number, fence *finished) {
                                                                                               : MG_DIVERGED;
     if (download && state.doubts_nan && finished->ticket != state.excused_ticket &&
         is_doubtful(download, finished->staged.memory)) {
-        state.doubt = (mg_doubt){finished->ticket, finished->step, number};
+        state.doubt = (mg_doubt){finished->ticket, finished->step, number, download, finished->staged.memory};
         return MG_DOUBT;
     }
     if (download)

@@ -275,11 +275,15 @@ class Export:
 
 @dataclass(frozen=True)
 class Doubt:
-    """An answer holds a NaN. It waits for a Deliver, or for a replay."""
+    """An answer tells of a NaN. It waits for a Deliver, or for a replay."""
 
     ticket: int
     slot: int
     step: int
+    address: int
+    value: bytes
+    is_overflow: bool
+    """It is a gradient scaler's flag."""
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,13 @@ def test_with_a_number_of_steps_a_rank_without_a_replica_replays_them_all():
         assert "runs every step twice" in cluster.said() and 4 in result.recoveries[0]["affected_steps"]
 
 
+def test_state_that_an_update_has_yet_to_write_is_not_compared(cluster):
+    result = cluster.run("late_optimizer")
+    assert result.succeeded and not result.named("inquiry"), str(result)
+    result = mends(cluster, "late_optimizer", 2, ["bitflip:rank=1,step=6"])
+    assert [entry["ranks"] for entry in result.recoveries] == [[1]], str(result)
+
+
 def test_the_journal_names_the_steps_that_printed_wrong_values(cluster):
     result = mends(cluster, "read_before_step", 2, ["bitflip:rank=1,step=4", "kill:rank=0,step=6"])
     assert findings(result) == [("bitflip", [1], 4, "peer"), ("kill", [0], 6, "peer")], str(result)
@@ -128,6 +135,29 @@ def test_a_nan_that_does_not_come_back_never_reaches_the_script(cluster, script,
     ((fault, named, step, used),) = findings(result)
     assert (fault, step, used, causes(result)) == ("nan", 4, source, ["hardware"]), str(result)
     assert ranks - 1 in named and "so it is the hardware's" in result.said
+
+
+@pytest.mark.parametrize(
+    ("check", "ranks", "phase"),
+    [
+        (("scaler",), 2, "forward"),
+        (("scaler", "fused"), 2, "forward"),
+        (("assert",), 2, "forward"),
+        *variations((("scaler",), 2, "backward"), (("scaler",), 1, "forward"), (("assert",), 1, "forward")),
+        *variations((("skip",), 2, "backward"), ((), 2, "forward")),
+    ],
+)
+def test_nor_does_a_flag_that_tells_of_it(cluster, check, ranks, phase):
+    fault = f"nan:rank={ranks - 1},step=4,phase={phase}"
+    result = cluster.survives("checks_for_nan", *check, ranks=ranks, faults=[fault])
+    assert [entry["fault"] for entry in result.recoveries] == ["nan"] and causes(result) == ["hardware"]
+
+
+@pytest.mark.parametrize("check", ["scaler", *variations("assert", "skip")])
+def test_a_flag_for_the_scripts_own_nan_reaches_it(cluster, check):
+    result = cluster.run("checks_for_nan", check, "own")
+    assert result.succeeded == (check != "assert") and not result.recoveries, str(result)
+    assert causes(result) == ["script"] and "the model's own" in result.said, str(result)
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from mulligan import intervals, messages
+from mulligan import messages
 from mulligan.agent import trails
+from mulligan.agent.excuses import Excuses
 from mulligan.agent.gates import Gates
 from mulligan.agent.trails import Anomaly, History, Trails
 from mulligan.agent.trainer import Trainer
@@ -56,7 +57,7 @@ class Inquiries:
         self.trails = Trails()
         self._cases: dict[int, Case] = {}
         self._exports: dict[Trainer, float] = {}
-        self._nan_excused_until: dict[int, float] = {}
+        self._excuses = Excuses(self.trails)
 
     def case_of(self, group: Sequence[Trainer]) -> Case | None:
         """While there is one, the last snapshot is the last that is known to be good."""
@@ -74,7 +75,10 @@ class Inquiries:
         if not trainer.protection.is_rehearsing:
             snapshot = self._gates.holdings[trainer.number].snapshot
             self.trails.prune(trainer.number, (snapshot.step if snapshot else mark.step) - 1)
-        if marks := self.trails.finished(mark.step, [member.number for member in group]):
+        marks = self.trails.finished(mark.step, [member.number for member in group])
+        if not marks and mark.changed and trainer.protection.joint_step < mark.step:
+            marks = {trainer.number: replace(mark, after=None)}  # the others may never take this step
+        if marks:
             self._examine(marks, group)
             case = self.case_of(group)
             # The script may never come to another meeting, and meanwhile it would be given wrong values.
@@ -99,9 +103,10 @@ class Inquiries:
     def on_doubt(self, trainer: Trainer, doubt: messages.Doubt, group: Sequence[Trainer]) -> None:
         case = self.case_of(group)
         if case and case.first:
-            if case.doubt:
-                self.close(case, "script")
-        elif case or not self._is_excused(trainer):
+            is_back = case.doubt and case.doubt[1].is_overflow == doubt.is_overflow
+            if is_back and self._go_further_back(case, trainer, doubt):
+                return
+        elif case or self._excuses.wants_replay(trainer, doubt, group):
             point = self._gates.holdings[trainer.number].point
             is_recent = not case and point is not None and point.step <= doubt.step
             # After a collective, the NaN may be any rank's.
@@ -109,11 +114,29 @@ class Inquiries:
             ranks = (trainer.number,)
             case = case or self._open(Anomaly("nan", doubt.step, ranks, ranks if is_local else ()), group)
             case.doubt = trainer, doubt
-            # With NaN weights there is nothing left to lose.
-            is_ruined = doubt.step < trainer.shared.step or not self.trails.is_finite(trainer.number)
-            if self._replay(case, not is_recent, is_safe=is_ruined):
+            if self._replay(case, not is_recent, is_safe=self._is_ruined(trainer, doubt)):
                 return
         trainer.send(messages.Deliver(doubt.ticket))
+
+    def _is_ruined(self, trainer: Trainer, doubt: messages.Doubt) -> bool:
+        """With NaN weights there is nothing left to lose."""
+        return doubt.step < trainer.shared.step or not self.trails.is_finite(trainer.number)
+
+    def _go_further_back(self, case: Case, trainer: Trainer, doubt: messages.Doubt) -> bool:
+        """A NaN has come back, but may have been in memory where the replay began. If not, closes the case."""
+        held = self._gates.holdings[trainer.number]
+        origin = held.snapshot if case.from_snapshot else held.point
+        if not doubt.is_overflow and origin and origin.step == doubt.step:
+            is_older = not case.from_snapshot and held.snapshot and held.snapshot.step < origin.step
+            if is_older and not self._obstacle(case, True, self._is_ruined(trainer, doubt)):
+                case.from_snapshot, case.anomaly = True, replace(case.anomaly, suspects=())
+                self._start_recovery(case)
+                return True
+            if trainer.has_saved(origin, doubt.address, doubt.value):
+                self.close(case, "unknown", "it may be older than the state that the replay began with")
+                return False
+        self.close(case, "script")
+        return False
 
     def at_meeting(
         self,
@@ -178,7 +201,7 @@ class Inquiries:
     def forget(self, trainer: Trainer) -> None:
         self.trails.forget(trainer.number)
         self._cases.pop(trainer.number, None)
-        self._nan_excused_until.pop(trainer.number, None)
+        self._excuses.forget(trainer)
 
     def close(self, case: Case, cause: Cause, obstacle: str = "") -> None:
         case.cause = cause
@@ -187,13 +210,16 @@ class Inquiries:
         if cause == "hardware":
             return
         anomaly, seconds = case.anomaly, time.monotonic() - case.opened
+        if case.doubt and case.doubt[1].is_overflow and anomaly.kind == "nan":  # which is no news
+            self._excuses.overflow(case.group, anomaly.step, seconds, is_confirmed=cause == "script")
+            return
         self.trails.excuse(anomaly)
         ranks = sorted(member.rank for member in case.group if member.number in anomaly.ranks)
         where = f"in step {anomaly.step} on {name_ranks(ranks)}"
         if anomaly.kind == "nan":
             for member in case.group:
                 self.trails.excuse(Anomaly("nan", anomaly.step, (member.number,)))
-                self._nan_excused_until[member.number] = time.monotonic() + seconds / intervals.BUDGET
+            self._excuses.nan(case.group, seconds)
         self._note(
             "inquiry", ranks=ranks, step=anomaly.step, finding=case.finding, cause=cause, reason=obstacle
         )
@@ -201,13 +227,6 @@ class Inquiries:
             say(f"{case.finding} {where}, and no replay can tell if the hardware is to blame: {obstacle}")
         elif anomaly.kind == "nan":
             say(f"the NaN {where} came back in a replay, so it is the model's own and not the hardware's")
-
-    def _is_excused(self, trainer: Trainer) -> bool:
-        """A model's own NaNs get a small share of the time, and none once they are in its weights."""
-        if trainer.number not in self._nan_excused_until:
-            return False
-        is_ruined = not self.trails.is_finite(trainer.number)
-        return is_ruined or time.monotonic() < self._nan_excused_until[trainer.number]
 
     def _examine(self, marks: trails.Marks, group: Sequence[Trainer]) -> None:
         if self.case_of(group):

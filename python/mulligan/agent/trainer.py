@@ -1,6 +1,7 @@
 """What the agent holds for one trainer. All of it is in unnamed files, so no exit can leave any behind."""
 
 import ctypes
+import itertools
 import math
 import os
 import tempfile
@@ -170,6 +171,16 @@ class Trainer:
         """As dispatched so far."""
         shared = self.shared.comms
         return {join.name: read_count(shared[slot]) for slot, join in self.communicators.items()}
+
+    def has_saved(self, point: Point, address: int, value: bytes) -> bool:
+        """Whether device memory held this at one of its points."""
+        source = self.pool if point.places else Pool(self.private_stores[point.store], NO_FILE)
+        places = point.places or itertools.accumulate((block.bytes for block in point.saved), initial=0)
+        for block, place in zip(point.saved, places, strict=False):
+            if 0 <= (offset := address - block.address) <= block.bytes - len(value):
+                source.read_into(place + offset, memoryview(found := bytearray(len(value))))
+                return found == value
+        return False
 
     def send(self, message: object) -> None:
         if self.proxy:

@@ -41,6 +41,14 @@ class Incident:
     def is_planned(self) -> bool:
         return all(casualty.planned for casualty in self.casualties)
 
+    @property
+    def task(self) -> str:
+        worst = worst_of(self.casualties)[0]
+        if self.cases and worst.failed.kind == "unproven":
+            case = self.cases[0]
+            return f"undo what looks like the hardware's error in step {case.anomaly.step} ({case.finding})"
+        return f"{'finish' if self.is_planned else 'recover from'} {worst}"
+
     def announce(self, journal: Journal) -> None:
         fresh, self.announced = self.casualties[self.announced :], len(self.casualties)
         fresh = [each for each in fresh if not each.planned]

@@ -17,7 +17,7 @@ from mulligan.coordinator import planner, rescue
 from mulligan.coordinator.incident import Incident, undoing
 from mulligan.coordinator.journal import Journal
 from mulligan.coordinator.outcome import Outcome
-from mulligan.coordinator.verdicts import CONTEXT_LOST, Casualty, Verdicts, worst_of
+from mulligan.coordinator.verdicts import CONTEXT_LOST, Casualty, Verdicts
 from mulligan.errors import MulliganError, say
 from mulligan.settings import Settings
 
@@ -98,7 +98,8 @@ class Recoveries:
     def inquire(self, case: Case) -> None:
         """Replays what may have been corrupted. Nothing is said unless it turns out to have been."""
         incident = self._open()
-        incident.cases.append(case)
+        if case not in incident.cases:
+            incident.cases.append(case)
         if case.from_snapshot:
             incident.barred = incident.barred or "it was the last state known to be good"
         purpose = f"the replay of step {case.anomaly.step}, in which {case.finding}"
@@ -184,8 +185,7 @@ class Recoveries:
                 if case.cause is None:
                     self._node.inquiries.close(case, "unknown", "the script ended first")
         except MulliganError as error:
-            verb = "finish" if incident.is_planned else "recover from"
-            self._stop(f"cannot {verb} {worst_of(incident.casualties)[0]}: {error}")
+            self._stop(f"cannot {incident.task}: {error}")
             return  # frozen for good
         except _Suspended:
             return

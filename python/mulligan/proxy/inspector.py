@@ -88,7 +88,10 @@ class Inspector:
     def found(self, step: int, blocks: tuple[Block, ...], sums: tuple[int, ...]) -> Mark | None:
         """The same, from checksums that the gate has taken."""
         if self.is_on:
-            self._found = Mark(step, self._changed(blocks, sums), hash(sums))
+            # State that this update will make has not been written yet.
+            old = set(self.blocks) if blocks != self.blocks else None
+            known = sums if old is None else tuple(s for b, s in zip(blocks, sums, strict=True) if b in old)
+            self._found = Mark(step, self._changed(blocks, sums), hash(known))
         return self._found
 
     def begin_update(self) -> None:

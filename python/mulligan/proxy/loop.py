@@ -24,6 +24,12 @@ END = 2**64 - 1
 Reply = TypeVar("Reply")
 
 
+def _doubt() -> messages.Doubt:
+    held, download = state.doubt, state.doubt.download
+    value, is_overflow = ffi.unpack(held.bytes, download.bytes), download.meaning == lib.MG_OVERFLOW_IF_SET
+    return messages.Doubt(held.ticket, held.slot, held.step, download.src, value, is_overflow)
+
+
 class Loop:
     def __init__(self, channel: Channel, link: Link, memory: Memory, instruments: Instruments) -> None:
         self.channel, self.link = channel, link
@@ -64,7 +70,7 @@ class Loop:
                 self.link.send(messages.CaughtUp(state.drifts, wrong if state.divergences else range(0)))
                 state.amending = False
             elif stop == lib.MG_DOUBT:
-                self.link.send(messages.Doubt(state.doubt.ticket, state.doubt.slot, state.doubt.step))
+                self.link.send(_doubt())
             elif stop == lib.MG_FAILED:
                 self._judge(VendorError.noted())
             elif stop == lib.MG_FROZEN:

@@ -5,8 +5,8 @@ import random
 from mulligan.points import Block
 from mulligan.proxy.instruments import Instruments
 
-_NAN = 0x7FFFFFFF  # as a float, and as two of either 16-bit kind
-_FRACTION_BITS = range(16, 23)  # likewise; lower ones may be rounded away at once
+_NAN = 0x7FFFFFFF  # as a float, as two of either 16-bit kind, and twice over as a double
+_FRACTION_BITS = range(16, 23)  # lower ones may be rounded away at once
 
 
 class Mischief:
@@ -28,7 +28,8 @@ class Mischief:
 
     def glitch(self, weights: tuple[Block, ...], nan: bool) -> None:
         """Kernels read wrong values until `end_glitch`, and memory keeps no trace but what they computed."""
-        for address in (block.address for block in weights if block.bytes >= 4):
+        offsets = (0, 4) if nan else (0,)
+        for address in (block.address + at for block in weights for at in offsets if block.bytes >= at + 4):
             word = self._true_words.setdefault(address, self._read(address))
             self._write(address, _NAN if nan else word ^ 1 << _FRACTION_BITS[-1])
 

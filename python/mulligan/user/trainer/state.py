@@ -8,6 +8,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from mulligan.errors import MulliganError
 from mulligan.user.trainer import packing
@@ -120,16 +121,21 @@ def _load(item: Registrable, state: Any) -> None:
 
 
 def _replicated_part(item: Registrable) -> Any:
-    return _entries(item, parameters=True) if isinstance(item, nn.Module) else _state_of(item)
+    return _entries(item, replicated=True) if isinstance(item, nn.Module) else _state_of(item)
 
 
 def _private_part(item: Registrable) -> Any:
-    return _entries(item, parameters=False) if isinstance(item, nn.Module) else None
+    return _entries(item, replicated=False) if isinstance(item, nn.Module) else None
 
 
-def _entries(module: nn.Module, parameters: bool) -> dict[str, Tensor]:
-    entries = module.state_dict(keep_vars=True).items()
-    return {name: value for name, value in entries if isinstance(value, nn.Parameter) == parameters}
+def _entries(module: nn.Module, replicated: bool) -> dict[str, Tensor]:
+    """Buffers are private, but for the count that PyTorch's moving average keeps of its updates."""
+    counts = {id(part.n_averaged) for part in module.modules() if isinstance(part, AveragedModel)}
+    return {
+        name: value
+        for name, value in module.state_dict(keep_vars=True).items()
+        if (isinstance(value, nn.Parameter) or id(value) in counts) == replicated
+    }
 
 
 def _whole(module: nn.Module, entries: dict[str, Tensor]) -> dict[str, Tensor]:
