@@ -53,6 +53,13 @@ def test_a_lost_context_is_refilled_from_a_replica():
     assert made.restores[0].transfers[0].name == made.restores[1].transfers[0].name
 
 
+def test_an_update_is_not_taken_from_replicas_that_disagree():
+    sound = _sealed(3)
+    corrupt = replace(sound, seal=replace(sound.seal, sums=_GARBAGE))
+    made = _plan((replace(sound, seal=None), _UNMAPPED), (corrupt, _GARBAGE), (sound, _NEW))
+    _assert_snapshot(made, "different results")
+
+
 def test_only_the_block_that_changed_is_sent():
     made = _plan((_sealed(), (_NEW[0], 99)), (_sealed(), _NEW))
     assert _transfers(made, 0) == [(False, (1,))]

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.harness.cluster import Cluster, wait_for
+from tests.harness.cluster import GPT, Cluster, wait_for
+from tests.harness.shell import TWO_RANKS, Shell
 from tests.harness.tiers import variation, variations
 
 STEPS = {"STEPS": "40"}
@@ -37,3 +38,10 @@ def test_a_straggler_moves_to_a_spare():
         assert (run.rank(0)["gpu"], run.rank(0)["slowness"]) == (2, None)
         result = run.wait()
         assert named(result) == [[0]] and result.lines == expected.lines, str(result)
+
+
+@variation
+def test_a_gpu_that_is_slow_from_the_start_is_named(tmp_path):
+    flags = "--sim-gpus", 2, "--inject", "slow:rank=1"
+    result = Shell(tmp_path).call("run", *flags, "--", *TWO_RANKS, GPT, "--steps", 30)
+    assert result.stderr.count("is a straggler") == 1 and "rank 1 is a straggler" in result.stderr

@@ -108,7 +108,9 @@ class Inquiries:
                 return
         elif case or self._excuses.wants_replay(trainer, doubt, group):
             point = self._gates.holdings[trainer.number].point
-            is_recent = not case and point is not None and point.step <= doubt.step
+            is_recent = (
+                not (case or self._has_nan(trainer)) and point is not None and point.step <= doubt.step
+            )
             # After a collective, the NaN may be any rank's.
             is_local = is_recent and point is not None and point.objects.counts == trainer.counts()
             ranks = (trainer.number,)
@@ -120,10 +122,16 @@ class Inquiries:
 
     def _is_ruined(self, trainer: Trainer, doubt: messages.Doubt) -> bool:
         """With NaN weights there is nothing left to lose."""
-        return doubt.step < trainer.shared.step or not self.trails.is_finite(trainer.number)
+        is_finite = self.trails.is_finite(trainer.number) and not self._has_nan(trainer)
+        return doubt.step < trainer.shared.step or not is_finite
+
+    def _has_nan(self, trainer: Trainer) -> bool:
+        """By its own last update, which the others may not have reported yet."""
+        mark = self.trails.history[trainer.number].get(trainer.shared.step - 1)
+        return bool(mark and mark.has_nan)
 
     def _go_further_back(self, case: Case, trainer: Trainer, doubt: messages.Doubt) -> bool:
-        """A NaN has come back, but may have been in memory where the replay began. If not, closes the case."""
+        """A NaN has come back, but may be older than the replay's start. Otherwise this closes the case."""
         held = self._gates.holdings[trainer.number]
         origin = held.snapshot if case.from_snapshot else held.point
         if not doubt.is_overflow and origin and origin.step == doubt.step:

@@ -10,6 +10,7 @@ from mulligan.agent.trainer import Trainer
 
 THRESHOLD = 1.5
 _WINDOWS = 3  # in a row
+_GLARING = 2.5  # at which two are enough
 _WINDOW_STEPS, _WINDOW_SECONDS, _STEPLESS_SECONDS = 3, 0.25, 10.0
 _FEWEST_CALLS = 6
 # Timing costs a little, so after the first steps it goes on for only one window in many.
@@ -44,7 +45,7 @@ class _Watch:
     step: int
     read: int
     times: dict[int, float] = field(default_factory=dict)
-    slow_windows: int = 0
+    slow_windows: float = 0
     fair_windows: int = 0
 
 
@@ -94,7 +95,8 @@ class Stragglers:
 
     def _judge(self, trainer: Trainer, watch: _Watch, factor: float) -> None:
         is_slow, protection = factor > THRESHOLD, trainer.protection
-        watch.slow_windows = watch.slow_windows + 1 if is_slow else 0
+        weight = _WINDOWS / 2 if factor > _GLARING else 1
+        watch.slow_windows = watch.slow_windows + weight if is_slow else 0
         watch.fair_windows = 0 if is_slow else watch.fair_windows + 1
         if watch.slow_windows >= _WINDOWS:
             is_new, protection.slowness = protection.slowness is None, factor

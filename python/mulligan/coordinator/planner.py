@@ -94,10 +94,12 @@ def _expected(report: RankReport, reports: Mapping[int, RankReport]) -> tuple[in
     mine = report.holdings
     if mine.seal:
         return mine.seal.sums
-    for other in reports.values():
-        theirs = other.holdings
-        if mine.inputs is not None and theirs.inputs == mine.inputs and theirs.seal and theirs.seal.skippable:
-            return theirs.seal.sums
+    twins = (other.holdings for other in reports.values() if other.holdings.inputs == mine.inputs)
+    results = {twin.seal.sums for twin in twins if twin.seal and twin.seal.skippable}
+    if mine.inputs is not None and len(results) == 1:
+        return results.pop()
+    if mine.inputs is not None and results:
+        raise Impossible(f"rank {report.rank}'s replicas got different results from the same optimizer step")
     raise Impossible(
         f"rank {report.rank} failed inside an optimizer step that no replica has finished for it"
     )

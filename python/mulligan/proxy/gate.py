@@ -107,6 +107,7 @@ class Gate:
         self._follow(verdict, here, memory_map, seal)
 
     def _inspect_after(self, step: int, memory_map: MemoryMap | None, wanted: bool) -> None:
+        self._inspector.is_opaque = not memory_map or memory_map.is_opaque
         if memory_map and wanted and self._inspector.is_on:
             self._inspector.after_update(step, memory_map)
         else:
@@ -125,6 +126,8 @@ class Gate:
         """The cursor is at the first read of the weights since an update. They may be going to a file."""
         state.weight_count = 0
         if self._drain():
+            if not self._context.communicators.has_peers:
+                self._inspector.scan(self._context.step - 1)
             self._context.link.send(messages.Export(self._inspector.look(self._context.step)))
             self._loop.reply(messages.Proceed, lib.MG_SERVE_EARLY)
 

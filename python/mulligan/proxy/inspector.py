@@ -34,6 +34,8 @@ class Inspector:
         self.report = report
         self.blocks: tuple[Block, ...] = ()
         """The replicated blocks of the last update."""
+        self.is_opaque = True
+        """Whether one of their words may look like a NaN without being one."""
         self.thorough_until = 0
         """Up to this position, a replay checks every step."""
         self.undrained: deque[int] = deque(maxlen=_STEPS_REMEMBERED)
@@ -80,6 +82,13 @@ class Inspector:
         sums = self._take()
         changed, self._sums = self._changed(self.blocks, sums), sums
         return Mark(step, changed)
+
+    def scan(self, step: int) -> None:
+        """For NaNs in the result of an update that was not checked at the time."""
+        if self._sums is None and not self.is_opaque and self._are_mapped(self.blocks):
+            sums = self._take()
+            if self._weights.has_nan():
+                self.report(Mark(step, after=hash(sums), has_nan=True))
 
     def before_update(self, step: int) -> None:
         if self._sums is not None and self._are_mapped(self.blocks):

@@ -1,5 +1,6 @@
 """Injected faults. They strike the real path: an illegal access, a kill, a kernel that never ends."""
 
+import dataclasses
 import os
 import signal
 import time
@@ -22,6 +23,12 @@ _PHASE_TRAPS = {
     "backward": (lib.MG_OP_launch, lib.MG_BACKWARD),
     "collective": (lib.MG_OP_group, 0),
 }
+
+
+def _placed(fault: Fault) -> Fault:
+    """Until its first kernel, a script may not have chosen the GPU that is to be slow."""
+    is_vague = fault.kind == "slow" and fault.phase is None and fault.call is None
+    return dataclasses.replace(fault, phase="forward") if is_vague else fault
 
 
 class Strikes:
@@ -76,7 +83,7 @@ class Strikes:
     def _receive(self, message: messages.Arm) -> None:
         self._turn = message.turn
         self._faults = {
-            number: fault for number, fault in message.faults.items() if number not in self._spent
+            number: _placed(fault) for number, fault in message.faults.items() if number not in self._spent
         }
         self._set_traps()
 

@@ -63,6 +63,8 @@ class ProtectedTraining(Training):
         return self._first
 
     def steps(self, stop: int, update: Callable[[], object]) -> Iterator[int]:
+        if not callable(update):
+            raise TypeError("steps takes the update as a function, as in steps(1000, update)")
         watchdog = self._connected()
         if self._has_begun:
             raise MulliganError("steps() may be called once; count the steps through all epochs")
@@ -105,7 +107,8 @@ class ProtectedTraining(Training):
             watchdog.send(arrival)
             answer = watchdog.await_answer()
             del self._point
-            update()
+            with self._state.checking_optimizers() if step == self._first else contextlib.nullcontext():
+                update()
             if self._state.has_gradients():
                 raise MulliganError(
                     "the update must end with optimizer.zero_grad(), since gradients are not saved;"

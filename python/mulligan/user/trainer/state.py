@@ -1,16 +1,18 @@
 """Splits what the script has registered into replicated and private state, and puts it back."""
 
+import contextlib
 import random
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.optim.swa_utils import AveragedModel
 
-from mulligan.errors import MulliganError
+from mulligan.errors import MulliganError, say
 from mulligan.user.trainer import packing
 from mulligan.user.trainer.buckets import Buckets
 from mulligan.user.trainer.packing import Packed
@@ -64,6 +66,21 @@ class State:
 
     def has_gradients(self) -> bool:
         return any(parameter.grad is not None for parameter in self._optimized())
+
+    @contextlib.contextmanager
+    def checking_optimizers(self) -> Iterator[None]:
+        """Only warns, since a registered object may hold an optimizer and give copies of its state."""
+        stepped: set[torch.optim.Optimizer] = set()
+        with register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(optimizer)):
+            yield
+        for optimizer in stepped - {*self._optimizers}:
+            saved = {
+                id(tensor) for packed in (self.replicated(), self.private()) for tensor in packed.tensors
+            }
+            values = (value for state in optimizer.state.values() for value in state.values())
+            if any(type(value) is Tensor and id(value) not in saved for value in values):
+                name = type(optimizer).__name__
+                say(f"an optimizer ({name}) that is not registered would be reset by a restart")
 
     def restore(self, replicated: Packed, private: Packed) -> None:
         own = packing.unpack(private, self._meshes, self.gpu)
