@@ -108,9 +108,9 @@ class Inquiries:
                 return
         elif case or self._excuses.wants_replay(trainer, doubt, group):
             point = self._gates.holdings[trainer.number].point
-            is_recent = (
-                not (case or self._has_nan(trainer)) and point is not None and point.step <= doubt.step
-            )
+            # By the board, it may have taken an update before the point for that has been heard of.
+            is_updated = doubt.step < trainer.shared.step or self._has_nan(trainer)
+            is_recent = not (case or is_updated) and point is not None and point.step <= doubt.step
             # After a collective, the NaN may be any rank's.
             is_local = is_recent and point is not None and point.objects.counts == trainer.counts()
             ranks = (trainer.number,)
@@ -134,13 +134,13 @@ class Inquiries:
         """A NaN has come back, but may be older than the replay's start. Otherwise this closes the case."""
         held = self._gates.holdings[trainer.number]
         origin = held.snapshot if case.from_snapshot else held.point
-        if not doubt.is_overflow and origin and origin.step == doubt.step:
+        if not doubt.is_overflow and origin and origin.step >= doubt.step:
             is_older = not case.from_snapshot and held.snapshot and held.snapshot.step < origin.step
             if is_older and not self._obstacle(case, True, self._is_ruined(trainer, doubt)):
                 case.from_snapshot, case.anomaly = True, replace(case.anomaly, suspects=())
                 self._start_recovery(case)
                 return True
-            if trainer.has_saved(origin, doubt.address, doubt.value):
+            if origin.step > doubt.step or trainer.has_saved(origin, doubt.address, doubt.value):
                 self.close(case, "unknown", "it may be older than the state that the replay began with")
                 return False
         self.close(case, "script")

@@ -24,7 +24,7 @@ def register(*, replicated: Sequence[Registrable], private: Sequence[Registrable
     It may turn out to be sharded; checksums decide. `private` is what the rest of a step changes, such as
     the position in the data. Modules' buffers and the global random generators are private without asking.
     """
-    if not all(isinstance(each, Sequence) for each in (replicated, private)) or not replicated:
+    if not all(isinstance(each, Sequence) for each in (replicated, private)):
         raise TypeError("register takes lists, as in replicated=[model, optimizer], private=[loader]")
     if address := os.environ.get(SOCKET_VARIABLE):
         from mulligan.user.trainer.loop import ProtectedTraining
