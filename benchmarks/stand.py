@@ -78,8 +78,12 @@ class Job:
 
     def cpu_seconds(self) -> float:
         """Of the threads that are alive."""
-        files = [file for pid in self.processes() for file in Path(f"/proc/{pid}/task").glob("*/schedstat")]
-        return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+        nanoseconds = 0
+        for pid in self.processes():
+            for file in Path(f"/proc/{pid}/task").glob("*/schedstat"):
+                with contextlib.suppress(OSError):
+                    nanoseconds += int(file.read_text().split()[0])
+        return nanoseconds / 1e9
 
     def own_memory(self) -> int:
         """Mulligan's, in bytes: its processes' heaps, the logs and the snapshots."""
