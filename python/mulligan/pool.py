@@ -5,6 +5,7 @@ kept have left, so it never harms them.
 """
 
 import errno
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -24,6 +25,11 @@ def chunks(blocks: Iterable[Block]) -> tuple[Block, ...]:
         for address, size in blocks
         for start in range(0, size, CHUNK_BYTES)
     )
+
+
+def one_after_another(blocks: Sequence[Block]) -> list[int]:
+    """Their places in a private store."""
+    return list(itertools.accumulate((block.bytes for block in blocks), initial=0))[:-1]
 
 
 def _extents(kept: Iterable[Point]) -> list[tuple[int, int]]:

@@ -108,8 +108,7 @@ class Inquiries:
                 return
         elif case or self._excuses.wants_replay(trainer, doubt, group):
             point = self._gates.holdings[trainer.number].point
-            # By the board, it may have taken an update before the point for that has been heard of.
-            is_updated = doubt.step < trainer.shared.step or self._has_nan(trainer)
+            is_updated = self._is_past_update(trainer, doubt)
             is_recent = not (case or is_updated) and point is not None and point.step <= doubt.step
             # After a collective, the NaN may be any rank's.
             is_local = is_recent and point is not None and point.objects.counts == trainer.counts()
@@ -122,13 +121,12 @@ class Inquiries:
 
     def _is_ruined(self, trainer: Trainer, doubt: messages.Doubt) -> bool:
         """With NaN weights there is nothing left to lose."""
-        is_finite = self.trails.is_finite(trainer.number) and not self._has_nan(trainer)
-        return doubt.step < trainer.shared.step or not is_finite
+        return self._is_past_update(trainer, doubt) or not self.trails.is_finite(trainer.number)
 
-    def _has_nan(self, trainer: Trainer) -> bool:
-        """By its own last update, which the others may not have reported yet."""
+    def _is_past_update(self, trainer: Trainer, doubt: messages.Doubt) -> bool:
+        """By its own step and mark: it may have taken an update that the others have not reported yet."""
         mark = self.trails.history[trainer.number].get(trainer.shared.step - 1)
-        return bool(mark and mark.has_nan)
+        return doubt.step < trainer.shared.step or bool(mark and mark.has_nan)
 
     def _go_further_back(self, case: Case, trainer: Trainer, doubt: messages.Doubt) -> bool:
         """A NaN has come back, but may be older than the replay's start. Otherwise this closes the case."""

@@ -2,17 +2,12 @@
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import select
 import signal
-import struct
 from collections.abc import Callable
-from pathlib import Path
 
-# PIDFD_GET_INFO, and its `struct pidfd_info` with all but the mask and the exit status skipped.
-_GET_INFO, _INFO_EXIT, _INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
-_EXIT_STATUS_FIELD = 49  # of /proc/PID/stat, counted from the state
+from mulligan import exits
 
 
 class Lifeline:
@@ -38,7 +33,7 @@ class Lifeline:
         if self._on_end and poller.poll(0) and not os.read(self.ours, 4096):
             self._loop.remove_reader(self.ours)
             on_end, self._on_end = self._on_end, None
-            on_end(self._wait_status())
+            on_end(exits.wait_status(self._pid, self._pidfd))
 
     def kill(self) -> None:
         if self._on_end:
@@ -51,13 +46,3 @@ class Lifeline:
         for descriptor in (self.ours, self.theirs, self._pidfd):
             if descriptor >= 0:
                 os.close(descriptor)
-
-    def _wait_status(self) -> int | None:
-        """From /proc until its parent has reaped it. After that, only Linux 6.15 and later can tell."""
-        with contextlib.suppress(OSError, IndexError):
-            stat = Path(f"/proc/{self._pid}/stat").read_bytes()
-            return int(stat.rpartition(b")")[2].split()[_EXIT_STATUS_FIELD])
-        with contextlib.suppress(OSError, ValueError):
-            mask, status = _INFO.unpack(fcntl.ioctl(self._pidfd, _GET_INFO, _INFO.pack(_INFO_EXIT, 0)))
-            return int(status) if mask & _INFO_EXIT else None
-        return None

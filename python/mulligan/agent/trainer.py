@@ -1,7 +1,6 @@
 """What the agent holds for one trainer. All of it is in unnamed files, so no exit can leave any behind."""
 
 import ctypes
-import itertools
 import math
 import os
 import tempfile
@@ -17,7 +16,7 @@ from mulligan.agent.lifeline import Lifeline
 from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.channel import ARENA_BYTES, CHANNEL_BYTES, Channel, read_count
 from mulligan.points import Count, Point
-from mulligan.pool import NO_FILE, Pool
+from mulligan.pool import NO_FILE, Pool, one_after_another
 
 _RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 _MADV_REMOVE = 9
@@ -175,8 +174,7 @@ class Trainer:
     def has_saved(self, point: Point, address: int, value: bytes) -> bool:
         """Whether device memory held this at one of its points."""
         source = self.pool if point.places else Pool(self.private_stores[point.store], NO_FILE)
-        places = point.places or itertools.accumulate((block.bytes for block in point.saved), initial=0)
-        for block, place in zip(point.saved, places, strict=False):
+        for block, place in zip(point.saved, point.places or one_after_another(point.saved), strict=True):
             if 0 <= (offset := address - block.address) <= block.bytes - len(value):
                 source.read_into(place + offset, memoryview(found := bytearray(len(value))))
                 return found == value

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import hashlib
-import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,15 +29,11 @@ class Piece(NamedTuple):
 
 def pieces_of(point: Point, source: Pool) -> list[Piece]:
     """Of a snapshot in its pool, or of a just-in-time point with its private store for a pool."""
-    places = point.places or _one_after_another(point.saved)
+    places = point.places or pool.one_after_another(point.saved)
     return [
         Piece(block, checksum, source, place)
         for block, checksum, place in zip(point.saved, point.saved_sums, places, strict=True)
     ]
-
-
-def _one_after_another(blocks: Sequence[Block]) -> list[int]:
-    return list(itertools.accumulate((block.bytes for block in blocks), initial=0))[:-1]
 
 
 def borrow(source: Pool, until: contextlib.ExitStack) -> Pool:
@@ -86,7 +81,7 @@ def load_snapshot(path: Path, point: Point, target: Pool, kept: Sequence[Point],
 
 
 def load_private(path: Path, point: Point, store: int) -> Point:
-    _copy(path, point, Pool(store, NO_FILE), _one_after_another(point.saved))
+    _copy(path, point, Pool(store, NO_FILE), pool.one_after_another(point.saved))
     return replace(point, places=())
 
 

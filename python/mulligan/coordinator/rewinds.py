@@ -80,7 +80,7 @@ class Rewinds:
 
     def _on_killed(self, rank: int, step: int) -> None:
         self._unexplained = None
-        if self.is_restoring or self._tree.was_told_to_end or self._checkpointer.has_suspended:
+        if self.is_restoring or self._tree.ending_signal or self._checkpointer.has_suspended:
             return
         self._journal.write(
             "fault", fault="trainer", ranks=[rank], step=step, detail="its process was killed"

@@ -21,7 +21,7 @@ class Tree(Protocol):
     streams: Mapping[str, int]
     """The descriptors that it inherited, by number."""
     root: int | None
-    was_told_to_end: bool
+    ending_signal: int | None
 
     def disown(self) -> None:
         """Its coming death is not the job's end."""

@@ -30,9 +30,8 @@ class Command:
         self.streams: Mapping[str, int] = inherited_descriptors()
         self.helpers: Collection[int] = ()
         """Our other descendants."""
-        self.was_told_to_end = False
         self.ending_signal: int | None = None
-        """The signal that told it."""
+        """The signal that has told it to end, if one has."""
 
         # Guarded by _lock.
         self._lock = threading.Lock()
@@ -84,7 +83,7 @@ class Command:
         """Pass on a signal that the front received, unless the command has had its own copy."""
         with self._lock:
             if number in _ENDING_SIGNALS and number not in self._ignored:
-                self.was_told_to_end, self.ending_signal = True, number
+                self.ending_signal = number
             if self.exit_code is not None:
                 return
             if self.root is None:
