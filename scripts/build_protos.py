@@ -1,4 +1,4 @@
-"""Generates the Python modules of the gRPC service into mulligan/rpc."""
+"""Generates the Python modules of the gRPC services into mulligan/rpc."""
 
 from pathlib import Path
 
@@ -12,7 +12,8 @@ def build(package_dir: Path) -> None:
     outputs = [f"--{kind}_out={package_dir.parent}" for kind in ("python", "pyi", "grpc_python")]
     # protoc derives module names from the file's path, so it is shown the file where the modules belong.
     mapping = f"--proto_path=mulligan/rpc={ROOT / 'protos/mulligan/v1'}"
-    if protoc.main(["protoc", mapping, *outputs, "mulligan/rpc/coordinator.proto"]) != 0:
+    files = [f"mulligan/rpc/{name}.proto" for name in ("coordinator", "link")]
+    if protoc.main(["protoc", mapping, *outputs, *files]) != 0:
         raise SystemExit("cannot build: protoc failed")
 
 

@@ -1,0 +1,115 @@
+"""The side of links that listens."""
+
+import asyncio
+import contextlib
+import socket
+import urllib.parse
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from mulligan.errors import MulliganError
+from mulligan.network import streams
+from mulligan.network.credentials import Credentials
+from mulligan.network.session import Link, decode_reason, encode_reason, parse
+from mulligan.network.wire import Codec, Malformed
+from mulligan.rpc.link_pb2 import Ending, Frame
+
+_STOP_SECONDS = 0.5
+_REASONS_KEPT = 10_000
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),
+    # All of a job's nodes may dial at once.
+    ("grpc.server.max_pending_requests", 1 << 20),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+]
+
+
+@dataclass
+class _Session:
+    link: Link
+    attempt: int
+
+
+class Server:
+    def __init__(self, credentials: Credentials, codec: Codec, on_link: Callable[[Link], None]) -> None:
+        self._credentials, self._codec, self._on_link = credentials, codec, on_link
+        self._server: grpc.aio.Server | None = None
+        self._sessions: dict[bytes, _Session] = {}
+        self._reasons: dict[bytes, str] = {}
+        """Why the latest sessions ended, for dialers that were not connected then."""
+
+    async def start(self, host: str, port: int) -> int:
+        """Returns the port. An empty host means all interfaces."""
+        server = grpc.aio.server(options=[*streams.OPTIONS, *_OPTIONS])
+        handlers = {streams.METHOD: grpc.stream_stream_rpc_method_handler(self._carry)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(streams.SERVICE, handlers)])
+        host = host.strip("[]")
+        problem = f"cannot listen on port {port}" + f" of {host}" * bool(host)
+        try:
+            # gRPC would not say what is wrong, and would settle for one of a name's addresses.
+            found = await asyncio.get_running_loop().getaddrinfo(
+                host or "0.0.0.0", port, type=socket.SOCK_STREAM
+            )
+            family, *_, address = min(found, key=lambda each: each[0])
+            socket.create_server(address, family=family).close()
+            port = server.add_secure_port(
+                streams.join(str(address[0]) if host else "::", port), self._credentials.server
+            )
+        except OSError as error:
+            raise MulliganError(f"{problem}: {(error.strerror or str(error)).partition(' (')[0]}") from None
+        except RuntimeError:
+            raise MulliganError(problem) from None
+        self._server = server
+        await server.start()
+        return port
+
+    async def stop(self) -> None:
+        """Closes every link."""
+        server, self._server = self._server, None
+        for session in list(self._sessions.values()):
+            session.link.close("the other side has stopped listening")
+        if server is not None:
+            await server.stop(_STOP_SECONDS)
+
+    async def _carry(self, _: object, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+        with contextlib.suppress(Malformed, *streams.BROKEN):
+            data = await context.read()
+            if isinstance(data, bytes) and self._server is not None:
+                await self._serve(parse(data), context)
+
+    async def _serve(self, first: Frame, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+        greeting, name = first.greeting, first.greeting.session
+        if previous := self._sessions.get(first.ending.session):
+            previous.link.end(decode_reason(first.ending.reason))
+        session = self._sessions.get(name)
+        if not name or (session is not None and greeting.attempt <= session.attempt):
+            return
+        if session is None and (greeting.resumes or name in self._reasons):
+            reason = encode_reason(self._reasons.get(name, "the other side has restarted"))
+            await context.write(Frame(ending=Ending(session=name, reason=reason)).SerializeToString())
+            return
+
+        link = session.link if session else Link(self._codec)
+        self._sessions[name] = _Session(link, greeting.attempt)
+        link.on_over = lambda: self._forget(name)
+        link.peer_host = _host_of(context.peer())
+        stream = streams.Stream(link, context)
+        link.attach(stream, first.received)
+        if session is None:
+            link.call(self._on_link, link)
+        await stream.run(Frame(received=link.received, greeting=greeting).SerializeToString())
+
+    def _forget(self, name: bytes) -> None:
+        self._reasons[name] = self._sessions.pop(name).link.close_reason or ""
+        if len(self._reasons) > _REASONS_KEPT:
+            del self._reasons[next(iter(self._reasons))]
+
+
+def _host_of(peer: str) -> str:
+    """From gRPC's `ipv4:10.0.0.1:80` or `ipv6:%5B::1%5D:80`."""
+    return urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")

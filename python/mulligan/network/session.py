@@ -1,0 +1,314 @@
+"""A link's own state: what has been sent, received and asked. It does no I/O."""
+
+import asyncio
+import collections
+import inspect
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Protocol
+
+from google.protobuf.message import DecodeError
+
+from mulligan.errors import MulliganError
+from mulligan.network.wire import Codec, Malformed, Packed
+from mulligan.rpc.link_pb2 import Frame, Item
+
+FRAME_BYTES = 64 << 20
+_ITEM_OVERHEAD = 32
+MESSAGE_BYTES = FRAME_BYTES - 2 * _ITEM_OVERHEAD
+# How much a side that only listens takes in before it sends a receipt, so that the other can forget it.
+_UNTOLD_BYTES = 64 << 10
+_REASON_CHARACTERS = 2000
+
+
+class LinkClosed(MulliganError):
+    """The session is over for good."""
+
+
+class Carrier(Protocol):
+    """The stream that a link has at present."""
+
+    def wake(self) -> None:
+        """There is a frame to take, in the loop's next turn."""
+
+    def drop(self) -> None:
+        """Another has taken its place."""
+
+    def linger(self) -> None:
+        """The session is over, and only its last frames remain."""
+
+
+def parse(data: bytes) -> Frame:
+    if len(data) > FRAME_BYTES:
+        raise Malformed(f"a frame is over {FRAME_BYTES >> 20} MiB")
+    try:
+        return Frame.FromString(data)
+    except DecodeError:
+        raise Malformed("a frame is malformed") from None
+
+
+def encode_reason(text: str) -> bytes:
+    return text[:_REASON_CHARACTERS].encode(errors="backslashreplace")
+
+
+def decode_reason(data: bytes) -> str:
+    return data.decode(errors="replace")
+
+
+def _refuse(question: object) -> object:
+    raise MulliganError("the other side takes no questions")
+
+
+class Link:
+    """An ordered, exactly-once session, which outlives a broken connection. Set its handlers in `on_link`."""
+
+    def __init__(self, codec: Codec) -> None:
+        self.on_message: Callable[[object], None] = lambda message: None
+        self.on_question: Callable[[object], object | Awaitable[object]] = _refuse
+        """Called in order. A plain result is sent at once, and an awaitable runs as a task."""
+        self.on_closed: Callable[[str], None] = lambda reason: None
+        """Called once, when anything but this side's `close` ends the session."""
+        self.heard_at = time.monotonic()
+        self.peer_host = ""
+        self.close_reason: str | None = None
+        """None while the session lasts."""
+
+        self._codec = codec
+        self._loop = asyncio.get_running_loop()
+        self._carrier: Carrier | None = None
+        self.on_over: Callable[[], None] = lambda: None
+        """For the server or the dialer: the session has ended, by either side's doing."""
+
+        # Counts of items since the session began: confirmed <= written <= sent.
+        self._confirmed = self._written = self._sent = 0
+        self._unconfirmed: collections.deque[tuple[Item.Kind, bytes, int]] = collections.deque()
+        self._receipt_asked = 0
+        self._received = 0
+        self._untold_bytes = 0
+        self._owes_frame = False
+
+        self._asked: dict[int, asyncio.Future[object]] = {}
+        self._flushes: list[tuple[int, asyncio.Future[None]]] = []
+        self._answering: set[asyncio.Future[object]] = set()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._carrier is not None and self.close_reason is None
+
+    def send(self, *messages: object) -> None:
+        """Never blocks. After the session's end it does nothing."""
+        for message in messages:
+            self._queue(Item.MESSAGE, self._codec.pack(message).data)
+
+    def ask(self, message: object) -> Coroutine[Any, Any, object]:
+        """The question takes its place in the order now, and not when the result is awaited."""
+        number = self._sent
+        self._queue(Item.QUESTION, self._codec.pack(message).data)
+        answer: asyncio.Future[object] = self._loop.create_future()
+        if self.close_reason is None:
+            self._asked[number] = answer
+        else:
+            self._fail(answer)
+        return _wait(answer)
+
+    async def flush(self) -> None:
+        """Returns once the peer has all that was sent so far, or raises LinkClosed if it never will."""
+        if self._confirmed == self._sent:
+            return
+        done: asyncio.Future[None] = self._loop.create_future()
+        if self.close_reason is not None and self._carrier is None:
+            self._fail(done)
+        else:
+            self._flushes = [flush for flush in self._flushes if not flush[1].done()]
+            self._flushes.append((self._sent, done))
+            self._owe_frame()
+        await done
+
+    def close(self, reason: str = "") -> None:
+        """What was sent still goes out, if there is a connection."""
+        if self.close_reason is not None:
+            return
+        self._queue(Item.CLOSE, encode_reason(reason))
+        self.close_reason = reason
+        for answer in self._asked.values():
+            self._fail(answer)
+        self._asked.clear()
+        if self._carrier is None:
+            self._abandon()
+        else:
+            self._carrier.linger()
+        self.on_over()
+
+    # For the server, the dialer and their streams.
+
+    def end(self, reason: str) -> None:
+        """A `close` that the link's user did not ask for, and must hear of."""
+        if self.close_reason is None:
+            self.close(reason)
+            self.call(self.on_closed, reason)
+
+    def call(self, handler: Callable[[Any], object], argument: object) -> None:
+        try:
+            handler(argument)
+        except Exception as error:
+            self._report(error)
+
+    @property
+    def received(self) -> int:
+        return self._received
+
+    @property
+    def is_finished(self) -> bool:
+        """The session is over, and the peer has confirmed as much."""
+        return self.close_reason is not None and self._confirmed == self._sent
+
+    def attach(self, carrier: Carrier, peer_received: int) -> None:
+        if self._carrier is not None:
+            self._carrier.drop()
+        self._carrier = carrier
+        self.heard_at = time.monotonic()
+        try:
+            self._confirm(peer_received)
+        except Malformed as error:
+            self.end(str(error))
+        self._written = self._receipt_asked = self._confirmed
+
+    def detach(self, carrier: Carrier) -> None:
+        if self._carrier is carrier:
+            self._carrier = None
+            if self.close_reason is not None:
+                self._abandon()
+
+    def take_frame(self) -> bytes | None:
+        if self._written == self._sent and not self._owes_frame:
+            return None
+        frame = Frame(received=self._received, first=self._written)
+        self._owes_frame, self._untold_bytes = False, 0
+        room = FRAME_BYTES - _ITEM_OVERHEAD
+        for kind, body, question in itertools.islice(
+            self._unconfirmed, self._written - self._confirmed, None
+        ):
+            room -= len(body) + _ITEM_OVERHEAD
+            if room < 0:
+                break
+            frame.items.add(kind=kind, body=body, question=question)
+            self._written += 1
+        if self._flushes and self._receipt_asked < min(self._flushes[-1][0], self._written):
+            frame.wants_receipt, self._receipt_asked = True, self._written
+        return frame.SerializeToString()
+
+    async def receive(self, carrier: Carrier, data: bytes) -> None:
+        if self._carrier is not carrier:
+            return
+        self.heard_at = time.monotonic()
+        try:
+            frame = parse(data)
+            self._confirm(frame.received)
+            if frame.first != self._received and self.close_reason is None:
+                raise Malformed("a frame is out of order")
+            for item in frame.items:
+                if self._carrier is not carrier:
+                    return
+                self._received += 1
+                if self._deliver(item):
+                    await asyncio.sleep(0)  # The asker sees its answer before what was sent after it.
+        except Malformed as error:
+            self.end(str(error))
+            return
+        self._untold_bytes += len(data)
+        if frame.wants_receipt or self._untold_bytes > _UNTOLD_BYTES:
+            self._owe_frame()
+
+    def _deliver(self, item: Item) -> bool:
+        """Returns whether it was an answer."""
+        kind = item.kind
+        if kind == Item.CLOSE:
+            self._owe_frame()
+            self.end(decode_reason(item.body))
+        elif self.close_reason is not None:
+            pass
+        elif kind == Item.MESSAGE:
+            self.call(self.on_message, self._codec.unpack(Packed(item.body)))
+        elif kind == Item.QUESTION:
+            self._answer(self._received - 1, self._codec.unpack(Packed(item.body)))
+        elif kind in (Item.ANSWER, Item.REFUSAL) and item.question in self._asked:
+            result = self._codec.unpack(Packed(item.body)) if kind == Item.ANSWER else None
+            answer = self._asked.pop(item.question)
+            if answer.cancelled():
+                return False
+            if kind == Item.ANSWER:
+                answer.set_result(result)
+            else:
+                answer.set_exception(MulliganError(decode_reason(item.body)))
+            return True
+        else:
+            raise Malformed("a frame holds an item that makes no sense")
+        return False
+
+    def _answer(self, number: int, question: object) -> None:
+        def reply(result: Callable[[], object]) -> None:
+            try:
+                answer = result()
+                if inspect.isawaitable(answer):
+                    task = asyncio.ensure_future(answer)
+                    self._answering.add(task)
+                    task.add_done_callback(self._answering.discard)
+                    task.add_done_callback(lambda task: reply(task.result))
+                else:
+                    self._queue(Item.ANSWER, self._codec.pack(answer).data, number)
+            except MulliganError as error:
+                self._queue(Item.REFUSAL, encode_reason(str(error)), number)
+            except asyncio.CancelledError:
+                self._queue(Item.REFUSAL, b"the other side has given up on the question", number)
+            except Exception as error:
+                self._queue(
+                    Item.REFUSAL, encode_reason(f"internal error on the other side: {error!r}"), number
+                )
+                self._report(error)
+
+        reply(lambda: self.on_question(question))
+
+    def _queue(self, kind: Item.Kind, body: bytes, question: int = 0) -> None:
+        if self.close_reason is not None:
+            return
+        if len(body) > MESSAGE_BYTES:
+            self.end(f"a message is over {FRAME_BYTES >> 20} MiB")
+            return
+        self._unconfirmed.append((kind, body, question))
+        self._sent += 1
+        if self._carrier is not None:
+            self._carrier.wake()
+
+    def _owe_frame(self) -> None:
+        self._owes_frame = True
+        if self._carrier is not None:
+            self._carrier.wake()
+
+    def _confirm(self, count: int) -> None:
+        if not self._confirmed <= count <= self._written:
+            raise Malformed("a frame has a receipt for what was never sent")
+        for _ in range(count - self._confirmed):
+            self._unconfirmed.popleft()
+        self._confirmed = count
+        while self._flushes and self._flushes[0][0] <= count:
+            _, done = self._flushes.pop(0)
+            if not done.done():
+                done.set_result(None)
+
+    def _abandon(self) -> None:
+        self._unconfirmed.clear()
+        for _, done in self._flushes:
+            self._fail(done)
+        self._flushes.clear()
+
+    def _fail(self, future: asyncio.Future[Any]) -> None:
+        if not future.done():
+            future.set_exception(LinkClosed(self.close_reason or "the link is closed"))
+
+    def _report(self, error: Exception) -> None:
+        self._loop.call_exception_handler({"message": "a link's handler has failed", "exception": error})
+
+
+async def _wait(answer: asyncio.Future[object]) -> object:
+    return await answer

@@ -1,0 +1,75 @@
+"""Moves a link's frames over one gRPC stream, for as long as that lasts."""
+
+import asyncio
+import contextlib
+from typing import Any, Protocol
+
+import grpc
+
+from mulligan.network.session import FRAME_BYTES, Link
+
+SERVICE, METHOD = "mulligan.v1.Links", "Carry"
+LINGER_SECONDS = 2.0
+"""How long a closed link's last frames have to get out."""
+BROKEN = grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError
+OPTIONS = [
+    # Links check the size themselves, since gRPC does not tell a server why it has ended a stream.
+    ("grpc.max_receive_message_length", 2 * FRAME_BYTES),
+    ("grpc.enable_channelz", 0),
+]
+
+
+class Call(Protocol):
+    async def read(self) -> Any: ...
+    async def write(self, data: bytes, /) -> None: ...
+
+
+class Stream:
+    def __init__(self, link: Link, call: Call) -> None:
+        self._link, self._call = link, call
+        self._loop = asyncio.get_running_loop()
+        self._idle: asyncio.Future[None] | None = None
+        self._dropped: asyncio.Future[None] = self._loop.create_future()
+
+    def wake(self) -> None:
+        idle, self._idle = self._idle, None
+        if idle is not None and not idle.done():
+            idle.set_result(None)
+
+    def drop(self) -> None:
+        if not self._dropped.done():
+            self._dropped.set_result(None)
+
+    def linger(self) -> None:
+        self._loop.call_later(LINGER_SECONDS, self.drop)
+
+    async def run(self, first: bytes | None = None) -> None:
+        tasks = self._loop.create_task(self._read()), self._loop.create_task(self._write(first))
+        try:
+            await asyncio.wait([*tasks, self._dropped], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._link.detach(self)
+            for task in tasks:
+                task.cancel()
+
+    async def _read(self) -> None:
+        with contextlib.suppress(*BROKEN):
+            while isinstance(data := await self._call.read(), bytes):
+                await self._link.receive(self, data)
+
+    async def _write(self, first: bytes | None) -> None:
+        with contextlib.suppress(*BROKEN):
+            if first is not None:
+                await self._call.write(first)
+            while not self._dropped.done():
+                if (frame := self._link.take_frame()) is not None:
+                    await self._call.write(frame)
+                elif self._link.is_finished:
+                    return
+                else:
+                    self._idle = self._loop.create_future()
+                    await self._idle
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,58 @@
+"""Messages as bytes: four that name the kind, then the fields in MessagePack. Decoding checks all types."""
+
+import struct
+import types
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from mulligan.errors import MulliganError
+from mulligan.network.shapes import Packed, shape_of
+
+__all__ = ["Codec", "Malformed", "Packed"]
+
+_TAG_BYTES = 4
+_BAD_DATA = msgspec.MsgspecError, struct.error, ValueError, TypeError, LookupError, RecursionError
+
+
+class Malformed(MulliganError):
+    """These bytes are no message of a kind that the codec knows."""
+
+
+class Codec:
+    """For these dataclasses, and None. The other side may list more kinds or fewer, and in any order."""
+
+    def __init__(self, kinds: Iterable[type]) -> None:
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._packers: dict[type, tuple[bytes, Callable[[Any], Any]]] = {}
+        self._unpackers: dict[bytes, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {}
+        for kind in {types.NoneType, *kinds}:
+            shape = shape_of(kind)
+            tag = zlib.crc32(f"{kind.__module__}.{kind.__qualname__}".encode()).to_bytes(_TAG_BYTES, "little")
+            if tag in self._unpackers:
+                raise TypeError(f"{kind.__name__} and {self._unpackers[tag][0]} have one tag; rename either")
+            self._packers[kind] = tag, shape.flatten
+            self._unpackers[tag] = kind.__name__, msgspec.msgpack.Decoder(shape.plain).decode, shape.restore
+
+    def pack(self, message: object) -> Packed:
+        """What is packed already stays as it is."""
+        if isinstance(message, Packed):
+            return message
+        if type(message) not in self._packers:
+            raise TypeError(f"{type(message).__name__} is not among the codec's kinds")
+        tag, flatten = self._packers[type(message)]
+        return Packed(tag + self._encode(flatten(message)))
+
+    def unpack(self, packed: Packed) -> object:
+        unpacker = self._unpackers.get(packed.data[:_TAG_BYTES])
+        if unpacker is None:
+            raise Malformed(
+                "a message is of an unknown kind; do all nodes have the same version of Mulligan?"
+            )
+        name, decode, restore = unpacker
+        try:
+            return restore(decode(memoryview(packed.data)[_TAG_BYTES:]))
+        except _BAD_DATA as error:
+            raise Malformed(f"a message of the kind {name} is malformed: {error}") from None
