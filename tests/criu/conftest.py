@@ -89,9 +89,9 @@ class Job:
             assert self.wait() == 128 + signal.SIGKILL
         return folder
 
-    def restoring(self, folder, standard=None):
+    def restoring(self, folder, standard=None, routes=None):
         self._connect(standard or {})
-        return self.criu.restore(folder, self.outside, self.leader, self.aside)
+        return self.criu.restore(folder, self.outside, self.leader, self.aside, routes or {})
 
     def restore(self, folder, standard=None):
         with self.restoring(folder, standard) as restored:

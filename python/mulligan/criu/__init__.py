@@ -4,6 +4,25 @@ from mulligan.criu.driver import Criu
 from mulligan.criu.dump import Frozen
 from mulligan.criu.errors import CriuError, Unavailable
 from mulligan.criu.find import candidates, find
+from mulligan.criu.netlink import local_addresses
+from mulligan.criu.redirects import redirect
 from mulligan.criu.restore import Restored
+from mulligan.criu.routes import Endpoint, Route, Survey
+from mulligan.criu.standstill import Standstill, standstill
 
-__all__ = ["Criu", "CriuError", "Frozen", "Restored", "Unavailable", "candidates", "find"]
+__all__ = [
+    "Criu",
+    "CriuError",
+    "Endpoint",
+    "Frozen",
+    "Restored",
+    "Route",
+    "Standstill",
+    "Survey",
+    "Unavailable",
+    "candidates",
+    "find",
+    "local_addresses",
+    "redirect",
+    "standstill",
+]

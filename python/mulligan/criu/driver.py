@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mulligan.criu.dump import Frozen, dump
+from mulligan.criu.dump import Frozen, dump, freeze
 from mulligan.criu.installation import Installation
 from mulligan.criu.restore import Restored, restore
+from mulligan.criu.routes import Route
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,17 @@ class Criu:
         """
         return dump(self.installation, root, folder, outside)
 
+    def freeze(self, root: int, folder: Path, outside: Mapping[str, int]) -> AbstractContextManager[Frozen]:
+        """Like `dump`, but nothing is read or written until `Frozen.save`."""
+        return freeze(self.installation, root, folder, outside)
+
     def restore(
-        self, folder: Path, outside: Mapping[str, int], group: int, aside: Path
+        self,
+        folder: Path,
+        outside: Mapping[str, int],
+        group: int,
+        aside: Path,
+        routes: Mapping[Route, Route] = {},
     ) -> AbstractContextManager[Restored]:
         """Restore a dump, which stays as it is, into a process group of our session.
 
@@ -33,7 +43,10 @@ class Criu:
         raises. Each descriptor that had a name at the dump is now a duplicate of the one with that name in
         `outside`, or /dev/null. What has to be cut from files is first saved in `aside`.
 
+        `routes` leads from old to new for the connections to other trees, which must have been settled.
+        Within the block they send and hear nothing. Their other ends must exist when it ends.
+
         If a pid is taken, the tree gets a PID namespace and a session of its own. The child that stands in
         for it in `group` then passes on the signals that it receives.
         """
-        return restore(self.installation, folder, outside, group, aside)
+        return restore(self.installation, folder, outside, group, aside, routes)

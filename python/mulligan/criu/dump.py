@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,6 +11,8 @@ from mulligan.criu import files, outside, sockets, tree
 from mulligan.criu.errors import CriuError, os_errors
 from mulligan.criu.installation import Installation
 from mulligan.criu.manifest import Manifest, Shared
+from mulligan.criu.routes import Survey
+from mulligan.criu.survey import Network
 from mulligan.criu.worker import Worker
 
 # Memory devices such as /dev/null, terminals, and pseudo-terminals.
@@ -17,45 +20,113 @@ _DUMPABLE_MAJORS = {1, 4, 5, *range(136, 144)}
 
 
 class Frozen:
-    """A tree that has been dumped and has not run since."""
+    """A tree that CRIU holds still."""
 
-    def __init__(self, worker: Worker, root: int, pidfds: Mapping[int, int]) -> None:
+    def __init__(
+        self, worker: Worker, root: int, pidfds: Mapping[int, int], folder: Path, shared: Mapping[str, int]
+    ) -> None:
         self._worker = worker
         self._root = root
         self._pidfds = pidfds
-        self._killed = False
+        self._folder = folder
+        self._saved = self._killed = False
         self.pids = set(pidfds)
 
+        inner = {pid: tree.own_pid(pid) for pid in pidfds}
+        self._manifest = manifest = Manifest(pids=list(inner.items()))
+        descriptors = [held for pid in pidfds for held in tree.descriptors(pid)]
+        self._own = own = [held for pid in pidfds for held in tree.mappings(pid)]
+        externals = set()
+        for held in descriptors:
+            if (name := outside.name_of(held, shared)) is None:
+                own.append(held)
+            else:
+                assert held.fd is not None
+                manifest.shared.append(Shared(inner[held.pid], held.fd, name))
+                externals.add(outside.external(held, shared[name]))
+                manifest.paths[held.key] = held.path  # For where the tree has opened the same file itself.
+        for held in own:
+            _refuse_undumpable(held)
+        self._keeper = files.Keeper(
+            [*own, *files.in_transit(inner.values())],
+            {tree.inode_of(os.fstat(fd)) for fd in shared.values()},
+            manifest,
+        )
+        self._live = sockets.Live(descriptors)
+        self._externals = sorted({*externals, *self._keeper.externals(), *self._live.externals})
+
+    def survey(self) -> Survey:
+        """It holds only for connections whose other end stands still too."""
+        with os_errors():
+            return Network(self._own).survey()
+
+    def save(self) -> None:
+        """Completes the folder. After a CriuError that is empty, and the tree is running."""
+        if self._saved:
+            return
+        try:
+            with os_errors():
+                self._worker.go_on(external=self._externals)
+                try:
+                    self._worker.run_until("post-dump")
+                finally:
+                    self._live.end_repair()
+                self._keeper.save(self._folder)
+                self._manifest.complete(self._folder)
+        except CriuError:
+            self._worker.close()
+            _discard(self._folder)
+            raise
+        self._saved = True
+
     def kill(self) -> None:
-        """Returns when all are dead. The root is left for its parent to reap."""
+        """Returns when all are dead. The root is left for its parent to reap. No TCP peer is told."""
         if self._killed:
             return
         self._killed = True
-        # CRIU kills them when it finishes. In a PID namespace it dies with them, and cannot say so.
-        with contextlib.suppress(CriuError):
-            self._worker.go_on()
-            self._worker.run_until(None)
+        with contextlib.suppress(OSError):  # Something else has killed them.
+            Network(self._own).silence()
+        if self._saved:
+            # CRIU kills them when it finishes. In a PID namespace it dies with them, and cannot say so.
+            with contextlib.suppress(CriuError):
+                self._worker.go_on()
+                self._worker.run_until(None)
+        else:
+            for pidfd in self._pidfds.values():
+                tree.send(pidfd, signal.SIGKILL)
+        self._worker.close()  # It holds their sockets.
         tree.kill(self._pidfds.values())
         tree.reap(pidfd for pid, pidfd in self._pidfds.items() if pid != self._root)
 
 
 @contextlib.contextmanager
-def dump(criu: Installation, root: int, folder: Path, shared: Mapping[str, int]) -> Iterator[Frozen]:
+def freeze(criu: Installation, root: int, folder: Path, shared: Mapping[str, int]) -> Iterator[Frozen]:
     with contextlib.ExitStack() as stack:
         try:
             with os_errors():
-                frozen = _dump(criu, root, folder, shared, stack)
+                frozen = _freeze(criu, root, folder, shared, stack)
         except CriuError:
             stack.close()
-            with contextlib.suppress(OSError):  # It may be what fills the disk.
-                for file in folder.iterdir():
-                    if file.suffix == ".img" or file.name.startswith(("file-", "tree.")):
-                        file.unlink()
+            _discard(folder)
             raise
         yield frozen
 
 
-def _dump(
+@contextlib.contextmanager
+def dump(criu: Installation, root: int, folder: Path, shared: Mapping[str, int]) -> Iterator[Frozen]:
+    with freeze(criu, root, folder, shared) as frozen:
+        frozen.save()
+        yield frozen
+
+
+def _discard(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # It may be what fills the disk.
+        for file in folder.iterdir():
+            if file.suffix == ".img" or file.name.startswith(("file-", "tree.")):
+                file.unlink()
+
+
+def _freeze(
     criu: Installation, root: int, folder: Path, shared: Mapping[str, int], stack: contextlib.ExitStack
 ) -> Frozen:
     try:
@@ -73,37 +144,7 @@ def _dump(
     )
 
     worker.run_until("query-ext-files")  # The tree is frozen, and nothing of it has been read.
-    pidfds = stack.enter_context(tree.handles(tree.members(root)))
-    inner = {pid: tree.own_pid(pid) for pid in pidfds}
-    manifest = Manifest(pids=list(inner.items()))
-    descriptors = [held for pid in pidfds for held in tree.descriptors(pid)]
-    own = [held for pid in pidfds for held in tree.mappings(pid)]
-    externals = set()
-    for held in descriptors:
-        if (name := outside.name_of(held, shared)) is None:
-            own.append(held)
-        else:
-            assert held.fd is not None
-            manifest.shared.append(Shared(inner[held.pid], held.fd, name))
-            externals.add(outside.external(held, shared[name]))
-            manifest.paths[held.key] = held.path  # For where the tree has opened the same file itself.
-    for held in own:
-        _refuse_undumpable(held)
-    keeper = files.Keeper(
-        [*own, *files.in_transit(inner.values())],
-        {tree.inode_of(os.fstat(fd)) for fd in shared.values()},
-        manifest,
-    )
-    live = sockets.Live(descriptors)
-    worker.go_on(external=sorted({*externals, *keeper.externals(), *live.externals}))
-
-    try:
-        worker.run_until("post-dump")
-    finally:
-        live.end_repair()
-    keeper.save(folder)
-    manifest.complete(folder)
-    return Frozen(worker, root, pidfds)
+    return Frozen(worker, root, stack.enter_context(tree.handles(tree.members(root))), folder, shared)
 
 
 def _refuse_undumpable(held: tree.Held) -> None:

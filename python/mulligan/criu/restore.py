@@ -14,6 +14,8 @@ from mulligan.criu.errors import PidTaken, os_errors
 from mulligan.criu.images import Images
 from mulligan.criu.installation import Installation
 from mulligan.criu.manifest import Manifest
+from mulligan.criu.reconnect import Reconnection
+from mulligan.criu.routes import Route
 from mulligan.criu.worker import Worker
 from mulligan.launch import processes
 
@@ -35,7 +37,12 @@ class Restored:
 
 @contextlib.contextmanager
 def restore(
-    criu: Installation, folder: Path, given: Mapping[str, int], group: int, aside: Path
+    criu: Installation,
+    folder: Path,
+    given: Mapping[str, int],
+    group: int,
+    aside: Path,
+    routes: Mapping[Route, Route],
 ) -> Iterator[Restored]:
     with contextlib.ExitStack() as stack:
         with os_errors():
@@ -44,6 +51,8 @@ def restore(
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="mulligan-restore-"))
             images = Images(criu.pycriu, folder, Path(scratch))
             inherited = _prepare(images, manifest, folder, given, stack)
+            reconnection = Reconnection(images, routes)
+            sockets.correct_tcp(images, routes)
             spared = {tree.inode_of(os.fstat(fd)) for fd in given.values()}
             doubtful = files.doubtful(manifest)
             rewound = files.put_back(manifest, folder, spared, aside)
@@ -51,8 +60,11 @@ def restore(
                 attempt = stack.enter_context(_Attempt(criu, images, inherited, group, contain=False))
             except PidTaken:
                 attempt = stack.enter_context(_Attempt(criu, images, inherited, group, contain=True))
+            reconnection.connect(attempt.pids)
         pids = {seen: attempt.pids[inner] for seen, inner in manifest.pids if inner in attempt.pids}
         yield Restored(attempt.child, attempt.pids[attempt.root], pids, rewound, doubtful)
+        with os_errors():
+            reconnection.release()
 
 
 def _prepare(
@@ -62,7 +74,6 @@ def _prepare(
     cut, closed = stack.enter_context(sockets.cut_unix(images, manifest.shared))
     inherited = outside.exchange(images, [*manifest.shared, *cut], {**given, **closed})
     sockets.make_folders(images)
-    sockets.correct_tcp(images)
     files.correct(images, manifest)
     inherited |= stack.enter_context(files.nameless(manifest, folder))
     for key, fd in inherited.items():

@@ -1,27 +1,24 @@
-"""Connections: those within the tree survive, and those that leave it come back closed."""
+"""The sockets that are left to CRIU: connections within the tree survive, and others come back closed."""
 
 import contextlib
 import errno
 import ipaddress
 import os
 import socket
-import stat
 import struct
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from mulligan.criu import outside
+from mulligan.criu import outside, remnants, repair
 from mulligan.criu.errors import CriuError
 from mulligan.criu.images import Images, Message
 from mulligan.criu.manifest import Shared
+from mulligan.criu.repair import CLOSE, CLOSE_WAIT, ESTABLISHED, LISTEN
+from mulligan.criu.routes import Endpoint, Route, family_of, host_of
+from mulligan.criu.survey import Place, is_tcp, sockets_among
 from mulligan.criu.tree import Held
 
-_TCP_REPAIR = 19
-_ESTABLISHED, _FIN_WAIT2, _TIME_WAIT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 5, 6, 7, 8, 10
 _SHUT_BOTH = 3
 _UNIX_EXTERN = 1
-
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class Live:
@@ -32,31 +29,21 @@ class Live:
 
     def __init__(self, descriptors: Iterable[Held]) -> None:
         self.externals: list[str] = []
-        self._connections: list[tuple[Held, int]] = []
-        for held in {held.inode: held for held in descriptors if stat.S_ISSOCK(held.status.st_mode)}.values():
-            with _borrow(held) as end:
+        self._connections: list[tuple[Place, int]] = []
+        for place in sockets_among(descriptors):
+            with place.borrow() as end:
                 if end.family == socket.AF_UNIX:
                     # CRIU heeds this only if it finds that the peer is not in the tree.
-                    self.externals.append(f"unix[{held.status.st_ino}]")
-                elif end.proto == socket.IPPROTO_TCP and not _option(end, socket.SO_ACCEPTCONN):
-                    self._connections.append((held, _option(end, socket.SO_REUSEADDR)))
+                    self.externals.append(f"unix[{os.fstat(end.fileno()).st_ino}]")
+                elif is_tcp(end) and repair.state(end) != LISTEN:
+                    self._connections.append((place, end.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR)))
 
     def end_repair(self) -> None:
-        for held, reuse in self._connections:
-            with contextlib.suppress(OSError), _borrow(held) as end:
-                if end.getsockopt(socket.IPPROTO_TCP, _TCP_REPAIR):
-                    end.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 0)
+        for place, reuse in self._connections:
+            with contextlib.suppress(OSError), place.borrow() as end:
+                if end.getsockopt(socket.IPPROTO_TCP, repair.TCP_REPAIR):
+                    repair.switch(end, repair.OFF_WITHOUT_PROBE)
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
-
-
-@contextlib.contextmanager
-def _borrow(held: Held) -> Iterator[socket.SocketType]:
-    with contextlib.closing(socket.SocketType(fileno=held.duplicate())) as end:
-        yield end
-
-
-def _option(end: socket.SocketType, option: int) -> int:
-    return end.getsockopt(socket.SOL_SOCKET, option)
 
 
 @contextlib.contextmanager
@@ -89,23 +76,34 @@ def make_folders(images: Images) -> None:
             os.makedirs(os.path.dirname(end.name.partition(b"\0")[0]), 0o700, exist_ok=True)
 
 
-def correct_tcp(images: Images) -> None:
+def correct_tcp(images: Images, kept: Mapping[Route, Route]) -> None:
+    """`kept` are the connections to other trees, which are no longer in the images."""
     with images.edit("files") as files:
         ends = [file.isk for file in files if file.HasField("isk") and file.isk.proto == socket.IPPROTO_TCP]
-        routes = {(_source(end), _destination(end)): end for end in ends if end.dst_port}
-        for (source, destination), end in routes.items():
-            peer = routes.get((destination, source))
+        routes = {route_of(end): end for end in ends if end.dst_port}
+        for route, end in routes.items():
+            peer = routes.get(route.reverse())
             if peer is None and not _only_drains(end):
-                end.state, end.shutdown, end.src_port, end.dst_port = _CLOSE, _SHUT_BOTH, 0, 0
-            elif peer is not None and peer is not end and end.state == peer.state == _ESTABLISHED:
+                end.state, end.shutdown, end.src_port, end.dst_port = CLOSE, _SHUT_BOTH, 0, 0
+            elif peer is not None and peer is not end and end.state == peer.state == ESTABLISHED:
                 _deliver(images, end, peer)
+        moved = {old.source for old, new in kept.items() if old.source != new.source}
         for end in (end for end in ends if end.src_port):
-            _move_to_this_host(end.src_addr)
             if end.dst_port:
-                _move_to_this_host(end.dst_addr)
-        _evict_time_wait({end.src_port for end in ends if end.src_port})
-        for end in (end for end in ends if end.state == _LISTEN):
+                _move_to_loopback(end.src_addr)
+                _move_to_loopback(end.dst_addr)
+            elif (source := route_of(end).source) in moved or not _is_local(source.host):
+                _replace(end.src_addr, "0.0.0.0", "::")
+        remnants.evict(
+            {end.src_port for end in ends if end.src_port and not end.dst_port},
+            {*kept.values(), *(route_of(end) for end in ends if end.dst_port)},
+        )
+        for end in (end for end in ends if end.state == LISTEN):
             _check_free(end)
+
+
+def route_of(end: Message) -> Route:
+    return Route(Endpoint(_host(end.src_addr), end.src_port), Endpoint(_host(end.dst_addr), end.dst_port))
 
 
 def _deliver(images: Images, sender: Message, receiver: Message) -> None:
@@ -131,69 +129,42 @@ def _deliver(images: Images, sender: Message, receiver: Message) -> None:
 
 def _only_drains(end: Message) -> bool:
     """Its peer on this host has finished, and what that sent may still be unread."""
-    return bool(end.state == _CLOSE_WAIT and _source(end)[0] == _destination(end)[0])
+    return bool(end.state == CLOSE_WAIT and _host(end.src_addr) == _host(end.dst_addr))
 
 
-def _source(end: Message) -> tuple[Address, int]:
-    return _address(end.src_addr), end.src_port
+def _host(words: Sequence[int]) -> str:
+    return host_of(struct.pack(f"={len(words)}I", *words))
 
 
-def _destination(end: Message) -> tuple[Address, int]:
-    return _address(end.dst_addr), end.dst_port
-
-
-def _address(words: Sequence[int]) -> Address:
-    """The two ends of one connection may be of different families, so IPv4 within IPv6 is unwrapped."""
-    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
-    return getattr(address, "ipv4_mapped", None) or address
-
-
-def _socket_for(address: Address) -> socket.socket:
-    return socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6)
-
-
-def _move_to_this_host(words: Message) -> None:
-    """Gloo connects ranks through the host's own address, which another host does not have."""
-    address = _address(words)
-    with _socket_for(address) as trial:
+def _is_local(host: str) -> bool:
+    with socket.socket(family_of(host)) as trial:
         try:
-            trial.bind((str(address), 0))
+            trial.bind((host, 0))
         except OSError as error:
-            if error.errno == errno.EADDRNOTAVAIL:
-                packed = ipaddress.ip_address("127.0.0.1" if address.version == 4 else "::1").packed
-                words[-len(packed) // 4 :] = struct.unpack(f"={len(packed) // 4}I", packed)
+            return error.errno != errno.EADDRNOTAVAIL
+    return True
 
 
-def _evict_time_wait(ports: Collection[int]) -> None:
-    """What is left of the job's last run would keep its ports for a minute.
-
-    A connection in repair mode takes the place of such a remnant, and sends nothing when it opens or closes.
-    """
-    for table in filter(Path.exists, (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if ports else ()):
-        for line in table.read_text().splitlines()[1:]:
-            _, local, remote, state, *_ = line.split()
-            if int(state, 16) in (_FIN_WAIT2, _TIME_WAIT) and int(local[-4:], 16) in ports:
-                (source, source_port), (destination, port) = _listed(local), _listed(remote)
-                with contextlib.suppress(OSError), _socket_for(source) as usurper:
-                    usurper.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 1)
-                    usurper.bind((str(source), source_port))
-                    usurper.connect((str(destination), port))
+def _move_to_loopback(words: Message) -> None:
+    """Gloo connects ranks through the host's own address, which another host does not have."""
+    if not _is_local(_host(words)):
+        _replace(words, "127.0.0.1", "::1")
 
 
-def _listed(text: str) -> tuple[Address, int]:
-    digits, port = text.split(":")
-    return _address([int(digits[at : at + 8], 16) for at in range(0, len(digits), 8)]), int(port, 16)
+def _replace(words: Message, ipv4: str, ipv6: str) -> None:
+    packed = ipaddress.ip_address(ipv4 if family_of(_host(words)) == socket.AF_INET else ipv6).packed
+    words[-len(packed) // 4 :] = struct.unpack(f"={len(packed) // 4}I", packed)
 
 
 def _check_free(listener: Message) -> None:
-    address, port = _source(listener)
-    with _socket_for(address) as trial:
+    host, port = route_of(listener).source.address
+    with socket.socket(family_of(host)) as trial:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        if address.version == 6:
+        if trial.family == socket.AF_INET6:
             trial.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, listener.v6only)
         try:
-            trial.bind((str(address), port))
+            trial.bind((host, port))
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise CriuError(f"TCP port {port}, on which the job listens, is in use") from None

@@ -57,13 +57,13 @@ class Held:
             self.fd is not None and _syscall(_SYS_KCMP, os.getpid(), self.pid, _KCMP_FILE, ours, self.fd) == 0
         )
 
-    def duplicate(self) -> int:
-        assert self.fd is not None
-        process = _checked(_SYS_PIDFD_OPEN, self.pid, 0)
-        try:
-            return _checked(_SYS_PIDFD_GETFD, process, self.fd, 0)
-        finally:
-            os.close(process)
+
+def duplicate(pid: int, fd: int) -> int:
+    process = _checked(_SYS_PIDFD_OPEN, pid, 0)
+    try:
+        return _checked(_SYS_PIDFD_GETFD, process, fd, 0)
+    finally:
+        os.close(process)
 
 
 def inode_of(status: os.stat_result) -> tuple[int, int]:
@@ -124,11 +124,15 @@ def handles(pids: Iterable[int]) -> Iterator[dict[int, int]]:
         yield opened
 
 
+def send(pidfd: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        _checked(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
 def kill(pidfds: Collection[int]) -> None:
     """Returns when they are dead."""
     for pidfd in pidfds:
-        with contextlib.suppress(ProcessLookupError):
-            _checked(_SYS_PIDFD_SEND_SIGNAL, pidfd, signal.SIGKILL, 0, 0)
+        send(pidfd, signal.SIGKILL)
     for pidfd in pidfds:
         poll = select.poll()
         poll.register(pidfd, select.POLLIN)
