@@ -1,14 +1,17 @@
 """What an agent is to its host: keeps one tree there, and does with it as the test says."""
 
 import contextlib
+import errno
 import os
 import pickle
 import subprocess
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 from mulligan import criu
+from mulligan.criu import netlink
 from tests.criu.conftest import new_job
 
 
@@ -55,6 +58,7 @@ class Duties:
         self._still = self._block.enter_context(
             self._job.criu.freeze(self._job.root, self._folder, self._job.outside)
         )
+        return self._folder
 
     def standstill(self):
         self._still = self._block.enter_context(criu.standstill(self._job.root))
@@ -86,6 +90,9 @@ class Duties:
         with contextlib.suppress(KeyError), self._block:
             raise KeyError
         self._job.child = None
+
+    def forbid_destroying(self):
+        netlink.destroy = mock.Mock(side_effect=OSError(errno.EOPNOTSUPP, "not in this kernel"))
 
     def reset(self):
         self._block.close()

@@ -78,10 +78,11 @@ def leave_unread(*both):
     together("ask", dict.fromkeys(both, ("send(5000)",)))
 
 
-def segments_sent(keeper):
+def segments(keeper, way):
+    """Those on loopback count too, where CRIU tries out the kernel whenever it starts."""
     with open(f"/proc/{keeper.host.pid}/net/snmp") as file:
         names, values = (line.split() for line in file if line.startswith("Tcp:"))
-    return int(values[names.index("OutSegs")])
+    return int(values[names.index(f"{way}Segs")])
 
 
 def test_trees_run_on_after_a_checkpoint_and_rewind_to_it(trio):
@@ -106,11 +107,11 @@ def test_a_rewind_is_not_disturbed_by_what_is_left_of_the_last_run(trio):
     a.crash()
     a.restore(folders[a], routes[a])
     b.host.mend()
-    quiet = segments_sent(a)
+    quiet = segments(a, "Out")
     b.ask("[end.send(b'from the last run') for end in ends]")
     b.crash()
     b.restore(folders[b], routes[b])
-    assert segments_sent(a) == quiet
+    assert segments(a, "Out") == quiet
     together("leave", [a, b])
     talk(a, b)
 
@@ -183,7 +184,7 @@ def test_a_survey_names_what_cannot_be_saved_yet(trio):
         Route(*starmap(Endpoint, b.ask(f"{end}.getsockname(), {end}.getpeername()")))
         for end in ("waiting", "ends[1]")
     )
-    a.freeze()
+    folder = a.freeze()
     b.standstill()
     surveys = together("survey", [a, b])
     assert {route.reverse() for route in surveys[a].routes} == set(surveys[b].routes)
@@ -193,6 +194,7 @@ def test_a_survey_names_what_cannot_be_saved_yet(trio):
     with pytest.raises(CriuError, match="has not settled"):
         b.retarget({full: Route(full.source, Endpoint(b.host.address, ports[1]))})
     together("leave", [a, b])
+    assert not list(folder.iterdir())
     a.ask("del ends[1]")
     b.ask("del ends[1]")
     talk(a, b)
@@ -228,10 +230,10 @@ def test_a_slow_move_outlasts_keepalives(trio):
     folders, paired = checkpoint([b, c], "kill")
     routes = new_routes(paired, {})
     b.restore(folders[b], routes[b])
-    quiet = segments_sent(b)
+    quiet = segments(b, "Out")
     time.sleep(3)
     c.restore(folders[c], routes[c])
-    assert segments_sent(b) == quiet
+    assert segments(b, "Out") == quiet
     together("leave", [b, c])
     talk(b, c)
 
@@ -243,10 +245,10 @@ def test_a_kill_tells_no_peer_and_the_tree_can_come_back_in_place(trio):
     leave_unread(a, b)
     routes = new_routes(stop([a], [b]), {})
     folder = a.save()
-    quiet = segments_sent(a)
+    quiet = segments(b, "In")
     a.kill()
     a.restore(folder, routes[a])
-    assert segments_sent(a) == quiet
+    assert segments(b, "In") == quiet
     together("leave", [a, b])
     talk(a, b)
 
@@ -256,8 +258,9 @@ def test_a_tree_can_be_killed_unsaved(trio):
     a, b, _ = trio
     connect(a, b)
     a.ask("threading.Thread(target=threading.Event().wait).start()")
-    a.freeze()
+    folder = a.freeze()
     a.kill()
+    assert not list(folder.iterdir())
     assert b.ask("len(select.select(ends, [], [], 0.1)[0])") == 0
 
 
@@ -272,6 +275,33 @@ def test_half_closed_connections_stay_so(trio):
     assert a.ask("receive(1000), [end.recv(1) for end in ends]") == (True, [b""] * 3)
     a.ask("send(1000); [end.close() for end in ends]")
     assert c.ask("receive(1000), [end.recv(1) for end in ends]") == (True, [b""] * 3)
+
+
+@variation
+@pytest.mark.parametrize("moves", [False, True])
+def test_the_last_words_of_a_peer_that_has_closed_can_still_be_read(trio, moves):
+    a, b, c = trio
+    connect(a, b)
+    b.ask("send(1000); [end.close() for end in ends]")
+    a.ask("for end in ends: poll = select.poll(); poll.register(end, select.POLLRDHUP); poll.poll()")
+    saved = checkpoint([a, b], "kill")
+    home = c if moves else a
+    restore(saved, {a: home})
+    assert home.ask("receive(1000), [end.recv(1) for end in ends]") == (True, [b""] * 3)
+
+
+@variation
+def test_a_rewind_needs_no_kernel_that_can_destroy_sockets(criu, tmp_path_factory):
+    with keepers(criu, tmp_path_factory, [0, 1]) as both:
+        together("forbid_destroying", both)
+        for first, second in (both, both[::-1]):
+            connect(*both)
+            saved = checkpoint(both)
+            first.crash()  # Its ends are left in TIME_WAIT.
+            second.crash()
+            restore(saved, {})
+            talk(*both)
+            together("crash", both)
 
 
 @variation

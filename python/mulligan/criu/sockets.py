@@ -19,6 +19,7 @@ from mulligan.criu.tree import Held
 
 _SHUT_BOTH = 3
 _UNIX_EXTERN = 1
+_LOOPBACK, _WILDCARD = ("127.0.0.1", "::1"), ("0.0.0.0", "::")
 
 
 class Live:
@@ -83,17 +84,20 @@ def correct_tcp(images: Images, kept: Mapping[Route, Route]) -> None:
         routes = {route_of(end): end for end in ends if end.dst_port}
         for route, end in routes.items():
             peer = routes.get(route.reverse())
-            if peer is None and not _only_drains(end):
+            if peer is None and end.state == CLOSE_WAIT:
+                _only_drain(end)
+            elif peer is None:
                 end.state, end.shutdown, end.src_port, end.dst_port = CLOSE, _SHUT_BOTH, 0, 0
             elif peer is not None and peer is not end and end.state == peer.state == ESTABLISHED:
                 _deliver(images, end, peer)
+        # A listener whose address is gone, or is no longer the one that its peers use, takes every address.
         moved = {old.source for old, new in kept.items() if old.source != new.source}
         for end in (end for end in ends if end.src_port):
             if end.dst_port:
                 _move_to_loopback(end.src_addr)
                 _move_to_loopback(end.dst_addr)
             elif (source := route_of(end).source) in moved or not _is_local(source.host):
-                _replace(end.src_addr, "0.0.0.0", "::")
+                _replace(end.src_addr, *_WILDCARD)
         remnants.evict(
             {end.src_port for end in ends if end.src_port and not end.dst_port},
             {*kept.values(), *(route_of(end) for end in ends if end.dst_port)},
@@ -127,9 +131,11 @@ def _deliver(images: Images, sender: Message, receiver: Message) -> None:
         sending.snd_wnd = min(sending.snd_wnd, receiving.rcv_wnd)
 
 
-def _only_drains(end: Message) -> bool:
-    """Its peer on this host has finished, and what that sent may still be unread."""
-    return bool(end.state == CLOSE_WAIT and _host(end.src_addr) == _host(end.dst_addr))
+def _only_drain(end: Message) -> None:
+    """Its peer has finished, and what that sent may still be unread. Nothing may leave for another host."""
+    if _host(end.src_addr) != _host(end.dst_addr):
+        for words in (end.src_addr, end.dst_addr):
+            _replace(words, *_LOOPBACK)
 
 
 def _host(words: Sequence[int]) -> str:
@@ -148,7 +154,7 @@ def _is_local(host: str) -> bool:
 def _move_to_loopback(words: Message) -> None:
     """Gloo connects ranks through the host's own address, which another host does not have."""
     if not _is_local(_host(words)):
-        _replace(words, "127.0.0.1", "::1")
+        _replace(words, *_LOOPBACK)
 
 
 def _replace(words: Message, ipv4: str, ipv6: str) -> None:
