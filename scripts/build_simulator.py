@@ -48,6 +48,10 @@ def build(package_dir: Path) -> None:
         linking = "-Wl,-Bsymbolic,-z,defs,-z,nodelete,-soname,libcuda.so.1"
         _run("-shared", "-pthread", linking, *objects, "-ldl", "-o", unfinished)
     unfinished.replace(package_dir / LIBRARY)
+    # Triton and Inductor link with the driver by these names. A wheel holds no links, hence linker scripts.
+    (package_dir / "linking").mkdir(exist_ok=True)
+    for name in ("libcuda.so", "libcuda.so.1"):
+        (package_dir / "linking" / name).write_text(f"INPUT(-l:../{LIBRARY})\n")
 
 
 if __name__ == "__main__":

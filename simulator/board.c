@@ -12,27 +12,23 @@
 
 static Machine settings;
 
-static int open_in_folder(const char *name, int flags) {
+int open_in_folder(const char *name, int flags) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", settings.folder, name);
     return open(path, flags | O_CLOEXEC, 0600);
 }
 
-static size_t memory_size(const char *text) {
-    if (!text)
-        return 4096 * MIB;
-    char *unit = NULL;
-    size_t bytes = strtoull(text, &unit, 10);
-    const char *units = "KMG";
-    const char *found = *unit ? strchr(units, *unit) : NULL;
-    return found ? bytes << (10 * (found - units + 1)) : bytes;
+/* Each GPU's bytes, between commas. */
+static void read_sizes(const char *text) {
+    for (char *end = NULL; text && settings.gpus < MAX_GPUS; text = *end ? end + 1 : NULL)
+        settings.memory[settings.gpus++] = strtoull(text, &end, 10);
 }
 
 static void read_settings(void) {
     const char *name = getenv("MULLIGAN_SIM_MACHINE");
     const char *folder = getenv("MULLIGAN_SIM_FOLDER");
-    const char *gpus = getenv("MULLIGAN_SIM_GPUS");
-    if (!name || !folder || !gpus)
+    const char *sizes = getenv("MULLIGAN_SIM_SIZES");
+    if (!name || !folder || !sizes)
         return;
     const char *seed = getenv("MULLIGAN_SIM_SEED");
     const char *nondeterministic = getenv("MULLIGAN_SIM_NONDETERMINISTIC");
@@ -40,22 +36,20 @@ static void read_settings(void) {
     settings.timed = timed && strcmp(timed, "1") == 0;
     settings.name = strdup(name);
     settings.folder = strdup(folder);
-    settings.memory = memory_size(getenv("MULLIGAN_SIM_MEMORY"));
     settings.hostile = !settings.timed && (!seed || strcmp(seed, "off") != 0);
     settings.seed = seed ? strtoull(seed, NULL, 10) : 0;
     settings.nondeterministic = nondeterministic && strcmp(nondeterministic, "1") == 0;
 
-    long count = strtol(gpus, NULL, 10);
     int file = open_in_folder("board", O_RDWR);
     if (file < 0)
         return;
     void *board = MAP_FAILED;
-    if (count <= MAX_GPUS && ftruncate(file, sizeof(Board)) == 0)
+    if (ftruncate(file, sizeof(Board)) == 0)
         board = mmap(NULL, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
     if (board != MAP_FAILED) {
         settings.board = board;
-        settings.gpus = (int)count;
+        read_sizes(sizes);
     }
 }
 
@@ -131,6 +125,9 @@ EXPORT bool mulligan_sim_sabotage(const char *how, int index) {
         gpu->corrected_errors++;
     } else if (!strcmp(how, "vanish")) {
         gpu->lost = true;
+        gpu->resets++; /* for a context that makes no call before the repair */
+    } else if (!strcmp(how, "full")) {
+        gpu->taken += budget_available(index);
     } else if (!strcmp(how, "network")) {
         gpu->network_errors++;
     } else if (!strcmp(how, "slow")) {
@@ -141,6 +138,7 @@ EXPORT bool mulligan_sim_sabotage(const char *how, int index) {
         gpu->abort_hangs = true;
     } else if (!strcmp(how, "repair")) {
         gpu->lost = gpu->flaky = gpu->abort_hangs = gpu->slow = false;
+        gpu->taken = 0;
     } else {
         return false;
     }

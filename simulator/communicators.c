@@ -1,15 +1,7 @@
 /* NCCL communicators: making, splitting, watching and ending them. */
 #include "communicators.h"
 
-#include <sys/random.h>
 #include <sys/socket.h>
-
-enum { ID_TAG = 0x6E63636C };
-
-typedef struct {
-    int64_t tag, token;
-    char fabric[SERVICE_NAME]; /* the maker's, which ranks of other simulated machines join too */
-} UniqueId;
 
 static const char *_Atomic last_reason = "";
 
@@ -34,33 +26,6 @@ bool fabric_send(const Communicator *communicator, Request request) {
     return service_send(communicator->socket, &request, sizeof request);
 }
 
-/* The socket stays open, since an id is good only while its maker lives. */
-static bool register_id(int64_t token) {
-    static pthread_mutex_t maker_lock = PTHREAD_MUTEX_INITIALIZER;
-    static int maker = -1;
-    pthread_mutex_lock(&maker_lock);
-    if (maker < 0)
-        maker = service_connect(machine()->name, "fabric");
-    Request request = {MAKE_ID, {token}};
-    Reply reply;
-    bool registered =
-        service_send(maker, &request, sizeof request) && service_receive(maker, &reply, sizeof reply);
-    pthread_mutex_unlock(&maker_lock);
-    return registered;
-}
-
-ncclResult_t ncclGetUniqueId(ncclUniqueId *out) {
-    if (!out)
-        return ncclInvalidArgument;
-    UniqueId id = {.tag = ID_TAG};
-    if (!machine()->board || getrandom(&id.token, sizeof id.token, 0) < 0 || !register_id(id.token))
-        return nccl_reject(ncclSystemError, "the simulated machine is not running");
-    snprintf(id.fabric, sizeof id.fabric, "%s", machine()->name);
-    memset(out, 0, sizeof *out);
-    memcpy(out, &id, sizeof id);
-    return ncclSuccess;
-}
-
 static void end_split(Communicator *child) {
     if (!child->parent)
         return;
@@ -81,7 +46,7 @@ static void take_reply(Communicator *communicator, const Reply *reply) {
     if (reply->verb == READY) {
         communicator->rank = (int)reply->values[0];
         communicator->size = (int)reply->values[1];
-        communicator->token = reply->values[2];
+        communicator->name = reply->values[2];
         communicator->ready = true;
     } else if (reply->verb == CONNECTED) {
         communicator->connected = true;
@@ -89,7 +54,7 @@ static void take_reply(Communicator *communicator, const Reply *reply) {
         fail(communicator, (ncclResult_t)reply->values[0],
              reply->values[0] == ncclInvalidUsage
                  ? "Duplicate GPU detected, or the ranks disagree about who is who"
-                 : "a peer is gone, or the unique id is used up or has outlived its maker");
+                 : "a peer is gone or out of reach, or the unique id is used up or has outlived its maker");
     } else if (!communicator->error) {
         for (Operation **link = &communicator->posted; *link; link = &(*link)->next_posted)
             if ((intptr_t)*link == reply->values[0]) {
@@ -153,14 +118,16 @@ static ncclResult_t read_config(const ncclConfig_t *config, bool *blocking) {
     return ncclSuccess;
 }
 
-static Communicator *create(const char *fabric, int device, bool blocking, Request request) {
-    int socket = service_connect(fabric, "fabric");
-    if (!service_send(socket, &request, sizeof request) || !service_send_file(socket, memory_file())) {
+static Communicator *create(const UniqueId *id, int device, bool blocking, Request request) {
+    /* Without a network, another machine's fabric can still be found if it is on this host. */
+    int socket = service_connect(id->port ? machine()->name : id->machine, "fabric");
+    if (!service_send(socket, &request, sizeof request) || !service_send(socket, id, sizeof *id) ||
+        !service_send_file(socket, memory_file())) {
         service_close(socket);
         return NULL;
     }
     Communicator *communicator = allocate(sizeof *communicator);
-    memcpy(communicator->fabric, fabric, SERVICE_NAME);
+    communicator->id = *id;
     communicator->socket = socket;
     communicator->device = device;
     communicator->blocking = blocking;
@@ -181,6 +148,13 @@ static ncclResult_t await_creation(Communicator *communicator, bool blocking) {
     return communicator_state(communicator);
 }
 
+static int64_t digest(const char *text) {
+    uint64_t value = 0;
+    for (; text && *text; text++)
+        value = mix(value + (unsigned char)*text);
+    return (int64_t)value;
+}
+
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *handle, int size, ncclUniqueId unique, int rank,
                                     ncclConfig_t *config) {
     LOCKED;
@@ -192,16 +166,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *handle, int size, ncclUniqueId u
         return nccl_reject(ncclInvalidArgument, "Invalid rank requested");
     if (enter())
         return ncclUnhandledCudaError;
-    unsigned char uuid[16];
-    char text[UUID_TEXT];
-    int64_t gpu = 0;
-    gpu_uuid(gpu_of(current_device), uuid, text);
-    memcpy(&gpu, uuid, sizeof(int32_t));
-    for (const char *host = getenv("NCCL_HOSTID"); host && *host; host++) /* ranks may then share a GPU */
-        gpu = (uint32_t)mix((uint64_t)gpu + (unsigned char)*host);
-    gpu |= (int64_t)gpu_of(current_device) << 32; /* unique across machines, and ordered as the GPUs are */
-    Request join = {JOIN, {id.token, rank, size, gpu}};
-    Communicator *communicator = id.tag == ID_TAG ? create(id.fabric, current_device, blocking, join) : NULL;
+    int64_t host = digest(getenv("NCCL_HOSTID")); /* ranks may share a GPU if it differs */
+    Request join = {JOIN, {rank, size, digest(machine()->name), gpu_of(current_device), host}};
+    Communicator *communicator = id.tag == ID_TAG ? create(&id, current_device, blocking, join) : NULL;
     if (!communicator)
         return nccl_reject(ncclSystemError, "nobody listens at this unique id");
     *handle = communicator->handle;
@@ -239,10 +206,10 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t *ou
     if (!out || color < NCCL_SPLIT_NOCOLOR)
         return ncclInvalidArgument;
     *out = NULL;
-    Request split = {SPLIT, {parent->token, parent->rank, parent->splits++, color, key}};
+    Request split = {SPLIT, {parent->name, parent->rank, parent->splits++, color, key}};
     if (color == NCCL_SPLIT_NOCOLOR)
         return fabric_send(parent, split) ? ncclSuccess : ncclRemoteError;
-    Communicator *child = create(parent->fabric, parent->device, blocking, split);
+    Communicator *child = create(&parent->id, parent->device, blocking, split);
     if (!child)
         return ncclRemoteError;
     child->parent = parent;

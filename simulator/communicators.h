@@ -1,11 +1,12 @@
 /* NCCL's state. Each communicator has a socket to the fabric, which matches the ranks' operations and
- * moves the data between their memory files. The library's one lock guards all of this too. */
+ * moves the data between their memory files, or relays both to the machine that made the unique id.
+ * The library's one lock guards all of this too. */
 #ifndef MULLIGAN_SIM_COMMUNICATORS_H
 #define MULLIGAN_SIM_COMMUNICATORS_H
 
 #include "sim.h"
 
-/* These mirror `python/mulligan_sim/fabric.py` and `collectives.py`. */
+/* These mirror `python/mulligan_sim/protocol.py` and `collectives.py`. */
 enum { MAKE_ID, JOIN, SPLIT, CONNECT, POST, LEAVE, ABORT };
 enum { READY, CONNECTED, DONE, FAILED };
 enum {
@@ -30,6 +31,15 @@ typedef struct {
 } Reply;
 
 typedef struct {
+    uint32_t tag, port; /* no port if the maker's machine is on no network */
+    unsigned char token[16];
+    char machine[SERVICE_NAME];
+    uint32_t addresses[14]; /* IPv4, in network order; the rest are 0 */
+} UniqueId;
+
+enum { ID_TAG = 0x6E63636C };
+
+typedef struct {
     bool exists, on_device;
     ncclDataType_t type;
     uint64_t value; /* the scalar's bytes, or its address */
@@ -41,9 +51,9 @@ typedef struct Operation Operation;
 /* Never freed: queued work may refer to one whose handle is gone. */
 typedef struct Communicator {
     ncclComm_t handle;
-    char fabric[SERVICE_NAME];
+    UniqueId id; /* its own, or that of the communicator it was split from */
     int socket, device, rank, size;
-    int64_t token, splits;
+    int64_t name, splits;
     pthread_t reader;
     bool blocking, ready, connecting, connected, finalized, closing, aborted;
     ncclResult_t error;

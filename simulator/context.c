@@ -71,6 +71,7 @@ static void after_fork(void) {
     forked = true;
     service_forget_all();
     memory_forget();
+    budget_forget();
 }
 
 static int gpu_named(const char *name, size_t length) {

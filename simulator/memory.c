@@ -18,7 +18,6 @@ typedef struct {
 static int file = -1;
 static char *view;
 static Ranges reservations, mappings, stretches;
-static size_t used[MAX_GPUS];
 
 int memory_file(void) {
     if (file >= 0)
@@ -108,19 +107,6 @@ static void unreserve(Range *reservation) {
     ranges_remove(&reservations, reservation);
 }
 
-static void set_used(int device, size_t bytes) {
-    Gpu *gpu = &machine()->board->gpus[gpu_of(device)];
-    gpu->used = used[device] = bytes;
-    gpu->last_user = getpid();
-}
-
-static int charge(int device, size_t bytes) {
-    if (bytes > machine()->memory - used[device])
-        return cudaErrorMemoryAllocation;
-    set_used(device, used[device] + bytes);
-    return 0;
-}
-
 static void map(Range mapping) {
     const Range *reservation = ranges_find(&reservations, mapping.start);
     mapping.offset = reservation->offset + (mapping.start - reservation->start);
@@ -138,7 +124,7 @@ static void unmap(Range *mapping) {
 
 static void free_if_unused(Allocation *allocation) {
     if (allocation->released && !allocation->mapped) {
-        set_used(allocation->device, used[allocation->device] - allocation->bytes);
+        budget_refund(gpu_of(allocation->device), allocation->bytes);
         free(allocation);
     }
 }
@@ -156,13 +142,13 @@ static bool is_whole_mappings(uint64_t address, size_t bytes) {
 }
 
 int memory_allocate(uint64_t *address, size_t bytes) {
-    if (bytes > machine()->memory)
+    if (bytes > FILE_BYTES)
         return cudaErrorMemoryAllocation;
     bytes = (bytes + 4095) / 4096 * 4096;
-    TRY(charge(current_device, bytes));
+    TRY(budget_charge(gpu_of(current_device), bytes));
     int error = reserve(address, bytes, GRANULE, 0);
     if (error) {
-        set_used(current_device, used[current_device] - bytes);
+        budget_refund(gpu_of(current_device), bytes);
         return error;
     }
     map((Range){.start = *address,
@@ -177,7 +163,7 @@ int memory_free(uint64_t address) {
     Range *mapping = ranges_find(&mappings, address);
     if (!mapping || mapping->start != address || !mapping->ours)
         return cudaErrorInvalidValue;
-    set_used(mapping->device, used[mapping->device] - mapping->bytes);
+    budget_refund(gpu_of(mapping->device), mapping->bytes);
     unmap(mapping);
     unreserve(ranges_find(&reservations, address));
     return 0;
@@ -207,8 +193,8 @@ cudaError_t cudaFree(void *pointer) {
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
     LOCKED;
     RUNTIME_TRY(enter());
-    *total = machine()->memory;
-    *available = *total - used[current_device];
+    *total = machine()->memory[gpu_of(current_device)];
+    *available = budget_available(gpu_of(current_device));
     return cudaSuccess;
 }
 
@@ -262,7 +248,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
     TRY(sticky_error());
     if (!bytes || bytes % GRANULE || flags)
         return CUDA_ERROR_INVALID_VALUE;
-    TRY(charge(properties->location.id, bytes));
+    TRY(budget_charge(gpu_of(properties->location.id), bytes));
     Allocation *allocation = allocate(sizeof *allocation);
     *allocation = (Allocation){.bytes = bytes, .device = properties->location.id};
     *handle = (uintptr_t)handle_create(ALLOCATION, allocation);

@@ -2,7 +2,6 @@
 #include "sim.h"
 
 #include <linux/futex.h>
-#include <signal.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -124,11 +123,9 @@ nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned capacit
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
     int index = 0;
     TRY(find_gpu(device, &index));
-    const Gpu *gpu = (const Gpu *)device;
-    int user = gpu->last_user;
-    memory->total = machine()->memory;
-    memory->used = user > 0 && kill(user, 0) == 0 ? gpu->used : 0;
-    memory->free = memory->total - memory->used;
+    memory->total = machine()->memory[index];
+    memory->free = budget_available(index);
+    memory->used = memory->total - memory->free;
     return NVML_SUCCESS;
 }
 

@@ -68,7 +68,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
 #define OF(name) attributes[cudaDevAttr##name]
     *properties = (struct cudaDeviceProp){
         .name = GPU_NAME,
-        .totalGlobalMem = machine()->memory,
+        .totalGlobalMem = machine()->memory[gpu_of(device)],
         .sharedMemPerBlock = OF(MaxSharedMemoryPerBlock),
         .regsPerBlock = OF(MaxRegistersPerBlock),
         .warpSize = OF(WarpSize),

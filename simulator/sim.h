@@ -33,7 +33,7 @@
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define MIB ((size_t)1 << 20)
 
-enum { MAX_GPUS = 64, UUID_TEXT = 41, SERVICE_NAME = 48 };
+enum { MAX_GPUS = 64, MAX_ACCOUNTS = 256, UUID_TEXT = 41, SERVICE_NAME = 48 };
 #define GPU_NAME "Mulligan simulated GPU"
 
 /* ---- board.c: what all processes of one machine share. Needs no lock. ---- */
@@ -42,8 +42,8 @@ typedef struct {
     _Atomic uint32_t lost, flaky, abort_hangs, slow;     /* lasting conditions */
     _Atomic uint32_t ecc_errors, resets, network_errors; /* counts: each strikes what is open then */
     _Atomic uint32_t corrected_errors;                   /* a count that harms nothing */
-    _Atomic int32_t last_user;                           /* the process that `used` describes */
-    _Atomic uint64_t used;
+    _Atomic uint64_t taken;                              /* bytes, by the sabotage `full` */
+    _Atomic uint64_t accounts[MAX_ACCOUNTS]; /* bytes; each is written by the process that has its lock */
     struct {
         _Atomic uint64_t problem;
         _Atomic int32_t process;
@@ -63,12 +63,13 @@ typedef struct {
     Board *board; /* NULL when there is no machine */
     const char *name, *folder;
     int gpus;
-    size_t memory;
+    size_t memory[MAX_GPUS];
     uint64_t seed;
     bool hostile, nondeterministic, timed;
 } Machine;
 
 const Machine *machine(void);
+int open_in_folder(const char *name, int flags);
 void gpu_uuid(int gpu, unsigned char bytes[16], char text[UUID_TEXT]);
 void record_environment(const char *what, int gpu);
 uint64_t mix(uint64_t value);
@@ -76,6 +77,13 @@ uint64_t now_ns(void);
 void *allocate(size_t bytes); /* zeroed; ends the process when the host has no memory */
 void *resize(void *block, size_t bytes);
 __attribute__((format(printf, 1, 2))) void complain(const char *format, ...);
+
+/* ---- budget.c: how much of each GPU's memory is in use ---- */
+
+int budget_charge(int gpu, size_t bytes);
+void budget_refund(int gpu, size_t bytes);
+size_t budget_available(int gpu); /* needs no lock */
+void budget_forget(void);
 
 /* ---- services.c: sockets to the machine's Python processes. Needs no lock. ---- */
 

@@ -16,6 +16,21 @@ Kind = IntEnum(
     start=0,
 )
 
+_NONE, _ONE, _ALL, _ONE_AT_ROOT, _ALL_AT_ROOT = range(5)
+# How many blocks a rank sends and receives.
+_BLOCKS: dict[int, tuple[int, int]] = {
+    Kind.ALL_REDUCE: (_ONE, _ONE),
+    Kind.BROADCAST: (_ONE_AT_ROOT, _ONE),
+    Kind.REDUCE: (_ONE, _ONE_AT_ROOT),
+    Kind.ALL_GATHER: (_ONE, _ALL),
+    Kind.REDUCE_SCATTER: (_ALL, _ONE),
+    Kind.ALL_TO_ALL: (_ALL, _ALL),
+    Kind.GATHER: (_ONE, _ALL_AT_ROOT),
+    Kind.SCATTER: (_ALL_AT_ROOT, _ONE),
+    Kind.SEND: (_ONE, _NONE),
+    Kind.RECEIVE: (_NONE, _ONE),
+}
+
 _SUM, _PRODUCT, _MAX, _MIN, _AVERAGE, _PREMULTIPLIED_SUM = range(6)
 _COMBINE: dict[int, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     _PRODUCT: torch.mul,
@@ -43,7 +58,7 @@ class Part(NamedTuple):
     send: int
     receive: int
     multiplier: int
-    gpu: int
+    order: int
 
     @property
     def size(self) -> int:
@@ -60,16 +75,21 @@ class Part(NamedTuple):
     def received(self, block: int = 0) -> torch.Tensor:
         return self.memory.flat(self.receive + block * self.size, self.size, torch.uint8)
 
-    def spoil(self, rank: int, ranks: int) -> None:
-        blocks = {
-            Kind.ALL_GATHER: ranks,
-            Kind.ALL_TO_ALL: ranks,
-            Kind.GATHER: ranks * (rank == self.root),
-            Kind.REDUCE: int(rank == self.root),
-            Kind.BROADCAST: int(rank != self.root),
-            Kind.SEND: 0,
-        }
-        self.memory.spoil(self.receive, blocks.get(Kind(self.kind), 1) * self.size)
+    def is_valid(self, ranks: int) -> bool:
+        limits = {"kind": len(Kind), "type": len(_TYPES), "reduction": _PREMULTIPLIED_SUM + 1, "root": ranks}
+        return self.elements > 0 and all(0 <= getattr(self, name) < end for name, end in limits.items())
+
+    def extents(self, rank: int, ranks: int) -> tuple[int, int]:
+        """How many bytes this rank sends, and how many it receives."""
+        blocks = (0, 1, ranks, int(rank == self.root), ranks * (rank == self.root))
+        sent, received = _BLOCKS[self.kind]
+        return blocks[sent] * self.size, blocks[received] * self.size
+
+    def spoil(self, rank: int, ranks: int) -> int:
+        """Returns how many bytes of the output are garbage."""
+        size = 0 if self.kind == Kind.BROADCAST and rank == self.root else self.extents(rank, ranks)[1]
+        self.memory.spoil(self.receive, size)
+        return size
 
 
 def perform(parts: Sequence[Part]) -> None:
@@ -100,7 +120,7 @@ def perform(parts: Sequence[Part]) -> None:
 def _reduce(parts: Sequence[Part], block: int) -> torch.Tensor:
     """In a fixed order, and once for all ranks, so that they get equal bits."""
     if os.environ.get("MULLIGAN_SIM_PLACEMENT") == "1":  # as NCCL's rings follow the topology
-        parts = sorted(parts, key=lambda part: part.gpu)
+        parts = sorted(parts, key=lambda part: part.order)
     reduction, dtype = parts[0].reduction, _TYPES[parts[0].type]
     wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
     values = [part.sent(block).view(dtype).to(wide) for part in parts]

@@ -1,121 +1,101 @@
-"""The network between the GPUs: one process that introduces NCCL's ranks and matches their operations."""
+"""Introduces NCCL's ranks and matches their operations, for the unique ids that this machine made."""
 
-import contextlib
 import os
 import random
 import secrets
-import selectors
-import socket
-import struct
 import weakref
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mulligan_sim import collectives, sockets
+from mulligan_sim import collectives, protocol
 from mulligan_sim.collectives import Kind, Part
-from mulligan_sim.memory import Memory
-
-# These mirror simulator/communicators.h.
-_REQUEST, _REPLY = struct.Struct("<12q"), struct.Struct("<4q")
-_MAKE_ID, _JOIN, _SPLIT, _CONNECT, _POST, _LEAVE, _ABORT = range(7)
-_READY, _CONNECTED, _DONE, _FAILED = range(4)
-_SYSTEM_ERROR, _INVALID_USAGE, _REMOTE_ERROR = 2, 5, 6
-_NO_COLOR = -1
 
 
-@dataclass(eq=False)
-class _Client:
+class Client(ABC):
     """A connection: one rank of one communicator, or a process that makes unique ids."""
 
-    connection: socket.socket
-    memory: Memory | None = None
-    communicator: "_Communicator | None" = None
-    rank: int = -1
-    gpu: int = 0
-    connecting: bool = False
-    fate: str | None = None  # of operations that need a rank that was lost
-    # Its collectives, sends and receives that have no partner yet; the last two by peer.
-    collectives: deque[Part] = field(default_factory=deque)
-    sends: dict[int, deque[Part]] = field(default_factory=lambda: defaultdict(deque))
-    receives: dict[int, deque[Part]] = field(default_factory=lambda: defaultdict(deque))
+    is_guest = False  # from another machine
 
-    def tell(self, verb: int, *values: int) -> None:
-        with contextlib.suppress(OSError):  # the selector is about to report its end
-            self.connection.sendall(_REPLY.pack(verb, *values, *[0] * (3 - len(values))))
+    def __init__(self) -> None:
+        self.token = b""  # of the unique id that its communicator descends from
+        self.communicator: _Communicator | None = None
+        self.rank = -1
+        self.machine = self.gpu = self.host = 0
+        self.order = 0  # in a sum that follows the topology
+        self.connecting = False
+        self.fate: str | None = None  # of operations that need a rank that was lost
+        # Its collectives, sends and receives that have no partner yet; the last two by peer.
+        self.collectives: deque[Part] = deque()
+        self.sends: dict[int, deque[Part]] = defaultdict(deque)
+        self.receives: dict[int, deque[Part]] = defaultdict(deque)
+
+    @abstractmethod
+    def tell(self, verb: int, *values: int) -> None: ...
+
+    @abstractmethod
+    def finish(self, part: Part, written: int) -> None:
+        """`written` counts the bytes of its output."""
 
 
 @dataclass(eq=False)
 class _Communicator:
     size: int
-    members: dict[int, _Client] = field(default_factory=dict)
+    token: bytes
+    members: dict[int, Client] = field(default_factory=dict)
     ready: bool = False
     connected: bool = False
     broken: bool = False
     # By the split's number, then by rank: color, key and the new communicator's connection.
-    splits: dict[int, dict[int, tuple[int, int, _Client]]] = field(default_factory=dict)
+    splits: dict[int, dict[int, tuple[int, int, Client]]] = field(default_factory=dict)
 
 
-class _Fabric:
+class Fabric:
     def __init__(self) -> None:
         seed = os.environ.get("MULLIGAN_SIM_SEED", "0")
         self._dice = None if seed == "off" else random.Random(seed)
-        self._makers: dict[int, _Client] = {}  # of the ids that are still good
-        self._forming: dict[int, _Communicator] = {}
+        self._makers: dict[bytes, Client] = {}  # of the ids that are still good
+        self._forming: dict[bytes, _Communicator] = {}
         self._formed: weakref.WeakValueDictionary[int, _Communicator] = weakref.WeakValueDictionary()
-        self._memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
 
-    def attend(self, client: _Client) -> bool:
-        """Handles the client's next request, and says whether it may have more."""
-        try:
-            verb, *values = _REQUEST.unpack(sockets.receive(client.connection, _REQUEST.size))
-            if verb == _JOIN or (verb == _SPLIT and values[3] != _NO_COLOR):
-                client.memory = self._map(sockets.receive_file(client.connection))
-        except (EOFError, ConnectionError):
-            self._remove(client, None)
-            return False
-        if verb in (_LEAVE, _ABORT):
-            self._remove(client, verb)
-            return False
-        if verb == _MAKE_ID:
-            self._makers[values[0]] = client
-            client.tell(_READY)
-        elif verb == _JOIN:
-            self._join(client, *values[:4])
-        elif verb == _SPLIT:
+    def tokens(self) -> set[bytes]:
+        """Of the ids that are still good, and of those whose communicators may yet be split."""
+        return {*self._makers, *(communicator.token for communicator in self._formed.values())}
+
+    def register(self, maker: Client, token: bytes) -> None:
+        self._makers[token] = maker
+
+    def arrange(self, client: Client, verb: int, values: Sequence[int]) -> None:
+        """Handles a join, a split or a connection. Raises ValueError if the library would not send it."""
+        is_member = client.communicator is not None
+        if verb == protocol.JOIN and not is_member and 0 <= values[0] < values[1]:
+            client.machine, client.gpu, client.host = values[2:5]
+            self._join(client, *values[:2])
+        elif verb == protocol.SPLIT and is_member == (values[3] == protocol.NO_COLOR):
             self._split(client, *values[:5])
-        elif verb == _CONNECT:
+        elif verb == protocol.CONNECT and is_member:
             client.connecting = True
             self._connect(client)
         else:
-            assert client.memory is not None
-            self._post(client, Part._make((client.memory, *values[:9], client.gpu)))
+            raise ValueError("a request out of turn")
         if client.fate:
             self._meet_fate(client)
-        return True
 
-    def _map(self, file: int) -> Memory:
-        """A process's communicators share one mapping, which takes 4.25 TiB of address space."""
-        identity = os.fstat(file).st_ino
-        memory = self._memories.get(identity)
-        if memory is None:
-            memory = self._memories[identity] = Memory(file)
-        else:
-            os.close(file)
-        return memory
-
-    def _join(self, client: _Client, token: int, rank: int, size: int, gpu: int) -> None:
+    def _join(self, client: Client, rank: int, size: int) -> None:
+        token = client.token
         if token not in self._makers:
-            client.tell(_FAILED, _SYSTEM_ERROR)
+            client.tell(protocol.FAILED, protocol.SYSTEM_ERROR)
             return
-        communicator = self._forming.setdefault(token, _Communicator(size))
+        communicator = self._forming.setdefault(token, _Communicator(size, token))
         members = communicator.members
-        client.gpu = gpu
-        if size != communicator.size or rank in members or any(m.gpu == gpu for m in members.values()):
+        seats = {(member.machine, member.gpu, member.host) for member in members.values()}
+        if size != communicator.size or rank in members or (client.machine, client.gpu, client.host) in seats:
             communicator.broken = True
             for member in (client, *members.values()):
-                member.tell(_FAILED, _INVALID_USAGE)
+                member.tell(protocol.FAILED, protocol.INVALID_USAGE)
         elif communicator.broken:
-            client.tell(_FAILED, _REMOTE_ERROR)
+            client.tell(protocol.FAILED, protocol.REMOTE_ERROR)
         else:
             client.communicator, client.rank, members[rank] = communicator, rank, client
             if len(members) == size:
@@ -123,39 +103,43 @@ class _Fabric:
                 self._announce(communicator)
 
     def _announce(self, communicator: _Communicator) -> None:
-        token = secrets.randbits(63)
-        self._formed[token] = communicator
+        name = secrets.randbits(63)
+        self._formed[name] = communicator
         communicator.ready = True
-        for rank, member in communicator.members.items():
-            member.tell(_READY, rank, communicator.size, token)
+        # Machines go by their lowest ranks, since their names differ from run to run.
+        machines: dict[int, int] = {}
+        for rank, member in sorted(communicator.members.items()):
+            member.order = (machines.setdefault(member.machine, rank) << 32) + member.gpu
+            member.tell(protocol.READY, rank, communicator.size, name)
 
-    def _split(self, client: _Client, token: int, rank: int, number: int, color: int, key: int) -> None:
-        parent = self._formed.get(token)
-        if parent is None or parent.broken:
-            client.tell(_FAILED, _REMOTE_ERROR)
+    def _split(self, client: Client, name: int, rank: int, number: int, color: int, key: int) -> None:
+        parent = self._formed.get(name)
+        if parent is None or parent.broken or parent.token != client.token:
+            client.tell(protocol.FAILED, protocol.REMOTE_ERROR)
             return
         entries = parent.splits.setdefault(number, {})
         entries[rank] = (color, key, client)
         if len(entries) < parent.size:
             return
         del parent.splits[number]
-        for shade in {entry[0] for entry in entries.values()} - {_NO_COLOR}:
+        for shade in {entry[0] for entry in entries.values()} - {protocol.NO_COLOR}:
             order = sorted((entry[1], old) for old, entry in entries.items() if entry[0] == shade)
-            child = _Communicator(len(order), {new: entries[old][2] for new, (_, old) in enumerate(order)})
+            members = {new: entries[old][2] for new, (_, old) in enumerate(order)}
+            child = _Communicator(len(order), parent.token, members)
             for new, member in child.members.items():
                 member.communicator, member.rank = child, new
             self._announce(child)
 
     @staticmethod
-    def _connect(client: _Client) -> None:
+    def _connect(client: Client) -> None:
         assert client.communicator is not None
         members = client.communicator.members.values()
         if sum(member.connecting for member in members) == client.communicator.size:
             client.communicator.connected = True
             for member in members:
-                member.tell(_CONNECTED)
+                member.tell(protocol.CONNECTED)
 
-    def _post(self, client: _Client, part: Part) -> None:
+    def post(self, client: Client, part: Part) -> None:
         communicator = client.communicator
         assert communicator is not None
         if part.kind == Kind.SEND:
@@ -167,17 +151,19 @@ class _Fabric:
         else:
             client.collectives.append(part)
             self._match_collectives(communicator)
+        if client.fate:
+            self._meet_fate(client)
 
     @staticmethod
-    def _match_pair(sender: _Client | None, receiver: _Client | None) -> None:
+    def _match_pair(sender: Client | None, receiver: Client | None) -> None:
         if sender is None or receiver is None:
             return
         sends, receives = sender.sends[receiver.rank], receiver.receives[sender.rank]
         while sends and receives and sends[0].size == receives[0].size:
             send, receive = sends.popleft(), receives.popleft()
             receive.received().copy_(send.sent())
-            sender.tell(_DONE, send.ticket)
-            receiver.tell(_DONE, receive.ticket)
+            sender.finish(send, 0)
+            receiver.finish(receive, receive.size)
 
     @staticmethod
     def _match_collectives(communicator: _Communicator) -> None:
@@ -190,34 +176,44 @@ class _Fabric:
                 return  # mismatched collectives hang
             collectives.perform(parts)
             for member in members:
-                member.tell(_DONE, member.collectives.popleft().ticket)
+                part = member.collectives.popleft()
+                member.finish(part, part.extents(member.rank, communicator.size)[1])
 
-    def _remove(self, client: _Client, farewell: int | None) -> None:
+    @staticmethod
+    def report_silence(client: Client) -> None:
+        """Before `remove`, if its link has timed out: even peers that are idle are told."""
+        for peer in client.communicator.members.values() if client.communicator else ():
+            peer.tell(protocol.FAILED, protocol.REMOTE_ERROR)
+
+    def remove(self, client: Client, farewell: int | None) -> None:
         for token in [token for token, maker in self._makers.items() if maker is client]:
             del self._makers[token]
-            for member in self._forming.pop(token, _Communicator(0)).members.values():
-                member.tell(_FAILED, _REMOTE_ERROR)
+            for member in self._forming.pop(token, _Communicator(0, token)).members.values():
+                member.tell(protocol.FAILED, protocol.REMOTE_ERROR)
         communicator = client.communicator
-        # Its memory must go now, not when a collection finds the cycles.
-        client.memory = client.communicator = None
+        client.communicator = None
         for waiting in (client.collectives, client.sends, client.receives):
             waiting.clear()
         if communicator is None:
             return
         del communicator.members[client.rank]
-        if farewell == _LEAVE:
+        if farewell == protocol.LEAVE:
             return
         communicator.broken = True
-        fates = ("told", "hangs", "garbage") if farewell == _ABORT else ("told", "hangs")
+        fates: tuple[str, ...] = ("told", "hangs")
+        if farewell == protocol.ABORT:
+            fates += ("garbage",)
+        elif any(member.is_guest for member in (client, *communicator.members.values())):
+            fates = ("told",)  # a socket's end shows, unlike a death behind shared memory
         for peer in communicator.members.values():
             peer.fate = peer.fate or (self._dice.choice(fates) if self._dice else "told")
             self._meet_fate(peer)
         for entries in communicator.splits.values():
             for _, _, child in entries.values():
-                child.tell(_FAILED, _REMOTE_ERROR)
+                child.tell(protocol.FAILED, protocol.REMOTE_ERROR)
 
     @staticmethod
-    def _meet_fate(client: _Client) -> None:
+    def _meet_fate(client: Client) -> None:
         """A rank that needs a lost peer is told, or hangs, or after an abort goes on with garbage."""
         communicator = client.communicator
         assert communicator is not None
@@ -228,21 +224,7 @@ class _Fabric:
         if client.fate == "garbage" and not setting_up:
             for queue in queues:
                 while queue:
-                    queue[0].spoil(client.rank, communicator.size)
-                    client.tell(_DONE, queue.popleft().ticket)
+                    part = queue.popleft()
+                    client.finish(part, part.spoil(client.rank, communicator.size))
         elif client.fate != "hangs" and (setting_up or any(queues)):
-            client.tell(_FAILED, _REMOTE_ERROR)
-
-
-def serve(listener: socket.socket) -> None:
-    fabric = _Fabric()
-    selector = selectors.DefaultSelector()
-    selector.register(listener, selectors.EVENT_READ)
-    while True:
-        for key, _ in selector.select():
-            if key.data is None:
-                connection = sockets.accept(listener)
-                selector.register(connection, selectors.EVENT_READ, _Client(connection))
-            elif not fabric.attend(key.data):
-                selector.unregister(key.fileobj)
-                key.data.connection.close()
+            client.tell(protocol.FAILED, protocol.REMOTE_ERROR)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import signal
 import socket
@@ -12,6 +13,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
 LIBRARY = PACKAGE / "libmulligan_sim.so"
+# A trainer that is moved to another host keeps its paths, so it is given none in a machine's folder.
+_SITE, _LINKING = PACKAGE / "site", PACKAGE / "linking"
 MAX_GPUS = 64
 SERVICES = ("layouts", "fabric", "executor")
 
@@ -59,6 +62,7 @@ class Machine:
             raise ValueError(f"a simulated machine has 1 to {MAX_GPUS} GPUs, not {gpus}")
         if not LIBRARY.exists():
             raise FileNotFoundError(f"{LIBRARY} is missing: run scripts/build_simulator.py")
+        sizes = ",".join(map(str, _sizes(gpus)))
         self.folder = folder.resolve()
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         name = f"mulligan-sim-{secrets.token_hex(12)}"
@@ -66,20 +70,18 @@ class Machine:
         (self.folder / "board").touch(mode=0o600)
         (self.folder / "environments").write_text("")
         (self.folder / "launches").write_text("")
-        (self.folder / "machine").write_text(f"{name} {gpus}\n")
+        (self.folder / "machine").write_text(f"{name} {sizes}\n")
 
         self.libraries = dict.fromkeys(_SONAMES, str(LIBRARY))
         self.device_environment = device_environment(self.folder)
-        self.trainer_path = [str(_make_site(self.folder / "site"))]
-        for soname in ("libcuda.so.1", "libcuda.so"):
-            _link(self.folder / "linking" / soname, LIBRARY)
+        self.trainer_path = [str(_SITE)]
         self.trainer_environment = {
             # Without it, PyTorch sends some operators to Triton, which takes seconds to compile each.
             "TORCH_DISABLE_NATIVE_JIT": "1",
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
-            "TRITON_LIBCUDA_PATH": str(self.folder / "linking"),
+            "TRITON_LIBCUDA_PATH": str(_LINKING),
         }
-        self._process = _start_services(name, self.trainer_path[0])
+        self._process = _start_services(name)
 
     @property
     def process_group(self) -> int:
@@ -117,8 +119,8 @@ def start(gpus: int, folder: Path) -> Machine:
 
 def device_environment(folder: Path) -> dict[str, str]:
     """What a process needs to find the machine that was started in `folder`."""
-    name, gpus = (folder / "machine").read_text().split()
-    return {"MULLIGAN_SIM_MACHINE": name, "MULLIGAN_SIM_GPUS": gpus, "MULLIGAN_SIM_FOLDER": str(folder)}
+    name, sizes = (folder / "machine").read_text().split()
+    return {"MULLIGAN_SIM_MACHINE": name, "MULLIGAN_SIM_SIZES": sizes, "MULLIGAN_SIM_FOLDER": str(folder)}
 
 
 def recorded_environments(folder: Path) -> list[RecordedEnvironment]:
@@ -145,19 +147,19 @@ def _link(link: Path, target: Path) -> None:
         link.symlink_to(target)
 
 
-def _make_site(site: Path) -> Path:
-    """A folder for PYTHONPATH that makes `import torch` load the hook, in any Python environment."""
-    metadata = site / "mulligan_sim_hook-0.dist-info"
-    metadata.mkdir(parents=True, exist_ok=True)
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: mulligan-sim-hook\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[torch.backends]\nmulligan_sim = mulligan_sim.hook:install\n")
-    _link(site / PACKAGE.name, PACKAGE)
-    return site
+def _sizes(gpus: int) -> list[int]:
+    setting = os.environ.get("MULLIGAN_SIM_MEMORY") or "4G"
+    sizes = []
+    for entry in setting.split(","):
+        if not (size := re.fullmatch(r"(\d{1,15})([KMG]?)", entry)):
+            raise ValueError(f"MULLIGAN_SIM_MEMORY={setting} is neither a size nor a list such as 4G,64M")
+        sizes.append(int(size[1]) << 10 * ("", "K", "M", "G").index(size[2]))
+    return (sizes + sizes[-1:] * gpus)[:gpus]
 
 
-def _start_services(name: str, site: str) -> subprocess.Popen[bytes]:
+def _start_services(name: str) -> subprocess.Popen[bytes]:
     environment = os.environ | {
-        "PYTHONPATH": ":".join(filter(None, [site, os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": ":".join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         "TORCH_DISABLE_NATIVE_JIT": "1",
         "TRITON_INTERPRET": "1",
@@ -179,6 +181,6 @@ def _start_services(name: str, site: str) -> subprocess.Popen[bytes]:
             stdout=subprocess.DEVNULL,
             pass_fds=descriptors,
             env=environment,
-            cwd=site,
+            cwd=_SITE,
             start_new_session=True,
         )

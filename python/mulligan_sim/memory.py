@@ -35,6 +35,20 @@ class Memory:
             view = self._views[key] = self.flat(offset, size, dtype).as_strided(shape, strides)
         return view
 
+    def read(self, offset: int, size: int) -> bytes:
+        return self._bytes[offset : offset + size]
+
+    def write(self, offset: int, data: bytes) -> None:
+        self._bytes[offset : offset + len(data)] = data
+
     def spoil(self, offset: int, size: int) -> None:
         """Writes garbage, which is NaN in every floating-point format."""
-        self._bytes[offset : offset + size] = b"\xff" * size
+        self.write(offset, b"\xff" * size)
+
+
+class Staging(Memory):
+    """Holds one operation's bytes for a rank of another machine. It takes pages only as they are written."""
+
+    def __init__(self, size: int) -> None:
+        self._bytes = mmap.mmap(-1, size or 1, mmap.MAP_PRIVATE)
+        self._views = {}

@@ -17,7 +17,8 @@ WAYS = {
     "flaky": "every context on the GPU dies of an ECC error after 500 to 1,500 calls",
     "abort-hangs": "ncclCommAbort does not return on this GPU",
     "slow": "the GPU's operators and matrix products take four times as long",
-    "repair": "ends vanish, flaky, abort-hangs and slow",
+    "full": "another tenant takes all of the GPU's memory that is free now",
+    "repair": "ends vanish, flaky, abort-hangs, slow and full",
 }
 
 

@@ -48,11 +48,11 @@ def main() -> None:
 
     # These import torch, which takes seconds: once for all executors, and not before layouts are served.
     gc.disable()
-    from mulligan_sim import executor, fabric
+    from mulligan_sim import executor, switch
 
     gc.freeze()  # or each child's first collection would copy every page of PyTorch's objects
     gc.enable()
-    _fork(fabric.serve, for_fabric, for_executors)
+    _fork(switch.serve, for_fabric, for_executors)
     while True:
         _fork(executor.serve, sockets.accept(for_executors), for_executors)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -71,6 +72,29 @@ def test_device_memory_dies_with_its_process(simulated, start_job):
 def test_a_machine_needs_a_gpu(tmp_path):
     with pytest.raises(ValueError, match="1 to 64 GPUs"):
         machine.start(0, tmp_path)
+
+
+def test_a_size_must_be_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("MULLIGAN_SIM_MEMORY", "4G,small")
+    with pytest.raises(ValueError, match="4G,small is neither a size"):
+        machine.start(2, tmp_path)
+
+
+def test_a_trainer_needs_nothing_of_the_folder(tmp_path):
+    """As after a move to another host: it may yet import a module, or link a Triton launcher."""
+    with machine.start(1, tmp_path / "old") as running:
+        path, variables = ":".join(running.trainer_path), running.trainer_environment
+    shutil.rmtree(running.folder)
+    script = """if True:
+        import importlib.metadata, mulligan_sim.protocol
+        print(*(entry.value for entry in importlib.metadata.entry_points(group="torch.backends")))
+    """
+    found = subprocess.check_output([sys.executable, "-S", "-c", script], env={"PYTHONPATH": path}, text=True)
+    assert found.split() == ["mulligan_sim.hook:install"]
+    source = b"int cuInit(unsigned); int main(void) { return cuInit(0); }"
+    for library in ("-lcuda", "-l:libcuda.so.1"):
+        linking = f"-L{variables['TRITON_LIBCUDA_PATH']}", library, "-o", tmp_path / "linked"
+        subprocess.run(["cc", "-xc", "-", *linking], input=source, check=True)
 
 
 def test_timed_work_takes_its_modelled_time_and_is_not_computed():
