@@ -15,10 +15,11 @@ static bool is_chosen(const char *name, const char *choice) {
     bool whole = *choice == '=';
     choice += whole;
     while (*choice) {
-        size_t length = strcspn(choice, ",");
-        if (length && !strncmp(name, choice, length) && (!whole || !name[length]))
+        const char *end = strchrnul(choice, ',');
+        size_t length = end - choice;
+        if (length && !strncmp(name, choice, length) && (!whole || strlen(name) == length))
             return !excludes;
-        choice += length + (choice[length] == ',');
+        choice = *end ? end + 1 : end;
     }
     return excludes;
 }

@@ -1,16 +1,19 @@
 """NCCL between hosts whose links are cut."""
 
 import contextlib
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from ..harness import hosts
 from ..harness.cluster import wait_for
-from .ranks import REMOTE_ERROR, Machine, Rank, form, on_all
+from .ranks import REMOTE_ERROR, Machine, Process, Rank, form, on_all
 
 pytestmark = pytest.mark.variation
 PATIENCE = 4
+EXAMPLE = Path(__file__).parents[2] / "examples" / "gpt.py"
 
 
 @pytest.fixture
@@ -72,3 +75,23 @@ def test_a_killed_host_is_a_dead_peer(three, victim):
     on_all(ranks, "abort")
     form(ranks, interfaces="")
     assert len(set(on_all(ranks, "run"))) == 1
+
+
+@pytest.mark.parametrize("options", [(), ("--shard", "2")])
+def test_the_example_trains_on_two_hosts_as_on_one(tmp_path, options):
+    def train(places, devices, port):
+        jobs = []
+        for rank, (machine, device) in enumerate(zip(places, devices, strict=True)):
+            variables = {"RANK": rank, "LOCAL_RANK": device, "WORLD_SIZE": 2, "OMP_NUM_THREADS": 1}
+            variables |= {"MASTER_ADDR": places[0].host.address, "MASTER_PORT": port}
+            environment = machine.environment | {name: str(value) for name, value in variables.items()}
+            command = sys.executable, EXAMPLE, "--steps", "3", *options
+            jobs.append(stack.enter_context(Process(command, environment, machine.host)).process)
+        assert [job.wait(180) for job in jobs] == [0, 0]
+        return [job.stdout.read() for job in jobs]
+
+    with hosts.network(2) as made, contextlib.ExitStack() as stack:
+        first, second = (stack.enter_context(Machine(tmp_path / host.name, host)) for host in made)
+        expected = train((first, first), (0, 1), 29500)
+        assert "loss" in expected[0]
+        assert train((first, second), (0, 0), 29501) == expected
