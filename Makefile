@@ -7,7 +7,7 @@ STAMPS := .venv/stamps
 sources = $(shell find $(wildcard $(1)) /dev/null -type f -not -path '*/__pycache__/*')
 C_SOURCES = $(filter %.c %.h,$(call sources,benchmarks proxy simulator tests))
 # The Python that may have a hand in generated C: all but the parts that certainly have none.
-GENERATORS = $(filter-out $(foreach part,cli coordinator criu hooks launch network rpc,python/mulligan/$(part)/%),\
+GENERATORS = $(filter-out $(foreach part,agent cli cluster coordinator criu hooks launch network referee rpc,python/mulligan/$(part)/%),\
 	$(filter %.py,$(call sources,python/mulligan/*/)))
 
 .PHONY: setup test compat gpu-check bundle soak bench lint format demo wheel clean

@@ -39,6 +39,7 @@ class JobFolder:
         self.simulator = path / "simulator"
         self.checkpoints = path / "checkpoints"
         self.staging = path / "staging"
+        self.moving = path / "moving"
         self.rewound = path / "rewound"
 
     def find_checkpoints(self) -> Path:
@@ -94,7 +95,7 @@ class JobFolder:
             with contextlib.suppress(OSError):
                 if (self.path / name).is_socket():
                     (self.path / name).unlink()
-        for folder in (self.simulator, self.staging):
+        for folder in (self.simulator, self.staging, self.moving):
             shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from mulligan.faults import Fault
@@ -318,6 +318,11 @@ class Arrived:
     saved_sums: tuple[int, ...]
     inputs: int | None
     mark: Mark | None = None
+
+    def complete(self, approach: Arrival) -> Arrival:
+        assert approach.point
+        point = replace(approach.point, saved_sums=self.saved_sums)
+        return replace(approach, point=point, inputs=self.inputs, mark=self.mark)
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,12 @@ class Holdings:
     """A digest of the update before `point`: its kernels and all that it read. None matches no other."""
     seal: Seal | None = None
 
+    @property
+    def device_bytes(self) -> int:
+        """What its allocations took at the point or the snapshot, whichever took more."""
+        points = filter(None, (self.point, self.snapshot))
+        return max((sum(each.bytes for each in point.objects.segments) for point in points), default=0)
+
 
 def is_consistent(ranks: Iterable[Mapping[str, Count]]) -> bool:
     """Whether no collective, message or communicator is half done across these ranks' counts."""
@@ -153,3 +159,24 @@ def is_consistent(ranks: Iterable[Mapping[str, Count]]) -> bool:
 def is_behind(mine: Mapping[str, Count], theirs: Mapping[str, Count]) -> bool:
     """Whether the other rank has issued a collective, a send or a receive that awaits this one's part."""
     return any(name in mine and mine[name].is_behind(count) for name, count in theirs.items())
+
+
+class Frontier:
+    """The furthest that any of these ranks has got, to compare many ranks with."""
+
+    def __init__(self, ranks: Iterable[Mapping[str, Count]]) -> None:
+        self._collectives: dict[str, int] = {}
+        self._exchanging: dict[str, list[Count]] = {}
+        for counts in ranks:
+            for name, count in counts.items():
+                self._collectives[name] = max(count.collectives, self._collectives.get(name, 0))
+                if count.exchanges:
+                    self._exchanging.setdefault(name, []).append(count)
+
+    def awaits(self, mine: Mapping[str, Count]) -> bool:
+        """Whether a rank with these counts is behind any of them."""
+        return any(
+            count.collectives < self._collectives.get(name, 0)
+            or any(map(count.is_behind, self._exchanging.get(name, ())))
+            for name, count in mine.items()
+        )

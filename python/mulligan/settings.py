@@ -9,6 +9,7 @@ from mulligan.faults import Fault
 from mulligan.memory import GIB, MIB, available_memory
 
 DEFAULT_HANG_TIMEOUT = 60.0
+DEFAULT_NODE_TIMEOUT = 60.0
 DEFAULT_LOG_BUDGET = 2 * GIB
 DEFAULT_COPY_BUDGET = 4 * MIB
 DEFAULT_CHECKPOINTS_KEPT = 2
@@ -16,6 +17,24 @@ DEFAULT_CHECKPOINTS_KEPT = 2
 
 def default_snapshot_memory() -> int:
     return available_memory() // 2
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """A node's place in a job of several. Each `mulligan run` counts as one."""
+
+    nodes: int
+    """Those that run the command. The others are spares."""
+    rank: int
+    coordinator: str
+    """HOST:PORT, on node 0."""
+    name: str = ""
+    spares: int = 0
+    timeout: float = DEFAULT_NODE_TIMEOUT
+    """Seconds of silence after which a node counts as lost."""
+    buddy_memory: int = 0
+    """Bytes of host memory for copies of other nodes' checkpoints."""
+    is_resuming: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +75,7 @@ class Settings:
     sdc_every: int | Literal["auto", "off"] = "auto"
     """Steps between checks for silent corruption."""
     move_stragglers: bool = False
+    share_gpus: bool = False
     require_protection: bool = False
     on_bad_gpu: str | None = None
     """A shell command."""
@@ -63,3 +83,4 @@ class Settings:
     """The HOST:PORT at which to serve them."""
     allow_inject: bool = False
     faults: tuple[Fault, ...] = ()
+    cluster: Cluster | None = None

@@ -12,7 +12,7 @@ import torch
 
 from mulligan.checkpoints import builds, exporting, stored
 from mulligan.checkpoints.manifest import Manifest
-from mulligan.checkpoints.shelf import Shelf
+from mulligan.checkpoints.shelf import Shelf, number_of
 from mulligan.cli import move
 from mulligan.coordinator.journal import Journal
 from mulligan.errors import MulliganError
@@ -30,7 +30,7 @@ def write(shelf, step, job="job", kept=2, damaged=()):
         (folder / "device.bin").write_bytes(b"weights" * step)
         stored.seal(folder, Manifest(job, step, 0.0, "test", {}, (), {}, {}, ()))
         path = shelf.commit(folder)
-        shelf.expire(job, kept, damaged)
+        shelf.expire(job, kept, list(map(number_of, damaged)))
     return path
 
 

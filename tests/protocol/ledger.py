@@ -5,9 +5,9 @@ import itertools
 from typing import NamedTuple
 
 from mulligan import messages
-from mulligan.agent.gates import Gates
 from mulligan.coordinator import planner
 from mulligan.points import Block, Communicator, Count, Holdings, Objects, Point, Seal
+from mulligan.referee.gates import Gates
 
 from .state import NO_STORE, Job, Message, Verdict, Violation
 

@@ -10,7 +10,7 @@ channel's epoch is ahead of its proxy's, and all that it has sent or sends meanw
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mulligan.agent.gates import Gates
+from mulligan.referee.gates import Gates
 
 GARBAGE = -1
 NO_STORE = -1

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from mulligan.agent.gates import Gates
 from mulligan.messages import Snapshot
 from mulligan.points import Point
+from mulligan.referee.gates import Gates
 
 from .explorer import CounterExample, explore
 from .state import Job

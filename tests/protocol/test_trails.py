@@ -1,8 +1,8 @@
 """What counts as odd in the ranks' checksums and timings."""
 
-from mulligan.agent import stragglers, trails
-from mulligan.agent.trails import Trails
 from mulligan.messages import Mark
+from mulligan.referee import stragglers, trails
+from mulligan.referee.trails import Trails
 
 
 def after(*digests, step=1):

@@ -1,1 +1,1 @@
-"""The agent: holds each trainer's log and snapshots, runs its proxy, and keeps the gate."""
+"""The agent: holds each of a node's trainers' log and snapshots, runs its proxy, and carries out orders."""

@@ -38,7 +38,6 @@ class Gpus:
         self.retired: dict[int, str] = {}
         self._stand_ins: dict[int, int] = {}
         self._strikes: defaultdict[int, list[float]] = defaultdict(list)
-        self._corrupters: set[int] = set()
         self._loop = asyncio.get_running_loop()
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="nvml", daemon=True).start()
@@ -58,13 +57,6 @@ class Gpus:
         self._strikes[gpu] = [*(t for t in self._strikes[gpu] if now - t < _STRIKE_WINDOW_SECONDS), now]
         if len(self._strikes[gpu]) >= _STRIKES:
             self.retire(gpu, f"failed {_STRIKES} times within an hour")
-
-    def convict(self, gpu: int) -> bool:
-        """Counts a silent corruption. Returns whether the GPU is retired for it."""
-        if gpu in self._corrupters:
-            self.retire(gpu, "has corrupted data twice")
-        self._corrupters.add(gpu)
-        return gpu in self.retired
 
     def stand_in(self, gpu: int) -> int:
         """The spare that has already taken this GPU's place, or else the GPU."""
@@ -119,6 +111,11 @@ class Gpus:
             self._replace(old, new)
             if old in self.healthy():
                 self._spares.append(old)
+
+    def _take_back(self, gpu: int) -> None:
+        """NVML reaches it again. It is used only by a rank that moves to it."""
+        if self.retired.get(gpu) == "is lost" and gpu not in self._stand_ins:
+            del self.retired[gpu]
 
     def _replace(self, gpu: int, spare: int) -> None:
         self._spares.remove(spare)
@@ -179,10 +176,13 @@ class Gpus:
         with contextlib.suppress(pynvml.NVMLError):
             events = self._subscribe()
         while not self._closed.is_set():
-            for gpu in set(self._machine.visible) - vanished:
-                if self._has_vanished(gpu):
-                    vanished.add(gpu)
-                    self._report(gpu, "lost", "NVML can no longer reach it")
+            for gpu in self._machine.visible:
+                if self._has_vanished(gpu) != (gpu in vanished):
+                    vanished ^= {gpu}
+                    if gpu in vanished:
+                        self._report(gpu, "lost", "NVML can no longer reach it")
+                    elif not self._closed.is_set():
+                        self._loop.call_soon_threadsafe(self._take_back, gpu)
                 self._count_corrected(gpu)
             try:
                 self._judge(pynvml.nvmlEventSetWait_v2(events, _WAIT_MILLISECONDS))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Collection
 
-from mulligan.agent.trainer import Trainer
+from mulligan.agent.trainer import LocalTrainer
 
 
 class Pauses:
@@ -16,7 +16,7 @@ class Pauses:
         return self._deferred is not None
 
     @contextlib.asynccontextmanager
-    async def pause(self, trainers: Collection[Trainer]) -> AsyncIterator[None]:
+    async def pause(self, trainers: Collection[LocalTrainer]) -> AsyncIterator[None]:
         proxies = [trainer.proxy for trainer in trainers if trainer.proxy]
         deferred = self._deferred = []
         try:

@@ -68,6 +68,7 @@ class ProxyProcess:
         self._socket, self._on_message, self._on_exit = ours, on_message, on_exit
         self._received, self._unsent = bytearray(), bytearray()
         self._loop = asyncio.get_running_loop()
+        self.is_paused = False
         ours.setblocking(False)
         self._loop.add_reader(ours, self._read)
         self.send(start)
@@ -93,6 +94,7 @@ class ProxyProcess:
 
     async def pause(self) -> None:
         """Returns once it can no longer write to the channel."""
+        self.is_paused = True
         self._process.send_signal(signal.SIGSTOP)
         # One that takes longer is stuck in the driver, and stops before its next instruction.
         deadline = self._loop.time() + _STOP_SECONDS
@@ -102,6 +104,7 @@ class ProxyProcess:
             await asyncio.sleep(0.001)
 
     def unpause(self) -> None:
+        self.is_paused = False
         self._process.send_signal(signal.SIGCONT)
 
     async def wait(self, seconds: float) -> bool:

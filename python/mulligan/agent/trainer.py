@@ -1,25 +1,28 @@
 """What the agent holds for one trainer. All of it is in unnamed files, so no exit can leave any behind."""
 
+import asyncio
 import ctypes
-import math
 import os
 import tempfile
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mulligan import messages
+from mulligan import messages, orders
 from mulligan._native import lib
+from mulligan.agent import reading
 from mulligan.agent.lifeline import Lifeline
 from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.channel import ARENA_BYTES, CHANNEL_BYTES, Channel, read_count
+from mulligan.errors import MulliganError
 from mulligan.points import Count, Point
 from mulligan.pool import NO_FILE, Pool, one_after_another
+from mulligan.referee.trainer import Host, Trainer
 
 _RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 _MADV_REMOVE = 9
+_NCCL_TIMEOUT = 8
 _madvise = ctypes.CDLL(None).madvise
 
 
@@ -41,43 +44,6 @@ class SharedFiles(NamedTuple):
     log: int
     catalog: int
     pinned: int
-
-
-@dataclass
-class Protection:
-    """What the agent has learnt about a rank, and plans for it."""
-
-    reason: str = "no optimizer step has run yet"
-    """Why the last gate made no point, or could not hold the update."""
-    barred: str = ""
-    """Why just-in-time points are not to be trusted for this job."""
-    unreplayable: str = ""
-    no_snapshot: str = ""
-    validated: str = "not yet"
-    next_validation: int = 1
-    is_rehearsing: bool = False
-    live_bytes: int = 0
-    snapshot_seconds: float = 0.0
-    """For which the last snapshot held up the device."""
-    copied_bytes: int = 0
-    copy_seconds: float = 0.0
-    warned_at: float = -math.inf
-    step_seconds: float = 0.0
-    checkpoint_step: int = 0
-    snapshot_time: float = field(default_factory=time.monotonic)
-    update_time: float = field(default_factory=time.monotonic)
-    next_cut: float = 0.0
-    cut: messages.FindCut = field(default_factory=lambda: messages.FindCut(False))
-    missed_snapshot: bool = False
-    """One was due at an update that the ranks did not take together, so it needs a cut."""
-    stuck_at: tuple[int, ...] = ()
-    stuck_since: float = 0.0
-    joint_step: int = 0
-    """The step that followed the last update that all ranks took together."""
-    slowness: float | None = None
-    """How many times as long as its peers' its GPU takes, while it is a straggler."""
-    timeouts: int = 0
-    """Gates in a row at which the other ranks did not show up."""
 
 
 def memory_file(name: str, size: int = 0) -> int:
@@ -111,56 +77,56 @@ def _parent_of(pid: int) -> int | None:
         return None
 
 
-class Trainer:
+class LocalTrainer(Trainer):
     def __init__(
-        self, number: int, attach: Attach, files: SharedFiles, lifeline: Lifeline, spill_dir: Path | None
+        self,
+        number: int,
+        host: Host,
+        attach: Attach,
+        files: SharedFiles,
+        lifeline: Lifeline,
+        spill_dir: Path | None,
     ) -> None:
-        self.number, self.pid, self.environment = number, attach.pid, attach.environment
-        self.gpus = list(attach.gpus)
-        """The machine's index of each of its devices."""
-        self.rank, self.world_size = -1, None
+        self.channel = Channel(files.channel, files.log, files.catalog)
+        super().__init__(number, host, attach.pid, attach.gpus, self.channel.log_bytes)
+        self.environment = variables = attach.environment
         for rank, size in _RANK_VARIABLES:
-            if self.environment.get(rank, "").isdecimal() and self.environment.get(size, "").isdecimal():
-                self.rank, self.world_size = int(self.environment[rank]), int(self.environment[size])
+            if variables.get(rank, "").isdecimal() and variables.get(size, "").isdecimal():
+                self.rank, self.world_size, self.is_named = int(variables[rank]), int(variables[size]), True
                 break
-        self.is_named = self.rank >= 0
-        """Whether the rank is its launcher's or a communicator's, and not just a free number."""
-        self.alive = True
-        self.wait_status: int | None = None
-        """How it ended, if that is known."""
-        self._is_the_command = _parent_of(self.pid) == os.getpid()
-        self.started = 0.0, 0
-        """When its proxy was started, and the channel's progress then."""
+        if variables.get("LOCAL_WORLD_SIZE", "").isdecimal():
+            self.local_size = int(variables["LOCAL_WORLD_SIZE"])
+        self.is_the_command = _parent_of(self.pid) == os.getpid()
+        self.is_sharing = False
+        """It has moved in with another rank, for want of a GPU."""
+        self.started: tuple[float, int] | None = None
+        """When its proxy was started, and the channel's progress then, until that has changed."""
+        self.address_misses = 0
         self.proxy: ProxyProcess | None = None
         self.libraries: dict[str, str] = {}
-        self.communicators: dict[int, messages.Join] = {}
-        self.protection = Protection()
         self.lent: list[Point] = []
         """Snapshots that a checkpoint is reading."""
         self.preload: Point | None = None
         """The replicated blocks of its just-in-time point, as a checkpoint has brought them."""
+        self.restored: Point | None = None
+        """Where its last recovery began."""
+
+        # What the next proxy must be told too.
+        self.armed = messages.Arm({}, 0)
+        self.is_armed = asyncio.Event()
+        self.freeze: messages.Freeze | None = None
 
         self.shared_files, self.lifeline = files, lifeline
         self.private_stores = memory_file("private"), memory_file("private")
         self.pool = Pool(memory_file("snapshots"), _spill_file(spill_dir))
-        self.channel = Channel(files.channel, files.log, files.catalog)
         self.shared: Any = self.channel.fields
         self.shared.log_bytes, self.shared.first_device = self.channel.log_bytes, attach.device
         self.shared.arena, self.shared.pinned = attach.arena, attach.arena + ARENA_BYTES
+        self._timings_read: int = self.shared.timing_count
 
     @property
     def files(self) -> list[int]:
         return [*self.shared_files, *self.private_stores, *self.pool.files]
-
-    @property
-    def gpus_in_use(self) -> list[int]:
-        mask = self.shared.devices_used or 1 << self.shared.first_device
-        return [gpu for device, gpu in enumerate(self.gpus) if mask >> device & 1]
-
-    @property
-    def is_the_whole_job(self) -> bool:
-        """It has no launcher, and has begun to train with no peers."""
-        return self._is_the_command and not self.is_named and self.shared.steps_logged > 0
 
     def move(self, old: int, new: int) -> None:
         """For its next proxy. A swap, in case the script has made the new GPU visible to itself."""
@@ -171,8 +137,21 @@ class Trainer:
         shared = self.shared.comms
         return {join.name: read_count(shared[slot]) for slot, join in self.communicators.items()}
 
-    def has_saved(self, point: Point, address: int, value: bytes) -> bool:
-        """Whether device memory held this at one of its points."""
+    def latest_collectives(self, starts: Iterable[int]) -> dict[str, dict[int, str]]:
+        names = {slot: join.name for slot, join in self.communicators.items()}
+        try:
+            return reading.latest_collectives(self.channel, names, starts)
+        except (ValueError, LookupError, MulliganError):  # its proxy reports a damaged log
+            return {}
+
+    def take_timings(self) -> list[tuple[int, float]]:
+        read, count = self._timings_read, self.shared.timing_count
+        self._timings_read, first = count, max(read, count - lib.MG_TIMINGS // 2)
+        timings = (self.shared.timings[index % lib.MG_TIMINGS] for index in range(first, count))
+        return [(timing.key, timing.milliseconds) for timing in timings]
+
+    def has_saved(self, point: Point, doubt: messages.Doubt) -> bool:
+        address, value = doubt.address, doubt.value
         source = self.pool if point.places else Pool(self.private_stores[point.store], NO_FILE)
         for block, place in zip(point.saved, point.places or one_after_another(point.saved), strict=True):
             if 0 <= (offset := address - block.address) <= block.bytes - len(value):
@@ -180,11 +159,52 @@ class Trainer:
                 return found == value
         return False
 
+    def unheard(self) -> Iterable[tuple[int, object]]:
+        return self.proxy.unheard() if self.proxy and not self.proxy.is_paused else ()
+
     def send(self, message: object) -> None:
+        match message:
+            case messages.Verdict(snapshot=messages.Snapshot() as order):
+                message = replace(message, snapshot=self._spare_lent(order))
+            case messages.Deposit(order=order):
+                message = replace(message, order=self._spare_lent(order))
+            case messages.Arm():
+                self.armed = message
+                self.is_armed.set()
+            case messages.Freeze():
+                message = self.freeze = replace(message, preload=self.preload)
+            case messages.Restore(point):
+                self.restored = point
+            case messages.Replay():
+                self.preload = None
         if self.proxy:
             self.proxy.send(message)
 
-    def trim_log(self, position: int) -> None:
+    def obey(self, order: orders.ForTrainer[Any]) -> None:
+        match order:
+            case orders.Fence(epoch=epoch):
+                self.freeze = None
+                lib.mg_freeze(self.shared, epoch)
+            case orders.Trim(position=position):
+                self._trim_log(position)
+            case orders.Shrink(snapshot=snapshot):
+                self.pool.shrink([*self.lent, snapshot] if snapshot else self.lent)
+            case orders.TimeCalls(is_wanted=is_wanted):
+                self.shared.is_timed = is_wanted
+            case orders.TimeOut(slot=slot):
+                self.shared.comms[slot].error = _NCCL_TIMEOUT
+            case orders.Blame(error=error):
+                self.shared.script_error = error
+                lib.mg_poke_trainer(self.shared)
+            case orders.Rename():
+                self.rank, self.is_named, self.world_size = order.rank, order.is_named, order.world_size
+            case orders.KillProxy() if self.proxy:
+                self.proxy.kill()
+
+    def _spare_lent(self, order: messages.Snapshot) -> messages.Snapshot:
+        return replace(order, kept=(*order.kept, *self.lent))
+
+    def _trim_log(self, position: int) -> None:
         """The pages go back before the head moves, so the shim never meets a hole and always gets zeros."""
         head, new_head = self.shared.head, position - position % lib.MG_LOG_CHUNK
         if new_head > head:

@@ -1,8 +1,10 @@
 """What a checkpoint says of itself."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from mulligan.criu.routes import Endpoint, Route
 from mulligan.points import Holdings, Point
 
 FORMAT = 1
@@ -65,6 +67,26 @@ class SavedTrainer:
     holdings: Holdings
     weights: Point | None
     """The replicated blocks of the just-in-time point, if the holdings have one."""
+    number: int = 0
+    is_sharing: bool = False
+
+
+@dataclass(frozen=True)
+class Part:
+    """One node's share of a checkpoint of several."""
+
+    seat: int
+    """The rank of the node that started these processes."""
+    nodes: int
+    token: str
+    """The same in all parts of one checkpoint, and in no other."""
+    door: Path
+    """The job folder that the processes know."""
+    addresses: tuple[str, ...]
+    """Of every host that they have run on."""
+    routes: tuple[Route, ...]
+    """Their connections to the other parts."""
+    listeners: tuple[Endpoint, ...]
 
 
 @dataclass(frozen=True)
@@ -88,4 +110,5 @@ class Manifest:
     """By descriptor."""
     files: dict[str, int] = field(default_factory=dict)
     """The size of every other file."""
+    part: Part | None = None
     format: int = FORMAT

@@ -25,6 +25,16 @@ class Choice:
     """Newer ones, and what is wrong with each."""
 
 
+def number_of(path: Path) -> int:
+    match = _NAME.fullmatch(path.name)
+    assert match
+    return int(match[1])
+
+
+def name_of(number: int) -> str:
+    return f"checkpoint-{number:06}"
+
+
 class Shelf:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -34,14 +44,20 @@ class Shelf:
         return [path for _, path in self._entries() if not path.suffix]
 
     def choose(
-        self, jobs: Collection[str] = (), weights_only: bool = False, progress: Progress | None = None
+        self,
+        jobs: Collection[str] = (),
+        weights_only: bool = False,
+        progress: Progress | None = None,
+        at_most: int | None = None,
     ) -> Choice:
         """The newest whole one, of one of these jobs if any are named.
 
         `weights_only` skips those that have no ranks, and checks no more than an export reads.
         """
         passed_over = {}
-        for _, path in reversed(self._entries()):
+        for number, path in reversed(self._entries()):
+            if at_most is not None and number > at_most:
+                continue
             try:
                 if path.suffix == ".unfinished":
                     passed_over[path] = f"{path} was not written to the end"
@@ -57,16 +73,19 @@ class Shelf:
         what = "from while this job used a GPU" if weights_only else "of this job"
         raise MulliganError(f"there is no checkpoint {what} in {self.path}")
 
+    def next_number(self) -> int:
+        return max((number for number, _ in self._entries()), default=0) + 1
+
     @contextlib.contextmanager
-    def writing(self) -> Iterator[Path]:
+    def writing(self, number: int | None = None) -> Iterator[Path]:
         """A folder to fill and then `commit`. Whatever is left of it afterwards is removed."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._lock():
-            entries = self._entries()
-            for _, path in entries:
+            number = number or self.next_number()
+            for _, path in self._entries():
                 if path.suffix:
                     shutil.rmtree(path, ignore_errors=True)
-            folder = self.path / f"checkpoint-{entries[-1][0] + 1 if entries else 1:06}.unfinished"
+            folder = self.path / f"{name_of(number)}.unfinished"
             folder.mkdir(mode=0o700)
             try:
                 yield folder
@@ -79,12 +98,12 @@ class Shelf:
         stored.sync(self.path)
         return final
 
-    def expire(self, job: str, kept: int, damaged: Collection[Path]) -> None:
+    def expire(self, job: str, kept: int, damaged: Collection[int]) -> None:
         """Other jobs' checkpoints and damaged ones stay, uncounted. So does the last that has weights."""
         own, trained = [], None
         for path in self.checkpoints():
             with contextlib.suppress(MulliganError):
-                if path not in damaged and (manifest := stored.read_manifest(path)).job == job:
+                if number_of(path) not in damaged and (manifest := stored.read_manifest(path)).job == job:
                     own.append(path)
                     trained = path if manifest.ranks else trained
         for path in set(own[:-kept]) - {trained}:

@@ -22,6 +22,7 @@ _STYLES = {
     "none": "red",
     "recovered": "green",
     "stopped": "red",
+    "silent": "red",
 }
 _UNLIMITED_WIDTH = 10_000
 
@@ -89,22 +90,37 @@ def _status(status: Record) -> Group:
         headline.append(f"  writing a checkpoint: {written:.0%}")
     if status.get("reason"):
         headline.append(f"\nstopped: {_printable(str(status['reason']))}")
+    for node in status.get("nodes", ()):
+        if node["state"] != "running":
+            headline.append_text(Text.assemble(f"\n{_printable(node['name'])}: ", _word(node["state"])))
     if not status["ranks"]:
         return Group(headline)
 
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    for title in ("rank", "step", "GPU", "trainer", "proxy", "calls", "round trips", "log", "snapshot"):
+    where = ("node",) if status.get("nodes") else ()
+    for title in (
+        "rank",
+        "step",
+        *where,
+        "GPU",
+        "trainer",
+        "proxy",
+        "calls",
+        "round trips",
+        "log",
+        "snapshot",
+    ):
         table.add_column(title, justify="right", overflow="fold")
     table.add_column("protection", overflow="fold")
     reasons = []
     for rank in status["ranks"]:
-        names = ("rank", "step", "gpu", "trainer_pid", "proxy_pid", "calls", "round_trips")
+        names = ("rank", "step", *where, "gpu", "trainer_pid", "proxy_pid", "calls", "round_trips")
         cells = [
             *(rank[name] for name in names),
             format_size(rank["log_bytes"]),
             format_size(rank["snapshot_bytes"]),
         ]
-        table.add_row(*(Text(str(cell)) for cell in cells), _word(rank["protection"]))
+        table.add_row(*(Text(_printable(str(cell))) for cell in cells), _word(rank["protection"]))
         if rank["protection_reason"]:
             reasons.append(Text(_printable(f"rank {rank['rank']}: {rank['protection_reason']}")))
         if rank.get("slowness"):

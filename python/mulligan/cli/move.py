@@ -38,17 +38,33 @@ def suspend(job_dir: JobDir = None, as_json: Json = False) -> None:
 
 
 def migrate(
-    rank: Annotated[int, typer.Option(metavar="R", help="The rank to move.")],
+    rank: Annotated[int | None, typer.Option(metavar="R", help="The rank to move.")] = None,
     gpu: Annotated[
         int | None, typer.Option(metavar="G", help="A free GPU's index; by default a spare.")
+    ] = None,
+    node: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The spare node for the rank's whole node. Without --rank, the node to move."
+        ),
     ] = None,
     job_dir: JobDir = None,
     as_json: Json = False,
 ) -> None:
-    """Move a rank to another GPU while the others wait."""
-    for what, number in (("rank", rank), ("GPU", gpu or 0)):
+    """Move a rank to another GPU, or a node's ranks to another node, while the others wait."""
+    for what, number in (("rank", rank or 0), ("GPU", gpu or 0)):
         if not 0 <= number < 2**31:
             raise MulliganError(f"there is no {what} {number}")
+    if node is not None:
+        if gpu is not None:
+            raise UsageError("give either --gpu or --node, not both")
+        with progress.bar("moving the node", lambda: None):
+            moved = client_of(job_folder.find(job_dir)).migrate_node(node, rank)
+        told = f"moved the ranks of {moved['old_node']} to {moved['node']} in {moved['seconds']:.2f} s"
+        print(json.dumps(moved) if as_json else told)
+        return
+    if rank is None:
+        raise UsageError("say what to move, with --rank or --node")
     move = client_of(job_folder.find(job_dir)).migrate(rank, gpu)
     told = f"moved rank {rank} from GPU {move['old_gpu']} to GPU {move['gpu']} in {move['seconds']:.2f} s"
     print(json.dumps(move) if as_json else told)

@@ -4,13 +4,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from mulligan.agent.inquiries import Case, name_ranks
-from mulligan.agent.trainer import Trainer
 from mulligan.coordinator import planner
 from mulligan.coordinator.journal import Journal
 from mulligan.coordinator.outcome import Outcome
 from mulligan.coordinator.verdicts import CONTEXT_LOST, Casualty, worst_of
 from mulligan.errors import say
+from mulligan.referee.inquiries import Case, name_ranks
+from mulligan.referee.trainer import Host, Trainer
 
 
 @dataclass
@@ -29,6 +29,11 @@ class Incident:
     script_error: bool = False
     homeless: dict[Trainer, str] = field(default_factory=dict)
     """Those for which there is no GPU, and why."""
+    leaving: list[Trainer] = field(default_factory=list)
+    """Those whose node is to move, on request."""
+    destination: Host | None = None
+    refusal: str = ""
+    """Why it has not."""
     cases: list[Case] = field(default_factory=list)
     """Of what may be corruption. The replay decides them, and undoes it."""
     wrong_steps: list[range] = field(default_factory=list)

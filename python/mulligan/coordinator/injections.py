@@ -1,21 +1,23 @@
 """Faults that are waiting to strike."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from mulligan import messages
-from mulligan.agent.trainer import Trainer
 from mulligan.errors import MulliganError
 from mulligan.faults import OUTSIDE_STEPS, SILENT, Fault
+from mulligan.referee.trainer import Trainer
 
 
 class Injections:
     def __init__(self, gpus: int) -> None:
+        """`gpus` counts those of all nodes, without spares."""
         self.pending: dict[int, Fault] = {}
         self._unrecovered: list[Fault] = []
         self._gpus = gpus
         self._added = 0
 
-    def add(self, fault: Fault, trainers: Collection[Trainer]) -> None:
+    def add(self, fault: Fault, trainers: Collection[Trainer]) -> int:
+        """Returns its number."""
         self.check_rank(fault, trainers)
         for trainer in trainers:
             if (
@@ -30,6 +32,10 @@ class Injections:
         self.pending[self._added] = fault
         for trainer in trainers:
             self.arm(trainer)
+        return self._added
+
+    def continue_from(self, pending: Mapping[int, Fault], added: int) -> None:
+        self.pending, self._added = dict(pending), added
 
     def check_rank(self, fault: Fault, trainers: Collection[Trainer]) -> None:
         """Until a trainer has said how large the job is, it can have as many ranks as there are GPUs."""

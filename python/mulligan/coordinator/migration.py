@@ -1,74 +1,59 @@
-"""Moves a rank to another GPU on request: a fresh snapshot, and then a recovery that nothing has caused."""
+"""Moves a rank or a node on request: a fresh snapshot, and then a recovery that nothing has caused."""
 
 import asyncio
 import contextlib
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from mulligan.agent.node import Node
-from mulligan.agent.trainer import Trainer
+from mulligan import orders
 from mulligan.coordinator.recovery import Recoveries
 from mulligan.coordinator.views import protection_of
 from mulligan.errors import MulliganError
-from mulligan.memory import format_size
+from mulligan.referee.referee import Referee
+from mulligan.referee.trainer import Host, Trainer
 
 
-def _target(node: Node, trainer: Trainer, gpu: int | None) -> int:
-    if len(trainer.gpus_in_use) > 1:
-        raise MulliganError("it uses several GPUs")
-    (old,), gpus = trainer.gpus_in_use, node.gpus
-    users = {each: other.rank for other in node.trainers.values() for each in other.gpus_in_use}
-    free = [each for each in gpus.healthy() if each not in users]
-    offer = f"free GPUs: {', '.join(map(str, sorted(free)))}" if free else "no GPU is free (see --spare-gpus)"
-    if gpu is None and not free:
-        raise MulliganError(offer)
-    new = free[-1] if gpu is None else gpu
-    if new not in free:
-        problem = (
-            f"is in use by rank {users[new]}" if new in users else gpus.retired.get(new, "is not the job's")
-        )
-        raise MulliganError(f"GPU {new} {problem}; {offer}")
-    if gpus.model(new) != gpus.model(old):
-        raise MulliganError(
-            f"it chose its kernels for a {gpus.model(old)}, and GPU {new} is a {gpus.model(new)}"
-        )
-    snapshot, room = node.gates.holdings[trainer.number].snapshot, gpus.free_bytes(new)
-    needed = sum(segment.bytes for segment in snapshot.objects.segments) if snapshot else 0
-    if room is not None and room < needed:
-        raise MulliganError(f"it needs {format_size(needed)}, and GPU {new} has {format_size(room)} free")
-    return new
+async def _target(referee: Referee, trainer: Trainer, gpu: int | None) -> int:
+    needed = referee.gates.holdings[trainer.number].device_bytes
+    return (await trainer.host.ask(orders.FindGpu(trainer.number, gpu, needed))).gpu
 
 
-def _check_movable(node: Node, trainer: Trainer) -> list[Trainer]:
-    if not trainer.alive or trainer.number not in node.trainers:
+def _check_movable(referee: Referee, trainers: Sequence[Trainer]) -> list[Trainer]:
+    if not all(trainer.alive and trainer.number in referee.trainers for trainer in trainers):
         raise MulliganError("it has exited")
-    group = node.group_of([trainer])
+    group = referee.group_of(trainers)
     for member in group:
         if member.protection.unreplayable:
             raise MulliganError(f"on rank {member.rank}, {member.protection.unreplayable}")
     return group
 
 
+def _check_ready(referee: Referee, recoveries: Recoveries, trainers: Sequence[Trainer]) -> None:
+    if recoveries.is_active:
+        raise MulliganError("the job is recovering from a fault; try again when it has")
+    _check_movable(referee, trainers)
+    for protection, reason in (protection_of(referee, trainer) for trainer in trainers):
+        if protection == "none":
+            raise MulliganError(reason)
+
+
 async def migrate(
-    node: Node, recoveries: Recoveries, trainer: Trainer, gpu: int | None, no_checkpoint: asyncio.Lock
+    referee: Referee, recoveries: Recoveries, trainer: Trainer, gpu: int | None, no_checkpoint: asyncio.Lock
 ) -> dict[str, Any]:
     """A move that is refused leaves the job as it was."""
     start = time.monotonic()
     try:
         async with no_checkpoint, contextlib.AsyncExitStack() as halt:
-            _check_movable(node, trainer)
-            _target(node, trainer, gpu)
-            halt.enter_context(node.halts.demand())
-            await node.halts.reach(lambda: _check_movable(node, trainer))
-            if recoveries.is_active:
-                raise MulliganError("the job is recovering from a fault; try again when it has")
-            _check_movable(node, trainer)
-            if protection_of(node, trainer)[0] == "none":
-                raise MulliganError(protection_of(node, trainer)[1])
-            (old,), new = trainer.gpus_in_use, _target(node, trainer, gpu)
-            trainer.move(old, new)
-            node.gpus.note_move(old, new)
-            node.stragglers.forget(trainer)
+            _check_movable(referee, [trainer])
+            await _target(referee, trainer, gpu)
+            halt.enter_context(referee.halts.demand())
+            await referee.halts.reach(lambda: _check_movable(referee, [trainer]))
+            _check_ready(referee, recoveries, [trainer])
+            (old,), new = trainer.gpus_in_use, await _target(referee, trainer, gpu)
+            _check_ready(referee, recoveries, [trainer])
+            trainer.host.order(orders.TakeGpu(trainer.number, new))
+            referee.stragglers.forget(trainer)
             step = trainer.shared.step
             relaunch = recoveries.relaunch([trainer], f"the move of rank {trainer.rank} to GPU {new}")
     except MulliganError as error:
@@ -76,3 +61,27 @@ async def migrate(
     await relaunch
     seconds = round(time.monotonic() - start, 4)
     return {"rank": trainer.rank, "step": step, "old_gpu": old, "gpu": new, "seconds": seconds}
+
+
+async def migrate_node(
+    referee: Referee, recoveries: Recoveries, host: Host, target: Host, no_checkpoint: asyncio.Lock
+) -> dict[str, Any]:
+    start, trainers = time.monotonic(), [each for each in referee.trainers.values() if each.host is host]
+    try:
+        if not trainers:
+            raise MulliganError("no process of it is using a GPU")
+        async with no_checkpoint, contextlib.AsyncExitStack() as halt:
+            halt.enter_context(referee.halts.demand())
+            await referee.halts.reach(lambda: _check_movable(referee, trainers))
+            _check_ready(referee, recoveries, trainers)
+            step, departure = min(each.shared.step for each in trainers), recoveries.depart(trainers, target)
+        await departure
+    except MulliganError as error:
+        raise MulliganError(f"cannot move {host.name}: {error}") from None
+    return {
+        "ranks": sorted(trainer.rank for trainer in trainers),
+        "step": step,
+        "old_node": host.name,
+        "node": trainers[0].host.name,
+        "seconds": round(time.monotonic() - start, 4),
+    }

@@ -6,7 +6,13 @@ from dataclasses import asdict, dataclass
 from mulligan.coordinator.journal import Journal
 from mulligan.errors import say
 
-_SOURCES = {"own": "their own GPUs", "peer": "a replica", "memory": "host memory", "disk": "a checkpoint"}
+_SOURCES = {
+    "own": "their own GPUs",
+    "peer": "a replica",
+    "memory": "host memory",
+    "disk": "a checkpoint",
+    "buddy": "a checkpoint in a buddy node's memory",
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Outcome:
     def report(self, journal: Journal) -> None:
         phases = {name: round(taken, 4) for name, taken in self.phases.items()}
         journal.write("recovered", **asdict(self) | {"seconds": round(self.seconds, 4), "phases": phases})
-        why = f" ({self.reason})" if self.source in ("memory", "disk") else ""
+        why = f" ({self.reason})" if self.source in ("memory", "disk", "buddy") else ""
         steps = "1 step" if self.steps_replayed == 1 else f"{self.steps_replayed} steps"
         say(f"recovered in {self.seconds:.2f} s from {_SOURCES[self.source]}{why}; {steps} replayed")
         if self.affected_steps:

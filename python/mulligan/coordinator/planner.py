@@ -1,5 +1,7 @@
 """From what the ranks hold to a plan and its reason. No I/O, so that every case can be checked."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -82,22 +84,30 @@ def _from_snapshots(reports: Mapping[int, RankReport], why: str) -> Plan:
         )
     except Impossible as error:
         raise Impossible(f"{why}, and {error}") from None
-    restores = {}
+    restores, in_use = {}, _in_use(snapshots)
     for number, snapshot in snapshots.items():
         point = reports[number].holdings.point
-        restores[number] = Restore(snapshot, True, (), (), _in_use(snapshots), point.store if point else 0)
+        restores[number] = Restore(snapshot, True, (), (), in_use, point.store if point else 0)
     return Plan("memory", why, restores)
 
 
-def _expected(report: RankReport, reports: Mapping[int, RankReport]) -> tuple[int, ...]:
+def _results(reports: Mapping[int, RankReport]) -> dict[int | None, set[tuple[int, ...]]]:
+    """What finished updates have made of each digest of inputs."""
+    results = defaultdict(set)
+    for held in (report.holdings for report in reports.values()):
+        if held.seal and held.seal.skippable:
+            results[held.inputs].add(held.seal.sums)
+    return results
+
+
+def _expected(report: RankReport, known: Mapping[int | None, set[tuple[int, ...]]]) -> tuple[int, ...]:
     """What the rank's replicated blocks held at its point, or would have had it finished the update."""
     mine = report.holdings
     if mine.seal:
         return mine.seal.sums
-    twins = (other.holdings for other in reports.values() if other.holdings.inputs == mine.inputs)
-    results = {twin.seal.sums for twin in twins if twin.seal and twin.seal.skippable}
+    results = known.get(mine.inputs, set())
     if mine.inputs is not None and len(results) == 1:
-        return results.pop()
+        return next(iter(results))
     if mine.inputs is not None and results:
         raise Impossible(f"rank {report.rank}'s replicas got different results from the same optimizer step")
     raise Impossible(
@@ -105,36 +115,54 @@ def _expected(report: RankReport, reports: Mapping[int, RankReport]) -> tuple[in
     )
 
 
-def _just_in_time(reports: Mapping[int, RankReport], epoch: int) -> Plan:
-    points = _consistent(
-        {number: each.holdings.point for number, each in reports.items()}, "just-in-time point"
-    )
-    expected = {number: _expected(report, reports) for number, report in reports.items()}
-    sizes = {number: [block.bytes for block in point.replicated] for number, point in points.items()}
+def _refills(
+    reports: Mapping[int, RankReport], points: Mapping[int, Point], expected: Mapping[int, tuple[int, ...]]
+) -> dict[tuple[int, int], list[int]]:
+    """The indices of the blocks that go from each donor to each receiver."""
     moves: dict[tuple[int, int], list[int]] = {}
+    alike: dict[tuple[int, ...], list[int]] = {}
+    layouts: dict[int, tuple[int, ...]] = {}  # by the identity of the blocks, which equal ranks share
+    for number in reports:
+        if id(blocks := points[number].replicated) not in layouts:
+            layouts[id(blocks)] = tuple(block.bytes for block in blocks)
+        alike.setdefault(layouts[id(blocks)], []).append(number)
     for turn, (number, report) in enumerate(reports.items()):
-        # Each receiver starts with another donor, so that several refills do not queue up at one.
-        donors = [donor for donor in reports if sizes[donor] == sizes[number]]
-        donors = donors[turn % max(len(donors), 1) :] + donors
+        if report.sums == expected[number]:
+            continue
+        donors = alike[layouts[id(points[number].replicated)]]
         for item, wanted in enumerate(expected[number]):
             if report.sums[item] == wanted:
                 continue
-            donor = next((donor for donor in donors if reports[donor].sums[item] == wanted), None)
+            # Each receiver starts with another donor, so that several refills do not queue up at one.
+            indices = itertools.chain(range(turn % len(donors), len(donors)), range(len(donors)))
+            donor = next((donors[at] for at in indices if reports[donors[at]].sums[item] == wanted), None)
             if donor is None:
                 raise Impossible(
                     f"no rank still holds rank {report.rank}'s weights as they were at the last step"
                 )
             moves.setdefault((donor, number), []).append(item)
+    return moves
 
-    restores = {}
-    for number, point in points.items():
-        # In one order on all ranks, because each transfer waits for its other end.
-        transfers = tuple(
-            Transfer(f"refill/{epoch}/{donor}/{receiver}", donor == number, tuple(items))
-            for (donor, receiver), items in sorted(moves.items())
-            if number in (donor, receiver)
-        )
-        restores[number] = Restore(point, False, expected[number], transfers, _in_use(points), point.store)
+
+def _just_in_time(reports: Mapping[int, RankReport], epoch: int) -> Plan:
+    points = _consistent(
+        {number: each.holdings.point for number, each in reports.items()}, "just-in-time point"
+    )
+    results = {} if all(report.holdings.seal for report in reports.values()) else _results(reports)
+    expected = {number: _expected(report, results) for number, report in reports.items()}
+    moves = _refills(reports, points, expected)
+    transfers: defaultdict[int, list[Transfer]] = defaultdict(list)
+    # In one order on all ranks, because each transfer waits for its other end.
+    for (donor, receiver), items in sorted(moves.items()):
+        for number in (donor, receiver):
+            transfers[number].append(
+                Transfer(f"refill/{epoch}/{donor}/{receiver}", donor == number, tuple(items))
+            )
+    in_use = _in_use(points)
+    restores = {
+        number: Restore(point, False, expected[number], tuple(transfers.get(number, ())), in_use, point.store)
+        for number, point in points.items()
+    }
     # A rank that lost its context and needs nothing was refilled by an attempt that was then cut short.
     if moves or any(report.context_lost and report.sums for report in reports.values()):
         return Plan("peer", "a replica holds the same weights", restores)

@@ -4,33 +4,35 @@ import asyncio
 import contextlib
 import dataclasses
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from mulligan import messages
+from mulligan import messages, orders
 from mulligan._native import lib
-from mulligan.agent.inquiries import Case
-from mulligan.agent.node import Node
-from mulligan.agent.trainer import Trainer
-from mulligan.checkpoints.device_state import Piece, pieces_of
-from mulligan.coordinator import planner, rescue
+from mulligan.coordinator import captures, planner, rescue
+from mulligan.coordinator.berths import Berths
+from mulligan.coordinator.hosts import Hosts
 from mulligan.coordinator.incident import Incident, undoing
 from mulligan.coordinator.journal import Journal
 from mulligan.coordinator.outcome import Outcome
 from mulligan.coordinator.verdicts import CONTEXT_LOST, Casualty, Verdicts
-from mulligan.errors import MulliganError, say
+from mulligan.errors import MulliganError
+from mulligan.referee.inquiries import Case
+from mulligan.referee.referee import Referee
+from mulligan.referee.trainer import Host, Trainer
 from mulligan.settings import Settings
 
 _ATTEMPTS = 16
 _PHASE_SECONDS = 600.0
 _START_SECONDS = 120.0
-_EXIT_SECONDS = 60.0
+_CHECK_SECONDS = 0.1
 _CONFIRM_SECONDS = 5.0
 
 Reply = TypeVar("Reply")
 Relaunch = Awaitable[Mapping[str, float]]
 """Gives the seconds of each phase, once the ranks run again."""
-Suspend = Callable[[str, Sequence[Trainer], Mapping[Trainer, Sequence[Piece]]], Awaitable[None]]
+Suspend = Callable[[str, Sequence[Trainer], captures.Weights], Awaitable[None]]
 """Takes the reason, the frozen ranks, and their weights if those are newer than their snapshots."""
 
 
@@ -50,14 +52,16 @@ class Recoveries:
     def __init__(
         self,
         settings: Settings,
-        node: Node,
+        referee: Referee,
+        hosts: Hosts,
         journal: Journal,
         stop: Callable[[str], None],
         on_over: Callable[[], None],
         suspend: Suspend,
     ) -> None:
-        self._settings, self._node, self._journal, self._stop = settings, node, journal, stop
-        self.verdicts = Verdicts(node, journal, stop)
+        self._settings, self._referee, self._journal, self._stop = settings, referee, journal, stop
+        self.verdicts = Verdicts(referee, journal, stop)
+        self.berths = Berths(settings, referee, hosts, journal)
         self._on_over, self._suspend = on_over, suspend
         self.count = 0
         self._begun = 0
@@ -65,8 +69,7 @@ class Recoveries:
         self._incident: Incident | None = None
         self._task: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
-        self._replies: dict[Trainer, list[object]] = {}
-        self._freezes: dict[Trainer, messages.Freeze] = {}
+        self._replies: defaultdict[type, dict[Trainer, Any]] = defaultdict(dict)
 
     @property
     def is_active(self) -> bool:
@@ -95,6 +98,20 @@ class Recoveries:
 
         return phases()
 
+    def depart(self, trainers: Sequence[Trainer], target: Host) -> Awaitable[None]:
+        """Moves these ranks' node to a spare. Precondition: no recovery is active."""
+        incident = self._restart_for(
+            trainers, messages.Failed("inquiry", f"the move of {trainers[0].host.name}")
+        )
+        incident.leaving, incident.destination = list(trainers), target
+
+        async def arrival() -> None:
+            await self.calm()
+            if incident.refusal or incident.leaving:
+                raise MulliganError(incident.refusal or "the job has ended, or has gone back to a checkpoint")
+
+        return arrival()
+
     def inquire(self, case: Case) -> None:
         """Replays what may have been corrupted. Nothing is said unless it turns out to have been."""
         incident = self._open()
@@ -114,6 +131,9 @@ class Recoveries:
         self._news.set()
         return incident
 
+    def continue_from(self, count: int) -> None:
+        self.count = self._begun = count
+
     def count_one(self) -> None:
         limit = self._settings.max_recoveries
         if limit is not None and self._begun >= limit:
@@ -123,21 +143,17 @@ class Recoveries:
     def note_recovered(self, outcome: Outcome) -> None:
         self.count += 1
         if outcome.source == "memory":
-            self._node.keeper.interval.note_failure(time.monotonic())
+            self._referee.keeper.interval.note_failure(time.monotonic())
         outcome.report(self._journal)
 
-    def on_proxy(self, trainer: Trainer) -> None:
-        if trainer in self._freezes:
-            trainer.send(self._freezes[trainer])
-
     def on_reply(self, trainer: Trainer, message: object) -> None:
-        self._replies.setdefault(trainer, []).append(message)
+        self._replies[type(message)][trainer] = message
         if self._incident and isinstance(message, messages.CaughtUp):
             self._incident.wrong_steps.append(message.wrong_steps)
         self._news.set()
 
     def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None:
-        group = self._node.group_of([trainer])
+        group = self._referee.group_of([trainer])
         if trainer.shared.script_error or not any(member.alive for member in group):
             return
         casualty = self.verdicts.identify(trainer, failed, group)
@@ -162,13 +178,12 @@ class Recoveries:
         return self._incident
 
     def _freeze(self, incident: Incident) -> None:
-        self._epoch += 1
-        incident.group = self._node.group_of(dict.fromkeys(each.trainer for each in incident.casualties))
-        self._node.recovering = {member.number for member in incident.group}
-        self._node.aborting = set(self._node.recovering)
-        self._node.freeze(incident.group, self._epoch)
+        incident.group = self._referee.group_of(dict.fromkeys(each.trainer for each in incident.casualties))
+        self._epoch = max(self._epoch, *(member.shared.epoch for member in incident.group)) + 1
+        self._referee.recovering = {member.number for member in incident.group}
+        self._referee.aborting = set(self._referee.recovering)
+        self._referee.freeze(incident.group, self._epoch)
         self._replies.clear()
-        self._freezes.clear()
 
     async def _lead(self, incident: Incident) -> None:
         try:
@@ -183,7 +198,7 @@ class Recoveries:
                 member.send(messages.Release())
             for case in incident.cases:
                 if case.cause is None:
-                    self._node.inquiries.close(case, "unknown", "the script ended first")
+                    self._referee.inquiries.close(case, "unknown", "the script ended first")
         except MulliganError as error:
             self._stop(f"cannot {incident.task}: {error}")
             return  # frozen for good
@@ -194,16 +209,13 @@ class Recoveries:
 
     def _retire_corrupters(self, incident: Incident) -> None:
         culprits = [m for case in incident.cases if case.is_certain for m in case.culprits if m.alive]
-        if evicted := [
-            m for m in culprits if len(m.gpus_in_use) == 1 and self._node.gpus.convict(m.gpus_in_use[0])
-        ]:
+        if evicted := [member for member in culprits if self.berths.convict(member)]:
             self._restart_for(
                 evicted, messages.Failed("kill", f"the move of rank {evicted[0].rank} off its GPU")
             )
 
     def _clear(self) -> None:
-        self._incident, self._node.recovering, self._node.aborting = None, set(), set()
-        self._freezes.clear()
+        self._incident, self._referee.recovering, self._referee.aborting = None, set(), set()
         self._replies.clear()
         self._on_over()
 
@@ -212,21 +224,24 @@ class Recoveries:
         await self._restart(incident)
         reports = await self._gather(incident, messages.Report, self._report_deadline(incident))
         incident.announce(self._journal)
+        if moved := await self.berths.evacuate(incident):
+            self._restart_for(moved, messages.Failed("kill", f"the move to {moved[0].host.name}"))
+        if len(incident.casualties) > incident.handled:
+            raise _Disturbed
         if incident.homeless:
             await self._rescue(incident, reports)
             raise _Suspended
-        self._node.aborting = set()
-        self._freezes.clear()
+        self._referee.aborting = set()
         if not incident.is_planned:
             self.count_one()
         incident.plan = plan = self._plan(incident, reports)
         restarted = time.monotonic()
         for member in incident.group:
-            member.send(dataclasses.replace(plan.restores[member.number], amending=bool(incident.cases)))
+            restore = plan.restores[member.number]
+            member.send(dataclasses.replace(restore, amending=True) if incident.cases else restore)
         restored = await self._gather(incident, messages.Restored)
         refilled = time.monotonic()
         for member in incident.group:
-            member.preload = None
             member.send(messages.Replay())
         caught_up = await self._gather(incident, messages.CaughtUp)
         for member in incident.group:
@@ -250,28 +265,45 @@ class Recoveries:
 
     async def _rescue(self, incident: Incident, reports: dict[Trainer, messages.Report]) -> None:
         """Saves what a recovery would have used, and suspends the job."""
-        why, holdings = next(iter(incident.homeless.values())), self._node.gates.holdings
+        why, holdings = next(iter(incident.homeless.values())), self._referee.gates.holdings
         for member in incident.homeless:
             point = holdings[member.number].point
             reports[member] = messages.Report((None,) * len(point.replicated if point else ()))
         try:
-            plan, weights = self._plan(incident, reports), {}
+            plan = self._plan(incident, reports)
+            weights: captures.Weights = {}
             if not any(restore.from_snapshot for restore in plan.restores.values()):
-                held_by = rescue.holders(plan, {member.number: each.sums for member, each in reports.items()})
-                for member in incident.group:
-                    blocks = tuple(block for number, block in held_by.values() if number == member.number)
-                    order = messages.Snapshot(tuple(filter(None, [holdings[member.number].snapshot])))
-                    member.send(messages.Deposit(blocks, self._node.keeper.complete(member, order)))
-                deposits = {
-                    member.number: {piece.block: piece for piece in pieces_of(each.saved, member.pool)}
-                    for member, each in (await self._gather(incident, messages.Deposited)).items()
-                }
-                weights = {m: rescue.weights(plan, m.number, held_by, deposits) for m in incident.group}
+                weights = await self._deposit(incident, plan, reports)
             await self._suspend(why, incident.group, weights)
         except MulliganError as error:
             raise MulliganError(f"{why}; {error}") from None
 
+    async def _deposit(
+        self, incident: Incident, plan: planner.Plan, reports: Mapping[Trainer, messages.Report]
+    ) -> captures.Weights:
+        sums: defaultdict[Host, dict[int, tuple[int | None, ...]]] = defaultdict(dict)
+        for member in incident.group:
+            sums[member.host][member.number] = reports[member].sums
+        held_by = {host: rescue.holders(plan, each) for host, each in sums.items()}
+        for member in incident.present:
+            blocks = tuple(
+                block for number, block in held_by[member.host].values() if number == member.number
+            )
+            order = messages.Snapshot(
+                tuple(filter(None, [self._referee.gates.holdings[member.number].snapshot]))
+            )
+            member.send(messages.Deposit(blocks, self._referee.keeper.complete(member, order)))
+        deposits = {
+            member.number: rescue.shares_of(member.number, each.saved)
+            for member, each in (await self._gather(incident, messages.Deposited)).items()
+        }
+        return {m: rescue.weights(plan, m.number, held_by[m.host], deposits) for m in incident.group}
+
     async def _restart(self, incident: Incident) -> None:
+        settled = None
+        while settled != self._epoch:
+            settled = self._epoch
+            await self._referee.settle()
         for member in incident.group:
             if member.protection.unreplayable:
                 raise MulliganError(f"on rank {member.rank}, {member.protection.unreplayable}")
@@ -289,56 +321,28 @@ class Recoveries:
         }
         incident.stuck = set()
         for trainer in lost:
-            if trainer.proxy:
-                trainer.proxy.kill()
+            trainer.host.order(orders.KillProxy(trainer.number))
         for member in incident.group:
-            point = self._node.gates.holdings[member.number].point
-            devices = frozenset(member.gpus.index(gpu) for gpu in member.gpus_in_use)
-            replicated = point.replicated if point else ()
-            self._freezes[member] = messages.Freeze(self._epoch, replicated, devices, member.preload)
-            member.send(self._freezes[member])
-        for trainer, casualty in lost.items():
-            await self._replace(incident, trainer, casualty)
-
-    async def _replace(self, incident: Incident, trainer: Trainer, casualty: Casualty) -> None:
-        gpus, failed = self._node.gpus, casualty.failed
-        in_use = trainer.gpus_in_use
-        if failed.kind == "sticky" and not casualty.blameless and not failed.script_error:
-            gpus.strike(in_use[0])
-        if trainer.proxy and not await trainer.proxy.wait(_EXIT_SECONDS):
-            gpus.retire(in_use[0], "keeps a killed process from ending")
-        for gpu in in_use:
-            usable = gpus.usable(gpu)
-            if usable is None:
-                incident.homeless[trainer] = (
-                    f"GPU {gpu} {gpus.retired[gpu]}, and no spare is left (see --spare-gpus)"
-                )
-                return
-            if usable != gpu:
-                trainer.move(gpu, usable)
-                self._journal.write(
-                    "moved", ranks=[trainer.rank], gpu=usable, retired=gpu, reason=gpus.retired[gpu]
-                )
-                say(
-                    f"GPU {gpu} {gpus.retired[gpu]}: rank {trainer.rank} moves to GPU {usable},"
-                    " where sums may round differently"
-                )
-        incident.restarted.add(trainer)
-        self.verdicts.forget_injection(trainer)
-        self._node.start_proxy(trainer, replacement=True)
+            point = self._referee.gates.holdings[member.number].point
+            member.send(
+                messages.Freeze(self._epoch, point.replicated if point else (), member.devices_in_use)
+            )
+        for trainer in await self.berths.replace(incident, lost):
+            self.verdicts.forget_injection(trainer)
 
     def _report_deadline(self, incident: Incident) -> Callable[[], None]:
         """A rank that does not get through its aborts and its queue is the one that hung."""
         patience = min(max(self._settings.hang_timeout / 4, 3.0), 20.0)
-        last = {member: (member.shared.progress, time.monotonic()) for member in incident.present}
+        start = time.monotonic()
+        last = {member: (member.shared.progress, start) for member in incident.present}
 
         def check() -> None:
             now = time.monotonic()
             for member, (progress, since) in last.items():
                 starting = member.shared.activity == lib.MG_WAITING and member in incident.restarted
-                if member.shared.progress != progress:
+                if member.shared.progress != progress or self._referee.is_blind:
                     last[member] = member.shared.progress, now
-                elif not self._replies.get(member) and now - since > (
+                elif member not in self._replies[messages.Report] and now - since - member.host.lag > (
                     _START_SECONDS if starting else patience
                 ):
                     incident.casualties.append(self.verdicts.stuck(member))
@@ -351,33 +355,34 @@ class Recoveries:
     async def _gather(
         self, incident: Incident, kind: type[Reply], check: Callable[[], None] = lambda: None
     ) -> dict[Trainer, Reply]:
-        deadline = time.monotonic() + _PHASE_SECONDS
-        progress = 0
-        while True:
-            check()
-            if len(incident.casualties) > incident.handled:
-                raise _Disturbed
-            replies = {
-                m: r for m in incident.present for r in self._replies.get(m, []) if isinstance(r, kind)
-            }
-            if len(replies) == len(incident.present):
-                return replies
+        present, checked = incident.present, time.monotonic()
+        deadline, progress = checked + _PHASE_SECONDS, 0
+        while len(incident.casualties) == incident.handled:
+            replies, now = self._replies[kind], time.monotonic()
+            if len(replies) >= len(present) and all(member in replies for member in present):
+                return {member: replies[member] for member in present}
             exited = not any(member.alive for member in incident.group)
             if exited or (incident.script_error and kind is messages.CaughtUp):
                 raise _Moot
+            if now - checked < _CHECK_SECONDS:  # each of thousands of replies wakes us
+                await self._await_news(_CHECK_SECONDS)
+                continue
+            checked = now
+            check()
             if progress != (progress := sum(member.shared.progress for member in incident.group)):
-                deadline = time.monotonic() + _PHASE_SECONDS
-            elif time.monotonic() > deadline:
+                deadline = now + _PHASE_SECONDS
+            elif now > deadline:
                 raise MulliganError(f"the recovery made no progress for {_PHASE_SECONDS:g} seconds")
-            await self._await_news(0.1)
+        raise _Disturbed
 
     async def _await_news(self, seconds: float) -> None:
         self._news.clear()
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._news.wait(), seconds)
+        timer = asyncio.get_running_loop().call_later(seconds, self._news.set)
+        await self._news.wait()
+        timer.cancel()
 
     def _plan(self, incident: Incident, reports: dict[Trainer, messages.Report]) -> planner.Plan:
-        holdings = self._node.gates.holdings
+        holdings = self._referee.gates.holdings
         ranks = {
             member.number: planner.RankReport(
                 member.rank, holdings[member.number], report.sums, member in incident.restarted
@@ -415,6 +420,6 @@ class Recoveries:
             if incident.script_error or not any(member.alive for member in incident.group):
                 raise _Moot
             await self._await_news(0.005)
-            self._node.inquiries.review(undecided[0].group)
+            self._referee.inquiries.review(undecided[0].group)
         if len(incident.casualties) > incident.handled:
             raise _Disturbed

@@ -1,43 +1,50 @@
-"""Goes back to the last checkpoint when a trainer has been killed."""
+"""Goes back to the last checkpoint when a trainer has been killed, or a node is lost."""
 
 import asyncio
 import os
 import signal
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
 
-from mulligan.agent.node import Node
-from mulligan.agent.trainer import Trainer
-from mulligan.checkpoints.shelf import Choice
+from mulligan import orders
+from mulligan.checkpoints.shelf import number_of
 from mulligan.coordinator.checkpointer import Checkpointer
+from mulligan.coordinator.hosts import Hosts, answers
 from mulligan.coordinator.journal import Journal
 from mulligan.coordinator.outcome import Outcome
 from mulligan.coordinator.recovery import Recoveries, Relaunch
-from mulligan.coordinator.restorer import Restorer
-from mulligan.coordinator.tree import Freezer, Tree
-from mulligan.errors import MulliganError, say
+from mulligan.errors import MulliganError, Suspended, say
+from mulligan.referee.referee import Referee
+from mulligan.referee.trainer import Trainer
 from mulligan.settings import Settings
 
 MOST_REWINDS = 3
 """To checkpoints of one step. A script that runs out of memory will do so again."""
 
 
+@dataclass(frozen=True)
+class Loss:
+    fault: str
+    ranks: list[int]
+    step: int
+    detail: str
+    told: str
+
+
 class Rewinds:
     def __init__(
         self,
         settings: Settings,
-        node: Node,
+        referee: Referee,
         recoveries: Recoveries,
         checkpointer: Checkpointer,
-        restorer: Restorer,
-        tree: Tree,
-        freezer: Freezer,
+        hosts: Hosts,
         journal: Journal,
         stop: Callable[[MulliganError], None],
     ) -> None:
-        self._settings, self._node, self._recoveries = settings, node, recoveries
-        self._checkpointer, self._restorer, self._tree, self._freezer = checkpointer, restorer, tree, freezer
-        self._journal, self._stop = journal, stop
+        self._settings, self._referee, self._recoveries = settings, referee, recoveries
+        self._checkpointer, self._hosts, self._journal, self._stop = checkpointer, hosts, journal, stop
         self._task: asyncio.Task[None] | None = None
         self.is_restoring = False
         """From the loss of the processes until they run again."""
@@ -56,12 +63,12 @@ class Rewinds:
         if self._task:
             self._task.cancel()
 
-    def resume(self, choice: Choice) -> None:
-        self._begin(self._resume(choice))
+    def resume(self) -> None:
+        self._begin(self._resume())
 
     def on_exit(self, trainer: Trainer) -> None:
         """Only the first to die counts: a launcher kills the others once one has failed."""
-        others = [other for other in self._node.group_of([trainer]) if other is not trainer]
+        others = [other for other in self._referee.group_of([trainer]) if other is not trainer]
         if any(other.wait_status for other in others):
             return
         status = trainer.wait_status
@@ -73,30 +80,31 @@ class Rewinds:
             self._unexplained = trainer.rank, trainer.shared.step
 
     def on_command_exit(self, code: int) -> None:
-        for trainer in list(self._node.trainers.values()):
-            trainer.lifeline.check()
         if self._unexplained and code == 128 + signal.SIGKILL:
             self._on_killed(*self._unexplained)
 
-    def _on_killed(self, rank: int, step: int) -> None:
-        self._unexplained = None
-        if self.is_restoring or self._tree.ending_signal or self._checkpointer.has_suspended:
-            return
-        self._journal.write(
-            "fault", fault="trainer", ranks=[rank], step=step, detail="its process was killed"
-        )
-        loss = f"rank {rank}'s trainer was killed in step {step}"
-        if not self.is_possible:
-            say(f"{loss}, and there is no checkpoint to go back to (see --checkpoint-every)")
-            return
-        say(f"{loss}; the job goes back to its last checkpoint")
+    def go_back(self, loss: Loss) -> bool:
+        """False if there is no checkpoint. A restore that is under way starts again."""
+        self._journal.write("fault", fault=loss.fault, ranks=loss.ranks, step=loss.step, detail=loss.detail)
+        if not (self.is_possible or self.is_restoring):
+            return False
+        say(f"{loss.told}; the job goes back to its last checkpoint")
         self.cancel()
         self.is_restoring = True
-        # At once, before the launcher has seen it.
-        gone = self._tree.kill({each.proxy.pid for each in self._node.trainers.values() if each.proxy})
+        for host in self._hosts.seats:  # at once, before the launcher has seen it
+            host.order(orders.Abandon())
         self._recoveries.abandon()
         self._checkpointer.interval.note_failure(time.monotonic())
-        self._begin(self._rewind(rank, step, loss, gone))
+        self._begin(self._rewind(loss))
+        return True
+
+    def _on_killed(self, rank: int, step: int) -> None:
+        self._unexplained = None
+        if self.is_restoring or self._checkpointer.has_suspended:
+            return
+        told = f"rank {rank}'s trainer was killed in step {step}"
+        if not self.go_back(Loss("trainer", [rank], step, "its process was killed", told)):
+            say(f"{told}, and there is no checkpoint to go back to (see --checkpoint-every)")
 
     def _begin(self, work: Coroutine[None, None, None]) -> None:
         async def guarded() -> None:
@@ -109,52 +117,73 @@ class Rewinds:
         self._task = asyncio.create_task(guarded())
         self._task.add_done_callback(lambda task: task.cancelled() or task.result())
 
-    async def _resume(self, choice: Choice) -> None:
+    async def _resume(self) -> None:
         start = time.monotonic()
         async with self._checkpointer.lock:
-            relaunch = await self._restore(choice)
+            chosen = await self._choose()
+            relaunch = await self._restore(chosen)
         await relaunch
-        path, step = choice.checkpoint.path, choice.checkpoint.manifest.step
-        seconds = time.monotonic() - start
+        path, step, seconds = self._hosts.path_of(chosen[0].path), chosen[0].step, time.monotonic() - start
         self._journal.write("resumed", path=str(path), step=step, source="disk", seconds=round(seconds, 4))
         say(f"resumed in step {step} from {path} in {seconds:.2f} s")
 
-    async def _rewind(self, rank: int, step: int, loss: str, gone: Callable[[], None]) -> None:
+    async def _rewind(self, loss: Loss) -> None:
         start = time.monotonic()
         try:
-            async with self._checkpointer.lock:  # one that is being written is the best there is
-                self._checkpointer.drop_pending()
-                self._node.discard()
-                self._recoveries.count_one()
-                await self._freezer.call(gone)
-                choice = await self._freezer.call(self._checkpointer.shelf.choose, [self._settings.job])
-                first = choice.checkpoint.manifest.step
-                if self._steps.count(first) == MOST_REWINDS:
-                    raise MulliganError(
-                        f"it has gone back to step {first} {MOST_REWINDS} times; is the host out of memory?"
-                    )
-                self._steps = [*self._steps[-MOST_REWINDS:], first]
-                await self._node.await_proxies()
-                relaunch = await self._restore(choice)
+            with self._referee.pause():
+                async with self._checkpointer.lock:  # one that is being written is the best there is
+                    self._checkpointer.drop_pending()
+                    self._referee.discard()
+                    self._recoveries.count_one()
+                    await self._hosts.fill_seats()
+                    for order in (orders.Close(), orders.Clear()):
+                        await self._hosts.ask(order)
+                    self._referee.discard()  # any that attached as they were killed
+                    chosen = await self._choose()
+                    first = chosen[0].step
+                    if self._steps.count(first) == MOST_REWINDS:
+                        guess = "; is the host out of memory?" if loss.fault == "trainer" else ""
+                        raise MulliganError(f"it has gone back to step {first} {MOST_REWINDS} times{guess}")
+                    self._steps = [*self._steps[-MOST_REWINDS:], first]
+                    relaunch = await self._restore(chosen)
+        except Suspended as error:
+            raise Suspended(f"{loss.told}, and {error}") from None
         except MulliganError as error:
-            raise MulliganError(f"{loss}, and the job cannot be rewound: {error}") from None
+            raise MulliganError(f"{loss.told}, and the job cannot be rewound: {error}") from None
         restored = time.monotonic() - start
         phases = {"restore": restored, **await relaunch}
-        reason, replayed, seconds = (
-            str(choice.checkpoint.path),
-            max(step - first + 1, 1),
-            time.monotonic() - start,
+        copies = [each for each in chosen if each.is_copy]
+        source, reason = (
+            ("buddy", f"step {first}") if copies else ("disk", self._hosts.path_of(chosen[0].path))
         )
+        replayed, seconds = max(loss.step - first + 1, 1), time.monotonic() - start
         self._recoveries.note_recovered(
-            Outcome("trainer", [rank], step, "disk", reason, replayed, 0, seconds, phases)
+            Outcome(loss.fault, loss.ranks, loss.step, source, str(reason), replayed, 0, seconds, phases)
         )
 
-    async def _restore(self, choice: Choice) -> Relaunch:
-        for path, problem in choice.passed_over.items():
-            self._checkpointer.damaged.add(path)
-            self._journal.write("checkpoint_damaged", path=str(path), reason=problem)
-            say(f"{problem}; an older checkpoint is used")
-        relaunch = await self._restorer.restore(choice.checkpoint)
-        self._checkpointer.continue_from(choice.checkpoint.manifest.step)
+    async def _choose(self) -> list[orders.Chosen]:
+        """The newest checkpoint of which every node has a whole part."""
+        at_most = None
+        while True:
+            chosen = await self._hosts.ask(orders.Choose(at_most))
+            for each in chosen:
+                for path, problem in each.passed_over.items():
+                    self._checkpointer.damaged.add(number_of(path))
+                    self._journal.write("checkpoint_damaged", path=str(path), reason=problem)
+                    say(f"{problem}; an older checkpoint is used")
+            if len({(each.number, each.part and each.part.token) for each in chosen}) == 1:
+                return chosen
+            numbers = {each.number for each in chosen}
+            at_most = min(numbers) - (len(numbers) == 1)
+            self._checkpointer.damaged.update(number for number in numbers if number > at_most)
+
+    async def _restore(self, chosen: Sequence[orders.Chosen]) -> Relaunch:
+        hosts = self._hosts
+        with self._referee.pause():
+            loads = map(orders.Load, await hosts.rewire(chosen))
+            await answers(zip(hosts.seats, loads, strict=True))
+            started = await hosts.ask(orders.Run())
+        self._checkpointer.continue_from(chosen[0].step)
         self.is_restoring = False
-        return relaunch
+        trainers = [self._referee.trainers[number] for each in started for number in each.numbers]
+        return self._recoveries.relaunch(trainers, "the resumption")

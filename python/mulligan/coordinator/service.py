@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import inspect
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
@@ -21,10 +22,15 @@ _DRAIN_SECONDS = 1.0
 _REQUEST_BYTES = 64 << 10
 
 
+Result = TypeVar("Result")
+Fields = Mapping[str, Any]
+
+
 class ServedJob(Protocol):
-    def status(self) -> Mapping[str, Any]: ...
-    def read_log(self, rank: int, whole: bool) -> Mapping[str, Any]: ...
-    def inject(self, fault: Fault) -> None: ...
+    def status(self) -> Fields | Awaitable[Fields]: ...
+    def read_log(self, rank: int, whole: bool) -> Fields | Awaitable[Fields]: ...
+    def inject(self, fault: Fault) -> Awaitable[None] | None: ...
+    async def migrate_node(self, name: str, rank: int | None) -> Fields: ...
     async def checkpoint(self, suspend: bool) -> Mapping[str, Any]: ...
     async def migrate(self, rank: int, gpu: int | None) -> Mapping[str, Any]: ...
 
@@ -63,13 +69,13 @@ class Service:
         self, request: pb.StatusRequest, context: "grpc.aio.ServicerContext[Any, Any]"
     ) -> pb.StatusResponse:
         async with self._asking(context) as job:
-            return messages.encode_status(job.status())
+            return messages.encode_status(await resolve(job.status()))
 
     async def ReadLog(
         self, request: pb.ReadLogRequest, context: "grpc.aio.ServicerContext[Any, Any]"
     ) -> AsyncIterator[pb.ReadLogResponse]:
         async with self._asking(context) as job:
-            responses = list(messages.encode_log(job.read_log(request.rank, request.whole)))
+            responses = list(messages.encode_log(await resolve(job.read_log(request.rank, request.whole))))
         for response in responses:
             yield response
 
@@ -94,7 +100,7 @@ class Service:
         except MulliganError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         async with self._asking(context) as job:
-            job.inject(fault)
+            await resolve(job.inject(fault))
         return pb.InjectResponse()
 
     # Shielded, because a client that hangs up must not leave the job half way through these.
@@ -112,6 +118,13 @@ class Service:
             gpu = request.gpu if request.HasField("gpu") else None
             return pb.MigrateResponse(**await _shield(job.migrate(request.rank, gpu)))
 
+    async def MigrateNode(
+        self, request: pb.MigrateNodeRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> pb.MigrateNodeResponse:
+        async with self._asking(context) as job:
+            rank = request.rank if request.HasField("rank") else None
+            return pb.MigrateNodeResponse(**await _shield(job.migrate_node(request.node, rank)))
+
     @contextlib.asynccontextmanager
     async def _asking(self, context: "grpc.aio.ServicerContext[Any, Any]") -> AsyncIterator[ServedJob]:
         """Failures go to the client alone: looking at a job must not end it, or write to its terminal."""
@@ -123,6 +136,10 @@ class Service:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         except Exception as error:
             await context.abort(grpc.StatusCode.INTERNAL, f"internal error in the coordinator: {error!r}")
+
+
+async def resolve(result: Result | Awaitable[Result]) -> Result:
+    return await result if inspect.isawaitable(result) else result
 
 
 def _handler(method: MethodDescriptor, serve: Callable[..., Any]) -> "grpc.RpcMethodHandler[Any, Any]":

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mulligan._native import lib
-from mulligan.agent.node import Node
-from mulligan.agent.trainer import Trainer
+from mulligan import orders
 from mulligan.coordinator.journal import Journal
 from mulligan.errors import say
 from mulligan.messages import Failed
+from mulligan.referee.referee import Referee
+from mulligan.referee.trainer import Trainer
 
 # Most telling first: a dead proxy also shows as a network error or a stall on its peers.
 _KINDS = ("lost", "kill", "sticky", "hang", "nccl", "unproven", "inquiry")
@@ -33,7 +33,8 @@ class Casualty:
             return self.failed.detail
         kind = self.failed.kind
         what = "a doubt about the last recovery" if kind == "unproven" else f"a {kind} fault"
-        return f"{what} on rank {self.trainer.rank} in step {self.step} ({self.failed.detail})"
+        node = f" of {self.trainer.host.name}" if self.trainer.host.name else ""
+        return f"{what} on rank {self.trainer.rank}{node} in step {self.step} ({self.failed.detail})"
 
 
 def worst_of(casualties: Sequence[Casualty]) -> list[Casualty]:
@@ -45,16 +46,14 @@ def worst_of(casualties: Sequence[Casualty]) -> list[Casualty]:
 
 
 class Verdicts:
-    def __init__(self, node: Node, journal: Journal, stop: Callable[[str], None]) -> None:
-        self._node, self._journal, self._stop = node, journal, stop
+    def __init__(self, referee: Referee, journal: Journal, stop: Callable[[str], None]) -> None:
+        self._referee, self._journal, self._stop = referee, journal, stop
         self._injected: dict[int, tuple[str, int]] = {}
         self._history: dict[int, list[Casualty]] = {}
         """Each trainer's faults since it last finished a step."""
 
     def on_struck(self, trainer: Trainer, kind: str, step: int) -> None:
         self._injected[trainer.number] = kind, step
-        if kind == "lost":
-            self._node.gpus.retire(trainer.gpus_in_use[0], "is lost")
 
     def forget_injection(self, trainer: Trainer) -> None:
         self._injected.pop(trainer.number, None)
@@ -68,9 +67,9 @@ class Verdicts:
         if kind == failed.kind or (kind, failed.kind) == ("lost", "kill"):
             self.forget_injection(trainer)
             return Casualty(trainer, Failed(kind, _INJECTED), step, True)
-        blameless = any(member.number in self._injected for member in group)
-        if self._node.trials.is_poisoned(trainer) and failed.script_error and not blameless:
-            self._node.trials.conclude(group, "failed")  # the poison was used as an index or an address
+        blameless = bool(self._injected) and any(member.number in self._injected for member in group)
+        if self._referee.trials.is_poisoned(trainer) and failed.script_error and not blameless:
+            self._referee.trials.conclude(group, "failed")  # the poison was used as an index or an address
             failed, blameless = Failed("sticky", f"{failed.detail}, during validation"), True
         return Casualty(trainer, failed, trainer.shared.step, blameless)
 
@@ -88,17 +87,16 @@ class Verdicts:
         self._history[trainer.number] = [*history, casualty]
         if sum(old.failed.kind == failed.kind for old in history) >= _FAULTS_IN_A_STEP and not recovering:
             self._stop(f"rank {trainer.rank} keeps failing in step {step}: {failed.detail}")
-        if trainer.number in self._node.aborting or failed not in (old.failed for old in history):
+        if trainer.number in self._referee.aborting or failed not in (old.failed for old in history):
             return False
         if failed.script_error:
             say(f"rank {trainer.rank}: the error came back on a fresh context, so it is the script's")
             self._journal.write("script_error", ranks=[trainer.rank], step=step, error=failed.detail)
-            trainer.shared.script_error = failed.script_error
             trainer.protection.unreplayable = "its script has broken its CUDA context"
-            lib.mg_poke_trainer(trainer.shared)
+            trainer.host.order(orders.Blame(trainer.number, failed.script_error))
             return True
         if failed.kind == "hang" and not recovering:
             say(f"rank {trainer.rank} stalls at the same place after a replay, so the stall is the script's")
-            self._node.stalls.excuse(group, time.monotonic())
+            self._referee.stalls.excuse(group, time.monotonic())
             return True
         return False

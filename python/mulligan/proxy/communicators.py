@@ -57,6 +57,8 @@ def _apply(settings: Sequence[str]) -> dict[str, str]:
     """Sets NCCL's environment, and returns all the settings by name."""
     options = dict(setting.split("=", 1) for setting in settings)
     options.pop("NCCL_COMM_BLOCKING", None)  # it overrides the configuration, and aborts need ours
+    if host := os.environ.get("MULLIGAN_HOSTID"):  # NCCL lets two ranks share a GPU only as two hosts
+        options["NCCL_HOSTID"] = host
     # Only what differs is touched, because NCCL's own threads may be reading the environment.
     for variable in [each for each in os.environ if each.startswith("NCCL_") and each not in options]:
         del os.environ[variable]

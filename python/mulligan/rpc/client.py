@@ -21,7 +21,7 @@ from mulligan.rpc import coordinator_pb2 as pb
 from mulligan.rpc import messages
 from mulligan.rpc.coordinator_pb2_grpc import CoordinatorStub
 from mulligan.rpc.messages import Record
-from mulligan.rpc.records import Checkpoint, Log, Move, Status
+from mulligan.rpc.records import Checkpoint, Log, Move, NodeMove, Status
 
 _T = TypeVar("_T")
 _RETRY_SECONDS = 0.05
@@ -70,6 +70,11 @@ class Client:
     def migrate(self, rank: int, gpu: int | None = None) -> Move:
         response = self._call(lambda stub: stub.Migrate(pb.MigrateRequest(rank=rank, gpu=gpu)))
         return cast(Move, messages.scalars(response))
+
+    def migrate_node(self, node: str, rank: int | None = None) -> NodeMove:
+        """Moves the node of `rank` to the spare `node`. With no rank, moves `node` to any spare."""
+        response = self._call(lambda stub: stub.MigrateNode(pb.MigrateNodeRequest(node=node, rank=rank)))
+        return cast(NodeMove, messages.scalars(response) | {"ranks": list(response.ranks)})
 
     def events(self, follow: bool = False) -> Iterator[Record]:
         request = pb.EventsRequest(follow=follow)

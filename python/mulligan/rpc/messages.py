@@ -21,7 +21,9 @@ def encode_status(status: Mapping[str, Any]) -> pb.StatusResponse:
 
 
 def decode_status(response: pb.StatusResponse) -> Record:
-    return scalars(response) | {"ranks": [scalars(rank) for rank in response.ranks]}
+    return scalars(response) | {
+        name: list(map(scalars, getattr(response, name))) for name in ("ranks", "nodes")
+    }
 
 
 def encode_log(log: Mapping[str, Any]) -> Iterator[pb.ReadLogResponse]:

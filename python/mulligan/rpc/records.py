@@ -24,6 +24,14 @@ class Rank(TypedDict):
     snapshot_interval_seconds: float
     snapshot_seconds: float
     slowness: float | None
+    node: str
+
+
+class Node(TypedDict):
+    name: str
+    seat: int | None
+    state: Literal["running", "spare", "retired", "silent"]
+    buddy_step: int | None
 
 
 class Status(TypedDict):
@@ -32,6 +40,8 @@ class Status(TypedDict):
     ranks: list[Rank]
     checkpoint_step: int | None
     checkpoint_progress: float | None
+    nodes: list[Node]
+    coordinator_pid: int | None
 
 
 class Call(TypedDict):
@@ -70,4 +80,12 @@ class Move(TypedDict):
     step: int
     old_gpu: int
     gpu: int
+    seconds: float
+
+
+class NodeMove(TypedDict):
+    ranks: list[int]
+    step: int
+    old_node: str
+    node: str
     seconds: float

@@ -136,6 +136,9 @@ class Job:
     async def migrate(self, rank: int, gpu: int | None) -> NoReturn:
         raise MulliganError("`mulligan migrate` is not for --mode user, which has no proxy to move")
 
+    async def migrate_node(self, name: str, rank: int | None) -> NoReturn:
+        raise MulliganError("`mulligan migrate` is not for --mode user, which runs on one node")
+
     # What the trainers say.
 
     def _on_message(self, connection: Connection, message: object) -> None:

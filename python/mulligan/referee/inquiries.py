@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mulligan import messages
-from mulligan.agent import trails
-from mulligan.agent.excuses import Excuses
-from mulligan.agent.gates import Gates
-from mulligan.agent.trails import Anomaly, History, Trails
-from mulligan.agent.trainer import Trainer
 from mulligan.errors import say
+from mulligan.referee import trails
+from mulligan.referee.excuses import Excuses
+from mulligan.referee.gates import Gates
+from mulligan.referee.trails import Anomaly, History, Trails
+from mulligan.referee.trainer import Trainer
 
 Cause = Literal["hardware", "script", "unknown"]
 
@@ -138,7 +138,7 @@ class Inquiries:
                 case.from_snapshot, case.anomaly = True, replace(case.anomaly, suspects=())
                 self._start_recovery(case)
                 return True
-            if origin.step > doubt.step or trainer.has_saved(origin, doubt.address, doubt.value):
+            if origin.step > doubt.step or trainer.has_saved(origin, doubt):
                 self.close(case, "unknown", "it may be older than the state that the replay began with")
                 return False
         self.close(case, "script")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mulligan import intervals
-from mulligan.agent.trails import Trails
-from mulligan.agent.trainer import Trainer
 from mulligan.messages import Doubt
+from mulligan.referee.trails import Trails
+from mulligan.referee.trainer import Trainer
 
 
 @dataclass

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mulligan._native import lib
-from mulligan.agent.trainer import Trainer
+from mulligan import orders
+from mulligan.referee.trainer import Trainer
 
 THRESHOLD = 1.5
 _WINDOWS = 3  # in a row
@@ -43,7 +43,7 @@ def _weighted_median(pairs: list[tuple[float, float]]) -> float:
 class _Watch:
     since: float
     step: int
-    read: int
+    is_timed: bool | None = None
     times: dict[int, float] = field(default_factory=dict)
     slow_windows: float = 0
     fair_windows: int = 0
@@ -81,16 +81,17 @@ class Stragglers:
             watch.step, watch.times = member.shared.step, {}
 
     def _read(self, trainer: Trainer, now: float) -> _Watch:
-        shared, count = trainer.shared, trainer.shared.timing_count
+        timings = trainer.take_timings()
         if (watch := self._watches.get(trainer.number)) is None:
-            watch = self._watches[trainer.number] = _Watch(now, shared.step, count)
-        shared.is_timed = now >= watch.since
-        if not shared.is_timed:
-            watch.step, watch.read = shared.step, count
-        for index in range(max(watch.read, count - lib.MG_TIMINGS // 2), count):
-            timing = shared.timings[index % lib.MG_TIMINGS]
-            watch.times[timing.key] = min(timing.milliseconds, watch.times.get(timing.key, float("inf")))
-        watch.read = count
+            watch, timings = _Watch(now, trainer.shared.step), ()
+            self._watches[trainer.number] = watch
+        if watch.is_timed != (is_timed := now >= watch.since):
+            watch.is_timed = is_timed
+            trainer.host.order(orders.TimeCalls(trainer.number, is_timed))
+        if not is_timed:
+            watch.step, timings = trainer.shared.step, ()
+        for key, milliseconds in timings:
+            watch.times[key] = min(milliseconds, watch.times.get(key, milliseconds))
         return watch
 
     def _judge(self, trainer: Trainer, watch: _Watch, factor: float) -> None:

@@ -3,25 +3,22 @@
 import contextlib
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mulligan.agent.node import Node
-from mulligan.agent.trainer import Trainer
+from mulligan import criu, orders
+from mulligan.agent.crew import Crew
+from mulligan.agent.trainer import LocalTrainer
 from mulligan.checkpoints import builds, codec, device_state
 from mulligan.checkpoints.device_state import Piece
 from mulligan.checkpoints.manifest import DEVICE, Extent, Input, Manifest, Member, SavedRank, SavedTrainer
 from mulligan.errors import MulliganError
 from mulligan.export.description import describe
-from mulligan.points import Holdings, Point, is_consistent
+from mulligan.points import Point
 from mulligan.pool import NO_FILE, Pool
 from mulligan.progress import Progress
 from mulligan.settings import Settings
-
-
-class Exited(MulliganError):
-    """A trainer has gone, and took its part of the job with it."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ class _Part:
     weights: list[Piece]
 
 
-def _descriptors(trainer: Trainer) -> tuple[int, ...]:
+def _descriptors(trainer: LocalTrainer) -> tuple[int, ...]:
     numbers = {}
     with contextlib.suppress(OSError):
         for link in Path(f"/proc/{trainer.pid}/fd").iterdir():
@@ -43,7 +40,7 @@ def _descriptors(trainer: Trainer) -> tuple[int, ...]:
     try:
         return tuple(numbers[each.st_dev, each.st_ino] for each in map(os.fstat, trainer.shared_files))
     except KeyError:
-        raise Exited(f"rank {trainer.rank} has exited") from None
+        raise orders.Exited(f"rank {trainer.rank} has exited") from None
 
 
 def _extents(*points: Point | None) -> tuple[Extent, ...]:
@@ -52,31 +49,24 @@ def _extents(*points: Point | None) -> tuple[Extent, ...]:
 
 
 class Capture:
-    """Made while the node is paused. It keeps the snapshots that it refers to until `release` is closed.
+    """Made while the node is paused. It keeps the snapshots that it refers to until `release` is closed."""
 
-    Ranks in `weights` are frozen at their just-in-time point. All others are saved as a snapshot and a log.
-    """
-
-    def __init__(
-        self,
-        node: Node,
-        weights: Mapping[Trainer, Sequence[Piece]],
-        steps_done: int,
-        release: contextlib.ExitStack,
-    ) -> None:
-        self._node, self._release = node, release
+    def __init__(self, crew: Crew, order: orders.Capture, release: contextlib.ExitStack) -> None:
+        self._crew, self._release, self.step = crew, release, order.step
         self._pools: dict[Pool, Pool] = {}
-        self.trainers = sorted(node.trainers.values(), key=lambda trainer: trainer.rank)
-        self._check(weights)
-        self._parts = [self._note(trainer, weights.get(trainer)) for trainer in self.trainers]
+        self.trainers = sorted(crew.trainers.values(), key=lambda trainer: trainer.rank)
+        if crew.trainers.keys() != order.standings.keys():
+            raise criu.CriuError("a process is just beginning or ceasing to use a GPU")
+        self._parts = [
+            self._note(each, order.standings[each.number], order.weights.get(each.number, ()))
+            for each in self.trainers
+        ]
+        self._retired = crew.gpus.retired_uuids()
         self._versions, self._builds = builds.identify(trainer.pid for trainer in self.trainers)
         self.inputs: dict[str, Input] = {}
         """For the caller to fill in, once the processes are frozen."""
-        self.step = min((part.rank.step for part in self._parts), default=steps_done)
 
-    def write(
-        self, folder: Path, settings: Settings, reason: str, retired: Sequence[str], progress: Progress
-    ) -> Manifest:
+    def write(self, folder: Path, settings: Settings, reason: str, progress: Progress) -> Manifest:
         """On another thread."""
         pieces = (piece for part in self._parts for piece in (*part.snapshot, *part.private, *part.weights))
         progress.expect(sum(piece.block.bytes for piece in pieces))
@@ -92,37 +82,20 @@ class Capture:
             builds=self._builds,
             settings=codec.encode(replace(settings, faults=())),
             trainers=tuple(codec.encode(trainer) for _, trainer in written),
-            retired=tuple(retired),
+            retired=tuple(self._retired),
             inputs=self.inputs,
         )
-
-    def _check(self, weights: Mapping[Trainer, Sequence[Piece]]) -> None:
-        counts = []
-        for trainer in self.trainers:
-            protection, snapshot = trainer.protection, self._node.gates.holdings[trainer.number].snapshot
-            if protection.unreplayable:
-                raise MulliganError(f"on rank {trainer.rank}, {protection.unreplayable}")
-            if trainer not in weights:
-                if snapshot is None:
-                    why = protection.no_snapshot or "it has not come to a place for one"
-                    raise MulliganError(f"rank {trainer.rank} has no snapshot: {why}")
-                counts.append(snapshot.objects.counts)
-        if not is_consistent(counts):
-            raise MulliganError("the ranks have no snapshot in common")
 
     def _pieces(self, pieces: Sequence[Piece]) -> list[Piece]:
         for source in {piece.source for piece in pieces} - self._pools.keys():
             self._pools[source] = device_state.borrow(source, self._release)
         return [piece._replace(source=self._pools[piece.source]) for piece in pieces]
 
-    def _note(self, trainer: Trainer, weights: Sequence[Piece] | None) -> _Part:
-        held, shared, protection = (
-            self._node.gates.holdings[trainer.number],
-            trainer.shared,
-            trainer.protection,
-        )
-        if weights is None:
-            held = Holdings(held.snapshot)
+    def _note(
+        self, trainer: LocalTrainer, standing: orders.Standing, shares: Sequence[orders.Share]
+    ) -> _Part:
+        held, shared, holders = standing.holdings, trainer.shared, self._crew.trainers
+        weights = [Piece(each.block, each.checksum, holders[each.holder].pool, each.place) for each in shares]
         snapshot = private = []
         if held.snapshot:
             trainer.lent.append(held.snapshot)
@@ -139,7 +112,13 @@ class Capture:
                 trainer.rank, newest.step, (), describe(newest.tensors, trainer.channel, newest.position)
             )
         except MulliganError as error:
-            rank = SavedRank(trainer.rank, newest.step, (), None, protection.no_snapshot or str(error))
+            rank = SavedRank(trainer.rank, newest.step, (), None, standing.no_snapshot or str(error))
+        if held.point and sum(each.block.bytes for each in shares) < sum(
+            b.bytes for b in held.point.replicated
+        ):
+            rank = replace(
+                rank, tensors=None, no_tensors="its GPU was lost, and a rank of another node has its weights"
+            )
         saved = SavedTrainer(
             pid=trainer.pid,
             descriptors=_descriptors(trainer),
@@ -147,17 +126,19 @@ class Capture:
             device=shared.first_device,
             environment=dict(trainer.environment),
             gpus=tuple(trainer.gpus),
-            models={gpu: self._node.gpus.model(gpu) for gpu in trainer.gpus_in_use},
+            models={gpu: self._crew.gpus.model(gpu) for gpu in trainer.gpus_in_use},
             is_named=trainer.is_named,
             world_size=trainer.world_size,
             communicators={slot: Member(j.name, j.rank, j.size) for slot, j in trainer.communicators.items()},
-            barred=protection.barred,
-            validated=protection.validated,
-            next_validation=protection.next_validation,
+            barred=standing.barred,
+            validated=standing.validated,
+            next_validation=standing.next_validation,
             holdings=held,
             weights=None,
+            number=trainer.number,
+            is_sharing=trainer.is_sharing,
         )
-        return _Part(rank, saved, self._pieces(snapshot), self._pieces(private), self._pieces(weights or ()))
+        return _Part(rank, saved, self._pieces(snapshot), self._pieces(private), self._pieces(weights))
 
     @staticmethod
     def _write(part: _Part, writer: device_state.Writer) -> tuple[SavedRank, SavedTrainer]:

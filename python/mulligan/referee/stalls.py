@@ -1,18 +1,18 @@
 """Tells a hung device from a slow rank, and both from a script whose collectives do not match."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from mulligan import orders
 from mulligan._native import lib
-from mulligan.agent.trainer import Trainer
-from mulligan.calls import decode
 from mulligan.errors import say
 from mulligan.points import is_behind
+from mulligan.referee.trainer import Trainer
 
-_NCCL_TIMEOUT = 8
-_POINT_TO_POINT = (lib.MG_OP_ncclSend, lib.MG_OP_ncclRecv)
 _LOOK_AFTER_SECONDS = 0.5
 _MARGIN = 0.9  # so that a hang has been noticed by the time that the timeout is up
+
+Starts = Callable[[Trainer], Iterable[tuple[int, int]]]
 
 
 @dataclass
@@ -25,7 +25,7 @@ class _Watch:
     explained_at: float = 0.0
 
 
-def _owes_progress(trainer: Trainer) -> bool:
+def owes_progress(trainer: Trainer) -> bool:
     shared = trainer.shared
     unread = shared.dispatched < shared.tail or shared.served < shared.asked
     return not shared.script_error and (
@@ -33,35 +33,9 @@ def _owes_progress(trainer: Trainer) -> bool:
     )
 
 
-def _latest_collectives(trainer: Trainer, start: int) -> dict[str, dict[int, str]]:
-    """By communicator and by their number on it."""
-    shared, channel = trainer.shared, trainer.channel
-    end, counts = shared.dispatched, trainer.counts()
-    waiting = channel.record(end).op if end < shared.tail else None
-    if (waiting == lib.MG_OP_group and shared.issuing) or waiting == lib.MG_OP_comm_split:
-        end += channel.record(end).size  # counted already, and waiting for its peers to connect
-    found: dict[str, list[str]] = {}
-    for position, record in channel.records(start, end):
-        if record.op == lib.MG_OP_comm_split:  # it has a number among its parent's collectives
-            parent = trainer.communicators[channel.record(position, "comm_split").parent]
-            found.setdefault(parent.name, []).append("ncclCommSplit")
-        elif record.op == lib.MG_OP_group:
-            for member in decode.calls_in(channel, position, record):
-                call = decode.typed(member)
-                if member.op not in _POINT_TO_POINT and call.comm in trainer.communicators:
-                    name = decode.call_name(member).replace("ncclBcast", "ncclBroadcast")
-                    found.setdefault(trainer.communicators[call.comm].name, []).append(
-                        f"{name} of {call.bytes} bytes"
-                    )
-    return {
-        name: dict(enumerate(calls, counts[name].collectives - len(calls) + 1))
-        for name, calls in found.items()
-    }
-
-
-def _mismatch(group: Sequence[Trainer], start_of: Callable[[Trainer], int]) -> tuple[str, bool]:
+def _mismatch(group: Sequence[Trainer], starts_of: Starts) -> tuple[str, bool]:
     """Describes the first collective that the ranks disagree on, and whether waiting cannot cure it."""
-    latest = {member: _latest_collectives(member, start_of(member)) for member in group}
+    latest = {member: member.latest_collectives(at for at, _ in starts_of(member)) for member in group}
     counts = {member: member.counts() for member in group}
     missing = ""
     for name in sorted({name for calls in latest.values() for name in calls}):
@@ -81,11 +55,9 @@ def _mismatch(group: Sequence[Trainer], start_of: Callable[[Trainer], int]) -> t
 
 
 class Stalls:
-    def __init__(
-        self, hang_timeout: float, start_of: Callable[[Trainer], int], note: Callable[..., None]
-    ) -> None:
+    def __init__(self, hang_timeout: float, starts_of: Starts, note: Callable[..., None]) -> None:
         self._hang_timeout = _MARGIN * hang_timeout
-        self._start_of, self._note = start_of, note
+        self._starts_of, self._note = starts_of, note
         self._watches: dict[int, _Watch] = {}
 
     def reset(self, trainer: Trainer) -> None:
@@ -103,33 +75,39 @@ class Stalls:
         stalled = {}
         for member in group:
             watch = self._watches.get(member.number)
-            if watch is None or watch.progress != member.shared.progress or not _owes_progress(member):
+            if watch is None or watch.progress != member.shared.progress or not owes_progress(member):
                 watch = self._watches[member.number] = _Watch(member.shared.progress, now)
-            if now - watch.since > min(_LOOK_AFTER_SECONDS, self._hang_timeout):
+            if now - watch.since > min(_LOOK_AFTER_SECONDS, self._hang_timeout) + 2 * member.host.lag:
                 stalled[member] = watch
         hung, slowed = [], _slowed(group, stalled)
+        mismatch, has_exits = None, not all(member.alive for member in group)
         for member, watch in stalled.items():
             if watch.explanation is None and len(group) > 1:
-                watch.explanation, hopeless = _mismatch(group, self._start_of)
+                watch.explanation, hopeless = mismatch = mismatch or _mismatch(group, self._starts_of)
                 watch.excused |= hopeless
             if watch.excused or member in slowed:
-                self._enforce_timeout(member, group, now - watch.since)
+                self._enforce_timeout(member, group, now - watch.since, has_exits)
                 watch.explained_at = now
             elif now - max(watch.since, watch.explained_at) > self._hang_timeout:
                 hung.append(member)
         return hung
 
-    def _enforce_timeout(self, trainer: Trainer, group: Sequence[Trainer], waited: float) -> None:
+    def _enforce_timeout(
+        self, trainer: Trainer, group: Sequence[Trainer], waited: float, has_exits: bool
+    ) -> None:
         """In place of PyTorch's watchdog, which cannot tell a recovery from a mismatch."""
         mine = trainer.counts()
         for slot, join in trainer.communicators.items():
+            shared = trainer.shared.comms[slot]
+            is_late = 0 < shared.timeout_ms < 1000 * waited
+            if shared.error or not (is_late or has_exits):
+                continue
             members = [m for m in group if m is not trainer and join.name in m.counts()]
             behind = [m for m in members if m.counts()[join.name].is_behind(mine[join.name])]
             involved = behind or self._watches[trainer.number].excused
             gone = any(not m.alive and m.shared.dispatched == m.shared.tail for m in behind)
-            shared = trainer.shared.comms[slot]
-            if involved and not shared.error and (gone or 0 < shared.timeout_ms < 1000 * waited):
-                explanation = _mismatch(group, self._start_of)[0] or "a send or a receive has no partner"
+            if involved and (gone or is_late):
+                explanation = _mismatch(group, self._starts_of)[0] or "a send or a receive has no partner"
                 cause = (
                     "waits for a rank that has exited"
                     if gone
@@ -137,17 +115,19 @@ class Stalls:
                 )
                 say(f"rank {trainer.rank} {cause}: {explanation}. This is no fault of a GPU's.")
                 self._note("timeout", ranks=[trainer.rank], reason=explanation)
-                shared.error = _NCCL_TIMEOUT
                 trainer.protection.unreplayable = "a collective timed out"
+                trainer.host.order(orders.TimeOut(trainer.number, slot))
 
 
-def _slowed(group: Sequence[Trainer], stalled: Collection[Trainer]) -> list[Trainer]:
+def _slowed(group: Sequence[Trainer], stalled: Collection[Trainer]) -> set[Trainer]:
     """The stalled ranks that wait, however indirectly, for one that is working or is busy on its host.
 
     Ranks that only wait for each other are not excused by a third that happens to be idle.
     """
     counts = {member: member.counts() for member in group} if stalled else {}
-    causes = [member for member in group if member not in stalled]
+    causes, left = [member for member in counts if member not in stalled], set(stalled)
     for cause in causes:
-        causes += [m for m in stalled if m not in causes and is_behind(counts[cause], counts[m])]
-    return [member for member in causes if member in stalled]
+        waiting = [member for member in left if is_behind(counts[cause], counts[member])]
+        causes += waiting
+        left.difference_update(waiting)
+    return set(stalled) - left

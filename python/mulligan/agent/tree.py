@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
 from mulligan import criu
 
+Order = TypeVar("Order")
 Result = TypeVar("Result")
 # A trial dump takes a second, which a job that has no use for CRIU yet should not pay as it starts.
 _TRIAL_DELAY_SECONDS = 60.0
@@ -65,10 +66,6 @@ class Freezer:
             self._on_unavailable(error)
             return error
 
-    @property
-    def is_unavailable(self) -> bool:
-        return self._found.done() and isinstance(self._found.result(), criu.Unavailable)
-
     async def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))
 
@@ -81,6 +78,26 @@ class Freezer:
             await self.call(manager.__exit__, type(error), error, error.__traceback__)
             raise
         await self.call(manager.__exit__, None, None, None)
+
+
+class Steps:
+    """What a checkpoint or a restore holds from one order to the next. They are carried out one at a time."""
+
+    def __init__(self) -> None:
+        self.whole = contextlib.AsyncExitStack()
+        self.standstill = contextlib.AsyncExitStack()
+        """What keeps the processes from running."""
+        self._turn = asyncio.Lock()
+
+    async def take(self, step: Callable[[Order], Awaitable[Result]], order: Order) -> Result:
+        async with self._turn:
+            return await step(order)
+
+    async def close(self) -> None:
+        try:
+            await self.standstill.aclose()
+        finally:
+            await self.whole.aclose()
 
 
 def lifeline_name(index: int) -> str:

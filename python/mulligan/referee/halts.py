@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from mulligan import messages
-from mulligan.agent.trainer import Trainer
+from mulligan.referee.trainer import Trainer
 
 # How long to wait for an optimizer step, as bounds on twice the last one's time; then, for any cut.
 _STEP_SECONDS = 0.5, 10.0

@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Collection, Mapping
 
 from mulligan.messages import Arrival, Snapshot, Verdict
-from mulligan.points import Holdings, Point, Seal, is_behind, is_consistent
+from mulligan.points import Frontier, Holdings, Point, Seal, is_consistent
+
+# In a larger group, a rank that is behind is found by the next review and not by every arrival.
+_FEW_RANKS = 64
 
 
 class Gates:
@@ -18,28 +21,27 @@ class Gates:
     def arrive(self, rank: int, arrival: Arrival, group: Collection[int]) -> list[int] | None:
         """None if the group has met. Otherwise the ranks to let through, which would wait for ever."""
         self.waiting[rank] = arrival
+        if len(group) > max(len(self.waiting), _FEW_RANKS):
+            return []
         counts = {member: self.waiting[member].counts for member in group if member in self.waiting}
         everyone = len(counts) == len(group)
         if everyone and is_consistent(counts.values()):
             return None
-        behind = [
-            member
-            for member, mine in counts.items()
-            if any(is_behind(mine, theirs) for theirs in counts.values())
-        ]
+        frontier = Frontier(counts.values())
+        behind = [member for member, mine in counts.items() if frontier.awaits(mine)]
         return behind or (list(counts) if everyone else [])
 
     def open(self, group: Collection[int], snapshot: bool) -> Mapping[int, Verdict]:
         """Precondition: the group has met. Its new points count from now, because an update may run."""
         arrivals = {member: self.waiting.pop(member) for member in group}
         opened = all(arrival.point for arrival in arrivals.values())
-        verdicts = {}
+        verdicts, everyone = {}, frozenset(group)
         for member, arrival in arrivals.items():
             held = self.holdings[member]
             if opened:
                 self.holdings[member] = Holdings(held.snapshot, arrival.point, arrival.inputs, arrival.seal)
             if snapshot:
-                self.saving[member] = frozenset(group)
+                self.saving[member] = everyone
             kept = (held.snapshot,) if held.snapshot else ()
             verdicts[member] = Verdict(opened, Snapshot(kept) if snapshot else None)
         return verdicts

@@ -4,17 +4,18 @@ import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from mulligan import messages
+from mulligan import messages, orders
 from mulligan._native import lib
-from mulligan.agent.gates import Gates
-from mulligan.agent.halts import Halts
-from mulligan.agent.inquiries import Inquiries
-from mulligan.agent.keeper import Keeper
-from mulligan.agent.trainer import Trainer
-from mulligan.agent.trials import Trials
-from mulligan.points import Holdings, is_behind, is_consistent
+from mulligan.points import Frontier, Holdings, is_consistent
+from mulligan.referee.gates import Gates
+from mulligan.referee.halts import Halts
+from mulligan.referee.inquiries import Inquiries
+from mulligan.referee.keeper import Keeper
+from mulligan.referee.trainer import Trainer
+from mulligan.referee.trials import Trials
 
 # How long a rank is held for one that is busy on the host, which might be waiting for the held one.
 _PATIENCE_SECONDS = 10.0
@@ -24,8 +25,18 @@ _CUT_PATIENCE_SECONDS = 1.0
 
 class Meetings:
     def __init__(
-        self, gates: Gates, keeper: Keeper, halts: Halts, inquiries: Inquiries, trials: Trials
+        self,
+        gates: Gates,
+        keeper: Keeper,
+        halts: Halts,
+        inquiries: Inquiries,
+        trials: Trials,
+        has_board: bool,
     ) -> None:
+        self._has_board = has_board
+        self.on_opened: Callable[[Mapping[int, messages.Arrival], Mapping[int, messages.Verdict]], None]
+        self.on_opened = lambda arrivals, verdicts: None
+        """Called just before the verdicts of a meeting go out."""
         self._gates, self._keeper, self._halts = gates, keeper, halts
         self._inquiries, self._trials = inquiries, trials
         self._is_freezing = False
@@ -37,10 +48,7 @@ class Meetings:
         self._approaching[trainer.number] = message.arrival
 
     def complete(self, trainer: Trainer, message: messages.Arrived) -> messages.Arrival:
-        arrival = self._approaching.pop(trainer.number)
-        assert arrival.point
-        point = dataclasses.replace(arrival.point, saved_sums=message.saved_sums)
-        return dataclasses.replace(arrival, point=point, inputs=message.inputs, mark=message.mark)
+        return message.complete(self._approaching.pop(trainer.number))
 
     def arrive(self, trainer: Trainer, arrival: messages.Arrival, group: Sequence[Trainer]) -> None:
         protection, now = trainer.protection, time.monotonic()
@@ -52,15 +60,15 @@ class Meetings:
         stragglers = self._gates.arrive(trainer.number, arrival, [member.number for member in group])
         if stragglers is None:
             self._open(group)
-        for member in group:
-            if member.number in (stragglers or ()):
-                self._let_through(member)
+        for member in _among(group, set(stragglers)) if stragglers else ():
+            self._let_through(member)
 
     def saved(self, trainer: Trainer, message: messages.Saved, group: Sequence[Trainer]) -> None:
         protection = trainer.protection
         protection.snapshot_seconds, protection.copied_bytes = message.seconds, message.copied_bytes
         protection.copy_seconds, protection.no_snapshot = message.copy_seconds, message.obstacle
-        group = [member for member in group if member.number in self._gates.saving[trainer.number]]
+        if len(group) != len(saving := self._gates.saving[trainer.number]):
+            group = _among(group, saving)
         # A rehearsal needs the new snapshot, and puts the old one back unless all is well.
         is_suspect = bool(self._inquiries.case_of(group)) and not protection.is_rehearsing
         # Just before a freeze, the marks that would tell are no longer examined.
@@ -73,7 +81,7 @@ class Meetings:
                 member.protection.snapshot_time = time.monotonic()
                 snapshot = self._gates.holdings[member.number].snapshot
                 if not protection.is_rehearsing:
-                    member.pool.shrink([*member.lent, snapshot] if snapshot else member.lent)
+                    member.host.order(orders.Shrink(member.number, snapshot))
         if protection.is_rehearsing:
             self._trials.saved(group, committed)
         else:
@@ -99,27 +107,32 @@ class Meetings:
 
     def review(self, group: Sequence[Trainer], now: float) -> None:
         """Lets go of ranks that are held for others who will not come."""
-        held = [m for m in group if m.number in self._gates.waiting or m.shared.draining]
-        absent = [member for member in group if member not in held]
+        waiting = self._gates.waiting
+        held = [m for m in group if m.number in waiting or m.shared.draining]
+        absent = _among(group, {m.number for m in group} - {m.number for m in held})
         for member in absent:
             self._held_since.pop(member.number, None)
+        if not held:
+            return
+        counts = {m: waiting[m.number].counts if m.number in waiting else m.counts() for m in group}
+        frontier, is_whole = Frontier(counts.values()), is_consistent(counts.values())
+        finished = [member for member in group if _has_finished(member)][:2]
+        # A rank whose device is working, or hung, is worth the wait: it arrives, or starts a recovery.
+        is_worthwhile = any(
+            m.shared.activity == lib.MG_BUSY or m.number in self._gates.saving for m in absent
+        )
         for member in held:
-            # A rank whose device is working, or hung, is worth the wait: it arrives, or starts a recovery.
-            if any(m.shared.activity == lib.MG_BUSY or m.number in self._gates.saving for m in absent):
+            if is_worthwhile:
                 self._held_since[member.number] = now
-            waited = now - self._held_since.setdefault(member.number, now)
-            arrival = self._gates.waiting.get(member.number)
+            waited = now - self._held_since.setdefault(member.number, now) - member.host.lag
+            arrival = waiting.get(member.number)
             if arrival is None:
-                if any(is_behind(member.counts(), other.counts()) for other in group):
+                if frontier.awaits(counts[member]):
                     member.send(messages.GiveUp())  # it would only arrive to be let through
-                elif waited > self._patience(member, None) and not is_consistent(m.counts() for m in group):
+                elif waited > self._patience(member, None) and not is_whole:
                     self._time_out(member, waited)
                     member.send(messages.GiveUp())
-            elif any(
-                is_behind(arrival.counts, other.counts()) or _has_finished(other)
-                for other in group
-                if other is not member
-            ):
+            elif frontier.awaits(arrival.counts) or any(other is not member for other in finished):
                 self._let_through(member)
             elif absent and waited > self._patience(member, arrival):
                 self._time_out(member, waited)
@@ -142,9 +155,7 @@ class Meetings:
             trainer.protection.reason = "the ranks did not take their last optimizer step together"
             trainer.protection.missed_snapshot = self._keeper.is_due(trainer, arrival)
         self._held_since.pop(trainer.number, None)
-        self._send(trainer, self._gates.let_through(trainer.number))
-
-    def _send(self, trainer: Trainer, verdict: messages.Verdict) -> None:
+        verdict = self._gates.let_through(trainer.number)
         trainer.send(dataclasses.replace(verdict, just_in_time=not trainer.protection.barred))
 
     def _open(self, group: Sequence[Trainer]) -> None:
@@ -160,18 +171,21 @@ class Meetings:
             wanted = wanted or any(self._keeper.is_due(m, arrivals[m.number]) for m in group)
             wanted = wanted and self._keeper.make_room(group)
         trial = self._trials.plan(group, arrivals, sampling) if wanted else None
-        verdicts = self._gates.open(list(arrivals), wanted)
+        verdicts = dict(self._gates.open(list(arrivals), wanted))
         if wanted and halting:
             self._halts.ordered(group)
         turn, places = next(self._turns), tuple(member.number % lib.MG_BOARD_PLACES for member in group)
+        sealers = _must_seal(arrivals, before)
+        is_joint = all(arrival.at_update for arrival in arrivals.values())
         for member, place in zip(group, places, strict=True):
             verdict = dataclasses.replace(
                 verdicts[member.number],
-                next_turn=messages.Turn(turn, place, places),
-                needs_seal=_needs_seal(member.number, arrivals, before),
+                next_turn=messages.Turn(turn, place, places) if self._has_board else None,
+                needs_seal=member.number in sealers,
+                just_in_time=not member.protection.barred,
             )
             member.protection.timeouts, member.protection.missed_snapshot = 0, False
-            if all(arrival.at_update for arrival in arrivals.values()):
+            if is_joint:
                 member.protection.joint_step = arrivals[member.number].step
             self._held_since.pop(member.number, None)
             if verdict.snapshot:
@@ -182,16 +196,23 @@ class Meetings:
                 verdict = dataclasses.replace(verdict, snapshot=self._keeper.complete(member, order))
             if trial:
                 verdict = dataclasses.replace(verdict, rehearse_from=trial.starts[member.number])
-            self._send(member, verdict)
+            verdicts[member.number] = verdict
+        if not self._is_freezing:
+            self.on_opened(arrivals, verdicts)
+        for member in group:
+            member.send(verdicts[member.number])
 
 
-def _needs_seal(
-    number: int, arrivals: Mapping[int, messages.Arrival], before: Mapping[int, Holdings]
-) -> bool:
-    others, inputs, seal = arrivals.keys() - {number}, arrivals[number].inputs, before[number].seal
-    if inputs is not None and any(arrivals[other].inputs == inputs for other in others):
-        return False
-    return not seal or any((theirs := before[other].seal) and theirs.sums == seal.sums for other in others)
+def _among(group: Sequence[Trainer], numbers: Collection[int]) -> list[Trainer]:
+    return [member for member in group if member.number in numbers]
+
+
+def _must_seal(arrivals: Mapping[int, messages.Arrival], before: Mapping[int, Holdings]) -> set[int]:
+    """Ranks whose update no other repeats, unless no other had their weights either."""
+    inputs = Counter(arrival.inputs for arrival in arrivals.values() if arrival.inputs is not None)
+    alone = [number for number, each in arrivals.items() if each.inputs is None or inputs[each.inputs] == 1]
+    sums = Counter(held.seal.sums for held in before.values() if held.seal) if alone else Counter()
+    return {number for number in alone if not (seal := before[number].seal) or sums[seal.sums] > 1}
 
 
 def _has_finished(trainer: Trainer) -> bool:

@@ -1,16 +1,16 @@
 """Decides when snapshots are taken, and keeps them and the logs within their budgets."""
 
 import dataclasses
+import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
-from mulligan import intervals, messages
+from mulligan import intervals, messages, orders
 from mulligan._native import lib
-from mulligan.agent.gates import Gates
-from mulligan.agent.halts import Halts
-from mulligan.agent.trainer import Trainer
 from mulligan.memory import format_size
-from mulligan.pool import NO_FILE
+from mulligan.referee.gates import Gates
+from mulligan.referee.halts import Halts
+from mulligan.referee.trainer import Trainer
 from mulligan.settings import Settings
 
 _STUCK_SECONDS = 2.0
@@ -20,34 +20,36 @@ _CUT_AT = 0.6
 
 
 class Keeper:
-    def __init__(self, settings: Settings, gates: Gates, halts: Halts, trainers: Callable[[], int]) -> None:
-        self._settings, self._gates, self._halts, self._trainers = settings, gates, halts, trainers
+    def __init__(self, settings: Settings, gates: Gates, halts: Halts) -> None:
+        self._settings, self._gates, self._halts = settings, gates, halts
         self.interval = intervals.Interval(time.monotonic())
 
     def is_due(self, trainer: Trainer, arrival: messages.Arrival) -> bool:
+        due_step = self.due_step(trainer)
+        return not arrival.at_update or self.is_needed(trainer) or (due_step or math.inf) <= arrival.step
+
+    def is_needed(self, trainer: Trainer) -> bool:
+        """Whether the next update is to have a snapshot, whichever step it is."""
         snapshot, protection = self._gates.holdings[trainer.number].snapshot, trainer.protection
-        if not arrival.at_update or snapshot is None or self._pressure(trainer) > _SNAPSHOT_AT:
+        if snapshot is None or self._pressure(trainer) > _SNAPSHOT_AT:
             return True
         if protection.warned_at > protection.snapshot_time:
             return True
-        every = self._settings.snapshot_every
-        if every is not None:
-            return arrival.step // every > snapshot.step // every
-        return snapshot.step == 0 or time.monotonic() - protection.snapshot_time > self.seconds_between(
-            trainer
-        )
+        age = time.monotonic() - protection.snapshot_time
+        is_timed = self._settings.snapshot_every is None
+        return is_timed and (snapshot.step == 0 or age > self.seconds_between(trainer))
 
-    def warn(self, trainers: Iterable[Trainer]) -> list[Trainer]:
-        """Their GPU may be about to fail. Returns those whose budget allows a snapshot for that."""
-        now = time.monotonic()
-        heeded = [
-            trainer
-            for trainer in trainers
-            if now - trainer.protection.warned_at > intervals.shortest(trainer.protection.snapshot_seconds)
-        ]
-        for trainer in heeded:
-            trainer.protection.warned_at = now
-        return heeded
+    def due_step(self, trainer: Trainer) -> int | None:
+        """By --snapshot-every."""
+        snapshot, every = self._gates.holdings[trainer.number].snapshot, self._settings.snapshot_every
+        return (snapshot.step // every + 1) * every if snapshot and every else None
+
+    def warn(self, trainer: Trainer) -> bool:
+        """Its GPU may be about to fail. Returns whether its budget allows a snapshot for that."""
+        now, protection = time.monotonic(), trainer.protection
+        if is_heeded := now - protection.warned_at > intervals.shortest(protection.snapshot_seconds):
+            protection.warned_at = now
+        return is_heeded
 
     def seconds_between(self, trainer: Trainer) -> float:
         return self.interval.seconds(trainer.protection.snapshot_seconds, time.monotonic())
@@ -72,15 +74,14 @@ class Keeper:
         return True
 
     def complete(self, trainer: Trainer, order: messages.Snapshot) -> messages.Snapshot:
-        """Gives an order its share of memory, and keeps it off what a checkpoint is reading."""
-        memory = self._share(self._settings.snapshot_memory)
-        return dataclasses.replace(order, kept=(*order.kept, *trainer.lent), memory=memory)
+        """Gives an order its share of memory."""
+        return dataclasses.replace(order, memory=_share(trainer, trainer.host.snapshot_memory))
 
     def postpone_cut(self, trainer: Trainer, wasted: float) -> None:
         trainer.protection.next_cut = time.monotonic() + 20 * wasted
 
     def is_pressed(self, trainer: Trainer) -> bool:
-        return bool(trainer.shared.tail - trainer.shared.head > _SNAPSHOT_AT * trainer.channel.log_bytes)
+        return bool(trainer.shared.tail - trainer.shared.head > _SNAPSHOT_AT * trainer.log_bytes)
 
     def review(self, group: Sequence[Trainer], now: float) -> None:
         """Precondition: the group is not recovering."""
@@ -119,9 +120,11 @@ class Keeper:
         # The last whole step stays for `mulligan log`, while there is room.
         wanted = [shared.needed] if self.is_pressed(trainer) else [shared.needed, shared.previous_step_start]
         held = self._gates.holdings[trainer.number]
-        trainer.trim_log(min(wanted + [point.position for point in (held.snapshot, held.point) if point]))
+        position = min(wanted + [point.position for point in (held.snapshot, held.point) if point])
+        if position - shared.head >= lib.MG_LOG_CHUNK:
+            trainer.host.order(orders.Trim(trainer.number, position))
 
-        full = shared.tail + trainer.channel.log_bytes // 2 > shared.head + trainer.channel.log_bytes
+        full = shared.tail + trainer.log_bytes // 2 > shared.head + trainer.log_bytes
         if shared.starved and full and self._is_stuck(trainer):
             # The job comes first: it goes on with less protection, until a snapshot can be taken.
             if held.snapshot:
@@ -142,7 +145,8 @@ class Keeper:
             protection.stuck_at, protection.stuck_since = mark, now
             return False
         # A busy device may be waiting for a peer that needs a call for which there is no room.
-        return shared.activity == lib.MG_IDLE or now - protection.stuck_since > _STUCK_SECONDS
+        patience = 0.0 if shared.activity == lib.MG_IDLE else _STUCK_SECONDS
+        return now - protection.stuck_since >= patience + 2 * trainer.host.lag
 
     def _drop(self, trainer: Trainer, **gone: None) -> None:
         self._gates.holdings[trainer.number] = dataclasses.replace(
@@ -151,17 +155,15 @@ class Keeper:
 
     def _pressure(self, trainer: Trainer) -> float:
         snapshot = self._gates.holdings[trainer.number].snapshot
-        return (
-            float((trainer.shared.tail - snapshot.position) / trainer.channel.log_bytes) if snapshot else 1.0
-        )
+        return float((trainer.shared.tail - snapshot.position) / trainer.log_bytes) if snapshot else 1.0
 
     def _held_bytes(self, trainer: Trainer) -> int:
         snapshot = self._gates.holdings[trainer.number].snapshot
         return snapshot.saved_bytes if snapshot else 0
 
     def _room(self, trainer: Trainer) -> int:
-        disk = 0 if trainer.pool.disk_file == NO_FILE else self._settings.snapshot_disk
-        return self._share(self._settings.snapshot_memory + disk)
+        return _share(trainer, trainer.host.snapshot_memory + trainer.host.snapshot_disk)
 
-    def _share(self, total: int) -> int:
-        return total // max(self._trainers(), 1)
+
+def _share(trainer: Trainer, total: int) -> int:
+    return total // max(trainer.host.trainer_count, 1)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mulligan import messages
-from mulligan.agent import trails
-from mulligan.agent.gates import Gates
-from mulligan.agent.halts import Halts
-from mulligan.agent.inquiries import Inquiries
-from mulligan.agent.keeper import Keeper
-from mulligan.agent.trainer import Trainer
 from mulligan.errors import say
 from mulligan.points import Point
+from mulligan.referee import trails
+from mulligan.referee.gates import Gates
+from mulligan.referee.halts import Halts
+from mulligan.referee.inquiries import Inquiries
+from mulligan.referee.keeper import Keeper
+from mulligan.referee.trainer import Trainer
 from mulligan.settings import Settings
 
 _GROWTH = 16

@@ -1,0 +1,197 @@
+"""Brings this node's processes back from a checkpoint, a step at a time."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mulligan import criu, messages, orders
+from mulligan.agent import placement
+from mulligan.agent.crew import Crew, Listener
+from mulligan.agent.lifeline import Lifeline
+from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles
+from mulligan.agent.tree import Freezer, Steps, Tree, lifeline_name
+from mulligan.checkpoints import builds, codec, device_state, inputs
+from mulligan.checkpoints.manifest import DEVICE, PROCESSES, SavedTrainer
+from mulligan.checkpoints.shelf import Choice, Shelf, number_of
+from mulligan.checkpoints.stored import Checkpoint
+from mulligan.errors import MulliganError, say
+from mulligan.job_folder import JobFolder
+from mulligan.machine import Machine
+from mulligan.points import Holdings
+from mulligan.settings import Settings
+
+
+class _Withdrawn(Exception):
+    """The restore was closed before its processes ran."""
+
+
+class Restorer:
+    shelf: Shelf
+    job: str
+
+    def __init__(
+        self,
+        settings: Settings,
+        machine: Machine,
+        crew: Crew,
+        tree: Tree,
+        freezer: Freezer,
+        steps: Steps,
+        listener: Listener,
+    ) -> None:
+        self._settings, self._machine, self._crew, self._tree = settings, machine, crew, tree
+        self._freezer, self._steps, self._listener = freezer, steps, listener
+        self._aside = JobFolder(settings.job_dir).rewound
+        self.checked: Choice | None = None
+        """The answer to the next Choose, if that is known."""
+        self.find_copy: Callable[[orders.Choose, int], Choice | None] = lambda order, on_disk: None
+        """Gives a checkpoint from memory, unless the one with that number is newer. For another thread."""
+        self._chosen: Checkpoint | None = None
+        self._gone: Callable[[], None] = lambda: None
+        self._loaded: tuple[criu.Restored, dict[LocalTrainer, orders.Standing]] | None = None
+        self._is_to_run = False
+
+    def abandon(self) -> None:
+        gone, before = self._tree.kill({each.proxy_pid for each in self._crew.trainers.values()}), self._gone
+
+        def both() -> None:
+            before()
+            gone()
+
+        self._gone = both
+
+    async def obey(self, order: orders.Order[Any]) -> object:
+        if isinstance(order, orders.Clear):
+            self._crew.discard()
+            gone, self._gone = self._gone, lambda: None
+            await self._freezer.call(gone)
+            await self._crew.await_proxies()
+            return None
+        if isinstance(order, orders.Choose):
+            return await self._freezer.call(self._choose, order)
+        assert self._chosen
+        builds.check(self._chosen)
+        try:
+            if isinstance(order, orders.Load):
+                await self._load(self._chosen, order)
+                return None
+            return await self._run()
+        except (OSError, MulliganError) as error:
+            await self._steps.close()
+            self._crew.discard()
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise MulliganError(f"cannot resume {self._chosen.path}: {cause}") from None
+
+    def _choose(self, order: orders.Choose) -> orders.Chosen:
+        choice, self.checked = self.checked, None
+        numbers = map(
+            number_of, self.shelf.checkpoints() if self._settings.cluster and not order.is_move else ()
+        )
+        on_disk = max((each for each in numbers if order.at_most is None or each <= order.at_most), default=0)
+        copy = None if choice else self.find_copy(order, on_disk)
+        choice = choice or copy or self.shelf.choose([self.job], at_most=order.at_most)
+        self._chosen = choice.checkpoint
+        path, manifest = choice.checkpoint.path, choice.checkpoint.manifest
+        return orders.Chosen(
+            path, number_of(path), manifest.step, manifest.part, choice.passed_over, bool(copy)
+        )
+
+    async def _load(self, checkpoint: Checkpoint, order: orders.Load) -> None:
+        """Precondition: the node has no trainers."""
+        owner = checkpoint.path.stat()
+        if owner.st_uid != os.geteuid() or owner.st_mode & 0o022:
+            raise MulliganError(
+                "another user owns it or can write to it, and it holds code that would run as you"
+            )
+        saved = [codec.decode(SavedTrainer, each) for each in checkpoint.manifest.trainers]
+        lineups = self._place(saved, checkpoint.manifest.retired)
+        tool, lifelines = await self._freezer.tool(), [Lifeline() for _ in saved]
+        outside = {
+            **self._tree.streams,
+            **{lifeline_name(n): each.theirs for n, each in enumerate(lifelines)},
+        }
+        images = checkpoint.path / PROCESSES
+        restoring = tool.restore(images, outside, self._tree.group, self._aside, order.routes)
+        await self._steps.whole.enter_async_context(self._crew.pauses.pause(()))
+        restored = await self._steps.standstill.enter_async_context(self._hold(restoring))
+        for warning in inputs.rewind(self._tree.streams, checkpoint.manifest.inputs):
+            say(warning)
+        standings = {}
+        for each, gpus, lifeline, rank in zip(
+            saved, lineups, lifelines, checkpoint.manifest.ranks, strict=True
+        ):
+            trainer = self._admit(each, gpus, lifeline, restored, each.number if order.is_move else 0)
+            trainer.rank = rank.rank
+            holdings = await self._freezer.call(self._fill, checkpoint, trainer, each, len(saved))
+            standings[trainer] = orders.Standing(
+                holdings, each.barred, "", "", each.validated, each.next_validation, rank.step
+            )
+        self._loaded = restored, standings
+
+    @contextlib.asynccontextmanager
+    async def _hold(
+        self, restoring: contextlib.AbstractContextManager[criu.Restored]
+    ) -> AsyncIterator[criu.Restored]:
+        """The processes are killed unless they were told to run."""
+        self._is_to_run = False
+        with contextlib.suppress(_Withdrawn):
+            async with self._freezer.enter(restoring) as restored:
+                yield restored
+                if not self._is_to_run:
+                    self._crew.discard()
+                    raise _Withdrawn
+
+    async def _run(self) -> orders.Started:
+        assert self._loaded
+        (restored, standings), self._loaded, self._is_to_run = self._loaded, None, True
+        await self._steps.standstill.aclose()
+        self._tree.adopt(restored.child, restored.root)
+        for trainer, standing in standings.items():
+            self._listener.on_attach(trainer, standing)
+            self._crew.watch(trainer)
+        for path in restored.rewound:
+            say(f"{path} is back as it was at the checkpoint; what came later is in {self._aside}")
+        for path in restored.doubtful:
+            say(f"{path} was too large to copy: what was overwritten since the checkpoint stays so")
+        await self._steps.close()
+        return orders.Started(tuple(trainer.number for trainer in standings))
+
+    def _place(self, saved: Sequence[SavedTrainer], retired: Sequence[str]) -> list[list[int]]:
+        gpus = self._crew.gpus
+        healthy = gpus.healthy()
+        used = {gpu: model for each in saved for gpu, model in each.models.items()}
+        suspects = [gpu for gpu in healthy if self._machine.gpus[gpu] in retired]
+        assigned = placement.assign(used, {gpu: gpus.model(gpu) for gpu in healthy}, suspects)
+        for old, new in assigned.items():
+            gpus.note_move(old, new)
+        return [placement.line_up(s.gpus, {gpu: assigned[gpu] for gpu in s.models}, healthy) for s in saved]
+
+    def _admit(
+        self, saved: SavedTrainer, gpus: list[int], lifeline: Lifeline, restored: criu.Restored, number: int
+    ) -> LocalTrainer:
+        pid = restored.pids[saved.pid]
+        files = SharedFiles(*(os.open(f"/proc/{pid}/fd/{each}", os.O_RDWR) for each in saved.descriptors))
+        attach = Attach(pid, saved.arena, saved.device, gpus, saved.environment)
+        trainer = self._crew.admit(attach, files, lifeline, number)
+        trainer.is_named, trainer.world_size = saved.is_named, saved.world_size
+        trainer.is_sharing = saved.is_sharing
+        trainer.communicators = {slot: messages.Join(*member) for slot, member in saved.communicators.items()}
+        return trainer
+
+    def _fill(
+        self, checkpoint: Checkpoint, trainer: LocalTrainer, saved: SavedTrainer, trainers: int
+    ) -> Holdings:
+        path, held = checkpoint.path / DEVICE, saved.holdings
+        memory = self._settings.snapshot_memory // trainers
+        if held.snapshot:
+            held = replace(
+                held, snapshot=device_state.load_snapshot(path, held.snapshot, trainer.pool, (), memory)
+            )
+        if held.point and saved.weights:
+            kept = [held.snapshot] if held.snapshot else []
+            trainer.preload = device_state.load_snapshot(path, saved.weights, trainer.pool, kept, memory)
+            point = device_state.load_private(path, held.point, trainer.private_stores[held.point.store])
+            held = replace(held, point=point)
+        return held

@@ -1,0 +1,72 @@
+"""The job's nodes. What concerns only a job of several does nothing here, and is in cluster/roster.py."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from mulligan import orders
+from mulligan.checkpoints.manifest import Part
+from mulligan.criu import Route
+from mulligan.errors import MulliganError
+from mulligan.orders import Answer, Order
+from mulligan.referee.trainer import Host, Trainer
+
+
+async def answers(questions: Iterable[tuple[Host, Order[Answer]]]) -> list[Answer]:
+    """Waits for all of them, even if one is refused."""
+    asked: list[tuple[Host, Awaitable[Answer]]] = [(host, host.ask(order)) for host, order in questions]
+    if len(asked) == 1 and not asked[0][0].name:
+        return [await asked[0][1]]
+    results = await asyncio.gather(*(answer for _, answer in asked), return_exceptions=True)
+    for (host, _), result in zip(asked, results, strict=True):
+        if isinstance(result, MulliganError) and host.name:
+            result.args = (f"on {host.name}, {result}",)
+        if isinstance(result, BaseException):
+            raise result
+    return [result for result in results if not isinstance(result, BaseException)]
+
+
+class Hosts:
+    def __init__(self, seats: Sequence[Host]) -> None:
+        self.seats: Sequence[Host] = seats
+        """Those that run the command, by node rank."""
+
+    async def ask(self, order: Order[Answer]) -> list[Answer]:
+        return await answers((host, order) for host in self.seats)
+
+    @property
+    def is_running(self) -> bool:
+        return all(host.is_running for host in self.seats)
+
+    @property
+    def has_spare(self) -> bool:
+        return False
+
+    def plan_move(self, name: str, origin: Host | None) -> tuple[Host, Host]:
+        """From where to where. With an origin, `name` is the spare. Without, it is the node that moves."""
+        raise MulliganError("this job has one node, so --node has no meaning for it")
+
+    def path_of(self, written: Path) -> Path:
+        """What to call the checkpoint of which this is the first node's part."""
+        return written
+
+    async def survey(self) -> Sequence[Part | None]:
+        """While all are frozen."""
+        return [None]
+
+    def on_checkpoint(self, number: int, step: int) -> None:
+        pass
+
+    async def fill_seats(self) -> None:
+        """Before a restore: lost nodes get successors, and those get what buddies have kept."""
+
+    async def rewire(self, chosen: Sequence[orders.Chosen]) -> Sequence[Mapping[Route, Route]]:
+        """Returns the routes of each node's connections, on the hosts that it is now restored to."""
+        return [{}]
+
+    async def evacuate(self, host: Host, capture: orders.Capture, target: Host | None) -> list[Trainer]:
+        """Moves its processes to a spare node. Returns its trainers, which have no proxies.
+
+        After a MulliganError they are where they were.
+        """
+        raise MulliganError("there is no spare node")
