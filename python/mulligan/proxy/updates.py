@@ -37,7 +37,9 @@ def look_ahead(loop: Loop) -> Update:
     begin = loop.channel.record(state.cursor)
     position, calls, update = state.cursor + begin.size, ffi.new("uint64_t *", 1), Update()
     while True:
-        tail, held_up = state.channel.tail, state.channel.awaited > state.cursor or state.channel.starved
+        # The tail is read last: the host may log the end of the update, and only then begin to wait.
+        held_up = state.channel.awaited > state.cursor or state.channel.starved
+        tail = state.channel.tail
         position = lib.mg_scan_update(position, begin.thread, calls)
         if position >= tail:
             state.seen = position
