@@ -162,7 +162,8 @@ def _prepare(path: Path) -> Path:
     if path.stat().st_uid != os.geteuid():
         raise MulliganError(f"the job folder {path} belongs to another user; choose another with --job-dir")
     names = os.listdir(path)
-    if names and _LOCK not in names:
+    # Another user's lock must not pass off what else they have left here as a job's files.
+    if names and not (_LOCK in names and (path / _LOCK).lstat().st_uid == os.geteuid()):
         return _prepare(path / _SUBFOLDER)
     path.chmod(0o700)
     return path

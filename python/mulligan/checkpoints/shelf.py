@@ -41,7 +41,7 @@ class Shelf:
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        return [path for _, path in self._entries() if not path.suffix]
+        return [path for _, path in self._entries() if not path.suffix and stored.is_own(path)]
 
     def choose(
         self,
@@ -61,6 +61,8 @@ class Shelf:
             try:
                 if path.suffix == ".unfinished":
                     passed_over[path] = f"{path} was not written to the end"
+                elif not path.suffix and not stored.is_own(path):
+                    passed_over[path] = f"{path} belongs to another user; copy it if you trust it"
                 elif not path.suffix:
                     manifest = stored.read_manifest(path)
                     if (not jobs or manifest.job in jobs) and (manifest.ranks or not weights_only):
@@ -122,7 +124,8 @@ class Shelf:
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
         """Jobs that share the folder write in turn."""
-        with open(os.open(self.path / ".mulligan-lock", os.O_RDWR | os.O_CREAT, 0o600)) as file:
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        with open(os.open(self.path / ".mulligan-lock", flags, 0o600)) as file:
             with contextlib.suppress(OSError):  # some cluster file systems have no locks
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield

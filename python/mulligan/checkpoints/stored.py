@@ -4,6 +4,7 @@ import bisect
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,18 @@ from mulligan.progress import Progress
 
 class Damaged(MulliganError):
     """A checkpoint is not as it was written."""
+
+
+def is_own(checkpoint: Path) -> bool:
+    """In a folder that others can write to, anyone can leave something with a checkpoint's name."""
+    try:
+        if (owner := checkpoint.lstat().st_uid) == os.geteuid():
+            return True
+        # Some mounts show this user's files under another name, as NFS does root's.
+        with tempfile.TemporaryFile(dir=checkpoint.parent) as file:
+            return os.fstat(file.fileno()).st_uid == owner
+    except OSError:
+        return False
 
 
 def sha256_of(path: Path, progress: Progress | None = None) -> str:

@@ -56,7 +56,7 @@ def replicated_name(rank: int) -> str:
 
 def newest_job(folder: Path, among: Collection[str] = ()) -> str | None:
     """The job of the folder's newest checkpoint, unless transparent mode wrote that."""
-    whole = [path for path in folder.glob("checkpoint-*") if not path.suffix]
+    whole = [path for path in folder.glob("checkpoint-*") if not path.suffix and stored.is_own(path)]
     for path in sorted(whole, key=lambda path: path.stat().st_mtime_ns, reverse=True):
         if not (match := _NAME.fullmatch(path.name)):
             return None
@@ -120,7 +120,8 @@ class Store:
 
     def _candidates(self) -> Iterator[Path]:
         """Newest first."""
-        return (path for _, path in self._entries()[::-1] if not path.suffix and path not in self.damaged)
+        whole = (path for _, path in self._entries()[::-1] if not path.suffix and path not in self.damaged)
+        return filter(stored.is_own, whole)
 
     def _entries(self) -> list[tuple[int, Path]]:
         paths = self._folder.glob(f"{_PREFIX}{self._job}-*")
