@@ -1,4 +1,7 @@
-"""The socket at which shims find the agent. A request is a list of strings, each ending in a NUL."""
+"""The socket at which shims find the agent. A request is a list of strings, each ending in a NUL.
+
+Whatever no shim would have sent is answered by hanging up, and leaves the job alone.
+"""
 
 import asyncio
 import contextlib
@@ -8,11 +11,32 @@ import struct
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
+from mulligan._native import lib
+from mulligan.agent.monitoring import HOW_MANY_GPUS
 from mulligan.agent.trainer import Attach
+from mulligan.channel import ARENA_BYTES
 from mulligan.errors import MulliganError
 
 _NAME = "agent.sock"
-_LONGEST_REQUEST = 16 << 20
+_LONGEST_REQUEST = 8 << 20  # Linux starts no proxy with a larger environment
+_LONGEST_TEXT = 1024  # a reason, or a question for NVML
+_MOST_UNFINISHED = 256
+_ADDRESS_SPACE = 1 << 47
+_RETRY_SECONDS = 0.1
+
+
+def _parse_attach(pid: int, words: Sequence[str], gpu_count: int) -> Attach | None:
+    try:
+        arena, device, *gpus = map(int, words[0].split())
+    except ValueError:
+        return None
+    if arena % ARENA_BYTES or not 0 < arena <= _ADDRESS_SPACE - 2 * ARENA_BYTES:
+        return None
+    known = set(gpus).intersection(range(gpu_count))
+    if not 0 <= device < len(gpus) == len(known) <= lib.MG_MAX_DEVICES:
+        return None
+    variables = (variable.partition("=") for variable in words[1:])
+    return Attach(pid, arena, device, gpus, {name: value for name, sign, value in variables if name and sign})
 
 
 class Doorway:
@@ -26,6 +50,8 @@ class Doorway:
         """`attach` is given a function that hands the shim its files."""
         self._path, self._attach, self._stop = folder / _NAME, attach, stop
         self._ask_nvml = ask_nvml
+        self._gpu_count = int.from_bytes(ask_nvml(HOW_MANY_GPUS)[1:], "little")
+        self._unfinished: list[socket.socket] = []
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setblocking(False)
         self._path.unlink(missing_ok=True)
@@ -50,31 +76,50 @@ class Doorway:
     async def _accept(self) -> None:
         with self._socket:
             while True:
-                connection, _ = await asyncio.get_running_loop().sock_accept(self._socket)
+                try:
+                    connection, _ = await asyncio.get_running_loop().sock_accept(self._socket)
+                except OSError:  # out of descriptors: the shim waits in the queue
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    continue
                 task = asyncio.create_task(self._serve(connection))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
+                await asyncio.sleep(0)  # while more are queued, accepting lets nothing else run
 
     async def _serve(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         with connection, contextlib.suppress(ConnectionError):
-            pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-            request = b""
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            pid, user, _ = struct.unpack("iII", credentials)
+            # The folder keeps others out too, but its owner may open it up to share the journal.
+            if user not in (os.geteuid(), 0):
+                return
+            match await self._read(connection):
+                case ["stop", reason] if len(reason) <= _LONGEST_TEXT:
+                    self._stop(pid, reason)
+                    await loop.sock_recv(connection, 1)
+                case ["nvml", question] if len(question) <= _LONGEST_TEXT:
+                    await loop.sock_sendall(connection, await asyncio.to_thread(self._ask_nvml, question))
+                case ["attach", *words] if words and (attach := _parse_attach(pid, words, self._gpu_count)):
+                    await self._host(connection, attach)
+
+    async def _read(self, connection: socket.socket) -> list[str]:
+        """Empty if the request is cut short or too long."""
+        # There is no deadline, because a trainer may be stopped half way. Descriptors must not run out.
+        if len(self._unfinished) == _MOST_UNFINISHED:
+            with contextlib.suppress(OSError):
+                self._unfinished.pop(0).shutdown(socket.SHUT_RDWR)
+        self._unfinished.append(connection)
+        request = bytearray()
+        try:
             while not request.endswith(b"\0\0"):
-                data = await loop.sock_recv(connection, 1 << 16)
+                request += (data := await asyncio.get_running_loop().sock_recv(connection, 1 << 16))
                 if not data or len(request) > _LONGEST_REQUEST:
-                    return
-                request += data
-            kind, *words = map(os.fsdecode, request[:-2].split(b"\0"))
-            if kind == "stop" and words:
-                self._stop(pid, words[0])
-                await loop.sock_recv(connection, 1)
-            elif kind == "nvml" and words:
-                await loop.sock_sendall(connection, await asyncio.to_thread(self._ask_nvml, words[0]))
-            elif kind == "attach" and words:
-                arena, device, *gpus = map(int, words[0].split())
-                environment = dict(variable.split("=", 1) for variable in words[1:] if "=" in variable[1:])
-                await self._host(connection, Attach(pid, arena, device, gpus, environment))
+                    return []
+        finally:
+            if connection in self._unfinished:
+                self._unfinished.remove(connection)
+        return os.fsdecode(bytes(request[:-2])).split("\0")
 
     async def _host(self, connection: socket.socket, attach: Attach) -> None:
         def hand_over(files: Sequence[int]) -> None:
@@ -83,6 +128,7 @@ class Doorway:
 
         try:
             await self._attach(attach, hand_over)
-        except MulliganError as error:
-            self._stop(attach.pid, str(error))
+        except (MulliganError, OSError) as error:
+            is_ours = isinstance(error, MulliganError)
+            self._stop(attach.pid, str(error) if is_ours else f"cannot start a proxy: {error}")
             await asyncio.get_running_loop().sock_recv(connection, 1)

@@ -4,8 +4,42 @@ import ctypes
 
 import pynvml
 
+_FIND_BUS, _COUNT = "nvmlDeviceGetHandleByPciBusId_v2", "nvmlDeviceGetCount_v2"
 # A question is a function of a device, some numbers and one result, which may also carry a version in.
-_LARGEST_RESULT = 4096
+# With any other function, or too many numbers, NVML would take one of them for a pointer.
+NUMBERS_TAKEN = {
+    _FIND_BUS: 0,
+    _COUNT: 0,
+    "nvmlSystemGetDriverVersion": 0,
+    "nvmlDeviceGetName": 0,
+    "nvmlDeviceGetMemoryInfo": 0,
+    "nvmlDeviceGetMemoryInfo_v2": 0,
+    "nvmlDeviceGetUtilizationRates": 0,
+    "nvmlDeviceGetPowerUsage": 0,
+    "nvmlDeviceGetEnforcedPowerLimit": 0,
+    "nvmlDeviceGetPowerManagementLimit": 0,
+    "nvmlDeviceGetTotalEnergyConsumption": 0,
+    "nvmlDeviceGetFanSpeed": 0,
+    "nvmlDeviceGetPerformanceState": 0,
+    "nvmlDeviceGetCurrentClocksEventReasons": 0,
+    "nvmlDeviceGetPciInfo_v3": 0,
+    "nvmlDeviceGetMinorNumber": 0,
+    "nvmlDeviceGetNumGpuCores": 0,
+    "nvmlDeviceGetArchitecture": 0,
+    "nvmlDeviceGetTemperatureV": 0,
+    "nvmlDeviceGetTemperature": 1,
+    "nvmlDeviceGetClockInfo": 1,
+    "nvmlDeviceGetMaxClockInfo": 1,
+    "nvmlDeviceGetPcieThroughput": 1,
+    "nvmlDeviceGetNvLinkState": 1,
+    "nvmlDeviceGetNvLinkRemoteDeviceType": 1,
+    "nvmlDeviceGetNvLinkRemotePciInfo_v2": 1,
+    "nvmlDeviceGetTotalEccErrors": 2,
+}
+HOW_MANY_GPUS = f"{_COUNT} - 00000000"
+_LARGEST_RESULT = 256
+_RESULT_ROOM = 4096  # NVML fills in a whole struct, however little of it was asked for
+_MALFORMED = bytes([pynvml.NVML_ERROR_INVALID_ARGUMENT])
 
 
 def _find_bus(uuids: list[str], bus: str) -> int:
@@ -18,22 +52,35 @@ def _find_bus(uuids: list[str], bus: str) -> int:
 def answer(uuids: list[str], question: str) -> bytes:
     """`question` is the function, the GPU's place in `uuids` or a bus id, the result in hex, and numbers.
 
-    The answer is NVML's status in one byte, and then the result.
+    The answer is NVML's status in one byte, and then the result. A malformed question gets only a status.
     """
-    name, gpu, given, *numbers = question.split()
-    data = bytes.fromhex(given)
-    result = ctypes.create_string_buffer(data, _LARGEST_RESULT)
     try:
-        if name == "nvmlDeviceGetHandleByPciBusId_v2":
-            # PyTorch asserts that this works, even if the job has since moved to another GPU or machine.
-            return b"\0" + _find_bus(uuids, gpu).to_bytes(len(data), "little")
+        name, gpu, given, *words = question.split()
+        data, numbers = bytes.fromhex(given), list(map(int, words))
+    except ValueError:
+        return _MALFORMED
+    is_in_range = len(data) <= _LARGEST_RESULT and all(0 <= number < 2**32 for number in numbers)
+    if NUMBERS_TAKEN.get(name) != len(numbers) or not is_in_range:
+        return _MALFORMED
+    if name in (_FIND_BUS, _COUNT):
+        # PyTorch asserts that a bus is found, even if the job has since moved to another GPU or machine.
+        found = _find_bus(uuids, gpu) if name == _FIND_BUS else len(uuids)
+        return b"\0" + found.to_bytes(4, "little")
+    uuid = {str(place): uuid for place, uuid in enumerate(uuids)}.get(gpu)
+    if uuid is None and not name.startswith("nvmlSystem"):
+        return _MALFORMED
+    return _ask(name, uuid, numbers, data)
+
+
+def _ask(name: str, uuid: str | None, numbers: list[int], data: bytes) -> bytes:
+    result = ctypes.create_string_buffer(data, _RESULT_ROOM)
+    try:
         function = pynvml._nvmlGetFunctionPointer(name)
         if name.startswith("nvmlSystem"):
             status = function(result, len(data))
         else:
             # Only a text is followed by its length. The others ignore the extra argument.
-            device = pynvml.nvmlDeviceGetHandleByUUID(uuids[int(gpu)])
-            status = function(device, *map(int, numbers), result, len(data))
+            status = function(pynvml.nvmlDeviceGetHandleByUUID(uuid), *numbers, result, len(data))
     except pynvml.NVMLError as error:
         status = error.value
     if status == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
