@@ -24,7 +24,8 @@ enum {
     MG_MAILBOX_BYTES = 1048576,
     MG_LOG_CHUNK = 1048576, // the log gets and returns its memory in these units
     MG_COPY_CHUNK = 524288, // larger host copies are split, so that any budget can carry them
-    MG_GRANULE = 2097152,   // device memory is mapped in these units
+    MG_LARGEST_LOAN = 8388608,
+    MG_GRANULE = 2097152, // device memory is mapped in these units
     // The device arena and the pinned arena each span 4 TiB. With expandable segments, PyTorch reserves more
     // than twice the GPU's size for each stream.
     MG_ARENA_BITS = 42,

@@ -18,7 +18,7 @@ typedef enum {
     MG_INTERRUPTED,
     MG_TIMED_OUT,
     MG_FROZEN,
-    MG_FAILED,   // a vendor call failed: see `error`
+    MG_FAILED,   // a vendor call failed, or the log is damaged: see `error`
     MG_TAINTED,  // the record at the cursor names memory that a recovery did not restore
     MG_DIVERGED, // a replayed answer is not the one that the host was given
     MG_NO_ROOM,  // for a lent upload in the log: see mg_loan_error
@@ -38,6 +38,8 @@ enum {
     MG_READS_ONLY = 256,     // dispatch only what leaves device memory as it is
 };
 
+typedef enum { MG_IN_LOG = 1, MG_IN_GROUP = 2, MG_IN_GRAPH = 4, MG_IN_MAILBOX = 8 } mg_place;
+
 typedef enum { MG_RUNTIME, MG_DRIVER, MG_BLAS, MG_NCCL, MG_MATH } mg_domain;
 
 typedef struct {
@@ -47,6 +49,8 @@ typedef struct {
     bool missing;   // the library has no such function
     bool in_record; // the record at the cursor failed, as opposed to work that was already queued
     bool in_query;
+    const char *flaw; // no call failed: the log is damaged in this way, at `position`
+    uint64_t position;
 } mg_error;
 
 typedef struct {
@@ -69,7 +73,8 @@ typedef struct {
 typedef struct {
     mg_channel *channel;
     char *log, *pinned;
-    int log_file, catalog;
+    int log_file, catalog, pinned_file;
+    uint64_t log_bytes, arena; // as the channel first had them: the script cannot write here
     uint64_t cursor, calls;
     uint64_t seen;
     uint32_t epoch;
@@ -125,7 +130,8 @@ bool mg_kept_object(const mg_kept *place, int device, uint64_t *real);
 bool mg_call_math(unsigned function, const uint64_t *words);
 // Starts again from an earlier position. The device must be idle.
 void mg_rewind(uint64_t position, uint64_t calls);
-// The first record from `position` that could keep an update from being skipped, or else the tail.
+// The first record from `position` that is damaged or could keep an update from being skipped, or else the
+// tail.
 uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls);
 // A digest of an update's calls and kernels. 0 if they name private memory that is no input. Both are sorted.
 uint64_t mg_update_shape(uint64_t position, uint64_t end, const mg_range *private, size_t private_count,
@@ -158,6 +164,8 @@ size_t mg_select_blocks(const mg_block *blocks, size_t count, mg_role role, mg_r
 size_t mg_cut_pieces(const mg_range *blocks, size_t count, mg_piece *pieces);
 
 // For the agent too.
+// What is wrong with a record that has `room` bytes at most, or NULL.
+const char *mg_record_flaw(const mg_record *record, uint64_t room, mg_place place, uint64_t arena);
 void mg_poke_trainer(mg_channel *channel);
 void mg_interrupt(mg_channel *channel);
 void mg_freeze(mg_channel *channel, uint32_t epoch);

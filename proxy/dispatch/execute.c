@@ -136,7 +136,7 @@ outcome execute(mg_record *record, uint64_t ticket) {
         release_guards(((mg_release *)record)->address, ((mg_release *)record)->bytes);
         return EXECUTED;
     default:
-        return as_outcome(unknown_record(record));
+        return as_outcome(unknown_record());
     }
 }
 

@@ -208,6 +208,9 @@ static bool read_clock(fence *timed, double *milliseconds) {
 static mg_stop deliver(uint32_t number, fence *finished) {
     mg_channel *channel = state.channel;
     mg_download *download = finished->download;
+    // It has been in the script's reach for as long as the device took.
+    if (download && !sound_record(finished->position, finished->ticket))
+        return MG_FAILED;
     if (finished->ticket <= channel->done[number])
         return !download || confirm_answer(download, finished->staged.memory, finished->step) ? MG_DONE
                                                                                               : MG_DIVERGED;

@@ -5,7 +5,7 @@
 #include "internal.h"
 
 typedef struct {
-    uint64_t kept_at;
+    uint64_t kept_at, bytes;
     enum { NEW, WARM, CAPTURED, UNCAPTURABLE } stage;
     cudaGraphExec_t real;
     _Alignas(8) char records[];
@@ -22,17 +22,26 @@ static int compare_graphs(const void *left, const void *right) {
 static graph *find_graph(const mg_graph_launch *call) {
     graph **node = tfind(&call->kept_at, &graphs, compare_graphs);
     if (node)
-        return *node;
+        return (*node)->bytes == call->bytes || note_damage(state.cursor, "a graph has changed its size")
+                   ? *node
+                   : NULL;
+    if (!is_in_catalog(call->kept_at, call->bytes))
+        return NULL;
     graph *found = must_allocate(sizeof *found + call->bytes);
     found->kept_at = call->kept_at;
-    if (pread(state.catalog, found->records, call->bytes, (off_t)call->kept_at) != (ssize_t)call->bytes ||
-        !tsearch(found, &graphs, compare_graphs))
-        unknown_record(&call->record);
+    found->bytes = call->bytes;
+    if (!read_graph(found->records, call)) {
+        free(found);
+        return NULL;
+    }
+    if (!tsearch(found, &graphs, compare_graphs))
+        abort();
     return found;
 }
 
 const char *graph_records(const mg_graph_launch *call) {
-    return find_graph(call)->records;
+    const graph *found = find_graph(call);
+    return found ? found->records : NULL;
 }
 
 void rewind_graphs(void) {
@@ -75,6 +84,8 @@ static void capture(graph *launched, const mg_graph_launch *call) {
 
 outcome execute_graph(const mg_graph_launch *call) {
     graph *launched = find_graph(call);
+    if (!launched)
+        return FAILED;
     if (launched->stage == WARM && !resume_at)
         capture(launched, call);
     if (launched->stage != CAPTURED) {

@@ -12,11 +12,18 @@ typedef struct {
     void **slot;
 } vendor_symbol;
 extern const vendor_symbol vendor_symbols[];
-extern const bool is_manual[MG_OP_COUNT];
+
+typedef struct {
+    uint32_t bytes; // without its trailer
+    uint8_t places; // mg_place bits
+    bool is_work, is_manual;
+} record_shape;
+extern const record_shape record_shapes[MG_OP_COUNT];
 
 typedef struct {
     const char *library, *name;
     int (*call)(void *function, const uint64_t *words);
+    size_t arguments;
     void *address; // once it has been looked up
 } math_function;
 extern math_function math_functions[];
@@ -26,7 +33,7 @@ void *find_function(const char *soname, const char *name); // loads a library th
 _Noreturn void missing_function(const char *name);
 bool note_status(mg_domain domain, const char *call, int code);
 bool note_missing(mg_domain domain, const char *call);
-bool unknown_record(const mg_record *record);
+bool unknown_record(void);
 void *must_allocate(size_t bytes);
 #define NEED(name) (vendor.name ? vendor.name : (missing_function(#name), vendor.name))
 #define CALL(domain, name, ...)                                                                              \
@@ -34,7 +41,11 @@ void *must_allocate(size_t bytes);
                  : note_missing(MG_##domain, #name))
 
 static inline mg_record *record_at(uint64_t position) {
-    return (mg_record *)(state.log + position % state.channel->log_bytes);
+    return (mg_record *)(state.log + position % state.log_bytes);
+}
+
+static inline uint64_t pinned_offset(uint64_t address) {
+    return address - state.arena - ARENA_BYTES;
 }
 
 // Sequentially consistent, so that an answer read before this says "no" was there before any abort.
@@ -45,6 +56,20 @@ static inline bool is_frozen(void) {
 static inline void note_progress(void) {
     STORE(state.channel->progress, state.channel->progress + 1);
 }
+
+// records.c
+const char *records_flaw(const void *first, uint64_t bytes, mg_place place, uint64_t arena);
+const char *recipe_flaw(const mg_item *recipe, const mg_kept *place);
+bool has_sound_indices(const mg_record *record); // generated
+
+// damage.c
+bool note_damage(uint64_t position, const char *flaw);
+mg_record *sound_record(uint64_t position, uint64_t end); // or NULL
+const mg_record *sound_query(void);
+bool has_sound_counters(void);
+bool is_in_catalog(uint64_t at, uint64_t bytes);
+bool read_graph(char *records, const mg_graph_launch *call);
+bool read_recipe(mg_item *recipe, const mg_kept *place);
 
 // streams.c
 bool set_limit(const mg_set_limit *request);
@@ -111,7 +136,7 @@ bool serve_tensor_map(const mg_tensor_map *request);
 
 // graphs.c
 outcome execute_graph(const mg_graph_launch *call);
-const char *graph_records(const mg_graph_launch *call);
+const char *graph_records(const mg_graph_launch *call); // NULL if they are damaged
 bool end_graph(uint64_t kept_at);
 void rewind_graphs(void);
 

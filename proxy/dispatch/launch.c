@@ -5,7 +5,7 @@ typedef struct {
     CUfunction real;
     uint64_t address, initial_copy; // of a variable
     mg_function settings;           // as last applied
-    uint32_t count;
+    uint32_t count, bytes;          // of its arguments
     uint16_t offsets[];
 } function;
 
@@ -13,7 +13,10 @@ static function *functions[MG_MAX_DEVICES][MG_MAX_KERNELS];
 
 void mg_set_function(uint32_t kernel, int device, void *function_handle, const mg_kernel_layout *layout) {
     function *loaded = must_allocate(sizeof *loaded + layout->count * sizeof *layout->offsets);
-    *loaded = (function){.real = function_handle, .settings = {kernel, -1, -1, -1}, .count = layout->count};
+    *loaded = (function){.real = function_handle,
+                         .settings = {kernel, -1, -1, -1},
+                         .count = layout->count,
+                         .bytes = layout->bytes};
     memcpy(loaded->offsets, layout->offsets, layout->count * sizeof *layout->offsets);
     free(functions[device][kernel]);
     functions[device][kernel] = loaded;
@@ -33,13 +36,20 @@ static bool apply(CUfunction real, CUfunction_attribute attribute, int32_t wante
     return true;
 }
 
-static outcome prepare(const mg_function *wanted, int device, function **found) {
+static outcome damaged(const char *flaw) {
+    note_damage(state.cursor, flaw);
+    return FAILED;
+}
+
+static outcome prepare(const mg_function *wanted, int device, bool is_variable, function **found) {
     function *loaded = *found = functions[device][wanted->kernel];
     if (!loaded) {
         state.kernel = wanted->kernel;
         state.device = device;
         return NO_KERNEL;
     }
+    if (is_variable != !loaded->real)
+        return damaged("a record takes a kernel for a variable, or a variable for a kernel");
     mg_function *has = &loaded->settings;
     bool applied = apply(loaded->real, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, wanted->max_shared,
                          &has->max_shared) &&
@@ -52,11 +62,13 @@ static outcome prepare(const mg_function *wanted, int device, function **found) 
 
 outcome execute_launch(const mg_launch *launch, cudaStream_t on) {
     function *loaded;
-    outcome prepared = prepare(&launch->function, launch->record.device, &loaded);
+    outcome prepared = prepare(&launch->function, launch->record.device, false, &loaded);
     if (prepared != EXECUTED)
         return prepared;
     CUlaunchAttribute *attributes = (CUlaunchAttribute *)(launch + 1);
     char *buffer = (char *)(attributes + launch->attributes);
+    if (launch->record.size != ROUND_UP((size_t)(buffer - (const char *)launch) + loaded->bytes, 8))
+        return damaged("a launch does not have its kernel's arguments");
     void *arguments[MG_MAX_PARAMETERS];
     for (uint32_t i = 0; i < loaded->count; i++)
         arguments[i] = buffer + loaded->offsets[i];
@@ -75,7 +87,8 @@ outcome execute_launch(const mg_launch *launch, cudaStream_t on) {
 
 outcome copy_variable(const mg_variable_copy *call, cudaStream_t on) {
     function *loaded;
-    outcome prepared = prepare(&(mg_function){call->variable, -1, -1, -1}, call->record.device, &loaded);
+    outcome prepared =
+        prepare(&(mg_function){call->variable, -1, -1, -1}, call->record.device, true, &loaded);
     if (prepared != EXECUTED)
         return prepared;
     uint64_t own = call->direction == MG_FROM_INITIAL ? loaded->initial_copy : loaded->address;
@@ -121,7 +134,7 @@ outcome serve_occupancy(const mg_occupancy *request) {
     function *loaded;
     if (!mg_use_device(request->record.device))
         return FAILED;
-    outcome prepared = prepare(&request->function, request->record.device, &loaded);
+    outcome prepared = prepare(&request->function, request->record.device, false, &loaded);
     if (prepared != EXECUTED)
         return prepared;
     if (request->of_clusters)

@@ -60,10 +60,8 @@ bool note_missing(mg_domain domain, const char *call) {
     return false;
 }
 
-bool unknown_record(const mg_record *record) {
-    dprintf(STDERR_FILENO, "mulligan: the log is damaged: operation %u at position %lu\n", record->op,
-            state.cursor);
-    _exit(70);
+bool unknown_record(void) {
+    return note_damage(state.cursor, "a record changed while it was being read");
 }
 
 void *must_allocate(size_t bytes) {

@@ -20,7 +20,7 @@ typedef struct registration {
 static registration *registrations;
 
 static char *in_proxy(uint64_t pinned) {
-    return state.pinned + (pinned - state.channel->pinned);
+    return state.pinned + pinned_offset(pinned);
 }
 
 const char *upload_bytes(const mg_upload *call) {
@@ -31,7 +31,7 @@ const char *upload_bytes(const mg_upload *call) {
 // By way of the file, whose new pages then need neither zeroing nor mapping. Each write holds its lock.
 static int write_log(uint64_t position, const char *bytes, uint64_t count) {
     while (count) {
-        uint64_t at = position % state.channel->log_bytes, room = MG_LOG_CHUNK - at % MG_LOG_CHUNK;
+        uint64_t at = position % state.log_bytes, room = MG_LOG_CHUNK - at % MG_LOG_CHUNK;
         ssize_t written = pwrite(state.log_file, bytes, count < room ? count : room, (off_t)at);
         if (written < 0 && errno != EINTR)
             return errno;

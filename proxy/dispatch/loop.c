@@ -85,8 +85,11 @@ static bool may_overtake(const mg_record *record) {
 
 bool mg_only_reads_follow(void) {
     uint64_t position = state.cursor, tail = LOAD(state.channel->tail);
-    while (position < tail && may_overtake(record_at(position)))
-        position += record_at(position)->size;
+    for (const mg_record *record; position < tail; position += record->size) {
+        record = sound_record(position, tail);
+        if (!record || !may_overtake(record))
+            break;
+    }
     return position == tail;
 }
 
@@ -100,14 +103,16 @@ static mg_stop dispatch_batch(uint64_t limit, unsigned mode) {
     for (int count = 0; count < BATCH && state.cursor < limit; count++) {
         if (!replay_fences())
             return MG_FAILED;
-        mg_record *record = state.cursor < tail ? record_at(state.cursor) : NULL;
+        mg_record *record = state.cursor < tail ? sound_record(state.cursor, tail) : NULL;
+        if (!record && state.cursor < tail)
+            return MG_FAILED;
         if (mode & MG_FIND_CUT && offer_cut(record))
             return MG_AT_CUT;
         if (!record || (mode & MG_READS_ONLY && !may_overtake(record)))
             break;
         if (is_trapped(record))
             return MG_TRAPPED;
-        if (record->op >= MG_OP_COUNT || is_manual[record->op])
+        if (record_shapes[record->op].is_manual)
             return MG_MANUAL;
         if (state.guard_count && is_tainted(record))
             return MG_TAINTED;
@@ -134,7 +139,9 @@ static bool query_is_due(unsigned mode) {
 }
 
 static mg_stop serve_query(void) {
-    const mg_record *request = (const mg_record *)state.channel->request;
+    const mg_record *request = sound_query();
+    if (!request)
+        return MG_FAILED;
     if (request->op == MG_OP_reserve || request->op == MG_OP_spare || request->op == MG_OP_layout ||
         request->op == MG_OP_heuristic || request->op == MG_OP_math_query || request->op == MG_OP_engines)
         return MG_QUERY;
@@ -173,7 +180,7 @@ static void watch_for_waiters(uint64_t limit, unsigned mode) {
 // Making a page costs more than the launches that fill it, so the proxy does that in its spare time.
 static bool prepare_log(uint64_t tail) {
     static uint64_t prepared;
-    uint64_t size = state.channel->log_bytes, first = ROUND_UP(tail, (uint64_t)PREPARE_BYTES);
+    uint64_t size = state.log_bytes, first = ROUND_UP(tail, (uint64_t)PREPARE_BYTES);
     prepared = prepared > first ? prepared : first;
     if (prepared >= tail + PREPARE_AHEAD || prepared >= LOAD(state.channel->head) + size)
         return false;
@@ -236,6 +243,8 @@ static mg_stop run(uint64_t limit, unsigned mode, int64_t deadline) {
             return MG_FROZEN;
         if (LOAD(channel->interrupt) && __atomic_exchange_n(&channel->interrupt, 0, __ATOMIC_SEQ_CST))
             return MG_INTERRUPTED;
+        if (!has_sound_counters())
+            return MG_FAILED;
         if (mg_loan_error())
             return MG_NO_ROOM;
         if (channel->activity != MG_BUSY && (state.cursor < limit && state.cursor < tail))

@@ -114,12 +114,12 @@ static object *find_kept(const mg_kept *place, int device) {
         (object **)tfind(&(object){.kept_at = place->at, .device = device}, &kept_objects, compare_objects);
     if (node)
         return *node;
+    if (!is_in_catalog(place->at, place->bytes))
+        return NULL;
     object *built = begin_object(device);
     built->kept_at = place->at;
     void *recipe = add_part(&built->parts, NULL, place->bytes)->memory;
-    if (pread(state.catalog, recipe, place->bytes, (off_t)place->at) != (ssize_t)place->bytes)
-        abort();
-    if (!build(built, recipe, NULL)) {
+    if (!read_recipe(recipe, place) || !build(built, recipe, NULL)) {
         release(built);
         return NULL;
     }

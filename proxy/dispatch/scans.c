@@ -17,7 +17,7 @@ static uint64_t address_in(const void *start, size_t bytes, ranges wanted, range
     for (size_t at = 0; at + 8 <= bytes; at += 8) {
         uint64_t word;
         memcpy(&word, (const char *)start + at, 8);
-        if (word - state.channel->arena < ARENA_BYTES && contains(wanted, word) && !contains(excepted, word))
+        if (word - state.arena < ARENA_BYTES && contains(wanted, word) && !contains(excepted, word))
             return word;
     }
     return 0;
@@ -26,8 +26,10 @@ static uint64_t address_in(const void *start, size_t bytes, ranges wanted, range
 uint64_t address_named(const mg_record *record, ranges wanted, ranges excepted) {
     const mg_graph_launch *graph = (const mg_graph_launch *)record;
     const mg_upload *upload = (const mg_upload *)record;
-    if (record->op == MG_OP_graph_launch)
-        return address_in(graph_records(graph), graph->bytes, wanted, excepted);
+    if (record->op == MG_OP_graph_launch) {
+        const char *records = graph_records(graph);
+        return records ? address_in(records, graph->bytes, wanted, excepted) : 0;
+    }
     if (record->op == MG_OP_upload) {
         uint64_t target = address_in(&upload->dst, 8, wanted, excepted);
         return target ? target : address_in(upload_bytes(upload), upload->bytes, wanted, excepted);
@@ -59,7 +61,9 @@ uint64_t add_launch_shape(uint64_t shape, const mg_launch *launch) {
 
 uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls) {
     for (uint64_t tail = LOAD(state.channel->tail); position < tail;) {
-        const mg_record *record = record_at(position);
+        const mg_record *record = sound_record(position, tail);
+        if (!record)
+            break;
         bool talks_to_host =
             record->op == MG_OP_upload || record->op == MG_OP_download || record->op == MG_OP_fence;
         if (!touches_no_memory(record) &&
@@ -75,7 +79,9 @@ uint64_t mg_update_shape(uint64_t position, uint64_t end, const mg_range *privat
                          const mg_range *inputs, size_t input_count) {
     uint64_t shape = 0;
     for (const mg_record *record; position < end; position += record->size) {
-        record = record_at(position);
+        record = sound_record(position, end);
+        if (!record)
+            return 0;
         if (!(record->flags & MG_ON_STREAM) || touches_no_memory(record))
             continue;
         if (address_named(record, (ranges){private, private_count}, (ranges){inputs, input_count}))

@@ -47,7 +47,7 @@ static uint64_t key_of(const mg_record *record) {
         return add_launch_shape(key, (const mg_launch *)record);
     const uint64_t *words = (const uint64_t *)(record + 1);
     for (size_t i = 0; i < (record->size - sizeof *record) / sizeof *words; i++)
-        key = mix(key + (words[i] - state.channel->arena < ARENA_BYTES ? 0 : words[i]));
+        key = mix(key + (words[i] - state.arena < ARENA_BYTES ? 0 : words[i]));
     return key;
 }
 

@@ -4,7 +4,7 @@
 #include "graphs.h"
 
 enum { BOUNCE_BYTES = 16 * MG_COPY_CHUNK, BOUNCE_BUFFERS = 16 };
-enum { SMALLEST_LOAN = 1 << 20, LARGEST_LOAN = 8 << 20 };
+enum { SMALLEST_LOAN = 1 << 20 };
 
 static const domain_t domain = RUNTIME;
 THREAD_LOCAL mg_meaning answer_meaning;
@@ -22,7 +22,7 @@ static cudaError_t await_downloads(const allocation *source) {
 }
 
 static void lend(const char *dst, const char *src, size_t bytes, const allocation *owner, uint32_t stream) {
-    size_t most = at_most(attachment.channel->log_bytes / 8, LARGEST_LOAN);
+    size_t most = at_most(attachment.channel->log_bytes / 8, MG_LARGEST_LOAN);
     note_loan(src);
     for (size_t at = 0; at < bytes; at += most) {
         size_t part = at_most(bytes - at, most);

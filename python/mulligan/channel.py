@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mulligan._native import ffi, lib
+from mulligan.errors import MulliganError
 from mulligan.points import Count
 
 CHANNEL_BYTES: int = ffi.sizeof("mg_channel")
@@ -14,6 +15,18 @@ ARENA_BYTES: int = 1 << lib.MG_ARENA_BITS
 
 # Python's mmap cannot choose an address, and keeps a descriptor for every mapping.
 _MAP_FIXED, _MAP_NORESERVE, _FAILED = 0x10, 0x4000, 2**64 - 1
+_LONGEST_NAME = 1 << 20
+
+
+class DamagedLog(MulliganError, ValueError):
+    """The log, the channel or the catalog holds something that the shim cannot have written."""
+
+    def __init__(self, position: int | None, flaw: str) -> None:
+        where = "" if position is None else f" at position {position}"
+        super().__init__(
+            f"the log is damaged{where}: {flaw}; look for a stray write in the script's native code"
+        )
+        self.position = position
 
 
 def address_of(pointer: Any) -> int:
@@ -47,11 +60,16 @@ def unmap(address: int, size: int) -> None:
 
 def read_count(comm: Any) -> Count:
     """Most communicators never carry a send or a receive."""
-    exchanges = tuple(ffi.unpack(comm.exchanges, min(comm.size, lib.MG_MAX_PEERS))) if comm.balance else ()
-    return Count(comm.size, comm.collectives, comm.balance, comm.rank, exchanges)
+    size, rank, balance = comm.size, comm.rank, comm.balance
+    if size < 0 or rank < 0:
+        raise DamagedLog(None, f"a communicator has rank {rank} of {size}")
+    exchanges = tuple(ffi.unpack(comm.exchanges, min(size, lib.MG_MAX_PEERS))) if balance else ()
+    return Count(size, comm.collectives, balance, rank, exchanges)
 
 
 class Channel:
+    """The script can write to all of it, so whatever reads a record or the catalog may raise DamagedLog."""
+
     def __init__(self, channel_file: int, log_file: int, catalog_file: int) -> None:
         self.fields = ffi.cast("mg_channel *", map_file(channel_file, CHANNEL_BYTES))
         self.log_bytes = os.fstat(log_file).st_size
@@ -67,23 +85,54 @@ class Channel:
         del self.fields
 
     def record(self, position: int, kind: str = "record") -> Any:
-        return ffi.cast(f"mg_{kind} *", self.log + position % self.log_bytes)
+        record = self._checked(position, self.fields.tail, lib.MG_IN_LOG)
+        if kind != "record" and record.op != getattr(lib, f"MG_OP_{kind}"):
+            raise DamagedLog(position, f"the record is no {kind}")
+        return ffi.cast(f"mg_{kind} *", record)
 
-    def records(self, start: int, end: int) -> Iterator[tuple[int, Any]]:
+    def records(self, start: int, end: int, place: int = lib.MG_IN_LOG) -> Iterator[tuple[int, Any]]:
+        if start < end > self.fields.tail:
+            raise DamagedLog(end, "that is past its end")
         while start < end:
-            record = self.record(start)
-            if record.size < ffi.sizeof("mg_record") or record.op >= lib.MG_OP_COUNT:
-                raise ValueError(f"the log is damaged at position {start}")
+            record = self._checked(start, end, place)
+            size = record.size or 1  # zeroed since the check, which the next one then finds
             yield start, record
-            start += record.size
+            start += size
 
-    def kernel_name(self, kernel: int) -> bytes:
-        entry = self.fields.kernels[kernel]
-        return os.pread(self.catalog, entry.name_bytes, entry.name)
+    def _checked(self, position: int, end: int, place: int) -> Any:
+        if position < 0 or position % 8 or not 0 < end - position <= self.log_bytes:
+            raise DamagedLog(position, f"no record can be there if it ends at {end}")
+        record = ffi.cast("mg_record *", self.log + position % self.log_bytes)
+        if flaw := lib.mg_record_flaw(record, end - position, place, self.fields.arena):
+            raise DamagedLog(position, ffi.string(flaw).decode())
+        return record
 
-    def module_image(self, kernel: int) -> bytes:
-        entry = self.fields.kernels[kernel]
-        return os.pread(self.catalog, entry.image_bytes, entry.image)
+    def read_catalog(self, at: int, size: int, position: int | None = None) -> bytes:
+        """`position` is that of the record that refers to it."""
+        if not size or at + size > os.fstat(self.catalog).st_size:
+            raise DamagedLog(position, f"the catalog has no entry of {size} bytes at {at}")
+        return os.pread(self.catalog, size, at)
+
+    def kernel_name(self, kernel: int, position: int | None = None) -> bytes:
+        entry = self._kernel(kernel, position)
+        at, size = entry.name, entry.name_bytes
+        if size > _LONGEST_NAME or b"\0" in (name := self.read_catalog(at, size, position)):
+            raise DamagedLog(position, f"kernel {kernel} has no name")
+        return name
+
+    def module_image(self, kernel: int, position: int | None = None) -> bytes:
+        entry = self._kernel(kernel, position)
+        return self.read_catalog(entry.image, entry.image_bytes, position)
+
+    def _kernel(self, kernel: int, position: int | None) -> Any:
+        if not 0 <= kernel < lib.MG_MAX_KERNELS or not self.fields.kernels[kernel].name_bytes:
+            raise DamagedLog(position, f"there is no kernel {kernel}")
+        return self.fields.kernels[kernel]
+
+    def position_of(self, record: Any) -> int:
+        """Of one that is still in the log."""
+        last = self.fields.tail - 1
+        return int(last - (last - address_of(record) + self.log) % self.log_bytes)
 
 
 def trailer(record: Any) -> bytes:

@@ -1,37 +1,50 @@
-"""Reads log records back as calls, from the structs that the table generated."""
+"""Reads log records back as calls, from the structs that the table generated.
 
-from collections.abc import Iterator
-from typing import Any
+The records must come from a Channel, which has checked them.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 from mulligan._native import ffi, lib
 from mulligan.calls.kinds import Record, math_functions
 from mulligan.calls.table import TABLE
-from mulligan.channel import ARENA_BYTES, Channel
+from mulligan.channel import ARENA_BYTES, Channel, DamagedLog
 
 _OPERATIONS = TABLE.operations
 _MATH_FUNCTIONS = math_functions(TABLE.math)
+_REDUCTIONS = ("scaled sum", "sum", "product", "max", "min", "average")  # from -1
+_LONGEST_SHOWN = 1024  # of a kernel's name
 _DIRECTIONS = {"upload": "host to device", "download": "device to host", "copy": "device to device"}
 # Of use only to the proxy.
 _HIDDEN = {"record", "bytes", "function", "hash", "sum", "magnitude", "whole_numbers", "algo", "name", "blas"}
 _HIDDEN |= {"template_at", "template_bytes", "words", "kept_at", "origin", "is_checked"}
 _HIDDEN |= {"lent", "owner", "owner_bytes"}
+Entry = TypeVar("Entry")
+
+
+def _entry(table: Sequence[Entry], index: int) -> Entry:
+    if not 0 <= index < len(table):
+        raise DamagedLog(None, "a record changed while it was being read")
+    return table[index]
 
 
 def typed(record: Any) -> Any:
-    return ffi.cast(f"mg_{_OPERATIONS[record.op].name} *", record)
+    return ffi.cast(f"mg_{_entry(_OPERATIONS, record.op).name} *", record)
 
 
 def call_name(record: Any) -> str:
     if record.op == lib.MG_OP_math:
-        return str(_MATH_FUNCTIONS[typed(record).function - 1])
-    operation = _OPERATIONS[record.op]
+        return _entry(_MATH_FUNCTIONS, ffi.cast("mg_math *", record).function - 1)
+    operation = _entry(_OPERATIONS, record.op)
     return operation.title if isinstance(operation, Record) else operation.name
 
 
 def calls_in(channel: Channel, position: int, record: Any) -> Iterator[Any]:
     """The record itself, or the members of an NCCL group."""
     if record.op == lib.MG_OP_group:
-        for _, member in channel.records(position + ffi.sizeof("mg_group"), position + record.size):
+        first = position + ffi.sizeof("mg_group")
+        for _, member in channel.records(first, position + record.size, lib.MG_IN_GROUP):
             yield member
     else:
         yield record
@@ -41,9 +54,11 @@ def describe(channel: Channel, record: Any) -> dict[str, Any]:
     call = typed(record)
     fields = [name for name, _ in ffi.typeof(call).item.fields]
     arguments = {name: _text(channel, getattr(call, name)) for name in fields if name not in _HIDDEN}
-    if direction := _DIRECTIONS.get(_OPERATIONS[record.op].name):
+    if direction := _DIRECTIONS.get(_entry(_OPERATIONS, record.op).name):
         arguments["kind"] = direction
-    kernel = channel.kernel_name(call.function.kernel) if record.op == lib.MG_OP_launch else b""
+    kernel = b""
+    if "grid" in fields:
+        kernel = channel.kernel_name(call.function.kernel, channel.position_of(record))[:_LONGEST_SHOWN]
     return {
         "name": call_name(record),
         "thread": record.thread,
@@ -69,7 +84,7 @@ def _text(channel: Channel, value: Any) -> str:
     if kind == "mg_scalar":
         return f"*{value.device_pointer:#x}" if value.device_pointer else f"bits {value.value[0]:#x}"
     if kind == "mg_reduction":
-        return ("sum", "product", "max", "min", "average", "scaled sum")[value.op]
+        return _entry(_REDUCTIONS, value.op + 1)
     return "x".join(map(str, value))
 
 

@@ -22,6 +22,14 @@ _LIBRARIES = {
     "cu": "libcuda.so.1",
     "nccl": "libnccl.so.2",
 }
+# The fields of a generated record that the proxy or the decoder looks something up by.
+_INDICES = {
+    "mg_blas blas": "a->blas.handle < MG_MAX_BLAS_HANDLES",
+    "uint32_t comm": "a->comm < MG_MAX_COMMS",
+    "int32_t peer": "a->peer >= 0",
+    "mg_reduction op": "a->op.op >= -1 && a->op.op < ncclNumOps",
+}
+_NEVER_IN_A_GRAPH = ("upload", "download", "fence", "graph_launch")
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,20 @@ def _argument(call: Queued, parameter: Parameter) -> _Argument:
 
 def _pointee(parameter: Parameter) -> str:
     return parameter.type.removesuffix("*").strip()
+
+
+def _shape(entry: Queued | Query | Record) -> str:
+    handler = entry.handler if isinstance(entry, Record) else "query" if isinstance(entry, Query) else "c"
+    if handler == "query":
+        places = "MG_IN_MAILBOX"
+    elif entry.name.startswith("nccl"):
+        places = "MG_IN_GROUP"
+    elif handler == "c" and entry.name not in _NEVER_IN_A_GRAPH:
+        places = "MG_IN_LOG | MG_IN_GRAPH"
+    else:
+        places = "MG_IN_LOG"
+    size = f"ROUND_UP(sizeof(mg_{entry.name}), 8)"
+    return f"    {{{size}, {places}, {handler == 'c':d}, {handler == 'python':d}}},"
 
 
 class Generator:
@@ -202,15 +224,20 @@ class Generator:
             parts.append(f"{self._binding(call)} {{ return NEED({call.name})({names}); }}")
         parts.append("bool execute_generated(const mg_record *record, cudaStream_t on) {")
         parts += ["    switch (record->op) {", *(self._proxy_queued(call) for call in self._table.queued)]
-        parts += ["    default: return unknown_record(record);", "    }", "}"]
+        parts += ["    default: return unknown_record();", "    }", "}"]
         parts.append("bool serve_generated(const mg_record *record) {")
         parts += ["    switch (record->op) {", *(self._proxy_query(call) for call in self._table.queries)]
-        parts += ["    default: return unknown_record(record);", "    }", "}"]
-        manual = [r.name for r in self._table.records if r.handler == "python"]
-        parts.append(
-            "const bool is_manual[MG_OP_COUNT] = {" + ", ".join(f"[MG_OP_{n}] = true" for n in manual) + "};"
-        )
+        parts += ["    default: return unknown_record();", "    }", "}"]
+        parts += ["const record_shape record_shapes[] = {", *map(_shape, self._table.operations), "};"]
+        parts.append("bool has_sound_indices(const mg_record *record) {")
+        parts += ["    switch (record->op) {", *map(self._proxy_indices, self._table.queued)]
+        parts += ["    default: return true;", "    }", "}"]
         return "\n".join(parts) + "\n"
+
+    def _proxy_indices(self, call: Queued) -> str:
+        checks = [_INDICES[each.field] for each in self._arguments(call) if each.field in _INDICES]
+        record = f"const mg_{call.name} *a = (const void *)record;"
+        return f"    case MG_OP_{call.name}: {{ {record} return {' && '.join(checks)}; }}" if checks else ""
 
     def _proxy_queued(self, call: Queued) -> str:
         declaration = self._declared[call.name]

@@ -61,7 +61,11 @@ class MathGenerator:
         self._calls, self._declared, self._functions = calls, declared, math_functions(calls)
 
     def numbers(self) -> str:
-        return "enum { MG_FN_NONE, " + ", ".join(f"MG_FN_{name}" for name in self._functions) + " };"
+        return (
+            "enum { MG_FN_NONE, "
+            + ", ".join(f"MG_FN_{name}" for name in self._functions)
+            + ", MG_FN_COUNT };"
+        )
 
     def shim(self) -> str:
         bodies = dict(body for call in self._calls for body in self._bodies(call))
@@ -79,7 +83,10 @@ class MathGenerator:
             parts.append(
                 f"static int call_{name}(void *function, const uint64_t *words) {{ return {call}; }}"
             )
-        entries = (f'{{"{_LIBRARIES[_library(n)]}", "{n}", call_{n}, NULL}},' for n in self._functions)
+        entries = (
+            f'{{"{_LIBRARIES[_library(n)]}", "{n}", call_{n}, {len(self._declared[n].parameters)}, NULL}},'
+            for n in self._functions
+        )
         return "\n".join([*parts, "math_function math_functions[] = {{0},", *entries, "};"]) + "\n"
 
     def _bodies(self, call: MathCall) -> Iterator[tuple[str, str]]:

@@ -37,7 +37,8 @@ class Record:
     name: str
     title: str  # what `mulligan log` calls it
     fields: str = ""
-    handler: str = "c"  # "c": the dispatch loop; "python": the proxy's Python; "query": the mailbox
+    # "c": work on a stream; "note": the dispatch loop's too; "python": the proxy's Python; "query": mailbox
+    handler: str = "c"
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,11 @@ A value is null, a boolean, a string, an integer, or an object with one key: {"f
 """
 
 import json
-import os
 import struct
 from typing import Any
 
 from mulligan._native import lib
-from mulligan.channel import Channel
+from mulligan.channel import Channel, DamagedLog
 from mulligan.errors import MulliganError
 
 FORMAT = 1
@@ -46,7 +45,11 @@ def describe(state: bytes, channel: Channel, position: int) -> dict[str, Any]:
     mark_end, step, template_at, template_bytes = STATE_HEADER.unpack_from(state)
     if position < mark_end:
         raise MulliganError("its memory was saved before the end of the optimizer step that describes it")
-    description = fill(os.pread(channel.catalog, template_bytes, template_at), state[STATE_HEADER.size :])
+    template = channel.read_catalog(template_at, template_bytes, mark_end)
+    try:
+        description = fill(template, state[STATE_HEADER.size :])
+    except (ValueError, TypeError, IndexError, RecursionError):
+        raise DamagedLog(mark_end, "the description of the script's state is malformed") from None
     if position > mark_end:
         # In this order: a later step's entry is written only after that step has been counted.
         freed = channel.fields.first_freed[step % lib.MG_WATCHED_STEPS]

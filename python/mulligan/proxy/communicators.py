@@ -11,7 +11,7 @@ from typing import Any
 
 from mulligan import messages
 from mulligan._native import ffi, lib
-from mulligan.channel import address_of, pointer, read_count, trailer
+from mulligan.channel import DamagedLog, address_of, pointer, read_count, trailer
 from mulligan.errors import say
 from mulligan.points import Communicator, Count
 from mulligan.proxy import vendor
@@ -50,7 +50,10 @@ def _is_pending(real: int) -> bool:
 
 
 def _settings(record: Any) -> tuple[str, ...]:
-    return tuple(os.fsdecode(text) for text in trailer(record).split(b"\0") if text)
+    settings = tuple(os.fsdecode(text) for text in trailer(record).split(b"\0") if text)
+    if not all(each.startswith(("NCCL_", "config.")) and "=" in each for each in settings):
+        raise DamagedLog(state.cursor, "a communicator's settings are malformed")
+    return settings
 
 
 def _apply(settings: Sequence[str]) -> dict[str, str]:
@@ -102,7 +105,7 @@ class Communicators:
         self._create(record, name, record.rank, record.size)
 
     def split(self, record: Any) -> None:
-        parent, counts = self._known[record.parent], state.channel.comms[record.parent]
+        parent, counts = self._named(record.parent), state.channel.comms[record.parent]
         counts.collectives += 1
         name = f"{parent.name}/{counts.collectives}"
         self._loop.link.send(
@@ -113,14 +116,14 @@ class Communicators:
             self._create(record, joined.name, joined.rank, joined.size)
 
     def end(self, record: Any) -> None:
-        slot = record.comm
+        slot, known = record.comm, self._named(record.comm)
         real = self._real.pop(slot, None)
         if real is not None and not record.aborted:
             self._loop.drain()
         elif real is not None:
             self._loop.run(state.cursor, lib.MG_UNTIL_DRAINED, _ABORT_GRACE_SECONDS)
         lib.mg_set_comm(slot, ffi.NULL)
-        self._known[slot] = dataclasses.replace(self._known[slot], ended=True)
+        self._known[slot] = dataclasses.replace(known, ended=True)
         if real is not None and lib.mg_device_is_idle():
             self.close(real)
         elif real is not None:
@@ -227,6 +230,11 @@ class Communicators:
         for slot in self._real:
             lib.mg_set_comm(slot, ffi.NULL)
         self._real.clear()
+
+    def _named(self, slot: int) -> Communicator:
+        if slot not in self._known:
+            raise DamagedLog(state.cursor, f"there is no communicator {slot}")
+        return self._known[slot]
 
     def _create(self, record: Any, name: str, rank: int, size: int) -> None:
         slot, count = record.comm, Count(size, 0, 0)

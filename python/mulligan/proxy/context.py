@@ -27,7 +27,8 @@ class Context:
         self.link = link
         self.channel = Channel(start.channel, start.log, start.catalog)
         state.channel, state.log = self.channel.fields, ffi.cast("char *", self.channel.log)
-        state.log_file, state.catalog = start.log, start.catalog
+        state.log_file, state.catalog, state.pinned_file = start.log, start.catalog, start.pinned
+        state.log_bytes, state.arena = self.channel.log_bytes, state.channel.arena
         state.spin = len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN
         self.memory = Memory(start.pinned)
         self.instruments = Instruments(self.memory)

@@ -28,9 +28,9 @@ class Kernels:
         vendor.use_device(device)
         key = device, self._channel.fields.kernels[kernel].image
         if key not in self._modules:
-            image = self._channel.module_image(kernel)
+            image = self._channel.module_image(kernel, state.cursor)
             self._modules[key] = result("void *", "cuModuleLoadData", ffi.from_buffer(image)), image
-        name = ffi.new("char[]", self._channel.kernel_name(kernel))
+        name = ffi.new("char[]", self._channel.kernel_name(kernel, state.cursor))
         if self._channel.fields.kernels[kernel].is_variable:
             return _load_variable(kernel, device, self._modules[key][0], name)
         function = result("void *", "cuModuleGetFunction", self._modules[key][0], name)

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from mulligan import messages
 from mulligan._native import lib
+from mulligan.channel import DamagedLog
 from mulligan.proxy import vendor
 from mulligan.proxy.context import Context
 from mulligan.proxy.gate import Gate
@@ -93,7 +94,7 @@ def main() -> NoReturn:
     link = Link(int(sys.argv[1]))
     try:
         _serve(_stand_by(link), link)
-    except Fatal as error:
+    except (Fatal, DamagedLog) as error:
         link.send(messages.Stop(str(error)))
     except Exception as error:
         traceback.print_exc()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mulligan._native import ffi, lib
-from mulligan.channel import ARENA_BYTES, map_file, pointer, reserve
+from mulligan.channel import ARENA_BYTES, DamagedLog, map_file, pointer, reserve
 from mulligan.points import Block, Objects, Segment
 from mulligan.proxy import vendor
 from mulligan.proxy.vendor import Failure, Fatal, VendorError, call, result, state
@@ -26,14 +26,16 @@ class Memory:
 
     def reserve_arena(self) -> None:
         """First thing in a proxy, while the range is most likely to be free: the address is only a hint."""
-        wanted = state.channel.arena
+        wanted = state.arena
+        if wanted % ARENA_BYTES or state.channel.pinned != wanted + ARENA_BYTES:
+            raise DamagedLog(None, "its device addresses are not the trainer's")
         try:
             got = result("uint64_t", "cuMemAddressReserve", ARENA_BYTES, lib.MG_GRANULE, wanted, 0)
         except VendorError as error:
             raise Failure("address", str(error)) from None
         if got != wanted:
             raise Failure("address", f"the driver gave the address {got:#x} in place of {wanted:#x}")
-        reserve(ARENA_BYTES, at=state.channel.pinned)
+        reserve(ARENA_BYTES, at=wanted + ARENA_BYTES)
         state.pinned = ffi.cast("char *", map_file(self._pinned_file, ARENA_BYTES))
 
     def segment_of(self, block: Block) -> Segment | None:
@@ -108,7 +110,7 @@ class Memory:
 
     def expose(self, block: Block) -> None:
         """Lets kernels reach a pinned allocation, at the address that it has in the trainer."""
-        map_file(self._pinned_file, block.bytes, block.address, block.address - state.channel.pinned)
+        map_file(self._pinned_file, block.bytes, block.address, block.address - state.arena - ARENA_BYTES)
         flags = lib.cudaHostRegisterPortable | lib.cudaHostRegisterMapped
         call("cudaHostRegister", pointer(block.address), block.bytes, flags)
         self._exposed[block.address] = block.bytes

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mulligan._native import ffi, lib
+from mulligan.channel import DamagedLog
 from mulligan.messages import Failed
 
 state = lib.state
@@ -55,6 +56,8 @@ class VendorError(Exception):
     @classmethod
     def noted(cls) -> "VendorError":
         """The one that the C code met last."""
+        if state.error.flaw:
+            raise DamagedLog(state.error.position, ffi.string(state.error.flaw).decode())
         call = ffi.string(state.error.call).decode()
         if state.error.missing:
             raise Fatal(f"{call} is not supported: this machine's CUDA libraries lack it")

@@ -123,7 +123,7 @@ _CUSPARSE: list[MathCall] = [
 
 RECORDS = [
     Record("math", "", "u32 function, u32 is_checked"),  # [mg_item: calls]
-    Record("forget", "destroyDescriptor", "u64 kept_at"),
+    Record("forget", "destroyDescriptor", "u64 kept_at", "note"),
     Record("math_query", "", "", "query"),  # [mg_item: calls]
     Record("engines", "cudnnBackendGetAttribute", "mg_kept heuristic", "query"),
 ]

@@ -14,7 +14,7 @@ QUEUED = [
 ]
 
 RECORDS = [
-    Record("group", "ncclGroupEnd"),  # [NCCL records]
+    Record("group", "ncclGroupEnd", "", "note"),  # [NCCL records]
     # These three are followed by [NAME=VALUE strings: the configuration and the environment].
     Record("comm_init", "ncclCommInitRank", "u32 comm, i32 rank, i32 size, u64 name[2]", "python"),
     Record("comm_init_all", "ncclCommInitAll", "u32 comm, u32 size, i32 devices[16]", "python"),
