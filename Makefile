@@ -37,7 +37,8 @@ BUNDLE_PYTHON ?= 3.12
 bundle: wheel $(STAMPS)/criu
 	$(BIN)/python scripts/bundle.py build --python $(BUNDLE_PYTHON) "$$(ls -t dist/*.whl | head -n 1)"
 
-# Every call of a step, 1,000 mixed faults, the deeper protocol checks and the variations of other tests.
+# Every call of a step, 1,000 mixed faults, the deeper protocol checks, the log's fuzzer under sanitizers,
+# and the variations of other tests.
 # SEED=N repeats one mixed run.
 soak: setup
 	MULLIGAN_SOAK=1 MULLIGAN_SOAK_SEED=$(SEED) $(BIN)/pytest -n 2 $(if $(SEED),-k mixed) tests/soak tests/protocol

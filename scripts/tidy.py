@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import build_fuzzer
 import build_native
 import build_simulator
 
@@ -26,7 +27,7 @@ def main() -> int:
         results = [
             pool.submit(tidy, source, flags)
             for sources, flags in (
-                (build_native.SOURCES, build_native.flags()),
+                ([*build_native.SOURCES, build_fuzzer.SOURCE], build_native.flags()),
                 (build_simulator.SOURCES, build_simulator.flags()),
             )
             for source in sources

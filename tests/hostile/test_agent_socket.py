@@ -1,0 +1,122 @@
+"""Requests on agent.sock that no shim would send."""
+
+import asyncio
+import contextlib
+import errno
+import random
+import re
+import socket
+
+import pytest
+
+from mulligan.agent import monitoring
+from mulligan.agent.doorway import Doorway
+from mulligan.channel import ARENA_BYTES
+from tests.harness.cluster import ROOT, TIMEOUT
+from tests.harness.tiers import variation
+
+ARENA = 8 * ARENA_BYTES
+NAME = f"nvmlDeviceGetName 0 {'00' * 32}"
+JUNK = "", "-1", "2", "99", "x", "1e3", "²", "\udcff", "0x10", "9" * 30, "0 0", "ff" * 300, "nvmlShutdown"
+BAD_ATTACHMENTS = [
+    *("x", " ", f"{ARENA}", f"{ARENA} 0", f"{ARENA} 0 x", f"{ARENA} 0 {'9' * 5000}"),
+    *(f"{arena} 0 0" for arena in (0, -ARENA, ARENA + 1, 2**47, 2**64)),
+    *(f"{ARENA} {device} 0" for device in (-1, 1, 2**64)),
+    *(f"{ARENA} 0 {gpus}" for gpus in ("-1", "2", "0 0", "0 1 2")),
+]
+BAD_QUESTIONS = [
+    "nvmlDeviceGetName",
+    "nvmlShutdown 0 00",
+    "nvmlSystemGetProcessName - 00",
+    "nvmlDeviceGetName 0 0g",
+    f"nvmlDeviceGetName 0 {'00' * 257}",
+    *(f"nvmlDeviceGetName {gpu} 00" for gpu in ("-1", "2", "-")),
+    "nvmlDeviceGetMemoryInfo 0 00 8",  # NVML would write to that address
+    *(f"nvmlDeviceGetTemperature 0 00 {numbers}" for numbers in ("", "-1", "x", 2**32, "0 8")),
+]
+
+
+def request(*words):
+    return b"".join(word.encode(errors="surrogateescape") + b"\0" for word in (*words, ""))
+
+
+def connect(folder):
+    connection = socket.socket(socket.AF_UNIX)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(connection)
+        connection.connect(str(folder / "agent.sock"))
+        connection.settimeout(TIMEOUT)
+        stack.pop_all()
+    return connection
+
+
+def exchange(folder, data):
+    with connect(folder) as connection, contextlib.suppress(ConnectionError):
+        connection.sendall(data)
+        connection.shutdown(socket.SHUT_WR)
+        return connection.recv(4096)
+    return b""
+
+
+def test_malformed_and_oversized_requests_are_refused_and_the_job_goes_on(job):
+    job.begin()
+    folder, dice = job.job_dir, random.Random(0)
+    name = exchange(folder, request("nvml", NAME))
+    assert name[0] == 0 and any(name)
+
+    unanswered = [b"", b"\0\0", b"stop\0cut short", *(request(kind) for kind in ("stop", "nvml", "attach"))]
+    unanswered += [request("stop", "a", "b"), request("stop", "x" * 2000), request("reboot", "now")]
+    unanswered += [request("attach", words, "RANK=5") for words in BAD_ATTACHMENTS]
+    unanswered += [request("attach", f"{ARENA} 0 0", "A=" + "x" * (9 << 20))]
+    unanswered += [dice.randbytes(dice.randrange(200)) + b"\0\0" for _ in range(100)]
+    for data in unanswered:
+        assert exchange(folder, data) == b"", data[:80]
+    for question in BAD_QUESTIONS:
+        assert exchange(folder, request("nvml", question)) == b"\2", question
+    for function, count in 10 * list(monitoring.NUMBERS_TAKEN.items()):
+        words = [function, "0", "00000000", *"0" * count, ""]
+        words[dice.randrange(len(words))] = dice.choice(JUNK)
+        assert exchange(folder, request("nvml", " ".join(words))), words
+
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(connect(folder)) for _ in range(300)]
+        assert silent[0].recv(1) == b""
+        assert exchange(folder, request("nvml", NAME)) == name
+    assert len(job.client.status()["ranks"]) == 1
+    job.finish()
+
+
+def test_the_agent_knows_every_question_that_the_stand_in_asks():
+    source = (ROOT / "proxy/shim/nvml.c").read_text()
+    asked = {name: int(bool(by)) for by, name in re.findall(r"(?m)^GETTER(_BY)?\((nvml\w+)", source)}
+    for name, body in re.findall(r"(?ms)^EXPORT nvmlReturn_t (nvml\w+)\((.*?)^}", source):
+        if call := re.search(r"ask_agent\(|ask_about\(__func__, device, (\d)", body):
+            asked[name] = int(call[1] or 0)
+    assert asked | {monitoring.HOW_MANY_GPUS.split()[0]: 0} == monitoring.NUMBERS_TAKEN
+
+
+def test_the_socket_outlasts_a_shortage_of_descriptors(tmp_path_factory, monkeypatch):
+    folder, accept, failures = tmp_path_factory.mktemp("job"), socket.socket.accept, [errno.EMFILE]
+
+    def short_of_descriptors(listener):
+        if failures:
+            raise OSError(failures.pop(), "")
+        return accept(listener)
+
+    async def ask():
+        doorway = Doorway(folder, pytest.fail, pytest.fail, lambda question: b"\0\1")
+        try:
+            return await asyncio.to_thread(exchange, folder, request("nvml", NAME))
+        finally:
+            doorway.close()
+
+    monkeypatch.setattr(socket.socket, "accept", short_of_descriptors)
+    assert asyncio.run(ask()) == b"\0\1" and not failures
+
+
+@variation
+def test_an_environment_that_no_process_can_have_stops_the_job_with_the_reason(job):
+    job.environment["PADDING"] = str(3 << 20)
+    job.launch()
+    _, said = job.process.communicate(timeout=TIMEOUT)
+    assert "cannot start a proxy" in said and "Traceback" not in said, said

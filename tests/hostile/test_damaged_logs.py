@@ -1,0 +1,204 @@
+"""A script's native code can write over the log. That must end in a reason, not in a crash or a loop."""
+
+import os
+import random
+import signal
+import struct
+from collections import Counter
+
+import pytest
+from mulligan._native import ffi, lib
+
+from mulligan.calls import decode
+from mulligan.channel import DamagedLog
+from mulligan.coordinator import journal
+from mulligan.errors import MulliganError
+from mulligan.export import description
+from tests.harness.cluster import TIMEOUT, Cluster
+from tests.harness.logs import Recording, channel_of, log_of
+from tests.harness.tiers import variation, variations
+
+EDGES = 0, 1, 8, 16, 24, 255, 4096, 65536, 2**31 - 1, 2**31, 2**32 - 8, 2**32 - 1
+# Of a record's header: where, and what no record has there.
+IMPOSSIBLE = [
+    (0, bytes(16)),
+    (0, struct.pack("I", 0)),
+    (0, struct.pack("I", 20)),
+    (0, struct.pack("I", 2**32 - 8)),
+    (4, struct.pack("H", lib.MG_OP_COUNT)),
+    (4, struct.pack("H", lib.MG_OP_layout)),
+    (6, bytes([lib.MG_MAX_DEVICES])),
+    (7, b"\x80"),
+    (12, struct.pack("I", lib.MG_FIRST_SERVICE_SLOT)),
+]
+
+
+def held(cluster, ranks=2):
+    run = cluster.start("plain", ranks=ranks, hold_after="step 2")
+    run.await_lines("step 2")
+    return run
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    # No later snapshot, or a replay might begin after the damage.
+    flags = "--snapshot-every", "1000", "--hang-timeout", "10"
+    with Cluster(*flags, gpus=2, environment={"STEPS": "4"}) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def recording(cluster):
+    run = held(cluster)
+    recorded = Recording.of(run.pids[0])
+    assert run.wait().succeeded
+    return recorded
+
+
+@pytest.fixture
+def channel(recording):
+    with recording.channel() as channel:
+        yield channel
+
+
+def spans(channel, start=0):
+    """Each record's start and end, by its call, so that rare calls are damaged as often as launches."""
+    found = {}
+    for position, record in channel.records(start, channel.fields.tail):
+        found.setdefault(record.op, []).append((position, position + record.size))
+    return list(found.values())
+
+
+def decoded(channel, start, end):
+    return [
+        decode.describe(channel, call)
+        for position, record in channel.records(start, end)
+        for call in decode.calls_in(channel, position, record)
+    ]
+
+
+def scribble(dice, memory, start, end):
+    at = dice.randrange(start, min(end, start + dice.choice([16, 64, 256])), 4)
+    flipped = int.from_bytes(memory[at : at + 4], "little") ^ 1 << dice.randrange(32)
+    memory[at : at + 4] = struct.pack("I", dice.choice([flipped, dice.choice(EDGES), dice.getrandbits(32)]))
+
+
+def outcome(work, *arguments):
+    try:
+        work(*arguments)
+    except DamagedLog:
+        return "refused"
+    return "read"
+
+
+def test_an_impossible_header_is_refused_with_its_position(channel, recording):
+    names = {call["name"] for call in decoded(channel, 0, channel.fields.tail)}
+    assert names >= {"cudaLaunchKernel", "ncclAllReduce", "optimizerStepEnd", "cudaMalloc"}
+    for (start, end), *_ in spans(channel):
+        for offset, data in IMPOSSIBLE:
+            log_of(channel)[start + offset : start + offset + len(data)] = data
+            with pytest.raises(DamagedLog, match=f"damaged at position {start}:"):
+                decoded(channel, start, channel.fields.tail)
+            log_of(channel)[start:end] = recording.log[start:end]
+
+
+@pytest.mark.parametrize("seed", [0, *variations(*range(1, 20))])
+def test_a_damaged_record_is_decoded_or_refused(channel, recording, seed):
+    dice, places, outcomes, log = random.Random(seed), spans(channel), Counter(), log_of(channel)
+    for _ in range(5000):
+        start, end = dice.choice(dice.choice(places))
+        for _ in range(dice.randint(1, 3)):
+            scribble(dice, log, start, end)
+        outcomes[outcome(decoded, channel, start, end)] += 1
+        log[start:end] = recording.log[start:end]
+    assert min(outcomes["refused"], outcomes["read"]) > 500, outcomes
+
+
+def test_reading_from_any_position_ends(channel):
+    dice, tail = random.Random(0), channel.fields.tail
+    for start in [-8, 3, tail, 2**64 - 8, *(dice.randrange(0, tail, 4) for _ in range(300))]:
+        end = dice.choice([start + 64, start + 4096, tail + 8, 2**64])
+        channel.fields.tail = dice.choice([tail, 0, 2**64 - 1])
+        outcome(decoded, channel, start, end)
+    channel.fields.tail = 2**64 - 8
+    assert outcome(decoded, channel, 0, channel.fields.tail) == "refused"
+
+
+def test_a_damaged_kernel_entry_is_decoded_or_refused(channel):
+    dice, outcomes = random.Random(0), Counter()
+    launches = next(each for each in spans(channel) if channel.record(each[0][0]).op == lib.MG_OP_launch)
+    for _ in range(1000):
+        start, end = dice.choice(launches)
+        entry = ffi.buffer(channel.fields.kernels + channel.record(start, "launch").function.kernel)
+        before = entry[:]
+        scribble(dice, entry, 0, len(entry))
+        outcomes[outcome(decoded, channel, start, end)] += 1
+        entry[:] = before
+    assert min(outcomes["refused"], outcomes["read"]) > 100, outcomes
+
+
+def test_a_damaged_description_is_read_or_refused(channel, recording):
+    position = max(
+        at for at, record in channel.records(0, len(recording.log)) if record.op == lib.MG_OP_update_end
+    )
+    mark, dice, outcomes = channel.record(position, "update_end"), random.Random(0), Counter()
+    end, at, size = position + mark.record.size, mark.template_at, mark.template_bytes
+    state = (
+        description.STATE_HEADER.pack(end, mark.step, at, size) + recording.log[end - 8 * mark.words : end]
+    )
+    assert description.describe(state, channel, end)["tensors"]
+    for _ in range(500):
+        template = bytearray(recording.catalog[at : at + size])
+        template[dice.randrange(size)] = dice.choice(b'0189-."[]{},\0\xff')
+        os.pwrite(channel.catalog, template, at)
+        outcomes[outcome(description.describe, state, channel, end)] += 1
+    assert min(outcomes["refused"], outcomes["read"]) > 10, outcomes
+
+
+@pytest.mark.parametrize("tail_moves_by", [64, *variations(4, -8, 2**40)])
+def test_damage_at_the_end_of_the_log_stops_the_job_with_no_recovery(job, tail_moves_by):
+    job.begin()
+    with channel_of(job.client.status()["ranks"][0]["trainer_pid"]) as channel:
+        tail = channel.fields.tail
+        log_of(channel)[tail : tail + 64] = b"\xab" * 64
+        channel.fields.tail = tail + tail_moves_by
+        lib.mg_interrupt(channel.fields)  # or the proxy sleeps for a second first
+    job.process.wait(TIMEOUT)
+    _, said = job.process.communicate(timeout=TIMEOUT)
+    assert f"rank 0: the log is damaged at position {tail}:" in said and "Traceback" not in said, said
+    assert job.process.returncode and "fault" not in [entry["event"] for entry in journal.read(job.journal)]
+
+
+@pytest.mark.parametrize("seed", [0, *variations(*range(1, 5))])
+def test_a_replay_that_meets_damage_stops_the_job_at_once(cluster, seed):
+    dice, run = random.Random(seed), held(cluster, ranks=1)
+    proxy = run.rank(0)["proxy_pid"]
+    with channel_of(run.pids[0]) as channel:
+        start, _ = dice.choice(dice.choice(spans(channel, channel.fields.previous_step_start)))
+        offset, data = dice.choice(IMPOSSIBLE)
+        log_of(channel)[start + offset : start + offset + len(data)] = data
+    with pytest.raises(MulliganError, match=f"^the log is damaged at position {start}:"):
+        cluster.client.read_log(0)
+    assert cluster.client.status()["state"] == "running"
+    os.kill(proxy, signal.SIGKILL)
+    cluster.process.wait(TIMEOUT)
+    result = run.wait()
+    assert f"the log is damaged at position {start}:" in result.named("stopped")[0]["reason"], str(result)
+    assert len(result.named("fault")) == 1 and not result.recoveries, str(result)
+    assert "Traceback" not in result.said, str(result)
+
+
+@variation
+def test_whatever_a_replay_meets_the_job_ends_and_the_agent_stands(cluster):
+    outcomes = Counter()
+    for seed in range(24):
+        dice, run = random.Random(seed), held(cluster, ranks=1 + seed % 2)
+        proxy = run.rank(0)["proxy_pid"]
+        with channel_of(run.pids[0]) as channel:
+            places = spans(channel, channel.fields.previous_step_start)
+            scribble(dice, log_of(channel), *dice.choice(dice.choice(places)))
+        os.kill(proxy, signal.SIGKILL)
+        said = (result := run.wait()).said
+        assert "internal error" not in said and "Traceback" not in said, f"seed {seed}: {result}"
+        outcomes["the log is damaged" in said] += 1
+    assert outcomes[True] and outcomes[False], outcomes
