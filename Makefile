@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 STAMPS := .venv/stamps
+SLURM := .venv/lib/mulligan-slurm
 
 sources = $(shell find $(wildcard $(1)) /dev/null -type f -not -path '*/__pycache__/*')
 C_SOURCES = $(filter %.c %.h,$(call sources,benchmarks proxy simulator tests))
@@ -15,7 +16,7 @@ GENERATORS = $(filter-out $(foreach part,agent cli cluster coordinator criu hook
 
 setup: $(STAMPS)/protos $(STAMPS)/native $(STAMPS)/simulator $(STAMPS)/criu
 
-test: setup
+test: setup $(SLURM)
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/compat -m "not variation" tests
 
 # Other people's frameworks and PyTorch's own tests, on the simulator. It downloads packages and one model.
@@ -40,7 +41,7 @@ bundle: wheel $(STAMPS)/criu
 # Every call of a step, 1,000 mixed faults, the deeper protocol checks, the log's fuzzer under sanitizers,
 # and the variations of other tests.
 # SEED=N repeats one mixed run.
-soak: setup
+soak: setup $(SLURM)
 	MULLIGAN_SOAK=1 MULLIGAN_SOAK_SEED=$(SEED) $(BIN)/pytest -n 2 $(if $(SEED),-k mixed) tests/soak tests/protocol
 	$(if $(SEED),,$(BIN)/pytest -n 2 --dist loadfile --ignore tests/compat -m variation tests)
 
@@ -104,3 +105,7 @@ $(STAMPS)/simulator: $(STAMPS)/installed scripts/build_simulator.py scripts/libr
 $(STAMPS)/criu: $(STAMPS)/installed python/mulligan/criu/unpack.py
 	$(BIN)/python scripts/unpack_criu.py --optional
 	@touch $@
+
+# Only tests need it, and they are skipped on a machine that cannot get it.
+$(SLURM): | $(BIN)/pip
+	-$(BIN)/python scripts/unpack_slurm.py $@

@@ -114,6 +114,13 @@ def test_requeue_names_one_array_task_and_says_why_it_failed(tmp_path):
     assert requeue({}) == "this is not a Slurm job"
     assert requeue(environment) == "cannot run scontrol: No such file or directory"
     (tmp_path / "scontrol").touch(0o700)
-    for script, answer in (('echo "no $*" >&2; exit 1', "no requeue 41_7"), ("", None), ("kill $$", None)):
+    for script, answer in (
+        ('echo "no $*" >&2; exit 1', "no requeue 41_7"),
+        ("echo JobState=RUNNING Restarts=0", None),
+        ("[ $1 = show ] || kill $$", None),
+        ("kill $$", "Slurm is already ending the job"),
+        ("echo JobState=COMPLETING Restarts=0", "Slurm is already ending the job"),
+        ("echo JobState=COMPLETING Restarts=1; [ $1 = show ]", None),
+    ):
         (tmp_path / "scontrol").write_text(f"#!/bin/sh\n{script}\n")
         assert requeue(environment) == answer

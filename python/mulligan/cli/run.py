@@ -1,15 +1,17 @@
 """`mulligan run`: from flags to settings."""
 
+import dataclasses
 import math
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from mulligan import disks, faults, job_folder
-from mulligan.cli import flags
+from mulligan.cli import flags, move
 from mulligan.errors import UsageError, say
-from mulligan.launch import front, preflight
+from mulligan.launch import front, preflight, requeues, scheduler
 from mulligan.memory import MIB, format_size
 from mulligan.settings import (
     DEFAULT_CHECKPOINTS_KEPT,
@@ -120,6 +122,10 @@ def run(
         preflight.check_torch(resolved[0], simulated=sim_gpus is not None)
     checkpoint_dir = checkpoint_dir and flags.writable_folder("--checkpoint-dir", checkpoint_dir)
 
+    scheduled = scheduler.defaults(os.environ, resolved)
+    if scheduled.is_requeued and job_dir and requeues.has_checkpoint(job_dir, scheduled.job):
+        return requeues.after(move.resume(context, job_dir), job_folder.find(job_dir))
+
     folder = job_folder.claim(job_dir)
     settings = Settings(
         job_dir=folder.path,
@@ -148,8 +154,10 @@ def run(
         allow_inject=allow_inject,
         faults=planned,
     )
+    settings = dataclasses.replace(settings, job=scheduled.job or settings.job)
     if folder.has_checkpoints():
         say("this is a new job; an earlier one's checkpoints stay, and `mulligan resume` takes the newest")
     if (checkpoints or warning or is_user) and disks.is_in_memory(checkpoint_dir or folder.path):
         say(f"{checkpoint_dir or folder.path} is in memory, which a reboot empties; see --checkpoint-dir")
-    return front.run(settings, folder, log_bytes)
+    status = front.run(settings, folder, log_bytes)
+    return requeues.after(status, folder) if scheduled.job else status

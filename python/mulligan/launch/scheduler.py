@@ -15,6 +15,7 @@ _PORTS = range(20000, 29000)
 # From here up, step ids stand for the batch script, salloc's shell and ssh sessions.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _REQUEUE_SECONDS = 15
+_ENDING = "Slurm is already ending the job"
 # The options and variables by which launchers find each other differ between tasks, or after a requeue.
 _PLACEMENT = re.compile(
     r"(?<!\S)(?:--|PET_|(?=\w+=))"
@@ -43,7 +44,7 @@ def defaults(environment: Mapping[str, str], command: Sequence[str]) -> Defaults
     found = _from_step(environment, job) or _from_torchrun(environment)
     if found == Defaults():
         found = Defaults(nnodes=1, node_rank=0)
-    # Not the step's id, which a requeue changes.
+    # Not the step's id, which shifts if a requeued script skips the steps that it has finished.
     words = [environment.get("SLURM_CLUSTER_NAME", ""), _PLACEMENT.sub("", " ".join(command)).strip()]
     digest = hashlib.sha256(ascii(words).encode()).hexdigest()[:10]
     is_requeued = bool(_number(environment, "SLURM_RESTART_COUNT"))
@@ -56,16 +57,16 @@ def requeue(environment: Mapping[str, str]) -> str | None:
         job = _slurm_job(environment)
         if job is None:
             return "this is not a Slurm job"
-        result = subprocess.run(
-            ["scontrol", "requeue", job],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_REQUEUE_SECONDS,
-            check=False,
-        )
+        # A requeue would bring back a job that has been cancelled.
+        listing = _scontrol(environment, "show", "job", job)
+        if listing.returncode == -signal.SIGTERM:
+            return _ENDING
+        shown = dict(re.findall(r"\b(JobState|Restarts)=(\w+)", listing.stdout))
+        if (_number(shown, "Restarts") or 0) > (_number(environment, "SLURM_RESTART_COUNT") or 0):
+            return None
+        if shown.get("JobState", "RUNNING") != "RUNNING":
+            return _ENDING
+        result = _scontrol(environment, "requeue", job)
     except UsageError as error:
         return str(error)
     except OSError as error:
@@ -76,6 +77,19 @@ def requeue(environment: Mapping[str, str]) -> str | None:
     if result.returncode in (0, -signal.SIGTERM) or "pending execution" in result.stderr:
         return None
     return " ".join(result.stderr.split()) or f"scontrol exited with status {result.returncode}"
+
+
+def _scontrol(environment: Mapping[str, str], *words: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        ["scontrol", *words],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=_REQUEUE_SECONDS,
+        check=False,
+    )
 
 
 def _slurm_job(environment: Mapping[str, str]) -> str | None:

@@ -1,0 +1,66 @@
+"""examples/slurm.sbatch under the real Slurm, which gives its nodes to a more urgent job."""
+
+import os
+import textwrap
+
+import pytest
+
+from mulligan.coordinator import journal
+from tests.harness.cluster import GPT, ROOT, wait_for
+from tests.harness.shell import HOLD
+from tests.harness.slurm import cluster
+from tests.harness.tiers import variation
+
+pytestmark = pytest.mark.parametrize(("nodes", "gpus_per_node"), [(1, 2)])
+
+
+def results(slurm, job):
+    assert slurm.wait(job)["JobState"] == "COMPLETED", slurm.output(job)
+    return sorted(line for line in slurm.output(job).splitlines() if line.startswith(("step ", "digest ")))
+
+
+def events(slurm, job, name):
+    paths = (slurm.folder / f"job-{job}").glob("journal*.jsonl")
+    return [entry for path in paths for entry in journal.read(path) if entry["event"] == name]
+
+
+def preempt_after_step_5(slurm, gpus_per_node):
+    """Returns the job, and the lines of the urgent one, which is the same training with no interruption."""
+    nodes, hold = len(slurm.hosts), slurm.folder / "hold"
+    slurm.environment["MULLIGAN_FLAGS"] = f"--sim-gpus {gpus_per_node}"
+    training = f"--nodes={nodes}", ROOT / "examples/slurm.sbatch", GPT, "--steps=8"
+    (slurm.folder / "sitecustomize.py").write_text(textwrap.dedent(HOLD))
+    os.mkfifo(hold)
+    job = slurm.submit(f"--export=ALL,PYTHONPATH={slurm.folder}", *training)
+
+    def is_held():
+        assert not slurm.has_ended(job), slurm.output(job)
+        return slurm.output(job).count("step 5 rank") == nodes * gpus_per_node
+
+    wait_for(lambda: is_held() and events(slurm, job, "checkpoint"), "step 5 and a checkpoint")
+    # The later flag stands, and spares this job a checkpoint that nothing reads.
+    slurm.environment["MULLIGAN_FLAGS"] += " --checkpoint-every 1000"
+    urgent = slurm.submit("--partition=high", "--exclusive", *training)
+    wait_for(lambda: is_held() and slurm.show(urgent)["JobState"] != "PENDING", "the urgent job to start")
+    hold.unlink()
+    hold.touch()
+    expected = results(slurm, urgent)
+    assert sum(line.startswith("digest ") for line in expected) == nodes * gpus_per_node
+    assert slurm.wait(job)["Restarts"] == "1", slurm.output(job)
+    return job, expected
+
+
+def test_a_job_that_is_warned_repeats_nothing(nodes, gpus_per_node):
+    with cluster(nodes, grace_time=600, SlurmctldParameters="preempt_send_user_signal") as slurm:
+        job, expected = preempt_after_step_5(slurm, gpus_per_node)
+        assert results(slurm, job) == expected, slurm.output(job)
+        assert [entry["reason"] for entry in events(slurm, job, "suspended")] == ["on SIGUSR1"]
+        assert [entry["step"] for entry in events(slurm, job, "resumed")] == [6]
+
+
+@variation
+def test_a_job_that_gets_only_sigterm_goes_back_to_its_last_checkpoint(nodes, gpus_per_node):
+    with cluster(nodes) as slurm:
+        job, expected = preempt_after_step_5(slurm, gpus_per_node)
+        assert set(results(slurm, job)) == set(expected), slurm.output(job)
+        assert events(slurm, job, "resumed"), slurm.output(job)
