@@ -1,18 +1,15 @@
 """The docs against the program."""
 
 import re
-import shlex
 
 import pytest
 import typer
 
 from mulligan.cli.app import app
-from tests.harness.cluster import ROOT
-from tests.harness.shell import Shell
+from tests.docs.pages import PAGES, TEXT, TRANSCRIPTS
+from tests.harness.cluster import ROOT, TIMEOUT
 from tests.harness.tiers import variation
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TEXT = "\n".join(page.read_text() for page in PAGES)
 COMMANDS = typer.main.get_command(app).commands
 
 
@@ -42,14 +39,23 @@ def test_every_link_leads_somewhere():
 
 
 @variation
-@pytest.mark.parametrize(("line", "shown"), re.findall(r"^\$ mulligan (.*)\n([^`]*)```", TEXT, re.MULTILINE))
-def test_a_transcript_says_what_the_command_does(tmp_path, line, shown):
+@pytest.mark.parametrize(("line", "shown"), TRANSCRIPTS)
+def test_a_transcript_says_what_the_command_does(reader, line, shown):
     def from_mulligan(text):
         return [
             re.sub(r"[\d.]+ s\b", "", each) for each in text.splitlines() if each.startswith("mulligan: ")
         ]
 
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    result = Shell(tmp_path).call(*shlex.split(line.replace("torchrun", "torchrun --standalone")))
-    assert result.returncode == 0, result.stderr
-    assert from_mulligan(shown) and set(from_mulligan(shown)) <= set(from_mulligan(result.stderr))
+    job = reader.starts(line)
+    said = job.communicate(timeout=TIMEOUT)[1]
+    assert job.returncode == 0, said
+    assert from_mulligan(shown) and set(from_mulligan(shown)) <= set(from_mulligan(said))
+
+
+def test_every_message_in_troubleshooting_is_the_products():
+    sources = [*ROOT.glob("python/mulligan/**/*.py"), *ROOT.glob("proxy/**/*.c")]
+    # Joins the strings that go on in the next line.
+    code = re.sub(r'"\n\s*f?"', "", "\n".join(path.read_text() for path in sources))
+    symptoms = re.findall(r"^\| ([^|]*)", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    messages = re.findall(r"`([^`]*)`", "".join(symptoms))
+    assert messages and not [part for each in messages for part in each.split(" ... ") if part not in code]
