@@ -111,6 +111,10 @@ class Slurm:
         assert result.returncode == 0, result.stderr + self.logs()
         return result.stdout
 
+    def types(self, line):
+        """For a line of the docs; see tests/docs/test_coverage.py."""
+        return self.call("sh", "-c", line)
+
     def submit(self, *words):
         return self.call("sbatch", "--parsable", *words).strip()
 

@@ -9,10 +9,11 @@ from mulligan.launch import scheduler
 
 
 def has_checkpoint(job_dir: Path, job: str | None) -> bool:
+    """Every node reads the first one's journal, so that all of them resume or none does."""
     from mulligan.coordinator import journal
 
     try:
-        entries = journal.read(job_folder.find_saved(job_dir).journal)
+        entries = journal.read(job_folder.find(job_dir).journal)
     except (MulliganError, OSError):
         return False
     return any(entry["event"] == "checkpoint" for entry in entries) and entries[0].get("job") == job
