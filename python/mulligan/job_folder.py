@@ -10,6 +10,7 @@ import fcntl
 import itertools
 import os
 import shutil
+import socket
 import stat
 import struct
 import time
@@ -24,6 +25,7 @@ _SOCKET = "coordinator.sock"
 _CHECKPOINT_DIR = "checkpoint-dir"
 # A folder that holds the user's own files is neither written to nor made private: the job moves into this.
 _SUBFOLDER = "mulligan-job"
+_NODES = "node-[0-9]*"  # in a job of several, the folders of all but node 0
 _INDEX_PATTERN = "job-" + "[0-9]" * 20
 # A `struct flock` for a write lock on the whole file. Unlike flock(2), these can be tested without taking.
 _WRITE_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
@@ -40,17 +42,28 @@ class JobFolder:
         self.checkpoints = path / "checkpoints"
         self.staging = path / "staging"
         self.moving = path / "moving"
+        self.arriving = path / "arriving"
+        self.coordinator_journal = path / "coordinator.jsonl"
         self.rewound = path / "rewound"
 
     def find_checkpoints(self) -> Path:
         """The folder that the job was last told to keep them in."""
-        try:
-            return Path(os.fsdecode((self.path / _CHECKPOINT_DIR).read_bytes()))
-        except (FileNotFoundError, NotADirectoryError):
-            return self.checkpoints
+        for folder in (self.path, *self.path.glob(_NODES)):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return Path(os.fsdecode((folder / _CHECKPOINT_DIR).read_bytes()))
+            if (folder / _LOCK).exists():
+                break
+        return self.checkpoints
 
     def has_checkpoints(self) -> bool:
-        return any(self.find_checkpoints().glob("checkpoint-*"))
+        return _holds_checkpoints(self.find_checkpoints())
+
+    def is_here(self) -> bool:
+        """Whether it is live on this host. On a shared disk, other hosts' folders are live too."""
+        with contextlib.suppress(OSError), self.address() as address, socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            return probe.connect_ex(address.removeprefix("unix:")) == 0
+        return False
 
     def is_live(self) -> bool:
         try:
@@ -95,13 +108,15 @@ class JobFolder:
             with contextlib.suppress(OSError):
                 if (self.path / name).is_socket():
                     (self.path / name).unlink()
-        for folder in (self.simulator, self.staging, self.moving):
+        for folder in (self.simulator, self.staging, self.moving, self.arriving):
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def claim(path: Path | None) -> JobFolder:
+def claim(path: Path | None, node_rank: int = 0) -> JobFolder:
     """Make a private job folder, and lock it until this process and its forks have exited."""
     try:
+        if path and node_rank:
+            path = _prepare(path.resolve()) / f"node-{node_rank}"
         path = _prepare(path.resolve()) if path else _prepare(_new_entry(_index(create=True)))
         lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
@@ -128,9 +143,10 @@ def find(path: Path | None = None) -> JobFolder:
     try:
         if path is not None:
             for candidate in (path / _SUBFOLDER, path):
-                folder = JobFolder(candidate.resolve())
-                if folder.is_live() or folder.journal.exists():
-                    return folder
+                nodes = [JobFolder(each.resolve()) for each in (candidate, *sorted(candidate.glob(_NODES)))]
+                known = [folder for folder in nodes if folder.is_live() or folder.journal.exists()]
+                if known:
+                    return next(filter(JobFolder.is_here, known), known[0]) if len(known) > 1 else known[0]
             raise MulliganError(f"there is no job in {path}")
         folders = [JobFolder(entry.resolve()) for entry in _entries(_index(create=False))]
         found = [folder for folder in folders if folder.is_live()]
@@ -155,6 +171,10 @@ def find_saved(path: Path | None = None) -> JobFolder:
     return found[-1]
 
 
+def _holds_checkpoints(path: Path) -> bool:
+    return any(path.glob("checkpoint-*")) or any(path.glob(f"{_NODES}/checkpoint-*"))
+
+
 def _prepare(path: Path) -> Path:
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
@@ -163,7 +183,9 @@ def _prepare(path: Path) -> Path:
         raise MulliganError(f"the job folder {path} belongs to another user; choose another with --job-dir")
     names = os.listdir(path)
     # Another user's lock must not pass off what else they have left here as a job's files.
-    if names and not (_LOCK in names and (path / _LOCK).lstat().st_uid == os.geteuid()):
+    locks = [*path.glob(_LOCK), *path.glob(f"{_NODES}/{_LOCK}")]
+    nodes = {each.name for each in path.glob(_NODES) if each.lstat().st_uid == os.geteuid()}
+    if set(names) - nodes and not (locks and locks[0].lstat().st_uid == os.geteuid()):
         return _prepare(path / _SUBFOLDER)
     path.chmod(0o700)
     return path
@@ -201,5 +223,5 @@ def _prune(index: Path) -> None:
     for entry in finished[:-FINISHED_JOBS_KEPT]:
         if entry.is_symlink():
             entry.unlink(missing_ok=True)
-        elif not any(JobFolder(entry).checkpoints.glob("checkpoint-*")):
+        elif not _holds_checkpoints(JobFolder(entry).checkpoints):
             shutil.rmtree(entry, ignore_errors=True)

@@ -15,6 +15,10 @@ DEFAULT_COPY_BUDGET = 4 * MIB
 DEFAULT_CHECKPOINTS_KEPT = 2
 
 
+def new_job_name() -> str:
+    return os.urandom(8).hex()
+
+
 def default_snapshot_memory() -> int:
     return available_memory() // 2
 
@@ -41,7 +45,7 @@ class Cluster:
 class Settings:
     job_dir: Path
     command: tuple[str, ...]
-    job: str = field(default_factory=lambda: os.urandom(8).hex())
+    job: str = field(default_factory=new_job_name)
     """Tells this job's checkpoints from those of others in the same folder."""
     mode: Literal["transparent", "user"] = "transparent"
     sim_gpus: int | None = None

@@ -122,7 +122,7 @@ def test_another_torch_is_refused_with_both_versions(tmp_path):
 def test_format_1_opens_whole_and_exports_what_its_script_saved(tmp_path):
     """Never write the fixture again. It is tests/scripts/paced.py on two ranks, less its processes."""
     checkpoint = Shelf(FORMAT_1).choose().checkpoint
-    path, step, notes = exporting.write(checkpoint, None, tmp_path / "exported.pt")
+    path, step, notes = exporting.write([checkpoint], None, tmp_path / "exported.pt")
     exported, own = torch.load(path), torch.load(FORMAT_1 / "saved_by_the_script.pt", map_location="cpu")
     assert (step, notes) == (4, [])
     torch.testing.assert_close(exported["model"], dict(own["model"]), rtol=0, atol=0)

@@ -65,7 +65,9 @@ def test_the_example_needs_no_activated_environment(reader):
         ".venv/bin/mulligan run --sim-gpus 2 -- torchrun --nproc-per-node 2 examples/gpt.py --shard 2"
     )
     assert digests(sharded)
-    alone = reader.types(".venv/bin/mulligan run --sim-gpus 1 -- .venv/bin/python examples/gpt.py --dropout 0")
+    alone = reader.types(
+        ".venv/bin/mulligan run --sim-gpus 1 -- .venv/bin/python examples/gpt.py --dropout 0"
+    )
     assert "digest rank 0" in alone
 
 

@@ -40,7 +40,9 @@ def test_the_demo(reader):
 
 
 def test_the_hardware_check(reader):
-    assert "on the simulator" in reader.types('make gpu-check FLAGS="--sim-gpus 1 --slowness 4"', timeout=1800)
+    assert "on the simulator" in reader.types(
+        'make gpu-check FLAGS="--sim-gpus 1 --slowness 4"', timeout=1800
+    )
 
 
 def test_a_benchmark(reader):

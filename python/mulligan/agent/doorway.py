@@ -66,12 +66,15 @@ class Doorway:
         finally:
             os.close(descriptor)
         self._socket.listen(256)
+        self._made = self._path.stat()
         self._tasks = {asyncio.create_task(self._accept())}
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # on a shared disk, another node may have taken the path
+            if os.path.samestat(self._made, self._path.stat()):
+                self._path.unlink()
 
     async def _accept(self) -> None:
         with self._socket:

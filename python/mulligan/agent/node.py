@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import json
 from collections.abc import Awaitable, Sequence
-from pathlib import Path
 from typing import Any
 
 from mulligan import criu, orders
@@ -37,24 +36,27 @@ class Node:
         self.saver = Saver(settings, crew, tree, self._freezer, self.steps)
         self.restorer = Restorer(settings, machine, crew, tree, self._freezer, self.steps, listener)
         self._doorway: Doorway | None = None
-        self._door = settings.job_dir
+        self.door = settings.job_dir
+        """The job folder that its trainers know."""
+        self._redirects: dict[criu.Endpoint, str] = {}
 
-    def take_seat(self, door: Path, shelf: Shelf, job: str) -> None:
-        """`door` is the job folder that its trainers know, or will."""
-        self.leave_seat()
-        self._doorway = Doorway(door, self.crew.attach, self.crew.stop_for, self.crew.gpus.answer)
-        self._door = door
+    def keep_in(self, shelf: Shelf, job: str) -> None:
         self.saver.shelf = self.restorer.shelf = shelf
         self.saver.job = self.restorer.job = job
 
-    def leave_seat(self) -> None:
+    def open_door(self) -> None:
+        self.close_door()
+        self._doorway = Doorway(self.door, self.crew.attach, self.crew.stop_for, self.crew.gpus.answer)
+        criu.redirect(self.door, self._redirects)
+
+    def close_door(self) -> None:
         if self._doorway:
             self._doorway.close()
             self._doorway = None
 
     async def close(self) -> None:
         self._freezer.close()
-        self.leave_seat()
+        self.close_door()
         await self.crew.close()
 
     @property
@@ -102,7 +104,9 @@ class Node:
                 await self.steps.close()
             case orders.Redirect(listeners, routes):
                 await self.saver.retarget(routes)
-                criu.redirect(self._door, listeners)
+                self._redirects |= listeners
+                if self._doorway:
+                    criu.redirect(self.door, self._redirects)
             case orders.Clear() | orders.Choose() | orders.Load() | orders.Run():
                 return await self.restorer.obey(order)
             case _:
@@ -122,7 +126,7 @@ class Node:
             case orders.ReadLog():
                 return orders.Calls(self._read_log(trainer, order.starts, order.whole))
             case orders.KeepCalls():
-                with contextlib.suppress(OSError, ValueError, MulliganError):
+                with contextlib.suppress(OSError, MulliganError):
                     calls = json.dumps(self._read_log(trainer, order.starts, whole=False))
                     (self._settings.job_dir / f"calls.{trainer.rank}.json").write_text(calls)
             case _:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mulligan._native import lib
 from mulligan.calls import decode
-from mulligan.channel import Channel
+from mulligan.channel import Channel, DamagedLog
 
 _MOST_CALLS = 20_000
 _MOST_BYTES = 64 << 20  # reading holds up the gate
@@ -26,7 +26,9 @@ def latest_collectives(
     found: dict[str, list[str]] = {}
     for position, record in channel.records(start, end):
         if record.op == lib.MG_OP_comm_split:  # it has a number among its parent's collectives
-            found.setdefault(names[channel.record(position, "comm_split").parent], []).append("ncclCommSplit")
+            if (parent := channel.record(position, "comm_split").parent) not in names:
+                raise DamagedLog(position, f"there is no communicator {parent}")
+            found.setdefault(names[parent], []).append("ncclCommSplit")
         elif record.op == lib.MG_OP_group:
             for member in decode.calls_in(channel, position, record):
                 call = decode.typed(member)

@@ -15,7 +15,6 @@ from mulligan.agent import reading
 from mulligan.agent.lifeline import Lifeline
 from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.channel import ARENA_BYTES, CHANNEL_BYTES, Channel, read_count
-from mulligan.errors import MulliganError
 from mulligan.points import Count, Point
 from mulligan.pool import NO_FILE, Pool, one_after_another
 from mulligan.referee.trainer import Host, Trainer
@@ -122,6 +121,8 @@ class LocalTrainer(Trainer):
         self.shared: Any = self.channel.fields
         self.shared.log_bytes, self.shared.first_device = self.channel.log_bytes, attach.device
         self.shared.arena, self.shared.pinned = attach.arena, attach.arena + ARENA_BYTES
+        self._head: int = self.shared.head
+        """Our own record, since a stray write of the script's could change the channel's."""
         self._timings_read: int = self.shared.timing_count
 
     @property
@@ -139,10 +140,7 @@ class LocalTrainer(Trainer):
 
     def latest_collectives(self, starts: Iterable[int]) -> dict[str, dict[int, str]]:
         names = {slot: join.name for slot, join in self.communicators.items()}
-        try:
-            return reading.latest_collectives(self.channel, names, starts)
-        except (ValueError, LookupError, MulliganError):  # its proxy reports a damaged log
-            return {}
+        return reading.latest_collectives(self.channel, names, starts)
 
     def take_timings(self) -> list[tuple[int, float]]:
         read, count = self._timings_read, self.shared.timing_count
@@ -206,12 +204,13 @@ class LocalTrainer(Trainer):
 
     def _trim_log(self, position: int) -> None:
         """The pages go back before the head moves, so the shim never meets a hole and always gets zeros."""
-        head, new_head = self.shared.head, position - position % lib.MG_LOG_CHUNK
+        position = min(position, self.shared.tail, self._head + self.log_bytes)
+        head, new_head = self._head, position - position % lib.MG_LOG_CHUNK
         if new_head > head:
             start = self.channel.log + head % self.channel.log_bytes
             if _madvise(ctypes.c_void_p(start), ctypes.c_size_t(new_head - head), _MADV_REMOVE):
                 ctypes.memset(start, 0, new_head - head)
-            self.shared.head = new_head
+            self.shared.head = self._head = new_head
             lib.mg_poke_trainer(self.shared)
 
     def close(self) -> None:

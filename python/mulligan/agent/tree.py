@@ -23,6 +23,7 @@ class Tree(Protocol):
     """The descriptors that it inherited, by number."""
     root: int | None
     ending_signal: int | None
+    exit_code: int | None
 
     def disown(self) -> None:
         """Its coming death is not the job's end."""

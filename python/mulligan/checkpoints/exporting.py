@@ -3,6 +3,7 @@
 import functools
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,20 +13,22 @@ from mulligan.errors import MulliganError
 from mulligan.export.assembly import Saved, assemble
 
 
-def write(checkpoint: Checkpoint, rank: int | None, output: Path | None) -> tuple[Path, int, list[str]]:
-    """Returns the file, its step, and what the user should know of it."""
-    ranks = [each for each in checkpoint.manifest.ranks if rank in (None, each.rank)]
+def write(parts: Sequence[Checkpoint], rank: int | None, output: Path | None) -> tuple[Path, int, list[str]]:
+    """Takes one part for each node. Returns the file, its step, and what the user should know of it."""
+    checkpoint, everyone = parts[0], [(each, part) for part in parts for each in part.manifest.ranks]
+    everyone.sort(key=lambda pair: pair[0].rank)
+    ranks = [each for each, _ in everyone if rank in (None, each.rank)]
     if not ranks:
-        known = ", ".join(str(each.rank) for each in checkpoint.manifest.ranks)
+        known = ", ".join(str(each.rank) for each, _ in everyone)
         raise MulliganError(f"{checkpoint.path} has no rank {rank}; its ranks are {known}")
     if len({each.step for each in ranks}) > 1 or len({each.rank for each in ranks}) < len(ranks):
         steps = ", ".join(f"rank {each.rank} in step {each.step}" for each in ranks)
         raise MulliganError(f"{checkpoint.path} has {steps}; choose one with --rank")
-    saved = {}
+    saved, holders = {}, {each.rank: part for each, part in everyone}
     for each in ranks:
         if each.tensors is None:
             raise MulliganError(f"cannot export rank {each.rank} of {checkpoint.path}: {each.no_tensors}")
-        saved[each.rank] = Saved(each.tensors, functools.partial(checkpoint.read, each))
+        saved[each.rank] = Saved(each.tensors, functools.partial(holders[each.rank].read, each))
     step, contents = ranks[0].step, assemble(saved)
     path = output or Path(f"step-{step}.pt")
     _save({"step": step, **contents}, path)

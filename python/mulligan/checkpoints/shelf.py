@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mulligan.checkpoints import stored
-from mulligan.checkpoints.manifest import DEVICE
+from mulligan.checkpoints.manifest import DEVICE, Manifest
 from mulligan.checkpoints.stored import Checkpoint, Damaged
 from mulligan.errors import MulliganError
 from mulligan.progress import Progress
@@ -129,3 +129,37 @@ class Shelf:
             with contextlib.suppress(OSError):  # some cluster file systems have no locks
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield
+
+
+def part_shelf(path: Path, seat: int) -> Shelf:
+    """In a job of several nodes, each has a folder of its own for its parts."""
+    return Shelf(path / f"node-{seat}")
+
+
+def newest_part(path: Path, jobs: Collection[str], seat: int = 0) -> Manifest | None:
+    """Of that seat's, or else of any. None if a job of one node has left a newer checkpoint there."""
+
+    def newest(shelf: Shelf) -> Manifest | None:
+        for folder in reversed(shelf.checkpoints()):
+            with contextlib.suppress(Damaged):
+                if (manifest := stored.read_manifest(folder)).job in (jobs or [manifest.job]):
+                    return manifest
+        return None
+
+    shelves = [part_shelf(path, seat), *map(Shelf, sorted(path.glob("node-*")))]
+    part = next(filter(None, map(newest, shelves)), None)
+    single = part and newest(Shelf(path))
+    return None if part and single and single.time > part.time else part
+
+
+def choose_parts(path: Path, newest: Manifest, progress: Progress | None = None) -> list[Choice]:
+    """For an export: the newest checkpoint of that part's job of which all parts are here, and whole."""
+    assert newest.part
+    at_most = None
+    while True:
+        shelves = (part_shelf(path, seat) for seat in range(newest.part.nodes))
+        choices = [shelf.choose([newest.job], True, progress, at_most) for shelf in shelves]
+        numbers = {number_of(each.checkpoint.path) for each in choices}
+        if len({part.token for each in choices if (part := each.checkpoint.manifest.part)}) == 1:
+            return choices
+        at_most = min(numbers) - (len(numbers) == 1)

@@ -39,6 +39,15 @@ _NOT_FOR_USER_MODE = (
     "move_stragglers",
     "require_protection",
     "on_bad_gpu",
+    "share_gpus",
+    "nnodes",
+    "node_rank",
+    "coordinator",
+    "secret_file",
+    "node_name",
+    "spare_nodes",
+    "node_timeout",
+    "buddy_memory",
 )
 
 SimGpus = Annotated[

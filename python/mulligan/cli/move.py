@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mulligan import faults, job_folder, progress
-from mulligan.cli import flags
+from mulligan.cli import flags, nodes
 from mulligan.cli.observe import JobDir, Json, client_of
 from mulligan.errors import MulliganError, UsageError, say
-from mulligan.launch import front
+from mulligan.launch import front, scheduler
 from mulligan.memory import format_size
 from mulligan.settings import Settings
 
@@ -84,11 +84,19 @@ def resume(
     metrics: flags.Metrics = None,
     allow_inject: flags.AllowInject = False,
     inject: flags.Inject = None,
+    node_rank: nodes.NodeRank = None,
+    coordinator: nodes.Coordinator = None,
+    secret_file: nodes.SecretFile = None,
+    node_name: nodes.NodeName = None,
+    spare_nodes: nodes.SpareNodes = None,
+    node_timeout: nodes.NodeTimeout = None,
+    buddy_memory: nodes.BuddyMemory = None,
 ) -> int:
     """Continue a job from its newest whole checkpoint, with the flags that it had unless they are given."""
     # Any of these may be the job's warning of pre-emption, and must wait until that is known.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
     from mulligan.checkpoints import builds, codec
+    from mulligan.checkpoints.shelf import newest_part
     from mulligan.user.agent import store
 
     planned = tuple(map(faults.parse, inject or ()))
@@ -96,10 +104,19 @@ def resume(
     warning = None if checkpoint_on is None else flags.warning_signal(checkpoint_on)
     metrics = None if metrics is None else flags.metrics_address(metrics)
     shelf, found = _find_shelf(job_dir, checkpoint_dir)
-    if found and job_folder.JobFolder(found).is_live():
+    given = nodes.Given(None, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory)
+    scheduled = scheduler.defaults(os.environ, ())
+    part = newest_part(shelf.path, _jobs_of(found, shelf), given.rank(scheduled) or 0)
+    if found and not (part and given.rank(scheduled)) and job_folder.JobFolder(found).is_live():
         raise MulliganError(f"the job in {found} is still running; `mulligan suspend` ends it")
-    choice = None
-    if job := store.newest_job(shelf.path, _jobs_of(found, shelf)):
+    choice = cluster = None
+    if part:
+        old = codec.decode(Settings, part.settings)
+        cluster = given.settle(scheduled, old.cluster)
+        found = found or (old.job_dir.parent if old.job_dir.match("node-*") else old.job_dir)
+    elif given != nodes.Given():
+        raise UsageError("this is the checkpoint of a job of one node; leave out the flags for several")
+    elif job := store.newest_job(shelf.path, _jobs_of(found, shelf)):
         flags.check_user_mode(context, planned)
         found = found and found.resolve()
         old = codec.decode(Settings, _return_to_user_job(store.Store(shelf.path, job)))
@@ -114,7 +131,9 @@ def resume(
     flags.check_gpus(sim_gpus, spare_gpus)
     memory, disk, spill_dir = flags.snapshot_room(snapshot_memory, snapshot_disk, spill_dir)
 
-    folder = job_folder.claim(found or old.job_dir)
+    secret = nodes.take_secret(cluster, secret_file)
+
+    folder = job_folder.claim(found or old.job_dir, cluster.rank if cluster else 0)
     settings = dataclasses.replace(
         old,
         job_dir=folder.path,
@@ -129,8 +148,9 @@ def resume(
         metrics=metrics or old.metrics,
         allow_inject=allow_inject or old.allow_inject,
         faults=planned,
+        cluster=cluster,
     )
-    return front.run(settings, folder, old.log_budget, choice)
+    return front.run(settings, folder, old.log_budget, choice, secret)
 
 
 def export(
@@ -143,16 +163,22 @@ def export(
 ) -> None:
     """Write the newest whole checkpoint's weights and optimizer state as a file for torch.load."""
     from mulligan.checkpoints import exporting
+    from mulligan.checkpoints.shelf import choose_parts, newest_part
     from mulligan.user.agent import store
 
     shelf, found = _find_shelf(job_dir, checkpoint_dir)
     if store.newest_job(shelf.path, _jobs_of(found, shelf)):
         raise MulliganError("`mulligan export` is not for --mode user; have the script save its weights")
-    choice = _choose(shelf, found, weights_only=True)
-    for problem in choice.passed_over.values():
+    if part := newest_part(shelf.path, _jobs_of(found, shelf)):
+        checked = progress.Progress()
+        with progress.bar("checking the checkpoint", checked.share):
+            choices = choose_parts(shelf.path, part, checked)
+    else:
+        choices = [_choose(shelf, found, weights_only=True)]
+    for problem in (problem for choice in choices for problem in choice.passed_over.values()):
         say(f"{problem}; an older checkpoint is used")
     with progress.bar("exporting", lambda: None):
-        path, step, notes = exporting.write(choice.checkpoint, rank, output)
+        path, step, notes = exporting.write([choice.checkpoint for choice in choices], rank, output)
     for note in notes:
         say(note)
     say(f"exported step {step} to {path}")

@@ -1,6 +1,5 @@
 """`mulligan run`: from flags to settings."""
 
-import dataclasses
 import math
 import os
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Annotated
 import typer
 
 from mulligan import disks, faults, job_folder
-from mulligan.cli import flags, move
+from mulligan.cli import flags, move, nodes
 from mulligan.errors import UsageError, say
 from mulligan.launch import front, preflight, requeues, scheduler
 from mulligan.memory import MIB, format_size
@@ -18,6 +17,7 @@ from mulligan.settings import (
     DEFAULT_COPY_BUDGET,
     DEFAULT_HANG_TIMEOUT,
     Settings,
+    new_job_name,
 )
 
 _SMALLEST_LOG_BUDGET = 4 * MIB
@@ -79,6 +79,9 @@ def run(
     move_stragglers: Annotated[
         bool, typer.Option("--move-stragglers", help="Move a rank whose GPU is steadily slow to a spare.")
     ] = False,
+    share_gpus: Annotated[
+        bool, typer.Option("--share-gpus", help="With no spare left, put two ranks on one GPU if they fit.")
+    ] = False,
     require_protection: Annotated[
         bool, typer.Option("--require-protection", help="Stop the job rather than run it unprotected.")
     ] = False,
@@ -89,6 +92,14 @@ def run(
     metrics: flags.Metrics = None,
     allow_inject: flags.AllowInject = False,
     inject: flags.Inject = None,
+    nnodes: nodes.Nodes = None,
+    node_rank: nodes.NodeRank = None,
+    coordinator: nodes.Coordinator = None,
+    secret_file: nodes.SecretFile = None,
+    node_name: nodes.NodeName = None,
+    spare_nodes: nodes.SpareNodes = None,
+    node_timeout: nodes.NodeTimeout = None,
+    buddy_memory: nodes.BuddyMemory = None,
 ) -> int:
     """Run a training job, and recover it from faults."""
     if mode not in ("transparent", "user"):
@@ -124,9 +135,22 @@ def run(
 
     scheduled = scheduler.defaults(os.environ, resolved)
     if scheduled.is_requeued and job_dir and requeues.has_checkpoint(job_dir, scheduled.job):
-        return requeues.after(move.resume(context, job_dir), job_folder.find(job_dir))
+        status = move.resume(
+            context,
+            job_dir,
+            node_rank=node_rank,
+            coordinator=coordinator,
+            secret_file=secret_file,
+            node_name=node_name,
+        )
+        return requeues.after(status, job_folder.find(job_dir))
+    given = nodes.Given(nnodes, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory)
+    cluster = None if is_user else given.settle(scheduled)
+    secret = nodes.take_secret(cluster, secret_file)
+    if cluster and snapshot_memory is None:
+        memory //= scheduled.tasks_per_host
 
-    folder = job_folder.claim(job_dir)
+    folder = job_folder.claim(job_dir, cluster.rank if cluster else 0)
     settings = Settings(
         job_dir=folder.path,
         command=resolved,
@@ -153,11 +177,17 @@ def run(
         metrics=metrics,
         allow_inject=allow_inject,
         faults=planned,
+        job=scheduled.job or new_job_name(),
+        share_gpus=share_gpus,
+        cluster=cluster,
     )
-    settings = dataclasses.replace(settings, job=scheduled.job or settings.job)
-    if folder.has_checkpoints():
+    if not (cluster and cluster.rank) and folder.has_checkpoints():
         say("this is a new job; an earlier one's checkpoints stay, and `mulligan resume` takes the newest")
-    if (checkpoints or warning or is_user) and disks.is_in_memory(checkpoint_dir or folder.path):
+    if (
+        (checkpoints or warning or is_user)
+        and not (cluster and cluster.rank)
+        and disks.is_in_memory(checkpoint_dir or folder.path)
+    ):
         say(f"{checkpoint_dir or folder.path} is in memory, which a reboot empties; see --checkpoint-dir")
-    status = front.run(settings, folder, log_bytes)
+    status = front.run(settings, folder, log_bytes, secret=secret)
     return requeues.after(status, folder) if scheduled.job else status

@@ -51,9 +51,12 @@ class Berths:
         old, why = first.host, incident.homeless.get(first, "")
         # Replicas on the other nodes have the weights. If not, there is the snapshot.
         weights: captures.Weights = {member: () for member in incident.group if member.host is old}
+
+        def capture() -> orders.Capture:
+            return captures.orders_for(self._referee, [old], weights, 0)[old]
+
         try:
             with self._referee.pause():
-                capture = captures.orders_for(self._referee, [old], weights, 0)[old]
                 moved = await self._hosts.evacuate(old, capture, None if why else incident.destination)
         except MulliganError as error:
             incident.leaving, incident.refusal = [], str(error)

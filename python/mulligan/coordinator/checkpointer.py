@@ -228,10 +228,12 @@ class Checkpointer:
             self._journal.write("checkpoint", reason=request.reason, **entry)
             if request.suspend:
                 self.has_suspended = True
-                await hosts.ask(orders.Kill())
-                whole.callback(self._end_suspended, request, step, path)
+                with contextlib.suppress(MulliganError):  # a node that is lost now has written its part
+                    await hosts.ask(orders.Kill())
             else:
                 hosts.on_checkpoint(written[0].number, step)
+        if request.suspend:
+            self._end_suspended(request, step, path)
         return entry
 
     async def _close(self) -> None:

@@ -1,7 +1,8 @@
 """The job's nodes. What concerns only a job of several does nothing here, and is in cluster/roster.py."""
 
+import abc
 import asyncio
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mulligan import orders
@@ -26,9 +27,10 @@ async def answers(questions: Iterable[tuple[Host, Order[Answer]]]) -> list[Answe
     return [result for result in results if not isinstance(result, BaseException)]
 
 
-class Hosts:
-    def __init__(self, seats: Sequence[Host]) -> None:
-        self.seats: Sequence[Host] = seats
+class Hosts(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def seats(self) -> Sequence[Host]:
         """Those that run the command, by node rank."""
 
     async def ask(self, order: Order[Answer]) -> list[Answer]:
@@ -55,18 +57,30 @@ class Hosts:
         return [None]
 
     def on_checkpoint(self, number: int, step: int) -> None:
-        pass
+        return None
 
     async def fill_seats(self) -> None:
         """Before a restore: lost nodes get successors, and those get what buddies have kept."""
+        return None
 
     async def rewire(self, chosen: Sequence[orders.Chosen]) -> Sequence[Mapping[Route, Route]]:
         """Returns the routes of each node's connections, on the hosts that it is now restored to."""
         return [{}]
 
-    async def evacuate(self, host: Host, capture: orders.Capture, target: Host | None) -> list[Trainer]:
+    async def evacuate(
+        self, host: Host, capture: Callable[[], orders.Capture], target: Host | None
+    ) -> list[Trainer]:
         """Moves its processes to a spare node. Returns its trainers, which have no proxies.
 
         After a MulliganError they are where they were.
         """
         raise MulliganError("there is no spare node")
+
+
+class OneHost(Hosts):
+    def __init__(self, host: Host) -> None:
+        self._seats = (host,)
+
+    @property
+    def seats(self) -> Sequence[Host]:
+        return self._seats

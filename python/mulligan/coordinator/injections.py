@@ -13,7 +13,8 @@ class Injections:
         """`gpus` counts those of all nodes, without spares."""
         self.pending: dict[int, Fault] = {}
         self._unrecovered: list[Fault] = []
-        self._gpus = gpus
+        self.gpus = gpus
+        self.given: list[Fault] = []
         self._added = 0
 
     def add(self, fault: Fault, trainers: Collection[Trainer]) -> int:
@@ -30,17 +31,18 @@ class Injections:
                 )
         self._added += 1
         self.pending[self._added] = fault
+        self.given.append(fault)
         for trainer in trainers:
             self.arm(trainer)
         return self._added
 
     def continue_from(self, pending: Mapping[int, Fault], added: int) -> None:
-        self.pending, self._added = dict(pending), added
+        self.pending, self.given, self._added = dict(pending), list(pending.values()), added
 
     def check_rank(self, fault: Fault, trainers: Collection[Trainer]) -> None:
         """Until a trainer has said how large the job is, it can have as many ranks as there are GPUs."""
         sizes = [trainer.world_size for trainer in trainers if trainer.world_size]
-        count = max(sizes, default=self._gpus)
+        count = max(sizes, default=self.gpus)
         if not sizes and len(trainers) == 1 and next(iter(trainers)).is_the_whole_job:
             count = 1
         if (fault.rank or 0) >= count and fault.rank not in {trainer.rank for trainer in trainers}:

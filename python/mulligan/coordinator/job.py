@@ -10,7 +10,7 @@ from mulligan.agent.trainer import LocalTrainer
 from mulligan.agent.tree import Tree
 from mulligan.checkpoints.shelf import Choice, Shelf
 from mulligan.coordinator.coordinator import Coordinator
-from mulligan.coordinator.hosts import Hosts
+from mulligan.coordinator.hosts import OneHost
 from mulligan.coordinator.injections import Injections
 from mulligan.coordinator.journal import Journal
 from mulligan.job_folder import JobFolder
@@ -32,8 +32,9 @@ class Job(Coordinator):
             Injections(gpus).check_rank(fault, ())
         self._node = Node(settings, self._machine, self._tree, self)
         shelf = Shelf(settings.checkpoint_dir or JobFolder(settings.job_dir).checkpoints)
-        self._node.take_seat(settings.job_dir, shelf, settings.job)
-        self.begin(Referee(settings, self), Hosts([self._node]), gpus)
+        self._node.keep_in(shelf, settings.job)
+        self._node.open_door()
+        self.begin(Referee(settings, self), OneHost(self._node), gpus)
         for fault in settings.faults:
             self.inject(fault)
         return self

@@ -98,6 +98,9 @@ class Recoveries:
 
         return phases()
 
+    def relaunch_soon(self, trainers: Sequence[Trainer], purpose: str) -> None:
+        self._restart_for(trainers, messages.Failed("kill", purpose))
+
     def depart(self, trainers: Sequence[Trainer], target: Host) -> Awaitable[None]:
         """Moves these ranks' node to a spare. Precondition: no recovery is active."""
         incident = self._restart_for(

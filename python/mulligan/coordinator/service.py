@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import json
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -57,6 +58,7 @@ class Service:
                 "cannot make a Unix socket in the job folder; choose one on a local disk with --job-dir"
             ) from None
         await self._server.start()
+        os.chmod(address.removeprefix("unix:"), 0o600)
 
     def release_job(self) -> None:
         """The job is ending: from now on, serve only its journal."""

@@ -27,10 +27,12 @@ from mulligan.settings import Settings
 
 if TYPE_CHECKING:
     from mulligan.checkpoints.shelf import Choice
+    from mulligan.cluster.member import Member
     from mulligan.coordinator.job import Job as TransparentJob
+    from mulligan.coordinator.service import ServedJob
     from mulligan.user.agent.job import Job as UserJob
 
-Job: TypeAlias = "TransparentJob | UserJob"
+Job: TypeAlias = "TransparentJob | UserJob | Member"
 ENDING_SECONDS = 20.0
 # What the command leaves behind gets this long to go by itself: a `tee` has output to write, and
 # multiprocessing's resource tracker has shared memory to remove.
@@ -70,7 +72,10 @@ class Agent:
         log_budget: int | None,
         front: Front,
         resumed: "Choice | None",
+        secret: bytes,
     ) -> None:
+        self._secret = secret
+        self._is_resuming = bool(resumed or (settings.cluster and settings.cluster.is_resuming))
         self._settings = settings
         self._resumed = resumed
         self._folder = folder
@@ -96,6 +101,8 @@ class Agent:
         self._detach()
         try:
             settings = self._settings
+            if settings.cluster and settings.sim_gpus is not None:
+                os.environ.setdefault("MULLIGAN_SIM_NETWORK", "1")
             with gpus.open_machine(
                 settings.sim_gpus, settings.spare_gpus, self._folder.simulator, direct=settings.mode == "user"
             ) as machine:
@@ -142,8 +149,10 @@ class Agent:
                 "spares": machine.spares,
                 "simulated": self._settings.sim_gpus is not None,
             }
+            if cluster := self._settings.cluster:
+                facts |= {"node": cluster.name, "node_rank": cluster.rank, "nodes": cluster.nodes}
             self._journal = Journal(self._folder.journal, **facts)
-            if self._resumed:
+            if self._is_resuming:
                 self._journal.write("resuming", **facts)
         except OSError as error:
             raise MulliganError(
@@ -152,7 +161,7 @@ class Agent:
 
     def _is_continuation(self) -> bool:
         entries = (
-            journal.read(self._folder.journal) if self._resumed and self._folder.journal.exists() else []
+            journal.read(self._folder.journal) if self._is_resuming and self._folder.journal.exists() else []
         )
         return bool(entries) and entries[0].get("job") == self._settings.job
 
@@ -161,6 +170,10 @@ class Agent:
             from mulligan.user.agent.job import Job as UserJob
 
             return UserJob(self._settings, machine, journal, self._command)
+        if self._settings.cluster:
+            from mulligan.cluster.member import Member
+
+            return Member(self._settings, machine, journal, self._command, self._secret)
         from mulligan.coordinator.job import Job as TransparentJob
 
         return TransparentJob(self._settings, machine, journal, self._command)
@@ -175,20 +188,11 @@ class Agent:
                 async with job:
                     self._running = job, asyncio.get_running_loop()
                     try:
-                        if self._settings.metrics:
-                            from mulligan.coordinator import metrics
-
-                            metrics.serve(self._settings.metrics, job.status, self._journal)
-                        if job.stopped.done() or self._ended.done():
-                            pass
-                        elif self._resumed:
-                            cast("TransparentJob", job).resume(self._resumed)
-                        else:
-                            self._command.start(self._settings.command, job.environment(self._environment))
+                        served = self._start(job, self._journal)
                         # Only now, so that gRPC loads while the command does.
                         from mulligan.coordinator.service import Service
 
-                        service = Service(job, self._journal, self._settings.allow_inject)
+                        service = Service(served, self._journal, self._settings.allow_inject)
                         await service.start(address)
                         await self._wait_for_ending(job)
                     except Exception as error:
@@ -205,6 +209,26 @@ class Agent:
             self._report()
             if service:
                 await service.stop()
+
+    def _start(self, job: Job, journal: Journal) -> "ServedJob":
+        def start_command() -> None:
+            self._command.start(self._settings.command, job.environment(self._environment))
+
+        if self._settings.cluster:  # the coordinator says when, and serves the metrics
+            member = cast("Member", job)
+            member.start_command = start_command
+            return member.desk
+        if self._settings.metrics:
+            from mulligan.coordinator import metrics
+
+            metrics.serve(self._settings.metrics, job.status, journal)
+        if job.stopped.done() or self._ended.done():
+            pass
+        elif self._resumed:
+            cast("TransparentJob", job).resume(self._resumed)
+        else:
+            start_command()
+        return cast("ServedJob", job)
 
     async def _wait_for_ending(self, job: Job) -> None:
         ended = asyncio.wrap_future(self._ended)
@@ -267,6 +291,8 @@ class Agent:
                 loop.call_soon_threadsafe(preempt, signal.Signals(number).name, pass_on)
             elif number == self._settings.checkpoint_on and self._resumed:
                 self._fail(Suspended(f"the job stays suspended in {self._resumed.checkpoint.path}"))
+            elif number == self._settings.checkpoint_on and self._is_resuming:
+                self._fail(Suspended("the job stays suspended"))
             else:
                 pass_on()
         self._end(Ending(128 + signal.SIGKILL, "`mulligan run` was killed, so the job was ended"))

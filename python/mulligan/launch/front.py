@@ -19,7 +19,11 @@ _SI_KERNEL = 0x80
 
 
 def run(
-    settings: Settings, folder: JobFolder, log_budget: int | None, resumed: "Choice | None" = None
+    settings: Settings,
+    folder: JobFolder,
+    log_budget: int | None,
+    resumed: "Choice | None" = None,
+    secret: bytes = b"",
 ) -> int:
     """Run the job and return its exit code. The log's budget is settled once the GPUs have been counted."""
     # A shell makes `> >(tee log)` our child. It is no part of the job, and has output to write after it.
@@ -41,7 +45,7 @@ def run(
                 os.setpgid(0, 0)
             from mulligan.launch.agent import Agent, Front
 
-            Agent(settings, folder, log_budget, Front(pid, group, apart, reader), resumed).run()
+            Agent(settings, folder, log_budget, Front(pid, group, apart, reader), resumed, secret).run()
         except BaseException:
             traceback.print_exc()
         finally:

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mulligan.errors import UsageError
 
@@ -34,6 +34,10 @@ class Defaults:
     job: str | None = None
     """A file name that all tasks and requeues share, and no other job, array task or command has."""
     is_requeued: bool = False
+    counts_spares: bool = field(default=False, compare=False)
+    """`nnodes` is the number of tasks, of which spare nodes are some."""
+    tasks_per_host: int = field(default=1, compare=False)
+    """They share its memory."""
 
 
 def defaults(environment: Mapping[str, str], command: Sequence[str]) -> Defaults:
@@ -110,7 +114,11 @@ def _from_step(environment: Mapping[str, str], job: str) -> Defaults | None:
         raise UsageError("SLURM_STEP_NUM_TASKS is set, but SLURM_PROCID is not")
     # Steps of one job may run side by side on a host.
     port = _PORTS[(zlib.crc32(job.encode()) + step) % len(_PORTS)]
-    return Defaults(tasks, rank, f"{_first_host(environment.get('SLURM_STEP_NODELIST', ''))}:{port}")
+    host = _first_host(environment.get("SLURM_STEP_NODELIST", ""))
+    crowds = re.findall(r"(?:^|,)([0-9]{1,5})", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    return Defaults(
+        tasks, rank, f"{host}:{port}", counts_spares=True, tasks_per_host=max([1, *map(int, crowds)])
+    )
 
 
 def _first_host(hosts: str) -> str:

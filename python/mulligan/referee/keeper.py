@@ -99,7 +99,7 @@ class Keeper:
             if member.protection.cut != cut:
                 member.protection.cut = cut
                 member.send(cut)
-            self._trim(member)
+            self.trim(member)
 
     def _needs_cut(self, trainer: Trainer, now: float) -> bool:
         """For a script with no optimizer steps, or one that is a long way from the next."""
@@ -108,7 +108,7 @@ class Keeper:
         overdue = pressure > 0 and quiet > self.seconds_between(trainer) and not self._settings.snapshot_every
         return protection.missed_snapshot or pressure > _CUT_AT or overdue
 
-    def _trim(self, trainer: Trainer) -> None:
+    def trim(self, trainer: Trainer) -> None:
         shared, held = trainer.shared, self._gates.holdings[trainer.number]
         if (
             held.point

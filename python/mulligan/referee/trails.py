@@ -62,6 +62,10 @@ class Trails:
             return [rank]
         return [other for other in group if self._weights.get(other) == mine]
 
+    def class_of(self, rank: int) -> int | None:
+        """The same for twins."""
+        return None if rank in self._independent else self._weights.get(rank)
+
     def has_weights(self, rank: int) -> bool:
         return rank in self._weights
 

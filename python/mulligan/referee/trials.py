@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -91,6 +92,13 @@ class Trials:
         steps = zip((arrivals[member.number].step for member in group), snapshots, strict=True)
         return any(snapshot and step // every > snapshot.step // every for step, snapshot in steps)
 
+    def due_step(self, group: Sequence[Trainer], step: int) -> int | None:
+        """The next after this one at which a replay may need a snapshot."""
+        dues = [member.protection.next_validation for member in group if self._settings.validate]
+        if isinstance(every := self._settings.sdc_every, int) and self._replays_everything(group):
+            dues.append((step // every + 1) * every)
+        return min((due for due in dues if due > step), default=None)
+
     def plan(self, group: Sequence[Trainer], arrivals: Arrivals, sampling: bool) -> Trial | None:
         """For a meeting at which a snapshot is to be taken, before the gate opens."""
         is_pending = self._inquiries.case_of(group) is not None
@@ -170,10 +178,10 @@ class Trials:
         """A number for --sdc-every asks that every update be checked: with no replica, by a replay."""
         if not isinstance(self._settings.sdc_every, int):
             return False
-        numbers, known = [member.number for member in group], self._inquiries.trails
-        lonely = [
-            m for m in group if known.has_weights(m.number) and len(known.twins(m.number, numbers)) == 1
-        ]
+        known = self._inquiries.trails
+        classes = {member: known.class_of(member.number) for member in group}
+        sizes = Counter(name for name in classes.values() if name is not None)
+        lonely = [m for m, name in classes.items() if known.has_weights(m.number) and sizes[name or 0] <= 1]
         if not lonely or any(member.protection.validated == "inconclusive" for member in group):
             return False
         if not self._has_warned:

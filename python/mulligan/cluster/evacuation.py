@@ -1,0 +1,96 @@
+"""Moves a node's processes to a spare node, while all others stand still.
+
+The old processes are killed only once the new ones exist, so a move that fails leaves the job as it was.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+
+from mulligan import criu, orders
+from mulligan.cluster import wiring
+from mulligan.cluster.protocol import Ship
+from mulligan.cluster.remote import RemoteHost
+from mulligan.cluster.roster import Roster
+from mulligan.coordinator.hosts import answers
+from mulligan.errors import MulliganError
+
+_TRIES = 3
+_RETRY_SECONDS = 0.2
+_NUMBER = 1
+
+Routes = Mapping[criu.Route, criu.Route]
+
+
+class Torn(MulliganError):
+    """The old processes are gone, and the new ones do not run."""
+
+
+async def evacuate(
+    roster: Roster, old: RemoteHost, new: RemoteHost, capture: Callable[[], orders.Capture]
+) -> None:
+    """`capture` is called once the old node's proxies are stopped."""
+    if not roster.is_running:
+        raise orders.Exited("the job's command is not running on every node")
+    await answers((host, orders.Prepare()) for host in (old, new))
+    involved = [*roster.seats, new]
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            try:
+                routes = await _copy(roster, old, new, capture)
+            except criu.CriuError:
+                if not tries_left:
+                    raise
+            else:
+                await _switch(roster, old, new, routes)
+                return
+        finally:
+            # Asked even if we are cancelled, so that a spare does not keep half-made processes.
+            closing = asyncio.ensure_future(answers([(host, orders.Close()) for host in involved]))
+            closing.add_done_callback(lambda task: task.cancelled() or task.exception())
+            with contextlib.suppress(MulliganError):
+                await asyncio.shield(closing)
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _copy(
+    roster: Roster, old: RemoteHost, new: RemoteHost, capture: Callable[[], orders.Capture]
+) -> tuple[Sequence[Routes], Mapping[criu.Endpoint, str]]:
+    seat, seats = old.seat, roster.seats
+    assert seat is not None
+    for order in (orders.Open(_NUMBER, is_move=True), orders.Pause()):
+        await answers([(old, order)])
+    await answers([(host, capture() if host is old else orders.StandStill()) for host in seats])
+    parts = await roster.survey()
+    await answers([(old, orders.Dump())])
+    await answers([(old, orders.Write("a move", parts[seat]))])
+    await answers([(old, Ship(seat, _NUMBER, new.address, is_urgent=True, is_move=True))])
+    (chosen,) = await answers([(new, orders.Choose(is_move=True))])
+    assert chosen.part
+    routes = wiring.reroute(parts, [(new if host is old else host).hello.addresses for host in seats])
+    await answers([(new, orders.Load(routes[seat], is_move=True))])
+    return routes, wiring.redirects(chosen.part, new.hello.addresses)
+
+
+async def _switch(
+    roster: Roster,
+    old: RemoteHost,
+    new: RemoteHost,
+    wires: tuple[Sequence[Routes], Mapping[criu.Endpoint, str]],
+) -> None:
+    (routes, listeners), seat = wires, old.seat
+    old.trainers.clear()  # their deaths are no news
+    try:
+        await answers([(old, orders.Kill())])
+        roster.reseat(old, None)
+        roster.seat(new, seat)
+        roster.listeners |= listeners
+        redirects = (orders.Redirect(roster.listeners, own) for own in routes)
+        await answers(zip(roster.seats, redirects, strict=True))
+        await answers([(new, orders.Run())])
+    except MulliganError as error:
+        raise Torn(str(error)) from None
+    roster.seat(old, None)
+    with contextlib.suppress(MulliganError):  # it is a spare now
+        for order in (orders.Close(), orders.Clear()):
+            await old.ask(order)

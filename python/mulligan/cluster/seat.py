@@ -1,0 +1,105 @@
+"""The node rank whose processes an agent runs, if any. A seat stays while the nodes that hold it change."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from mulligan import criu, orders
+from mulligan.agent.node import Node
+from mulligan.checkpoints.shelf import Choice, Shelf, name_of, part_shelf
+from mulligan.cluster import protocol
+from mulligan.cluster.depot import Depot
+from mulligan.cluster.peers import Peers
+from mulligan.errors import MulliganError
+from mulligan.job_folder import JobFolder
+from mulligan.settings import Settings
+
+
+class Seat:
+    def __init__(self, settings: Settings, node: Node, peers: Peers) -> None:
+        assert settings.cluster
+        self._folder, self._node = JobFolder(settings.job_dir), node
+        self.depot = Depot(
+            peers, settings.cluster.buddy_memory, settings.cluster.timeout, self._folder.arriving
+        )
+        node.restorer.find_copy = self._find_copy
+        self.number: int | None = None
+        self.job = self.no_criu = ""
+        self.has_begun = self.is_torn = False
+        self._shelf = Shelf(self._folder.checkpoints)
+        self._homes: tuple[str, ...] = ()
+        """The addresses of the hosts that its processes have run on."""
+
+    def take(self, seated: protocol.Seated) -> bool:
+        """Returns whether the command is to be started now."""
+        self.job, self.number = seated.job, seated.seat
+        self._shelf = part_shelf(seated.checkpoint_dir, seated.seat or 0)
+        self._node.keep_in(self._shelf, seated.job)
+        self._node.crew.last_number = seated.first_number
+        if seated.seat is None:
+            self._node.close_door()
+            self.is_torn = False
+        if starts := seated.starts and not self.has_begun:
+            self._node.open_door()
+            self.has_begun = True
+        return starts
+
+    async def let_go(self) -> None:
+        with contextlib.suppress(MulliganError):
+            await self._node.ask(orders.Close())
+
+    async def give_up(self) -> None:
+        """Precondition: its processes have been killed."""
+        self.number, self.is_torn = None, False
+        self._node.close_door()
+        await self.let_go()
+        await self._node.ask(orders.Clear())
+
+    def obey(self, order: orders.Order[Any]) -> object:
+        match order:
+            case protocol.Ship():
+                return self.depot.ship(order, self._source(order))
+            case orders.Abandon() | orders.Kill():
+                self.is_torn = True
+            case orders.Write(part=part) if part:
+                addresses = tuple(sorted({*self._homes, *criu.local_addresses()}))
+                order = dataclasses.replace(
+                    order, part=dataclasses.replace(part, door=self._node.door, addresses=addresses)
+                )
+            case orders.Choose():
+                return self._choose(order)
+            case orders.Run():
+                return self._run(order)
+        return self._node.obey(order)
+
+    def _source(self, order: protocol.Ship) -> Path | None:
+        if order.seat != self.number:
+            return None
+        return (self._folder.moving if order.is_move else self._shelf.path) / name_of(order.number)
+
+    def _find_copy(self, order: orders.Choose, on_disk: int) -> Choice | None:
+        if order.is_move:
+            return self.depot.take_move()
+        at_most = 2**63 if order.at_most is None else order.at_most
+        return None if self.number is None else self.depot.take_copy(self.number, range(on_disk, at_most + 1))
+
+    async def _choose(self, order: orders.Choose) -> orders.Chosen:
+        chosen = await self._node.ask(order)
+        if chosen.part is None:
+            raise MulliganError(f"{chosen.path} is of a job of one node")
+        try:
+            chosen.part.door.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise MulliganError(
+                f"cannot make {chosen.part.door}, which the job knows: {error.strerror}"
+            ) from None
+        self._node.door, self._homes = chosen.part.door, chosen.part.addresses
+        return chosen
+
+    async def _run(self, order: orders.Run) -> orders.Started:
+        self._node.open_door()
+        started = await self._node.ask(order)
+        self.has_begun, self.is_torn = True, False
+        self.depot.tidy()
+        return started
