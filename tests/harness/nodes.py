@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import subprocess
 import textwrap
@@ -27,6 +28,7 @@ _HOLD = """
             pass
     sys.stdout = Output()
 """
+_NOISE = re.compile(r".*hostname of the client socket.*\n")
 
 
 class Nodes:
@@ -92,13 +94,14 @@ class Nodes:
 
     def until(self, condition, what):
         def holds():
-            assert (result := condition()) or self.processes[0].poll() is None, self
+            result = condition()
+            assert result or self.processes[0].poll() is None, self
             return result
 
         try:
             return wait_for(holds, what)
-        except AssertionError as error:
-            raise AssertionError(f"{what}: {self}") from error
+        except AssertionError:
+            raise AssertionError(f"{what}: {self}") from None
 
     def await_step(self, step, ranks=None):
         def has_come():
@@ -118,7 +121,7 @@ class Nodes:
             raise AssertionError(f"the job hangs: {self}") from None
 
     def __repr__(self):
-        errors = [f"node {rank}: {self.said(rank)[-2500:]}" for rank in self.processes]
+        errors = [f"node {rank}: {_NOISE.sub('', self.said(rank))[-2500:]}" for rank in self.processes]
         return "\n".join(["", *errors, *map(str, self.events(None)[-12:]), *sorted(self.lines())[-4:]])
 
 

@@ -123,9 +123,7 @@ class Roster(Hosts):
             else:
                 if not has_said:
                     has_said = True
-                    say(
-                        f"there is no spare; waiting {self._cluster.timeout:g} s for node {vacant[0]} to return"
-                    )
+                    say(f"no spare node; waiting {self._cluster.timeout:g} s for node {vacant[0]} to return")
                 await asyncio.sleep(_POLL_SECONDS)
 
     async def rewire(self, chosen: Sequence[orders.Chosen]) -> Sequence[Mapping[Route, Route]]:

@@ -129,7 +129,7 @@ class Inspector:
         # Gradients have been through a collective, and say nothing of where an error began.
         shared = set(memory_map.inputs)
         own = [each for block, each in zip(memory_map.private, private, strict=True) if block not in shared]
-        return Mark(step, changed, before, hash(sums), sum(own), nan and not memory_map.is_opaque)
+        return Mark(step, changed, before, hash(sums), sum(own) % 2**64, nan and not memory_map.is_opaque)
 
     def _are_mapped(self, blocks: tuple[Block, ...]) -> bool:
         return all(map(self._memory.segment_of, blocks))
