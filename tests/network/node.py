@@ -1,4 +1,4 @@
-"""One end of a link between two test hosts. At each line of input, the dialer asks and lists all answers."""
+"""One end of a link between two test hosts. At each line of input, the dialer waits and lists all answers."""
 
 import asyncio
 import sys
@@ -20,8 +20,9 @@ async def dial(stage):
     link = await dialer.link()
     answers = []
     while order := await asyncio.to_thread(sys.stdin.readline):
-        answers.append(asyncio.create_task(link.ask(Note(len(answers)))))
-        if order == "wait for answers\n":
+        if order.startswith("ask"):
+            answers.append(asyncio.create_task(link.ask(Note(len(answers)))))
+        if order.endswith("wait for answers\n"):
             await asyncio.wait(answers)
         else:
             await until(lambda: not link.is_connected)

@@ -56,6 +56,10 @@ class Relay:
         self.port, self.allowance = port, lambda: float("inf")
         self.seen, self.breaks = bytearray(), 0
         self._writers = set()
+        self.upward, self.downward = asyncio.Event(), asyncio.Event()
+        """Clear one to hold up the bytes to the server, or those from it."""
+        self.upward.set()
+        self.downward.set()
 
     def sever(self):
         self.allowance = lambda: 0
@@ -68,18 +72,21 @@ class Relay:
     async def serve(self, reader, writer):
         left = self.allowance()
 
-        async def pump(source, sink):
+        async def pump(source, sink, is_open):
             nonlocal left
             self._writers.add(sink)
             with contextlib.suppress(OSError), contextlib.closing(sink):
                 while left > 0 and (data := await source.read(1 << 16)):
+                    await is_open.wait()
                     self.seen += data
                     sink.write(data[: min(left, len(data))])
                     left -= len(data)
 
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.port)
-            await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
+            await asyncio.gather(
+                pump(reader, far_writer, self.upward), pump(far_reader, writer, self.downward)
+            )
             self.breaks += left <= 0
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from mulligan.network.links import LinkClosed
 from tests.harness import hosts
-from tests.harness.tiers import variations
+from tests.harness.tiers import variation, variations
 
 from .stage import Note, staged, until
 
@@ -79,8 +79,21 @@ async def test_a_dialer_waits_for_a_server_that_has_stopped(stage):
     assert (dialer.dialer.problem, dialer.dialer.is_refused) == ("", False)
 
 
-@pytest.mark.parametrize("silence", variations(0, 1, 7))
-def test_a_cut_link_recovers_within_about_a_second_of_being_mended(silence):
+@variation
+@staged
+async def test_a_server_that_is_too_busy_to_answer_pings_keeps_its_connections(stage):
+    _, dialer = await stage.pair(relayed=True)
+    stage.relay.upward.clear()
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(until(lambda: dialer.dialer.problem), 9)
+    stage.relay.upward.set()
+    assert await dialer.links[0].ask(Note(0)) == Note(0)
+
+
+@pytest.mark.parametrize(
+    ("order", "notice", "silence"), variations(("ask", 3, 0), ("ask", 3, 7), ("listen", 9, 0))
+)
+def test_a_cut_link_recovers_within_about_a_second_of_being_mended(order, notice, silence):
     """`silence` is how much longer the cut lasts once the dialer has noticed it."""
 
     def start(host, role):
@@ -92,13 +105,13 @@ def test_a_cut_link_recovers_within_about_a_second_of_being_mended(silence):
         return dialer.stdout.readline().strip()
 
     with hosts.network(2) as (near, far), start(near, "serve"), start(far, "dial") as dialer:
-        assert tell("wait for answers") == "0"
+        assert tell("ask and wait for answers") == "0"
         far.cut()
         cut_at = time.monotonic()
-        assert tell("wait for the break") == "0"
-        assert time.monotonic() - cut_at < 5
+        assert tell(f"{order} and wait for the break") == "0"
+        assert time.monotonic() - cut_at < notice
         time.sleep(silence)
         far.mend()
         mended_at = time.monotonic()
-        assert tell("wait for answers") == "0 1 2"
+        assert tell("ask and wait for answers") == ("0 1 2" if order == "ask" else "0 1")
         assert time.monotonic() - mended_at < 2

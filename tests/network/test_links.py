@@ -93,6 +93,18 @@ async def test_large_messages_arrive_whole(stage, size, background):
     assert [await dialer.links[0].ask(note), *server.heard].count(note) == 3
 
 
+@pytest.mark.parametrize("server_sends", [True, False])
+@staged
+async def test_megabytes_arrive_without_waiting_for_a_round_trip(stage, server_sends):
+    server, dialer = await stage.pair(relayed=True)
+    near, far = (server, dialer) if server_sends else (dialer, server)
+    back = stage.relay.upward if server_sends else stage.relay.downward
+    back.clear()
+    near.links[0].send(note := Note(0, bytes(4 << 20)))
+    assert await until(lambda: far.heard) == [note]
+    back.set()
+
+
 @staged
 async def test_a_message_over_the_limit_ends_the_link_and_says_so(stage):
     server, dialer = await stage.pair()
@@ -113,13 +125,6 @@ async def test_only_background_packets_are_marked_as_lower_effort(stage, backgro
         except (OSError, IndexError):
             continue
     assert marks == [service]
-
-
-@staged
-async def test_a_side_that_only_listens_lets_the_other_forget(stage):
-    _, dialer = await stage.pair()
-    dialer.links[0].send(Note(0, bytes(100_000)))
-    await until(lambda: not dialer.links[0]._unconfirmed)
 
 
 @pytest.mark.parametrize("host", ["localhost", *variations("[::1]")])

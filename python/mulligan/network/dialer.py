@@ -27,8 +27,10 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),
     # TCP waits ever longer between tries, so a silent connection is better replaced than waited for.
-    ("grpc.keepalive_time_ms", 1000),
+    # This limits how long the other kernel may take to acknowledge a write, so a busy server keeps its links.
     ("grpc.keepalive_timeout_ms", 1000),
+    # A dialer with nothing to write pings. Each costs the server almost as much as a message.
+    ("grpc.keepalive_time_ms", 5000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 

@@ -46,7 +46,9 @@ class Server:
     async def start(self, host: str, port: int) -> int:
         """Returns the port. An empty host means all interfaces."""
         server = grpc.aio.server(options=[*streams.OPTIONS, *_OPTIONS])
-        handlers = {streams.METHOD: grpc.stream_stream_rpc_method_handler(self._carry)}
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            streams.METHOD: grpc.stream_stream_rpc_method_handler(self._carry)
+        }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(streams.SERVICE, handlers)])
         host = host.strip("[]")
         problem = f"cannot listen on port {port}" + f" of {host}" * bool(host)

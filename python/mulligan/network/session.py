@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from google.protobuf.message import DecodeError
 
 from mulligan.errors import MulliganError
-from mulligan.network.wire import Codec, Malformed, Packed
+from mulligan.network.wire import Codec, Malformed
 from mulligan.rpc.link_pb2 import Frame, Item
 
 FRAME_BYTES = 64 << 20
@@ -99,12 +99,12 @@ class Link:
     def send(self, *messages: object) -> None:
         """Never blocks. After the session's end it does nothing."""
         for message in messages:
-            self._queue(Item.MESSAGE, self._codec.pack(message).data)
+            self._queue(Item.MESSAGE, self._codec.encode(message))
 
     def ask(self, message: object) -> Coroutine[Any, Any, object]:
         """The question takes its place in the order now, and not when the result is awaited."""
         number = self._sent
-        self._queue(Item.QUESTION, self._codec.pack(message).data)
+        self._queue(Item.QUESTION, self._codec.encode(message))
         answer: asyncio.Future[object] = self._loop.create_future()
         if self.close_reason is None:
             self._asked[number] = answer
@@ -186,9 +186,9 @@ class Link:
         frame = Frame(received=self._received, first=self._written)
         self._owes_frame, self._untold_bytes = False, 0
         room = FRAME_BYTES - _ITEM_OVERHEAD
-        for kind, body, question in itertools.islice(
-            self._unconfirmed, self._written - self._confirmed, None
-        ):
+        # From the end, since thousands of items may wait for a receipt.
+        unwritten = list(itertools.islice(reversed(self._unconfirmed), self._sent - self._written))
+        for kind, body, question in reversed(unwritten):
             room -= len(body) + _ITEM_OVERHEAD
             if room < 0:
                 break
@@ -204,15 +204,19 @@ class Link:
         self.heard_at = time.monotonic()
         try:
             frame = parse(data)
-            self._confirm(frame.received)
+            if frame.received != self._confirmed:
+                self._confirm(frame.received)
             if frame.first != self._received and self.close_reason is None:
                 raise Malformed("a frame is out of order")
+            has_answered = False
             for item in frame.items:
-                if self._carrier is not carrier:
-                    return
+                if has_answered:
+                    # The asker sees its answer before what was sent after it. Between frames, the read waits.
+                    await asyncio.sleep(0)
+                    if self._carrier is not carrier:
+                        return
                 self._received += 1
-                if self._deliver(item):
-                    await asyncio.sleep(0)  # The asker sees its answer before what was sent after it.
+                has_answered = self._deliver(item)
         except Malformed as error:
             self.end(str(error))
             return
@@ -229,11 +233,11 @@ class Link:
         elif self.close_reason is not None:
             pass
         elif kind == Item.MESSAGE:
-            self.call(self.on_message, self._codec.unpack(Packed(item.body)))
+            self.call(self.on_message, self._codec.decode(item.body))
         elif kind == Item.QUESTION:
-            self._answer(self._received - 1, self._codec.unpack(Packed(item.body)))
+            self._answer(self._received - 1, self._codec.decode(item.body))
         elif kind in (Item.ANSWER, Item.REFUSAL) and item.question in self._asked:
-            result = self._codec.unpack(Packed(item.body)) if kind == Item.ANSWER else None
+            result = self._codec.decode(item.body) if kind == Item.ANSWER else None
             answer = self._asked.pop(item.question)
             if answer.cancelled():
                 return False
@@ -256,7 +260,7 @@ class Link:
                     task.add_done_callback(self._answering.discard)
                     task.add_done_callback(lambda task: reply(task.result))
                 else:
-                    self._queue(Item.ANSWER, self._codec.pack(answer).data, number)
+                    self._queue(Item.ANSWER, self._codec.encode(answer), number)
             except MulliganError as error:
                 self._queue(Item.REFUSAL, encode_reason(str(error)), number)
             except asyncio.CancelledError:

@@ -16,6 +16,11 @@ OPTIONS = [
     # Links check the size themselves, since gRPC does not tell a server why it has ended a stream.
     ("grpc.max_receive_message_length", 2 * FRAME_BYTES),
     ("grpc.enable_channelz", 0),
+    # To size its window, gRPC would answer a lone message with a ping, and so double its cost on both sides.
+    # The window is fixed instead, wide enough for 100 Gbit/s at a round trip of a millisecond.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 16 << 20),
+    ("grpc.http2.max_frame_size", 1 << 20),
 ]
 
 

@@ -38,21 +38,28 @@ class Codec:
 
     def pack(self, message: object) -> Packed:
         """What is packed already stays as it is."""
-        if isinstance(message, Packed):
-            return message
-        if type(message) not in self._packers:
-            raise TypeError(f"{type(message).__name__} is not among the codec's kinds")
-        tag, flatten = self._packers[type(message)]
-        return Packed(tag + self._encode(flatten(message)))
+        return message if isinstance(message, Packed) else Packed(self.encode(message))
 
     def unpack(self, packed: Packed) -> object:
-        unpacker = self._unpackers.get(packed.data[:_TAG_BYTES])
+        return self.decode(packed.data)
+
+    def encode(self, message: object) -> bytes:
+        if isinstance(message, Packed):
+            return message.data
+        packer = self._packers.get(type(message))
+        if packer is None:
+            raise TypeError(f"{type(message).__name__} is not among the codec's kinds")
+        tag, flatten = packer
+        return tag + self._encode(flatten(message))
+
+    def decode(self, data: bytes) -> object:
+        unpacker = self._unpackers.get(data[:_TAG_BYTES])
         if unpacker is None:
             raise Malformed(
                 "a message is of an unknown kind; do all nodes have the same version of Mulligan?"
             )
         name, decode, restore = unpacker
         try:
-            return restore(decode(memoryview(packed.data)[_TAG_BYTES:]))
+            return restore(decode(memoryview(data)[_TAG_BYTES:]))
         except _BAD_DATA as error:
             raise Malformed(f"a message of the kind {name} is malformed: {error}") from None
