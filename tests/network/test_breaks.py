@@ -37,7 +37,7 @@ async def test_broken_connections_lose_and_repeat_nothing(stage, seed, breaks):
         assert (side.heard, len(side.links), side.reasons) == (sent, 1, [])
 
 
-@pytest.mark.parametrize("server_closes", [True, False])
+@pytest.mark.parametrize("server_closes", [True, *variations(False)])
 @staged
 async def test_a_close_without_a_connection_is_heard_of_later(stage, server_closes):
     server, dialer = await stage.pair(relayed=True)

@@ -65,7 +65,7 @@ async def test_a_failing_handler_does_not_end_the_link(stage):
     assert [type(stage.errors.pop()["exception"]) for _ in range(2)] == [KeyError, KeyError]
 
 
-@pytest.mark.parametrize("server_closes", [True, False])
+@pytest.mark.parametrize("server_closes", [True, *variations(False)])
 @staged
 async def test_a_close_comes_after_the_last_message_and_a_new_link_follows(stage, server_closes):
     server, dialer = await stage.pair()
@@ -83,7 +83,7 @@ async def test_a_close_comes_after_the_last_message_and_a_new_link_follows(stage
     assert await (await dialer.link(1)).ask(Note(4)) == Note(4)
 
 
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("background", [False, *variations(True)])
 @pytest.mark.parametrize("size", [5 << 20, *variations(FRAME_BYTES - 100)])
 @staged
 async def test_large_messages_arrive_whole(stage, size, background):
@@ -93,7 +93,7 @@ async def test_large_messages_arrive_whole(stage, size, background):
     assert [await dialer.links[0].ask(note), *server.heard].count(note) == 3
 
 
-@pytest.mark.parametrize("server_sends", [True, False])
+@pytest.mark.parametrize("server_sends", [True, *variations(False)])
 @staged
 async def test_megabytes_arrive_without_waiting_for_a_round_trip(stage, server_sends):
     server, dialer = await stage.pair(relayed=True)
