@@ -98,7 +98,7 @@ def test_looking_at_a_job_and_striking_it(reader):
     entries = map(json.loads, follower.communicate(timeout=TIMEOUT)[0].splitlines())
     assert [entry["ranks"] for entry in entries if entry["event"] == "recovered"] == [[0], [0], [1]]
     reader.types("mulligan report --job-dir job -o page.html --checkpoint-interval 1h --restart-time 90s")
-    assert "<svg" in (reader.folder / "page.html").read_text()
+    assert "recovered" in (reader.folder / "page.html").read_text()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="CRIU needs root")
