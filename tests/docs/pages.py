@@ -47,7 +47,7 @@ def commands(page):
 
 
 def is_among(command, lines):
-    """A sentence may quote part of a line. Each `[option]` of a synopsis must be in some line that fits it."""
+    """A sentence may quote part of a line. Each `[option]` of a synopsis must be in a line that fits."""
     options = re.findall(r" \[[^]]*\]", command.text)
     fits = re.search if command.is_inline else re.fullmatch
     patterns = [rf"(?<!\S){_pattern(command.text, option)}(?!\S)" for option in options or [None]]

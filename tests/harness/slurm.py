@@ -1,4 +1,4 @@
-"""Debian's Slurm on the hosts of `hosts.py`, in a temporary folder. Jobs in `high` pre-empt those in `low`."""
+"""Debian's Slurm on the hosts of `hosts.py`. Jobs in `high` pre-empt those in `low`."""
 
 import contextlib
 import os
