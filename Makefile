@@ -44,6 +44,7 @@ bundle: wheel $(STAMPS)/criu
 soak: setup $(SLURM)
 	MULLIGAN_SOAK=1 MULLIGAN_SOAK_SEED=$(SEED) $(BIN)/pytest -n 2 $(if $(SEED),-k mixed) tests/soak tests/protocol
 	$(if $(SEED),,$(BIN)/pytest -n 2 --dist loadfile --ignore tests/compat -m variation tests)
+	$(if $(SEED),,MULLIGAN_TEST_REMOTE=1 $(BIN)/pytest -n 2 --dist loadfile -m "not variation" tests/recovery)
 
 bench: setup $(STAMPS)/peers
 	$(BIN)/python -m benchmarks $(FLAGS)

@@ -5,6 +5,7 @@ import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,8 @@ ROOT = Path(__file__).parents[2]
 GPT = ROOT / "examples/gpt.py"
 MULLIGAN = str(Path(sys.executable).with_name("mulligan"))
 TIMEOUT = int(os.environ.get("MULLIGAN_TEST_TIMEOUT", 180))
+IS_REMOTE = bool(os.environ.get("MULLIGAN_TEST_REMOTE"))
+"""The coordinator is then a process of its own, as in a job of several nodes."""
 
 
 def wait_for(condition, what, timeout=TIMEOUT):
@@ -29,6 +32,18 @@ def wait_for(condition, what, timeout=TIMEOUT):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.01)
     return result
+
+
+def _remote_flags():
+    if not IS_REMOTE:
+        return []
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return [
+            "--nnodes=1",
+            "--spare-nodes=1",
+            "--node-rank=0",
+            f"--coordinator=127.0.0.1:{probe.getsockname()[1]}",
+        ]
 
 
 def script_path(script):
@@ -138,7 +153,7 @@ class Cluster:
         (self.job_dir / "journal.jsonl").unlink(missing_ok=True)
         launcher = sys.executable, Path(__file__).with_name("launcher.py")
         (self.folder / "said").write_text("")
-        self._start("run", "--allow-inject", *self._flags, "--", *launcher)
+        self._start("run", "--allow-inject", *self._flags, *_remote_flags(), "--", *launcher)
         wait_for(lambda: self.events() or self.process.poll() is not None, "the job to start")
         assert self.process.poll() is None, self.said()
 
@@ -152,6 +167,7 @@ class Cluster:
         environment = {
             **os.environ,
             "XDG_RUNTIME_DIR": str(self.folder),
+            "XDG_CONFIG_HOME": str(self.folder),
             "OMP_NUM_THREADS": "1",
             "MULLIGAN_SIM_PLACEMENT": "1",
             **self._environment,

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -54,6 +55,16 @@ class Nodes:
             place = f"--nnodes={self.count}", f"--spare-nodes={self.spares}", "--coordinator=host0:29501"
             command = *torchrun, "--master-addr=host0", "--master-port=29500", *script
             self.start(rank, "run", *place, f"--sim-gpus={ranks}", "--allow-inject", *flags, "--", *command)
+
+    def resume(self, *flags, hosts=None):
+        """Node K runs on the host with the K-th number."""
+        for rank, host in enumerate(hosts or range(len(self.hosts))):
+            first = f"--coordinator=host{hosts[0] if hosts else 0}:29501"
+            self.start(rank, "resume", first, *flags, host=host)
+
+    def sabotage(self, rank, how, gpu):
+        folder = self.job_dir / (f"node-{rank}" if rank else "") / "simulator"
+        subprocess.run([sys.executable, "-m", "mulligan_sim.sabotage", folder, how, str(gpu)], check=True)
 
     def start(self, rank, command, *arguments, host=None):
         words = MULLIGAN, command, f"--job-dir={self.job_dir}", f"--node-rank={rank}", *arguments

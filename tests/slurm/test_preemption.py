@@ -11,7 +11,7 @@ from tests.harness.shell import HOLD
 from tests.harness.slurm import cluster
 from tests.harness.tiers import variation, variations
 
-THREE_NODES = pytest.param(3, 1, marks=[variation, pytest.mark.skip(reason="a job has one node")])
+THREE_NODES = pytest.param(3, 1, marks=variation)
 
 
 def results(slurm, job):

@@ -1,0 +1,77 @@
+"""Who may join a job, and how it ends. The commands here use no GPU."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.harness.cluster import MULLIGAN
+from tests.harness.nodes import nodes
+from tests.harness.tiers import variation, variations
+
+PLACE = "--nnodes=2", "--coordinator=host0:29501", "--sim-gpus=1"
+WAITS = "sh", "-c", "env; echo up; until [ -e go ]; do sleep 0.05; done"
+
+
+def test_only_the_secret_lets_a_node_in_and_it_is_shown_nowhere(tmp_path):
+    with nodes(tmp_path, 2) as job:
+        secret = job.environment["MULLIGAN_SECRET"]
+        job.start(0, "run", *PLACE, "--", *WAITS)
+        job.environment["MULLIGAN_SECRET"] = secret[::-1]
+        job.start(1, "run", *PLACE, "--inject=kill:rank=0,step=1", "--", *WAITS)
+        assert job.processes[1].wait() == 1 and "has another secret" in job.said(1), job
+        assert [each["event"] for each in job.events(None, rank=1)] == ["started", "stopped", "finished"]
+        assert "armed" not in (job.job_dir / "coordinator.jsonl").read_text()
+
+        job.environment["MULLIGAN_SECRET"] = secret
+        job.start(1, "run", *PLACE, "--", *WAITS)
+        job.until(lambda: job.lines().count("up") == 2, "both commands")
+        assert [node["name"] for node in job.client.status()["nodes"]] == ["host0", "host1"]
+        lines = [Path(f"/proc/{pid}/cmdline") for host in job.hosts for pid in host.processes()]
+        for path in (*lines, *tmp_path.rglob("*")):
+            with contextlib.suppress(OSError):
+                assert not path.is_file() or secret.encode() not in path.read_bytes(), path
+        (tmp_path / "go").touch()
+        assert job.wait() == {0: 0, 1: 0}, job
+
+
+@variation
+def test_a_command_that_fails_ends_the_job_and_is_named(tmp_path):
+    with nodes(tmp_path, 2) as job:
+        job.start(0, "run", *PLACE, "--", *WAITS)
+        job.start(1, "run", *PLACE, "--", "sh", "-c", "exit 7")
+        assert job.wait() == {0: 1, 1: 7}, job
+        assert "the command of host1 has exited with status 7" in job.said(0), job
+
+
+@variation
+def test_a_node_that_does_not_fit_is_told_why_and_the_job_waits_for_one_that_does(tmp_path):
+    with nodes(tmp_path, 2) as job:
+        job.start(0, "run", *PLACE, "--", "true")
+        for flag, problem in [("--nnodes=3", "is 3 here and 2 on node 0"), ("--node-timeout=9", "is 9 here")]:
+            job.start(1, "run", *PLACE, flag, "--", "true")
+            assert job.processes[1].wait() == 1 and problem in job.said(1), job
+        job.start(1, "run", *PLACE, "--", "true")
+        assert job.wait() == {0: 0, 1: 0}, job
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("--nnodes=2 --coordinator=localhost:1", "needs --node-rank"),
+        ("--nnodes=2 --node-rank=2 --coordinator=localhost:1", "must be from 0 to 1"),
+        *variations(
+            ("--nnodes=2 --node-rank=1", "needs --coordinator"),
+            ("--nnodes=0", "must be 1 or more"),
+            ("--node-rank=1", "add --nnodes"),
+            ("--nnodes=2 --node-rank=1 --coordinator=localhost", "must be HOST:PORT"),
+            ("--nnodes=2 --node-rank=1 --coordinator=localhost:1 --node-timeout=nan", "2 seconds or more"),
+            ("--nnodes=2 --node-rank=1 --coordinator=localhost:1 --secret-file=none", "cannot read the secret"),
+        ),
+    ],
+)
+def test_bad_flags_are_refused_by_name(tmp_path, flags, problem):
+    words = MULLIGAN, "run", f"--job-dir={tmp_path}/job", "--sim-gpus=1", *flags.split(), "--", "true"
+    result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode and problem in result.stderr and "Traceback" not in result.stderr, result

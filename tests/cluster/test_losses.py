@@ -1,0 +1,107 @@
+"""Nodes, trainers and coordinators that go away."""
+
+import os
+import signal
+
+import pytest
+
+from tests.harness.cluster import GPT
+from tests.harness.nodes import nodes
+from tests.harness.tiers import variation
+
+pytestmark = variation
+
+
+def checkpoint_in(job, step):
+    job.await_step(step)
+    assert job.client.checkpoint()["step"] == step + 1
+    job.release(step)
+
+
+def test_a_job_resumes_with_its_nodes_on_other_hosts_and_can_be_exported(tmp_path, fault_free):
+    with nodes(tmp_path, 2) as job:
+        job.hold(5)
+        job.run()
+        job.await_step(5)
+        assert job.call(1, "suspend").returncode == 0, job
+        assert job.wait() == {0: 75, 1: 75}, job
+        exported = job.call(0, "export", f"--output={tmp_path}/weights.pt")
+        assert exported.returncode == 0 and (tmp_path / "weights.pt").exists(), exported
+        job.release(5)
+        job.resume(hosts=[1, 0])
+        assert job.wait() == {0: 0, 1: 0}, job
+        assert sorted(job.lines()) == sorted(fault_free(2)), job
+
+
+def test_a_node_that_is_cut_off_ends_its_ranks_before_a_spare_starts_them(tmp_path, fault_free):
+    with nodes(tmp_path, 2, spares=1) as job:
+        job.environment["MULLIGAN_SIM_NETWORK_TIMEOUT"] = "2"
+        job.hold(3, 6, 9)
+        job.run("--node-timeout=6", "--buddy-memory=0")
+        checkpoint_in(job, 3)
+        job.await_step(6)
+        old = job.client.status()["ranks"][1]["trainer_pid"]
+        job.hosts[1].cut()
+        job.release(6)
+        replaced = job.await_event("node_replaced")
+        assert job.events("cut_off", rank=1)[0]["time"] < replaced["time"] and old not in job.hosts[1].processes()
+        job.hosts[1].mend()
+        assert job.await_event("recovered")["source"] == "disk", job
+        job.await_step(9)
+
+        def states():
+            return {node["name"]: node["state"] for node in job.client.status()["nodes"]}
+
+        job.until(lambda: states() == {"host0": "running", "host2": "running", "host1": "spare"}, "its return")
+        job.release(9)
+        assert job.wait() == {0: 0, 1: 0, 2: 0}, job
+        assert set(job.lines()) == fault_free(2) and len(job.events("recovered")) == 1, job
+
+
+def test_a_killed_trainer_rewinds_every_node(tmp_path, fault_free):
+    with nodes(tmp_path, 2) as job:
+        job.hold(3)
+        job.run("--inject=trainer:rank=1,step=7")
+        checkpoint_in(job, 3)
+        assert job.wait() == {0: 0, 1: 0}, job
+        assert [(each["fault"], each["ranks"]) for each in job.events("recovered")] == [("trainer", [1])], job
+        assert set(job.lines()) == fault_free(2), job
+
+
+def test_without_node_0_the_others_ask_to_be_resumed(tmp_path, fault_free):
+    with nodes(tmp_path, 2) as job:
+        job.hold(3, 6)
+        job.run("--node-timeout=5")
+        checkpoint_in(job, 3)
+        job.await_step(6)
+        job.hosts[0].kill()
+        assert job.wait() == {0: -signal.SIGKILL, 1: 75} and "mulligan resume" in job.said(1), job
+        job.release(6)
+        job.resume()
+        assert job.wait() == {0: 0, 1: 0}, job
+        assert set(job.lines()) == fault_free(2), job
+
+
+@pytest.mark.parametrize("snapshots", [1, 4])
+def test_the_coordinator_may_die_at_any_moment(tmp_path, fault_free, snapshots):
+    """It is killed at each fault, so in a recovery, and after each recovery, so near a snapshot."""
+    script, steps = (GPT, "--steps=20"), (6, 13)
+    with nodes(tmp_path, 2) as job:
+        job.hold(2, 19)
+        faults = (f"--inject=sticky:rank=1,step={step},phase=backward" for step in steps)
+        job.run(f"--snapshot-every={snapshots}", *faults, script=script)
+        job.await_step(2)
+        coordinator = job.client.status()["coordinator_pid"]
+        job.release(2)
+        for deaths, step in enumerate(steps):
+            job.await_event("injected", deaths + 1)
+            os.kill(coordinator, signal.SIGKILL)
+            job.await_event("coordinator_restarted", 2 * deaths + 1)
+            coordinator = job.client.status()["coordinator_pid"]
+            job.await_step(step + 1)
+            os.kill(coordinator, signal.SIGKILL)
+            job.await_event("coordinator_restarted", 2 * deaths + 2)
+            coordinator = job.client.status()["coordinator_pid"]
+        job.release(19)
+        assert job.wait() == {0: 0, 1: 0}, job
+        assert sorted(job.lines()) == sorted(fault_free(2, *script)), job
