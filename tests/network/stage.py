@@ -1,4 +1,4 @@
-"""Servers, dialers and a relay between them, on loopback and in one event loop."""
+"""Servers, dialers and a cable between them, on loopback and in one event loop."""
 
 import asyncio
 import contextlib
@@ -49,7 +49,7 @@ class Side:
         return self.links[number]
 
 
-class Relay:
+class Cable:
     """Passes bytes on, and breaks each connection after `allowance()` of them."""
 
     def __init__(self, port):
@@ -114,10 +114,10 @@ class Stage(contextlib.AsyncExitStack):
         self.callback(listener.close)
         return listener.sockets[0].getsockname()[1]
 
-    async def pair(self, relayed=False, **options):
+    async def pair(self, cabled=False, **options):
         server = await self.server()
-        self.relay = Relay(server.port)
-        dialer = self.dialer(await self.listen(self.relay.serve) if relayed else server.port, **options)
+        self.cable = Cable(server.port)
+        dialer = self.dialer(await self.listen(self.cable.serve) if cabled else server.port, **options)
         await dialer.link()
         return server, dialer
 

@@ -19,18 +19,18 @@ from .stage import Note, staged, until
 @staged
 async def test_broken_connections_lose_and_repeat_nothing(stage, seed, breaks):
     random = Random(seed)
-    sides = await stage.pair(relayed=True)
-    stage.relay.sever()
-    stage.relay.allowance = lambda: random.randrange(1, random.choice([6_000, 100_000, 100_000]))
+    sides = await stage.pair(cabled=True)
+    stage.cable.sever()
+    stage.cable.allowance = lambda: random.randrange(1, random.choice([6_000, 100_000, 100_000]))
     sent, answers = [], []
-    while stage.relay.breaks < breaks:
+    while stage.cable.breaks < breaks:
         if all(side.links[0].is_connected for side in sides) or random.random() < 0.05:
             sent.append(note := Note(len(sent), random.randbytes(random.randrange(2000))))
             sender, asker = random.sample(sides, 2)
             sender.links[0].send(note)
             answers.append(asyncio.create_task(asker.links[0].ask(note)))
         await asyncio.sleep(0.001)
-    stage.relay.mend()
+    stage.cable.mend()
     assert await asyncio.gather(*answers) == sent
     await asyncio.gather(*(side.links[0].flush() for side in sides))
     for side in sides:
@@ -40,27 +40,27 @@ async def test_broken_connections_lose_and_repeat_nothing(stage, seed, breaks):
 @pytest.mark.parametrize("server_closes", [True, *variations(False)])
 @staged
 async def test_a_close_without_a_connection_is_heard_of_later(stage, server_closes):
-    server, dialer = await stage.pair(relayed=True)
+    server, dialer = await stage.pair(cabled=True)
     near, far = (server, dialer) if server_closes else (dialer, server)
-    stage.relay.sever()
+    stage.cable.sever()
     await until(lambda: not near.links[0].is_connected)
     near.links[0].send(Note(0))
     near.links[0].close("gave up")
     with pytest.raises(LinkClosed, match="gave up"):
         await near.links[0].flush()
-    stage.relay.mend()
+    stage.cable.mend()
     await dialer.link(1)
     assert (far.reasons, far.heard) == (["gave up"], [])
 
 
 @staged
 async def test_a_restarted_server_gives_a_new_link_and_gets_nothing_of_the_old(stage):
-    server, dialer = await stage.pair(relayed=True)
-    stage.relay.sever()
+    server, dialer = await stage.pair(cabled=True)
+    stage.cable.sever()
     await server.server.stop()
     answer = dialer.links[0].ask(Note(0))
     restarted = await stage.server(server.port)
-    stage.relay.mend()
+    stage.cable.mend()
     with pytest.raises(LinkClosed, match="restarted"):
         await answer
     await (await dialer.link(1)).ask(Note(1))
@@ -82,11 +82,11 @@ async def test_a_dialer_waits_for_a_server_that_has_stopped(stage):
 @variation
 @staged
 async def test_a_server_that_is_too_busy_to_answer_pings_keeps_its_connections(stage):
-    _, dialer = await stage.pair(relayed=True)
-    stage.relay.upward.clear()
+    _, dialer = await stage.pair(cabled=True)
+    stage.cable.upward.clear()
     with pytest.raises(asyncio.TimeoutError):
         await asyncio.wait_for(until(lambda: dialer.dialer.problem), 9)
-    stage.relay.upward.set()
+    stage.cable.upward.set()
     assert await dialer.links[0].ask(Note(0)) == Note(0)
 
 

@@ -96,9 +96,9 @@ async def test_large_messages_arrive_whole(stage, size, background):
 @pytest.mark.parametrize("server_sends", [True, *variations(False)])
 @staged
 async def test_megabytes_arrive_without_waiting_for_a_round_trip(stage, server_sends):
-    server, dialer = await stage.pair(relayed=True)
+    server, dialer = await stage.pair(cabled=True)
     near, far = (server, dialer) if server_sends else (dialer, server)
-    back = stage.relay.upward if server_sends else stage.relay.downward
+    back = stage.cable.upward if server_sends else stage.cable.downward
     back.clear()
     near.links[0].send(note := Note(0, bytes(4 << 20)))
     assert await until(lambda: far.heard) == [note]

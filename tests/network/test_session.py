@@ -40,12 +40,15 @@ class Pair:
 
     async def deliver(self, sender):
         if frames := self.wires[sender].frames:
-            await self.links[1 - sender].receive(self.wires[1 - sender], frames.popleft())
+            self.links[1 - sender].receive(self.wires[1 - sender], frames.popleft())
+            await asyncio.sleep(0)
 
     async def settle(self):
         """Returns how many frames it took."""
         count = 0
         while True:
+            while any(link._held for link in self.links):
+                await asyncio.sleep(0)
             for wire in self.wires:
                 wire.write()
             if not (senders := [sender for sender, wire in enumerate(self.wires) if wire.frames]):

@@ -85,11 +85,11 @@ async def test_a_node_of_another_job_is_told_why(stage):
 
 @staged
 async def test_nothing_can_be_read_on_the_way(stage):
-    _, dialer = await stage.pair(relayed=True)
+    _, dialer = await stage.pair(cabled=True)
     await dialer.links[0].ask(Note(0, b"weights " * 2000))
-    assert len(stage.relay.seen) > 32_000
-    assert b"weights" not in stage.relay.seen
-    assert SECRET not in stage.relay.seen
+    assert len(stage.cable.seen) > 32_000
+    assert b"weights" not in stage.cable.seen
+    assert SECRET not in stage.cable.seen
 
 
 @staged

@@ -4,35 +4,20 @@ import asyncio
 import contextlib
 import os
 import random
-import socket
 from collections.abc import Callable
-from typing import Any
 
 import grpc
 
-from mulligan.errors import MulliganError
 from mulligan.network import streams
-from mulligan.network.credentials import SERVER_NAME, Credentials
+from mulligan.network.credentials import Credentials
+from mulligan.network.relay import RelayedCall
+from mulligan.network.routes import ClientCall, Route, Unreachable
 from mulligan.network.session import FRAME_BYTES, Link, decode_reason, encode_reason, parse
 from mulligan.network.wire import Codec, Malformed
 from mulligan.rpc.link_pb2 import Ending, Frame, Greeting
 
 _RETRY_SECONDS = 0.1, 0.25
-_KNOCK_SECONDS = 0.5
 _GREETING_SECONDS = 30.0
-_LOWER_EFFORT = 1  # RFC 8622
-_OPTIONS: list[tuple[str, int | str]] = [
-    ("grpc.ssl_target_name_override", SERVER_NAME),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    # TCP waits ever longer between tries, so a silent connection is better replaced than waited for.
-    # This limits how long the other kernel may take to acknowledge a write, so a busy server keeps its links.
-    ("grpc.keepalive_timeout_ms", 1000),
-    # A dialer with nothing to write pings. Each costs the server almost as much as a message.
-    ("grpc.keepalive_time_ms", 5000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
 
 
 class Dialer:
@@ -46,122 +31,156 @@ class Dialer:
         on_link: Callable[[Link], None],
         background: bool = False,
     ) -> None:
-        host, _, port = address.rpartition(":")
-        if not (host and port.isascii() and port.isdecimal() and 0 < int(port) < 1 << 16):
-            raise MulliganError(f"{address!r} is no address; write it as HOST:PORT")
         self.problem = f"{address} has not answered yet"
         """Why it is not connected, for the user. Empty while it is."""
         self.is_refused = False
-        """The last attempt met a closed port."""
+        """The last attempt at the direct address met a closed port."""
         self._credentials, self._codec, self._on_link = credentials, codec, on_link
-        self._address, self._host, self._port = address, host.strip("[]"), int(port)
-        self._options = [*streams.OPTIONS, *_OPTIONS, *[("grpc.dscp", _LOWER_EFFORT)] * background]
+        self._background = background
+        self._direct = self._wanted = Route(credentials, address, background)
         self._greeting = Greeting(session=os.urandom(16))
         self._ending: Ending | None = None
         self._link: Link | None = None
-        self._is_carrying = self._is_closed = False
-        self._task = asyncio.get_running_loop().create_task(self._dial())
-        _dialling.add(self._task)
-        self._task.add_done_callback(_dialling.discard)
+        self._is_closed = False
+        # Each connection is a task. While a session moves, one carries it and the next is being opened.
+        self._opening: asyncio.Task[None] | None = None
+        self._stream: streams.Stream | None = None
+        self._route = self._direct
+        """That of `_stream`."""
+        self._review()
+
+    @property
+    def is_relayed(self) -> bool:
+        return self._stream is not None and self._route is not self._direct
+
+    def via(self, address: str | None) -> None:
+        """Moves the session to that relay, or back. Once the relay fails or the session ends, it is direct."""
+        if address is None:
+            self._wanted = self._direct
+        elif self._wanted is self._direct or self._wanted.address != address:
+            self._wanted = Route(self._credentials, address, self._background)
+        self._review()
 
     def close(self) -> None:
         """Closes its link too. What was sent still goes out if the loop runs on, as it does for a `flush`."""
         self._is_closed = True
         if self._link is not None:
             self._link.close()
-        if not self._is_carrying:
-            self._task.cancel()
+        if self._opening is not None and self._stream is None:
+            self._opening.cancel()
 
-    async def _dial(self) -> None:
-        while not self._is_closed:
-            if host := await self._knock():
-                target = ("ipv6:" if ":" in host else "ipv4:") + streams.join(host, self._port)
-                async with grpc.aio.secure_channel(
-                    target, self._credentials.client, self._options
-                ) as channel:
-                    await self._connect(channel.stream_stream(f"/{streams.SERVICE}/{streams.METHOD}")(), host)
-            if not self._is_closed:
-                await asyncio.sleep(random.SystemRandom().uniform(*_RETRY_SECONDS))
+    def _review(self, pause: float = 0.0) -> None:
+        route = self._direct if self._link is None else self._wanted
+        is_astray = self._link is not None and route is not self._route
+        if (self._stream is None or is_astray) and self._opening is None and not self._is_closed:
+            self._opening = asyncio.get_running_loop().create_task(self._dial(route, pause))
+            _dialling.add(self._opening)
+            self._opening.add_done_callback(_dialling.discard)
 
-    async def _knock(self) -> str | None:
-        """Finds a live address. gRPC has one time limit for this and for TLS, which can be slow."""
-        loop = asyncio.get_running_loop()
+    async def _dial(self, route: Route, pause: float) -> None:
+        is_direct = route is self._direct
+        await asyncio.sleep(pause)
         try:
-            found = await loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError):
-            self.problem, self.is_refused = f"the name {self._host} is not known", False
-            return None
-        is_refused = False
-        for family, kind, _, _, address in found:
-            try:
-                with socket.socket(family, kind) as probe:
-                    probe.setblocking(False)
-                    await asyncio.wait_for(loop.sock_connect(probe, address), _KNOCK_SECONDS)
-            except (OSError, asyncio.TimeoutError) as error:
-                is_refused |= isinstance(error, ConnectionRefusedError)
-            else:
-                self.is_refused = False
-                return str(address[0])
-        self.is_refused = is_refused
-        self.problem = self._address + (" refuses the connection" if is_refused else " does not answer")
-        return None
+            async with route.call(streams.METHOD if is_direct else streams.RELAY) as (call, host):
+                if is_direct:
+                    self.is_refused = False
+                    await self._connect_directly(call, host)
+                elif await (relayed := RelayedCall(call)).is_ready() and self._link is not None:
+                    with contextlib.suppress(asyncio.TimeoutError, Malformed):
+                        await self._connect(route, relayed, self._link.peer_host)
+        except Unreachable as error:
+            if is_direct:
+                self.is_refused = error.is_refused
+                self._complain(str(error))
+        if self._opening is asyncio.current_task():
+            self._opening = None
+        if self._wanted is route:
+            self._wanted = self._direct
+        self._review(random.SystemRandom().uniform(*_RETRY_SECONDS) if is_direct else 0.0)
 
-    async def _connect(self, call: "grpc.aio.StreamStreamCall[Any, Any]", host: str) -> None:
+    async def _connect_directly(self, call: ClientCall, host: str) -> None:
+        address = self._direct.address
         try:
-            reply = await asyncio.wait_for(self._greet(call), _GREETING_SECONDS)
+            if self._stream is not None:
+                await asyncio.wait_for(call.wait_for_connection(), _GREETING_SECONDS)
+            link = await self._connect(self._direct, call, host)
         except asyncio.TimeoutError:
-            self.problem = f"{self._address} does not answer"
-            return
+            self._complain(f"{address} does not answer")
         except (Malformed, *streams.BROKEN):
             details = await call.details() if call.done() else ""
             is_tls = "SSL_ERROR_SSL" in details and "WRONG_VERSION_NUMBER" not in details
-            self.problem = self._address + (
-                " has another secret, or belongs to another job"
+            self._complain(
+                f"{address} has another secret, or belongs to another job"
                 if is_tls
-                else " does not answer as Mulligan would"
+                else f"{address} does not answer as Mulligan would"
             )
-            return
-        if reply.greeting.session == self._greeting.session:
-            await self._carry(call, host, reply.received)
-        elif reply.ending.session == self._greeting.session:
-            if self._link is None:
-                self._greeting = Greeting(session=os.urandom(16))
-            else:
-                self._link.end(decode_reason(reply.ending.reason))
+        else:
+            if link and call.done() and await call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                link.end(f"a frame is over {FRAME_BYTES >> 20} MiB")
 
-    async def _greet(self, call: "grpc.aio.StreamStreamCall[Any, Any]") -> Frame:
-        self._greeting.attempt += 1
-        received = self._link.received if self._link else 0
-        with contextlib.suppress(asyncio.InvalidStateError):  # The read tells why.
+    async def _connect(self, route: Route, call: streams.Call, host: str) -> Link | None:
+        """Returns the link that it has carried, if any."""
+        if self._is_closed or (self._link is None and self._stream is not None):
+            return None  # The session has ended while it was about to move.
+        link, greeting, previous = self._link or Link(self._codec), self._greeting, self._stream
+        stream = streams.Stream(link, call)
+        if previous is not None:
+            # The greeting says how much has been received, so nothing more may come the old way.
+            link.hand_over(stream)
+            self._stream = stream
+        try:
+            reply = await asyncio.wait_for(self._greet(call, greeting, link.received), _GREETING_SECONDS)
+            if previous is not None:
+                previous.drop()
+            elif greeting is not self._greeting:
+                return None
+            if reply.greeting.session == greeting.session:
+                link.peer_host, self._stream, self._route = host, stream, route
+                await self._carry(link, stream, greeting, reply.received)
+                return link
+            # A relay may lead to the wrong server, so only the direct address is believed.
+            if route is self._direct and reply.ending.session == self._greeting.session:
+                if self._link is None:
+                    self._greeting = Greeting(session=os.urandom(16))
+                link.end(decode_reason(reply.ending.reason))
+            return None
+        finally:
+            link.detach(stream)
+            if previous is not None:
+                previous.drop()
+            if self._stream is stream:
+                self._stream = None
+                self._complain(f"the connection to {route.address} has ended")
+
+    async def _greet(self, call: streams.Call, greeting: Greeting, received: int) -> Frame:
+        greeting.attempt += 1
+        with contextlib.suppress(*streams.BROKEN):  # The read tells why.
             await call.write(
-                Frame(received=received, greeting=self._greeting, ending=self._ending).SerializeToString()
+                Frame(received=received, greeting=greeting, ending=self._ending).SerializeToString()
             )
         data = await call.read()
         if not isinstance(data, bytes):
             raise Malformed("a greeting has had no reply")
         return parse(data)
 
-    async def _carry(
-        self, call: "grpc.aio.StreamStreamCall[Any, Any]", host: str, peer_received: int
-    ) -> None:
-        is_new = self._link is None
-        link = self._link = self._link or Link(self._codec)
-        link.on_over, link.peer_host = lambda: self._forget(link), host
-        self._greeting.resumes = self._is_carrying = True
-        self.problem = ""
-        stream = streams.Stream(link, call)
-        link.attach(stream, peer_received)
+    async def _carry(self, link: Link, stream: streams.Stream, greeting: Greeting, received: int) -> None:
+        is_new, greeting.resumes = not greeting.resumes, True
+        if is_new:
+            self._link, link.on_over = link, lambda: self._forget(link)
+        self.problem, self._opening = "", None
+        link.attach(stream, received)
         if is_new:
             link.call(self._on_link, link)
+        self._review()
         await stream.run()
-        self._is_carrying = False
-        self.problem = f"the connection to {self._address} has ended"
-        if call.done() and await call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            link.end(f"a frame is over {FRAME_BYTES >> 20} MiB")
+
+    def _complain(self, problem: str) -> None:
+        if self._stream is None:
+            self.problem = problem
 
     def _forget(self, link: Link) -> None:
         self._ending = Ending(session=self._greeting.session, reason=encode_reason(link.close_reason or ""))
-        self._link, self._greeting = None, Greeting(session=os.urandom(16))
+        self._link, self._greeting, self._wanted = None, Greeting(session=os.urandom(16)), self._direct
 
 
 # The loop keeps no task alive, and a closed dialer may have frames to send after its owner has let go of it.

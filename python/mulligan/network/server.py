@@ -6,18 +6,25 @@ import socket
 import urllib.parse
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 
 from mulligan.errors import MulliganError
 from mulligan.network import streams
 from mulligan.network.credentials import Credentials
+from mulligan.network.lanes import Lane, TrunkEnd
+from mulligan.network.relay import Relay
+from mulligan.network.rider import Rider
 from mulligan.network.session import Link, decode_reason, encode_reason, parse
 from mulligan.network.wire import Codec, Malformed
 from mulligan.rpc.link_pb2 import Ending, Frame
 
+_Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
 _STOP_SECONDS = 0.5
+# It is for dialers to leave a silent relay. This only frees what is left of its trunk.
+_TRUNK_PATIENCE_SECONDS = 30.0
 _REASONS_KEPT = 10_000
 _OPTIONS = [
     ("grpc.so_reuseport", 0),
@@ -42,12 +49,19 @@ class Server:
         self._sessions: dict[bytes, _Session] = {}
         self._reasons: dict[bytes, str] = {}
         """Why the latest sessions ended, for dialers that were not connected then."""
+        self._trunks: set[TrunkEnd] = set()
+        self._relay = Relay(credentials)
 
     async def start(self, host: str, port: int) -> int:
         """Returns the port. An empty host means all interfaces."""
         server = grpc.aio.server(options=[*streams.OPTIONS, *_OPTIONS])
-        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            streams.METHOD: grpc.stream_stream_rpc_method_handler(self._carry)
+        methods = {
+            streams.METHOD: self._carry,
+            streams.RELAY: self._forward,
+            streams.TRUNK: self._carry_trunk,
+        }
+        handlers: dict[str, Any] = {
+            name: grpc.stream_stream_rpc_method_handler(method) for name, method in methods.items()
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(streams.SERVICE, handlers)])
         host = host.strip("[]")
@@ -70,41 +84,86 @@ class Server:
         await server.start()
         return port
 
+    def relay_to(self, address: str) -> None:
+        """From now on, dialers of the server at `address` may come `via` this one."""
+        self._relay.lead_to(address)
+
     async def stop(self) -> None:
         """Closes every link."""
         server, self._server = self._server, None
         for session in list(self._sessions.values()):
             session.link.close("the other side has stopped listening")
+        for trunk in self._trunks:
+            trunk.finish()
+        self._relay.lead_to(None)
         if server is not None:
             await server.stop(_STOP_SECONDS)
 
-    async def _carry(self, _: object, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+    async def _carry(self, _: object, context: _Context) -> None:
         with contextlib.suppress(Malformed, *streams.BROKEN):
             data = await context.read()
-            if isinstance(data, bytes) and self._server is not None:
-                await self._serve(parse(data), context)
+            if not isinstance(data, bytes):
+                return
+            first = parse(data)
+            link, is_new, reply = self._admit(first)
+            if link is None:
+                if reply:
+                    await context.write(reply)
+                return
+            link.peer_host = _host_of(context.peer())
+            stream = streams.Stream(link, context)
+            link.attach(stream, first.received)
+            if is_new:
+                link.call(self._on_link, link)
+            await stream.run(reply)
 
-    async def _serve(self, first: Frame, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+    async def _forward(self, _: object, context: _Context) -> None:
+        await self._relay.forward(context, _host_of(context.peer()))
+
+    async def _carry_trunk(self, _: object, context: _Context) -> None:
+        def on_lane(lane: Lane) -> None:
+            lane.on_frame = lambda data: self._carry_lane(lane, data)
+
+        if self._server is not None:
+            self._trunks.add(trunk := TrunkEnd(on_lane, _TRUNK_PATIENCE_SECONDS))
+            try:
+                await trunk.run(context)
+            finally:
+                self._trunks.remove(trunk)
+
+    def _carry_lane(self, lane: Lane, data: bytes) -> None:
+        try:
+            first = parse(data)
+        except Malformed:
+            lane.close()
+            return
+        link, is_new, reply = self._admit(first)
+        lane.send(reply)
+        if link is None:
+            lane.close()
+            return
+        Rider(link, lane, first.received)
+        # A session keeps its host, since a relay may know the dialer by an address that is of no use to others.
+        if is_new:
+            link.peer_host = lane.host
+            link.call(self._on_link, link)
+
+    def _admit(self, first: Frame) -> tuple[Link | None, bool, bytes]:
+        """The link that a greeting is for, whether that is new, and the reply if there is one."""
         greeting, name = first.greeting, first.greeting.session
         if previous := self._sessions.get(first.ending.session):
             previous.link.end(decode_reason(first.ending.reason))
         session = self._sessions.get(name)
-        if not name or (session is not None and greeting.attempt <= session.attempt):
-            return
+        if self._server is None or not name or (session is not None and greeting.attempt <= session.attempt):
+            return None, False, b""
         if session is None and (greeting.resumes or name in self._reasons):
             reason = encode_reason(self._reasons.get(name, "the other side has restarted"))
-            await context.write(Frame(ending=Ending(session=name, reason=reason)).SerializeToString())
-            return
+            return None, False, Frame(ending=Ending(session=name, reason=reason)).SerializeToString()
 
         link = session.link if session else Link(self._codec)
         self._sessions[name] = _Session(link, greeting.attempt)
         link.on_over = lambda: self._forget(name)
-        link.peer_host = _host_of(context.peer())
-        stream = streams.Stream(link, context)
-        link.attach(stream, first.received)
-        if session is None:
-            link.call(self._on_link, link)
-        await stream.run(Frame(received=link.received, greeting=greeting).SerializeToString())
+        return link, session is None, Frame(received=link.received, greeting=greeting).SerializeToString()
 
     def _forget(self, name: bytes) -> None:
         self._reasons[name] = self._sessions.pop(name).link.close_reason or ""

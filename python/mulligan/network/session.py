@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import inspect
 import itertools
 import time
@@ -20,6 +21,9 @@ MESSAGE_BYTES = FRAME_BYTES - 2 * _ITEM_OVERHEAD
 # How much a side that only listens takes in before it sends a receipt, so that the other can forget it.
 _UNTOLD_BYTES = 64 << 10
 _REASON_CHARACTERS = 2000
+# Looking these up in protobuf's class takes as long as parsing a small frame.
+_MESSAGE, _QUESTION, _ANSWER = Item.MESSAGE, Item.QUESTION, Item.ANSWER
+_REFUSAL, _CLOSE = Item.REFUSAL, Item.CLOSE
 
 
 class LinkClosed(MulliganError):
@@ -88,6 +92,11 @@ class Link:
         self._untold_bytes = 0
         self._owes_frame = False
 
+        # An asker sees its answer before what was sent after it, which therefore waits for a turn of the loop.
+        self._unseen_answer: asyncio.Future[object] | None = None
+        self._held: collections.deque[Item] | None = None
+        self._owes_receipt_for_held = False
+
         self._asked: dict[int, asyncio.Future[object]] = {}
         self._flushes: list[tuple[int, asyncio.Future[None]]] = []
         self._answering: set[asyncio.Future[object]] = set()
@@ -99,18 +108,18 @@ class Link:
     def send(self, *messages: object) -> None:
         """Never blocks. After the session's end it does nothing."""
         for message in messages:
-            self._queue(Item.MESSAGE, self._codec.encode(message))
+            self._queue(_MESSAGE, self._codec.encode(message))
 
     def ask(self, message: object) -> Coroutine[Any, Any, object]:
         """The question takes its place in the order now, and not when the result is awaited."""
         number = self._sent
-        self._queue(Item.QUESTION, self._codec.encode(message))
+        self._queue(_QUESTION, self._codec.encode(message))
         answer: asyncio.Future[object] = self._loop.create_future()
         if self.close_reason is None:
             self._asked[number] = answer
         else:
             self._fail(answer)
-        return _wait(answer)
+        return self._wait(answer)
 
     async def flush(self) -> None:
         """Returns once the peer has all that was sent so far, or raises LinkClosed if it never will."""
@@ -129,7 +138,7 @@ class Link:
         """What was sent still goes out, if there is a connection."""
         if self.close_reason is not None:
             return
-        self._queue(Item.CLOSE, encode_reason(reason))
+        self._queue(_CLOSE, encode_reason(reason))
         self.close_reason = reason
         for answer in self._asked.values():
             self._fail(answer)
@@ -163,10 +172,15 @@ class Link:
         """The session is over, and the peer has confirmed as much."""
         return self.close_reason is not None and self._confirmed == self._sent
 
+    def hand_over(self, carrier: Carrier | None) -> None:
+        """No more is taken in from the present carrier. The next must be attached before it takes a frame."""
+        self._carrier, self._held = carrier, None
+
     def attach(self, carrier: Carrier, peer_received: int) -> None:
-        if self._carrier is not None:
-            self._carrier.drop()
-        self._carrier = carrier
+        previous = self._carrier
+        self.hand_over(carrier)
+        if previous is not None and previous is not carrier:
+            previous.drop()
         self.heard_at = time.monotonic()
         try:
             self._confirm(peer_received)
@@ -176,29 +190,37 @@ class Link:
 
     def detach(self, carrier: Carrier) -> None:
         if self._carrier is carrier:
-            self._carrier = None
+            self.hand_over(None)
             if self.close_reason is not None:
                 self._abandon()
 
     def take_frame(self) -> bytes | None:
-        if self._written == self._sent and not self._owes_frame:
+        count = self._sent - self._written
+        if not count and not self._owes_frame:
             return None
         frame = Frame(received=self._received, first=self._written)
         self._owes_frame, self._untold_bytes = False, 0
         room = FRAME_BYTES - _ITEM_OVERHEAD
         # From the end, since thousands of items may wait for a receipt.
-        unwritten = list(itertools.islice(reversed(self._unconfirmed), self._sent - self._written))
-        for kind, body, question in reversed(unwritten):
+        unwritten = (
+            [self._unconfirmed[-1]]
+            if count == 1
+            else list(itertools.islice(reversed(self._unconfirmed), count))[::-1]
+        )
+        for kind, body, question in unwritten:
             room -= len(body) + _ITEM_OVERHEAD
             if room < 0:
                 break
-            frame.items.add(kind=kind, body=body, question=question)
+            item = frame.items.add()
+            item.body = body
+            if kind != _MESSAGE:
+                item.kind, item.question = kind, question
             self._written += 1
         if self._flushes and self._receipt_asked < min(self._flushes[-1][0], self._written):
             frame.wants_receipt, self._receipt_asked = True, self._written
         return frame.SerializeToString()
 
-    async def receive(self, carrier: Carrier, data: bytes) -> None:
+    def receive(self, carrier: Carrier, data: bytes) -> None:
         if self._carrier is not carrier:
             return
         self.heard_at = time.monotonic()
@@ -206,72 +228,95 @@ class Link:
             frame = parse(data)
             if frame.received != self._confirmed:
                 self._confirm(frame.received)
-            if frame.first != self._received and self.close_reason is None:
+            if frame.first != self._received + len(self._held or ()) and self.close_reason is None:
                 raise Malformed("a frame is out of order")
-            has_answered = False
-            for item in frame.items:
-                if has_answered:
-                    # The asker sees its answer before what was sent after it. Between frames, the read waits.
-                    await asyncio.sleep(0)
-                    if self._carrier is not carrier:
-                        return
-                self._received += 1
-                has_answered = self._deliver(item)
+            # A slice, since protobuf's lists have no iterator, and a loop over one ends in a costly IndexError.
+            for item in frame.items[:]:
+                if self._held is not None:
+                    self._held.append(item)
+                elif self._unseen_answer is not None:
+                    self._held = collections.deque([item])
+                    self._loop.call_soon(self._release, self._held)
+                else:
+                    self._deliver(item)
         except Malformed as error:
             self.end(str(error))
             return
         self._untold_bytes += len(data)
         if frame.wants_receipt or self._untold_bytes > _UNTOLD_BYTES:
+            self._owes_receipt_for_held = self._held is not None
             self._owe_frame()
 
-    def _deliver(self, item: Item) -> bool:
-        """Returns whether it was an answer."""
+    def _release(self, held: collections.deque[Item]) -> None:
+        if held is not self._held:
+            return  # The next carrier brings these again.
+        self._unseen_answer = None
+        try:
+            while held and self._unseen_answer is None:
+                self._deliver(held.popleft())
+        except Malformed as error:
+            self.end(str(error))
+        finally:
+            if held:
+                self._loop.call_soon(self._release, held)
+            else:
+                self._held = None
+                if self._owes_receipt_for_held:
+                    self._owes_receipt_for_held = False
+                    self._owe_frame()
+
+    def _deliver(self, item: Item) -> None:
+        self._received += 1
         kind = item.kind
-        if kind == Item.CLOSE:
+        if kind == _CLOSE:
             self._owe_frame()
             self.end(decode_reason(item.body))
         elif self.close_reason is not None:
             pass
-        elif kind == Item.MESSAGE:
+        elif kind == _MESSAGE:
             self.call(self.on_message, self._codec.decode(item.body))
-        elif kind == Item.QUESTION:
-            self._answer(self._received - 1, self._codec.decode(item.body))
-        elif kind in (Item.ANSWER, Item.REFUSAL) and item.question in self._asked:
-            result = self._codec.decode(item.body) if kind == Item.ANSWER else None
-            answer = self._asked.pop(item.question)
+        elif kind == _QUESTION:
+            self._answer(self._received - 1, self.on_question, self._codec.decode(item.body))
+        elif kind in (_ANSWER, _REFUSAL) and (number := item.question) in self._asked:
+            result = self._codec.decode(item.body) if kind == _ANSWER else None
+            answer = self._asked.pop(number)
             if answer.cancelled():
-                return False
-            if kind == Item.ANSWER:
+                return
+            if kind == _ANSWER:
                 answer.set_result(result)
             else:
                 answer.set_exception(MulliganError(decode_reason(item.body)))
-            return True
+            self._unseen_answer = answer
         else:
             raise Malformed("a frame holds an item that makes no sense")
-        return False
 
-    def _answer(self, number: int, question: object) -> None:
-        def reply(result: Callable[[], object]) -> None:
-            try:
-                answer = result()
-                if inspect.isawaitable(answer):
-                    task = asyncio.ensure_future(answer)
-                    self._answering.add(task)
-                    task.add_done_callback(self._answering.discard)
-                    task.add_done_callback(lambda task: reply(task.result))
-                else:
-                    self._queue(Item.ANSWER, self._codec.encode(answer), number)
-            except MulliganError as error:
-                self._queue(Item.REFUSAL, encode_reason(str(error)), number)
-            except asyncio.CancelledError:
-                self._queue(Item.REFUSAL, b"the other side has given up on the question", number)
-            except Exception as error:
-                self._queue(
-                    Item.REFUSAL, encode_reason(f"internal error on the other side: {error!r}"), number
-                )
-                self._report(error)
+    async def _wait(self, answer: asyncio.Future[object]) -> object:
+        try:
+            return await answer
+        finally:
+            if self._unseen_answer is answer:
+                self._unseen_answer = None
 
-        reply(lambda: self.on_question(question))
+    def _answer(self, number: int, find: Callable[[Any], object], argument: object) -> None:
+        try:
+            answer = find(argument)
+            if inspect.isawaitable(answer):
+                task = asyncio.ensure_future(answer)
+                self._answering.add(task)
+                task.add_done_callback(functools.partial(self._answer, number, self._result_of))
+            else:
+                self._queue(_ANSWER, self._codec.encode(answer), number)
+        except MulliganError as error:
+            self._queue(_REFUSAL, encode_reason(str(error)), number)
+        except asyncio.CancelledError:
+            self._queue(_REFUSAL, b"the other side has given up on the question", number)
+        except Exception as error:
+            self._queue(_REFUSAL, encode_reason(f"internal error on the other side: {error!r}"), number)
+            self._report(error)
+
+    def _result_of(self, task: asyncio.Future[object]) -> object:
+        self._answering.discard(task)
+        return task.result()
 
     def _queue(self, kind: Item.Kind, body: bytes, question: int = 0) -> None:
         if self.close_reason is not None:
@@ -312,7 +357,3 @@ class Link:
 
     def _report(self, error: Exception) -> None:
         self._loop.call_exception_handler({"message": "a link's handler has failed", "exception": error})
-
-
-async def _wait(answer: asyncio.Future[object]) -> object:
-    return await answer

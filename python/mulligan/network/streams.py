@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable
 from typing import Any, Protocol
 
 import grpc
 
 from mulligan.network.session import FRAME_BYTES, Link
 
-SERVICE, METHOD = "mulligan.v1.Links", "Carry"
+SERVICE, METHOD, RELAY, TRUNK = "mulligan.v1.Links", "Carry", "Relay", "Trunk"
+BEAT, BEAT_SECONDS, SILENCE_SECONDS = b"", 1.0, 3.0
+"""Relays and trunks show that they live, since a kernel goes on answering for a process that hangs."""
 LINGER_SECONDS = 2.0
 """How long a closed link's last frames have to get out."""
 BROKEN = grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError
@@ -49,18 +52,15 @@ class Stream:
         self._loop.call_later(LINGER_SECONDS, self.drop)
 
     async def run(self, first: bytes | None = None) -> None:
-        tasks = self._loop.create_task(self._read()), self._loop.create_task(self._write(first))
         try:
-            await asyncio.wait([*tasks, self._dropped], return_when=asyncio.FIRST_COMPLETED)
+            await race(self._read(), self._write(first), self._dropped)
         finally:
             self._link.detach(self)
-            for task in tasks:
-                task.cancel()
 
     async def _read(self) -> None:
         with contextlib.suppress(*BROKEN):
             while isinstance(data := await self._call.read(), bytes):
-                await self._link.receive(self, data)
+                self._link.receive(self, data)
 
     async def _write(self, first: bytes | None) -> None:
         with contextlib.suppress(*BROKEN):
@@ -74,6 +74,16 @@ class Stream:
                 else:
                     self._idle = self._loop.create_future()
                     await self._idle
+
+
+async def race(*works: Awaitable[None]) -> None:
+    """Runs them until the first ends."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def join(host: str, port: int) -> str:

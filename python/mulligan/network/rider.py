@@ -1,0 +1,39 @@
+"""Moves a link's frames over one lane of a trunk, for as long as that lasts."""
+
+import asyncio
+import functools
+
+from mulligan.network import streams
+from mulligan.network.lanes import Lane
+from mulligan.network.session import Link
+
+
+class Rider:
+    def __init__(self, link: Link, lane: Lane, peer_received: int) -> None:
+        """Attaches itself to the link. The greeting has been read, and nothing is sent before the next turn."""
+        self._link, self._lane = link, lane
+        self._is_due = False
+        lane.on_frame = functools.partial(link.receive, self)
+        lane.on_closed = functools.partial(link.detach, self)
+        link.attach(self, peer_received)
+        self.wake()
+
+    def wake(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._lane.before_next_batch(self._write)
+
+    def drop(self) -> None:
+        self._lane.close()
+        self._link.detach(self)
+
+    def linger(self) -> None:
+        asyncio.get_running_loop().call_later(streams.LINGER_SECONDS, self.drop)
+
+    def _write(self) -> None:
+        self._is_due = False
+        link, lane = self._link, self._lane
+        while lane.is_open and (frame := link.take_frame()) is not None:
+            lane.send(frame)
+        if link.is_finished:
+            self.drop()
