@@ -9,6 +9,7 @@ from mulligan.faults import Fault
 from mulligan.memory import GIB, MIB, available_memory
 
 DEFAULT_HANG_TIMEOUT = 60.0
+DEFAULT_NODES_PER_RELAY = 64
 DEFAULT_NODE_TIMEOUT = 60.0
 DEFAULT_LOG_BUDGET = 2 * GIB
 DEFAULT_COPY_BUDGET = 4 * MIB
@@ -39,6 +40,8 @@ class Cluster:
     buddy_memory: int = 0
     """Bytes of host memory for copies of other nodes' checkpoints."""
     is_resuming: bool = False
+    nodes_per_relay: int = DEFAULT_NODES_PER_RELAY
+    """0 for no relays."""
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ _NOT_FOR_USER_MODE = (
     "spare_nodes",
     "node_timeout",
     "buddy_memory",
+    "nodes_per_relay",
 )
 
 SimGpus = Annotated[

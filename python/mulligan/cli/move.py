@@ -91,6 +91,7 @@ def resume(
     spare_nodes: nodes.SpareNodes = None,
     node_timeout: nodes.NodeTimeout = None,
     buddy_memory: nodes.BuddyMemory = None,
+    nodes_per_relay: nodes.NodesPerRelay = None,
 ) -> int:
     """Continue a job from its newest whole checkpoint, with the flags that it had unless they are given."""
     # Any of these may be the job's warning of pre-emption, and must wait until that is known.
@@ -104,7 +105,7 @@ def resume(
     warning = None if checkpoint_on is None else flags.warning_signal(checkpoint_on)
     metrics = None if metrics is None else flags.metrics_address(metrics)
     shelf, found = _find_shelf(job_dir, checkpoint_dir)
-    given = nodes.Given(None, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory)
+    given = nodes.Given(None, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory, nodes_per_relay)
     scheduled = scheduler.defaults(os.environ, ())
     part = newest_part(shelf.path, _jobs_of(found, shelf), given.rank(scheduled) or 0)
     if found and not (part and given.rank(scheduled)) and job_folder.JobFolder(found).is_live():

@@ -13,7 +13,7 @@ from mulligan.cli import flags
 from mulligan.errors import UsageError
 from mulligan.launch import scheduler
 from mulligan.memory import available_memory
-from mulligan.settings import DEFAULT_NODE_TIMEOUT, Cluster
+from mulligan.settings import DEFAULT_NODE_TIMEOUT, DEFAULT_NODES_PER_RELAY, Cluster
 
 MOST_NODES = 16384
 _SHORTEST_TIMEOUT = 2.0
@@ -51,6 +51,13 @@ BuddyMemory = Annotated[
         help="Host memory for another node's checkpoint; by default a quarter of what is free.",
     ),
 ]
+NodesPerRelay = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        help=f"How many nodes share a connection to the coordinator; by default {DEFAULT_NODES_PER_RELAY}.",
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,7 @@ class Given:
     spare_nodes: int | None = None
     node_timeout: float | None = None
     buddy_memory: str | None = None
+    nodes_per_relay: int | None = None
 
     def rank(self, scheduled: scheduler.Defaults) -> int | None:
         return scheduled.node_rank if self.node_rank is None else self.node_rank
@@ -107,9 +115,12 @@ class Given:
             memory = flags.size("--buddy-memory", self.buddy_memory)
         elif old:
             memory = min(memory, old.buddy_memory)
-        return Cluster(
-            nodes, rank, _checked(address), name, spares, timeout, memory, is_resuming=old is not None
-        )
+        rack = self.nodes_per_relay
+        if rack is None:
+            rack = old.nodes_per_relay if old else DEFAULT_NODES_PER_RELAY
+        if not 0 <= rack <= MOST_NODES:
+            raise UsageError(f"--nodes-per-relay must be from 0 to {MOST_NODES}, not {rack}")
+        return Cluster(nodes, rank, _checked(address), name, spares, timeout, memory, old is not None, rack)
 
 
 def take_secret(cluster: Cluster | None, path: Path | None) -> bytes:

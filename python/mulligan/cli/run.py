@@ -100,6 +100,7 @@ def run(
     spare_nodes: nodes.SpareNodes = None,
     node_timeout: nodes.NodeTimeout = None,
     buddy_memory: nodes.BuddyMemory = None,
+    nodes_per_relay: nodes.NodesPerRelay = None,
 ) -> int:
     """Run a training job, and recover it from faults."""
     if mode not in ("transparent", "user"):
@@ -144,7 +145,7 @@ def run(
             node_name=node_name,
         )
         return requeues.after(status, job_folder.find(job_dir))
-    given = nodes.Given(nnodes, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory)
+    given = nodes.Given(nnodes, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory, nodes_per_relay)
     cluster = None if is_user else given.settle(scheduled)
     secret = nodes.take_secret(cluster, secret_file)
     if cluster and snapshot_memory is None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from mulligan.cluster.protocol import Beat, Dismissed
+from mulligan.cluster.protocol import Dismissed, WantPulse
 from mulligan.cluster.remote import RemoteHost
 from mulligan.cluster.roster import Roster
 from mulligan.coordinator.checkpointer import Checkpointer
@@ -40,11 +40,11 @@ class Endings:
                 if host.life.exit_code and not host.life.was_told:
                     self._rewinds.on_command_exit(host.life.exit_code)
             for host in seats:
-                host.link.send(Beat(wants_pulse=True))
+                host.link.send(WantPulse())
         if self._rewinds.is_restoring or self._checkpointer.lock.locked():
             return False
         running = [host for host in seats if host.life.exit_code is None]
-        if not running and (self._roster.is_full or failed):
+        if not running and self._roster.is_full:
             return True
         if self._failed_at is not None:
             self._after_failure(failed[0], running, self._failed_at)

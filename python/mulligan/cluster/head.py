@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mulligan import faults, messages, orders
-from mulligan.cluster import evacuation, protocol, succession
+from mulligan.cluster import evacuation, protocol, relays, succession
 from mulligan.cluster.endings import Endings
 from mulligan.cluster.leases import LeasingReferee
 from mulligan.cluster.memoirs import Memoirs
@@ -46,7 +46,7 @@ class Head(Coordinator):
         self._cluster, self._memoirs = settings.cluster, memoirs
         self.roster = roster = _Nodes(settings, memoirs)
         self.referee = referee = LeasingReferee(settings, self)
-        roster.head, roster.seatings, memoirs.on_public = self, memoirs.seatings, self._relay_soon
+        roster.head, roster.seatings, memoirs.on_public = self, memoirs.seatings, self._publish_soon
         self.begin(referee, roster, 2**31)
         referee.checkpoint_step = self._checkpointer.due_step
         referee.is_checkpoint_due = lambda: self._checkpointer.is_due
@@ -57,7 +57,8 @@ class Head(Coordinator):
         """Every seat has been taken."""
         self._is_returning = memoirs.is_continued
         self._names: set[str] = set()
-        self._is_relaying = False
+        self._relays: dict[RemoteHost, RemoteHost] = {}
+        self._is_publishing = False
         self._first: RemoteHost | None = None
         """Node 0, which has started us."""
         self._injections.continue_from(memoirs.pending, memoirs.armed)
@@ -295,7 +296,7 @@ class Head(Coordinator):
                     pass
             self.referee.has_silent_node = is_silent
             if now - beaten_at > protocol.beat_seconds(cluster):
-                beaten_at = now
+                beaten_at, self._relays = now, relays.assign(hosts, cluster, now)
                 for host in hosts:
                     self._beat(host)
             for host in hosts:
@@ -344,20 +345,21 @@ class Head(Coordinator):
         ):
             self.stop(f"{told}, and there is no checkpoint to go back to (see --checkpoint-every)")
 
-    def _relay_soon(self) -> None:
+    def _publish_soon(self) -> None:
         """Node 0's journal is the one that people follow. The others get their entries with the next beat."""
 
-        def relay() -> None:
-            self._is_relaying = False
+        def publish() -> None:
+            self._is_publishing = False
             if self._first and not self.is_ending:
                 self._beat(self._first)
 
-        if not self._is_relaying:
-            self._is_relaying = True
-            asyncio.get_running_loop().call_soon(relay)
+        if not self._is_publishing:
+            self._is_publishing = True
+            asyncio.get_running_loop().call_soon(publish)
 
     def _beat(self, host: RemoteHost) -> None:
         if host.hello.cluster.rank == 0:
             self._first = host
         entries, host.entries = self._memoirs.public[host.entries :], len(self._memoirs.public)
-        host.link.send(protocol.Beat(tuple(entries)))
+        relay = self._relays.get(host)
+        host.link.send(protocol.Beat(tuple(entries), relay.address if relay else None))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import resource
@@ -31,6 +32,8 @@ def main() -> NoReturn:
         signal.signal(number, signal.SIG_IGN)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # What is kept of thousands of ranks would be walked again and again, just when all of them report.
+    gc.set_threshold(200_000)
     given = json.loads(sys.stdin.buffer.readline())
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)

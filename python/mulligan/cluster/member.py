@@ -20,7 +20,7 @@ from mulligan.cluster.peers import Peers
 from mulligan.cluster.protocol import CODEC
 from mulligan.cluster.seat import Seat
 from mulligan.cluster.uplink import Uplink
-from mulligan.cluster.wiring import listening_host, split_address
+from mulligan.cluster.wiring import split_address
 from mulligan.coordinator.journal import Journal
 from mulligan.coordinator.service import resolve
 from mulligan.errors import MulliganError, Suspended, say
@@ -68,7 +68,7 @@ class Member:
             self._keeping = Keeping(settings, self._secret, self._end)
         credentials = Credentials(self._secret, protocol.PURPOSE)
         self._peers = Peers(credentials, split_address(cluster.coordinator)[0])
-        self._port = await self._peers.start(listening_host(cluster.coordinator))
+        self._port = await self._peers.start(cluster.coordinator)
         self._node = node = Node(settings, self._machine, self._tree, self)
         self._uplink = Uplink(node.crew.trainers, self._peers, self._life, lambda: node.progress)
         self._seat = Seat(settings, node, self._peers)
@@ -179,20 +179,21 @@ class Member:
                 self._uplink.begin_lease(message)
             case protocol.Recall(round_):
                 self._uplink.recall(round_)
-            case protocol.Beat(entries, wants_pulse):
+            case protocol.Beat(entries, relay):
                 for entry in map(json.loads, entries):
                     self._has_checkpoint |= entry["event"] == "checkpoint"
                     self._journal.write(**entry)
                 self._entries += len(entries)
-                if wants_pulse:
-                    self._uplink.pulse()
+                self._dialer.via(self._peers.text(relay) if relay else None)
+            case protocol.WantPulse():
+                self._uplink.pulse()
             case protocol.Seated():
                 self._take_seat(message)
             case protocol.Dismissed():
                 self._dismissal = message
                 if self._tree.exit_code is None:
                     released = _Released(message.reason)
-                    released.status = message.status
+                    released.status = message.status or int(self._seat.number is not None)
                     self._end(released)
 
     def _take_seat(self, seated: protocol.Seated) -> None:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from mulligan.cluster.protocol import CODEC, Address, Opened, Summary
+from mulligan.cluster.wiring import listening_host
 from mulligan.errors import MulliganError
 from mulligan.network.credentials import Credentials
 from mulligan.network.links import Dialer, Link, Server
@@ -28,8 +29,10 @@ class Peers:
         self._server = Server(credentials, CODEC, self._accept)
         self._parent: tuple[Address, _Line] | None = None
 
-    async def start(self, host: str) -> int:
-        return await self._server.start(host, 0)
+    async def start(self, coordinator: str) -> int:
+        """Returns the port. Any agent may be made a relay."""
+        self._server.relay_to(coordinator)
+        return await self._server.start(listening_host(coordinator), 0)
 
     async def stop(self) -> None:
         self._hang_up()
@@ -47,7 +50,7 @@ class Peers:
             link.send(*line.unsent)
             line.unsent.clear()
 
-        line.dialer = Dialer(self._credentials, CODEC, self._text(parent), on_link)
+        line.dialer = Dialer(self._credentials, CODEC, self.text(parent), on_link)
         self._parent = parent, line
         return line
 
@@ -61,7 +64,7 @@ class Peers:
     async def dial(self, address: Address, background: bool, seconds: float) -> tuple[Dialer, Link]:
         """A link of the caller's own."""
         linked: asyncio.Queue[Link] = asyncio.Queue()
-        dialer = Dialer(self._credentials, CODEC, self._text(address), linked.put_nowait, background)
+        dialer = Dialer(self._credentials, CODEC, self.text(address), linked.put_nowait, background)
         try:
             return dialer, await asyncio.wait_for(linked.get(), seconds)
         except BaseException as error:
@@ -70,7 +73,7 @@ class Peers:
                 raise MulliganError(dialer.problem) from None
             raise
 
-    def _text(self, address: Address) -> str:
+    def text(self, address: Address) -> str:
         host = address.host or self._coordinator_host
         return f"[{host}]:{address.port}" if ":" in host else f"{host}:{address.port}"
 

@@ -275,7 +275,13 @@ class Recall:
 class Beat:
     entries: tuple[str, ...] = ()
     """For the node's journal."""
-    wants_pulse: bool = False
+    relay: Address | None = None
+    """The agent through which to reach the coordinator, for as long as that works."""
+
+
+@dataclass(frozen=True)
+class WantPulse:
+    pass
 
 
 @dataclass(frozen=True)

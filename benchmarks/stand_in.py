@@ -1,0 +1,142 @@
+"""An agent with one rank and no GPU. It says to the coordinator what a real one does, and nothing else."""
+
+import dataclasses
+import struct
+import time
+from collections.abc import Callable
+
+from mulligan import messages, orders
+from mulligan.cluster import protocol
+from mulligan.cluster.protocol import CODEC
+from mulligan.cluster.tabs import Tab
+from mulligan.network.links import Link
+from mulligan.network.wire import Packed
+from mulligan.points import Communicator, Count, Holdings, Objects, Point, Seal, Segment, unpack_blocks
+from mulligan.settings import Cluster
+
+TENSORS, _PRIVATE, _SEGMENTS = 100, 10, 10
+_MIB = 1 << 20
+_STEP_BYTES = 1 << 16
+_WEIGHTS, _SAVED = (
+    unpack_blocks(b"".join(struct.pack("QQ", (start + each) * _MIB, _MIB) for each in range(count)))
+    for start, count in ((1 << 24, TENSORS), (1 << 25, _PRIVATE))
+)
+_MEMORY = tuple(Segment((1 << 44) + (each << 30), 1 << 30, 0) for each in range(_SEGMENTS))
+_NAME = "0123456789abcdef"
+_RESTORE = CODEC.encode(messages.Restore(Point(), False, (), (), frozenset(), 0))[:4]
+
+
+def sums_after(step: int, count: int = TENSORS) -> tuple[int, ...]:
+    return tuple((step * count + each + 1) * 0x9E3779B97F4A7C15 % 2**64 for each in range(count))
+
+
+class StandIn:
+    def __init__(self, cluster: Cluster, port: int, on_news: Callable[[str], None]) -> None:
+        """`on_news` is told "seated", "leased", "planned" or "released"."""
+        self.cluster, self._port, self._on_news = cluster, port, on_news
+        self.on_beat: Callable[[protocol.Beat], None] = lambda beat: None
+        self.plan: Packed | None = None
+        self.planned_at = 0.0
+        self._number = 0
+        self._gauge = protocol.Gauge(step=2, steps_logged=2, proxy_pid=1, gpus=(0,))
+        self._lease: protocol.Lease | None = None
+        self._account = protocol.Account(0)
+        self._report = CODEC.pack(None)
+
+    def greet(self, link: Link) -> None:
+        self._link, link.on_message = link, self._hear
+        link.on_question = lambda order: orders.Replaced()
+        name, room = self.cluster.name, 1 << 40
+        link.send(
+            protocol.Hello(protocol.VERSION, name, "", self.cluster, self._port, (), (name,), 1, room, 0)
+        )
+
+    @property
+    def step(self) -> int:
+        return self._gauge.step
+
+    def point(self) -> Point:
+        """Just after the update that has begun this step."""
+        step, rank = self.step, self.cluster.rank
+        world = Communicator(_NAME, rank, 0, (), Count(self.cluster.nodes, step, 0, rank))
+        objects, sums = Objects(_MEMORY, {0: world}), sums_after(step + rank, _PRIVATE)
+        return Point(step * _STEP_BYTES, step, step, step, objects, _SAVED, sums, replicated=_WEIGHTS)
+
+    def meet(self) -> None:
+        """A step at whose gate the coordinator presides."""
+        self.pulse(self._take_step())
+
+    def run_ahead(self) -> None:
+        """The rest of that step, and one more under the lease. A real node needs no other's core for this."""
+        assert self._lease
+        tab = Tab(self._gauge.epoch, self._lease.verdicts[self._number])
+        for message in (*self._after_update, self._take_step()):
+            tab.add(message)
+        tab.open()
+        for message in self._after_update:
+            tab.add(message)
+        self._account = protocol.Account(0, 1, 0.0, {self._number: tab})
+        self._report = CODEC.pack(messages.Report(sums_after(self.step)))
+
+    def fail(self) -> None:
+        self._report = CODEC.pack(messages.Report((None,) * TENSORS))
+        self.pulse(messages.Failed("kill", "its proxy has died"))
+
+    def pulse(self, *news: object) -> None:
+        packed = tuple((self._number, self._gauge.epoch, CODEC.pack(each)) for each in news)
+        self._link.send(protocol.Pulse({self._number: self._gauge} if self._number else {}, packed))
+
+    def _take_step(self) -> messages.Arrival:
+        gauge = self._gauge
+        gauge.step = gauge.steps_logged = gauge.progress = step = gauge.step + 1
+        gauge.tail = gauge.dispatched = step * _STEP_BYTES
+        point = self.point()
+        gauge.comms = {0: protocol.Comm(point.objects.counts[_NAME], 600_000, 0)}
+        mark = messages.Mark(step - 1, (), step - 1, step, self.cluster.rank)
+        self._after_update = messages.Sealed(point.position, sums_after(step)), mark
+        return messages.Arrival(point.objects.counts, step, TENSORS * _MIB, True, point, step)
+
+    def _attach(self, seated: protocol.Seated) -> None:
+        """As a rank that has been resumed, has a snapshot and has passed its validation."""
+        self._number, rank, nodes = seated.first_number + 1, self.cluster.rank, self.cluster.nodes
+        point = self.point()
+        held = Holdings(dataclasses.replace(point, replicated=()), point, 2, Seal(point, sums_after(2), True))
+        standing = orders.Standing(held, validated="passed", next_validation=1 << 30)
+        joins = {0: messages.Join(_NAME, rank, nodes, slot=0)}
+        self._link.send(
+            protocol.Pulse({}, life=protocol.Life(is_running=True)),
+            protocol.Attached(self._number, 1, 1 << 30, rank, True, nodes, joins, self._gauge, standing),
+        )
+
+    def _hear(self, message: object) -> None:
+        match message:
+            case protocol.Send(_, packed) if packed.data.startswith(_RESTORE):
+                self.plan, self.planned_at = packed, time.monotonic()
+                self._on_news("planned")
+            case protocol.Send(_, packed):
+                self._obey(CODEC.unpack(packed))
+            case orders.Fence(_, epoch):
+                self._gauge.epoch = epoch
+            case protocol.Recall(round_):
+                account, self._account, self._lease = self._account, protocol.Account(0), None
+                if account.tabs:
+                    self.pulse()
+                self._link.send(dataclasses.replace(account, round=round_))
+            case protocol.Beat():
+                self.on_beat(message)
+            case protocol.Lease():
+                self._lease = message
+                self._on_news("leased")
+            case protocol.Seated():
+                self._attach(message)
+            case orders.Rename():
+                self._on_news("seated")
+
+    def _obey(self, message: object) -> None:
+        match message:
+            case messages.Freeze():
+                self.pulse(self._report)
+            case messages.Replay():
+                self.pulse(messages.CaughtUp(0, range(0)))
+            case messages.Release():
+                self._on_news("released")
