@@ -68,9 +68,12 @@ class Nodes:
 
     def start(self, rank, command, *arguments, host=None):
         words = MULLIGAN, command, f"--job-dir={self.job_dir}", f"--node-rank={rank}", *arguments
+        self.launch(rank, rank if host is None else host, *words)
+
+    def launch(self, rank, host, *words):
         with open(self.folder / f"out.{rank}", "a") as out, open(self.folder / f"err.{rank}", "a") as err:
             self.processes[rank] = subprocess.Popen(
-                self.hosts[rank if host is None else host].command(*words, folder=self.folder),
+                self.hosts[host].command(*words, folder=self.folder),
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=out,

@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from mulligan import messages, orders
@@ -190,8 +190,9 @@ class Coordinator:
         elif isinstance(message, orders.Roomy):
             self._in_background(self._move(trainer.rank))
         elif isinstance(message, messages.Arrival):
-            self._check_injections()
-            self._check_protection()
+            if self._referee.group_of([trainer])[0] is trainer:  # once a meeting
+                self._check_injections()
+            self._check_protection([trainer])
         else:
             self._recoveries.on_reply(trainer, message)
 
@@ -249,18 +250,18 @@ class Coordinator:
         else:
             say(f"{what}: {reason}")
 
-    def _check_protection(self) -> None:
+    def _check_protection(self, trainers: Iterable[Trainer]) -> None:
         if self._settings.require_protection and not (
             self._recoveries.is_active or self._rewinds.is_restoring
         ):
-            for trainer in self._referee.trainers.values():
+            for trainer in trainers:
                 if trainer.alive and (reason := views.lapse_of(self._referee, trainer)):
                     self._lapse(f"rank {trainer.rank} could not be recovered", reason)
 
     async def _watch_protection(self) -> None:
         """For the time between optimizer steps."""
         while not self.is_ending:
-            self._check_protection()
+            self._check_protection(self._referee.trainers.values())
             await asyncio.sleep(_PROTECTION_SECONDS)
 
     async def _rescue(self, reason: str, frozen: Sequence[Trainer], weights: captures.Weights) -> None:

@@ -1,9 +1,28 @@
 """Which trainers are tied to each other by communicators, however indirectly."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from mulligan.referee.trainer import Trainer
+
+
+class Numbers(Collection[int]):
+    """Those of a group, without a list that each of thousands of arrivals would have to make."""
+
+    def __init__(self, group: Sequence[Trainer]) -> None:
+        self._group = group
+
+    def __len__(self) -> int:
+        return len(self._group)
+
+    def __iter__(self) -> Iterator[int]:
+        return (member.number for member in self._group)
+
+    def __reversed__(self) -> Iterator[int]:
+        return (member.number for member in reversed(self._group))
+
+    def __contains__(self, number: object) -> bool:
+        return any(member.number == number for member in self._group)
 
 
 class Groups:

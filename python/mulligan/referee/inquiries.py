@@ -10,6 +10,7 @@ from mulligan.errors import say
 from mulligan.referee import trails
 from mulligan.referee.excuses import Excuses
 from mulligan.referee.gates import Gates
+from mulligan.referee.groups import Numbers
 from mulligan.referee.trails import Anomaly, History, Trails
 from mulligan.referee.trainer import Trainer
 
@@ -75,7 +76,7 @@ class Inquiries:
         if not trainer.protection.is_rehearsing:
             snapshot = self._gates.holdings[trainer.number].snapshot
             self.trails.prune(trainer.number, (snapshot.step if snapshot else mark.step) - 1)
-        marks = self.trails.finished(mark.step, [member.number for member in group])
+        marks = self.trails.finished(mark.step, Numbers(group))
         if not marks and mark.changed and trainer.protection.joint_step < mark.step:
             marks = {trainer.number: replace(mark, after=None)}  # the others may never take this step
         if marks:
@@ -251,7 +252,7 @@ class Inquiries:
         step = trainer.shared.step - 1
         if trainer.protection.joint_step != step + 1 or step not in self.trails.history[trainer.number]:
             return True
-        is_compared = self.trails.finished(step, [member.number for member in group]) is not None
+        is_compared = self.trails.finished(step, Numbers(group)) is not None
         return is_compared or time.monotonic() - self._exports[trainer] > _EXPORT_PATIENCE_SECONDS
 
     def _obstacle(self, case: Case, from_snapshot: bool, is_safe: bool) -> str:

@@ -11,6 +11,7 @@ from mulligan import messages, orders
 from mulligan._native import lib
 from mulligan.points import Frontier, Holdings, is_consistent
 from mulligan.referee.gates import Gates
+from mulligan.referee.groups import Numbers
 from mulligan.referee.halts import Halts
 from mulligan.referee.inquiries import Inquiries
 from mulligan.referee.keeper import Keeper
@@ -57,7 +58,7 @@ class Meetings:
             protection.step_seconds, protection.update_time = now - protection.update_time, now
             protection.reason = arrival.reason
             self._halts.on_step(trainer, arrival.step)
-        stragglers = self._gates.arrive(trainer.number, arrival, [member.number for member in group])
+        stragglers = self._gates.arrive(trainer.number, arrival, Numbers(group))
         if stragglers is None:
             self._open(group)
         for member in _among(group, set(stragglers)) if stragglers else ():

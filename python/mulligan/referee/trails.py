@@ -4,7 +4,7 @@ Ranks are named by trainer number. Twins are ranks whose weights were equal afte
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Reversible
 from dataclasses import dataclass
 from typing import Literal
 
@@ -75,10 +75,14 @@ class Trails:
     def add(self, rank: int, mark: Mark) -> None:
         self.history[rank][mark.step] = mark
 
-    def finished(self, step: int, group: Collection[int]) -> Marks | None:
+    def finished(self, step: int, group: Reversible[int]) -> Marks | None:
         """If every rank has reported the step's update."""
-        marks = {rank: m for rank in group if (m := self.history[rank].get(step)) and m.after is not None}
-        return marks if len(marks) == len(group) else None
+        marks = {}
+        for rank in reversed(group):  # from those that are likely to report last
+            if (mark := self.history[rank].get(step)) is None or mark.after is None:
+                return None
+            marks[rank] = mark
+        return dict(reversed(marks.items()))
 
     def examine(self, marks: Marks) -> Anomaly | None:
         """`marks` may be from before the update, or of one rank alone."""
