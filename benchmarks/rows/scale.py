@@ -96,8 +96,10 @@ class Crowd:
         return seconds
 
     async def leave(self) -> None:
-        for each in (*self._dialers, *self._trunks):
-            each.close()
+        for dialer in self._dialers:
+            dialer.close()
+        for trunk in self._trunks:
+            trunk.close()
         await self._relay.stop()
 
     def _check(self, victim: StandIn) -> None:
@@ -107,7 +109,11 @@ class Crowd:
             assert isinstance(plan, messages.Restore)
             received = sum(len(each.items) for each in plan.transfers if not each.sending)
             senders += any(each.sending for each in plan.transfers)
-            if (plan.point, plan.sums, received) != (agent.point(), sums_after(agent.step), TENSORS * (agent is victim)):
+            if (plan.point, plan.sums, received) != (
+                agent.point(),
+                sums_after(agent.step),
+                TENSORS * (agent is victim),
+            ):
                 raise Failed(f"{agent.cluster.name} has been given a wrong plan")
         if senders != 1:
             raise Failed(f"{senders} replicas are to refill one rank")

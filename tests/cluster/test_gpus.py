@@ -40,7 +40,9 @@ def test_ranks_share_a_gpu_until_the_lost_one_returns(tmp_path, fault_free):
         job.sabotage(1, "vanish", 1)
         job.release(3)
         job.await_step(7, ranks=4)
-        assert [(each["ranks"], each["gpu"], each["shared"]) for each in job.events("moved")] == [([3], 0, True)]
+        assert [(each["ranks"], each["gpu"], each["shared"]) for each in job.events("moved")] == [
+            ([3], 0, True)
+        ]
         job.sabotage(1, "repair", 1)
         assert job.await_event("migrated")["gpu"] == 1
         job.release(7)

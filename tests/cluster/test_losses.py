@@ -44,7 +44,10 @@ def test_a_node_that_is_cut_off_ends_its_ranks_before_a_spare_starts_them(tmp_pa
         job.hosts[1].cut()
         job.release(6)
         replaced = job.await_event("node_replaced")
-        assert job.events("cut_off", rank=1)[0]["time"] < replaced["time"] and old not in job.hosts[1].processes()
+        assert (
+            job.events("cut_off", rank=1)[0]["time"] < replaced["time"]
+            and old not in job.hosts[1].processes()
+        )
         job.hosts[1].mend()
         assert job.await_event("recovered")["source"] == "disk", job
         job.await_step(9)
@@ -52,7 +55,9 @@ def test_a_node_that_is_cut_off_ends_its_ranks_before_a_spare_starts_them(tmp_pa
         def states():
             return {node["name"]: node["state"] for node in job.client.status()["nodes"]}
 
-        job.until(lambda: states() == {"host0": "running", "host2": "running", "host1": "spare"}, "its return")
+        job.until(
+            lambda: states() == {"host0": "running", "host2": "running", "host1": "spare"}, "its return"
+        )
         job.release(9)
         assert job.wait() == {0: 0, 1: 0, 2: 0}, job
         assert set(job.lines()) == fault_free(2) and len(job.events("recovered")) == 1, job

@@ -40,7 +40,10 @@ def test_any_tree_of_sums_opens_the_gate_only_if_all_ranks_agree(seed):
     ranks = [{"world": Tally(size, 1, (7,), each)} for each in (*balances, -sum(balances) % 2**64)]
     assert fold(ranks) == {}
     assert fold(ranks[1:])["world"].members == size - 1
-    for wrong in (ranks[0]["world"]._replace(value=(8,)), ranks[0]["world"]._replace(balance=balances[0] ^ 1)):
+    for wrong in (
+        ranks[0]["world"]._replace(value=(8,)),
+        ranks[0]["world"]._replace(balance=balances[0] ^ 1),
+    ):
         with pytest.raises(Odd):
             fold([{"world": wrong}, *ranks[1:]])
 

@@ -105,7 +105,9 @@ def resume(
     warning = None if checkpoint_on is None else flags.warning_signal(checkpoint_on)
     metrics = None if metrics is None else flags.metrics_address(metrics)
     shelf, found = _find_shelf(job_dir, checkpoint_dir)
-    given = nodes.Given(None, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory, nodes_per_relay)
+    given = nodes.Given(
+        None, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory, nodes_per_relay
+    )
     scheduled = scheduler.defaults(os.environ, ())
     part = newest_part(shelf.path, _jobs_of(found, shelf), given.rank(scheduled) or 0)
     if found and not (part and given.rank(scheduled)) and job_folder.JobFolder(found).is_live():

@@ -145,7 +145,9 @@ def run(
             node_name=node_name,
         )
         return requeues.after(status, job_folder.find(job_dir))
-    given = nodes.Given(nnodes, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory, nodes_per_relay)
+    given = nodes.Given(
+        nnodes, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory, nodes_per_relay
+    )
     cluster = None if is_user else given.settle(scheduled)
     secret = nodes.take_secret(cluster, secret_file)
     if cluster and snapshot_memory is None:

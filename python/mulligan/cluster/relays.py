@@ -19,7 +19,7 @@ def assign(hosts: Iterable[RemoteHost], cluster: Cluster, now: float) -> dict[Re
     racks: defaultdict[int, list[RemoteHost]] = defaultdict(list)
     for host in hosts:
         racks[host.hello.cluster.rank // size].append(host)
-    relays = {}
+    relays: dict[RemoteHost, RemoteHost] = {}
     for rack in racks.values():
         relay = min(rack, key=lambda host: (host.is_silent(now), host.hello.cluster.rank))
         relays |= {host: relay for host in rack if host is not relay}

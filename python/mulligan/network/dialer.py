@@ -54,7 +54,7 @@ class Dialer:
         return self._stream is not None and self._route is not self._direct
 
     def via(self, address: str | None) -> None:
-        """Moves the session to that relay, or back. Once the relay fails or the session ends, it is direct."""
+        """Moves the session to that relay, or back. If the relay fails or the session ends, it is direct."""
         if address is None:
             self._wanted = self._direct
         elif self._wanted is self._direct or self._wanted.address != address:

@@ -10,7 +10,7 @@ from mulligan.network.session import Link
 
 class Rider:
     def __init__(self, link: Link, lane: Lane, peer_received: int) -> None:
-        """Attaches itself to the link. The greeting has been read, and nothing is sent before the next turn."""
+        """Attaches itself to the link. The greeting has been read. Nothing is sent before the next turn."""
         self._link, self._lane = link, lane
         self._is_due = False
         lane.on_frame = functools.partial(link.receive, self)

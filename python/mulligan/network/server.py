@@ -143,7 +143,7 @@ class Server:
             lane.close()
             return
         Rider(link, lane, first.received)
-        # A session keeps its host, since a relay may know the dialer by an address that is of no use to others.
+        # A session keeps its host, since a relay may know the dialer by an address that others cannot use.
         if is_new:
             link.peer_host = lane.host
             link.call(self._on_link, link)

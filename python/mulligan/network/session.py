@@ -92,7 +92,7 @@ class Link:
         self._untold_bytes = 0
         self._owes_frame = False
 
-        # An asker sees its answer before what was sent after it, which therefore waits for a turn of the loop.
+        # An asker sees its answer before what was sent after it, which thus waits for a turn of the loop.
         self._unseen_answer: asyncio.Future[object] | None = None
         self._held: collections.deque[Item] | None = None
         self._owes_receipt_for_held = False
@@ -230,7 +230,7 @@ class Link:
                 self._confirm(frame.received)
             if frame.first != self._received + len(self._held or ()) and self.close_reason is None:
                 raise Malformed("a frame is out of order")
-            # A slice, since protobuf's lists have no iterator, and a loop over one ends in a costly IndexError.
+            # A slice: protobuf's lists have no iterator, and a loop over one ends in a costly IndexError.
             for item in frame.items[:]:
                 if self._held is not None:
                     self._held.append(item)
