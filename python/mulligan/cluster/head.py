@@ -22,6 +22,7 @@ from mulligan.referee.trainer import Host, Trainer
 from mulligan.settings import Settings
 
 _TICK_SECONDS = 0.1
+_LOOKS_PER_SECOND = 4096  # at all nodes together, for one that has fallen silent
 _GATHERING_SECONDS = 600.0
 # A node that is cut off ends its processes after the timeout. Its seat is given away this much later.
 _FENCE_MARGIN = 1.25
@@ -288,7 +289,7 @@ class Head(Coordinator):
     async def _watch(self) -> None:
         cluster, beaten_at = self._cluster, 0.0
         while not self.is_ending:
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(max(_TICK_SECONDS, cluster.nodes / _LOOKS_PER_SECOND))
             now, hosts = time.monotonic(), list(self.roster.hosts.values())
             is_silent = any(host.is_silent(now) for host in self.roster.holders.values())
             if self.referee.has_silent_node and not is_silent:

@@ -1,4 +1,8 @@
-"""For each type in a message, the plain type that stands for it on the wire, and the ways there and back."""
+"""For each type in a message, the plain type that stands for it on the wire, and the ways there and back.
+
+The ways are Python expressions, compiled into one function for each record, as `dataclasses` does.
+A closure for each field would take the coordinator twice as long.
+"""
 
 import dataclasses
 import enum
@@ -26,28 +30,43 @@ class Packed:
     data: bytes = dataclasses.field(repr=False)
 
 
-def _same(value: Any) -> Any:
-    return value
+_ITSELF = "$"
+_SCOPE: dict[str, Any] = {}
+"""The globals of the expressions."""
 
 
 class Shape(NamedTuple):
     plain: Any
     """A type that msgspec checks as it decodes."""
-    flatten: Callable[[Any], Any] = _same
-    restore: Callable[[Any], Any] = _same
+    flatten: str = _ITSELF
+    """An expression, in which $ stands for the name of the value."""
+    restore: str = _ITSELF
 
     @property
     def is_plain(self) -> bool:
-        return self.flatten is _same and self.restore is _same
+        return self.flatten == self.restore == _ITSELF
 
 
-def encode_text(text: str) -> bytes:
-    """Names of files and variables may hold lone surrogates, which MessagePack's strings cannot."""
-    return text.encode("utf-8", "surrogatepass")
+def compiled(expression: str) -> Callable[[Any], Any]:
+    function: Callable[[Any], Any] = _SCOPE.get(expression.removesuffix("($)")) or eval(
+        f"lambda value: {_of(expression, 'value')}", _SCOPE
+    )
+    return function
 
 
-def decode_text(data: bytes) -> str:
-    return data.decode("utf-8", "surrogatepass")
+def _of(expression: str, name: str) -> str:
+    return expression.replace(_ITSELF, name)
+
+
+def _calling(function: Callable[..., Any], arguments: str = _ITSELF) -> str:
+    _SCOPE[name := f"f{len(_SCOPE)}"] = function
+    return f"{name}({arguments})"
+
+
+def _defining(*lines: str) -> str:
+    made: dict[str, Any] = {}
+    exec("\n    ".join(("def function(value):", *lines)), _SCOPE, made)
+    return _calling(made["function"])
 
 
 def _pack_blocks(blocks: tuple[Block, ...]) -> bytes:
@@ -55,18 +74,20 @@ def _pack_blocks(blocks: tuple[Block, ...]) -> bytes:
     return packed or struct.pack(f"{2 * len(blocks)}Q", *itertools.chain.from_iterable(blocks))
 
 
-_JSON = Shape(bytes, lambda value: json.dumps(value).encode(), json.loads)
+_SCALARS = int, float, bool, bytes, types.NoneType
+_TO_JSON = _calling(json.dumps, "$") + ".encode()"
 _SPECIAL: dict[Any, Shape] = {
-    **{kind: Shape(kind) for kind in (int, float, bool, bytes, types.NoneType)},
-    str: Shape(bytes, encode_text, decode_text),
-    Path: Shape(bytes, os.fsencode, lambda data: Path(os.fsdecode(data))),
-    range: Shape(tuple[int, int, int], operator.attrgetter("start", "stop", "step"), lambda at: range(*at)),
-    Packed: Shape(bytes, operator.attrgetter("data"), Packed),
-    tuple[Block, ...]: Shape(bytes, _pack_blocks, lambda data: unpack_blocks(data) if data else ()),
-    Any: _JSON,
-    Mapping[str, Any]: _JSON._replace(
-        flatten=lambda value: _JSON.flatten(dict(value)), restore=lambda data: {**json.loads(data)}
+    **{kind: Shape(kind) for kind in _SCALARS},
+    # Names of files and variables may hold lone surrogates, which MessagePack's strings cannot.
+    str: Shape(bytes, "$.encode('utf-8', 'surrogatepass')", "$.decode('utf-8', 'surrogatepass')"),
+    Path: Shape(bytes, _calling(os.fsencode), _calling(Path, _calling(os.fsdecode))),
+    range: Shape(tuple[int, int, int], "($.start, $.stop, $.step)", "range(*$)"),
+    Packed: Shape(bytes, "$.data", _calling(Packed)),
+    tuple[Block, ...]: Shape(
+        bytes, f"({_calling(_pack_blocks)} if $ else b'')", f"({_calling(unpack_blocks)} if $ else ())"
     ),
+    Any: Shape(bytes, _TO_JSON, _calling(json.loads)),
+    Mapping[str, Any]: Shape(bytes, _of(_TO_JSON, "dict($)"), f"{{**{_calling(json.loads)}}}"),
 }
 
 
@@ -100,66 +121,59 @@ def _generic(origin: Any, *arguments: Any) -> Any:
     return origin[arguments]
 
 
-def _row(kinds: Sequence[Any]) -> Shape:
-    shapes = [shape_of(kind) for kind in kinds]
-    plain = _generic(tuple, *(shape.plain for shape in shapes))
+def _row(kinds: Sequence[Any], record: Any = None, source: str = _ITSELF) -> Shape:
+    """A tuple, or a record whose fields `source` lists."""
+    shapes, names = [shape_of(kind) for kind in kinds], [f"v{index}" for index in range(len(kinds))]
+    plain, unpack = _generic(tuple, *(shape.plain for shape in shapes)), f"[{', '.join(names)}] = "
     if all(shape.is_plain for shape in shapes):
-        return Shape(plain)
-
-    def converter(functions: list[Callable[[Any], Any]]) -> Callable[[Any], Any]:
-        needed = [(index, function) for index, function in enumerate(functions) if function is not _same]
-
-        def convert(row: Any) -> tuple[Any, ...]:
-            values = list(row)
-            for index, function in needed:
-                values[index] = function(values[index])
-            return tuple(values)
-
-        return convert
-
-    return Shape(plain, converter([s.flatten for s in shapes]), converter([s.restore for s in shapes]))
+        return Shape(plain, source, _calling(record, "*$") if record else _ITSELF)
+    flat = "".join(f"{_of(shape.flatten, name)}," for shape, name in zip(shapes, names, strict=True))
+    whole = "".join(f"{_of(shape.restore, name)}," for shape, name in zip(shapes, names, strict=True))
+    return Shape(
+        plain,
+        _defining(unpack + _of(source, "value"), f"return ({flat})"),
+        _defining(unpack + "value", f"return {_calling(record, whole) if record else whole}"),
+    )
 
 
 def _record(kind: Any, names: Sequence[str]) -> Shape:
     hints = typing.get_type_hints(kind)
-    plain, flatten, restore = _row([hints[name] for name in names])
-    values: Callable[[Any], Any] = (
-        operator.attrgetter(*names) if len(names) > 1 else lambda value: [getattr(value, n) for n in names]
-    )
-    return Shape(plain, lambda value: flatten(values(value)), lambda row: kind(*restore(row)))
+    kinds = [hints[name] for name in names]
+    if issubclass(kind, tuple) and all(shape_of(each) == Shape(each) for each in kinds):
+        return Shape(kind)  # msgspec makes these itself
+    return _row(kinds, kind, f"({''.join(f'$.{name},' for name in names)})")
 
 
 def _collection(origin: Any, item: Shape) -> Shape:
-    plain = _generic(tuple, item.plain, ...)
+    plain, name = _generic(tuple, item.plain, ...), origin.__name__
     if item.is_plain:
-        return Shape(plain, _same, _same if origin is tuple else origin)
+        return Shape(plain, _ITSELF, _ITSELF if origin is tuple else f"{name}($)")
     return Shape(
-        plain, lambda items: list(map(item.flatten, items)), lambda items: origin(map(item.restore, items))
+        plain,
+        f"([{_of(item.flatten, '$_')} for $_ in $] if $ else ())",
+        f"{name}([{_of(item.restore, '$_')} for $_ in $] if $ else ())",
     )
 
 
 def _mapping(key: Shape, value: Shape) -> Shape:
+    plain = _generic(list, _generic(tuple, key.plain, value.plain))
+    if key.is_plain and value.is_plain:
+        return Shape(plain, "[*$.items()]", "dict($)")
     return Shape(
-        _generic(list, _generic(tuple, key.plain, value.plain)),
-        lambda mapping: [(key.flatten(k), value.flatten(v)) for k, v in mapping.items()],
-        lambda pairs: {key.restore(k): value.restore(v) for k, v in pairs},
+        plain,
+        f"[({_of(key.flatten, '$_k')}, {_of(value.flatten, '$_v')}) for $_k, $_v in $.items()]",
+        f"{{{_of(key.restore, '$_k')}: {_of(value.restore, '$_v')} for $_k, $_v in $}}",
     )
 
 
 def _union(kinds: Sequence[Any]) -> Shape:
-    others = [kind for kind in kinds if kind is not types.NoneType]
-    if all(shape_of(kind).is_plain and typing.get_origin(kind) is not tuple for kind in others):
+    if all(kind in _SCALARS for kind in kinds):
         return Shape(functools.reduce(operator.or_, kinds))
-    plain, flatten, restore = shape = shape_of(others[0]) if len(others) == 1 else _choice(others)
+    others = [kind for kind in kinds if kind is not types.NoneType]
+    plain, *ways = shape = shape_of(others[0]) if len(others) == 1 else _choice(others)
     if len(others) == len(kinds):
         return shape
-    if shape.is_plain:
-        return Shape(plain | None)
-    return Shape(
-        plain | None,
-        lambda value: None if value is None else flatten(value),
-        lambda value: None if value is None else restore(value),
-    )
+    return Shape(plain | None, *(way if way == _ITSELF else f"(None if $ is None else {way})" for way in ways))
 
 
 def _choice(kinds: Sequence[Any]) -> Shape:
@@ -167,20 +181,23 @@ def _choice(kinds: Sequence[Any]) -> Shape:
     # To the cache, A | B is B | A, and another process may have met either first.
     kinds = sorted(kinds, key=repr)
     shapes = [shape_of(kind) for kind in kinds]
-    decoders = [msgspec.msgpack.Decoder(shape.plain) for shape in shapes]
+    decoders = [msgspec.msgpack.Decoder(shape.plain).decode for shape in shapes]
+    flatteners, restorers = [compiled(s.flatten) for s in shapes], [compiled(s.restore) for s in shapes]
+    exact = {kind: index for index, kind in enumerate(kinds)}
 
     def flatten(value: Any) -> tuple[int, Any]:
-        fitting = [index for index, kind in enumerate(kinds) if _fits(value, kind)]
-        if not fitting:
+        if (index := exact.get(type(value))) is None:
+            index = next((index for index, kind in enumerate(kinds) if _fits(value, kind)), None)
+        if index is None:
             raise TypeError(f"a {type(value).__name__} is none of {kinds}")
-        index = next((index for index in fitting if kinds[index] is type(value)), fitting[0])
-        return index, shapes[index].flatten(value)
+        return index, flatteners[index](value)
 
     def restore(choice: tuple[int, msgspec.Raw]) -> Any:
         index, data = choice
-        return shapes[index].restore(decoders[index].decode(data))
+        return restorers[index](decoders[index](data))
 
-    return Shape(tuple[typing.Annotated[int, msgspec.Meta(ge=0)], msgspec.Raw], flatten, restore)
+    plain = tuple[typing.Annotated[int, msgspec.Meta(ge=0)], msgspec.Raw]
+    return Shape(plain, _calling(flatten), _calling(restore))
 
 
 def _fits(value: Any, kind: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from mulligan.errors import MulliganError
-from mulligan.network.shapes import Packed, shape_of
+from mulligan.network.shapes import Packed, compiled, shape_of
 
 __all__ = ["Codec", "Malformed", "Packed"]
 
@@ -33,8 +33,9 @@ class Codec:
             tag = zlib.crc32(f"{kind.__module__}.{kind.__qualname__}".encode()).to_bytes(_TAG_BYTES, "little")
             if tag in self._unpackers:
                 raise TypeError(f"{kind.__name__} and {self._unpackers[tag][0]} have one tag; rename either")
-            self._packers[kind] = tag, shape.flatten
-            self._unpackers[tag] = kind.__name__, msgspec.msgpack.Decoder(shape.plain).decode, shape.restore
+            self._packers[kind] = tag, compiled(shape.flatten)
+            decode = msgspec.msgpack.Decoder(shape.plain).decode
+            self._unpackers[tag] = kind.__name__, decode, compiled(shape.restore)
 
     def pack(self, message: object) -> Packed:
         """What is packed already stays as it is."""
