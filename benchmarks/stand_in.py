@@ -24,6 +24,7 @@ _WEIGHTS, _SAVED = (
 _MEMORY = tuple(Segment((1 << 44) + (each << 30), 1 << 30, 0) for each in range(_SEGMENTS))
 _NAME = "0123456789abcdef"
 _RESTORE = CODEC.encode(messages.Restore(Point(), False, (), (), frozenset(), 0))[:4]
+_FREEZE = CODEC.encode(messages.Freeze(0, (), frozenset()))[:4]
 
 
 def sums_after(step: int, count: int = TENSORS) -> tuple[int, ...]:
@@ -40,7 +41,8 @@ class StandIn:
         self._number = 0
         self._gauge = protocol.Gauge(step=2, steps_logged=2, proxy_pid=1, gpus=(0,))
         self._lease: protocol.Lease | None = None
-        self._account = protocol.Account(0)
+        self._round = 0
+        self._account: tuple[object, ...] = ()
         self._report = CODEC.pack(None)
 
     def greet(self, link: Link) -> None:
@@ -67,7 +69,10 @@ class StandIn:
         self.pulse(self._take_step())
 
     def run_ahead(self) -> None:
-        """The rest of that step, and one more under the lease. A real node needs no other's core for this."""
+        """The rest of that step, and one more under the lease.
+
+        It also encodes what it will say after a fault, which thousands of real nodes do all at once.
+        """
         assert self._lease
         tab = Tab(self._gauge.epoch, self._lease.verdicts[self._number])
         for message in (*self._after_update, self._take_step()):
@@ -75,16 +80,23 @@ class StandIn:
         tab.open()
         for message in self._after_update:
             tab.add(message)
-        self._account = protocol.Account(0, 1, 0.0, {self._number: tab})
-        self._report = CODEC.pack(messages.Report(sums_after(self.step)))
+        account = protocol.Account(self._round + 1, 1, 0.0, {self._number: tab})
+        self._account = self._fenced_pulse(), CODEC.pack(account)
+        self._report = self._fenced_pulse(messages.Report(sums_after(self.step)))
 
     def fail(self) -> None:
-        self._report = CODEC.pack(messages.Report((None,) * TENSORS))
+        self._report = self._fenced_pulse(messages.Report((None,) * TENSORS))
         self.pulse(messages.Failed("kill", "its proxy has died"))
 
     def pulse(self, *news: object) -> None:
-        packed = tuple((self._number, self._gauge.epoch, CODEC.pack(each)) for each in news)
-        self._link.send(protocol.Pulse({self._number: self._gauge} if self._number else {}, packed))
+        self._link.send(self._pulse(self._gauge, news))
+
+    def _fenced_pulse(self, *news: object) -> Packed:
+        return CODEC.pack(self._pulse(dataclasses.replace(self._gauge, epoch=self._gauge.epoch + 1), news))
+
+    def _pulse(self, gauge: protocol.Gauge, news: tuple[object, ...]) -> protocol.Pulse:
+        packed = tuple((self._number, gauge.epoch, CODEC.pack(each)) for each in news)
+        return protocol.Pulse({self._number: gauge} if self._number else {}, packed)
 
     def _take_step(self) -> messages.Arrival:
         gauge = self._gauge
@@ -113,15 +125,16 @@ class StandIn:
             case protocol.Send(_, packed) if packed.data.startswith(_RESTORE):
                 self.plan, self.planned_at = packed, time.monotonic()
                 self._on_news("planned")
+            case protocol.Send(_, packed) if packed.data.startswith(_FREEZE):
+                self._link.send(self._report)
             case protocol.Send(_, packed):
                 self._obey(CODEC.unpack(packed))
             case orders.Fence(_, epoch):
                 self._gauge.epoch = epoch
             case protocol.Recall(round_):
-                account, self._account, self._lease = self._account, protocol.Account(0), None
-                if account.tabs:
-                    self.pulse()
-                self._link.send(dataclasses.replace(account, round=round_))
+                assert round_ == self._round + 1 or not self._account
+                self._link.send(*self._account or [protocol.Account(round_)])
+                self._round, self._account, self._lease = round_, (), None
             case protocol.Beat():
                 self.on_beat(message)
             case protocol.Lease():
@@ -134,8 +147,6 @@ class StandIn:
 
     def _obey(self, message: object) -> None:
         match message:
-            case messages.Freeze():
-                self.pulse(self._report)
             case messages.Replay():
                 self.pulse(messages.CaughtUp(0, range(0)))
             case messages.Release():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from mulligan.faults import Fault
-from mulligan.points import Block, Count, Point, Seal
+from mulligan.points import Block, Common, Count, Point, Seal
 from mulligan.pool import NO_FILE, Pool
 
 HEADER_BYTES = 4
@@ -330,7 +330,7 @@ class Sealed:
     """A skippable Seal of the point that the rank arrived with."""
 
     position: int
-    sums: tuple[int, ...]
+    sums: Common[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -358,7 +358,7 @@ class Rehearsed:
 
 @dataclass(frozen=True)
 class Report:
-    sums: tuple[int | None, ...]
+    sums: Common[tuple[int | None, ...]]
     """Of the replicated blocks as they are now. None for one that is not mapped."""
 
 

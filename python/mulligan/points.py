@@ -4,7 +4,11 @@ import functools
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, TypeVar
+
+_Immutable = TypeVar("_Immutable")
+Common = Annotated[_Immutable, "common"]
+"""A field that is long, and often the same on all ranks. The coordinator decodes and keeps it once."""
 
 
 class Block(NamedTuple):
@@ -70,7 +74,7 @@ class Communicator:
 class Objects:
     """What a proxy cannot make on first use. Everything else is described by the records that name it."""
 
-    segments: tuple[Segment, ...] = ()
+    segments: Common[tuple[Segment, ...]] = ()
     communicators: Mapping[int, Communicator] = field(default_factory=dict)
     peers: frozenset[tuple[int, int]] = frozenset()
     """(device, peer): the device may reach the peer's memory."""
@@ -106,7 +110,7 @@ class Point:
     resting: tuple[Block, ...] = ()
     """Of a snapshot: the saved blocks that only an update is expected to change."""
     guarded: tuple[Block, ...] = ()
-    tensors: bytes = b""
+    tensors: Common[bytes] = b""
     """What the step hooks last said of the weights and the optimizer. Empty inside an update."""
 
     @property
@@ -119,7 +123,7 @@ class Seal:
     """A rank's word that it has finished the update that ends at a point."""
 
     point: Point
-    sums: tuple[int, ...]
+    sums: Common[tuple[int, ...]]
     """Of the replicated blocks."""
     skippable: bool
     """The update changed nothing but replicated blocks, so a replica may take its result."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mulligan import messages
-from mulligan.points import Seal
+from mulligan.points import Common, Seal
 
 Said = (
     messages.Approach
@@ -56,7 +56,7 @@ def add_up(parts: Iterable[Mapping[str, Tally]]) -> dict[str, Tally]:
 @dataclass
 class Tab:
     epoch: int
-    verdict: messages.Verdict
+    verdict: Common[messages.Verdict]
     opened: messages.Arrival | None = None
     """At the last gate that has opened."""
     marks: list[messages.Mark] = field(default_factory=list)

@@ -30,6 +30,7 @@ class Packed:
     data: bytes = dataclasses.field(repr=False)
 
 
+_COMMON_VALUES = 64  # that are remembered of each type
 _ITSELF = "$"
 _SCOPE: dict[str, Any] = {}
 """The globals of the expressions."""
@@ -98,6 +99,8 @@ def shape_of(kind: Any) -> Shape:
         return _SPECIAL[kind]
     if origin is Literal or isinstance(kind, enum.EnumMeta):
         return Shape(kind)
+    if origin is typing.Annotated:
+        return _common(shape_of(arguments[0]))
     if isinstance(kind, typing.NewType):
         return shape_of(kind.__supertype__)
     if origin in (typing.Union, types.UnionType):
@@ -137,11 +140,17 @@ def _row(kinds: Sequence[Any], record: Any = None, source: str = _ITSELF) -> Sha
 
 
 def _record(kind: Any, names: Sequence[str]) -> Shape:
-    hints = typing.get_type_hints(kind)
+    hints = typing.get_type_hints(kind, include_extras=True)
     kinds = [hints[name] for name in names]
     if issubclass(kind, tuple) and all(shape_of(each) == Shape(each) for each in kinds):
         return Shape(kind)  # msgspec makes these itself
     return _row(kinds, kind, f"({''.join(f'$.{name},' for name in names)})")
+
+
+def _common(shape: Shape) -> Shape:
+    decode, restore = msgspec.msgpack.Decoder(shape.plain).decode, compiled(shape.restore)
+    once = functools.lru_cache(_COMMON_VALUES)(lambda data: restore(decode(data)))
+    return Shape(msgspec.Raw, shape.flatten, _calling(once, "bytes($)"))
 
 
 def _collection(origin: Any, item: Shape) -> Shape:
@@ -173,7 +182,9 @@ def _union(kinds: Sequence[Any]) -> Shape:
     plain, *ways = shape = shape_of(others[0]) if len(others) == 1 else _choice(others)
     if len(others) == len(kinds):
         return shape
-    return Shape(plain | None, *(way if way == _ITSELF else f"(None if $ is None else {way})" for way in ways))
+    return Shape(
+        plain | None, *(way if way == _ITSELF else f"(None if $ is None else {way})" for way in ways)
+    )
 
 
 def _choice(kinds: Sequence[Any]) -> Shape:
