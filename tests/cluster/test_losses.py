@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 import pytest
 
@@ -110,3 +111,24 @@ def test_the_coordinator_may_die_at_any_moment(tmp_path, fault_free, snapshots):
         job.release(19)
         assert job.wait() == {0: 0, 1: 0}, job
         assert sorted(job.lines()) == sorted(fault_free(2, *script)), job
+
+
+def test_a_spare_behind_a_relay_takes_the_relays_place(tmp_path, fault_free):
+    """Node 0 relays for node 1, and node 2 for the spare."""
+    with nodes(tmp_path, 3, spares=1) as job:
+        job.hold(3, 7)
+        job.run("--nodes-per-relay=2", "--node-timeout=9", "--inject=sticky:rank=1,step=5,phase=backward")
+        checkpoint_in(job, 3)
+        job.await_step(7)
+        assert job.await_event("recovered")["source"] == "peer", job
+
+        def direct():
+            listed = subprocess.check_output(job.hosts[0].command("ss", "-Htn", "sport", ":29501"), text=True)
+            return [host.name for host in job.hosts[1:] if host.address in listed]
+
+        job.until(lambda: direct() == ["host2"], "the move to the relays")
+        job.hosts[2].kill()
+        assert job.await_event("recovered", 2)["fault"] == "node", job
+        job.release(7)
+        assert job.wait() == {0: 0, 1: 0, 2: -signal.SIGKILL, 3: 0}, job
+        assert set(job.lines()) == fault_free(3), job

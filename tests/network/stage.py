@@ -55,6 +55,7 @@ class Cable:
     def __init__(self, port):
         self.port, self.allowance = port, lambda: float("inf")
         self.seen, self.breaks = bytearray(), 0
+        self.connections = self.open_connections = 0
         self._writers = set()
         self.upward, self.downward = asyncio.Event(), asyncio.Event()
         """Clear one to hold up the bytes to the server, or those from it."""
@@ -71,6 +72,8 @@ class Cable:
 
     async def serve(self, reader, writer):
         left = self.allowance()
+        self.connections += 1
+        self.open_connections += 1
 
         async def pump(source, sink, is_open):
             nonlocal left
@@ -88,6 +91,7 @@ class Cable:
                 pump(reader, far_writer, self.upward), pump(far_reader, writer, self.downward)
             )
             self.breaks += left <= 0
+        self.open_connections -= 1
 
 
 class Stage(contextlib.AsyncExitStack):
@@ -133,7 +137,7 @@ class Stage(contextlib.AsyncExitStack):
         self.push_async_callback(server.stop, None)
         return port
 
-    async def call(self, port, credentials=CREDENTIALS.client):
+    async def call(self, port, credentials=CREDENTIALS.client, method=streams.METHOD):
         """A bare stream, for frames that no dialer would send. Without credentials it is plaintext."""
         target = f"ipv4:127.0.0.1:{port}"
         options = [("grpc.ssl_target_name_override", SERVER_NAME), ("grpc.enable_http_proxy", 0)]
@@ -143,7 +147,7 @@ class Stage(contextlib.AsyncExitStack):
             else grpc.aio.insecure_channel(target, options)
         )
         await self.enter_async_context(channel)
-        return channel.stream_stream(f"/{streams.SERVICE}/{streams.METHOD}")
+        return channel.stream_stream(f"/{streams.SERVICE}/{method}")
 
 
 def staged(test):

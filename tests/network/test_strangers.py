@@ -7,8 +7,9 @@ from unittest import mock
 import grpc
 import pytest
 
+from mulligan.network import streams
 from mulligan.network.credentials import Credentials
-from mulligan.rpc.link_pb2 import Frame, Greeting, Item
+from mulligan.rpc.link_pb2 import Batch, Frame, Greeting, Item
 
 from .stage import CODEC, CREDENTIALS, SECRET, Note, staged, until
 
@@ -33,21 +34,29 @@ CLIENTS = {
 }
 
 
+@pytest.mark.parametrize("method", [streams.METHOD, streams.RELAY, streams.TRUNK])
 @pytest.mark.parametrize("who", CLIENTS)
 @staged
-async def test_only_a_member_reads_or_injects(stage, who):
-    server = await stage.server()
+async def test_only_a_member_reads_or_injects(stage, who, method):
+    server = door = await stage.server()
     frames = [
         Frame(greeting=Greeting(session=b"name", attempt=1)),
         Frame(items=[Item(kind=Item.QUESTION, body=CODEC.pack(Note(0)).data)]),
     ]
-    call = (await stage.call(server.port, CLIENTS[who]))(frame.SerializeToString() for frame in frames)
-    replies = []
-    with contextlib.suppress(grpc.RpcError):
-        replies = [reply async for reply in call]
+    frames = [frame.SerializeToString() for frame in frames]
+    if method == streams.RELAY:
+        door = await stage.server()
+        door.server.relay_to(f"127.0.0.1:{server.port}")
+    elif method == streams.TRUNK:
+        frames = [Batch(opened={1: "host"}, lanes=[1, 1], frames=frames).SerializeToString()]
+    call, replies = (await stage.call(door.port, CLIENTS[who], method))(), []
+    with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+        for frame in frames:
+            await call.write(frame)
+        replies.append(await call.read())
     if who == "member":
         assert replies
-        assert server.heard == [Note(0)]
+        assert await until(lambda: server.heard) == [Note(0)]
     else:
         assert (await call.code(), replies, server.links) == (grpc.StatusCode.UNAVAILABLE, [], [])
     assert await (await stage.dialer(server.port).link()).ask(Note(1)) == Note(1)

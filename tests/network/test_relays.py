@@ -1,0 +1,149 @@
+"""Links that go by way of a relay, which may come, go or misbehave."""
+
+import asyncio
+import contextlib
+from random import Random
+
+import grpc
+import pytest
+
+from mulligan.network import streams
+from mulligan.rpc.link_pb2 import Batch, Frame, Greeting, Item
+from tests.harness.tiers import variation, variations
+
+from .samples import damaged
+from .stage import CODEC, Cable, Note, staged, until
+
+
+async def relay_to(stage, port):
+    relay = await stage.server()
+    relay.server.relay_to(f"127.0.0.1:{port}")
+    relay.address = f"127.0.0.1:{relay.port}"
+    return relay
+
+
+async def move(side, address):
+    side.dialer.via(address)
+    await until(lambda: side.dialer.is_relayed == bool(address) and side.links[-1].is_connected)
+
+
+@contextlib.asynccontextmanager
+async def traffic(*sides):
+    """Both sides talk meanwhile. Afterwards each has heard it all, once and in order, on its first link."""
+    sent, answers = [], []
+
+    async def talk():
+        while True:
+            sent.append(note := Note(len(sent), bytes(len(sent) % 7 * 1000)))
+            sides[len(sent) % 2].links[0].send(note)
+            answers.append(asyncio.create_task(sides[1 - len(sent) % 2].links[0].ask(note)))
+            await asyncio.sleep(0.001)
+
+    talking = asyncio.create_task(talk())
+    await until(lambda: len(sent) > 3)
+    yield
+    count = len(sent)
+    await until(lambda: len(sent) > count + 3)
+    talking.cancel()
+    assert await asyncio.gather(*answers) == sent
+    await asyncio.gather(*(side.links[0].flush() for side in sides))
+    for side in sides:
+        assert (side.heard, len(side.links), side.reasons) == (sent, 1, [])
+
+
+@pytest.mark.parametrize("rounds", [2, *variations(30)])
+@staged
+async def test_a_busy_link_moves_to_a_relay_and_back(stage, rounds):
+    server, dialer = await stage.pair()
+    relay = await relay_to(stage, server.port)
+    async with traffic(server, dialer):
+        for address in [relay.address, None] * rounds:
+            await move(dialer, address)
+    assert relay.links == []
+
+
+@staged
+async def test_dialers_share_one_connection_and_keep_their_own_links(stage):
+    server = await stage.server()
+    cable = Cable(server.port)
+    relay = await relay_to(stage, await stage.listen(cable.serve))
+    dialers = [stage.dialer(server.port) for _ in range(4)]
+    for dialer in dialers:
+        await dialer.link()
+        await move(dialer, relay.address)
+    notes = [Note(number, bytes(100_000)) for number in range(4)]
+    answers = [dialer.links[0].ask(note) for dialer, note in zip(dialers, notes, strict=True)]
+    assert await asyncio.gather(*answers) == notes
+    assert cable.connections == 1 and len(cable.seen) > 800_000
+    dialers[0].dialer.close()
+    await until(lambda: server.reasons)
+    assert await dialers[1].links[0].ask(Note(9)) == Note(9) and dialers[1].dialer.is_relayed
+
+
+@pytest.mark.parametrize("how", ["stops", "loses its trunk", *variations("hangs", "has a silent trunk")])
+@staged
+async def test_a_link_outlives_its_relay(stage, how):
+    server, dialer = await stage.pair()
+    trunk = Cable(server.port)
+    relay = await relay_to(stage, await stage.listen(trunk.serve))
+    branch = Cable(relay.port)
+    await move(dialer, f"127.0.0.1:{await stage.listen(branch.serve)}")
+    async with traffic(server, dialer):
+        if how == "stops":
+            await relay.server.stop()
+        elif how == "loses its trunk":
+            trunk.sever()
+        else:
+            cable = branch if how == "hangs" else trunk
+            cable.upward.clear()
+            cable.downward.clear()
+        await until(lambda: not dialer.dialer.is_relayed)
+
+
+@pytest.mark.parametrize("leads_to", ["another server", "a closed port", *variations("nothing")])
+@staged
+async def test_a_relay_that_leads_astray_is_left(stage, leads_to):
+    server, dialer = await stage.pair()
+    other, relay = await stage.server(), await stage.server()
+    if leads_to == "a closed port":
+        await other.server.stop()
+    if leads_to != "nothing":
+        relay.server.relay_to(f"127.0.0.1:{other.port}")
+    branch = Cable(relay.port)
+    async with traffic(server, dialer):
+        dialer.dialer.via(f"127.0.0.1:{await stage.listen(branch.serve)}")
+        await until(lambda: branch.connections and not branch.open_connections)
+    assert not dialer.dialer.is_relayed and other.links == relay.links == []
+
+
+@variation
+@staged
+async def test_a_restarted_server_gives_a_relayed_dialer_a_new_link(stage):
+    server, dialer = await stage.pair()
+    relay = await relay_to(stage, server.port)
+    await move(dialer, relay.address)
+    await server.server.stop()
+    restarted = await stage.server(server.port)
+    await dialer.link(1)
+    await move(dialer, relay.address)
+    assert await dialer.links[1].ask(Note(1)) == Note(1) and restarted.heard == [Note(1)]
+
+
+@pytest.mark.parametrize("seed", [0, *variations(*range(1, 10))])
+@staged
+async def test_a_damaged_batch_ends_at_most_its_own_trunk(stage, seed):
+    server, bystander = await stage.pair()
+    await move(bystander, (await relay_to(stage, server.port)).address)
+    random, method = Random(seed), await stage.call(server.port, method=streams.TRUNK)
+    for number in range(40):
+        frames = (
+            Frame(greeting=Greeting(session=b"name %d" % number, attempt=1)),
+            Frame(items=[Item(kind=Item.QUESTION, body=CODEC.pack(Note(number)).data)]),
+        )
+        batch = Batch(opened={1: "host"}, lanes=[1, 1], frames=[each.SerializeToString() for each in frames])
+        data = damaged(batch.SerializeToString(), random)
+        with contextlib.suppress(grpc.RpcError):
+            async for _ in method(iter([data, data])):
+                pass
+    assert len(server.links) > 1 and len(server.heard) < 40
+    assert await bystander.links[0].ask(Note(0)) == Note(0) and bystander.dialer.is_relayed
