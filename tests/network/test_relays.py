@@ -74,7 +74,7 @@ async def test_dialers_share_one_connection_and_keep_their_own_links(stage):
     notes = [Note(number, bytes(100_000)) for number in range(4)]
     answers = [dialer.links[0].ask(note) for dialer, note in zip(dialers, notes, strict=True)]
     assert await asyncio.gather(*answers) == notes
-    assert cable.connections == 1 and len(cable.seen) > 800_000
+    assert cable.open_connections == 1 and len(cable.seen) > 800_000
     dialers[0].dialer.close()
     await until(lambda: server.reasons)
     assert await dialers[1].links[0].ask(Note(9)) == Note(9) and dialers[1].dialer.is_relayed

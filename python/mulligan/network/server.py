@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -60,9 +60,7 @@ class Server:
             streams.RELAY: self._forward,
             streams.TRUNK: self._carry_trunk,
         }
-        handlers: dict[str, Any] = {
-            name: grpc.stream_stream_rpc_method_handler(method) for name, method in methods.items()
-        }
+        handlers: dict[str, Any] = {name: _handler(method) for name, method in methods.items()}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(streams.SERVICE, handlers)])
         host = host.strip("[]")
         problem = f"cannot listen on port {port}" + f" of {host}" * bool(host)
@@ -99,7 +97,7 @@ class Server:
         if server is not None:
             await server.stop(_STOP_SECONDS)
 
-    async def _carry(self, _: object, context: _Context) -> None:
+    async def _carry(self, context: _Context) -> None:
         with contextlib.suppress(Malformed, *streams.BROKEN):
             data = await context.read()
             if not isinstance(data, bytes):
@@ -117,10 +115,10 @@ class Server:
                 link.call(self._on_link, link)
             await stream.run(reply)
 
-    async def _forward(self, _: object, context: _Context) -> None:
+    async def _forward(self, context: _Context) -> None:
         await self._relay.forward(context, _host_of(context.peer()))
 
-    async def _carry_trunk(self, _: object, context: _Context) -> None:
+    async def _carry_trunk(self, context: _Context) -> None:
         def on_lane(lane: Lane) -> None:
             lane.on_frame = lambda data: self._carry_lane(lane, data)
 
@@ -169,6 +167,16 @@ class Server:
         self._reasons[name] = self._sessions.pop(name).link.close_reason or ""
         if len(self._reasons) > _REASONS_KEPT:
             del self._reasons[next(iter(self._reasons))]
+
+
+def _handler(method: Callable[[_Context], Awaitable[None]]) -> Any:
+    async def serve(_: object, context: _Context) -> None:
+        with contextlib.suppress(*streams.BROKEN):
+            # Apart from the first write: gRPC cannot end a stream while its headers are on their way.
+            await context.send_initial_metadata(())
+            await method(context)
+
+    return grpc.stream_stream_rpc_method_handler(serve)
 
 
 def _host_of(peer: str) -> str:
