@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from random import Random
 
 import grpc
@@ -60,6 +61,15 @@ async def test_a_busy_link_moves_to_a_relay_and_back(stage, rounds):
         for address in [relay.address, None] * rounds:
             await move(dialer, address)
     assert relay.links == []
+
+
+@staged
+async def test_the_direct_connection_closes_without_a_garbage_collection(stage):
+    server, dialer = await stage.pair(cabled=True)
+    gc.disable()
+    stage.callback(gc.enable)
+    await move(dialer, (await relay_to(stage, server.port)).address)
+    await until(lambda: not stage.cable.open_connections)
 
 
 @staged

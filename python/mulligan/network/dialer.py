@@ -132,6 +132,7 @@ class Dialer:
             reply = await asyncio.wait_for(self._greet(call, greeting, link.received), _GREETING_SECONDS)
             if previous is not None:
                 previous.drop()
+                previous = None  # gRPC keeps a connection for as long as anything refers to its call
             elif greeting is not self._greeting:
                 return None
             if reply.greeting.session == greeting.session:
