@@ -3,7 +3,17 @@ import pytest
 pytest.register_assert_rewrite("tests.harness.cluster", "tests.soak.campaigns")
 
 # Workers take whole files in this order, so that neither is left with a long one at the end.
-_LONGEST_FIRST = ("end_to_end", "recovery", "checkpoints", "slurm", "soak", "shim", "simulator")
+_LONGEST_FIRST = (
+    "end_to_end",
+    "cluster",
+    "recovery",
+    "checkpoints",
+    "user",
+    "slurm",
+    "soak",
+    "shim",
+    "simulator",
+)
 
 
 def pytest_collection_modifyitems(items):

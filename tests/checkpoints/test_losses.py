@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.harness.cluster import Cluster, wait_for
+from tests.harness.tiers import variation, variations
 
 
 def test_a_killed_trainer_rewinds_the_job_until_the_bound():
@@ -24,6 +25,7 @@ def test_a_killed_trainer_rewinds_the_job_until_the_bound():
         assert seen == [("trainer", [0], "disk", 1), ("trainer", [1], "disk", 4), ("sticky", [0], "peer", 1)]
 
 
+@variation
 def test_a_trainer_that_keeps_dying_ends_the_job_and_one_that_fails_by_itself_is_left_alone():
     with Cluster("--checkpoint-every", "5", "--keep-checkpoints", "1", gpus=1) as cluster:
         result = cluster.run("killed_each_time", "exit", ranks=1)
@@ -36,7 +38,8 @@ def test_a_trainer_that_keeps_dying_ends_the_job_and_one_that_fails_by_itself_is
 
 
 @pytest.mark.parametrize(
-    ("ranks", "fault"), [(2, "lost:rank=1,step=5,phase=optimizer"), (1, "lost:step=5,phase=backward")]
+    ("ranks", "fault"),
+    [(2, "lost:rank=1,step=5,phase=optimizer"), *variations((1, "lost:step=5,phase=backward"))],
 )
 def test_a_lost_gpu_with_no_spare_suspends_the_job(ranks, fault):
     with Cluster("--copy-budget", "0", gpus=ranks) as cluster:

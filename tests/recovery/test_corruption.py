@@ -137,7 +137,7 @@ def test_a_nan_that_does_not_come_back_never_reaches_the_script(cluster, script,
     assert ranks - 1 in named and "so it is the hardware's" in result.said
 
 
-@pytest.mark.parametrize(("arguments", "ranks", "step"), [(("total",), 2, 4), ((), 1, 45)])
+@pytest.mark.parametrize(("arguments", "ranks", "step"), [(("total",), 2, 4), *variations(((), 1, 45))])
 def test_nor_does_one_that_is_in_the_weights_by_the_time_it_is_read(cluster, arguments, ranks, step):
     result = cluster.survives("silent_loop", *arguments, ranks=ranks, faults=[f"nan:step={step}"])
     assert causes(result) == ["hardware"], str(result)

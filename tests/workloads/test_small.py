@@ -22,6 +22,7 @@ def cluster():
         yield cluster
 
 
+@variation
 def test_a_resnet_recovers(cluster):
     result = cluster.survives(SCRIPTS / "resnet.py", "narrow", faults=FAULTS)
     assert [entry["source"] for entry in result.recoveries] == SOURCES, str(result)

@@ -38,11 +38,14 @@ class Rank:
 
     def fork(self):
         """The child ends with this process's input, and not before."""
+        has_started, starts = os.pipe()
         if not os.fork():
+            os.write(starts, b".")  # until it runs, it holds its parent's locks
             ending = select.poll()
             ending.register(0, select.POLLHUP)
             ending.poll()
             os._exit(0)
+        os.read(has_started, 1)
 
     def memory(self, device=0):
         """The free and the total MiB, on which CUDA and NVML must agree."""
