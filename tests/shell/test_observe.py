@@ -1,10 +1,16 @@
 """`status`, `log`, `events` and `inject`, over a real socket."""
 
+import asyncio
+import io
 import json
+from types import SimpleNamespace
 
 import pytest
+from rich.console import Console
 
 from mulligan import job_folder
+from mulligan.cli import display
+from mulligan.coordinator.service import Service
 from mulligan.errors import MulliganError
 from mulligan.faults import Fault
 from mulligan.rpc.client import Client
@@ -71,3 +77,49 @@ def test_followers_see_the_job_to_its_end(node):
     assert follower.wait(TIMEOUT) == watcher.wait(TIMEOUT) == 0
     assert "exit_code=0" in node.call("events").stdout
     assert "has finished" in node.call("log", "--rank", 0).stderr
+
+
+def large_status(count):
+    rank = {
+        "step": 123_456,
+        "gpu": 0,
+        "gpu_uuid": "GPU-" + "a" * 36,
+        "trainer_pid": 10**6,
+        "proxy_pid": 10**6,
+    }
+    rank |= {"calls": 10**9, "round_trips": 10**5, "log_bytes": 2**30, "snapshot_bytes": 2**35}
+    rank |= {"protection": "memory", "protection_reason": "no other rank holds the same weights"}
+    ranks = [rank | {"rank": n, "node": f"gpu-{n // 8:04}.cluster.example"} for n in range(count)]
+    ranks[-1]["slowness"] = 3.0
+    nodes = [{"name": "extra", "state": "spare"}, {"name": "gone", "state": "silent"}]
+    return {"state": "running", "recoveries": 0, "ranks": ranks, "nodes": nodes}
+
+
+@pytest.mark.parametrize("count", [2, 19, 4096])
+def test_a_watched_job_fits_the_terminal_and_shows_its_trouble(count, monkeypatch):
+    screen = Console(file=io.StringIO(), width=80, height=24, force_terminal=True, color_system=None)
+    monkeypatch.setattr(display, "_console", lambda: screen)
+    display.show_statuses([large_status(count)], in_place=True)
+    lines = screen.file.getvalue().rpartition("\x1b[2K")[2].removesuffix("\x1b[?25h").splitlines()
+    assert len(lines) < 24 and max(map(len, lines)) <= 80
+    assert lines[1:3] == ["gone: silent", "extra: spare"] and "straggler" in lines[3]
+    assert lines[4] == f"ranks 0-{count - 1}: no other rank holds the same weights"
+    rows = [line.split() for line in lines[6:] if line.endswith(" memory")]
+    assert rows[-1][:3] == [str(count - 1), "123456", f"gpu-{(count - 1) // 8:04}.cluster.example"]
+    assert len(rows) == count or f"and {count - len(rows):,} more ranks" in lines[-1]
+
+
+def test_the_client_takes_the_status_of_a_huge_job(tmp_path):
+    async def ask():
+        status = large_status(2)
+        status["ranks"][0]["protection_reason"] = "x" * (5 << 20)
+        service = Service(SimpleNamespace(status=lambda: status), None, False)
+        with folder.address() as address:
+            await service.start(address)
+            try:
+                return await asyncio.to_thread(Client(folder).status)
+            finally:
+                await service.stop()
+
+    folder = job_folder.claim(tmp_path)
+    assert len(asyncio.run(ask())["ranks"]) == 2

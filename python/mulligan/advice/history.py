@@ -1,7 +1,7 @@
 """What a journal says of a job's time. No I/O. Any field may be missing or damaged."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,17 @@ def ranks_of(entry: Entry) -> list[int]:
         return []
     ranks = (each.get("rank") if isinstance(each, dict) else each for each in listed)
     return [rank for rank in ranks if isinstance(rank, int) and 0 <= rank < _MOST_RANKS]
+
+
+def format_ranks(ranks: Iterable[int]) -> str:
+    """Such as `0-7, 12`."""
+    runs: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1][1:] = [rank]
+        else:
+            runs.append([rank])
+    return ", ".join("-".join(map(str, run)) for run in runs)
 
 
 @dataclass(frozen=True)

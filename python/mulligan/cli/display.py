@@ -1,15 +1,17 @@
 """Answers laid out for people. Everything is built as `Text`, so nothing a job says is read as markup."""
 
+import collections
 import json
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rich.console import Console, Group
+from rich.cells import cell_len
+from rich.console import Console
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
+from mulligan.advice.history import format_ranks
 from mulligan.memory import format_size
 
 Record = Mapping[str, Any]
@@ -25,17 +27,33 @@ _STYLES = {
     "silent": "red",
 }
 _UNLIMITED_WIDTH = 10_000
+_COLUMNS: Sequence[tuple[str, str, Callable[[Any], str]]] = (
+    ("rank", "rank", str),
+    ("step", "step", str),
+    ("node", "node", str),
+    ("GPU", "gpu", str),
+    ("trainer", "trainer_pid", str),
+    ("proxy", "proxy_pid", str),
+    ("calls", "calls", str),
+    ("round trips", "round_trips", str),
+    ("log", "log_bytes", format_size),
+    ("snapshot", "snapshot_bytes", format_size),
+)
+# On a narrow terminal, these go in turn until a rank fits on a line.
+_DISPENSABLE = ("round trips", "calls", "log", "snapshot", "proxy", "trainer")
 
 
 def show_statuses(statuses: Iterable[Record], in_place: bool) -> None:
     console = _console()
     if not in_place:
         for status in statuses:
-            console.print(_status(status))
+            console.print(_status(status, console.width), soft_wrap=True)
         return
     with Live(console=console, auto_refresh=False) as live:
         for status in statuses:
-            live.update(_status(status), refresh=True)
+            shown = _status(status, console.width, console.height)
+            shown.no_wrap, shown.overflow = bool(status["ranks"]), "ellipsis"
+            live.update(shown, refresh=True)
 
 
 def show_log(log: Record) -> None:
@@ -75,7 +93,27 @@ def show_entries(entries: Iterable[Record]) -> None:
         console.print(line, soft_wrap=True)
 
 
-def _status(status: Record) -> Group:
+def _status(status: Record, width: int, height: int | None = None) -> Text:
+    """Lines rather than a table, which would take rich seconds for thousands of ranks."""
+    lines, ranks = [_headline(status), *_notes(status)], status["ranks"]
+    if height is None:
+        return Text("\n").join([*lines, *_table(ranks, width)])
+    if len(lines) > (most := max(height // 3, 2)):
+        lines[most - 1 :] = [Text(f"and {len(lines) - most + 1:,} more remarks", "dim")]
+    room = max(height - len(lines) - 2, 1)  # the titles and the cursor take a line each
+    if len(ranks) <= room:
+        return Text("\n").join([*lines, *_table(ranks, width)])
+    shown = sorted(sorted(ranks, key=_concern)[: room - 1], key=lambda rank: rank["rank"])
+    rest = f"and {len(ranks) - len(shown):,} more ranks; `mulligan status` lists all"
+    return Text("\n").join([*lines, *_table(shown, width), Text(rest, "dim")])
+
+
+def _concern(rank: Record) -> tuple[bool, bool, bool]:
+    """Sorts the ranks that an operator would look for first."""
+    return rank["protection"] != "none", not rank.get("slowness"), rank["protection"] == "peer"
+
+
+def _headline(status: Record) -> Text:
     labels = {
         "recoveries": "recoveries",
         "checkpoint_step": "checkpoint at step",
@@ -88,46 +126,43 @@ def _status(status: Record) -> Group:
     headline = Text.assemble(_word(status["state"]), _printable(figures))
     if (written := status.get("checkpoint_progress")) is not None:
         headline.append(f"  writing a checkpoint: {written:.0%}")
-    if status.get("reason"):
-        headline.append(f"\nstopped: {_printable(str(status['reason']))}")
-    for node in status.get("nodes", ()):
-        if node["state"] != "running":
-            headline.append_text(Text.assemble(f"\n{_printable(node['name'])}: ", _word(node["state"])))
-    if not status["ranks"]:
-        return Group(headline)
+    return headline
 
-    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    where = ("node",) if status.get("nodes") else ()
-    for title in (
-        "rank",
-        "step",
-        *where,
-        "GPU",
-        "trainer",
-        "proxy",
-        "calls",
-        "round trips",
-        "log",
-        "snapshot",
-    ):
-        table.add_column(title, justify="right", overflow="fold")
-    table.add_column("protection", overflow="fold")
-    reasons = []
-    for rank in status["ranks"]:
-        names = ("rank", "step", *where, "gpu", "trainer_pid", "proxy_pid", "calls", "round_trips")
-        cells = [
-            *(rank[name] for name in names),
-            format_size(rank["log_bytes"]),
-            format_size(rank["snapshot_bytes"]),
-        ]
-        table.add_row(*(Text(_printable(str(cell))) for cell in cells), _word(rank["protection"]))
+
+def _notes(status: Record) -> Iterator[Text]:
+    """The most urgent first, and each once, however many ranks or nodes it is true of."""
+    if status.get("reason"):
+        yield Text(_printable(f"stopped: {status['reason']}"))
+    for state in ("silent", "retired", "spare"):
+        if names := [node["name"] for node in status.get("nodes", ()) if node["state"] == state]:
+            yield Text.assemble(f"{_printable(', '.join(names))}: ", _word(state))
+    reasons = collections.defaultdict(list)
+    for rank in sorted(status["ranks"], key=_concern):
         if rank["protection_reason"]:
-            reasons.append(Text(_printable(f"rank {rank['rank']}: {rank['protection_reason']}")))
+            reasons[rank["protection_reason"]].append(rank["rank"])
         if rank.get("slowness"):
-            reasons.append(
-                Text(f"rank {rank['rank']}: a straggler, {rank['slowness']:.1f} times as slow", "yellow")
-            )
-    return Group(headline, table, *reasons)
+            yield Text(f"rank {rank['rank']}: a straggler, {rank['slowness']:.1f} times as slow", "yellow")
+    for reason, ranks in reasons.items():
+        yield Text(_printable(f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}: {reason}"))
+
+
+def _table(ranks: Sequence[Record], width: int) -> Iterator[Text]:
+    if not ranks:
+        return
+    columns = {
+        title: [title, *(_printable(show(rank[name])) for rank in ranks)]
+        for title, name, show in _COLUMNS
+        if any(rank[name] != "" for rank in ranks)
+    }
+    widths = {title: max(map(cell_len, cells)) for title, cells in columns.items()}
+    for title in _DISPENSABLE:
+        if sum(widths.values()) + len(widths) + len("protection") > width:
+            del widths[title]
+    lasts = [Text("protection"), *(_word(rank["protection"]) for rank in ranks)]
+    for row, last in enumerate(lasts):
+        cells = ((columns[title][row], room) for title, room in widths.items())
+        figures = "".join(f"{' ' * (room - cell_len(cell))}{cell} " for cell, room in cells)
+        yield Text.assemble(figures, last, style="" if row else "bold")
 
 
 def _word(word: str) -> Text:

@@ -28,6 +28,7 @@ _RETRY_SECONDS = 0.05
 _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),  # Or a retry would inherit the last attempt's back-off.
     ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),  # The status of 20,000 ranks is over the usual 4 MiB.
 )
 
 
