@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 
 import pytest
 import torch
 
 from mulligan.criu.installation import UNPACKED
+from tests.docs.pages import TEXT
 from tests.harness.cluster import TIMEOUT, wait_for
 from tests.harness.tiers import variation
 
@@ -42,6 +44,17 @@ def test_commands_that_need_no_job(reader):
     doctor = reader.starts("mulligan doctor --json")
     works = [json.loads(line)["works"] for line in doctor.communicate(timeout=TIMEOUT)[0].splitlines()]
     assert any(works) and doctor.returncode == (not all(works))
+
+
+def test_the_plan_is_near_the_measured_goodput(reader):
+    table = reader.types(
+        "mulligan plan --gpus 1 --mtbf 30s --step-time 0.1s --state-size 0 --restart-time 4s"
+        " --recovery-time 167ms --fatal-share 0 --overhead 0"
+    )
+    theirs, ours = map(float, re.findall(r"([\d.]+)%", table)[:2])
+    assert f"torchrun to waste {theirs}% and Mulligan {ours}%" in TEXT
+    row = re.search(r"^\| Goodput \| ([\d.]+)%[^|]*\| torchrun[^:]*: ([\d.]+)", TEXT, re.MULTILINE)
+    assert 0 <= 100 - float(row[1]) - ours < 2 and 0 <= 100 - float(row[2]) - theirs < 6
 
 
 @pytest.mark.skipif(not UNPACKED.exists(), reason="it would download CRIU")
