@@ -65,6 +65,36 @@ def test_the_report_adds_up_and_the_jobs_text_stays_text(node):
     assert node.call("report", "-o", node.job_dir / "journal.jsonl").returncode == 2
 
 
+def test_the_time_lost_by_a_cluster_is_counted_once():
+    def at(time, event, **fields):
+        return {"event": event, "time": 1000 + time, **fields}
+
+    rewind = {"fault": "node", "ranks": list(range(8, 16)), "source": "buddy", "seconds": 10}
+    history = History(
+        [
+            at(500, "started"),  # of a node that came late
+            at(0, "metrics"),
+            at(20, "migrated", ranks=[1], seconds=4),
+            at(110, "checkpoint", step=50, seconds=10, stall_seconds=1),
+            at(130, "checkpoint", step=60, seconds=10, stall_seconds=1),  # damaged
+            at(160, "recovered", step=70, steps_replayed=21, **rewind),
+            at(200, "recovered", step=64, steps_replayed=15, **rewind),
+            at(210, "coordinator_restarted"),
+            at(600, "finished"),
+            at(9000, "resuming"),
+            at(9003, "resumed", seconds=3),
+            at(9021, "recovered", source="peer", seconds=1),
+        ]
+    )
+    # The move, all from the first checkpoint to the second rewind, the resumption and the last recovery.
+    assert history.seconds_lost() == 4 + 100 + 3 + 1
+    assert history.seconds_lost_to_restarts(10_000, 0) == 150 + 180 + 600
+    text = report.render(history, 60, 5)
+    page = Page(text)
+    assert [page.classes.count(kind) - 1 for kind in ("idle", "undone")] == [16, 32]
+    assert "8-15" in page.texts and 'title="coordinator_restarted' in text
+
+
 def test_a_report_survives_any_damaged_field():
     dice, junk = (
         random.Random(0),

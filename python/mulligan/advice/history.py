@@ -1,9 +1,10 @@
 """What a journal says of a job's time. No I/O. Any field may be missing or damaged."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Entry = Mapping[str, Any]
 _LONGEST_SECONDS = 1e10
@@ -42,39 +43,88 @@ class Recovery:
     phases: Mapping[str, float]
 
 
+class Span(NamedTuple):
+    """In seconds since the job started."""
+
+    start: float
+    end: float
+
+
 class History:
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.entries = entries
-        self._origin = number(entries[0]["time"])
+        # A node that joins late writes its own `started` before it is given the job's earlier events.
+        self._origin = min(number(entry["time"]) for entry in entries)
         self.seconds = max(map(self.time_of, entries))
-        self.ranks = sorted({rank for entry in entries for rank in ranks_of(entry)})
+        self.ranks = range(max((rank for entry in entries for rank in ranks_of(entry)), default=0) + 1)
         self.recoveries = [self._recovery(entry) for entry in self.named("recovered")]
+        self.breaks = [
+            Span(self.time_of(last), self.time_of(entry))
+            for last, entry in itertools.pairwise(entries)
+            if entry["event"] == "resuming" and self.time_of(last) < self.time_of(entry)
+        ]
+        """From the end of one run to the start of the next."""
+        self._checkpoints = [(entry, self._stall(entry)) for entry in self.named("checkpoint")]
+        self.undone = [
+            Span(self._saved_at(each), each.start)
+            for each in self.recoveries
+            if each.entry.get("source") in ("disk", "buddy")
+        ]
+        """From a checkpoint to the fault that sent the job back to it."""
 
-    def named(self, event: str) -> list[Entry]:
-        return [entry for entry in self.entries if entry["event"] == event]
+    def named(self, *events: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry["event"] in events]
 
     def time_of(self, entry: Entry) -> float:
-        return max(number(entry["time"]) - self._origin, 0.0)
+        return number(entry["time"]) - self._origin
 
     def seconds_lost(self) -> float:
-        """To recoveries and checkpoints, and to the work that a rewind made the script do again."""
-        lost = sum(number(entry.get("stall_seconds")) for entry in self.named("checkpoint"))
-        for recovery in self.recoveries:
-            lost += recovery.seconds
-            if recovery.entry.get("source") == "disk":
-                saves = (self.time_of(entry) for entry in self.named("checkpoint"))
-                lost += recovery.start - max((at for at in saves if at <= recovery.start), default=0.0)
-        return lost
+        """To recoveries, checkpoints and moves, and to the work that a rewind made the script do again."""
+        spans = [*self.undone, *(stall for _, stall in self._checkpoints)]
+        spans += map(self._span, self.named("recovered", "migrated", "resumed"))
+        # Two rewinds to one checkpoint overlap, and one may reach back over a break.
+        return _length([*spans, *self.breaks]) - _length(self.breaks)
 
     def seconds_lost_to_restarts(self, interval: float, restart: float) -> float:
         """Had each fault sent the job back to a checkpoint, with one at no cost every `interval`."""
         lost = stalled = 0.0
         for recovery in self.recoveries:
-            lost += restart + math.fmod(max(recovery.start - stalled, 0.0), interval)
+            idle = sum(end - start for start, end in self.breaks if end <= recovery.start)
+            lost += restart + math.fmod(max(recovery.start - stalled - idle, 0.0), interval)
             stalled += recovery.seconds
         return lost
+
+    def _span(self, entry: Entry) -> Span:
+        """An event is written when it is over."""
+        return Span(max(self.time_of(entry) - number(entry.get("seconds")), 0.0), self.time_of(entry))
+
+    def _stall(self, checkpoint: Entry) -> Span:
+        """It comes first, and the files are written behind the next steps."""
+        seconds = number(checkpoint.get("stall_seconds"))
+        start = max(min(self._span(checkpoint).start, self.time_of(checkpoint) - seconds), 0.0)
+        return Span(start, start + seconds)
+
+    def _saved_at(self, rewind: Recovery) -> float:
+        """The newest checkpoint may have been damaged, so the steps tell which one was used."""
+        entry = rewind.entry
+        first = number(entry.get("step")) - number(entry.get("steps_replayed")) + 1
+        ends = (
+            stall.end
+            for checkpoint, stall in self._checkpoints
+            if stall.start <= rewind.start and number(checkpoint.get("step")) <= first
+        )
+        return min(max(ends, default=0.0), rewind.start)
 
     def _recovery(self, entry: Entry) -> Recovery:
         seconds, phases = number(entry.get("seconds")), entry.get("phases")
         parts = {name: number(taken) for name, taken in phases.items()} if isinstance(phases, dict) else {}
-        return Recovery(entry, max(self.time_of(entry) - seconds, 0.0), seconds, parts)
+        return Recovery(entry, self._span(entry).start, seconds, parts)
+
+
+def _length(spans: Iterable[Span]) -> float:
+    """Of their union."""
+    total = reached = 0.0
+    for start, end in sorted(spans):
+        total += max(end - max(start, reached), 0.0)
+        reached = max(reached, end)
+    return total

@@ -10,10 +10,21 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from mulligan.advice.history import Entry, History, Recovery, ranks_of
+from mulligan.advice.history import Entry, History, Recovery, format_ranks, ranks_of
 from mulligan.durations import format_duration
 
-_NOTED = ("checkpoint", "suspended", "resumed", "moved", "migrated", "straggler", "warning")
+_NOTED = (
+    *("checkpoint", "suspended", "resumed", "moved", "migrated", "straggler", "warning"),
+    *("node_moved", "node_lost", "coordinator_restarted", "unprotected"),
+)
+_KINDS = {
+    "training": "running",
+    "fault": "recovering from its own fault",
+    "waiting": "replaying for another's",
+    "undone": "undone by a rewind",
+    "idle": "not running",
+    "note": "checkpoint, move or warning",
+}
 _MOST_LANES, _MOST_ROWS = 64, 1000
 _COLOURS = 5
 
@@ -95,33 +106,30 @@ def _timeline(history: History) -> Iterator[Element]:
         return _tag("i", kind=kind, title=title, style=f"left:{min(left, 99.7):.3f}%;width:{width:.3f}%")
 
     recoveries = history.recoveries[-_MOST_ROWS:]
-    notes = [entry for entry in history.entries if entry["event"] in _NOTED][-_MOST_ROWS:]
+    notes = history.named(*_NOTED)[-_MOST_ROWS:]
     struck = {rank for each in recoveries for rank in ranks_of(each.entry)}
-    shown = sorted(sorted(history.ranks, key=lambda rank: rank not in struck)[:_MOST_LANES]) or [0]
+    shown = sorted(sorted(history.ranks, key=lambda rank: rank not in struck)[:_MOST_LANES])
     lines = []
     for rank in shown:
         lane = _tag("div", kind="lane")
-        for entry in notes:
-            if rank in (ranks_of(entry) or shown):
-                lane.append(span("note", history.time_of(entry), 0, f"{entry['event']}: {_fields(entry)}"))
+        for kind, spans in (("undone", history.undone), ("idle", history.breaks)):
+            for start, end in spans[-_MOST_ROWS:]:
+                lane.append(span(kind, start, end - start, f"{_KINDS[kind]}: {format_duration(end - start)}"))
         for each in recoveries:
             kind = "fault" if rank in ranks_of(each.entry) else "waiting"
             title = (
                 f"{each.entry.get('fault')} in step {each.entry.get('step')}: {format_duration(each.seconds)}"
             )
             lane.append(span(kind, each.start, each.seconds, title))
+        for entry in notes:
+            if rank in (ranks_of(entry) or shown):
+                lane.append(span("note", history.time_of(entry), 0, f"{entry['event']}: {_fields(entry)}"))
         lines.append(_tag("tr", _tag("th", f"rank {rank}"), _tag("td", lane)))
     ticks = (_tag("span", format_duration(history.seconds * at / 4) if at else "0") for at in range(5))
     lines.append(_tag("tr", _tag("th"), _tag("td", _tag("div", *ticks, kind="axis quiet"))))
     yield _tag("h2", "Timeline")
     yield _tag("table", *lines, kind="timeline")
-    meanings = (
-        "running",
-        "recovering from its own fault",
-        "replaying for another's",
-        "checkpoint, move or warning",
-    )
-    yield _key(zip(("training", "fault", "waiting", "note"), meanings, strict=True))
+    yield _key(_KINDS.items())
     if len(history.ranks) > _MOST_LANES:
         yield _tag("p", f"{_MOST_LANES} of {len(history.ranks):,} ranks are shown, those with faults first.")
 
@@ -172,7 +180,7 @@ def _journal(history: History) -> Iterator[Element]:
 
 def _text(value: object) -> str:
     if isinstance(value, list) and all(isinstance(item, int) for item in value):
-        return ", ".join(map(str, value)) or "none"
+        return format_ranks(value) or "none"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
