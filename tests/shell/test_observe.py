@@ -3,17 +3,20 @@
 import asyncio
 import io
 import json
+import socket
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from rich.console import Console
 
 from mulligan import job_folder
-from mulligan.cli import display
+from mulligan.cli import display, observe
+from mulligan.coordinator.journal import Journal
 from mulligan.coordinator.service import Service
 from mulligan.errors import MulliganError
 from mulligan.faults import Fault
-from mulligan.rpc.client import Client
+from mulligan.rpc.client import Client, JobElsewhere
 
 from .conftest import TIMEOUT
 
@@ -123,3 +126,35 @@ def test_the_client_takes_the_status_of_a_huge_job(tmp_path):
 
     folder = job_folder.claim(tmp_path)
     assert len(asyncio.run(ask())["ranks"]) == 2
+
+
+def test_a_login_node_reads_the_journal_and_is_told_where_to_ask(tmp_path, monkeypatch):
+    """On a shared disk, another host's lock is held, and nobody listens on its socket."""
+    monkeypatch.setattr("mulligan.rpc.client._ELSEWHERE_SECONDS", 0.1)
+    folder = job_folder.claim(tmp_path)
+    journal = Journal(folder.journal)
+    with folder.address() as address, socket.socket(socket.AF_UNIX) as theirs:
+        theirs.bind(address.removeprefix("unix:"))
+    with pytest.raises(JobElsewhere, match="another host"):
+        Client(folder, timeout=2).status()
+    followed = observe.entries_of(folder, follow=True)
+    assert next(followed)["event"] == "started"
+    journal.write("finished")
+    monkeypatch.setattr(folder, "is_live", lambda: False)
+    assert [entry["event"] for entry in followed] == ["finished"]
+
+
+def test_a_watch_outlasts_a_cut_link(monkeypatch, capsys):
+    ended = {"state": "finished", "ranks": [], "exit_code": None}
+    answers = [
+        large_status(1),
+        MulliganError("this node cannot reach the coordinator"),
+        large_status(1),
+        ended,
+    ]
+    monkeypatch.setattr(observe, "_status", Mock(side_effect=answers))
+    monkeypatch.setattr(observe, "_WATCH_SECONDS", 0)
+    display.show_statuses(observe._watch(None), in_place=False)
+    shown = capsys.readouterr().out
+    assert shown.count("running") == 3 and shown.count("out of date: this node cannot reach") == 1
+    assert "has no ending" in shown

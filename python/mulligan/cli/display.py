@@ -131,8 +131,12 @@ def _headline(status: Record) -> Text:
 
 def _notes(status: Record) -> Iterator[Text]:
     """The most urgent first, and each once, however many ranks or nodes it is true of."""
+    if status.get("stale"):
+        yield Text(_printable(f"out of date: {status['stale']}"), "red")
     if status.get("reason"):
         yield Text(_printable(f"stopped: {status['reason']}"))
+    elif status["state"] == "finished" and status["exit_code"] is None:
+        yield Text("its journal has no ending: the job was killed, or the file is cut off")
     for state in ("silent", "retired", "spare"):
         if names := [node["name"] for node in status.get("nodes", ()) if node["state"] == state]:
             yield Text.assemble(f"{_printable(', '.join(names))}: ", _word(state))

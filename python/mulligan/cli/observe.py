@@ -1,5 +1,6 @@
 """The commands that talk to a job: `status`, `log`, `events` and `inject`."""
 
+import contextlib
 import json
 import os
 import sys
@@ -117,22 +118,34 @@ def _status(folder: JobFolder) -> Mapping[str, Any]:
 
 
 def _watch(folder: JobFolder) -> Iterator[Mapping[str, Any]]:
-    while True:
-        current = _status(folder)
-        yield current
-        if current["state"] == "finished":
-            return
+    current = _status(folder)
+    yield current
+    while current["state"] != "finished":
         time.sleep(_WATCH_SECONDS)
+        try:
+            current = _status(folder)
+        except MulliganError as error:  # a job outlives a cut link, and that is when it is watched
+            current = {**current, "stale": str(error)}
+        yield current
 
 
 def entries_of(folder: JobFolder, follow: bool) -> Iterator[dict[str, Any]]:
-    shown = 0
-    try:
-        for entry in client_of(folder).events(follow):
+    client, shown = client_of(folder), 0
+    from mulligan.rpc.client import JobElsewhere
+
+    with contextlib.suppress(JobEnded, JobElsewhere):
+        for entry in client.events(follow):
             shown += 1
             yield entry
-    except JobEnded:
-        yield from _written_entries(folder)[shown:]
+        return
+    while True:
+        goes_on = follow and folder.is_live()
+        fresh = _written_entries(folder)[shown:]
+        shown += len(fresh)
+        yield from fresh
+        if not goes_on:
+            return
+        time.sleep(_WATCH_SECONDS)
 
 
 def _written_entries(folder: JobFolder) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@
 
 import contextlib
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
@@ -25,11 +26,16 @@ from mulligan.rpc.records import Checkpoint, Log, Move, NodeMove, Status
 
 _T = TypeVar("_T")
 _RETRY_SECONDS = 0.05
+_ELSEWHERE_SECONDS = 0.5
 _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),  # Or a retry would inherit the last attempt's back-off.
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", -1),  # The status of 20,000 ranks is over the usual 4 MiB.
 )
+
+
+class JobElsewhere(MulliganError):
+    """The job runs on another host, which shares its folder. Only its journal can be read here."""
 
 
 class Client:
@@ -116,8 +122,23 @@ class Client:
         passing = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
         if error.code() not in passing:
             raise MulliganError(error.details() or error.code().name) from None
+        if self._is_elsewhere():
+            raise JobElsewhere(
+                f"the job in {self._folder.path} runs on another host; give this command on one of its nodes"
+            ) from None
         if time.monotonic() > deadline:
             raise MulliganError(
                 f"the job in {self._folder.path} did not answer within {self._timeout:g} seconds"
             ) from None
         time.sleep(_RETRY_SECONDS)
+
+    def _is_elsewhere(self) -> bool:
+        """Nobody here listens on its socket. That is also so for a moment when a job starts or ends."""
+        deadline = time.monotonic() + _ELSEWHERE_SECONDS
+        with contextlib.suppress(OSError), self._folder.address() as address:
+            path = address.removeprefix("unix:")
+            while self._folder.is_live() and os.path.exists(path) and not self._folder.is_here():
+                if time.monotonic() > deadline:
+                    return True
+                time.sleep(_RETRY_SECONDS)
+        return False
