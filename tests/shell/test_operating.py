@@ -1,16 +1,19 @@
 """Metrics, completion, progress bars and the client's types."""
 
+import asyncio
 import os
 import pty
 import socket
 import sys
 import typing
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from mulligan import progress
+from mulligan.coordinator import metrics
 from mulligan.rpc import coordinator_pb2 as pb
 from mulligan.rpc import records
 
@@ -35,6 +38,22 @@ def test_metrics_are_served_on_loopback_and_a_port_in_use_is_named(node):
     assert (second.returncode, second.stdout) == (1, "") and "already in use" in second.stderr
     assert node.call("run", "--metrics", "65536", "--", "true").returncode == 2
     assert job.communicate() == ("", "")
+
+
+def test_metrics_tell_of_a_silent_node_and_where_each_rank_is():
+    async def scrape():
+        job = metrics._Job(lambda: status, SimpleNamespace(entries=list))
+        return await asyncio.to_thread(lambda: [s for family in job.collect() for s in family.samples])
+
+    rank = {"rank": 3, "node": "a", "gpu_uuid": "GPU-0", "protection": "peer"}
+    nodes = [
+        {"name": "a", "state": "silent", "buddy_step": 7},
+        {"name": "b", "state": "spare", "buddy_step": None},
+    ]
+    status = {"state": "running", "ranks": [rank], "nodes": nodes}
+    found = {(s.name, *s.labels.values()): s.value for s in asyncio.run(scrape())}
+    assert [found["mulligan_node_state", name, "silent"] for name in "ab"] == [1, 0]
+    assert found["mulligan_rank_node", "3", "a"] == 1 and found["mulligan_node_buddy_step", "a"] == 7
 
 
 def test_the_shell_completes_commands_and_flags(node):
@@ -79,6 +98,8 @@ def test_a_bar_is_drawn_only_on_a_terminal(monkeypatch, capfd):
         (records.Log, pb.ReadLogResponse),
         (records.Checkpoint, pb.CheckpointResponse),
         (records.Move, pb.MigrateResponse),
+        (records.Node, pb.Node),
+        (records.NodeMove, pb.MigrateNodeResponse),
     ],
 )
 def test_the_clients_types_are_the_services(record, message):

@@ -61,6 +61,8 @@ class _Job(Collector):
 
         status = asyncio.run_coroutine_threadsafe(ask(), self._loop).result(_ANSWER_SECONDS)
         yield from _of_status(status)
+        if status.get("nodes"):
+            yield from _of_nodes(status)
         yield from _of_journal(self._journal.entries())
 
 
@@ -89,6 +91,22 @@ def _of_status(status: Mapping[str, Any]) -> Iterator[Metric]:
                 if rank.get(field) is not None:
                     family.add_metric([name], rank[field])
             yield family
+
+
+def _of_nodes(status: Mapping[str, Any]) -> Iterator[Metric]:
+    states = GaugeMetricFamily("mulligan_node_state", "1 for the node's state.", labels=["node", "state"])
+    copies = GaugeMetricFamily(
+        "mulligan_node_buddy_step", "The step of its checkpoint in another node's memory.", labels=["node"]
+    )
+    places = GaugeMetricFamily("mulligan_rank_node", "1 for the rank's node.", labels=["rank", "node"])
+    for node in status["nodes"]:
+        for state in ("running", "spare", "retired", "silent"):
+            states.add_metric([node["name"], state], node["state"] == state)
+        if node["buddy_step"] is not None:
+            copies.add_metric([node["name"]], node["buddy_step"])
+    for rank in status["ranks"]:
+        places.add_metric([str(rank["rank"]), rank["node"]], 1)
+    yield from (states, copies, places)
 
 
 def _of_journal(entries: Sequence[Entry]) -> Iterator[Metric]:
