@@ -1,12 +1,14 @@
 """Who may join a job, and how it ends. The commands here use no GPU."""
 
 import contextlib
+import os
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.harness.cluster import MULLIGAN
+from tests.harness.cluster import MULLIGAN, TIMEOUT
 from tests.harness.nodes import nodes
 from tests.harness.tiers import variation, variations
 
@@ -78,3 +80,71 @@ def test_bad_flags_are_refused_by_name(tmp_path, flags, problem):
     words = MULLIGAN, "run", f"--job-dir={tmp_path}/job", "--sim-gpus=1", *flags.split(), "--", "true"
     result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode and problem in result.stderr and "Traceback" not in result.stderr, result
+
+
+def start_waiting(job, *flags):
+    for rank in range(len(job.hosts)):
+        job.start(rank, "run", *PLACE, f"--spare-nodes={job.spares}", *flags, "--", *WAITS)
+    job.until(lambda: job.lines().count("up") == 2, "both commands")
+
+
+@variation
+def test_a_second_job_at_the_same_address_leaves_the_first_alone(tmp_path):
+    with nodes(tmp_path, 2) as job:
+        start_waiting(job)
+        for host in (0, 1):
+            job.launch(2, host, MULLIGAN, "run", "--job-dir=other", "--node-rank=0", *PLACE, "--", "true")
+            assert job.processes[2].wait(TIMEOUT) == 1, job
+        assert job.said(2).count("choose another with --coordinator") == 2, job
+        job.launch(2, 1, MULLIGAN, "run", "--job-dir=other", "--node-rank=1", *PLACE, "--", "true")
+        job.until(lambda: "stands by as a spare" in job.said(2), "its word")
+        (tmp_path / "go").touch()
+        assert job.wait() == {0: 0, 1: 0, 2: 0} and not job.events("node_lost"), job
+
+
+@variation
+def test_a_node_that_has_outlived_node_0_does_not_join_its_next_run(tmp_path):
+    """Under Slurm both runs have one name."""
+    with nodes(tmp_path, 2) as job:
+        job.environment["SLURM_JOB_ID"] = "7"
+        start_waiting(job)
+        job.hosts[0].kill()
+        job.start(0, "run", *PLACE, "--", *WAITS)
+        assert job.processes[1].wait(TIMEOUT) == 1 and "node 0 has been started again" in job.said(1), job
+        job.start(1, "run", *PLACE, "--", *WAITS)
+        (tmp_path / "go").touch()
+        assert job.wait() == {0: 0, 1: 0} and job.lines().count("up") == 4, job
+
+
+@variation
+def test_the_next_coordinator_is_not_misled_by_a_damaged_journal(tmp_path):
+    with nodes(tmp_path, 2, spares=1) as job:
+        start_waiting(job, "--node-timeout=20", "--inject=kill:rank=1,step=1")
+        job.until(lambda: len(job.client.status()["nodes"]) == 3, "the spare")
+        path, before = job.job_dir / "coordinator.jsonl", job.client.status()["nodes"]
+        damages = [
+            lambda text: text.replace('"seat": 1', '"seat": 0'),
+            lambda text: text.replace("kill:", "kil:"),
+            lambda text: text.replace('"format": 1', '"format": 9'),
+            lambda text: text + '{"event": "odd", "time": 1, "self": 1}\n',
+            lambda text: "",
+        ]
+        for count, damage in enumerate(damages, 1):
+            whole = path.read_text()
+            path.write_text(damage(whole))
+            os.kill(job.client.status()["coordinator_pid"], signal.SIGKILL)
+            job.await_event("coordinator_restarted", count)
+            job.until(lambda: job.client.status()["nodes"] == before, "all nodes in their places")
+            assert path.read_text().startswith(whole) and job.said(0).count("was damaged") == count, job
+        (tmp_path / "go").touch()
+        assert job.wait() == {0: 0, 1: 0, 2: 0}, job
+
+
+@variation
+def test_a_spare_does_not_report_success_for_a_job_that_has_failed(tmp_path):
+    with nodes(tmp_path, 2, spares=1) as job:
+        for rank in range(3):
+            job.start(rank, "run", *PLACE, "--spare-nodes=1", "--", *WAITS[:2], f"{WAITS[2]}; exit 7")
+        job.until(lambda: job.lines() and len(job.client.status()["nodes"]) == 3, "the spare")
+        (tmp_path / "go").touch()
+        assert job.wait() == {0: 7, 1: 7, 2: 7} and "has exited with status 7" in job.said(2), job

@@ -57,7 +57,11 @@ def test_both_ends_of_a_connection_follow_a_node_to_its_new_network():
 
 
 def test_a_successor_knows_one_holder_of_each_seat(tmp_path):
-    first = Memoirs(tmp_path / "journal")
+    first = Memoirs(tmp_path / "journal", tmp_path / "copy")
     for identity, seat in [("a", 0), ("b", 1), ("spare", None), ("spare", 1)]:
         first.write("seated", identity=identity, seat=seat, retired=False)
-    assert Memoirs(tmp_path / "journal").holdings == {"a": 0, "spare": 1}
+    first.write("redirected", listeners=[("10.0.0.1", 29500, "10.0.0.9")])
+    (tmp_path / "copy").write_text("damaged")
+    second = Memoirs(tmp_path / "journal", tmp_path / "copy")
+    assert second.holdings == {"a": 0, "spare": 1}
+    assert second.listeners == {Endpoint("10.0.0.1", 29500): "10.0.0.9"}

@@ -15,6 +15,10 @@ _GRACE_SECONDS = 10.0
 _SIGNAL_SECONDS = 2.0
 
 
+def failure_of(host: RemoteHost) -> str:
+    return f"the command of {host.name} has exited with status {host.life.exit_code}"
+
+
 class Endings:
     def __init__(
         self,
@@ -62,4 +66,4 @@ class Endings:
             failed.link.send(Dismissed({"steps": None, "ranks": []}))
             self._lose(failed, "was told to end")
         elif waited > _GRACE_SECONDS and not any(host.is_silent(time.monotonic()) for host in running):
-            self._stop(f"the command of {failed.name} has exited with status {failed.life.exit_code}")
+            self._stop(failure_of(failed))

@@ -84,7 +84,7 @@ async def _switch(
         await answers([(old, orders.Kill())])
         roster.reseat(old, None)
         roster.seat(new, seat)
-        roster.listeners |= listeners
+        roster.redirect(listeners)
         redirects = (orders.Redirect(roster.listeners, own) for own in routes)
         await answers(zip(roster.seats, redirects, strict=True))
         await answers([(new, orders.Run())])

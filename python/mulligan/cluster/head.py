@@ -8,7 +8,7 @@ from typing import Any
 
 from mulligan import faults, messages, orders
 from mulligan.cluster import evacuation, protocol, relays, succession
-from mulligan.cluster.endings import Endings
+from mulligan.cluster.endings import Endings, failure_of
 from mulligan.cluster.leases import LeasingReferee
 from mulligan.cluster.memoirs import Memoirs
 from mulligan.cluster.protocol import CODEC, Hello
@@ -41,11 +41,12 @@ class _Nodes(Roster):
 
 
 class Head(Coordinator):
-    def __init__(self, settings: Settings, memoirs: Memoirs) -> None:
+    def __init__(self, settings: Settings, memoirs: Memoirs, run: str) -> None:
         super().__init__(settings, memoirs)
         assert settings.cluster
-        self._cluster, self._memoirs = settings.cluster, memoirs
-        self.roster = roster = _Nodes(settings, memoirs)
+        self._cluster, self._memoirs, self._run = settings.cluster, memoirs, run
+        self.roster = roster = _Nodes(settings, memoirs, run)
+        roster.listeners = memoirs.listeners
         self.referee = referee = LeasingReferee(settings, self)
         roster.head, roster.seatings, memoirs.on_public = self, memoirs.seatings, self._publish_soon
         self.begin(referee, roster, 2**31)
@@ -72,6 +73,9 @@ class Head(Coordinator):
 
     def on_link(self, link: Link) -> None:
         def greet(hello: object) -> None:
+            if self.is_ending and isinstance(hello, Hello) and not hello.run:
+                link.on_message = lambda message: None  # it may be early for the next job at this address
+                return
             problem = (
                 self._object_to(hello)
                 if isinstance(hello, Hello)
@@ -90,6 +94,9 @@ class Head(Coordinator):
         self.end()
         self.is_ending = True
         reason, status = (str(error), error.status) if error else ("", 0)
+        failed = next((host for host in self.roster.seats if host.life.exit_code), None)
+        if failed and not error:  # for the spares, of which node 0 may be one
+            reason, status = failure_of(failed), failed.life.exit_code or 1
         for host in self.roster.hosts.values():
             self._beat(host)
             host.link.send(protocol.Dismissed(self.summary(), reason, status))
@@ -146,8 +153,10 @@ class Head(Coordinator):
         theirs, ours, holder = hello.cluster, self._cluster, self.roster.holders.get(hello.cluster.rank)
         if hello.version != protocol.VERSION:
             return "this node has another version of Mulligan than node 0"
-        if hello.job not in ("", self._settings.job):
-            return f"another job has taken over {theirs.coordinator}"
+        if theirs.rank == 0 and hello.run != self._run:
+            return f"another node 0 is listening at {theirs.coordinator}; choose another with --coordinator"
+        if hello.run not in ("", self._run):
+            return f"node 0 has been started again at {theirs.coordinator}; start this node again too"
         for flag, mine, other in (
             ("--nnodes", ours.nodes, theirs.nodes),
             ("--node-timeout", ours.timeout, theirs.timeout),
@@ -176,8 +185,8 @@ class Head(Coordinator):
         link.on_message = lambda message: self._hear(host, message)
         link.on_question = self._serve
         link.on_closed = lambda reason: self._lose(host, "has left")
-        if self._is_returning and (seat := memoirs.holdings.get(hello.identity)) is not None and hello.job:
-            roster.reseat(host, seat)
+        if self._is_returning and (seat := memoirs.holdings.get(hello.identity)) is not None and hello.run:
+            roster.seat(host, seat)  # it may never have heard of that
             succession.adopt(self.referee, host)
         elif not self._has_begun and rank < self._cluster.nodes:
             self._add_faults(hello)
@@ -196,8 +205,11 @@ class Head(Coordinator):
         for fault in hello.faults:
             if fault in known:
                 known.remove(fault)
-            else:
+                continue
+            try:
                 self.inject(fault)
+            except MulliganError as error:
+                self.stop(error)
 
     def _go_on(self, has_waited: bool = False) -> None:
         roster = self.roster
@@ -206,7 +218,7 @@ class Head(Coordinator):
                 return
             self._is_returning = False
             self.note("coordinator_restarted", nodes=len(roster.hosts))
-            is_torn = any(host.hello.is_torn or not host.hello.has_begun for host in roster.seats)
+            is_torn = any(host.hello.is_torn or not host.hello.life.has_begun for host in roster.seats)
             if self._has_begun and (is_torn or not roster.is_full):
                 self.referee.discard()
                 what = "was restoring the job" if roster.is_full else "had lost a node"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -10,7 +11,6 @@ from collections.abc import Callable
 
 from mulligan.checkpoints import codec
 from mulligan.errors import MulliganError, say
-from mulligan.job_folder import JobFolder
 from mulligan.settings import Settings
 
 _MOST_DEATHS, _DEATHS_SECONDS = 5, 60.0
@@ -20,13 +20,16 @@ REFUSED = 3
 
 
 class Keeping:
-    def __init__(self, settings: Settings, secret: bytes, fail: Callable[[MulliganError], None]) -> None:
-        self._orders = (
-            json.dumps({"settings": codec.encode(settings), "secret": secret.hex()}).encode() + b"\n"
-        )
+    def __init__(
+        self, settings: Settings, secret: bytes, fail: Callable[[MulliganError], None], run: str = ""
+    ) -> None:
+        """`run` is as in the agents' greetings."""
+        # Here no full disk and no stray write can change what the next coordinator believes.
+        self._memoirs = os.memfd_create("mulligan-memoirs")
+        given = {"settings": codec.encode(settings), "secret": secret.hex(), "memoirs": self._memoirs}
+        self._orders = json.dumps({**given, "run": run}).encode() + b"\n"
         self._fail = fail
         self._deaths: list[float] = []
-        JobFolder(settings.job_dir).coordinator_journal.unlink(missing_ok=True)
         self._start()
 
     @property
@@ -59,11 +62,14 @@ class Keeping:
         while self._process.poll() is None and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         self._kill()
+        os.close(self._memoirs)
 
     def _start(self) -> None:
         # The secret goes through a pipe, which no other process can read.
         command = [sys.executable, "-I", "-c", "import sys; sys.path[:] = sys.argv[1:]; " + _RUN, *sys.path]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[self._memoirs]
+        )
         self.started_at = time.monotonic()
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):

@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 import traceback
+from pathlib import Path
 from typing import Any, NoReturn
 
 from mulligan.checkpoints import codec
@@ -38,20 +39,20 @@ def main() -> NoReturn:
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     try:
-        loop.run_until_complete(
-            serve(codec.decode(Settings, given["settings"]), bytes.fromhex(given["secret"]))
-        )
+        settings = codec.decode(Settings, given["settings"])
+        copy = JobFolder(settings.job_dir).coordinator_journal
+        memoirs = Memoirs(Path(f"/proc/self/fd/{given['memoirs']}"), copy)
+        loop.run_until_complete(serve(settings, bytes.fromhex(given["secret"]), memoirs, given["run"]))
     except MulliganError as error:
         os.write(1, str(error).encode(errors="backslashreplace"))
         os._exit(REFUSED)
     os._exit(0)
 
 
-async def serve(settings: Settings, secret: bytes) -> None:
+async def serve(settings: Settings, secret: bytes, memoirs: Memoirs, run: str) -> None:
     assert settings.cluster
     loop, address = asyncio.get_running_loop(), settings.cluster.coordinator
-    memoirs = Memoirs(JobFolder(settings.job_dir).coordinator_journal)
-    head = Head(settings, memoirs)
+    head = Head(settings, memoirs, run)
 
     def on_bug(_: object, context: dict[str, Any]) -> None:
         if error := context.get("exception"):

@@ -56,6 +56,7 @@ class Member:
         self.is_ending = False
         self.start_command: Callable[[], None] = lambda: None
         self._identity = os.urandom(8).hex()
+        self._run = "" if self._cluster.rank else self._identity
         self._entries = 0
         self._has_checkpoint = self._cluster.is_resuming
         self._dismissal: protocol.Dismissed | None = None
@@ -65,7 +66,7 @@ class Member:
     async def __aenter__(self) -> "Member":
         settings, cluster = self._settings, self._cluster
         if cluster.rank == 0:
-            self._keeping = Keeping(settings, self._secret, self._end)
+            self._keeping = Keeping(settings, self._secret, self._end, self._run)
         credentials = Credentials(self._secret, protocol.PURPOSE)
         self._peers = Peers(credentials, split_address(cluster.coordinator)[0])
         self._port = await self._peers.start(cluster.coordinator)
@@ -148,7 +149,7 @@ class Member:
         hello = protocol.Hello(
             protocol.VERSION,
             self._identity,
-            seat.job,
+            self._run,
             self._cluster,
             self._port,
             tuple(sorted(criu.local_addresses())),
@@ -158,7 +159,6 @@ class Member:
             node.snapshot_disk,
             self._settings.faults,
             self._entries,
-            has_begun=seat.has_begun,
             is_torn=seat.is_torn,
             copies=seat.depot.copies(),
         )
@@ -197,6 +197,10 @@ class Member:
                     self._end(released)
 
     def _take_seat(self, seated: protocol.Seated) -> None:
+        cluster = self._cluster
+        if not self._run and seated.seat is None and cluster.rank < cluster.nodes:
+            say(f"the job at {cluster.coordinator} has begun already, so this node stands by as a spare")
+        self._run = seated.run
         try:
             if self._seat.take(seated):
                 self.start_command()

@@ -1,17 +1,24 @@
 """The coordinator's own journal: what its successor needs, and what every node's journal is given."""
 
+import contextlib
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 
 from mulligan import faults
 from mulligan.coordinator.journal import Journal
+from mulligan.criu import Endpoint
+from mulligan.errors import say
 
-_PRIVATE = ("started", "seated", "armed", "disarmed", "begun")
+_PRIVATE = ("started", "seated", "armed", "disarmed", "begun", "redirected")
 
 
 class Memoirs(Journal):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, copy: Path) -> None:
+        """`path` is in node 0's memory. `copy` is on the disk, for people, and is never believed."""
+        self._copy = copy
+        self._mend_copy(path.read_bytes() if path.exists() else b"")
         self.public: list[str] = []
         self.on_public: Callable[[], None] = lambda: None
         super().__init__(path)
@@ -27,6 +34,7 @@ class Memoirs(Journal):
         self.checkpoint_step: int | None = None
         self.holdings: dict[str, int] = {}
         """Seats, by the identity of their agents."""
+        self.listeners: dict[Endpoint, str] = {}
         holders: dict[int, str] = {}
         for entry in entries:
             match entry:
@@ -47,11 +55,30 @@ class Memoirs(Journal):
                     self.checkpoint_step = step
                 case {"event": "recovered"}:
                     self.recoveries += 1
+                case {"event": "redirected", "listeners": list(listeners)}:
+                    self.listeners |= {Endpoint(old, port): new for old, port, new in listeners}
                 case {"event": "begun"}:
                     self.has_begun = True
 
     def write(self, event: str, **fields: object) -> None:
         super().write(event, **fields)
-        if event not in _PRIVATE and not self._closed:
-            self.public.append(json.dumps(self._entries[-1]))
+        if self._closed:
+            return
+        line = json.dumps(self._entries[-1])
+        self._add_to_copy(line.encode() + b"\n")
+        if event not in _PRIVATE:
+            self.public.append(line)
             self.on_public()
+
+    def _mend_copy(self, whole: bytes) -> None:
+        with contextlib.suppress(OSError):
+            found = self._copy.read_bytes()
+            if whole and not (found and whole.startswith(found)):  # its writer may have died between the two
+                say(f"{self._copy} was damaged, and is written again from node 0's memory")
+            self._copy.unlink()
+        self._add_to_copy(whole)
+
+    def _add_to_copy(self, data: bytes) -> None:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        with contextlib.suppress(OSError), open(os.open(self._copy, flags, 0o600), "wb") as file:
+            file.write(data)

@@ -116,6 +116,10 @@ class Life:
     was_told: bool = False
     """It has been given a signal to end."""
 
+    @property
+    def has_begun(self) -> bool:
+        return self.is_running or self.exit_code is not None
+
 
 @dataclass(frozen=True)
 class Hello:
@@ -124,8 +128,8 @@ class Hello:
     version: int
     identity: str
     """New for each agent, and whenever one has given up its seat for want of a coordinator."""
-    job: str
-    """Empty until it has been welcomed."""
+    run: str
+    """Names this start of node 0. Other nodes have none until they are seated."""
     cluster: Cluster
     port: int
     addresses: tuple[str, ...]
@@ -138,7 +142,6 @@ class Hello:
     entries: int = 0
     """How many of the coordinator's its journal has."""
     life: Life = Life()
-    has_begun: bool = False
     is_torn: bool = False
     """Its processes have been killed, and not restored."""
     trainers: tuple[Attached, ...] = ()
@@ -230,6 +233,7 @@ class Problem:
 @dataclass(frozen=True)
 class Seated:
     job: str
+    run: str
     checkpoint_dir: Path
     seat: int | None
     """None for a spare."""

@@ -24,8 +24,9 @@ _POLL_SECONDS = 0.05
 
 
 class Roster(Hosts):
-    def __init__(self, settings: Settings, journal: Journal) -> None:
+    def __init__(self, settings: Settings, journal: Journal, run: str) -> None:
         assert settings.cluster
+        self._run = run
         self._settings, self._cluster, self._journal = settings, settings.cluster, journal
         self._checkpoint_dir = settings.checkpoint_dir or JobFolder(settings.job_dir).checkpoints
         self.hosts: dict[str, RemoteHost] = {}
@@ -65,7 +66,9 @@ class Roster(Hosts):
         self._journal.write("seated", identity=host.hello.identity, seat=seat, retired=host.is_retired)
         self.reseat(host, seat)
         first = self.seatings * _NUMBERS_PER_SEATING
-        host.link.send(protocol.Seated(self._settings.job, self._checkpoint_dir, seat, first, starts))
+        host.link.send(
+            protocol.Seated(self._settings.job, self._run, self._checkpoint_dir, seat, first, starts)
+        )
 
     def reseat(self, host: RemoteHost, seat: int | None) -> None:
         """Only in our own records."""
@@ -79,6 +82,14 @@ class Roster(Hosts):
         self.hosts.pop(host.hello.identity, None)
         self._journal.write("seated", identity=host.hello.identity, seat=None, retired=host.is_retired)
         self.reseat(host, None)
+
+    def redirect(self, listeners: Mapping[Endpoint, str]) -> None:
+        """Nodes that are seated later must learn of these too."""
+        if listeners:
+            self.listeners |= listeners
+            self._journal.write(
+                "redirected", listeners=[(*old.address, new) for old, new in listeners.items()]
+            )
 
     def plan_move(self, name: str, origin: Host | None) -> tuple[Host, Host]:
         named = next((host for host in self.hosts.values() if host.name == name), None)
@@ -134,7 +145,7 @@ class Roster(Hosts):
             )
         addresses = [host.hello.addresses for host in self.seats]
         for part, own in zip(parts, addresses, strict=True):
-            self.listeners |= wiring.redirects(part, own)
+            self.redirect(wiring.redirects(part, own))
         await self.ask(orders.Redirect(self.listeners))
         return wiring.reroute(parts, addresses)
 

@@ -25,7 +25,7 @@ class Seat:
         )
         node.restorer.find_copy = self._find_copy
         self.number: int | None = None
-        self.job = self.no_criu = ""
+        self.no_criu = ""
         self.has_begun = self.is_torn = False
         self._shelf = Shelf(self._folder.checkpoints)
         self._homes: tuple[str, ...] = ()
@@ -33,7 +33,7 @@ class Seat:
 
     def take(self, seated: protocol.Seated) -> bool:
         """Returns whether the command is to be started now."""
-        self.job, self.number = seated.job, seated.seat
+        self.number = seated.seat
         self._shelf = part_shelf(seated.checkpoint_dir, seated.seat or 0)
         self._node.keep_in(self._shelf, seated.job)
         self._node.crew.last_number = seated.first_number
