@@ -55,6 +55,9 @@ class JobFolder:
                 break
         return self.checkpoints
 
+    def note_checkpoints(self, checkpoint_dir: Path) -> None:
+        (self.path / _CHECKPOINT_DIR).write_bytes(bytes(checkpoint_dir))
+
     def has_checkpoints(self) -> bool:
         return _holds_checkpoints(self.find_checkpoints())
 
@@ -86,7 +89,7 @@ class JobFolder:
     def begin(self, checkpoint_dir: Path | None = None, continued: bool = False) -> None:
         """Set another job's journal aside and make this the user's latest job. The lock must be held."""
         if checkpoint_dir:
-            (self.path / _CHECKPOINT_DIR).write_bytes(bytes(checkpoint_dir))
+            self.note_checkpoints(checkpoint_dir)
         else:
             (self.path / _CHECKPOINT_DIR).unlink(missing_ok=True)
         if self.journal.exists() and not continued:
@@ -161,7 +164,7 @@ def find(path: Path | None = None) -> JobFolder:
 def find_saved(path: Path | None = None) -> JobFolder:
     """The job in `path`, or else the user's latest job that has checkpoints."""
     try:
-        candidates = [path, path / _SUBFOLDER] if path else _entries(_index(create=False))
+        candidates = [path, path / _SUBFOLDER] if path else map(_as_given, _entries(_index(create=False)))
         found = [folder for each in candidates if (folder := JobFolder(each.resolve())).has_checkpoints()]
     except OSError as error:
         raise MulliganError(f"cannot read {error.filename}: {error.strerror}") from None
@@ -169,6 +172,12 @@ def find_saved(path: Path | None = None) -> JobFolder:
         where = f"in {path}" if path else "among your jobs; name its folder with --job-dir"
         raise MulliganError(f"there is no checkpoint {where}")
     return found[-1]
+
+
+def _as_given(entry: Path) -> Path:
+    """A node after the first is in the index with its subfolder."""
+    path = entry.resolve()
+    return path.parent if path.match(_NODES) and JobFolder(path.parent).has_checkpoints() else path
 
 
 def _holds_checkpoints(path: Path) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -148,3 +149,39 @@ def test_a_spare_does_not_report_success_for_a_job_that_has_failed(tmp_path):
         job.until(lambda: job.lines() and len(job.client.status()["nodes"]) == 3, "the spare")
         (tmp_path / "go").touch()
         assert job.wait() == {0: 7, 1: 7, 2: 7} and "has exited with status 7" in job.said(2), job
+
+
+@variation
+def test_a_job_that_is_stopped_as_a_whole_loses_no_node(tmp_path):
+    """As by `scontrol suspend`."""
+    with nodes(tmp_path, 2) as job:
+        start_waiting(job, "--node-timeout=12")
+        pids = [pid for host in job.hosts for pid in host.processes()]
+        for number, seconds in (signal.SIGSTOP, 17), (signal.SIGCONT, 4):
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+            time.sleep(seconds)
+        (tmp_path / "go").touch()
+        assert job.wait() == {0: 0, 1: 0} and job.said(0) == job.said(1) == "", job
+
+
+@variation
+def test_nodes_with_job_folders_of_their_own_resume_from_them(tmp_path):
+    def start(command, *arguments):
+        for rank, folder in enumerate(["job", "other"]):
+            job.launch(
+                rank, rank, MULLIGAN, command, f"--job-dir={folder}", f"--node-rank={rank}", *arguments
+            )
+
+    with nodes(tmp_path, 2) as job:
+        start("run", *PLACE, "--", *WAITS)
+        job.until(lambda: job.lines().count("up") == 2, "both commands")
+        job.client.suspend()
+        assert job.wait() == {0: 75, 1: 75}, job
+        (tmp_path / "go").touch()
+        start("resume")
+        assert job.processes[1].wait(TIMEOUT) == 0 and job.wait() == {0: 0, 1: 0}, job
+        for rank in (0, 1):
+            job.launch(rank, rank, MULLIGAN, "resume", f"--node-rank={rank}")
+        assert job.wait() == {0: 0, 1: 0} and not list(tmp_path.glob("*/node-1/node-1")), job

@@ -11,6 +11,7 @@ from mulligan.cluster import evacuation, protocol, relays, succession
 from mulligan.cluster.endings import Endings, failure_of
 from mulligan.cluster.leases import LeasingReferee
 from mulligan.cluster.memoirs import Memoirs
+from mulligan.cluster.naps import Naps
 from mulligan.cluster.protocol import CODEC, Hello
 from mulligan.cluster.remote import RemoteHost, RemoteTrainer
 from mulligan.cluster.roster import Roster
@@ -299,10 +300,10 @@ class Head(Coordinator):
     # Agents that go.
 
     async def _watch(self) -> None:
-        cluster, beaten_at = self._cluster, 0.0
+        cluster, beaten_at, naps = self._cluster, 0.0, Naps(self._cluster.timeout)
         while not self.is_ending:
-            await asyncio.sleep(max(_TICK_SECONDS, cluster.nodes / _LOOKS_PER_SECOND))
-            now, hosts = time.monotonic(), list(self.roster.hosts.values())
+            now = await naps.tick(max(_TICK_SECONDS, cluster.nodes / _LOOKS_PER_SECOND))
+            hosts = list(self.roster.hosts.values())
             is_silent = any(host.is_silent(now) for host in self.roster.holders.values())
             if self.referee.has_silent_node and not is_silent:
                 with self.referee.pause():  # so that the wait counts against no rank
@@ -312,6 +313,8 @@ class Head(Coordinator):
                 beaten_at, self._relays = now, relays.assign(hosts, cluster, now)
                 for host in hosts:
                     self._beat(host)
+            if naps.is_waking:
+                continue
             for host in hosts:
                 if now - host.link.heard_at > _FENCE_MARGIN * cluster.timeout + host.lag:
                     self._lose(host, f"has been silent for {cluster.timeout:g} s")

@@ -16,6 +16,7 @@ from mulligan.agent.tree import Tree
 from mulligan.cluster import protocol
 from mulligan.cluster.desk import Desk
 from mulligan.cluster.keeping import Keeping
+from mulligan.cluster.naps import Naps
 from mulligan.cluster.peers import Peers
 from mulligan.cluster.protocol import CODEC
 from mulligan.cluster.seat import Seat
@@ -236,11 +237,11 @@ class Member:
 
     async def _watch(self) -> None:
         cluster, started, has_said = self._cluster, time.monotonic(), False
-        refused_at, pulsed_at = None, 0.0
+        refused_at, pulsed_at, naps = None, 0.0, Naps(cluster.timeout)
         while not (self.stopped.done() or self._dismissal):
-            await asyncio.sleep(min(protocol.pulse_seconds(cluster), 0.1))
-            now, link = time.monotonic(), self._uplink.link
-            if self._keeping:
+            now = await naps.tick(min(protocol.pulse_seconds(cluster), 0.1))
+            link = self._uplink.link
+            if self._keeping and not naps.is_waking:
                 is_up = link is not None and link.heard_at > self._keeping.started_at
                 limit = cluster.timeout / 2 if is_up else _START_SECONDS
                 self._keeping.review(limit, link.heard_at if link else 0.0)
@@ -249,7 +250,7 @@ class Member:
                 if now - pulsed_at >= protocol.pulse_seconds(cluster):
                     self._uplink.pulse()
                     pulsed_at = now
-                if not self._keeping:
+                if not (self._keeping or naps.is_waking):
                     await self._bear_silence(link, now)
                 continue
             problem = f"cannot reach the coordinator: {self._dialer.problem}"

@@ -19,7 +19,7 @@ from mulligan.settings import Settings
 class Seat:
     def __init__(self, settings: Settings, node: Node, peers: Peers) -> None:
         assert settings.cluster
-        self._folder, self._node = JobFolder(settings.job_dir), node
+        self._folder, self._node, self._rank = JobFolder(settings.job_dir), node, settings.cluster.rank
         self.depot = Depot(
             peers, settings.cluster.buddy_memory, settings.cluster.timeout, self._folder.arriving
         )
@@ -35,6 +35,9 @@ class Seat:
         """Returns whether the command is to be started now."""
         self.number = seated.seat
         self._shelf = part_shelf(seated.checkpoint_dir, seated.seat or 0)
+        if self._rank:  # it may have been given a job folder of its own, where `resume` will look
+            with contextlib.suppress(OSError):
+                self._folder.note_checkpoints(seated.checkpoint_dir)
         self._node.keep_in(self._shelf, seated.job)
         self._node.crew.last_number = seated.first_number
         if seated.seat is None:
