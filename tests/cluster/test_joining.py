@@ -185,3 +185,7 @@ def test_nodes_with_job_folders_of_their_own_resume_from_them(tmp_path):
         for rank in (0, 1):
             job.launch(rank, rank, MULLIGAN, "resume", f"--node-rank={rank}")
         assert job.wait() == {0: 0, 1: 0} and not list(tmp_path.glob("*/node-1/node-1")), job
+
+        os.chown(tmp_path / "other/node-1", 65534, 65534)
+        job.resume()
+        assert job.wait() == {0: 1, 1: 1} and "belongs to another user here" in job.said(1), job

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,8 @@ class Seat:
             raise MulliganError(
                 f"cannot make {chosen.part.door}, which the job knows: {error.strerror}"
             ) from None
+        if chosen.part.door.stat().st_uid != os.geteuid():  # who could then pose as the agent
+            raise MulliganError(f"{chosen.part.door}, which the job knows, belongs to another user here")
         self._node.door, self._homes = chosen.part.door, chosen.part.addresses
         return chosen
 

@@ -196,11 +196,12 @@ class Checkpointer:
             await hosts.ask(orders.Pause())
             self._running(request)
             captures.check(referee, request.weights)
-            plans = captures.orders_for(referee, hosts.seats, request.weights, self.steps_done)
+            seats = hosts.seats  # as they are now: one that is lost must fail the checkpoint
+            plans = captures.orders_for(referee, seats, request.weights, self.steps_done)
             await answers(plans.items())
             parts = await hosts.survey()
             await hosts.ask(orders.Dump())
-            self.is_writing, step = True, plans[hosts.seats[0]].step
+            self.is_writing, step = True, plans[seats[0]].step
             whole.callback(setattr, self, "is_writing", False)
             if not request.suspend:
                 await hosts.ask(orders.Thaw())
@@ -210,7 +211,7 @@ class Checkpointer:
                 )
                 self._stall = time.monotonic() - stalled + saving
             writes = (orders.Write(request.reason, part) for part in parts)
-            written = await answers(zip(hosts.seats, writes, strict=True))
+            written = await answers(zip(seats, writes, strict=True))
             self.damaged.discard(written[0].number)
             await hosts.ask(orders.Expire(frozenset(self.damaged)))
             self.step, seconds, path = (
