@@ -114,6 +114,21 @@ def test_looking_at_a_job_and_striking_it(reader):
     assert "recovered" in (reader.folder / "page.html").read_text()
 
 
+def test_the_python_client_and_a_watch(reader):
+    (example,) = re.findall(r"```python\n(from mulligan import faults[^`]*)```", TEXT)
+    (reader.folder / "example.py").write_text(example)
+    reader.hold_after_step_5()
+    job = reader.starts("mulligan run --sim-gpus 2 --allow-inject -- torchrun --nproc-per-node 2 train.py")
+    await_step_5(job)
+    client = reader.starts("python -u example.py")
+    watcher = reader.starts("mulligan status --watch")
+    assert client.stdout.readline() == "started\n" and watcher.stdout.readline()
+    finish(reader, job)
+    events = client.communicate(timeout=TIMEOUT)[0].split()
+    assert "recovered" in events and events[-1] == "finished"
+    assert "exit code: 0" in watcher.communicate(timeout=TIMEOUT)[0]
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="CRIU needs root")
 def test_saving_a_job(reader):
     reader.hold_after_step_5()
