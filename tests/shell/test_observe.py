@@ -158,3 +158,12 @@ def test_a_watch_outlasts_a_cut_link(monkeypatch, capsys):
     shown = capsys.readouterr().out
     assert shown.count("running") == 3 and shown.count("out of date: this node cannot reach") == 1
     assert "has no ending" in shown
+    assert [call.args[1] for call in observe._status.call_args_list[1:]] == [3, 30, 3]
+
+
+def test_a_watch_ends_with_a_command_that_can_be_copied(monkeypatch):
+    screen = Console(file=io.StringIO(), width=40, force_terminal=True, color_system=None)
+    monkeypatch.setattr(display, "_console", lambda: screen)
+    reason = "continue with `mulligan resume --job-dir /a/path/that/is/long` on every node"
+    display.show_statuses([large_status(1), {"state": "finished", "ranks": [], "reason": reason}], True)
+    assert reason in screen.file.getvalue()

@@ -51,8 +51,13 @@ def show_statuses(statuses: Iterable[Record], in_place: bool) -> None:
         return
     with Live(console=console, auto_refresh=False) as live:
         for status in statuses:
+            if status["state"] == "finished":  # it may have a command to copy, which a live display breaks
+                live.update(Text())
+                live.stop()
+                console.print(_status(status, console.width), soft_wrap=True)
+                return
             shown = _status(status, console.width, console.height)
-            shown.no_wrap, shown.overflow = bool(status["ranks"]), "ellipsis"
+            shown.no_wrap, shown.overflow = True, "ellipsis"
             live.update(shown, refresh=True)
 
 
@@ -136,7 +141,7 @@ def _notes(status: Record) -> Iterator[Text]:
     if status.get("reason"):
         yield Text(_printable(f"stopped: {status['reason']}"))
     elif status["state"] == "finished" and status["exit_code"] is None:
-        yield Text("its journal has no ending: the job was killed, or the file is cut off")
+        yield Text("its journal has no ending: its node died, it was killed, or the file is cut off")
     for state in ("silent", "retired", "spare"):
         if names := [node["name"] for node in status.get("nodes", ()) if node["state"] == state]:
             yield Text.assemble(f"{_printable(', '.join(names))}: ", _word(state))

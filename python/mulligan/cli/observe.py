@@ -23,6 +23,7 @@ JobDir = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 _WATCH_SECONDS = 0.5
+_PATIENCE_SECONDS, _STALE_SECONDS = 30.0, 3.0
 
 
 def status(
@@ -89,16 +90,16 @@ def inject(
     say(f"injected {parsed} into the job in {folder.path}")
 
 
-def client_of(folder: JobFolder) -> "Client":
+def client_of(folder: JobFolder, timeout: float = _PATIENCE_SECONDS) -> "Client":
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from mulligan.rpc.client import Client
 
-    return Client(folder)
+    return Client(folder, timeout)
 
 
-def _status(folder: JobFolder) -> Mapping[str, Any]:
+def _status(folder: JobFolder, timeout: float = _PATIENCE_SECONDS) -> Mapping[str, Any]:
     try:
-        return client_of(folder).status()
+        return client_of(folder, timeout).status()
     except JobEnded:
         entries = _written_entries(folder)
     from mulligan.coordinator.journal import last_run
@@ -122,8 +123,8 @@ def _watch(folder: JobFolder) -> Iterator[Mapping[str, Any]]:
     yield current
     while current["state"] != "finished":
         time.sleep(_WATCH_SECONDS)
-        try:
-            current = _status(folder)
+        try:  # soon say that the figures are old, and then give a slow answer its time
+            current = _status(folder, _PATIENCE_SECONDS if "stale" in current else _STALE_SECONDS)
         except MulliganError as error:  # a job outlives a cut link, and that is when it is watched
             current = {**current, "stale": str(error)}
         yield current
