@@ -70,6 +70,7 @@ def test_the_time_lost_by_a_cluster_is_counted_once():
         return {"event": event, "time": 1000 + time, **fields}
 
     rewind = {"fault": "node", "ranks": list(range(8, 16)), "source": "buddy", "seconds": 10}
+    rewind["phases"] = {"restore": 10}
     history = History(
         [
             at(500, "started"),  # of a node that came late
@@ -83,7 +84,7 @@ def test_the_time_lost_by_a_cluster_is_counted_once():
             at(600, "finished"),
             at(9000, "resuming"),
             at(9003, "resumed", seconds=3),
-            at(9021, "recovered", source="peer", seconds=1),
+            at(9021, "recovered", source="peer", seconds=1, phases={"refill": 0.25, "replay": 0.75}),
         ]
     )
     # The move, all from the first checkpoint to the second rewind, the resumption and the last recovery.
@@ -91,8 +92,9 @@ def test_the_time_lost_by_a_cluster_is_counted_once():
     assert history.seconds_lost_to_restarts(10_000, 0) == 150 + 180 + 600
     text = report.render(history, 60, 5)
     page = Page(text)
-    assert [page.classes.count(kind) - 1 for kind in ("idle", "undone")] == [16, 32]
+    assert [page.classes.count(kind) - 1 for kind in ("idle", "undone", "held")] == [16, 32, 64]
     assert "8-15" in page.texts and 'title="coordinator_restarted' in text
+    assert 'style="width:75.00%"' in text
 
 
 def test_a_report_survives_any_damaged_field():

@@ -65,6 +65,8 @@ class History:
         ]
         """From the end of one run to the start of the next."""
         self._checkpoints = [(entry, self._stall(entry)) for entry in self.named("checkpoint")]
+        self.stalls = [stall for _, stall in self._checkpoints]
+        self.stalls += map(self._span, self.named("migrated", "resumed"))
         self.undone = [
             Span(self._saved_at(each), each.start)
             for each in self.recoveries
@@ -80,8 +82,7 @@ class History:
 
     def seconds_lost(self) -> float:
         """To recoveries, checkpoints and moves, and to the work that a rewind made the script do again."""
-        spans = [*self.undone, *(stall for _, stall in self._checkpoints)]
-        spans += map(self._span, self.named("recovered", "migrated", "resumed"))
+        spans = [*self.undone, *self.stalls, *map(self._span, self.named("recovered"))]
         # Two rewinds to one checkpoint overlap, and one may reach back over a break.
         return _length([*spans, *self.breaks]) - _length(self.breaks)
 

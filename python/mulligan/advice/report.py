@@ -22,6 +22,7 @@ _KINDS = {
     "fault": "recovering from its own fault",
     "waiting": "replaying for another's",
     "undone": "undone by a rewind",
+    "held": "saving, moving or resuming",
     "idle": "not running",
     "note": "checkpoint, move or warning",
 }
@@ -112,7 +113,7 @@ def _timeline(history: History) -> Iterator[Element]:
     lines = []
     for rank in shown:
         lane = _tag("div", kind="lane")
-        for kind, spans in (("undone", history.undone), ("idle", history.breaks)):
+        for kind, spans in (("undone", history.undone), ("held", history.stalls), ("idle", history.breaks)):
             for start, end in spans[-_MOST_ROWS:]:
                 lane.append(span(kind, start, end - start, f"{_KINDS[kind]}: {format_duration(end - start)}"))
         for each in recoveries:
@@ -136,12 +137,14 @@ def _timeline(history: History) -> Iterator[Element]:
 
 def _recoveries(history: History) -> Iterator[Element]:
     def bar(recovery: Recovery) -> Element:
+        """Each to its own scale, or one rewind would leave no room for the phases of a replay."""
+        whole = sum(recovery.phases.values()) or 1
         parts = (
             _tag(
                 "i",
                 kind=colours[name],
                 title=f"{name}: {format_duration(taken)}",
-                style=f"width:{100 * taken / longest:.2f}%",
+                style=f"width:{100 * taken / whole:.2f}%",
             )
             for name, taken in recovery.phases.items()
         )
@@ -153,7 +156,6 @@ def _recoveries(history: History) -> Iterator[Element]:
         return
     names = dict.fromkeys(name for each in history.recoveries for name in each.phases)
     colours = {name: f"phase{index % _COLOURS}" for index, name in enumerate(names)}
-    longest = max(sum(each.phases.values()) for each in history.recoveries) or 1
     fields = "fault", "ranks", "step", "source", "steps_replayed"
     rows: list[list[Element | str]] = [
         [
