@@ -1,5 +1,7 @@
 """GPUs that fail in a job of several nodes."""
 
+import sys
+
 from tests.harness.cluster import GPT
 from tests.harness.nodes import nodes
 from tests.harness.tiers import variation
@@ -20,6 +22,19 @@ def test_a_node_whose_gpu_is_lost_moves_to_a_spare_and_loses_one_step(tmp_path, 
         assert recoveries(job) == [("lost", [0], "peer"), ("lost", [1], "peer")], job
         assert [each["steps_replayed"] for each in job.events("recovered")] == [1, 1]
         assert [each["old_node"] for each in job.events("node_moved")] == ["host0", "host1"]
+
+
+def test_nodes_on_one_host_move_there_with_no_launcher(tmp_path, fault_free):
+    """As with a Slurm task for each GPU. Rank 0 has the store, whose port its successor needs."""
+    flags = "--nnodes=2", "--spare-nodes=2", "--coordinator=127.0.0.1:29501", "--sim-gpus=1"
+    faults = "--inject=lost:rank=0,step=4,phase=backward", "--inject=lost:rank=1,step=8,phase=optimizer"
+    with nodes(tmp_path, 1) as job:
+        for rank in (3, 2, 1, 0):
+            place = f"RANK={rank}", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500"
+            job.start(rank, "run", *flags, *faults, "--", "env", *place, sys.executable, GPT, host=0)
+        assert job.wait() == dict.fromkeys(range(4), 0), job
+        assert sorted(job.lines()) == sorted(fault_free(2)), job
+        assert recoveries(job) == [("lost", [0], "peer"), ("lost", [1], "peer")], job
 
 
 def test_with_no_spare_the_job_is_saved_and_resumes(tmp_path, fault_free):

@@ -90,6 +90,18 @@ def start_waiting(job, *flags):
 
 
 @variation
+def test_nodes_on_one_host_have_the_same_names_in_any_order(tmp_path):
+    def names():
+        return [node["name"] for node in job.client.status()["nodes"]]
+
+    with nodes(tmp_path, 2) as job:
+        for count, (rank, host) in enumerate([(0, 0), (2, 1), (1, 1)], 1):
+            job.start(rank, "run", *PLACE, "--spare-nodes=1", "--", *WAITS, host=host)
+            job.until(lambda count=count: job.lines() and len(names()) == count, "the node")
+        assert names() == ["host0", "host1", "host1/2"]
+
+
+@variation
 def test_a_second_job_at_the_same_address_leaves_the_first_alone(tmp_path):
     with nodes(tmp_path, 2) as job:
         start_waiting(job)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -70,7 +70,11 @@ class Restorer:
             await self._crew.await_proxies()
             return None
         if isinstance(order, orders.Choose):
-            return await self._freezer.call(self._choose, order)
+            chosen = await self._freezer.call(self._choose, order)
+            if order.is_move and self._chosen:  # while the move can still be called off
+                builds.check(self._chosen)
+                self._assign(self._chosen)
+            return chosen
         assert self._chosen
         builds.check(self._chosen)
         try:
@@ -106,7 +110,7 @@ class Restorer:
                 "another user owns it or can write to it, and it holds code that would run as you"
             )
         saved = [codec.decode(SavedTrainer, each) for each in checkpoint.manifest.trainers]
-        lineups = self._place(saved, checkpoint.manifest.retired)
+        lineups = self._place(saved, self._assign(checkpoint))
         tool, lifelines = await self._freezer.tool(), [Lifeline() for _ in saved]
         outside = {
             **self._tree.streams,
@@ -158,12 +162,17 @@ class Restorer:
         await self._steps.close()
         return orders.Started(tuple(trainer.number for trainer in standings))
 
-    def _place(self, saved: Sequence[SavedTrainer], retired: Sequence[str]) -> list[list[int]]:
-        gpus = self._crew.gpus
+    def _assign(self, checkpoint: Checkpoint) -> Mapping[int, int]:
+        gpus, retired = self._crew.gpus, checkpoint.manifest.retired
         healthy = gpus.healthy()
+        saved = [codec.decode(SavedTrainer, each) for each in checkpoint.manifest.trainers]
         used = {gpu: model for each in saved for gpu, model in each.models.items()}
         suspects = [gpu for gpu in healthy if self._machine.gpus[gpu] in retired]
-        assigned = placement.assign(used, {gpu: gpus.model(gpu) for gpu in healthy}, suspects)
+        return placement.assign(used, {gpu: gpus.model(gpu) for gpu in healthy}, suspects)
+
+    def _place(self, saved: Sequence[SavedTrainer], assigned: Mapping[int, int]) -> list[list[int]]:
+        gpus = self._crew.gpus
+        healthy = gpus.healthy()
         for old, new in assigned.items():
             gpus.note_move(old, new)
         return [placement.line_up(s.gpus, {gpu: assigned[gpu] for gpu in s.models}, healthy) for s in saved]

@@ -1,6 +1,7 @@
 """Moves a node's processes to a spare node, while all others stand still.
 
 The old processes are killed only once the new ones exist, so a move that fails leaves the job as it was.
+Only within one host must they go first, since the new ones need their very ports.
 """
 
 import asyncio
@@ -53,6 +54,10 @@ async def evacuate(
         await asyncio.sleep(_RETRY_SECONDS)
 
 
+def _is_same_host(old: RemoteHost, new: RemoteHost) -> bool:
+    return old.hello.addresses == new.hello.addresses
+
+
 async def _copy(
     roster: Roster, old: RemoteHost, new: RemoteHost, capture: Callable[[], orders.Capture]
 ) -> tuple[Sequence[Routes], Mapping[criu.Endpoint, str]]:
@@ -68,7 +73,8 @@ async def _copy(
     (chosen,) = await answers([(new, orders.Choose(is_move=True))])
     assert chosen.part
     routes = wiring.reroute(parts, [(new if host is old else host).hello.addresses for host in seats])
-    await answers([(new, orders.Load(routes[seat], is_move=True))])
+    if not _is_same_host(old, new):
+        await answers([(new, orders.Load(routes[seat], is_move=True))])
     return routes, wiring.redirects(chosen.part, new.hello.addresses)
 
 
@@ -79,9 +85,12 @@ async def _switch(
     wires: tuple[Sequence[Routes], Mapping[criu.Endpoint, str]],
 ) -> None:
     (routes, listeners), seat = wires, old.seat
+    assert seat is not None
     old.trainers.clear()  # their deaths are no news
     try:
         await answers([(old, orders.Kill())])
+        if _is_same_host(old, new):
+            await answers([(new, orders.Load(routes[seat], is_move=True))])
         roster.reseat(old, None)
         roster.seat(new, seat)
         roster.redirect(listeners)

@@ -59,7 +59,6 @@ class Head(Coordinator):
         self._has_begun = memoirs.has_begun
         """Every seat has been taken."""
         self._is_returning = memoirs.is_continued
-        self._names: set[str] = set()
         self._relays: dict[RemoteHost, RemoteHost] = {}
         self._is_publishing = False
         self._first: RemoteHost | None = None
@@ -175,13 +174,8 @@ class Head(Coordinator):
         roster, memoirs, rank = self.roster, self._memoirs, hello.cluster.rank
         if earlier := roster.hosts.get(hello.identity):
             self._lose(earlier, "has lost its session")
-        name = hello.cluster.name
-        if name in self._names and any(host.name == name for host in roster.hosts.values()):
-            name = f"{name}/{rank}"
-        self._names.add(name)
-        host = roster.hosts[hello.identity] = RemoteHost(
-            link, hello, name, protocol.pulse_seconds(self._cluster)
-        )
+        host = RemoteHost(link, hello, protocol.pulse_seconds(self._cluster))
+        roster.add(host)
         host.is_retired = hello.identity in memoirs.retired
         link.on_message = lambda message: self._hear(host, message)
         link.on_question = self._serve

@@ -238,8 +238,10 @@ class Member:
     async def _watch(self) -> None:
         cluster, started, has_said = self._cluster, time.monotonic(), False
         refused_at, pulsed_at, naps = None, 0.0, Naps(cluster.timeout)
-        while not (self.stopped.done() or self._dismissal):
+        while True:
             now = await naps.tick(min(protocol.pulse_seconds(cluster), 0.1))
+            if self.stopped.done() or self._dismissal:  # and so the coordinator's exit is no death
+                return
             link = self._uplink.link
             if self._keeping and not naps.is_waking:
                 is_up = link is not None and link.heard_at > self._keeping.started_at

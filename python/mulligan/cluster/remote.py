@@ -17,8 +17,8 @@ _SILENT_PULSES, _SILENT_SECONDS = 3, 1.0
 
 
 class RemoteHost:
-    def __init__(self, link: Link, hello: Hello, name: str, lag: float) -> None:
-        self.link, self.hello, self.name, self.lag = link, hello, name, lag
+    def __init__(self, link: Link, hello: Hello, lag: float) -> None:
+        self.link, self.hello, self.name, self.lag = link, hello, hello.cluster.name, lag
         self.uuids: Sequence[str] = hello.uuids
         self.snapshot_memory, self.snapshot_disk = hello.snapshot_memory, hello.snapshot_disk
         self.life, self.entries = hello.life, hello.entries

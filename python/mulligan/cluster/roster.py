@@ -32,6 +32,7 @@ class Roster(Hosts):
         self.hosts: dict[str, RemoteHost] = {}
         """By identity, those whose sessions last."""
         self.holders: dict[int, RemoteHost] = {}
+        self._namesakes: dict[str, RemoteHost] = {}
         self.seatings = 0
         self.buddies = Buddies(journal.write)
         self.listeners: dict[Endpoint, str] = {}
@@ -59,6 +60,14 @@ class Roster(Hosts):
     @property
     def has_spare(self) -> bool:
         return bool(self.spares())
+
+    def add(self, host: RemoteHost) -> None:
+        """Of nodes with one name, the lowest keeps it, in whatever order they come. The others are NAME/K."""
+        self.hosts[host.hello.identity], name = host, host.name
+        both = host, self._namesakes.get(name, host)
+        self._namesakes[name], other = sorted(both, key=lambda each: each.hello.cluster.rank)
+        if other.hello.cluster.rank > self._namesakes[name].hello.cluster.rank:
+            other.name = f"{name}/{other.hello.cluster.rank}"
 
     def seat(self, host: RemoteHost, seat: int | None, starts: bool = False) -> None:
         """The journal first, so that no two agents can ever claim one seat."""
@@ -92,7 +101,7 @@ class Roster(Hosts):
             )
 
     def plan_move(self, name: str, origin: Host | None) -> tuple[Host, Host]:
-        named = next((host for host in self.hosts.values() if host.name == name), None)
+        named = next((host for host in reversed(self.hosts.values()) if host.name == name), None)
         if named is None:
             names = sorted(host.name for host in self.hosts.values())
             raise MulliganError(f"there is no node {name}; the job's are {', '.join(names[:16])}")
