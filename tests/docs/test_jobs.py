@@ -120,6 +120,7 @@ def test_the_python_client_and_a_watch(reader):
     reader.hold_after_step_5()
     job = reader.starts("mulligan run --sim-gpus 2 --allow-inject -- torchrun --nproc-per-node 2 train.py")
     await_step_5(job)
+    del reader.environment["PYTHONPATH"]  # the hold replaces standard output
     client = reader.starts("python -u example.py")
     watcher = reader.starts("mulligan status --watch")
     assert client.stdout.readline() == "started\n" and watcher.stdout.readline()
