@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -110,6 +111,28 @@ def test_the_coordinator_may_die_at_any_moment(tmp_path, fault_free, snapshots):
             coordinator = job.client.status()["coordinator_pid"]
         job.release(19)
         assert job.wait() == {0: 0, 1: 0}, job
+        assert sorted(job.lines()) == sorted(fault_free(2, *script)), job
+
+
+def test_a_fault_with_no_coordinator_strikes_once_and_is_reported(tmp_path, fault_free):
+    """The first and the last are under a lease, and the second is in a step that takes a snapshot."""
+    script, faults = (GPT, "--steps=28"), {7: "sticky:rank=1", 15: "kill:rank=0", 22: "nan:rank=1"}
+    holds = 5, 14, 19
+    with nodes(tmp_path, 2) as job:
+        job.hold(*holds)
+        injections = (f"--inject={fault},step={step},phase=backward" for step, fault in faults.items())
+        job.run("--snapshot-every=15", "--validate-every=1000", *injections, script=script)
+        for count, (hold, step) in enumerate(zip(holds, faults, strict=True), 1):
+            job.await_step(hold)
+            coordinator = job.client.status()["coordinator_pid"]
+            os.kill(coordinator, signal.SIGSTOP)
+            job.release(hold)
+            job.await_step(step - 1)
+            time.sleep(2)
+            os.kill(coordinator, signal.SIGKILL)
+            job.await_event("recovered", count)
+        assert job.wait() == {0: 0, 1: 0} and "never struck" not in job.said(0), job
+        assert [each["fault"] for each in job.events("fault")] == ["sticky", "kill", "nan"], job
         assert sorted(job.lines()) == sorted(fault_free(2, *script)), job
 
 

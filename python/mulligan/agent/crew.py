@@ -201,6 +201,7 @@ class Crew:
     def _on_struck(self, trainer: LocalTrainer, epoch: int, struck: messages.Struck) -> None:
         faults = dict(trainer.armed.faults)
         fault = faults.pop(struck.fault, None)
+        trainer.struck.add(struck.fault)
         trainer.armed = dataclasses.replace(trainer.armed, faults=faults)
         self._listener.on_news(trainer, epoch, struck)
         if fault and fault.kind == "lost":

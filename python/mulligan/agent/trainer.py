@@ -112,6 +112,8 @@ class LocalTrainer(Trainer):
 
         # What the next proxy must be told too.
         self.armed = messages.Arm({}, 0)
+        self.struck: set[int] = set()
+        """A new coordinator arms these again before it has heard of them."""
         self.is_armed = asyncio.Event()
         self.freeze: messages.Freeze | None = None
 
@@ -167,7 +169,8 @@ class LocalTrainer(Trainer):
             case messages.Deposit(order=order):
                 message = replace(message, order=self._spare_lent(order))
             case messages.Arm():
-                self.armed = message
+                faults = {number: each for number, each in message.faults.items() if number not in self.struck}
+                message = self.armed = replace(message, faults=faults)
                 self.is_armed.set()
             case messages.Freeze():
                 message = self.freeze = replace(message, preload=self.preload)

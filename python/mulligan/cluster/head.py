@@ -215,9 +215,9 @@ class Head(Coordinator):
             self.note("coordinator_restarted", nodes=len(roster.hosts))
             is_torn = any(host.hello.is_torn or not host.hello.life.has_begun for host in roster.seats)
             if self._has_begun and (is_torn or not roster.is_full):
-                self.referee.discard()
                 what = "was restoring the job" if roster.is_full else "had lost a node"
                 self._rewind_or_stop([], f"the coordinator {what} when it died", what)
+                self.referee.discard()
             else:
                 succession.take_over(self.referee, self._recoveries, roster.seats)
         if roster.is_full and not self._has_begun:

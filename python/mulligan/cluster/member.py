@@ -212,7 +212,7 @@ class Member:
 
     def _obey(self, order: orders.Order[Any]) -> object:
         if isinstance(order, orders.Fence):
-            self._uplink.express.fence(order.number)
+            self._uplink.fence(order.number)
         elif isinstance(order, orders.Abandon | orders.Clear):
             self._uplink.express.end(0)
         return self._seat.obey(order)

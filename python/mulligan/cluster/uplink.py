@@ -29,6 +29,9 @@ class _Record:
     ended: orders.Ended | None = None
     doubted: set[int] = dataclasses.field(default_factory=set)
     is_doubt_saved: bool = False
+    strikes: list[tuple[int, int, Packed]] = dataclasses.field(default_factory=list)
+    alarms: list[tuple[int, int, Packed]] = dataclasses.field(default_factory=list)
+    """Faults that no coordinator has acted on. The one that was told may have died."""
     progress: int = -1
     progress_at: float = 0.0
     collectives: Mapping[str, Mapping[int, str]] | None = None
@@ -47,8 +50,6 @@ class Uplink:
         self.link: Link | None = None
         self._records: dict[int, _Record] = {}
         self._news: list[tuple[int, int, Packed]] = []
-        self._alarms: list[tuple[int, int, Packed]] = []
-        """Faults under the lease. The coordinator may have died before it acted on them."""
         self._told_life = Life()
 
     def greet(self, link: Link, hello: protocol.Hello) -> None:
@@ -57,7 +58,7 @@ class Uplink:
             self._describe(trainer) for trainer in self._trainers.values() if trainer.number in self._records
         )
         link.send(dataclasses.replace(hello, life=self._told_life, trainers=known))
-        self._news = list(self._alarms) if self.express.lease else []
+        self._news = [news for record in self._records.values() for news in (*record.strikes, *record.alarms)]
         self.pulse()
 
     def tell(self, message: object) -> None:
@@ -71,8 +72,14 @@ class Uplink:
         self._send_pulse(self._records)
 
     def begin_lease(self, lease: protocol.Lease) -> None:
-        self._alarms = []
+        for record in self._records.values():
+            record.alarms.clear()
         self.express.begin(lease)
+
+    def fence(self, number: int) -> None:
+        self.express.fence(number)
+        if record := self._records.get(number):
+            record.alarms.clear()
 
     def recall(self, round_: int) -> None:
         account = self.express.end(round_)
@@ -102,6 +109,8 @@ class Uplink:
                 record.is_doubt_saved = bool(
                     trainer.restored and trainer.has_saved(trainer.restored, message)
                 )
+            case messages.CaughtUp():
+                record.alarms.clear()
             case orders.Ended():
                 record.ended = message
         if self.express.take(trainer.number, epoch, message):
@@ -109,8 +118,10 @@ class Uplink:
         if not self._news:
             asyncio.get_running_loop().call_soon(self._flush)
         self._news.append((trainer.number, epoch, CODEC.pack(message)))
-        if self.express.lease and isinstance(message, messages.Failed | messages.Struck | messages.Stop):
-            self._alarms.append(self._news[-1])
+        if isinstance(message, messages.Struck):
+            record.strikes.append(self._news[-1])
+        elif isinstance(message, messages.Failed | messages.Stop):
+            record.alarms.append(self._news[-1])
 
     def _flush(self) -> None:
         if self._news:

@@ -408,8 +408,8 @@ class Recoveries:
         """
         deadline = time.monotonic() + _CONFIRM_SECONDS
         for casualty in incident.casualties:
-            shared = casualty.trainer.shared
             while casualty.failed.script_error and not (incident.script_error or time.monotonic() > deadline):
+                shared = casualty.trainer.shared  # another node's is a copy, which each report replaces
                 if len(incident.casualties) > incident.handled:
                     raise _Disturbed
                 if shared.step > casualty.step or (
