@@ -1,6 +1,7 @@
 """GPUs that fail in a job of several nodes."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.harness.cluster import GPT
 from tests.harness.nodes import nodes
@@ -82,3 +83,20 @@ def test_a_flipped_bit_is_found_while_the_agents_hold_the_gate(tmp_path, fault_f
         assert [each[:2] for each in recoveries(job)] == [("bitflip", [2])], job
         digests = {line for line in fault_free(3) if line.startswith("digest")}
         assert digests and digests <= set(job.lines()), job
+
+
+def test_a_move_shows_how_far_it_has_got(tmp_path, fault_free):
+    """With no route to the spare, it waits between its two halves."""
+    with nodes(tmp_path, 2, spares=1) as job, ThreadPoolExecutor() as pool:
+        job.hold(3)
+        job.run()
+        job.await_step(3)
+        assert job.client.status()["move_progress"] is None
+        job.hosts[1].shell(f"ip route add blackhole {job.hosts[2].address}")
+        move = pool.submit(job.call, 0, "migrate", "--node=host1")
+        job.until(lambda: job.client.status()["move_progress"] == 0.5, "the first half")
+        job.hosts[1].shell(f"ip route del blackhole {job.hosts[2].address}")
+        assert move.result().returncode == 0 and job.client.status()["move_progress"] is None, job
+        job.release(3)
+        assert job.wait() == {0: 0, 1: 0, 2: 0}, job
+        assert sorted(job.lines()) == sorted(fault_free(2)), job

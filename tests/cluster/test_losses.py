@@ -32,6 +32,7 @@ def test_a_job_resumes_with_its_nodes_on_other_hosts_and_can_be_exported(tmp_pat
         job.release(5)
         job.resume(hosts=[1, 0])
         assert job.wait() == {0: 0, 1: 0}, job
+        assert [len(job.events("suspended", rank)) for rank in (0, 1)] == [1, 1], "each journal goes on"
         assert sorted(job.lines()) == sorted(fault_free(2)), job
 
 
@@ -155,3 +156,23 @@ def test_a_spare_behind_a_relay_takes_the_relays_place(tmp_path, fault_free):
         job.release(7)
         assert job.wait() == {0: 0, 1: 0, 2: -signal.SIGKILL, 3: 0}, job
         assert set(job.lines()) == fault_free(3), job
+
+
+def test_a_copy_that_dies_with_the_coordinator_is_made_again(tmp_path):
+    """It is held up by a network that drops the lowest class of traffic."""
+    with nodes(tmp_path, 2) as job:
+        job.hold(3)
+        job.run()
+        job.await_step(3)
+        coordinator = job.client.status()["coordinator_pid"]
+        for host in job.hosts:
+            host.shell("ip rule add tos 0x04 blackhole")
+        step = job.client.checkpoint()["step"]
+        os.kill(coordinator, signal.SIGKILL)
+        assert not job.events("buddy_copies"), job
+        for host in job.hosts:
+            host.shell("ip rule del tos 0x04 blackhole")
+        job.await_event("buddy_copies")
+        assert [node["buddy_step"] for node in job.client.status()["nodes"]] == [step, step]
+        job.release(3)
+        assert job.wait() == {0: 0, 1: 0}, job

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from mulligan.checkpoints.manifest import Part
+from mulligan.checkpoints.shelf import name_of
 from mulligan.cluster import buddies, wiring
 from mulligan.cluster.memoirs import Memoirs
 from mulligan.cluster.tabs import Odd, Tally, add_up
@@ -65,3 +66,18 @@ def test_a_successor_knows_one_holder_of_each_seat(tmp_path):
     second = Memoirs(tmp_path / "journal", tmp_path / "copy")
     assert second.holdings == {"a": 0, "spare": 1}
     assert second.listeners == {Endpoint("10.0.0.1", 29500): "10.0.0.9"}
+
+
+def test_a_successor_knows_which_checkpoint_the_buddies_lack(tmp_path):
+    def successor():
+        return Memoirs(tmp_path / "journal", tmp_path / "copy")
+
+    first = successor()
+    first.write("begun")
+    first.write("checkpoint", step=5, path=str(tmp_path / name_of(1)))
+    first.write("checkpoint", step=9, path=str(tmp_path / name_of(2)))
+    first.write("buddy_copies", step=5)
+    assert (successor().uncopied, successor().steps) == (2, {1: 5, 2: 9})
+    first.write("buddy_copies", step=9)
+    assert successor().uncopied is None
+    assert {entry["event"] for entry in successor().entries()} == {"checkpoint", "buddy_copies"}

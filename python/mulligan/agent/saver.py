@@ -90,7 +90,8 @@ class Saver:
         return None
 
     async def _open(self, order: orders.Open) -> None:
-        whole, self.progress = self._steps.whole, Progress()
+        whole = self._steps.whole
+        whole.callback(setattr, self, "progress", Progress())
         self._target = self.shelf
         if order.is_move:
             self._target = Shelf(self._job_folder.moving)

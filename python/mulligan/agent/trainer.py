@@ -169,7 +169,9 @@ class LocalTrainer(Trainer):
             case messages.Deposit(order=order):
                 message = replace(message, order=self._spare_lent(order))
             case messages.Arm():
-                faults = {number: each for number, each in message.faults.items() if number not in self.struck}
+                faults = {
+                    number: each for number, each in message.faults.items() if number not in self.struck
+                }
                 message = self.armed = replace(message, faults=faults)
                 self.is_armed.set()
             case messages.Freeze():

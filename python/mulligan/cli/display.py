@@ -131,6 +131,8 @@ def _headline(status: Record) -> Text:
     headline = Text.assemble(_word(status["state"]), _printable(figures))
     if (written := status.get("checkpoint_progress")) is not None:
         headline.append(f"  writing a checkpoint: {written:.0%}")
+    if (moved := status.get("move_progress")) is not None:
+        headline.append(f"  moving a node: {moved:.0%}")
     return headline
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -19,6 +19,7 @@ from mulligan.settings import Settings
 
 if TYPE_CHECKING:
     from mulligan.checkpoints.shelf import Choice, Shelf
+    from mulligan.rpc.client import Client
     from mulligan.rpc.records import Checkpoint
     from mulligan.user.agent.store import Store
 
@@ -58,8 +59,9 @@ def migrate(
     if node is not None:
         if gpu is not None:
             raise UsageError("give either --gpu or --node, not both")
-        with progress.bar("moving the node", lambda: None):
-            moved = client_of(job_folder.find(job_dir)).migrate_node(node, rank)
+        client = client_of(job_folder.find(job_dir))
+        with progress.bar("moving the node", lambda: _share(client, "move_progress")):
+            moved = client.migrate_node(node, rank)
         told = f"moved the ranks of {moved['old_node']} to {moved['node']} in {moved['seconds']:.2f} s"
         print(json.dumps(moved) if as_json else told)
         return
@@ -187,15 +189,16 @@ def export(
     say(f"exported step {step} to {path}")
 
 
-def _save(job_dir: Path | None, suspend: bool) -> "Checkpoint":
-    def share() -> float | None:
-        try:
-            return client.status()["checkpoint_progress"]
-        except MulliganError:  # the job has been suspended
-            return None
+def _share(client: "Client", name: Literal["checkpoint_progress", "move_progress"]) -> float | None:
+    try:
+        return client.status()[name]
+    except MulliganError:  # the job has been suspended
+        return None
 
+
+def _save(job_dir: Path | None, suspend: bool) -> "Checkpoint":
     client = client_of(job_folder.find(job_dir))
-    with progress.bar("saving the job", share):
+    with progress.bar("saving the job", lambda: _share(client, "checkpoint_progress")):
         return client.suspend() if suspend else client.checkpoint()
 
 

@@ -15,6 +15,7 @@ from mulligan.cluster.protocol import Chunk, Offer, Ship
 from mulligan.errors import MulliganError, say
 from mulligan.memory import MIB, available_memory, format_size
 from mulligan.network.links import Link
+from mulligan.progress import Progress
 
 _CHUNK_BYTES = 2 * MIB
 # A background copy rests for as long as each chunk took. Where the network is busy it thus backs off.
@@ -57,16 +58,19 @@ class Depot:
     def copies(self) -> dict[int, int]:
         return {seat: parcel.offer.number for seat, parcel in self._parcels.items()}
 
-    async def ship(self, order: Ship, folder: Path | None) -> None:
+    async def ship(self, order: Ship, folder: Path | None, progress: Progress | None = None) -> None:
         """From the folder, or else from memory."""
+        progress = progress or Progress()
         try:
             offer, chunks = self._source(order, folder)
+            progress.expect(sum(size for _, size in offer.files))
             dialer, link = await self._peers.dial(order.to, not order.is_urgent, self._patience)
             with contextlib.closing(dialer):
                 await asyncio.wait_for(link.ask(offer), self._patience)
                 while data := await asyncio.to_thread(next, chunks, b""):
                     start = time.monotonic()
                     await asyncio.wait_for(link.ask(Chunk(data)), self._patience)
+                    progress.advance(len(data))
                     if not order.is_urgent:
                         await asyncio.sleep(_RESTS_PER_CHUNK * (time.monotonic() - start))
         except asyncio.TimeoutError:

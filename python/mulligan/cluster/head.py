@@ -47,7 +47,7 @@ class Head(Coordinator):
         assert settings.cluster
         self._cluster, self._memoirs, self._run = settings.cluster, memoirs, run
         self.roster = roster = _Nodes(settings, memoirs, run)
-        roster.listeners = memoirs.listeners
+        roster.listeners, roster.buddies.steps = memoirs.listeners, memoirs.steps
         self.referee = referee = LeasingReferee(settings, self)
         roster.head, roster.seatings, memoirs.on_public = self, memoirs.seatings, self._publish_soon
         self.begin(referee, roster, 2**31)
@@ -60,6 +60,7 @@ class Head(Coordinator):
         """Every seat has been taken."""
         self._is_returning = memoirs.is_continued
         self._relays: dict[RemoteHost, RemoteHost] = {}
+        self._moving: RemoteHost | None = None
         self._is_publishing = False
         self._first: RemoteHost | None = None
         """Node 0, which has started us."""
@@ -120,7 +121,8 @@ class Head(Coordinator):
             }
             for host in sorted(hosts, key=lambda host: (host.seat is None, host.seat, host.name))
         ]
-        return {**super().status(), "nodes": nodes, "coordinator_pid": os.getpid()}
+        moved = self._moving.progress if self._moving else None
+        return {**super().status(), "nodes": nodes, "coordinator_pid": os.getpid(), "move_progress": moved}
 
     def inject(self, fault: faults.Fault) -> None:
         number = self._injections.add(fault, self.referee.trainers.values())
@@ -139,12 +141,14 @@ class Head(Coordinator):
             new = next((spare for spare in spares if target in (None, spare)), None)
             if new is None:
                 raise MulliganError("the spare node has gone")
-            host.is_retired = target is None
+            host.is_retired, self._moving = target is None, host
             try:
                 await evacuation.evacuate(self.roster, host, new, capture)
             except evacuation.Torn as error:
                 self._rewind_or_stop(moved, f"the move of {host.name} has failed ({error})", str(error))
                 raise asyncio.CancelledError from None
+            finally:
+                self._moving = None
         return moved
 
     # Agents that come.
@@ -220,6 +224,8 @@ class Head(Coordinator):
                 self.referee.discard()
             else:
                 succession.take_over(self.referee, self._recoveries, roster.seats)
+                if (number := self._memoirs.uncopied) is not None:
+                    roster.on_checkpoint(number, self._memoirs.steps[number])
         if roster.is_full and not self._has_begun:
             self._has_begun = True
             self._journal.write("begun")

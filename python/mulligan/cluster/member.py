@@ -72,8 +72,8 @@ class Member:
         self._peers = Peers(credentials, split_address(cluster.coordinator)[0])
         self._port = await self._peers.start(cluster.coordinator)
         self._node = node = Node(settings, self._machine, self._tree, self)
-        self._uplink = Uplink(node.crew.trainers, self._peers, self._life, lambda: node.progress)
-        self._seat = Seat(settings, node, self._peers)
+        self._seat = seat = Seat(settings, node, self._peers)
+        self._uplink = Uplink(node.crew.trainers, self._peers, self._life, lambda: seat.progress)
         self.desk = Desk(lambda: self._uplink.link)
         self._dialer = Dialer(credentials, CODEC, cluster.coordinator, self._on_link)
         self._in_background(self._watch())
@@ -201,6 +201,8 @@ class Member:
         cluster = self._cluster
         if not self._run and seated.seat is None and cluster.rank < cluster.nodes:
             say(f"the job at {cluster.coordinator} has begun already, so this node stands by as a spare")
+        if not self._run:
+            self._journal.write("joined", job=seated.job)
         self._run = seated.run
         try:
             if self._seat.take(seated):

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mulligan import faults
-from mulligan.coordinator.journal import Journal
+from mulligan.checkpoints.shelf import number_of
+from mulligan.coordinator.journal import Entry, Journal
 from mulligan.criu import Endpoint
 from mulligan.errors import say
 
@@ -22,9 +23,9 @@ class Memoirs(Journal):
         self.public: list[str] = []
         self.on_public: Callable[[], None] = lambda: None
         super().__init__(path)
-        entries = self.entries()
+        entries = super().entries()
         self.is_continued = len(entries) > 1
-        self.public = [json.dumps(entry) for entry in entries if entry["event"] not in _PRIVATE]
+        self.public = list(map(json.dumps, self.entries()))
 
         # As the last coordinator left things.
         self.has_begun = False
@@ -32,6 +33,10 @@ class Memoirs(Journal):
         self.pending: dict[int, faults.Fault] = {}
         self.seatings = self.armed = self.recoveries = 0
         self.checkpoint_step: int | None = None
+        self.steps: dict[int, int] = {}
+        """Of each checkpoint, by its number."""
+        self.uncopied: int | None = None
+        """The newest checkpoint, unless all buddies have it."""
         self.holdings: dict[str, int] = {}
         """Seats, by the identity of their agents."""
         self.listeners: dict[Endpoint, str] = {}
@@ -51,7 +56,12 @@ class Memoirs(Journal):
                     self.pending[number], self.armed = faults.parse(fault), number
                 case {"event": "disarmed", "number": int(number)}:
                     self.pending.pop(number, None)
-                case {"event": "checkpoint" | "resumed", "step": int(step)}:
+                case {"event": "checkpoint", "step": int(step), "path": str(folder)}:
+                    self.uncopied = number_of(Path(folder))
+                    self.checkpoint_step = self.steps[self.uncopied] = step
+                case {"event": "buddy_copies", "step": int(step)} if step == self.checkpoint_step:
+                    self.uncopied = None
+                case {"event": "resumed", "step": int(step)}:
                     self.checkpoint_step = step
                 case {"event": "recovered"}:
                     self.recoveries += 1
@@ -59,6 +69,9 @@ class Memoirs(Journal):
                     self.listeners |= {Endpoint(old, port): new for old, port, new in listeners}
                 case {"event": "begun"}:
                     self.has_begun = True
+
+    def entries(self) -> list[Entry]:
+        return [entry for entry in super().entries() if entry["event"] not in _PRIVATE]
 
     def write(self, event: str, **fields: object) -> None:
         super().write(event, **fields)

@@ -14,6 +14,7 @@ from mulligan.cluster.depot import Depot
 from mulligan.cluster.peers import Peers
 from mulligan.errors import MulliganError
 from mulligan.job_folder import JobFolder
+from mulligan.progress import Progress
 from mulligan.settings import Settings
 
 
@@ -31,6 +32,16 @@ class Seat:
         self._shelf = Shelf(self._folder.checkpoints)
         self._homes: tuple[str, ...] = ()
         """The addresses of the hosts that its processes have run on."""
+        self._shipped: Progress | None = None
+        """During a move."""
+
+    @property
+    def progress(self) -> float | None:
+        """Of a checkpoint, or of a move, whose second half is the copy to the spare."""
+        written = self._node.progress
+        if written is None or self._shipped is None:
+            return written
+        return (written + (self._shipped.share() or 0)) / 2
 
     def take(self, seated: protocol.Seated) -> bool:
         """Returns whether the command is to be started now."""
@@ -63,7 +74,9 @@ class Seat:
     def obey(self, order: orders.Order[Any]) -> object:
         match order:
             case protocol.Ship():
-                return self.depot.ship(order, self._source(order))
+                return self.depot.ship(order, self._source(order), self._shipped if order.is_move else None)
+            case orders.Open():
+                self._shipped = Progress() if order.is_move else None
             case orders.Abandon() | orders.Kill():
                 self.is_torn = True
             case orders.Write(part=part) if part:

@@ -163,7 +163,9 @@ class Agent:
         entries = (
             journal.read(self._folder.journal) if self._is_resuming and self._folder.journal.exists() else []
         )
-        return bool(entries) and entries[0].get("job") == self._settings.job
+        # A node after the first learns the job's name only when it joins.
+        names = [entry.get("job") for entry in entries if entry["event"] in ("started", "joined")]
+        return self._settings.job in names
 
     def _make_job(self, machine: Machine, journal: Journal) -> Job:
         if self._settings.mode == "user":

@@ -42,6 +42,7 @@ class Status(TypedDict):
     checkpoint_progress: float | None
     nodes: list[Node]
     coordinator_pid: int | None
+    move_progress: float | None
 
 
 class Call(TypedDict):
