@@ -27,7 +27,7 @@ def test_the_profiler_is_told_what_it_cannot_see(cluster):
         ("callbacks", "kill:call=20"),
         ("registered_memory", "kill:call=12"),
         ("graph_with_forks", "sticky:call=12"),
-        ("graph_with_host_nodes", "kill:call=40"),
+        ("graph_with_host_nodes", "kill:call=26"),
         ("graphs_that_share_memory", "kill:step=3,call=1"),
         ("pool", "kill:call=10"),
         ("limits", "kill:call=8"),

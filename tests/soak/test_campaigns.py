@@ -45,7 +45,10 @@ def test_recoveries_leak_no_memory_and_no_descriptors(cluster):
         return [campaigns.footprint(pid) for pid in watched]
 
     early, late = after(6), after(300 if SOAK else 24)
+    for pid, (descriptors, memory), (_, later_memory) in zip(watched, early, late, strict=True):
+        assert later_memory <= memory + 4 * MIB
+        # A client's connection, the old proxy's pipes or a communicator may not have been closed yet.
+        wait_for(
+            lambda pid=pid, most=descriptors + 3: campaigns.footprint(pid)[0] <= most, "descriptors to close"
+        )
     assert run.wait().succeeded
-    for (descriptors, memory), (later_descriptors, later_memory) in zip(early, late, strict=True):
-        # A client's connection, or a communicator that is being closed, may not have gone yet.
-        assert later_descriptors <= descriptors + 3 and later_memory <= memory + 4 * MIB
