@@ -16,7 +16,9 @@ GENERATORS = $(filter-out $(foreach part,agent cli cluster coordinator criu hook
 
 setup: $(STAMPS)/protos $(STAMPS)/native $(STAMPS)/simulator $(STAMPS)/criu
 
+# The tests start thousands of processes, and under PYTHONDONTWRITEBYTECODE each would compile its modules again.
 test: setup $(SLURM)
+	$(BIN)/python -m compileall -q python
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/compat -m "not variation" tests
 
 # Other people's frameworks and PyTorch's own tests, on the simulator. It downloads packages and one model.
