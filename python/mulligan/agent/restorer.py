@@ -73,7 +73,7 @@ class Restorer:
             chosen = await self._freezer.call(self._choose, order)
             if order.is_move and self._chosen:  # while the move can still be called off
                 builds.check(self._chosen)
-                self._assign(self._chosen)
+                self._assign(_trainers_of(self._chosen), self._chosen.manifest.retired)
             return chosen
         assert self._chosen
         builds.check(self._chosen)
@@ -109,8 +109,8 @@ class Restorer:
             raise MulliganError(
                 "another user owns it or can write to it, and it holds code that would run as you"
             )
-        saved = [codec.decode(SavedTrainer, each) for each in checkpoint.manifest.trainers]
-        lineups = self._place(saved, self._assign(checkpoint))
+        saved = _trainers_of(checkpoint)
+        lineups = self._place(saved, self._assign(saved, checkpoint.manifest.retired))
         tool, lifelines = await self._freezer.tool(), [Lifeline() for _ in saved]
         outside = {
             **self._tree.streams,
@@ -162,10 +162,9 @@ class Restorer:
         await self._steps.close()
         return orders.Started(tuple(trainer.number for trainer in standings))
 
-    def _assign(self, checkpoint: Checkpoint) -> Mapping[int, int]:
-        gpus, retired = self._crew.gpus, checkpoint.manifest.retired
+    def _assign(self, saved: Sequence[SavedTrainer], retired: Sequence[str]) -> Mapping[int, int]:
+        gpus = self._crew.gpus
         healthy = gpus.healthy()
-        saved = [codec.decode(SavedTrainer, each) for each in checkpoint.manifest.trainers]
         used = {gpu: model for each in saved for gpu, model in each.models.items()}
         suspects = [gpu for gpu in healthy if self._machine.gpus[gpu] in retired]
         return placement.assign(used, {gpu: gpus.model(gpu) for gpu in healthy}, suspects)
@@ -204,3 +203,7 @@ class Restorer:
             point = device_state.load_private(path, held.point, trainer.private_stores[held.point.store])
             held = replace(held, point=point)
         return held
+
+
+def _trainers_of(checkpoint: Checkpoint) -> list[SavedTrainer]:
+    return [codec.decode(SavedTrainer, each) for each in checkpoint.manifest.trainers]

@@ -26,7 +26,7 @@ class _Parcel:
     """The files one after another, in memory that no exit can leave behind."""
 
     def __init__(self, offer: Offer) -> None:
-        self.offer, self.size, self.received = offer, sum(size for _, size in offer.files), 0
+        self.offer, self.size, self.received = offer, offer.size, 0
         self._file = open(os.memfd_create("mulligan-parcel"), "r+b", buffering=0)  # noqa: SIM115
 
     def add(self, data: bytes) -> None:
@@ -63,7 +63,7 @@ class Depot:
         progress = progress or Progress()
         try:
             offer, chunks = self._source(order, folder)
-            progress.expect(sum(size for _, size in offer.files))
+            progress.expect(offer.size)
             dialer, link = await self._peers.dial(order.to, not order.is_urgent, self._patience)
             with contextlib.closing(dialer):
                 await asyncio.wait_for(link.ask(offer), self._patience)

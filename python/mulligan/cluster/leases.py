@@ -151,9 +151,10 @@ class LeasingReferee(Referee):
         if tab.epoch == trainer.shared.epoch:
             for mark in tab.marks:
                 self.inquiries.trails.add(number, mark)
-            finished = [mark for mark in tab.marks if mark.after is not None]
-            if finished and not self.inquiries.trails.has_weights(number):  # a new coordinator knows no twins
-                self.inquiries.trails.accept({number: finished[-1]})
+            if not self.inquiries.trails.has_weights(number):  # a new coordinator knows no twins
+                finished = [mark for mark in tab.marks if mark.after is not None]
+                if finished:
+                    self.inquiries.trails.accept({number: finished[-1]})
 
     def _consider(
         self, arrivals: Mapping[int, messages.Arrival], verdicts: Mapping[int, messages.Verdict]

@@ -199,9 +199,9 @@ class Member:
 
     def _take_seat(self, seated: protocol.Seated) -> None:
         cluster = self._cluster
-        if not self._run and seated.seat is None and cluster.rank < cluster.nodes:
-            say(f"the job at {cluster.coordinator} has begun already, so this node stands by as a spare")
         if not self._run:
+            if seated.seat is None and cluster.rank < cluster.nodes:
+                say(f"the job at {cluster.coordinator} has begun already, so this node stands by as a spare")
             self._journal.write("joined", job=seated.job)
         self._run = seated.run
         try:

@@ -337,6 +337,10 @@ class Offer:
     is_urgent: bool
     files: tuple[tuple[str, int], ...]
 
+    @property
+    def size(self) -> int:
+        return sum(size for _, size in self.files)
+
 
 @dataclass(frozen=True)
 class Chunk:
