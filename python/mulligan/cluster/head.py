@@ -98,9 +98,10 @@ class Head(Coordinator):
         failed = next((host for host in self.roster.seats if host.life.exit_code), None)
         if failed and not error:  # for the spares, of which node 0 may be one
             reason, status = failure_of(failed), failed.life.exit_code or 1
+        dismissed = CODEC.pack(protocol.Dismissed(self.summary(), reason, status))
         for host in self.roster.hosts.values():
             self._beat(host)
-            host.link.send(protocol.Dismissed(self.summary(), reason, status))
+            host.link.send(dismissed)
 
     def on_first_node_gone(self) -> None:
         told = "node 0 has ended, and the coordinator with it"
