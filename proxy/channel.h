@@ -288,6 +288,10 @@ typedef struct {
     uint64_t iteration;  // the step that users see: the script's, of one update or several
     uint64_t step_start, previous_step_start; // of iterations
     uint64_t last_binding; // the ticket of the last answer that a replay which drifts may be unable to fit
+    // A step has two halves, and the second begins when gradients are sent. Each of these is 1 + a half step.
+    uint64_t
+        last_unchecked[2];   // the last of each kind in which a result left before its weights were checked
+    uint64_t last_corrected; // that of the last answer which a repair has found to be different
     uint32_t activity, setup;
     uint32_t devices_used; // a bit for each device that it has made a context on
     uint32_t issuing;      // the NCCL group at the cursor is counted, and not yet on its streams

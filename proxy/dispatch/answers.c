@@ -189,7 +189,7 @@ static void note_divergence(uint64_t step) {
         state.last_wrong_step = step;
 }
 
-bool confirm_answer(mg_download *download, const char *bytes, uint64_t ticket, uint64_t step) {
+bool confirm_answer(mg_download *download, const char *bytes, uint64_t ticket, uint64_t step, uint64_t half) {
     uint64_t hash = hash_bytes(bytes, download->bytes);
     mg_meaning meaning = (mg_meaning)download->reading.meaning;
     note_test(download, bytes);
@@ -199,6 +199,8 @@ bool confirm_answer(mg_download *download, const char *bytes, uint64_t ticket, u
         note_divergence(step);
     if (state.rehearsing)
         return true;
+    if (state.amending && !download->reading.is_hidden && state.channel->last_corrected <= half)
+        state.channel->last_corrected = half + 1;
     change_kind kind = classify(download, bytes);
     mg_changed_answer change = {.ticket = ticket, .step = step, .reading = download->reading};
     state.changes += mix(hash + ticket);

@@ -25,7 +25,7 @@ typedef struct {
 
 // In staging memory, and followed by the pieces and the sums.
 typedef struct {
-    uint64_t serial, generation, position, step;
+    uint64_t serial, generation, position, step, half_step;
     uint32_t stream, count;
     bool may_hold, must_hold;
     lane *lane;
@@ -46,6 +46,7 @@ static uint64_t barriers_seen[MG_MAX_STREAMS];
 static uint64_t serial, guarded_until;
 static int64_t affordable_at;
 static bool has_unchecked_gradients, reads_after_gradients;
+static uint64_t second_half; // of the last step that has sent gradients
 
 // Between the host functions and the threads that report and release them.
 static uint32_t reports, releases; // futexes
@@ -59,6 +60,17 @@ static struct {
 void mg_offer_checks(int device, void *kernel, uint64_t room) {
     devices[device].kernel = kernel;
     devices[device].room = room;
+}
+
+uint64_t half_step(void) {
+    // A copy or a collective may be the first use of the new weights.
+    uint64_t first_half = 2 * (state.is_resting && weights.unchecked ? state.step : state.work_step);
+    return second_half == first_half + 1 ? second_half : first_half;
+}
+
+static void note_unchecked(uint64_t half) {
+    if (LOAD(state.channel->last_unchecked[half % 2]) <= half)
+        STORE(state.channel->last_unchecked[half % 2], half + 1);
 }
 
 static void hold(const check *failed) {
@@ -105,6 +117,8 @@ static void compare(void *argument) {
     }
     if (done->must_hold || (has_changed && done->may_hold))
         hold(done);
+    if (has_changed && done->may_hold && !is_frozen()) // the agent has let it go
+        note_unchecked(done->half_step);
     STORE(done->lane->finished, done->serial);
 }
 
@@ -173,7 +187,7 @@ static outcome queue_check(uint32_t stream, lane *own, const uint32_t *indices, 
     check *next = (check *)staged.memory;
     mg_piece *pieces = (mg_piece *)(staged.memory + head_bytes);
     STORE(serial, serial + 1);
-    *next = (check){serial, weights.generation, state.cursor, state.step, stream,
+    *next = (check){serial, weights.generation, state.cursor, state.step, half_step(), stream,
                     count,  !is_thorough(),     must_hold,    own,        NULL};
     for (uint32_t i = 0; i < count; i++) {
         weight *block = &weights.items[indices[i]];
@@ -195,7 +209,7 @@ static outcome queue_check(uint32_t stream, lane *own, const uint32_t *indices, 
                : FAILED;
 }
 
-// A block that goes unchecked here stays due.
+// A block that goes unchecked here stays due, and the result counts as unchecked.
 static outcome check_stream(uint32_t stream) {
     static uint32_t indices[MOST_BLOCKS];
     // The replay of a check that held its stream tells the agent what it has found, even if that is nothing.
@@ -207,9 +221,12 @@ static outcome check_stream(uint32_t stream) {
         return EXECUTED;
     for (uint32_t index = 0; index < weights.count;) {
         uint32_t count = 0;
-        for (; index < weights.count && count < MOST_BLOCKS; index++)
+        for (; index < weights.count && count < MOST_BLOCKS; index++) {
             if (is_due(&weights.items[index], stream))
                 indices[count++] = index;
+            else if (weights.items[index].unchecked & stream_bit(stream) && !is_thorough())
+                note_unchecked(half_step());
+        }
         bool holds = must_hold && index == weights.count;
         outcome result = count || holds ? queue_check(stream, own, indices, count, holds) : EXECUTED;
         if (result != EXECUTED)
@@ -238,17 +255,30 @@ static bool await_barrier(uint32_t stream) {
     return real_stream(stream, &on) && CALL(RUNTIME, cudaStreamWaitEvent, on, devices[device].barrier, 0);
 }
 
+static bool sends_result(const mg_record *record, const mg_record *call) {
+    if (record->op == MG_OP_download)
+        return !((const mg_download *)record)->reading.is_hidden;
+    return record->op == MG_OP_group && call->op != MG_OP_ncclRecv;
+}
+
 // Gradients go into the update, which has a check of its own. So they wait for one only in a script that
 // reads something back in between, such as their norm.
-static bool sends_result(const mg_record *record, const mg_record *call) {
-    if (record->op == MG_OP_download && !((const mg_download *)record)->reading.is_hidden) {
+static bool must_wait(const mg_record *result) {
+    if (result->op == MG_OP_download)
         reads_after_gradients = reads_after_gradients || has_unchecked_gradients;
+    if (result->op == MG_OP_download || !(result->flags & MG_BACKWARD))
         return true;
-    }
-    if (record->op != MG_OP_group || call->op == MG_OP_ncclRecv)
-        return false;
-    has_unchecked_gradients = has_unchecked_gradients || record->flags & MG_BACKWARD;
-    return !(record->flags & MG_BACKWARD) || reads_after_gradients;
+    has_unchecked_gradients = true;
+    second_half = 2 * state.step + 1;
+    return reads_after_gradients;
+}
+
+static outcome guard_result(const mg_record *record, uint32_t stream) {
+    bool is_checked = must_wait(record) && state.is_resting && !state.is_glitching;
+    outcome result = is_checked && !are_weights_replaced() ? check_stream(stream) : EXECUTED;
+    if (result == EXECUTED && weights.unchecked & stream_bit(stream) && !is_thorough())
+        note_unchecked(half_step());
+    return result;
 }
 
 void mg_begin_update(void) {
@@ -256,7 +286,7 @@ void mg_begin_update(void) {
 }
 
 void rewind_checks(void) {
-    guarded_until = 0;
+    guarded_until = second_half = 0;
     has_unchecked_gradients = false;
 }
 
@@ -271,8 +301,7 @@ outcome guard_weights(const mg_record *record) {
          call = (const mg_record *)((const char *)call + call->size)) {
         if (!await_barrier(call->stream))
             return FAILED;
-        bool is_checked = sends_result(record, call) && state.is_resting && !state.is_glitching;
-        outcome result = is_checked && !are_weights_replaced() ? check_stream(call->stream) : EXECUTED;
+        outcome result = sends_result(record, call) ? guard_result(record, call->stream) : EXECUTED;
         if (result != EXECUTED)
             return result;
     }

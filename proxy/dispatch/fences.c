@@ -19,9 +19,9 @@ typedef struct fence {
     bool timed, retired;
     staging staged;
     mg_download *download;
-    uint64_t position; // of the record that it was made for
-    uint64_t step;     // that computed the download
-    uint64_t calls;    // its slot's count
+    uint64_t position;        // of the record that it was made for
+    uint64_t step, half_step; // that computed the download
+    uint64_t calls;           // its slot's count
 } fence;
 
 typedef struct {
@@ -116,6 +116,7 @@ bool add_fence(uint32_t stream, uint32_t timed_event, const staging *staged, mg_
                      .download = download,
                      .position = state.cursor,
                      .step = state.work_step,
+                     .half_step = half_step(),
                      .calls = slot->calls};
     unsigned flags = timed ? cudaEventDefault : cudaEventDisableTiming;
     if ((!added->event && !CALL(RUNTIME, cudaEventCreateWithFlags, &added->event, flags)) ||
@@ -253,8 +254,10 @@ static mg_stop deliver(uint32_t number, fence *finished) {
         return MG_FAILED;
     if (finished->ticket <= channel->done[number]) {
         const char *bytes = finished->staged.memory;
-        return !download || confirm_answer(download, bytes, finished->ticket, finished->step) ? MG_DONE
-                                                                                              : MG_DIVERGED;
+        return !download ||
+                       confirm_answer(download, bytes, finished->ticket, finished->step, finished->half_step)
+                   ? MG_DONE
+                   : MG_DIVERGED;
     }
     if (!is_as_exact_as_asked())
         return MG_DIVERGED;

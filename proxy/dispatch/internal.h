@@ -135,7 +135,7 @@ void deliver_answer(mg_download *download, const char *bytes, uint64_t ticket);
 bool is_doubtful(const mg_download *download, const char *bytes);
 bool is_put_back(const mg_download *download, uint64_t ticket);
 // These three are false if the replay must end.
-bool confirm_answer(mg_download *download, const char *bytes, uint64_t ticket, uint64_t step);
+bool confirm_answer(mg_download *download, const char *bytes, uint64_t ticket, uint64_t step, uint64_t half);
 bool fits_answers(const mg_record *next);
 bool is_as_exact_as_asked(void);
 void rewind_answers(void);
@@ -160,6 +160,7 @@ bool is_export(const mg_record *record);
 // checks.c
 outcome guard_weights(const mg_record *record); // before it is executed
 void rewind_checks(void);
+uint64_t half_step(void); // of the last work that was dispatched: see channel.h
 
 // launch.c
 outcome execute_launch(const mg_launch *launch, cudaStream_t on);

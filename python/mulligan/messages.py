@@ -432,3 +432,7 @@ class CaughtUp:
     drifts: int
     wrong_steps: range
     """From the first to the last that gave the script a value which the replay has corrected."""
+    last_corrected: int = -1
+    """The half step of the last such value. A step's second half begins when gradients are sent."""
+    last_unchecked: tuple[int, ...] = ()
+    """The last first half, and the last second half, in which a result left with its weights unchecked."""

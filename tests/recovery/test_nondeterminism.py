@@ -7,6 +7,7 @@ import torch
 
 from tests.harness.cluster import MULLIGAN, Cluster, script_path
 from tests.harness.tiers import variation, variations
+from tests.recovery.test_weights_at_rest import is_stopped_for_a_wrong_value
 
 VARYING = {"MULLIGAN_SIM_NONDETERMINISTIC": "1"}
 
@@ -119,3 +120,10 @@ def test_a_guard_that_the_replay_would_have_needed_is_not_passed_over(cluster):
     result = cluster.run("overflows_later", ranks=1, faults=["kill:step=6"])
     assert result.codes is None and not result.recoveries, str(result)
     assert line_of("overflows_later", "isfinite") in result.named("stopped")[0]["reason"]
+
+
+def test_a_value_from_corrupt_weights_is_told_from_one_that_has_drifted(cluster):
+    result = cluster.run("read_before_step", faults=["bitflip:rank=0,step=4,phase=backward"])
+    assert result.succeeded and [entry["fault"] for entry in result.recoveries] == ["bitflip"], str(result)
+    result = cluster.run("reads_the_norm", faults=["bitflip:rank=1,step=4"])
+    assert is_stopped_for_a_wrong_value(result), str(result)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness.cluster import Cluster
-from tests.harness.tiers import variations
+from tests.harness.tiers import variation, variations
 from tests.recovery.test_corruption import causes, findings, mends
 
 
@@ -63,3 +63,23 @@ def test_a_script_may_read_a_loss_from_weights_that_it_then_puts_back(cluster, r
     result = cluster.run("swapped_weights", ranks=ranks)
     assert result.succeeded and not result.named("fault") and not result.said, str(result)
     assert causes(result) == ["script"] * (ranks == 1), str(result)
+
+
+def is_stopped_for_a_wrong_value(result):
+    (fault,), (stopped,) = result.named("fault"), result.named("stopped")
+    assert (fault["fault"], fault["ranks"], result.codes, result.recoveries) == ("bitflip", [1], None, [])
+    return (
+        "in step 4 the script read a value" in stopped["reason"] and "`mulligan export`" in stopped["reason"]
+    )
+
+
+def test_a_job_that_has_read_a_value_from_corrupt_weights_is_saved_and_stopped(cluster):
+    result = cluster.run("reads_the_norm", faults=["bitflip:rank=1,step=4"])
+    assert is_stopped_for_a_wrong_value(result), str(result)
+
+
+@variation
+def test_or_goes_back_to_a_checkpoint():
+    with Cluster("--checkpoint-every", "3", gpus=2) as cluster:
+        result = cluster.survives("reads_the_norm", faults=["bitflip:rank=1,step=4"])
+        assert [entry["source"] for entry in result.recoveries] == ["disk"], str(result)

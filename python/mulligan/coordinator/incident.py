@@ -1,7 +1,7 @@
 """All that is known of the faults that one recovery deals with."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mulligan.coordinator import planner
@@ -9,8 +9,9 @@ from mulligan.coordinator.journal import Journal
 from mulligan.coordinator.outcome import Outcome
 from mulligan.coordinator.replays import Next, Replays
 from mulligan.coordinator.verdicts import Casualty, worst_for_each, worst_of
-from mulligan.errors import say
-from mulligan.messages import Change
+from mulligan.errors import MulliganError, say
+from mulligan.messages import CaughtUp, Change, Report
+from mulligan.points import Holdings
 from mulligan.referee.inquiries import VARYING, Case, name_ranks
 from mulligan.referee.trainer import Host, Trainer, is_exact
 
@@ -74,6 +75,20 @@ class Incident:
             return f"undo what looks like the hardware's error in step {case.iteration} ({case.finding})"
         return f"{'finish' if self.is_planned else 'recover from'} {worst}"
 
+    def choose_plan(
+        self, holdings: Mapping[int, Holdings], reports: Mapping[Trainer, Report], epoch: int
+    ) -> planner.Plan:
+        ranks = {
+            m.number: planner.RankReport(m.rank, holdings[m.number], report.sums, m in self.restarted)
+            for m, report in reports.items()
+        }
+        barred = self.barred or next((m.protection.barred for m in self.group if m.protection.barred), "")
+        try:
+            return planner.plan(ranks, epoch, barred)
+        except planner.Impossible as error:
+            why = next((m.protection.no_snapshot for m in self.group if m.protection.no_snapshot), "")
+            raise MulliganError(f"{error} ({why})" if why else str(error)) from None
+
     def note_change(self, trainer: Trainer, change: Change, journal: Journal) -> None:
         where = f"at {change.line}" if change.line else "in native code"
         step = trainer.iteration_of(change.step)
@@ -87,6 +102,13 @@ class Incident:
                 self.dead_end = f"{value} in the replay, and the calls that follow it no longer fit the data"
             case Next.INEXACT:
                 self.dead_end = f"{value} in every replay, though the job's kernels are deterministic"
+
+    def note_misled(self, case: Case) -> None:
+        self.barred = "later updates may rest on a wrong value"
+        self.dead_end = (
+            f"in step {case.iteration} the script read a value that came from corrupt weights,"
+            " and may have acted on it"
+        )
 
     def note_varying(self, step: int, journal: Journal) -> None:
         for member in self.group:
@@ -135,6 +157,20 @@ class Incident:
             seconds=seconds,
             phases=self.phases,
         )
+
+
+def has_misled(case: Case, replays: Mapping[Trainer, CaughtUp]) -> bool:
+    """Whether the script was given a value from the corrupt weights. No replay undoes what it did with it."""
+    start = 2 * case.anomaly.step  # in half steps
+    if is_exact(case.group):
+        exposed = [start]
+    elif not case.anomaly.blocks:  # the update itself went wrong
+        exposed = [start + 2]
+    else:  # values from sound weights drift too
+        halves = (half for member in case.culprits for half in replays[member].last_unchecked)
+        exposed = [start + half % 2 for half in halves if half >= start]
+    last = max(replays[member].last_corrected for member in case.group)
+    return case.fault == "bitflip" and any(half <= last for half in exposed)
 
 
 def undoing(case: Case, outcome: Outcome, wrong_steps: Sequence[range], journal: Journal) -> Outcome:

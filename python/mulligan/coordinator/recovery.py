@@ -14,7 +14,7 @@ from mulligan.coordinator.berths import Berths
 from mulligan.coordinator.deadlines import ReportDeadlines
 from mulligan.coordinator.escalation import Escalation
 from mulligan.coordinator.hosts import Hosts
-from mulligan.coordinator.incident import Incident, undoing
+from mulligan.coordinator.incident import Incident, has_misled, undoing
 from mulligan.coordinator.journal import Journal
 from mulligan.coordinator.outcome import Outcome
 from mulligan.coordinator.remedies import Loss, Remedies
@@ -217,6 +217,8 @@ class Recoveries:
                     await self._attempt(incident)
                     break
         except _Moot:
+            if incident.dead_end and any(case.is_proven for case in incident.cases):
+                self._stop(incident.dead_end)
             for member in incident.group:
                 member.send(messages.Release())
             for case in incident.cases:
@@ -285,11 +287,22 @@ class Recoveries:
             incident.note_varying(outcome.step, self._journal)
         if not (incident.script_error or incident.is_planned):
             self.note_recovered(outcome)
-        for case in incident.cases:
-            if case.cause == "hardware":
-                self.note_recovered(undoing(case, outcome, incident.wrong_steps, self._journal))
-                if case.is_proven:
-                    self.count_one()
+        for case in (each for each in incident.cases if each.cause == "hardware"):
+            undone = undoing(case, outcome, incident.wrong_steps, self._journal)
+            if has_misled(case, caught_up):
+                self._take_back(incident, case)
+            self.note_recovered(undone)
+            if case.is_proven:
+                self.count_one()
+
+    def _take_back(self, incident: Incident, case: Case) -> None:
+        """Goes back to a checkpoint, or saves and stops. A job that may be healthy is not stopped."""
+        incident.note_misled(case)
+        if self._rewind(incident):
+            raise _Suspended
+        if case.is_proven:
+            self._restart_for(case.group, messages.Failed("inquiry", incident.dead_end))
+            raise _Disturbed
 
     async def _rescue(self, incident: Incident, reports: dict[Trainer, messages.Report]) -> None:
         """Saves what a recovery would have used, and ends the job."""
@@ -456,21 +469,7 @@ class Recoveries:
         timer.cancel()
 
     def _plan(self, incident: Incident, reports: dict[Trainer, messages.Report]) -> planner.Plan:
-        holdings = self._referee.gates.holdings
-        ranks = {
-            member.number: planner.RankReport(
-                member.rank, holdings[member.number], report.sums, member in incident.restarted
-            )
-            for member, report in reports.items()
-        }
-        barred = incident.barred or next(
-            (m.protection.barred for m in incident.group if m.protection.barred), ""
-        )
-        try:
-            return planner.plan(ranks, self._epoch, barred)
-        except planner.Impossible as error:
-            why = next((m.protection.no_snapshot for m in incident.group if m.protection.no_snapshot), "")
-            raise MulliganError(f"{error} ({why})" if why else str(error)) from None
+        return incident.choose_plan(self._referee.gates.holdings, reports, self._epoch)
 
     async def _confirm(self, incident: Incident) -> None:
         """An error that may be the script's counts as recovered from only once the device has got past it.

@@ -38,6 +38,12 @@ def _doubt() -> messages.Doubt:
     return messages.Doubt(held.ticket, held.slot, held.step, download.src, value, is_overflow, is_unseen)
 
 
+def _caught_up() -> messages.CaughtUp:
+    wrong = range(state.first_wrong_step, state.last_wrong_step + 1) if state.divergences else range(0)
+    unchecked = tuple(half - 1 for half in state.channel.last_unchecked)
+    return messages.CaughtUp(state.drifts, wrong, state.channel.last_corrected - 1, unchecked)
+
+
 def _probe(_: messages.Probe) -> None:
     if error := context_error():
         raise VendorError(lib.MG_RUNTIME, "cudaStreamQuery", error)
@@ -82,8 +88,7 @@ class Loop:
             elif stop == lib.MG_TRAPPED:
                 self.on_trap()
             elif stop == lib.MG_CAUGHT_UP:
-                wrong = range(state.first_wrong_step, state.last_wrong_step + 1)
-                self.link.send(messages.CaughtUp(state.drifts, wrong if state.divergences else range(0)))
+                self.link.send(_caught_up())
                 state.amending = False
             elif stop == lib.MG_DOUBT:
                 self.link.send(_doubt())
