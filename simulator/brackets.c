@@ -43,7 +43,7 @@ static void refuse(Stream *stream, const char *name, const char *reason) {
 
 static void end_undo(Stream *stream, bool restore) {
     for (Undo *undo = stream->bracket.undo; undo; undo = stream->bracket.undo) {
-        if (restore && device_bytes(ANY_DEVICE, undo->span.address, undo->span.bytes)) {
+        if (restore && undo->span.bytes && device_bytes(ANY_DEVICE, undo->span.address, undo->span.bytes)) {
             enqueue_restore(stream, undo->span, undo->saved);
         } else {
             Work *work = work_create(NULL, 0);
@@ -77,6 +77,15 @@ void bracket_note_write(Stream *stream, Span span) {
         bracket->undo = undo;
         enqueue_save(stream, span, undo->saved);
     }
+}
+
+/* A proxy may checksum memory between two calls of an operator. The copies for that are not the operator's.
+ */
+void bracket_note_checksum(Stream *stream, uint64_t pieces, uint64_t sums) {
+    Bracket *bracket = &stream->bracket;
+    if (bracket->undo && bracket->undo->span.address == pieces)
+        bracket->undo->span.bytes = 0;
+    bracket->sums = sums;
 }
 
 void bracket_note_read(Stream *stream) {

@@ -103,7 +103,7 @@ static int start_copy(Copy copy, enum cudaMemcpyKind kind, cudaStream_t handle) 
 
     if (copy.to.on_device)
         bracket_note_write(stream, (Span){copy.to.address, extent(&copy, copy.to)});
-    else if (copy.from.on_device)
+    else if (copy.from.on_device && copy.from.address != stream->bracket.sums)
         bracket_note_read(stream);
     if (stream->capture) { /* a node reads and writes even pageable memory when it runs */
         enqueue_copy(stream, copy, NULL);

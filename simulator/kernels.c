@@ -175,6 +175,7 @@ int launch(Function *function, const Launch *how) {
         Work *work = work_create(run_checksum, sizeof(Checksum));
         uint64_t nan = function->parameter_count > 2 ? word_at(how, 2) : 0;
         *(Checksum *)work->data = (Checksum){word_at(how, 0), word_at(how, 1), nan, how->grid[0]};
+        bracket_note_checksum(stream, word_at(how, 0), word_at(how, 1));
         enqueue_kernel(stream, work, how);
     } else if (!strcmp(function->name, "mulligan_drag") && function->parameter_count == 2) {
         Work *work = work_create(run_drag, sizeof(Drag));

@@ -275,6 +275,7 @@ typedef struct Undo Undo;
 typedef struct {
     bool open, undoable, read_back;
     const char *kernel; /* the last compiled kernel that no operator has accounted for yet */
+    uint64_t sums;      /* where the last checksum kernel wrote */
     Undo *undo;
     char *message;
     size_t message_bytes;
@@ -335,6 +336,7 @@ void bracket_append(Stream *stream, const void *part, size_t capacity);
 void bracket_close(Stream *stream);
 void bracket_note_kernel(Stream *stream, const char *name);
 void bracket_note_write(Stream *stream, Span span);
+void bracket_note_checksum(Stream *stream, uint64_t pieces, uint64_t sums);
 void bracket_note_read(Stream *stream);
 void bracket_settle(Stream *stream);
 void bracket_abandon(Stream *stream);

@@ -1,10 +1,10 @@
 // Checks weights before anything that was computed from them leaves the GPU, by a download or a collective.
 // A check goes on that call's own stream, and ends in a host function. If a block has changed, that function
 // holds the stream until the agent has decided, so that neither this rank's script nor another's sees a
-// result.
+// result. A call that may write weights gets a check on either side, which holds only later results.
 #include "weights.h"
 
-enum { LANES = 8, MOST_BLOCKS = 4096, PIECES = 2048, SMALLEST_PIECE = 16 << 10, THREADS = 256 };
+enum { LANES = 8, PIECES = 2048, SMALLEST_PIECE = 16 << 10, THREADS = 256 };
 enum { LANE_BYTES = MG_CHECK_BYTES / LANES };
 _Static_assert(LANE_BYTES >= (PIECES + MOST_BLOCKS) * sizeof(mg_piece) + (MOST_BLOCKS + 1) * sizeof(uint64_t),
                "a lane holds the pieces and the sums of the largest check");
@@ -14,6 +14,7 @@ _Static_assert(LANE_BYTES >= (PIECES + MOST_BLOCKS) * sizeof(mg_piece) + (MOST_B
 enum { TIME_PER_COST = 200, BYTES_PER_NANOSECOND = 3000 };
 #define FIXED_COST (25 * MICROSECONDS)
 #define FIRST_CREDIT (10 * SECONDS)
+#define CREDIT_FOR_RESULTS (FIRST_CREDIT / 2) // the checks around writes leave this much
 #define MOST_CREDIT (3600 * SECONDS)
 #define FREEZE_POLL (5 * MILLISECONDS)
 
@@ -30,9 +31,7 @@ typedef struct {
     bool may_hold, must_hold;
     lane *lane;
     const uint64_t *sums;
-    struct {
-        uint64_t sum, index;
-    } expected[];
+    checked_block blocks[];
 } check;
 
 static struct {
@@ -109,12 +108,8 @@ void mg_release_checks(void) {
 static void compare(void *argument) {
     const check *done = argument;
     bool has_changed = false;
-    for (uint32_t i = 0; i < done->count; i++) {
-        if (done->sums[i] != done->expected[i].sum) {
-            note_change(done->generation, (uint32_t)done->expected[i].index);
-            has_changed = true;
-        }
-    }
+    for (uint32_t i = 0; i < done->count; i++)
+        has_changed |= note_sum(done->generation, done->stream, &done->blocks[i], done->sums[i]);
     if (done->must_hold || (has_changed && done->may_hold))
         hold(done);
     if (has_changed && done->may_hold && !is_frozen()) // the agent has let it go
@@ -127,17 +122,25 @@ static bool is_thorough(void) {
     return state.rehearsing || state.cursor < state.thorough_until;
 }
 
-static bool is_affordable(void) {
+static bool is_affordable(int64_t reserve) {
     int64_t now = now_ns();
     affordable_at = affordable_at ? affordable_at : now - FIRST_CREDIT;
     affordable_at = affordable_at > now - MOST_CREDIT ? affordable_at : now - MOST_CREDIT;
-    return !state.has_check_budget || affordable_at <= now;
+    return !state.has_check_budget || affordable_at + reserve <= now;
+}
+
+static bool can_check(const weight *block, uint32_t stream) {
+    // The last bytes of an odd block are added on the host, so only an update's checks cover it.
+    return block->place.device == stream_device(stream) && block->place.bytes % 4 == 0;
+}
+
+static bool is_tracked_on(const weight *block, uint32_t stream) {
+    return block->tracking == ONLY_READ || (block->tracking == TRACKED && block->writer == stream);
 }
 
 static bool is_due(const weight *block, uint32_t stream) {
-    // The last bytes of an odd block are added on the host, so only an update's checks cover it.
-    return block->unchecked & stream_bit(stream) && block->place.device == stream_device(stream) &&
-           block->place.bytes % 4 == 0 && (is_thorough() || !(block->calls & LOAD(block->writers)));
+    return block->unchecked & stream_bit(stream) && can_check(block, stream) &&
+           (is_tracked_on(block, stream) || is_thorough() || !(block->calls & LOAD(block->writers)));
 }
 
 static lane *find_lane(uint32_t stream) {
@@ -168,17 +171,17 @@ static bool launch_check(check *next, mg_piece *pieces, size_t piece_count, cuda
             CALL(RUNTIME, cudaMemcpyAsync, results, (void *)sums, sum_bytes, cudaMemcpyDeviceToHost, on));
 }
 
-static outcome queue_check(uint32_t stream, lane *own, const uint32_t *indices, uint32_t count,
+static outcome queue_check(uint32_t stream, lane *own, const checked_block *blocks, uint32_t count,
                            bool must_hold) {
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < count; i++)
-        bytes += weights.items[indices[i]].place.bytes;
+        bytes += weights.items[blocks[i].index].place.bytes;
     // Small pieces, because one block of threads takes a tenth of a millisecond for a large one.
     uint64_t piece_bytes = ROUND_UP(bytes / PIECES + 1, (uint64_t)SMALLEST_PIECE);
     size_t most_pieces = bytes / piece_bytes + count, piece_count = 0;
     staging staged;
     cudaStream_t on;
-    size_t head_bytes = sizeof(check) + count * sizeof((check *)NULL)->expected[0];
+    size_t head_bytes = sizeof(check) + count * sizeof *blocks;
     if (!real_stream(stream, &on) ||
         !stage(head_bytes + most_pieces * sizeof(mg_piece) + (count + 1) * sizeof(uint64_t), &staged))
         return FAILED;
@@ -190,10 +193,10 @@ static outcome queue_check(uint32_t stream, lane *own, const uint32_t *indices, 
     *next = (check){serial, weights.generation, state.cursor, state.step, half_step(), stream,
                     count,  !is_thorough(),     must_hold,    own,        NULL};
     for (uint32_t i = 0; i < count; i++) {
-        weight *block = &weights.items[indices[i]];
-        block->unchecked &= ~stream_bit(stream);
-        next->expected[i].sum = block->sum;
-        next->expected[i].index = indices[i];
+        weight *block = &weights.items[blocks[i].index];
+        if (blocks[i].purpose == AGAINST_SUM || blocks[i].purpose == AGAINST_LATEST)
+            block->unchecked &= ~stream_bit(stream);
+        next->blocks[i] = blocks[i];
         for (uint64_t at = 0, end = block->place.bytes; at < end; at += piece_bytes)
             pieces[piece_count++] = (mg_piece){block->place.address + at,
                                                end - at < piece_bytes ? end - at : piece_bytes, at / 4, i};
@@ -211,11 +214,11 @@ static outcome queue_check(uint32_t stream, lane *own, const uint32_t *indices, 
 
 // A block that goes unchecked here stays due, and the result counts as unchecked.
 static outcome check_stream(uint32_t stream) {
-    static uint32_t indices[MOST_BLOCKS];
+    static checked_block due[MOST_BLOCKS];
     // The replay of a check that held its stream tells the agent what it has found, even if that is nothing.
     bool must_hold =
         state.cursor < state.thorough_until && LOAD(held.position) == state.cursor && held.stream == stream;
-    bool is_wanted = is_thorough() || (state.cursor >= state.channel->reached && is_affordable());
+    bool is_wanted = is_thorough() || (state.cursor >= state.channel->reached && is_affordable(0));
     lane *own = must_hold || (is_wanted && weights.unchecked & stream_bit(stream)) ? find_lane(stream) : NULL;
     if (!own || !devices[stream_device(stream)].kernel)
         return EXECUTED;
@@ -223,17 +226,64 @@ static outcome check_stream(uint32_t stream) {
         uint32_t count = 0;
         for (; index < weights.count && count < MOST_BLOCKS; index++) {
             if (is_due(&weights.items[index], stream))
-                indices[count++] = index;
+                due[count++] = (checked_block){
+                    0, index, is_tracked_on(&weights.items[index], stream) ? AGAINST_LATEST : AGAINST_SUM};
             else if (weights.items[index].unchecked & stream_bit(stream) && !is_thorough())
                 note_unchecked(half_step());
         }
         bool holds = must_hold && index == weights.count;
-        outcome result = count || holds ? queue_check(stream, own, indices, count, holds) : EXECUTED;
+        outcome result = count || holds ? queue_check(stream, own, due, count, holds) : EXECUTED;
         if (result != EXECUTED)
             return result;
     }
     weights.unchecked &= ~stream_bit(stream);
     return EXECUTED;
+}
+
+// Those of the record at the cursor that have had their first check.
+static checked_block writes[MOST_BLOCKS];
+static uint32_t write_count, write_stream;
+
+// Until a step has shown which calls only read a block, every call would need two checks.
+static bool is_worth_tracking(const weight *block) {
+    return is_reexamined(block) ||
+           (!is_thorough() && state.cursor >= state.channel->reached &&
+            (block->readers || LOAD(block->writers)) && is_affordable(CREDIT_FOR_RESULTS));
+}
+
+static outcome begin_writes(uint32_t stream) {
+    bool is_possible = stream != MANY_STREAMS && !state.is_glitching && devices[stream_device(stream)].kernel;
+    lane *own = is_possible ? find_lane(stream) : NULL;
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < weights.written_count; i++) {
+        weight *block = &weights.items[weights.written[i]];
+        bool is_tracked =
+            own && is_tracked_on(block, stream) && can_check(block, stream) && is_worth_tracking(block);
+        note_writer(block, stream);
+        block->tracking = is_tracked ? TRACKED : UNTRACKED;
+        if (is_tracked)
+            writes[count++] = (checked_block){block->writing, weights.written[i], BEFORE_WRITE};
+    }
+    outcome result = count ? queue_check(stream, own, writes, count, false) : EXECUTED;
+    if (result == EXECUTED) {
+        forget_writes();
+        write_count = count;
+        write_stream = stream;
+    }
+    return result;
+}
+
+outcome end_writes(void) {
+    uint32_t count = write_count;
+    write_count = 0;
+    for (uint32_t i = 0; i < count; i++)
+        writes[i].purpose = AFTER_WRITE;
+    lane *own = count && !state.is_glitching ? find_lane(write_stream) : NULL;
+    outcome result = own ? queue_check(write_stream, own, writes, count, false) : BLOCKED;
+    // The call has been made, and must not be made again.
+    for (uint32_t i = 0; i < count && result == BLOCKED; i++)
+        weights.items[writes[i].index].tracking = UNTRACKED;
+    return result == FAILED ? FAILED : EXECUTED;
 }
 
 bool mg_lead_streams(int device) {
@@ -275,7 +325,7 @@ static bool must_wait(const mg_record *result) {
 
 static outcome guard_result(const mg_record *record, uint32_t stream) {
     bool is_checked = must_wait(record) && state.is_resting && !state.is_glitching;
-    outcome result = is_checked && !are_weights_replaced() ? check_stream(stream) : EXECUTED;
+    outcome result = is_checked ? check_stream(stream) : EXECUTED;
     if (result == EXECUTED && weights.unchecked & stream_bit(stream) && !is_thorough())
         note_unchecked(half_step());
     return result;
@@ -286,6 +336,8 @@ void mg_begin_update(void) {
 }
 
 void rewind_checks(void) {
+    rewind_weights();
+    write_count = 0;
     guarded_until = second_half = 0;
     has_unchecked_gradients = false;
 }
@@ -297,14 +349,19 @@ outcome guard_weights(const mg_record *record) {
     if (state.is_resting)
         note_uses(record);
     const char *end = (const char *)record + record->size;
+    uint32_t stream = NO_STREAM;
     for (const mg_record *call = is_group ? record + 1 : record; (const char *)call < end;
          call = (const mg_record *)((const char *)call + call->size)) {
+        stream = stream == NO_STREAM || stream == call->stream ? call->stream : MANY_STREAMS;
         if (!await_barrier(call->stream))
             return FAILED;
         outcome result = sends_result(record, call) ? guard_result(record, call->stream) : EXECUTED;
         if (result != EXECUTED)
             return result;
     }
+    outcome result = weights.written_count ? begin_writes(stream) : EXECUTED;
+    if (result != EXECUTED)
+        return result;
     if (state.cursor >= state.thorough_until && LOAD(held.position) == state.cursor && !LOAD(has_reporter))
         STORE(held.position, 0);
     guarded_until = state.cursor + record->size; // the record itself may have to wait for its turn

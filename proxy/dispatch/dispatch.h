@@ -122,12 +122,12 @@ typedef struct {
     mg_doubt doubt;
     uint64_t excused_ticket; // its NaN is the model's
 
-    bool is_resting;         // the weights are expected to keep their checksums
-    bool has_exported;       // since the last update
-    bool stops_any_read;     // any download is an MG_EXPORT
-    bool has_check_budget;   // for the checks between two updates
-    bool frees_at_each_step; // so that is no sign of another model
-    bool is_glitching;       // an injected fault, which no check is to see
+    bool is_resting;        // the weights are expected to keep their checksums
+    bool has_exported;      // since the last update
+    bool stops_any_read;    // any download is an MG_EXPORT
+    bool has_check_budget;  // for the checks between two updates
+    bool has_freed_weights; // since the last update
+    bool is_glitching;      // an injected fault, which no check is to see
     uint64_t step_start;
     uint64_t thorough_until; // up to this position, a replay checks every step
 
@@ -186,7 +186,7 @@ void mg_offer_checks(int device, void *kernel, uint64_t room);
 // Unless they are new, what has been learnt of the calls that name each block is kept.
 void mg_list_weights(const mg_weight *places, size_t count, bool are_new);
 void mg_expect_sums(const uint64_t *sums, bool is_new_step);
-void mg_note_change(uint32_t index);
+void mg_note_change(uint32_t index, uint64_t sum);
 void mg_learn_calls(void); // once every changed block has been noted
 void mg_begin_update(void);
 bool mg_has_freed_state(

@@ -144,6 +144,7 @@ static outcome carry_out(mg_record *record, uint64_t ticket) {
         return as_outcome(forget_object(((mg_forget *)record)->kept_at));
     case MG_OP_release:
         release_guards(((mg_release *)record)->address, ((mg_release *)record)->bytes);
+        release_weights(((mg_release *)record)->address);
         return EXECUTED;
     default:
         return as_outcome(unknown_record());

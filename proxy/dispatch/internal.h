@@ -156,9 +156,12 @@ bool serve_generated(const mg_record *record);
 
 // weights.c
 bool is_export(const mg_record *record);
+bool frees_weights(const mg_record *record);
+void release_weights(uint64_t address);
 
 // checks.c
 outcome guard_weights(const mg_record *record); // before it is executed
+outcome end_writes(void);                       // and after
 void rewind_checks(void);
 uint64_t half_step(void); // of the last work that was dispatched: see channel.h
 

@@ -82,7 +82,7 @@ static bool offer_cut(const mg_record *next) {
 // Whether it may run, and be answered, while the proxy is still reading memory as it was before.
 static bool may_overtake(const mg_record *record) {
     bool only_reads = touches_no_memory(record) || record->op == MG_OP_download || record->op == MG_OP_fence;
-    return only_reads && !is_trapped(record) && !is_export(record) &&
+    return only_reads && !is_trapped(record) && !is_export(record) && !frees_weights(record) &&
            !(state.guard_count && is_tainted(record));
 }
 
@@ -126,6 +126,8 @@ static mg_stop dispatch_batch(uint64_t limit, unsigned mode) {
         outcome result = guard_weights(record);
         if (result == EXECUTED)
             result = execute(record, state.cursor + record->size);
+        if (result == EXECUTED)
+            result = end_writes();
         if (result == BLOCKED)
             break;
         if (result != EXECUTED)

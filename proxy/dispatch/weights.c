@@ -1,5 +1,5 @@
 // Which calls name which weights between two updates. A check then needs to cover only the blocks that have
-// been used, and a change that none but known readers can account for is unlikely to be the script's.
+// been used, and a change while none but known readers ran is unlikely to be the script's.
 #include <pthread.h>
 
 #include "weights.h"
@@ -16,9 +16,15 @@ static int compare_addresses(const void *left, const void *right) {
     return a < b ? -1 : a > b;
 }
 
+void forget_writes(void) {
+    while (weights.written_count)
+        weights.items[weights.written[--weights.written_count]].writing = 0;
+}
+
 void mg_list_weights(const mg_weight *places, size_t count, bool are_new) {
     pthread_mutex_lock(&lock);
     weights.generation++;
+    forget_writes();
     weight *old = weights.items;
     weights.items = must_allocate((count + 1) * sizeof *weights.items);
     free((void *)by_address);
@@ -44,13 +50,21 @@ void mg_expect_sums(const uint64_t *sums, bool is_new_step) {
     weights.generation++;
     for (size_t i = 0; i < weights.count; i++) {
         weight *each = &weights.items[i];
-        each->sum = sums[i];
-        each->unchecked = 0;
-        each->changed = false;
-        each->calls = is_new_step ? 0 : each->calls;
+        each->sum = each->latest = sums[i];
+        each->unchecked = each->proven = 0;
+        each->tracking = ONLY_READ;
+        each->writer = NO_STREAM;
+        each->changed = each->is_unexplained = each->holds_results = false;
+        if (is_new_step) {
+            each->calls = each->trusted = 0;
+            each->is_freed = false;
+        }
     }
     weights.unchecked = 0;
     if (is_new_step) {
+        forget_writes();
+        weights.step = state.step;
+        state.has_freed_weights = false;
         last_used_bytes = 0;
         has_computed = false;
     }
@@ -67,18 +81,57 @@ static weight *weight_at(uint64_t address) {
             high = middle;
     }
     weight *below = low ? by_address[low - 1] : NULL;
-    return below && address - below->place.address < below->place.bytes ? below : NULL;
+    return below && address - below->place.address < below->place.bytes && !below->is_freed ? below : NULL;
 }
 
-static void note_use(weight *used, uint32_t kind) {
-    uint32_t bit = 0;
-    while (bit < used->kind_count && used->kinds[bit] != kind)
-        bit++;
-    if (bit == used->kind_count && bit < KINDS_OF_CALL)
+bool frees_weights(const mg_record *record) {
+    return record->op == MG_OP_release && weight_at(((const mg_release *)record)->address);
+}
+
+void release_weights(uint64_t address) {
+    weight *freed = state.is_resting ? weight_at(address) : NULL;
+    if (freed) {
+        STORE(freed->is_freed, true);
+        freed->unchecked = 0;
+        state.has_freed_weights = true;
+    }
+}
+
+void rewind_weights(void) {
+    forget_writes();
+    for (weight *each = weights.items; each < weights.items + weights.count; each++)
+        each->suspect.is_rewound = each->suspect.step;
+}
+
+bool is_reexamined(const weight *block) {
+    return block->suspect.is_rewound && block->suspect.step == weights.step;
+}
+
+void note_writer(weight *block, uint32_t stream) {
+    STORE(block->writer, block->writer == NO_STREAM || block->writer == stream ? stream : MANY_STREAMS);
+}
+
+static void note_use(weight *used, uint32_t kind, bool may_write) {
+    uint32_t index = 0;
+    while (index < used->kind_count && used->kinds[index] != kind)
+        index++;
+    if (index == used->kind_count && index < KINDS_OF_CALL)
         used->kinds[used->kind_count++] = kind;
-    STORE(used->calls, used->calls | UINT64_C(1) << bit);
+    uint64_t bit = UINT64_C(1) << index;
+    uint64_t trusted = is_reexamined(used) ? used->suspect.trusted : used->readers & ~LOAD(used->writers);
+    STORE(used->calls, used->calls | bit);
     used->unchecked = weights.unchecked = UINT64_MAX;
     last_used_bytes = used->place.bytes;
+    if (!may_write || trusted & bit) {
+        STORE(used->trusted, used->trusted | bit);
+    } else if (used->writing || weights.written_count < MOST_BLOCKS) {
+        if (!used->writing)
+            weights.written[weights.written_count++] = (uint32_t)(used - weights.items);
+        used->writing |= bit;
+    } else {
+        note_writer(used, MANY_STREAMS);
+        used->tracking = UNTRACKED;
+    }
 }
 
 static void scan(const void *start, size_t bytes, uint64_t caller) {
@@ -87,7 +140,7 @@ static void scan(const void *start, size_t bytes, uint64_t caller) {
         memcpy(&word, (const char *)start + at, 8);
         weight *used = weight_at(word);
         if (used)
-            note_use(used, (uint32_t)mix(caller + at));
+            note_use(used, (uint32_t)mix(caller + at), true);
     }
 }
 
@@ -104,7 +157,7 @@ void note_uses(const mg_record *record) {
         weight *used = weight_at(source);
         if (used &&
             source - used->place.address < MG_COPY_CHUNK) // once for a large block, and not for each part
-            note_use(used, (uint32_t)caller);
+            note_use(used, (uint32_t)caller, false);
     } else if (record->op == MG_OP_upload) {
         scan(&((const mg_upload *)record)->dst, 8, caller);
     } else if (record->op == MG_OP_graph_launch) {
@@ -140,40 +193,80 @@ bool mg_has_freed_state(void) {
     return state.step && state.step_start <= freed && freed <= state.cursor;
 }
 
-bool are_weights_replaced(void) {
-    return !state.frees_at_each_step && mg_has_freed_state();
+static void compare_with_latest(weight *block, uint64_t sum) {
+    if (sum == block->latest)
+        return;
+    block->latest = sum;
+    block->changed = block->is_unexplained = block->holds_results = true;
+    if (!is_reexamined(block)) {
+        block->suspect.step = weights.step;
+        block->suspect.trusted = LOAD(block->trusted);
+        block->suspect.is_rewound = false;
+    }
 }
 
-void note_change(uint64_t generation, uint32_t index) {
+static bool judge(weight *block, uint32_t stream, const checked_block *checked, uint64_t sum) {
+    uint32_t writer = LOAD(block->writer);
+    bool is_for_result = checked->purpose == AGAINST_SUM || checked->purpose == AGAINST_LATEST;
+    // A later write on another stream, or by the next owner of the memory, may have overtaken this check.
+    if (LOAD(block->is_freed) && writer != stream)
+        return false;
+    if (checked->purpose == AGAINST_SUM || (writer != NO_STREAM && writer != stream)) {
+        bool differs = is_for_result && sum != block->sum;
+        block->changed = block->changed || differs;
+        return differs || (is_for_result && block->holds_results);
+    }
+    if (checked->purpose == AFTER_WRITE) {
+        block->proven |= sum != block->latest ? checked->kinds : 0;
+        block->latest = sum;
+    }
+    compare_with_latest(block, sum);
+    return is_for_result && block->holds_results;
+}
+
+// Returns whether a result of the block must wait for the agent.
+bool note_sum(uint64_t generation, uint32_t stream, const checked_block *checked, uint64_t sum) {
     pthread_mutex_lock(&lock);
-    if (generation == weights.generation)
-        STORE(weights.items[index].changed, true);
+    bool holds =
+        generation == weights.generation && judge(&weights.items[checked->index], stream, checked, sum);
+    pthread_mutex_unlock(&lock);
+    return holds;
+}
+
+void mg_note_change(uint32_t index, uint64_t sum) {
+    pthread_mutex_lock(&lock);
+    weight *block = &weights.items[index];
+    block->changed = block->changed || !block->is_freed;
+    if (!block->is_freed && block->tracking != UNTRACKED)
+        compare_with_latest(block, sum);
     pthread_mutex_unlock(&lock);
 }
 
-void mg_note_change(uint32_t index) {
-    note_change(weights.generation, index);
-}
-
 static uint64_t possible_writers(const weight *block) {
-    return LOAD(block->calls) & (~block->readers | block->writers);
+    return LOAD(block->calls) & (block->is_unexplained ? UINT64_MAX : ~block->readers | block->writers);
 }
 
 void accept_changes(void) {
     pthread_mutex_lock(&lock);
-    for (weight *each = weights.items; each < weights.items + weights.count; each++)
+    for (weight *each = weights.items; each < weights.items + weights.count; each++) {
         if (each->changed)
-            STORE(each->writers,
-                  each->writers | (possible_writers(each) ? possible_writers(each) : LOAD(each->calls)));
+            STORE(each->writers, each->writers | possible_writers(each));
+        each->holds_results = false;
+    }
     pthread_mutex_unlock(&lock);
+}
+
+// A replay is asked whether an unexplained change comes back, and the script's tracked writes are no answer.
+static bool is_cleared(const weight *block) {
+    return is_reexamined(block) && block->tracking == TRACKED && !block->is_unexplained;
 }
 
 size_t mg_list_changes(mg_change *changes, size_t room) {
     size_t count = 0;
     pthread_mutex_lock(&lock);
     for (uint32_t i = 0; i < weights.count && count < room; i++)
-        if (weights.items[i].changed)
-            changes[count++] = (mg_change){i, possible_writers(&weights.items[i]) || are_weights_replaced()};
+        if (weights.items[i].changed && !is_cleared(&weights.items[i]))
+            changes[count++] = (mg_change){i, !weights.items[i].is_unexplained};
     pthread_mutex_unlock(&lock);
     return count;
 }
@@ -181,10 +274,16 @@ size_t mg_list_changes(mg_change *changes, size_t room) {
 void mg_learn_calls(void) {
     pthread_mutex_lock(&lock);
     for (weight *each = weights.items; each < weights.items + weights.count; each++) {
-        if (each->changed)
+        uint64_t known = each->calls & ~(UINT64_C(1) << KINDS_OF_CALL);
+        if (each->proven && each->tracking == TRACKED && !each->is_unexplained) {
+            each->writers = (each->writers & ~(known & ~each->trusted)) | each->proven;
+            each->readers |= known & ~each->proven;
+        } else if (!each->changed) {
+            each->writers |= each->proven;
+            each->readers |= known;
+        } else if (!each->is_unexplained || is_reexamined(each)) { // or else it may be the hardware's
             each->writers |= possible_writers(each);
-        else
-            each->readers |= each->calls & ~(UINT64_C(1) << KINDS_OF_CALL);
+        }
     }
     pthread_mutex_unlock(&lock);
 }

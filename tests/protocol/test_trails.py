@@ -52,9 +52,11 @@ def test_a_change_that_no_call_explains_is_odd_however_large_and_whatever_came_b
     known, blocks = trained(1, 2), (0, 1, 2, 3, 4)
     known.excuse(known.examine(written((3,), ())))
     assert known.examine({0: Mark(1, (3,), unexplained=(3,))}).blocks == {3}
-    found = known.examine({0: Mark(1, blocks, unexplained=blocks)})
-    assert found.blocks == set(blocks)
-    known.excuse(found)
+    assert known.examine({0: Mark(1, blocks), 1: Mark(1, blocks, unexplained=(2,))}).blocks == {2}
+    for _ in range(4):
+        found = known.examine({0: Mark(1, blocks, unexplained=blocks)})
+        assert found.blocks == set(blocks)
+        known.excuse(found)
     assert known.examine({0: Mark(1, blocks, unexplained=blocks)}) is None
 
 

@@ -10,7 +10,7 @@ from tests.recovery.test_corruption import causes, findings, mends
 @pytest.fixture(scope="module")
 def cluster():
     """With spares for the GPUs that corrupt data twice."""
-    with Cluster("--validate-every", "1000", "--spare-gpus", "5", gpus=2) as cluster:
+    with Cluster("--validate-every", "1000", "--spare-gpus", "12", gpus=2) as cluster:
         yield cluster
 
 
@@ -62,7 +62,26 @@ def test_a_tensor_that_the_script_once_wrote_is_still_checked(cluster):
 def test_a_script_may_read_a_loss_from_weights_that_it_then_puts_back(cluster, ranks):
     result = cluster.run("swapped_weights", ranks=ranks)
     assert result.succeeded and not result.named("fault") and not result.said, str(result)
-    assert causes(result) == ["script"] * (ranks == 1), str(result)
+    assert not causes(result), str(result)
+
+
+@pytest.mark.parametrize(
+    ("how", "ranks", "fault"),
+    [
+        ("lookahead", 1, "bitflip:step=6"),
+        ("clipped", 1, "bitflip:step=6,phase=backward"),
+        ("reloaded", 1, "bitflip:step=6"),
+        ("rebinding", 1, "bitflip:step=6,phase=backward"),
+        *variations(
+            ("lookahead", 1, "bitflip:step=3"),
+            ("clipped", 1, "bitflip:step=6,call=3"),
+            ("averaged", 2, "bitflip:rank=1,step=6"),
+        ),
+    ],
+)
+def test_a_flip_is_found_in_a_step_in_which_the_script_writes_or_frees_weights(cluster, how, ranks, fault):
+    result = cluster.survives("written_weights", how, ranks=ranks, faults=[fault])
+    assert causes(result).count("hardware") == 1, str(result)
 
 
 def is_stopped_for_a_wrong_value(result):

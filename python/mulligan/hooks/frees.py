@@ -1,5 +1,6 @@
 """Tells the shim when memory that the last end mark describes is freed, and may come to hold other things."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from mulligan.hooks.shim import lib
+from mulligan.hooks.tensors import Range
 from mulligan.hooks.wrapping import wrap
 
 
@@ -14,6 +16,9 @@ class Frees:
     def __init__(self) -> None:
         self._addresses: list[int] | None = None
         self._watched: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._weights: dict[int, Range] = {}
+        """By the storage's id."""
+        self._references: list[weakref.ref[torch.UntypedStorage]] = []
 
     def install(self) -> None:
         # Offloading frees a tensor's memory in this way, and keeps its storage.
@@ -27,6 +32,18 @@ class Frees:
                 storages = list(map(torch.Tensor.untyped_storage, tensors))
             self._watched = {id(storage): weakref.ref(storage, self._freed) for storage in storages}
 
+    def watch_weights(self, blocks: dict[Range, torch.UntypedStorage]) -> None:
+        """The proxy checks each of these until it is released."""
+        if (weights := dict(zip(map(id, blocks.values()), blocks, strict=True))) != self._weights:
+            self._weights = weights
+            self._references = [
+                weakref.ref(each, functools.partial(self._release, id(each))) for each in blocks.values()
+            ]
+
+    def _release(self, key: int, _: object = None) -> None:
+        if block := self._weights.pop(key, None):
+            lib.mulligan_release(*block)
+
     def _freed(self, _: object = None) -> None:
         self._addresses = None  # another storage may get the same address
         lib.mulligan_state_freed()
@@ -34,6 +51,9 @@ class Frees:
     def _around_resize(
         self, original: Callable[..., Any], storage: torch.UntypedStorage, *args: Any, **kwargs: Any
     ) -> Any:
-        if not torch.compiler.is_compiling() and id(storage) in self._watched:
+        if torch.compiler.is_compiling():
+            return original(storage, *args, **kwargs)
+        if id(storage) in self._watched:
             self._freed()
+        self._release(id(storage))
         return original(storage, *args, **kwargs)

@@ -36,9 +36,9 @@ def _install_steps() -> None:
     from mulligan.hooks.memory_map import MemoryMap
     from mulligan.hooks.steps import Steps
 
-    memory_map = MemoryMap(int(os.environ["MULLIGAN_COPY_BUDGET"]))
-    if PROBE.allows(Feature.MEMORY_MAP):
-        memory_map.install()
     frees = Frees()
     frees.install()
+    memory_map = MemoryMap(int(os.environ["MULLIGAN_COPY_BUDGET"]), frees)
+    if PROBE.allows(Feature.MEMORY_MAP):
+        memory_map.install()
     Steps(memory_map, Describer(lib.mulligan_add_template), frees).install()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from mulligan.hooks.ddp import DataParallelModels
+from mulligan.hooks.frees import Frees
 from mulligan.hooks.fsdp import ShardedModels
 from mulligan.hooks.guards import Guards
 from mulligan.hooks.outputs import Outputs
@@ -32,7 +33,8 @@ def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
 
 
 class MemoryMap:
-    def __init__(self, copy_budget: int) -> None:
+    def __init__(self, copy_budget: int, frees: Frees) -> None:
+        self._frees = frees
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self._workspaces: set[Range] = set()
         self._outputs = Outputs()
@@ -97,11 +99,13 @@ class MemoryMap:
         entries = [(*segment, lib.MG_ROLE_SEGMENT) for segment in segments]
         entries += [(*block, lib.MG_ROLE_PRIVATE) for block in of_graphs]
         entries += [(address, size, lib.MG_ROLE_INPUT) for address, size in inputs if size]
-        listed = len(entries)
+        weights = {}
         for storage in storages(self._replicated()):
-            if size := live.pop(storage.data_ptr(), 0):
-                entries.append((storage.data_ptr(), size, lib.MG_ROLE_REPLICATED))
-        if self._is_opaque(len(entries) - listed):
+            if size := live.pop(address := storage.data_ptr(), 0):
+                weights[address, size] = storage
+                entries.append((address, size, lib.MG_ROLE_REPLICATED))
+        self._frees.watch_weights(weights)
+        if self._is_opaque(len(weights)):
             entries.append((0, 0, lib.MG_ROLE_OPAQUE))
         outputs = *self._outputs.alive(), *self._pipelines.leftovers()
         guarded = self._guards.choose(_parameters(optimizer), outputs, live)

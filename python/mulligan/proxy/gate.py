@@ -115,7 +115,7 @@ class Gate:
         inspector, inspected = self._inspector, memory_map if self._inspector.is_on else None
         if inspected:
             self._await_own_work()
-            arrival = dataclasses.replace(arrival, mark=inspector.findings(step, inspected.replicated))
+            arrival = dataclasses.replace(arrival, mark=inspector.findings(step))
             inspector.queue_after(inspected)
         self._context.link.send(arrival)
         if self._drain(step) and inspected:
@@ -174,7 +174,7 @@ class Gate:
             arrived = point is not None
         elif arrived := self._drain():
             self._inspector.before_update(mark.step)
-            found_first = self._inspector.findings(mark.step, memory_map.replicated) if memory_map else None
+            found_first = self._inspector.findings(mark.step) if memory_map else None
             context.link.send(dataclasses.replace(arrival, mark=found_first))
         verdict = None if arrived else messages.Verdict()
         # With a rank's place on the board empty, no update begins before the agent has seen what is odd.
@@ -346,9 +346,9 @@ class Gate:
         self.cut = messages.FindCut(False)
         context = self._context
         live, resting = self._live(here.objects, memory_map), memory_map.replicated if memory_map else ()
-        here = dataclasses.replace(
-            here, resting=self._inspector.blocks if self._inspector.has_baseline else ()
-        )
+        # A replay from here would not know which of the weights have been freed.
+        is_resting = self._inspector.has_baseline and not state.has_freed_weights
+        here = dataclasses.replace(here, resting=self._inspector.blocks if is_resting else ())
         snapshot = context.snapshots.take(here, live, resting, verdict.snapshot, self._inspector.is_intact)
         if verdict.rehearse_from:
             rehearsal.rehearse(context, *verdict.rehearse_from, snapshot, seal)

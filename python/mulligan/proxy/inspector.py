@@ -45,7 +45,7 @@ class Inspector:
         """The step whose first checksums are still to be read, and what they should be."""
         self._listed: tuple[Block, ...] | None = None
         """As the dispatch loop has them."""
-        self._has_freed = self._was_resized = False
+        self._has_freed = self._had_freed = self._was_resized = False
         state.doubts_nan, state.has_check_budget = self.is_on, mode == "auto"
 
     @property
@@ -101,7 +101,7 @@ class Inspector:
     def look(self, step: int) -> Mark:
         """What it finds changed will not be found again. Inside an update, it gives that one's findings."""
         if self._sums is None:
-            return self.findings(step, self.blocks)
+            return self.findings(step)
         sums = self._weights.take(self.blocks)
         mark, self._sums = self._compare(step, self._sums, self.blocks, sums), sums
         lib.mg_expect_sums(sums, False)
@@ -129,22 +129,15 @@ class Inspector:
         known = sums if old is None else tuple(s for b, s in zip(blocks, sums, strict=True) if b in old)
         mark = Mark(step) if self._sums is None else self._compare(step, self._sums, blocks, sums)
         self._found = dataclasses.replace(mark, before=hash(known))
-        return self.findings(step, blocks)
+        return self.findings(step)
 
-    def findings(self, step: int, blocks: tuple[Block, ...]) -> Mark:
-        """What the update found as it began. `blocks` are those that it leaves."""
+    def findings(self, step: int) -> Mark:
+        """What the update found as it began."""
         if self._queued:
             (begun, expected), sums, self._queued = self._queued, self._weights.read(), None
             mark = self._compare(begun, expected, self.blocks, sums)
             self._found = dataclasses.replace(mark, before=hash(sums))
-        found = self._found or Mark(step)
-        if not found.changed:
-            return found
-        # What the script has freed meanwhile may hold anything.
-        kept = () if self._is_replaced(blocks) else set(blocks)
-        changed = tuple(index for index in found.changed if self.blocks[index] in kept)
-        unexplained = tuple(sorted(set(found.unexplained).intersection(changed)))
-        return dataclasses.replace(found, changed=changed, unexplained=unexplained)
+        return self._found or Mark(step)
 
     def begin_update(self) -> None:
         self._sums, self._has_freed = None, lib.mg_has_freed_state()
@@ -152,7 +145,7 @@ class Inspector:
 
     def after_update(self, step: int, memory_map: MemoryMap) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Returns the checksums of the replicated blocks and of the private ones."""
-        self.findings(step, memory_map.replicated)
+        self.findings(step)
         sums = self._weights.take(memory_map.replicated)
         private = self._private.take(memory_map.private)
         if mark := self.left(step, memory_map, sums, private, self._weights.has_nan()):
@@ -177,12 +170,12 @@ class Inspector:
     ) -> Mark | None:
         """From checksums that the gate has taken after an update. The caller reports the result."""
         blocks, old = memory_map.replicated, self.blocks
-        found = self.findings(step, blocks)
+        found = self.findings(step)
         # Some optimizers change the size of their state at every step, and some scripts replace a buffer.
         is_resized = blocks != old and _sizes(blocks) != _sizes(old)
         is_replaced = self._is_replaced(blocks)
         is_new = bool(old and blocks) and (is_replaced or (is_resized and not self._was_resized))
-        self._was_resized, state.frees_at_each_step = is_resized and bool(old), self._has_freed
+        self._was_resized, self._had_freed = is_resized and bool(old), self._has_freed
         self.rest(blocks, sums, is_replaced)
         if not self.is_on:
             return None
@@ -201,8 +194,8 @@ class Inspector:
 
     def _is_replaced(self, blocks: tuple[Block, ...]) -> bool:
         """Whether the script has let go of the last update's weights. Others may have their places."""
-        is_same = blocks == self.blocks and self._found is not None and len(self._found.changed) <= 1
-        return self._has_freed and not state.frees_at_each_step and not is_same
+        is_same = blocks == self.blocks and self._found is not None and not state.has_freed_weights
+        return self._has_freed and not self._had_freed and not is_same
 
     def _queue(self, blocks: tuple[Block, ...]) -> None:
         self._weights.plan(blocks)
@@ -218,7 +211,7 @@ class Inspector:
             now = dict(zip(blocks, sums, strict=True))
             for index, (block, was) in enumerate(zip(self.blocks, expected, strict=True)):
                 if now.get(block, was) != was:
-                    lib.mg_note_change(index)
+                    lib.mg_note_change(index, now[block])
         mark = self._changes(step)
         lib.mg_learn_calls()
         return mark

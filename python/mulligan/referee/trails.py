@@ -17,6 +17,7 @@ History = Mapping[int, Mapping[int, Mark]]
 
 _FEW_BLOCKS = 4  # a script that loads or swaps its weights changes more, and a failing memory cell does not
 _PROBATION_GROWTH = 4
+_MOST_FALSE_ALARMS = 4
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class Trails:
         """A digest, as of the last step that the whole group has reported."""
         self._restless: defaultdict[int, set[int]] = defaultdict(set)
         """Blocks that the script writes between updates."""
-        self._unpredictable: set[int] = set()
-        """Ranks whose script has changed a block with no call, or with one that seemed only to read it."""
+        self._false_alarms = Counter[int]()
+        """How often the script has changed a block with no call, or with one that seemed only to read."""
         self._independent: dict[int, int] = {}
         """Ranks that the script has made differ from their twins, and for how many more steps they must
         equal another rank before they are compared again."""
@@ -120,12 +121,18 @@ class Trails:
                 self._splits[rank] += 1
                 self._independent[rank] = self._probation(rank)
             self._restless[rank] |= anomaly.blocks
-            if anomaly.is_unexplained:
-                self._unpredictable.add(rank)
+            self._false_alarms[rank] += anomaly.is_unexplained
 
-    def odd_writes(self, rank: int, mark: Mark, everywhere: Set[int] = frozenset()) -> frozenset[int]:
+    def odd_writes(
+        self,
+        rank: int,
+        mark: Mark,
+        everywhere: Set[int] = frozenset(),
+        unexplained_everywhere: Set[int] = frozenset(),
+    ) -> frozenset[int]:
         """The changed blocks that the script is not taken to have written."""
-        if rank not in self._unpredictable and (unexplained := frozenset(mark.unexplained) - everywhere):
+        unexplained = frozenset(mark.unexplained) - unexplained_everywhere
+        if unexplained and self._false_alarms[rank] < _MOST_FALSE_ALARMS:
             return unexplained
         changed = frozenset(mark.changed) - everywhere
         return changed - self._restless[rank] if len(changed) <= _FEW_BLOCKS else frozenset()
@@ -142,9 +149,8 @@ class Trails:
         self._forget_script(rank)
 
     def _forget_script(self, rank: int) -> None:
-        for table in (self._restless, self._independent, self._splits):
+        for table in (self._restless, self._independent, self._splits, self._false_alarms):
             table.pop(rank, None)
-        self._unpredictable.discard(rank)
 
     def _probation(self, rank: int) -> int:
         """It grows, or a script that lets its replicas differ now and then would be replayed each time."""
@@ -154,7 +160,8 @@ class Trails:
         if not any(mark.changed for mark in marks.values()):
             return None
         # No fault strikes the same block of every rank at once.
-        everywhere = set.intersection(*(set(m.changed) for m in marks.values())) if len(marks) > 1 else set()
+        everywhere = _common([mark.changed for mark in marks.values()])
+        unexplained_everywhere = _common([mark.unexplained for mark in marks.values()])
         for rank, mark in marks.items():
             twins = {twin: marks[twin].before for twin in self.twins(rank, marks)}
             if len(twins) > 1 and None not in twins.values():
@@ -162,7 +169,7 @@ class Trails:
                     written = tuple(twin for twin in twins if marks[twin].changed)
                     suspects = written if len(written) < len(twins) else _minority(twins)
                     return Anomaly("split", mark.step, tuple(twins), suspects, frozenset(mark.changed))
-            elif odd := self.odd_writes(rank, mark, everywhere):
+            elif odd := self.odd_writes(rank, mark, everywhere, unexplained_everywhere):
                 return Anomaly("changed", mark.step, (rank,), (rank,), odd, odd.issubset(mark.unexplained))
             if len(everywhere) <= _FEW_BLOCKS:
                 self._restless[rank] |= everywhere
@@ -181,6 +188,10 @@ class Trails:
     def _find_nan(self, marks: Marks) -> Anomaly | None:
         ranks = tuple(rank for rank, mark in marks.items() if mark.has_nan and rank in self._finite)
         return Anomaly("nan", marks[ranks[0]].step, ranks) if ranks else None
+
+
+def _common(blocks: list[tuple[int, ...]]) -> set[int]:
+    return set(blocks[0]).intersection(*blocks[1:]) if len(blocks) > 1 else set()
 
 
 def _minority(digests: Mapping[int, int | None]) -> tuple[int, ...]:
