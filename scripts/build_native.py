@@ -139,6 +139,8 @@ def _link(target: Path, soname: str, sources: list[Path]) -> None:
     options = [f"-Wl,-soname,{soname}", "-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,-z,nodelete"]
     _run("-shared", *options, *_compile(sources), "-ldl", "-lpthread", "-o", fresh)
     _install(fresh, target)
+    if not soname.endswith(".1"):
+        return
     # An empty library under the unversioned soname, through which dlsym finds the first one's functions.
     alias = WORK / f"{target.stem}_alias.so"
     _run("-shared", f"-Wl,-soname,{soname.removesuffix('.1')}", "-Wl,--no-as-needed", fresh, "-o", alias)
@@ -200,6 +202,9 @@ def build(package_dir: Path) -> None:
     shim = [source for source in NATIVE.glob("shim/*.c") if source != nvml]
     shim += [WORK / "shim_calls.c", WORK / "shim_math.c", WORK / "shim_refusals.c"]
     _link(package_dir / "lib/libmulligan_shim.so", "libcuda.so.1", shim)
+    following = ("changes", "files", "looks", "programs", "system_calls")
+    files = [NATIVE / f"shim/{name}.c" for name in following]
+    _link(package_dir / "lib/libmulligan_files.so", "libmulligan_files.so", files)
     stand_in = [nvml, NATIVE / "shim/gpus.c", NATIVE / "shim/agent_socket.c", WORK / "nvml_refusals.c"]
     _link(package_dir / "lib/libmulligan_nvml.so", "libnvidia-ml.so.1", stand_in)
     _bind_shim(package_dir)

@@ -1,10 +1,13 @@
 import os
+import tempfile
 from collections import Counter
 
 import pytest
 
 # PyTorch sends some operators to Triton, which takes seconds to compile each. test_gpu_paths.py lets it.
 os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
+# Where a rewind keeps the files of a job that was given no folder.
+os.environ["XDG_STATE_HOME"] = os.path.join(tempfile.gettempdir(), f"mulligan-test-state-{os.geteuid()}")
 
 pytest.register_assert_rewrite("tests.harness.cluster", "tests.harness.verdicts", "tests.soak.campaigns")
 

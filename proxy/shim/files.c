@@ -1,7 +1,6 @@
 // libc's functions that change files. Each tells the agent first (see changes.c), and is otherwise libc's
 // own.
 #undef _FORTIFY_SOURCE // which would define some of these inline
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -13,13 +12,15 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
 #include <sys/uio.h>
 #include <sys/un.h>
+#include <sys/xattr.h>
 #include <time.h>
 #include <unistd.h>
+#include <utime.h>
 
-#include "changes.h"
-#include "shim.h"
+#include "wrappers.h"
 
 // What fortified programs call in place of open().
 int __open_2(const char *path, int flags);
@@ -27,27 +28,6 @@ int __open64_2(const char *path, int flags);
 int __openat_2(int folder, const char *path, int flags);
 int __openat64_2(int folder, const char *path, int flags);
 
-// Looked up at the start, because dlsym() takes a lock. Another library's constructor may come before ours.
-#define FIND_NEXT(name)                                                                                      \
-    static typeof(name) *next_##name;                                                                        \
-    __attribute__((constructor)) static void find_##name(void) {                                             \
-        next_##name = dlsym(RTLD_NEXT, #name);                                                               \
-    }
-#define FORWARD(type, name, arguments, begin)                                                                \
-    if (!next_##name)                                                                                        \
-        find_##name();                                                                                       \
-    int request = begin;                                                                                     \
-    type result = next_##name arguments; /* NOLINT(bugprone-macro-parentheses) */                            \
-    end_change(request);                                                                                     \
-    return result;
-#define WRAP(type, name, parameters, arguments, begin)                                                       \
-    FIND_NEXT(name)                                                                                          \
-    EXPORT type name parameters {                                                                            \
-        FORWARD(type, name, arguments, begin)                                                                \
-    }
-#define WRAP_64(type, name, parameters, arguments, begin)                                                    \
-    WRAP(type, name, parameters, arguments, begin)                                                           \
-    WRAP(type, name##64, parameters, arguments, begin)
 #define WRAP_OPEN(name, parameters, arguments, folder)                                                       \
     FIND_NEXT(name)                                                                                          \
     EXPORT int name parameters {                                                                             \
@@ -55,8 +35,28 @@ int __openat64_2(int folder, const char *path, int flags);
         va_start(list, flags);                                                                               \
         mode_t mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(list, mode_t) : 0;        \
         va_end(list);                                                                                        \
-        FORWARD(int, name, arguments, begin_open(folder, path, flags))                                       \
+        FORWARD(int, name, arguments, begin_open(folder, path, flags), after_reading(request, result, path)) \
     }
+
+#define WRAP_FORTIFIED(name, parameters, arguments, folder)                                                  \
+    WRAP_THEN(int, name, parameters, arguments, begin_open(folder, path, flags),                             \
+              after_reading(request, result, path))
+#define WRAP_STREAM(name, parameters, arguments)                                                             \
+    WRAP_THEN(FILE *, name, parameters, arguments, begin_stream(path, mode),                                 \
+              after_reading(request, result ? fileno(result) : -1, path))
+#define WRAP_ATTRIBUTE(name, parameters, arguments)                                                          \
+    WRAP(int, name, (const char *file, UNPACK parameters), (file, UNPACK arguments),                         \
+         begin_status(AT_FDCWD, file, 0))                                                                    \
+    WRAP(int, l##name, (const char *file, UNPACK parameters), (file, UNPACK arguments),                      \
+         begin_status(AT_FDCWD, file, AT_SYMLINK_NOFOLLOW))                                                  \
+    WRAP(int, f##name, (int file, UNPACK parameters), (file, UNPACK arguments), begin_status(file, NULL, 0))
+#define UNPACK(...) __VA_ARGS__
+
+// The agent has heard of any other open() already.
+static void after_reading(int request, int file, const char *path) {
+    if (request == NO_CHANGE)
+        after_open(LOOK, file, path);
+}
 
 static int begin_stream(const char *path, const char *mode) {
     int flags = mode[0] == 'r' ? O_RDONLY : O_WRONLY | O_CREAT | (mode[0] == 'a' ? O_APPEND : O_TRUNC);
@@ -69,21 +69,10 @@ static int begin_stream(const char *path, const char *mode) {
     return begin_open(AT_FDCWD, path, flags);
 }
 
-static int begin_seek(int file, off_t offset, int from) {
-    if (from != SEEK_SET && offset >= 0)
-        return NO_CHANGE;
-    return begin_overwrite(file, from == SEEK_SET ? offset : 0);
-}
-
 static int begin_stream_seek(FILE *stream, off_t offset, int from) {
     int error = errno, file = fileno(stream);
     errno = error;
     return file < 0 ? NO_CHANGE : begin_seek(file, offset, from);
-}
-
-static int begin_link(int old_folder, const char *old_path, int new_folder, const char *new_path) {
-    return *old_path ? begin_move(LINK, old_folder, old_path, new_folder, new_path)
-                     : begin_change(CREATE, new_folder, new_path);
 }
 
 // PyTorch makes and removes one of these for each tensor that a loader hands over. Their names are random,
@@ -113,14 +102,15 @@ WRAP_OPEN(open, (const char *path, int flags, ...), (path, flags, mode), AT_FDCW
 WRAP_OPEN(open64, (const char *path, int flags, ...), (path, flags, mode), AT_FDCWD)
 WRAP_OPEN(openat, (int folder, const char *path, int flags, ...), (folder, path, flags, mode), folder)
 WRAP_OPEN(openat64, (int folder, const char *path, int flags, ...), (folder, path, flags, mode), folder)
-WRAP(int, __open_2, (const char *path, int flags), (path, flags), begin_open(AT_FDCWD, path, flags))
-WRAP(int, __open64_2, (const char *path, int flags), (path, flags), begin_open(AT_FDCWD, path, flags))
-WRAP(int, __openat_2, (int at, const char *path, int flags), (at, path, flags), begin_open(at, path, flags))
-WRAP(int, __openat64_2, (int at, const char *path, int flags), (at, path, flags), begin_open(at, path, flags))
+WRAP_FORTIFIED(__open_2, (const char *path, int flags), (path, flags), AT_FDCWD)
+WRAP_FORTIFIED(__open64_2, (const char *path, int flags), (path, flags), AT_FDCWD)
+WRAP_FORTIFIED(__openat_2, (int at, const char *path, int flags), (at, path, flags), at)
+WRAP_FORTIFIED(__openat64_2, (int at, const char *path, int flags), (at, path, flags), at)
 WRAP_64(int, creat, (const char *path, mode_t mode), (path, mode), begin_stream(path, "w"))
-WRAP_64(FILE *, fopen, (const char *path, const char *mode), (path, mode), begin_stream(path, mode))
-WRAP_64(FILE *, freopen, (const char *path, const char *mode, FILE *stream), (path, mode, stream),
-        begin_stream(path, mode))
+WRAP_STREAM(fopen, (const char *path, const char *mode), (path, mode))
+WRAP_STREAM(fopen64, (const char *path, const char *mode), (path, mode))
+WRAP_STREAM(freopen, (const char *path, const char *mode, FILE *stream), (path, mode, stream))
+WRAP_STREAM(freopen64, (const char *path, const char *mode, FILE *stream), (path, mode, stream))
 WRAP_64(int, truncate, (const char *path, off_t size), (path, size), begin_open(AT_FDCWD, path, O_WRONLY))
 WRAP(int, shm_open, (const char *name, int flags, mode_t mode), (name, flags, mode),
      begin_shared_memory(name, flags, false))
@@ -130,6 +120,12 @@ WRAP(int, mkdir, (const char *path, mode_t mode), (path, mode), begin_change(CRE
 WRAP(int, mkdirat, (int at, const char *path, mode_t mode), (at, path, mode), begin_change(CREATE, at, path))
 WRAP(int, mkfifo, (const char *path, mode_t mode), (path, mode), begin_change(CREATE, AT_FDCWD, path))
 WRAP(int, mkfifoat, (int at, const char *path, mode_t mode), (at, path, mode), begin_change(CREATE, at, path))
+#if __GLIBC_PREREQ(2, 33) // before that, programs have them inline
+WRAP(int, mknod, (const char *path, mode_t mode, dev_t device), (path, mode, device),
+     begin_change(CREATE, AT_FDCWD, path))
+WRAP(int, mknodat, (int at, const char *path, mode_t mode, dev_t device), (at, path, mode, device),
+     begin_change(CREATE, at, path))
+#endif
 WRAP(int, symlink, (const char *text, const char *path), (text, path), begin_change(CREATE, AT_FDCWD, path))
 WRAP(int, symlinkat, (const char *text, int at, const char *path), (text, at, path),
      begin_change(CREATE, at, path))
@@ -149,6 +145,22 @@ WRAP(int, unlink, (const char *path), (path), begin_change(REMOVE, AT_FDCWD, pat
 WRAP(int, unlinkat, (int at, const char *path, int flags), (at, path, flags), begin_change(REMOVE, at, path))
 WRAP(int, rmdir, (const char *path), (path), begin_change(REMOVE, AT_FDCWD, path))
 WRAP(int, remove, (const char *path), (path), begin_change(REMOVE, AT_FDCWD, path))
+
+WRAP_ATTRIBUTE(chmod, (mode_t mode), (mode))
+WRAP_ATTRIBUTE(chown, (uid_t owner, gid_t group), (owner, group))
+WRAP_ATTRIBUTE(utimes, (const struct timeval times[2]), (times))
+WRAP_ATTRIBUTE(setxattr, (const char *name, const void *value, size_t size, int flags), (name, value, size, flags))
+WRAP_ATTRIBUTE(removexattr, (const char *name), (name))
+WRAP(int, fchmodat, (int at, const char *path, mode_t mode, int flags), (at, path, mode, flags),
+     begin_status(at, path, flags))
+WRAP(int, fchownat, (int at, const char *path, uid_t owner, gid_t group, int flags),
+     (at, path, owner, group, flags), begin_status(at, path, flags))
+WRAP(int, utime, (const char *path, const struct utimbuf *times), (path, times), begin_status(AT_FDCWD, path, 0))
+WRAP(int, futimens, (int file, const struct timespec times[2]), (file, times), begin_status(file, NULL, 0))
+WRAP(int, futimesat, (int at, const char *path, const struct timeval times[2]), (at, path, times),
+     begin_status(at, path, 0))
+WRAP(int, utimensat, (int at, const char *path, const struct timespec times[2], int flags),
+     (at, path, times, flags), begin_status(at, path, flags))
 
 WRAP_64(off_t, lseek, (int file, off_t offset, int from), (file, offset, from), begin_seek(file, offset, from))
 WRAP(int, fseek, (FILE *stream, long offset, int from), (stream, offset, from),

@@ -14,15 +14,18 @@ import socket
 import stat
 import struct
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from mulligan import disks
 from mulligan.errors import MulliganError
 
 FINISHED_JOBS_KEPT = 20
 _LOCK = "mulligan.lock"
 _SOCKET = "coordinator.sock"
 _CHECKPOINT_DIR = "checkpoint-dir"
+_REWOUND = "rewound"
 # A folder that holds the user's own files is neither written to nor made private: the job moves into this.
 _SUBFOLDER = "mulligan-job"
 _NODES = "node-[0-9]*"  # in a job of several, the folders of all but node 0
@@ -44,7 +47,15 @@ class JobFolder:
         self.moving = path / "moving"
         self.arriving = path / "arriving"
         self.coordinator_journal = path / "coordinator.jsonl"
-        self.rewound = path / "rewound"
+
+    @property
+    def rewound(self) -> Path:
+        """Where a rewind keeps the user's files. A default folder, or one in memory, does not last."""
+        is_default = any(each.match(_INDEX_PATTERN) for each in (self.path, self.path.parent))
+        if not (is_default or (self.path.exists() and disks.is_in_memory(self.path))):
+            return self.path / _REWOUND
+        name = f"mulligan-{self.path.name}-{os.geteuid()}-{zlib.crc32(bytes(self.path)):08x}"
+        return _lasting_folder() / name / _REWOUND
 
     def find_checkpoints(self) -> Path:
         """The folder that the job was last told to keep them in."""
@@ -219,6 +230,16 @@ def _index(create: bool) -> Path:
     return index
 
 
+def _lasting_folder() -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")).resolve()
+    nearest = next(each for each in (state, *state.parents) if os.path.exists(each))
+    if (os.access(nearest, os.W_OK) and not disks.is_in_memory(nearest)) or not (
+        disk := disks.local_disk(True)
+    ):
+        return state
+    return disk
+
+
 def _entries(index: Path) -> list[Path]:
     return sorted(index.glob(_INDEX_PATTERN))
 
@@ -232,5 +253,5 @@ def _prune(index: Path) -> None:
     for entry in finished[:-FINISHED_JOBS_KEPT]:
         if entry.is_symlink():
             entry.unlink(missing_ok=True)
-        elif not (_holds_checkpoints(JobFolder(entry).checkpoints) or JobFolder(entry).rewound.exists()):
+        elif not (_holds_checkpoints(JobFolder(entry).checkpoints) or (entry / _REWOUND).exists()):
             shutil.rmtree(entry, ignore_errors=True)

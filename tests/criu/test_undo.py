@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import queue
 import random
 import shutil
 import stat
@@ -33,7 +34,7 @@ class Node:
         self.folder.path.mkdir()
         job.aside = self.folder.rewound
         self._checkpoints, self._output = checkpoints, {1: output} if output else {}
-        self._dumps = {}
+        self._dumps, self.stops = {}, queue.SimpleQueue()
         self.new_agent()
         job.start(self._output, {"LD_PRELOAD": str(SHIM), "MULLIGAN_JOB_DIR": str(self.folder.path)})
         job.ask(f"import ctypes, shutil, sqlite3; from pathlib import Path; os.chdir({str(work)!r})")
@@ -41,7 +42,9 @@ class Node:
         self.ask = job.ask
 
     def new_agent(self):
-        self.history = History(self.folder, {str(fd): ours for fd, ours in self._output.items()})
+        self.history = History(
+            self.folder, {str(fd): ours for fd, ours in self._output.items()}, self.stops.put
+        )
         self.history.keep_in(self._checkpoints, "job")
         self.job.stack.callback(self.history.close)
 

@@ -1,8 +1,11 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from mulligan import job_folder
+from mulligan.criu.aside import Aside
 from mulligan.errors import MulliganError
 
 
@@ -67,3 +70,15 @@ def test_pruning_spares_live_jobs_and_folders_that_the_user_chose(tmp_path):
     live.begin()
     assert sorted((tmp_path / "mulligan").iterdir()) == [*old[2:], live.path]
     assert (chosen / "journal.jsonl").exists()
+
+
+def test_what_a_rewind_moves_aside_outlasts_the_runtime_folder(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(state := tmp_path_factory.mktemp("state")))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
+        for given in (None, Path(in_memory)):
+            (tmp_path / "notes").write_text("theirs")
+            aside = Aside(job_folder.claim(given).rewound)
+            aside.move(tmp_path / "notes")
+            (kept,) = aside.changed.values()
+            assert kept.is_relative_to(state) and kept.read_text() == "theirs"
+            assert kept.parents[1].stat().st_mode & 0o077 == 0

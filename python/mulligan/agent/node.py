@@ -1,5 +1,6 @@
 """The agent as the coordinator sees it: it carries out orders."""
 
+import asyncio
 import contextlib
 import inspect
 import json
@@ -36,7 +37,12 @@ class Node:
         is_needed = bool(settings.checkpoint_every or settings.checkpoint_on)
         self._freezer = Freezer(lambda error: listener.on_no_criu(str(error)), is_needed)
         self.steps = Steps()
-        self._history = history = History(JobFolder(settings.job_dir), tree.streams)
+        loop = asyncio.get_running_loop()
+        self._history = history = History(
+            JobFolder(settings.job_dir),
+            tree.streams,
+            lambda reason: loop.call_soon_threadsafe(listener.stop, reason),
+        )
         self.saver = Saver(settings, crew, tree, self._freezer, self.steps, history)
         self.restorer = Restorer(settings, machine, crew, tree, self._freezer, self.steps, listener, history)
         self._doorway: Doorway | None = None

@@ -1,6 +1,7 @@
 """Where a restore puts whatever is in its way. It destroys nothing."""
 
 import contextlib
+import errno
 import itertools
 import os
 import shutil
@@ -41,9 +42,12 @@ class Aside:
             os.fsync(target.fileno())
 
     def _new_name(self, path: Path, suffix: str, may_leave: bool) -> Path:
-        """Folders and large files stay on their own file system. The job folder may well be in memory."""
+        """Folders and large files stay on their own file system."""
         folder = self._folder
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if folder.parent.stat().st_uid != os.geteuid():
+            raise PermissionError(errno.EPERM, f"{folder.parent} is another user's", str(path))
+        folder.mkdir(mode=0o700, exist_ok=True)
         if not may_leave:
             with contextlib.suppress(OSError):
                 folder = disks.folder_beside(path, folder, "rewound")

@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mulligan import criu, disks
@@ -17,26 +17,49 @@ from mulligan.criu.aside import Aside
 from mulligan.criu.manifest import Manifest, Saved
 from mulligan.errors import MulliganError, say
 from mulligan.job_folder import JobFolder
-from mulligan.undo import requests
-from mulligan.undo.recorder import Recorder
-from mulligan.undo.records import FORMAT, NO_CHECKPOINT, Header, Interval, Log, Name, Record, Rewound
+from mulligan.undo import binaries, requests
+from mulligan.undo.audit import SECOND, Audit, Entries, Findings
+from mulligan.undo.doubts import Doubts
+from mulligan.undo.recorder import Change, Recorder
+from mulligan.undo.records import (
+    FORMAT,
+    NO_CHECKPOINT,
+    Doubt,
+    Ended,
+    Given,
+    Header,
+    Interval,
+    Log,
+    Name,
+    Record,
+    Rewound,
+    Seen,
+)
 from mulligan.undo.rollback import Rollback
+from mulligan.undo.unfollowed import Unfollowed
 
-_MOST_LINES = 12
+_MOST_LINES, _MOST_NAMED = 12, 3
 # A sync holds up the script's own calls on that disk, so records are gathered for this long.
 _SYNC_SECONDS = 0.05
 
 
 class History:
-    def __init__(self, job_folder: JobFolder, streams: Mapping[str, int]) -> None:
-        self._job_folder, self._streams = job_folder, streams
+    def __init__(
+        self, job_folder: JobFolder, streams: Mapping[str, int], stop: Callable[[str], object]
+    ) -> None:
+        """`stop` ends the job, from any thread."""
+        self._job_folder, self._streams, self._stop = job_folder, streams, stop
         self.door = job_folder.path
         """The job folder that the processes know."""
         self.began = time.time_ns()
         """When the job first started."""
         self._log = Log(job_folder.checkpoints / "undo")
         self._listener: requests.Listener | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._unfollowed = Unfollowed(self._write, self._lock)
+        self._doubts = Doubts(())
+        self._since = 0
+        """When the checkpoint was taken that the job would go back to."""
         self._recorder: Recorder | None = None
         self._unsynced: queue.SimpleQueue[Path] = queue.SimpleQueue()
         self._homes: set[Path] = set()
@@ -49,23 +72,33 @@ class History:
     def close(self) -> None:
         if self._listener:
             self._listener.close()
+            with self._lock:
+                self._write(Ended())
         self._listener = None
 
     def mark(self, checkpoint: int, frozen: criu.Frozen) -> None:
         """After the dump, and before the processes go on. A dump for a move is of no checkpoint."""
         if checkpoint != NO_CHECKPOINT or self._recorder:
+            if checkpoint != NO_CHECKPOINT:
+                self._since = time.time_ns()
             self._begin(checkpoint, list(requests.under_way(frozen.held)), frozen.written)
             self.listen()
 
     def listen(self) -> None:
         """Before restored processes run."""
-        if self._recorder and not self._listener:
-            self._listener = requests.Listener(self.door, self._prepare)
+        if self._recorder:
+            self._listener = self._listener or requests.Listener(self.door, self._prepare)
+            self._listener.hear_of_looks(min(self._since, self._doubts.since) - SECOND)
+            self._unfollowed.survey()
 
     def take_over(self) -> None:
         """For processes that have moved here, with their files as they are."""
         self._recorder = None
         if intervals := self._log.intervals():
+            last = next(
+                (each for each in reversed(intervals) if each.checkpoint != NO_CHECKPOINT), intervals[0]
+            )
+            self._since = _time_of(last)
             self._continue(intervals[-1])
 
     def go_back(self, checkpoint: int, images: Path) -> None:
@@ -91,11 +124,9 @@ class History:
         for line in lines[:_MOST_LINES]:
             say(line)
         if lines:
-            listing = self._job_folder.rewound.with_suffix(".txt")
-            with contextlib.suppress(OSError), listing.open("a", errors="backslashreplace") as file:
-                file.writelines(f"{line}\n" for line in lines)
-            if rest := lines[_MOST_LINES:]:
-                say(f"{len(rest)} more files were put back or moved aside; {listing} lists them")
+            self._list(lines)
+        if rest := lines[_MOST_LINES:]:
+            say(f"{len(rest)} more files were put back or moved aside; {self._listing} lists them")
 
     def expire(self, checkpoints: Collection[int]) -> None:
         """Drops what none of these needs."""
@@ -109,23 +140,77 @@ class History:
         if not intervals:
             files.check(manifest)
             say(f"{self._log.folder} lacks this checkpoint, so only files that were open are put back")
+            self._since, self._doubts = time.time_ns(), Doubts(())
             self._begin(checkpoint, [])
             return
         try:
-            rollback = Rollback(self._records(intervals))
+            logs = self._read(intervals)
+            rollback = Rollback(self._records(logs))
         except MulliganError as error:
             raise MulliganError(
                 f"{error}; to go on with the files as they are, remove {self._log.folder}"
             ) from None
         files.check(manifest, rollback.covers)
+        self._since = _time_of(intervals[0])
+        doubts, findings = self._audit(intervals[0], logs)
         interval = self._log.begin(NO_CHECKPOINT, Header(FORMAT, self.began, []))
         interval.append(Rewound(intervals[0].number))
         rollback.carry_out(interval, aside)
-        self._continue(intervals[0])
+        self._continue(intervals[0], doubts)
+        if findings.unfollowed:
+            say(
+                f"since the checkpoint the job has run {_some(findings.unfollowed)}, which Mulligan cannot "
+                "follow; of what that changed, only the files that its arguments name are put back"
+            )
+        if left := findings.left:
+            say(f"these changed with no record in the undo log, and stay as they are: {_some(left)}")
+            self._list([f"{path} has changed with no record, and stays as it is" for path in left])
 
-    def _records(self, intervals: Sequence[Interval]) -> Iterator[Record]:
-        """Ours, and the other nodes' of the files that we share, in the order of their time."""
-        first, spared = intervals[0], self._spared()
+    def _audit(self, first: Interval, logs: Sequence[Entries]) -> tuple[Doubts, Findings]:
+        """Raises if the job has used a file that it may have changed with no record."""
+        header, spared = first.header(), self._spared()
+        ours = tuple(f"{path}/" for path in (self._job_folder.path, self._listing.parent, self.door))
+        checkpoints = (f"{self._log.folder.parent}/checkpoint-", f"{self._log.folder}")
+
+        def is_spared(path: str) -> bool:
+            return path.startswith((*ours, *checkpoints)) or _inode_at(path) in spared
+
+        accepted = self._accepted.stat().st_mtime_ns if self._accepted.exists() else 0
+        findings = Audit(logs, self._since, is_spared).examine(self._records(logs), accepted)
+        earlier = [Doubt(*each) for each in (header.doubts if header else ())]
+        doubts = Doubts([*(each for each in earlier if each.changed > accepted), *findings.doubts])
+        pending = filter(None, map(doubts.met_by, header.pending if header else ()))
+        if used := [*findings.used, *pending]:
+            raise MulliganError(self._refusal(used))
+        return doubts, findings
+
+    @property
+    def _accepted(self) -> Path:
+        return self._log.folder / "accepted"
+
+    def _refusal(self, used: Sequence[Doubt]) -> str:
+        first = min(used, key=lambda each: each.path.endswith("/"))
+        self._list([f"{each.path} may have been changed by {each.cause}" for each in used])
+        rest = f" (so did others, which {self._listing} lists)" if len(used) > 1 else ""
+        return (
+            f"the job uses {first.path}, which changed after a checkpoint{rest} while it ran {first.cause}, "
+            "whose changes Mulligan cannot follow or undo; if the change is the job's, take it back; "
+            f"then, or to go on with the files as they are, run `touch {self._accepted}` and resume"
+        )
+
+    @property
+    def _listing(self) -> Path:
+        return self._job_folder.rewound.with_suffix(".txt")
+
+    def _list(self, lines: Sequence[str]) -> None:
+        with contextlib.suppress(OSError):
+            self._listing.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self._listing.open("a", errors="backslashreplace") as file:
+                file.writelines(f"{line}\n" for line in lines)
+
+    def _read(self, intervals: Sequence[Interval]) -> list[Entries]:
+        """Ours, and the other nodes' of the files that we share."""
+        first = intervals[0]
         own = [entry for interval in intervals for entry in interval.read()]
         if any(isinstance(record, Rewound) and record.interval < first.number for _, record in own):
             raise MulliganError("the job's files have since been taken back to an older checkpoint")
@@ -138,7 +223,12 @@ class History:
             ]
             for log in self._other_logs()
         ]
-        for _, record in heapq.merge(own, *others, key=lambda entry: entry[0]):
+        return [own, *others]
+
+    def _records(self, logs: Sequence[Entries]) -> Iterator[Record]:
+        """In the order of their time."""
+        spared = self._spared()
+        for _, record in heapq.merge(*logs, key=lambda entry: entry[0]):
             if not (isinstance(record, Name) and _inode_at(record.path) in spared):
                 yield record
 
@@ -148,7 +238,7 @@ class History:
         return [Log(folder) for folder in found if folder != own]
 
     def _shares(self, record: Record) -> bool:
-        if not isinstance(record, Name):
+        if not isinstance(record, Name | Seen | Given):
             return True
         folder = next(each for each in Path(record.path).parents if each.is_dir())
         return disks.is_remote(folder) or disks.mount_point(folder) == disks.mount_point(self._log.folder)
@@ -164,44 +254,72 @@ class History:
                     fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
-    def _continue(self, interval: Interval) -> None:
+    def _continue(self, interval: Interval, doubts: Doubts | None = None) -> None:
         """The processes are as they were when that one began."""
         header = interval.header() or Header(FORMAT, self.began, [])
         self.began = header.began
+        self._doubts = doubts or Doubts(Doubt(*each) for each in header.doubts)
         self._begin(NO_CHECKPOINT, header.pending)
 
     def _begin(
         self, checkpoint: int, pending: Sequence[Sequence[str]], written: Sequence[Saved] = ()
     ) -> None:
         with self._lock:
-            interval = self._log.begin(checkpoint, Header(FORMAT, self.began, pending))
+            interval = self._log.begin(checkpoint, Header(FORMAT, self.began, pending, self._doubts.all))
             ours = (self._log.folder, self._job_folder.simulator)
             recorder = Recorder(interval, self.began, self._spared(), ours, self._on_written)
             recorder.note_open(written)
-            for request in pending:
-                recorder.prepare(request, is_waiting=False)
             self._recorder = recorder
+            self._unfollowed.begin_interval()
+            for request in pending:
+                self._record(recorder, request, None)
+            recorder.is_at_start = False
             for path in (interval.records, self._log.folder):
                 self._unsynced.put(path)
 
     def _spared(self) -> set[tuple[int, int]]:
         return {tree.inode_of(os.fstat(descriptor)) for descriptor in self._streams.values()}
 
-    def _prepare(self, request: Sequence[str]) -> None:
-        """The script goes on whatever happens here."""
+    def _prepare(self, request: Sequence[str], reply: int) -> bool:
+        """The script goes on, unless it is about to use what a rewind may have left behind."""
         with self._lock:
-            if not (recorder := self._recorder) or not recorder.interval.records.exists():
-                return
+            if doubt := self._doubts.met_by(request):
+                self._stop(self._refusal([doubt]))
+                return False
+            self._doubts.drop_replaced(request)
+            if (recorder := self._recorder) and recorder.interval.records.exists():
+                try:
+                    self._record(recorder, request, reply)
+                except Exception as error:
+                    # Otherwise another process was quicker, and has asked for itself.
+                    if not (isinstance(error, FileNotFoundError) and error.filename in request):
+                        self._give_up(recorder, f"the change to {request[-1]}", error)
+            return True
+
+    def _record(self, recorder: Recorder, request: Sequence[str], reply: int | None) -> None:
+        change = Change(request[0])
+        if change is not Change.PROGRAM:
+            recorder.prepare(request, is_waiting=reply is not None)
+        elif binaries.is_unfollowed_program(request[1]):
+            self._unfollowed.on_start(request[1], reply)
+            recorder.before_unfollowed(request[2], request[3:])
+        if reply is not None:
+            self._unfollowed.survey_soon()
+
+    def _write(self, record: Record) -> None:
+        if (recorder := self._recorder) and recorder.interval.records.exists():
             try:
-                recorder.prepare(request)
-            except Exception as error:
-                if isinstance(error, FileNotFoundError) and error.filename in request:
-                    return  # another process was quicker, and has asked for itself
-                recorder.interval.give_up()
-                say(
-                    f"cannot record the change to {request[-1]} in {self._log.folder} ({error}), "
-                    "so the job cannot be rewound until its next checkpoint"
-                )
+                recorder.interval.append(record)
+            except OSError as error:
+                self._give_up(recorder, "the job's programs", error)
+            self._unsynced.put(recorder.interval.records)
+
+    def _give_up(self, recorder: Recorder, what: str, error: Exception) -> None:
+        recorder.interval.give_up()
+        say(
+            f"cannot record {what} in {self._log.folder} ({error}), "
+            "so the job cannot be rewound until its next checkpoint"
+        )
 
     def _on_written(self, path: Path) -> None:
         self._unsynced.put(path)
@@ -219,6 +337,17 @@ class History:
             for path in (*paths, *{each.parent for each in paths}):
                 with contextlib.suppress(OSError):
                     stored.sync(path)
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + rest
+
+
+def _time_of(interval: Interval) -> int:
+    with contextlib.suppress(MulliganError):
+        return next((when for when, _ in interval.read()), 0)
+    return 0
 
 
 def _inode_at(path: str) -> tuple[int, int] | None:

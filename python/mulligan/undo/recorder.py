@@ -6,19 +6,34 @@ changed in place is copied. What the job has made within the interval needs noth
 
 import contextlib
 import enum
+import itertools
 import os
+import re
 import shutil
 import stat
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mulligan.criu import copies, tree
 from mulligan.criu.manifest import Saved
 from mulligan.launch import processes
-from mulligan.undo.records import Copy, Interval, Kind, Lost, Moved, Name, Record, Uncopied, identity_of
+from mulligan.undo.records import (
+    Copy,
+    Given,
+    Interval,
+    Kind,
+    Lost,
+    Moved,
+    Name,
+    Record,
+    Seen,
+    Uncopied,
+    identity_of,
+)
 
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
 _KINDS: dict[int, Kind] = {
@@ -28,6 +43,9 @@ _KINDS: dict[int, Kind] = {
     stat.S_IFIFO: "fifo",
 }
 _DATASET = "it was taken for a dataset, as it is large and the job had not written it before"
+_NOT_FOLLOWED = "it is large, and was given to a program that Mulligan cannot follow"
+_WORD = re.compile(r"""[^\s=,;&|<>()'"`]+""")
+_MOST_LISTED = 2000
 _NO_ROOM = "the disk had no room to keep it"
 
 
@@ -41,6 +59,10 @@ class Change(enum.Enum):
     REMOVE = "r"
     RENAME = "m"
     LINK = "l"
+    STATUS = "s"
+    LOOK = "o"
+    LIST = "d"
+    PROGRAM = "x"
 
 
 @dataclass
@@ -72,6 +94,10 @@ class Recorder:
         self._folder_times: dict[str, int] = {}
         self._held_bytes: Counter[int] = Counter()
         """Of deleted files, by device."""
+        self._seen: set[Seen] = set()
+        self._given: set[tuple[str, bool]] = set()
+        self.is_at_start = True
+        """While it notes what was open or under way at the checkpoint, however lately that has changed."""
 
     def note_open(self, files: Iterable[Saved]) -> None:
         """Those that are open for writing at the checkpoint, as its dump has them."""
@@ -82,16 +108,19 @@ class Recorder:
 
     def prepare(self, request: Sequence[str], is_waiting: bool = True) -> None:
         """Unless its process `is_waiting` for this, the change may have been made already."""
-        change, path = Change(request[0]), _normal(request[1])
-        if change in (Change.RENAME, Change.LINK):
-            self._before_move(change, path, _normal(request[2]))
+        change, path = Change(request[0]), normal(request[1])
+        if change in (Change.LOOK, Change.LIST):
+            self._see(path, "/" if change is Change.LIST else "")
             return
-        if change not in (Change.CREATE, Change.REMOVE) and os.path.islink(path):
+        if change in (Change.RENAME, Change.LINK):
+            self._before_move(change, path, normal(request[2]))
+            return
+        if change not in (Change.CREATE, Change.REMOVE, Change.STATUS) and os.path.islink(path):
             path = os.path.realpath(path)  # it leads nowhere yet
         if change is Change.CREATE and os.path.lexists(path):
             return
         self._note(path)
-        if change is Change.CREATE or not (old := self._find(path)) or old.has(Copy, Lost):
+        if change in (Change.CREATE, Change.STATUS) or not (old := self._find(path)) or old.has(Copy, Lost):
             return
         status, is_small = os.lstat(path), old.name.size <= copies.LARGEST_COPY
         if change is Change.REMOVE:
@@ -108,6 +137,44 @@ class Recorder:
             else:
                 self._add(old, Uncopied(old.name.identity, _DATASET))
 
+    def before_unfollowed(self, folder: str, arguments: Iterable[str]) -> None:
+        """A program is about to start that may do anything to what its arguments name."""
+        self._give(folder, is_argument=False)
+        for named in named_by(folder, arguments):
+            with contextlib.suppress(PermissionError):
+                for path in dict.fromkeys((named, os.path.realpath(named))):
+                    self._before_anything(path)
+
+    def _before_anything(self, path: str) -> None:
+        if (status := look(path)) and stat.S_ISDIR(status.st_mode):
+            self._give(path, is_argument=True)
+        elif os.access(os.path.dirname(path), os.W_OK | os.X_OK) or os.access(path, os.W_OK):
+            self._note(path)
+            if (old := self._find(path)) and not old.has(Copy, Lost, Uncopied):
+                if old.name.size <= copies.LARGEST_COPY:
+                    self._copy(old, path, Uncopied)
+                else:
+                    self._add(old, Uncopied(old.name.identity, _NOT_FOLLOWED))
+
+    def _give(self, folder: str, is_argument: bool) -> None:
+        if (folder, is_argument) in self._given or self._is_known(f"{folder}/"):
+            return
+        self._given.add((folder, is_argument))
+        inner = (each[1:] for each in _below(folder)) if is_argument else _names_in(folder)
+        self._write(Given(folder, is_argument, time.time_ns(), list(itertools.islice(inner, _MOST_LISTED))))
+
+    def _see(self, path: str, end: str) -> None:
+        try:
+            seen = Seen(path + end, os.lstat(path).st_ctime_ns)
+        except OSError:
+            return
+        if not (self._is_known(seen.path) or seen in self._seen):
+            self._seen.add(seen)
+            self._write(seen)
+
+    def _is_known(self, path: str) -> bool:
+        return self._is_noted(path) or self._is_ignored(path)
+
     def _before_move(self, change: Change, source: str, target: str) -> None:
         """Both ways, since the two may be exchanged."""
         for inner in ("", *_below(source), *_below(target)) if change is Change.RENAME else ("",):
@@ -117,20 +184,13 @@ class Recorder:
             self._keep(old, target)
 
     def _is_noted(self, path: str) -> bool:
-        """Nothing was below what was no folder."""
-        if path in self._names:
-            return True
-        while path := path.rpartition("/")[0]:
-            if self._names.get(path, "folder") != "folder":
-                return True
-        return False
+        return is_covered(path, self._names)
 
     def _is_ignored(self, path: str) -> bool:
-        is_special = path.startswith(_NOT_FILES) and not path.startswith("/dev/shm/")
-        return is_special or path.startswith(self._ours) or "/__pycache__/" in f"{path}/"
+        return is_ignored(path) or path.startswith(self._ours)
 
     def _note(self, path: str, is_saved: bool = False) -> None:
-        if self._is_noted(path) or self._is_ignored(path):
+        if self._is_known(path):
             return
         if (folder := os.path.dirname(path)) not in self._folder_times and (status := look(folder)):
             self._folder_times[folder] = status.st_mtime_ns
@@ -140,7 +200,9 @@ class Recorder:
         if (kind := _KINDS.get(stat.S_IFMT(status.st_mode))) is None or tree.inode_of(status) in self._spared:
             return
         mode, modified = stat.S_IMODE(status.st_mode), self._folder_times.get(path, status.st_mtime_ns)
-        name = Name(path, kind, mode, status.st_uid, status.st_gid, modified)
+        name = Name(path, kind, mode, status.st_uid, status.st_gid, modified, attributes=attributes_of(path))
+        if not self.is_at_start:
+            name = name._replace(changed=status.st_ctime_ns)
         if kind == "symlink":
             self._write(name._replace(detail=os.readlink(path)))
         elif kind != "file":
@@ -233,6 +295,42 @@ class Recorder:
         self._on_written(self.interval.records)
 
 
+def is_covered(path: str, names: Mapping[str, Kind]) -> bool:
+    """Nothing was below what was no folder."""
+    if path in names:
+        return True
+    while path := path.rpartition("/")[0]:
+        if names.get(path, "folder") != "folder":
+            return True
+    return False
+
+
+def is_ignored(path: str) -> bool:
+    is_special = path.startswith(_NOT_FILES) and not path.startswith("/dev/shm/")
+    return is_special or "/__pycache__/" in f"{path}/"
+
+
+def named_by(folder: str, arguments: Iterable[str]) -> Iterator[str]:
+    """The paths that these may mean, as a whole, as an option's value, or within a shell's command."""
+    for word in dict.fromkeys(word for each in arguments for word in (each, *_WORD.findall(each))):
+        if word and not word.startswith("-") and "\n" not in word:
+            above, name = os.path.split(os.path.join(folder, word).rstrip("/"))
+            if os.path.isdir(above) and len(os.fsencode(name)) < 256 and not is_ignored(f"{above}/"):
+                yield os.path.normpath(os.path.join(os.path.realpath(above), name))
+
+
+def attributes_of(path: str) -> dict[str, str] | None:
+    with contextlib.suppress(OSError):
+        names = (name for name in os.listxattr(path, follow_symlinks=False) if name.startswith("user."))
+        return {name: os.getxattr(path, name).hex() for name in names}
+    return None
+
+
+def _names_in(folder: str) -> Iterator[str]:
+    with contextlib.suppress(OSError), os.scandir(folder) as found:
+        yield from (entry.name for entry in found)
+
+
 def look(path: str) -> os.stat_result | None:
     try:
         return os.lstat(path)
@@ -247,7 +345,7 @@ def _below(path: str) -> Iterator[str]:
             yield from (f"{folder[len(path) :]}/{name}" for name in (*folders, *files))
 
 
-def _normal(path: str) -> str:
+def normal(path: str) -> str:
     """The shim joins a folder and a name with a slash, also if the folder is the root."""
     return os.path.normpath("/" + path.lstrip("/"))
 

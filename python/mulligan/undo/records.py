@@ -15,9 +15,9 @@ import shutil
 import time
 import uuid
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from mulligan import disks
 from mulligan.checkpoints import stored
@@ -38,6 +38,19 @@ class Header(NamedTuple):
     """When the job first started."""
     pending: Sequence[Sequence[str]]
     """The changes that processes were about to make."""
+    doubts: Sequence[Sequence[Any]] = ()
+    """Each a `Doubt`, from an earlier rewind."""
+
+
+class Doubt(NamedTuple):
+    """A change that may be the job's, and was not undone. A slash at the end means a folder's names."""
+
+    path: str
+    changed: int
+    since: int
+    """The time of the checkpoint."""
+    cause: str
+    """The program or library that the shim could not follow."""
 
 
 class Name(NamedTuple):
@@ -54,6 +67,9 @@ class Name(NamedTuple):
     """Of a file, under whatever name."""
     detail: str = ""
     """A file's fingerprint, or a symlink's text."""
+    changed: int = 0
+    attributes: Mapping[str, str] | None = None
+    """The user's extended ones, in hexadecimal."""
 
 
 class Moved(NamedTuple):
@@ -95,8 +111,42 @@ class Rewound(NamedTuple):
     interval: int
 
 
-Record = Header | Name | Moved | Copy | Uncopied | Lost | Rewound
-_TYPES = {kind.__name__: kind for kind in (Header, Name, Moved, Copy, Uncopied, Lost, Rewound)}
+class Seen(NamedTuple):
+    """The job has looked at a file that has lately changed, or with a slash at the end, listed a folder."""
+
+    path: str
+    changed: int
+
+
+class Given(NamedTuple):
+    """An argument or the working folder of a program that the shim cannot follow."""
+
+    path: str
+    is_argument: bool
+    when: int
+    inner: Sequence[str]
+    """What was in it."""
+
+
+class Running(NamedTuple):
+    """The programs that the shim cannot follow, from now on."""
+
+    programs: Sequence[str]
+
+
+class Loaded(NamedTuple):
+    """Further libraries and working folders of the job's processes."""
+
+    libraries: Sequence[str]
+    folders: Sequence[str]
+
+
+class Ended(NamedTuple):
+    """The job's processes run here no more."""
+
+
+Record = Header | Name | Moved | Copy | Uncopied | Lost | Rewound | Seen | Given | Running | Loaded | Ended
+_TYPES = {kind.__name__: kind for kind in get_args(Record)}
 
 
 def identity_of(path: str, status: os.stat_result) -> str:

@@ -11,13 +11,12 @@ from mulligan.criu.tree import Held
 
 _NAME = "files.sock"
 _REQUEST = "/memfd:mulligan-change"
-_LARGEST_REQUEST = 1 << 14
 
 
 def _parse(data: bytes) -> Sequence[str] | None:
     """None unless its process has finished writing it."""
     words = os.fsdecode(data).split("\0")[:-1]
-    return words if words and len(words) == (3 if words[0] in "ml" else 2) else None
+    return words if words and len(words) >= (3 if words[0] in "mlx" else 2) else None
 
 
 def under_way(descriptors: Iterable[Held]) -> Iterator[Sequence[str]]:
@@ -28,7 +27,8 @@ def under_way(descriptors: Iterable[Held]) -> Iterator[Sequence[str]]:
 
 
 class Listener:
-    def __init__(self, folder: Path, prepare: Callable[[Sequence[str]], None]) -> None:
+    def __init__(self, folder: Path, prepare: Callable[[Sequence[str], int], bool]) -> None:
+        """`prepare` gets a request and the pipe for its reply. Unless it returns true, there is no reply."""
         self._path, self._prepare = folder / _NAME, prepare
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._path.unlink(missing_ok=True)
@@ -40,6 +40,11 @@ class Listener:
         self._made = self._path.stat()
         self._is_closed = False
         threading.Thread(target=self._serve, name="undo", daemon=True).start()
+
+    def hear_of_looks(self, since: int) -> None:
+        """At the files that have changed since then."""
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(self._path, ns=(since, since))
 
     def close(self) -> None:
         self._is_closed = True
@@ -57,6 +62,8 @@ class Listener:
                     for descriptor in passed:
                         stack.callback(os.close, descriptor)
                     if len(passed) == 2:
-                        if request := _parse(os.pread(passed[0], _LARGEST_REQUEST, 0)):
-                            self._prepare(request)
-                        os.write(passed[1], b"\0")
+                        request = _parse(os.pread(passed[0], os.fstat(passed[0]).st_size, 0))
+                        if not request or self._prepare(request, passed[1]):
+                            os.write(passed[1], b"\0")
+                        else:
+                            os.dup(passed[1])  # its process waits for as long as this is open

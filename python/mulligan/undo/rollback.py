@@ -15,7 +15,7 @@ from mulligan.criu import copies, files
 from mulligan.criu.aside import Aside
 from mulligan.criu.manifest import Saved
 from mulligan.errors import MulliganError
-from mulligan.undo.recorder import look
+from mulligan.undo.recorder import attributes_of, look
 from mulligan.undo.records import Copy, Interval, Lost, Moved, Name, Record, Uncopied, identity_of
 
 
@@ -135,8 +135,8 @@ class Rollback:
 
     def carry_out(self, interval: Interval, aside: Aside) -> None:
         """`interval` is told of each file that is moved on the way."""
+        self._allow_access()
         kept = self._take_out(interval)
-        made = []
         for path, wanted in sorted(self._wanted.items()):  # folders before what is in them
             if self._is_right(wanted):
                 continue
@@ -146,12 +146,23 @@ class Rollback:
                 aside.note(Path(path))
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 self._make(wanted, kept)
-                made.append(wanted.name)
         for wanted in self._files():
             _restore_bytes(wanted, aside)
-        for name in reversed(made):
-            if name.kind != "file":
-                _restore_status(name)
+        for _, wanted in sorted(self._wanted.items(), reverse=True):
+            if wanted.name.kind != "absent" and (status := look(wanted.name.path)):
+                _restore_status(wanted.name, status)
+
+    def _allow_access(self) -> None:
+        """The job may have made something read-only since."""
+        for path, wanted in sorted(self._wanted.items()):
+            with contextlib.suppress(PermissionError):
+                status = self._look(path)
+                if (
+                    status
+                    and not stat.S_ISLNK(status.st_mode)
+                    and (lost := wanted.name.mode & ~status.st_mode & 0o700)
+                ):
+                    os.chmod(path, stat.S_IMODE(status.st_mode) | lost)
 
     def _take_out(self, interval: Interval) -> dict[str, str]:
         """Each file that is under another's name leaves that first. Returns its new place by its old."""
@@ -224,17 +235,25 @@ def _restore_bytes(wanted: _Wanted, aside: Aside) -> None:
     file = Saved(
         name.path, name.size, name.mode, name.owner, name.group, copy.kept if copy else None, extents
     )
-    if files.put_back(file, Path(), aside):
-        _restore_status(name)
-        if name.detail and copies.fingerprint(name.path) != name.detail:
-            raise MulliganError(f"{name.path} was changed from outside the job before a copy was made of it")
+    if files.put_back(file, Path(), aside) and name.detail and copies.fingerprint(name.path) != name.detail:
+        raise MulliganError(f"{name.path} was changed from outside the job before a copy was made of it")
 
 
-def _restore_status(name: Name) -> None:
+def _restore_status(name: Name, status: os.stat_result) -> None:
     """Scripts choose their newest checkpoint by its time."""
-    with contextlib.suppress(PermissionError):  # Some file systems have no owners, or none for root.
-        os.utime(name.path, ns=(name.modified, name.modified), follow_symlinks=False)
-        os.chown(name.path, name.owner, name.group, follow_symlinks=False)
-    if name.kind != "symlink":
-        with contextlib.suppress(PermissionError):
+    allowed = contextlib.suppress(PermissionError)  # Some file systems have no owners, or none for root.
+    with allowed:
+        if status.st_mtime_ns != name.modified:
+            os.utime(name.path, ns=(name.modified, name.modified), follow_symlinks=False)
+    with allowed:
+        if (status.st_uid, status.st_gid) != (name.owner, name.group):
+            os.chown(name.path, name.owner, name.group, follow_symlinks=False)
+    with allowed:
+        if name.attributes is not None and (present := attributes_of(name.path)) is not None:
+            for each in present.keys() - name.attributes.keys():
+                os.removexattr(name.path, each)
+            for each, value in name.attributes.items() - present.items():
+                os.setxattr(name.path, each, bytes.fromhex(value))
+    with allowed:
+        if name.kind != "symlink" and stat.S_IMODE(os.lstat(name.path).st_mode) != name.mode:
             os.chmod(name.path, name.mode)
