@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mulligan.coordinator import journal
-from mulligan.job_folder import JobFolder
+from mulligan.job import journal
+from mulligan.job.job_folder import JobFolder
 from mulligan.rpc.client import Client
 
 ROOT = Path(__file__).parents[1]

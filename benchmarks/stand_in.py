@@ -5,13 +5,12 @@ import struct
 import time
 from collections.abc import Callable
 
-from mulligan import messages, orders
-from mulligan.cluster import protocol
-from mulligan.cluster.protocol import CODEC
-from mulligan.cluster.tabs import Tab
+from mulligan.job.settings import Cluster
 from mulligan.network.links import Link
-from mulligan.network.wire import Packed
-from mulligan.points import (
+from mulligan.protocol import cluster_messages, messages, orders
+from mulligan.protocol.cluster_messages import CODEC
+from mulligan.protocol.lease_buffer import LeaseBuffer
+from mulligan.protocol.points import (
     Communicator,
     Count,
     Holdings,
@@ -22,7 +21,7 @@ from mulligan.points import (
     Segment,
     unpack_blocks,
 )
-from mulligan.settings import Cluster
+from mulligan.protocol.wire import Packed
 
 TENSORS, _PRIVATE, _SEGMENTS = 100, 10, 10
 _MIB = 1 << 20
@@ -45,14 +44,14 @@ class StandIn:
     def __init__(self, cluster: Cluster, port: int, on_news: Callable[[str], None]) -> None:
         """`on_news` is told "seated", "leased", "planned" or "released"."""
         self.cluster, self._port, self._on_news = cluster, port, on_news
-        self.on_beat: Callable[[protocol.Beat], None] = lambda beat: None
+        self.on_beat: Callable[[cluster_messages.Keepalive], None] = lambda beat: None
         self.plan: Packed | None = None
         self.planned_at = 0.0
         self._number = 0
-        self._gauge = protocol.Gauge(step=2, steps_logged=2, iteration=2, proxy_pid=1, gpus=(0,))
-        self._lease: protocol.Lease | None = None
+        self._stats = cluster_messages.RankStats(step=2, steps_logged=2, iteration=2, proxy_pid=1, gpus=(0,))
+        self._lease: cluster_messages.Lease | None = None
         self._round = 0
-        self._account: tuple[object, ...] = ()
+        self._lease_report: tuple[object, ...] = ()
         self._report = CODEC.pack(None)
 
     def greet(self, link: Link) -> None:
@@ -60,12 +59,14 @@ class StandIn:
         link.on_question = lambda order: orders.Replaced()
         name, room = self.cluster.name, 1 << 40
         link.send(
-            protocol.Hello(protocol.VERSION, name, "", self.cluster, self._port, (), (name,), 1, room, 0)
+            cluster_messages.Hello(
+                cluster_messages.VERSION, name, "", self.cluster, self._port, (), (name,), 1, room, 0
+            )
         )
 
     @property
     def step(self) -> int:
-        return self._gauge.step
+        return self._stats.step
 
     def point(self) -> Point:
         """Just after the update that has begun this step."""
@@ -77,7 +78,7 @@ class StandIn:
 
     def meet(self) -> None:
         """A step at whose gate the coordinator presides."""
-        self.pulse(self._take_step())
+        self.heartbeat(self._take_step())
 
     def run_ahead(self) -> None:
         """The rest of that step, and one more under the lease.
@@ -85,75 +86,81 @@ class StandIn:
         It also encodes what it will say after a fault, which thousands of real nodes do all at once.
         """
         assert self._lease
-        tab = Tab(self._gauge.epoch, self._lease.verdicts[self._number])
+        buffer = LeaseBuffer(self._stats.epoch, self._lease.replies[self._number])
         for message in (*self._after_update, self._take_step()):
-            tab.add(message)
-        tab.open()
+            buffer.add(message)
+        buffer.open()
         for message in self._after_update:
-            tab.add(message)
-        account = protocol.Account(self._round + 1, 1, 0.0, {self._number: tab})
-        self._account = self._fenced_pulse(), CODEC.pack(account)
-        self._report = self._fenced_pulse(messages.Report(sums_after(self.step)))
+            buffer.add(message)
+        lease_report = cluster_messages.LeaseReport(self._round + 1, 1, 0.0, {self._number: buffer})
+        self._lease_report = self._fenced_heartbeat(), CODEC.pack(lease_report)
+        self._report = self._fenced_heartbeat(messages.Report(sums_after(self.step)))
 
     def fail(self) -> None:
-        self._report = self._fenced_pulse(messages.Report((None,) * TENSORS))
-        self.pulse(messages.Failed("kill", "its proxy has died"))
+        self._report = self._fenced_heartbeat(messages.Report((None,) * TENSORS))
+        self.heartbeat(messages.Failed("kill", "its proxy has died"))
 
-    def pulse(self, *news: object) -> None:
-        self._link.send(self._pulse(self._gauge, news))
+    def heartbeat(self, *news: object) -> None:
+        self._link.send(self._heartbeat(self._stats, news))
 
-    def _fenced_pulse(self, *news: object) -> Packed:
-        return CODEC.pack(self._pulse(dataclasses.replace(self._gauge, epoch=self._gauge.epoch + 1), news))
+    def _fenced_heartbeat(self, *news: object) -> Packed:
+        return CODEC.pack(
+            self._heartbeat(dataclasses.replace(self._stats, epoch=self._stats.epoch + 1), news)
+        )
 
-    def _pulse(self, gauge: protocol.Gauge, news: tuple[object, ...]) -> protocol.Pulse:
-        packed = tuple((self._number, gauge.epoch, CODEC.pack(each)) for each in news)
-        return protocol.Pulse({self._number: gauge} if self._number else {}, packed)
+    def _heartbeat(
+        self, stats: cluster_messages.RankStats, news: tuple[object, ...]
+    ) -> cluster_messages.Heartbeat:
+        packed = tuple((self._number, stats.epoch, CODEC.pack(each)) for each in news)
+        return cluster_messages.Heartbeat({self._number: stats} if self._number else {}, packed)
 
     def _take_step(self) -> messages.Arrival:
-        gauge = self._gauge
-        gauge.step = gauge.steps_logged = gauge.iteration = gauge.progress = step = gauge.step + 1
-        gauge.tail = gauge.dispatched = step * _STEP_BYTES
+        stats = self._stats
+        stats.step = stats.steps_logged = stats.iteration = stats.progress = step = stats.step + 1
+        stats.tail = stats.dispatched = step * _STEP_BYTES
         point = self.point()
-        gauge.comms = {0: protocol.Comm(point.objects.counts[_NAME], 600_000, 0)}
+        stats.comms = {0: cluster_messages.Comm(point.objects.counts[_NAME], 600_000, 0)}
         mark = messages.Mark(step - 1, (), step - 1, step, self.cluster.rank)
         self._after_update = messages.Sealed(point.position, sums_after(step)), mark
         return messages.Arrival(
             point.objects.counts, step, TENSORS * _MIB, True, point, step, iteration=point.iteration
         )
 
-    def _attach(self, seated: protocol.Seated) -> None:
+    def _attach(self, seated: cluster_messages.Assigned) -> None:
         """As a rank that has been resumed, has a snapshot and has passed its validation."""
         self._number, rank, nodes = seated.first_number + 1, self.cluster.rank, self.cluster.nodes
         point = self.point()
         held = Holdings(dataclasses.replace(point, replicated=()), point, 2, Seal(point, sums_after(2), True))
-        standing = orders.Standing(held, validated="passed", next_validation=1 << 30)
+        standing = orders.PersistedRankState(held, validated="passed", next_validation=1 << 30)
         joins = {0: messages.Join(_NAME, rank, nodes, slot=0)}
         self._link.send(
-            protocol.Pulse({}, life=protocol.Life(is_running=True)),
-            protocol.Attached(self._number, 1, 1 << 30, rank, True, nodes, joins, self._gauge, standing),
+            cluster_messages.Heartbeat({}, command_state=cluster_messages.CommandState(is_running=True)),
+            cluster_messages.Attached(
+                self._number, 1, 1 << 30, rank, True, nodes, joins, self._stats, standing
+            ),
         )
 
     def _hear(self, message: object) -> None:
         match message:
-            case protocol.Send(_, packed) if packed.data.startswith(_RESTORE):
+            case cluster_messages.Send(_, packed) if packed.data.startswith(_RESTORE):
                 self.plan, self.planned_at = packed, time.monotonic()
                 self._on_news("planned")
-            case protocol.Send(_, packed) if packed.data.startswith(_FREEZE):
+            case cluster_messages.Send(_, packed) if packed.data.startswith(_FREEZE):
                 self._link.send(self._report)
-            case protocol.Send(_, packed):
+            case cluster_messages.Send(_, packed):
                 self._obey(CODEC.unpack(packed))
             case orders.Fence(_, epoch):
-                self._gauge.epoch = epoch
-            case protocol.Recall(round_):
-                assert round_ == self._round + 1 or not self._account
-                self._link.send(*self._account or [protocol.Account(round_)])
-                self._round, self._account, self._lease = round_, (), None
-            case protocol.Beat():
+                self._stats.epoch = epoch
+            case cluster_messages.Recall(round_):
+                assert round_ == self._round + 1 or not self._lease_report
+                self._link.send(*self._lease_report or [cluster_messages.LeaseReport(round_)])
+                self._round, self._lease_report, self._lease = round_, (), None
+            case cluster_messages.Keepalive():
                 self.on_beat(message)
-            case protocol.Lease():
+            case cluster_messages.Lease():
                 self._lease = message
                 self._on_news("leased")
-            case protocol.Seated():
+            case cluster_messages.Assigned():
                 self._attach(message)
             case orders.Rename():
                 self._on_news("seated")
@@ -161,6 +168,6 @@ class StandIn:
     def _obey(self, message: object) -> None:
         match message:
             case messages.Replay():
-                self.pulse(messages.CaughtUp(0, range(0)))
+                self.heartbeat(messages.CaughtUp(0, range(0)))
             case messages.Release():
                 self._on_news("released")

@@ -11,8 +11,7 @@ import pynvml
 from rich.console import Console
 from rich.table import Table
 
-from mulligan import job_folder
-from mulligan.coordinator import journal
+from mulligan.job import job_folder, journal
 from mulligan.launch.gpus import visible_gpus
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples/gpt.py"

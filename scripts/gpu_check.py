@@ -2,7 +2,7 @@
 
 import sys
 
-from mulligan.hardware.main import main
+from mulligan.gpu_check.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -20,22 +20,22 @@ from pathlib import Path
 from benchmarks.figures import Figure, ratio
 from benchmarks.stand import Failed, Stand
 from benchmarks.stand_in import TENSORS, StandIn, sums_after
-from mulligan import messages
-from mulligan.cluster.keeping import Keeping
-from mulligan.cluster.protocol import CODEC, PURPOSE, pulse_seconds
+from mulligan.agent.cluster.coordinator_supervisor import CoordinatorSupervisor
+from mulligan.job.settings import DEFAULT_NODES_PER_RELAY, Cluster, Settings
 from mulligan.network.credentials import Credentials
-from mulligan.network.links import Dialer, Lane, Link, Rider, Server, Trunk
+from mulligan.network.links import Dialer, Link, MuxConnection, MuxStream, MuxTransport, Server
 from mulligan.network.session import parse
+from mulligan.protocol import messages
+from mulligan.protocol.cluster_messages import CODEC, PURPOSE, heartbeat_seconds
 from mulligan.rpc.link_pb2 import Frame, Greeting
-from mulligan.settings import DEFAULT_NODES_PER_RELAY, Cluster, Settings
 
 _PATIENCE_SECONDS = 120.0
 _SLICES = 100
 
 
-def _board(lane: Lane, on_link: Callable[[Link], None]) -> None:
+def _board(lane: MuxStream, on_link: Callable[[Link], None]) -> None:
     def on_reply(data: bytes) -> None:
-        Rider(link := Link(CODEC), lane, parse(data).received)
+        MuxTransport(link := Link(CODEC), lane, parse(data).received)
         on_link(link)
 
     lane.on_frame = on_reply
@@ -48,7 +48,7 @@ class Crowd:
         self._relay = Server(self._credentials, CODEC, lambda link: link.close())
         self._agents: list[StandIn] = []
         self._dialers: list[Dialer] = []
-        self._trunks: list[Trunk] = []
+        self._trunks: list[MuxConnection] = []
         self._counts: collections.Counter[str] = collections.Counter()
         self._all: collections.defaultdict[str, asyncio.Event] = collections.defaultdict(asyncio.Event)
 
@@ -72,9 +72,9 @@ class Crowd:
     async def keep_pulsing(self) -> None:
         while True:
             for start in range(_SLICES):
-                await asyncio.sleep(pulse_seconds(self._cluster) / _SLICES)
+                await asyncio.sleep(heartbeat_seconds(self._cluster) / _SLICES)
                 for agent in self._agents[start::_SLICES]:
-                    agent.pulse()
+                    agent.heartbeat()
 
     async def recover(self, victim: int) -> float:
         """Returns the seconds from the fault to the last plan."""
@@ -91,7 +91,7 @@ class Crowd:
         seconds = max(agent.planned_at for agent in self._agents) - start
         self._check(self._agents[victim])
         for agent in self._agents:
-            agent.pulse(messages.Restored({"rebuild": 0.0}))
+            agent.heartbeat(messages.Restored({"rebuild": 0.0}))
         await self._from_all("released")
         return seconds
 
@@ -124,7 +124,7 @@ class Crowd:
         self._dialers.append(dialer)
 
     async def _open_trunk(self) -> bool:
-        trunk = Trunk(self._credentials, self._cluster.coordinator, _PATIENCE_SECONDS)
+        trunk = MuxConnection(self._credentials, self._cluster.coordinator, _PATIENCE_SECONDS)
         self._trunks.append(trunk)
         return await trunk.connect()
 
@@ -143,7 +143,9 @@ async def _time(nodes: int, per_relay: int, faults: int, folder: Path) -> list[f
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     cluster, secret = Cluster(nodes, 0, address, nodes_per_relay=per_relay), os.urandom(32)
     crowd = Crowd(cluster, secret)
-    coordinator = Keeping(Settings(folder, (), snapshot_every=1 << 30, cluster=cluster), secret, print)
+    coordinator = CoordinatorSupervisor(
+        Settings(folder, (), snapshot_every=1 << 30, cluster=cluster), secret, print
+    )
     pulses = None
     try:
         await asyncio.wait_for(crowd.join(), _PATIENCE_SECONDS)

@@ -1,4 +1,4 @@
-// The checksum kernel of instruments.ptx: its blocks, its table, and its arithmetic for bytes on the host.
+// The checksum kernel of device_kernels.ptx: its blocks, its table, and its arithmetic for bytes on the host.
 #include "internal.h"
 
 enum { PIECE_BYTES = 256 << 10 };

@@ -15,7 +15,7 @@ static nvmlReturn_t handle_for(int index, nvmlDevice_t *device) {
     return NVML_SUCCESS;
 }
 
-// `python/mulligan/agent/monitoring.py` is the other end.
+// `python/mulligan/agent/nvml_server.py` is the other end.
 static nvmlReturn_t ask_agent(const char *function, const char *gpu, const char *numbers, void *result,
                               size_t bytes) {
     enum { LARGEST_RESULT = 256 };

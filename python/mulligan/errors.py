@@ -33,3 +33,23 @@ def say(message: str) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError):
             os.write(2, f"mulligan: {message}\n".encode(errors="backslashreplace"))
+
+
+class Unavailable(MulliganError):
+    """CRIU cannot run here. The message gives the reason and the fix."""
+
+
+class CriuError(MulliganError):
+    """A dump or a restore failed. The message gives the cause."""
+
+
+class Damaged(MulliganError):
+    """A checkpoint is not as it was written."""
+
+
+class CommandError(MulliganError):
+    """The command cannot be run. `status` is what a shell would exit with."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status

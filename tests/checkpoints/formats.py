@@ -17,7 +17,6 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from mulligan import build_store
 from mulligan.checkpoints import codec
 from mulligan.checkpoints.manifest import (
     BUILD,
@@ -30,8 +29,9 @@ from mulligan.checkpoints.manifest import (
     SavedTrainer,
 )
 from mulligan.criu.manifest import Manifest as Tree
-from mulligan.settings import Settings
-from mulligan.user.agent.store import Manifest as UserManifest
+from mulligan.job import build_store
+from mulligan.job.settings import Settings
+from mulligan.user.agent.user_store import Manifest as UserManifest
 from tests.harness.cluster import script_path
 from tests.harness.shell import TWO_RANKS, Shell
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mulligan import binding
+from mulligan.host import binding
 from tests.harness.cluster import Cluster, wait_for
 from tests.harness.tiers import variation
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.build_store import SHIM
 from mulligan.checkpoints import stored
 from mulligan.checkpoints.manifest import FORMAT
+from mulligan.job.build_store import SHIM
 from tests.checkpoints.formats import fixture, reseal
 from tests.harness.cluster import ROOT, TIMEOUT
 from tests.harness.shell import Shell

@@ -11,30 +11,30 @@ import torch
 
 from mulligan.checkpoints import builds, exporting, stored
 from mulligan.checkpoints.manifest import FORMAT, Manifest
-from mulligan.checkpoints.shelf import Shelf, number_of
+from mulligan.checkpoints.store import Store, number_of
 from mulligan.cli import move
-from mulligan.coordinator.journal import Journal
 from mulligan.errors import MulliganError
-from mulligan.job_folder import JobFolder
+from mulligan.job.job_folder import JobFolder
+from mulligan.job.journal import Journal
 from tests.checkpoints.formats import OWN_WEIGHTS, fixture
 
 FORMAT_1 = fixture(1)
 CHANGES = ("open", "write", "writelines", "mkdir", "fsync", "rename", "unlink", "rmdir", "close")
 
 
-def write(shelf, step, job="job", kept=2, damaged=()):
-    with shelf.writing() as folder:
+def write(store, step, job="job", kept=2, damaged=()):
+    with store.writing() as folder:
         (folder / "processes").mkdir()
         (folder / "processes/pages.img").write_bytes(b"pages" * step)
         (folder / "device.bin").write_bytes(b"weights" * step)
         stored.seal(folder, Manifest(job, step, 0.0, "test", {}, (), {}, {}, ()))
-        path = shelf.commit(folder)
-        shelf.expire(job, kept, list(map(number_of, damaged)))
+        path = store.commit(folder)
+        store.expire(job, kept, list(map(number_of, damaged)))
     return path
 
 
-def steps(shelf):
-    return [stored.read_manifest(path).step for path in shelf.checkpoints()]
+def steps(store):
+    return [stored.read_manifest(path).step for path in store.checkpoints()]
 
 
 def killed_at(call, work):
@@ -54,15 +54,15 @@ def killed_at(call, work):
 def test_a_kill_at_any_change_to_the_disk_leaves_the_old_checkpoint_or_the_new(tmp_path):
     chosen = []
     for call in itertools.count():
-        shelf = Shelf(tmp_path / str(call))
-        write(shelf, 1)
-        if not killed_at(call, lambda shelf=shelf: write(shelf, 2, kept=1)):
+        store = Store(tmp_path / str(call))
+        write(store, 1)
+        if not killed_at(call, lambda store=store: write(store, 2, kept=1)):
             break
-        choice = shelf.choose()
+        choice = store.choose()
         chosen.append(choice.checkpoint.manifest.step)
         assert all("checkpoint-000002.unfinished was not" in text for text in choice.passed_over.values())
-        write(shelf, 3, kept=1)
-        assert [path.name[:11] for path in shelf.path.glob("c*")] == ["checkpoint-"] and steps(shelf) == [3]
+        write(store, 3, kept=1)
+        assert [path.name[:11] for path in store.path.glob("c*")] == ["checkpoint-"] and steps(store) == [3]
     assert chosen == sorted(chosen) and chosen.count(1) > 10 and chosen.count(2) > 5
 
 
@@ -77,35 +77,35 @@ HARM = {
 @pytest.mark.parametrize("harm", HARM)
 @pytest.mark.parametrize("name", ["manifest.json", "SHA256SUMS", "device.bin", "processes/pages.img"])
 def test_a_damaged_file_is_named_and_costs_only_its_own_checkpoint(tmp_path, name, harm):
-    shelf = Shelf(tmp_path)
-    older, newer = write(shelf, 1), write(shelf, 2)
+    store = Store(tmp_path)
+    older, newer = write(store, 1), write(store, 2)
     HARM[harm](newer / name)
-    choice = shelf.choose()
+    choice = store.choose()
     assert choice.checkpoint.path == older
     assert str(newer) in choice.passed_over[newer] and name in choice.passed_over[newer]
-    write(shelf, 3, damaged=choice.passed_over)
+    write(store, 3, damaged=choice.passed_over)
     assert older.exists() and newer.exists()
 
 
 def test_only_a_jobs_own_old_checkpoints_expire(tmp_path):
-    shelf = Shelf(tmp_path)
-    write(shelf, 1, job="other")
+    store = Store(tmp_path)
+    write(store, 1, job="other")
     for step in (2, 3, 4):
-        write(shelf, step)
-    assert steps(shelf) == [1, 3, 4] and shelf.choose(["other"]).checkpoint.manifest.step == 1
+        write(store, step)
+    assert steps(store) == [1, 3, 4] and store.choose(["other"]).checkpoint.manifest.step == 1
 
 
 def test_a_later_format_is_refused_and_is_neither_damage_nor_in_another_jobs_way(tmp_path):
-    shelf = Shelf(tmp_path)
-    own = write(shelf, 1)
-    with shelf.writing() as folder:
+    store = Store(tmp_path)
+    own = write(store, 1)
+    with store.writing() as folder:
         stored.seal(folder, Manifest("later", 2, 0.0, "test", {}, (), {}, {}, (), format=FORMAT + 1))
-        shelf.commit(folder)
+        store.commit(folder)
     with pytest.raises(
         MulliganError, match=f"format {FORMAT + 1}, and this Mulligan reads up to {FORMAT}; up"
     ):
-        shelf.choose()
-    assert shelf.choose(["job"]).checkpoint.path == own
+        store.choose()
+    assert store.choose(["job"]).checkpoint.path == own
 
 
 def test_another_torch_is_refused_with_both_versions(tmp_path):
@@ -124,7 +124,7 @@ def test_another_torch_is_refused_with_both_versions(tmp_path):
 @pytest.mark.parametrize("number", range(1, FORMAT + 1))
 def test_each_format_opens_whole_and_exports_what_its_script_saved(tmp_path, number):
     """Never write a released one again. Each is tests/scripts/paced.py on two ranks, less its processes."""
-    checkpoint = Shelf(fixture(number)).choose().checkpoint
+    checkpoint = Store(fixture(number)).choose().checkpoint
     path, step, notes = exporting.write([checkpoint], None, tmp_path / "exported.pt")
     exported, own = torch.load(path), torch.load(fixture(number) / OWN_WEIGHTS, map_location="cpu")
     assert (checkpoint.manifest.format, step, notes) == (number, 4, [])
@@ -134,15 +134,15 @@ def test_each_format_opens_whole_and_exports_what_its_script_saved(tmp_path, num
 
 
 def test_replicated_state_is_stored_once():
-    first, second = Shelf(FORMAT_1).choose().checkpoint.manifest.ranks
+    first, second = Store(FORMAT_1).choose().checkpoint.manifest.ranks
     weights = next(extent for extent in first.memory if extent.bytes == 128 * 32 * 4)
     assert weights.offset in {extent.offset for extent in second.memory}
 
 
 def test_a_job_gets_its_own_checkpoint_from_a_folder_that_it_shares(tmp_path):
     shared = shutil.copytree(FORMAT_1, tmp_path / "shared")
-    own = Shelf(shared).choose().checkpoint.manifest.job
-    write(Shelf(shared), 9, job="another")
+    own = Store(shared).choose().checkpoint.manifest.job
+    write(Store(shared), 9, job="another")
     folder = JobFolder(tmp_path / "job")
     folder.path.mkdir()
     Journal(folder.journal, job=own).close()
@@ -152,7 +152,7 @@ def test_a_job_gets_its_own_checkpoint_from_a_folder_that_it_shares(tmp_path):
 
 
 def test_checkpoints_from_after_the_training_neither_expire_nor_hide_its_weights(tmp_path):
-    shelf = Shelf(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    store = Store(shutil.copytree(FORMAT_1, tmp_path / "copy"))
     for step in (5, 6):
-        write(shelf, step, job=shelf.choose().checkpoint.manifest.job, kept=1)
-    assert steps(shelf) == [4, 6] and shelf.choose(weights_only=True).checkpoint.manifest.step == 4
+        write(store, step, job=store.choose().checkpoint.manifest.job, kept=1)
+    assert steps(store) == [4, 6] and store.choose(weights_only=True).checkpoint.manifest.step == 4

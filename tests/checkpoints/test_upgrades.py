@@ -10,8 +10,7 @@ import _cffi_backend
 import prometheus_client
 import pytest
 
-from mulligan import build_store
-from mulligan.coordinator import journal
+from mulligan.job import build_store, journal
 from tests.harness.cluster import TIMEOUT, script_path, wait_for
 from tests.harness.shell import Shell
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.checkpoints.manifest import Part
-from mulligan.checkpoints.shelf import name_of
-from mulligan.cluster import buddies, wiring
-from mulligan.cluster.memoirs import Memoirs
-from mulligan.cluster.tabs import Odd, Tally, add_up
-from mulligan.criu import Endpoint, Route
+from mulligan.checkpoints.store import name_of
+from mulligan.coordinator.cluster import buddies
+from mulligan.coordinator.cluster.wal import WriteAheadLog
+from mulligan.protocol import connection_map
+from mulligan.protocol.lease_buffer import NeedsCoordinator, Tally, add_up
+from mulligan.protocol.routes import Endpoint, Part, Route
 
 
 @pytest.mark.parametrize("count", range(2, 12))
@@ -45,32 +45,32 @@ def test_any_tree_of_sums_opens_the_gate_only_if_all_ranks_agree(seed):
         ranks[0]["world"]._replace(value=(8,)),
         ranks[0]["world"]._replace(balance=balances[0] ^ 1),
     ):
-        with pytest.raises(Odd):
+        with pytest.raises(NeedsCoordinator):
             fold([{"world": wrong}, *ranks[1:]])
 
 
 def test_both_ends_of_a_connection_follow_a_node_to_its_new_network():
     route = Route(Endpoint("10.0.0.1", 29500), Endpoint("10.0.0.2", 40000))
     parts = [Part(seat, 2, "", Path(), (), (own,), ()) for seat, own in enumerate([route, route.reverse()])]
-    first, second = wiring.reroute(parts, [["127.0.0.1", "192.168.1.9", "10.0.0.9"], ["10.0.0.2"]])
+    first, second = connection_map.reroute(parts, [["127.0.0.1", "192.168.1.9", "10.0.0.9"], ["10.0.0.2"]])
     moved = Route(Endpoint("10.0.0.9", 29500), route.reverse().source)
     assert first == {route: moved} and second == {route.reverse(): moved.reverse()}
 
 
 def test_a_successor_knows_one_holder_of_each_seat(tmp_path):
-    first = Memoirs(tmp_path / "journal", tmp_path / "copy")
+    first = WriteAheadLog(tmp_path / "journal", tmp_path / "copy")
     for identity, seat in [("a", 0), ("b", 1), ("spare", None), ("spare", 1)]:
         first.write("seated", identity=identity, seat=seat, retired=False)
     first.write("redirected", listeners=[("10.0.0.1", 29500, "10.0.0.9")])
     (tmp_path / "copy").write_text("damaged")
-    second = Memoirs(tmp_path / "journal", tmp_path / "copy")
+    second = WriteAheadLog(tmp_path / "journal", tmp_path / "copy")
     assert second.holdings == {"a": 0, "spare": 1}
     assert second.listeners == {Endpoint("10.0.0.1", 29500): "10.0.0.9"}
 
 
 def test_a_successor_knows_which_checkpoint_the_buddies_lack(tmp_path):
     def successor():
-        return Memoirs(tmp_path / "journal", tmp_path / "copy")
+        return WriteAheadLog(tmp_path / "journal", tmp_path / "copy")
 
     first = successor()
     first.write("begun")

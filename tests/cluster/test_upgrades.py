@@ -21,7 +21,7 @@ def test_nodes_that_join_or_resume_after_an_upgrade_take_the_jobs_build(tmp_path
         run(0)
         run(1)
         job.await_step(3)
-        upgrade(site, [*NOT_FOR_OLD_JOBS, "mulligan/cluster/main.py"])
+        upgrade(site, [*NOT_FOR_OLD_JOBS, "mulligan/coordinator/cluster/main.py"])
         job.client.checkpoint()
         run(2)  # It gets node 0's copy, and then the processes that know node 1's.
         job.until(lambda: len(job.client.status()["nodes"]) == 3, "the spare")

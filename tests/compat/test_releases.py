@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from mulligan.coordinator import journal
+from mulligan.job import journal
 from tests.compat import releases
 from tests.compat.releases import NEWEST, OLDEST
 from tests.harness import backends

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.coordinator import journal
+from mulligan.job import journal
 from tests.compat import releases
 from tests.harness.cluster import ROOT, TIMEOUT
 from tests.harness.shell import TORCHRUN, Shell

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mulligan.machine import LIBRARIES
+from mulligan.job.machine import LIBRARIES
 from tests.compat import releases
 from tests.harness.cluster import ROOT, TIMEOUT
 from tests.harness.real_libraries import MixedCluster

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from mulligan.coordinator import journal
+from mulligan.job import journal
 from tests.harness.cluster import TIMEOUT
 from tests.harness.shell import TORCHRUN, Shell
 from tests.harness.verdicts import LATE_FAULT, LATE_STEP, NONDETERMINISTIC, check_survived_late_fault

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from mulligan.criu import find, tree
-from mulligan.launch import processes
+from mulligan.host import processes
 
 PR_SET_CHILD_SUBREAPER = 36
 PATIENCE = 60

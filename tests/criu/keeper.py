@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from mulligan import criu
-from mulligan.criu import netlink
+from mulligan.criu.tcp import netlink
 from tests.criu.conftest import new_job
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from mulligan.criu import Endpoint, Route
+from mulligan.protocol.routes import Endpoint, Route
 from tests.criu.keeper import Keeper
 from tests.harness.hosts import network
 

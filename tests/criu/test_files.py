@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.criu import CriuError, copies, files
-from mulligan.memory import GIB, MIB
+from mulligan.criu import copies, files
+from mulligan.errors import CriuError
+from mulligan.host.memory import GIB, MIB
 
 
 def set_aside(job):

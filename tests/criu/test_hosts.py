@@ -5,7 +5,9 @@ from itertools import starmap
 
 import pytest
 
-from mulligan.criu import CriuError, Endpoint, Route, redirect
+from mulligan.criu import redirect
+from mulligan.errors import CriuError
+from mulligan.protocol.routes import Endpoint, Route
 from tests.criu.protocol import checkpoint, keepers, move, new_routes, pairs, restore, stop, together
 from tests.criu.test_torch import PRELOAD
 from tests.harness.tiers import variation

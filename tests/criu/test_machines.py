@@ -6,9 +6,10 @@ import shutil
 
 import pytest
 
-from mulligan.criu import Unavailable, find
+from mulligan.criu import find
 from mulligan.criu.installation import UNPACKED
-from mulligan.launch import processes
+from mulligan.errors import Unavailable
+from mulligan.host import processes
 from tests.criu.conftest import python
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.criu import CriuError, restore, tree
-from mulligan.launch import processes
+from mulligan.criu import restore, tree
+from mulligan.errors import CriuError
+from mulligan.host import processes
 
 FAMILY = """
     worker = subprocess.Popen(['cat'], stdin=-1, stdout=-1, bufsize=0, start_new_session=True)

@@ -104,7 +104,7 @@ def test_a_wheel_and_a_bundle(reader):
     for built in reader.folder.glob("python/**/*.so"):
         built.unlink()
     reader.environment |= {"PYTHON": sys.executable, "PIP_FIND_LINKS": ""}
-    probes, driver = reader.folder / "python/mulligan/hardware/probes.py", reader.folder / "simulator/nvml.c"
+    probes, driver = reader.folder / "python/mulligan/gpu_check/probes.py", reader.folder / "simulator/nvml.c"
     probes.write_text(probes.read_text().replace("Xid events", "edited events"))
     check = 'make gpu-check FLAGS="--sim-gpus 1 --slowness 4 --only machine"'
     assert "edited events" in reader.types(check)

@@ -8,9 +8,9 @@ import zipfile
 
 import pytest
 
-from mulligan.hardware import checks, figures
-from mulligan.hardware.bench import Failed
-from mulligan.hardware.judges import judge_overhead, judge_varying
+from mulligan.gpu_check import checks, figures
+from mulligan.gpu_check.harness import Failed
+from mulligan.gpu_check.judges import judge_overhead, judge_varying
 from mulligan_sim import costs
 from tests.harness.cluster import ROOT, TIMEOUT, wait_for
 from tests.harness.shell import Shell

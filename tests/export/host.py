@@ -6,10 +6,10 @@ import json
 
 import torch
 
+from mulligan.checkpoints.export.assembly import Saved, assemble
+from mulligan.checkpoints.export.description import fill
 from mulligan.errors import MulliganError
-from mulligan.export.assembly import Saved, assemble
-from mulligan.export.description import fill
-from mulligan.hooks.describer import Describer
+from mulligan.hooks.state_metadata import StateMetadata
 
 
 class Memory(dict):
@@ -25,7 +25,7 @@ class Memory(dict):
 class Host:
     def __init__(self):
         self.catalog = bytearray()
-        self.describer = Describer(self._add, "cpu")
+        self.describer = StateMetadata(self._add, "cpu")
 
     def _add(self, text, size):
         self.catalog += text

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+from mulligan.checkpoints.export.assembly import Saved
 from mulligan.errors import MulliganError
-from mulligan.export.assembly import Saved
-from mulligan.hooks import describer
+from mulligan.hooks import state_metadata
 from tests.export.host import Host, Memory, assert_same, export
 
 
@@ -120,7 +120,7 @@ def test_a_change_after_steady_steps_is_noticed(change, monkeypatch):
     train(model, optimizer)
     host.save(optimizer)
     with monkeypatch.context() as patch:
-        patch.delattr(describer, "Reading")  # a steady step needs none
+        patch.delattr(state_metadata, "Reading")  # a steady step needs none
         train(model, optimizer)
         assert_same(export({0: host.save(optimizer)})["optimizer"], optimizer.state_dict())
     CHANGES[change](model, optimizer)
@@ -131,7 +131,7 @@ def test_a_change_after_steady_steps_is_noticed(change, monkeypatch):
 
 
 def test_a_state_that_keeps_changing_does_not_fill_the_catalog(monkeypatch):
-    monkeypatch.setattr(describer, "_MOST_TEMPLATES", 4)
+    monkeypatch.setattr(state_metadata, "_MOST_TEMPLATES", 4)
     model, host = network(), Host()
     optimizer = torch.optim.SGD(model.parameters())
     for size in range(126):
@@ -230,5 +230,5 @@ def test_memory_that_the_checkpoint_lacks_is_a_refusal():
 
 
 def test_the_agent_need_not_import_torch():
-    code = "import sys, mulligan.export.description; sys.exit('torch' in sys.modules)"
+    code = "import sys, mulligan.checkpoints.export.description; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -8,10 +8,10 @@ import pytest
 import torch
 from mulligan._native import lib
 
-from mulligan.channel import Channel
+from mulligan.checkpoints.export.assembly import Saved
+from mulligan.checkpoints.export.description import describe
 from mulligan.errors import MulliganError
-from mulligan.export.assembly import Saved
-from mulligan.export.description import describe
+from mulligan.protocol.channel import Channel
 from mulligan.proxy.updates import read_state
 from tests.export.host import Memory, assert_same, export
 from tests.harness.cluster import Cluster

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mulligan._native import ffi, lib
 
-from mulligan.channel import CHANNEL_BYTES, Channel
+from mulligan.protocol.channel import CHANNEL_BYTES, Channel
 from tests.harness.cluster import wait_for
 
 

@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from mulligan.torch_names import HOOKS, USER_MODE, Probe
+from mulligan.job.torch_names import HOOKS, USER_MODE, Probe
 
 
 def problems():

@@ -9,8 +9,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-from mulligan.coordinator import journal
-from mulligan.job_folder import JobFolder
+from mulligan.job import journal
+from mulligan.job.job_folder import JobFolder
 from mulligan.rpc.client import Client
 
 from .cluster import GPT, MULLIGAN, TIMEOUT, wait_for

@@ -9,9 +9,9 @@ import socket
 
 import pytest
 
-from mulligan.agent import monitoring
-from mulligan.agent.doorway import Doorway
-from mulligan.channel import ARENA_BYTES
+from mulligan.agent import nvml_server
+from mulligan.agent.shim_server import ShimServer
+from mulligan.protocol.channel import ARENA_BYTES
 from tests.harness.cluster import ROOT, TIMEOUT
 from tests.harness.tiers import variation
 
@@ -73,7 +73,7 @@ def test_malformed_and_oversized_requests_are_refused_and_the_job_goes_on(job):
         assert exchange(folder, data) == b"", data[:80]
     for question in BAD_QUESTIONS:
         assert exchange(folder, request("nvml", question)) == b"\2", question
-    for function, count in 10 * list(monitoring.NUMBERS_TAKEN.items()):
+    for function, count in 10 * list(nvml_server.NUMBERS_TAKEN.items()):
         words = [function, "0", "00000000", *"0" * count, ""]
         words[dice.randrange(len(words))] = dice.choice(JUNK)
         assert exchange(folder, request("nvml", " ".join(words))), words
@@ -92,7 +92,7 @@ def test_the_agent_knows_every_question_that_the_stand_in_asks():
     for name, body in re.findall(r"(?ms)^EXPORT nvmlReturn_t (nvml\w+)\((.*?)^}", source):
         if call := re.search(r"ask_agent\(|ask_about\(__func__, device, (\d)", body):
             asked[name] = int(call[1] or 0)
-    assert asked | {monitoring.HOW_MANY_GPUS.split()[0]: 0} == monitoring.NUMBERS_TAKEN
+    assert asked | {nvml_server.HOW_MANY_GPUS.split()[0]: 0} == nvml_server.NUMBERS_TAKEN
 
 
 def test_the_socket_outlasts_a_shortage_of_descriptors(tmp_path_factory, monkeypatch):
@@ -104,11 +104,11 @@ def test_the_socket_outlasts_a_shortage_of_descriptors(tmp_path_factory, monkeyp
         return accept(listener)
 
     async def ask():
-        doorway = Doorway(folder, pytest.fail, pytest.fail, lambda question: b"\0\1", pytest.fail)
+        shim_server = ShimServer(folder, pytest.fail, pytest.fail, lambda question: b"\0\1", pytest.fail)
         try:
             return await asyncio.to_thread(exchange, folder, request("nvml", NAME))
         finally:
-            doorway.close()
+            shim_server.close()
 
     monkeypatch.setattr(socket.socket, "accept", short_of_descriptors)
     assert asyncio.run(ask()) == b"\0\1" and not failures

@@ -12,10 +12,10 @@ import pytest
 from mulligan._native import ffi, lib
 
 from mulligan.calls import decode
-from mulligan.channel import DamagedLog
-from mulligan.coordinator import journal
+from mulligan.checkpoints.export import description
 from mulligan.errors import MulliganError
-from mulligan.export import description
+from mulligan.job import journal
+from mulligan.protocol.channel import DamagedLog
 from tests.harness.cluster import MULLIGAN, TIMEOUT, Cluster, wait_for
 from tests.harness.logs import Recording, channel_of, covered_bytes, forge_checksum, log_of
 from tests.harness.tiers import variation, variations

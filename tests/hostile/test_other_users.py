@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from mulligan import job_folder
 from mulligan.checkpoints import stored
 from mulligan.checkpoints.manifest import Manifest
-from mulligan.checkpoints.shelf import Shelf
+from mulligan.checkpoints.store import Store
 from mulligan.errors import MulliganError
-from mulligan.user.agent import store
+from mulligan.job import job_folder
+from mulligan.user.agent import user_store
 from tests.harness.cluster import TIMEOUT
 from tests.harness.tiers import variations
 
@@ -110,30 +110,30 @@ def give_away(folder):
 
 
 def test_another_users_checkpoint_is_neither_chosen_nor_counted(tmp_path):
-    shelf, paths = Shelf(tmp_path), []
+    store, paths = Store(tmp_path), []
     for step in (1, 2):
-        with shelf.writing() as folder:
+        with store.writing() as folder:
             stored.seal(folder, Manifest("job", step, 0.0, "test", {}, (), {}, {}, ()))
-            paths.append(shelf.commit(folder))
+            paths.append(store.commit(folder))
     give_away(paths[1])
-    shelf.expire("job", 1, ())
-    choice = shelf.choose()
+    store.expire("job", 1, ())
+    choice = store.choose()
     assert choice.checkpoint.path == paths[0] and "belongs to another user" in choice.passed_over[paths[1]]
     give_away(paths[0])
     with pytest.raises(MulliganError, match="belongs to another user"):
-        shelf.choose()
+        store.choose()
 
 
 def test_user_mode_takes_no_command_or_state_from_another_users_checkpoint(tmp_path):
     def write(job, step):
-        shelf = store.Store(tmp_path, job)
-        return shelf.commit(shelf.begin(), step, {}, [], {})[0]
+        store = user_store.UserStore(tmp_path, job)
+        return store.commit(store.begin(), step, {}, [], {})[0]
 
-    own, shelf = write("ab", 1), store.Store(tmp_path, "ab")
+    own, store = write("ab", 1), user_store.UserStore(tmp_path, "ab")
     give_away(write("ab", 2))
     os.utime(give_away(write("cd", 3)), (2**31, 2**31))
-    shelf.expire(kept=1)
-    assert store.newest_job(tmp_path) == "ab" and shelf.choose().path == own
+    store.expire(kept=1)
+    assert user_store.newest_job(tmp_path) == "ab" and store.choose().path == own
 
 
 def test_files_left_in_an_open_folder_do_not_become_the_jobs(tmp_path):
@@ -148,6 +148,6 @@ def test_files_left_in_an_open_folder_do_not_become_the_jobs(tmp_path):
 
 def test_a_link_in_place_of_the_checkpoints_lock_is_not_followed(tmp_path):
     (tmp_path / ".mulligan-lock").symlink_to(tmp_path / "elsewhere")
-    with pytest.raises(OSError, match="symbolic links"), Shelf(tmp_path).writing():
+    with pytest.raises(OSError, match="symbolic links"), Store(tmp_path).writing():
         pass
     assert not (tmp_path / "elsewhere").exists()

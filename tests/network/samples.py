@@ -6,9 +6,9 @@ import typing
 from collections.abc import Mapping
 from pathlib import Path
 
-from mulligan import messages, points
-from mulligan.faults import Fault
-from mulligan.settings import Settings
+from mulligan.job.faults import Fault
+from mulligan.job.settings import Settings
+from mulligan.protocol import messages, points
 
 
 def _is_record(kind):

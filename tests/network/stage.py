@@ -11,7 +11,7 @@ import grpc
 from mulligan.network import streams
 from mulligan.network.credentials import SERVER_NAME, Credentials
 from mulligan.network.links import Dialer, Server
-from mulligan.network.wire import Codec
+from mulligan.protocol.wire import Codec
 
 TIMEOUT = 20
 

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 import pytest
 
-from mulligan.messages import CaughtUp, Deliver, Deposit, Proceed, Snapshot, Stop
-from mulligan.network.wire import Codec, Malformed, Packed
-from mulligan.points import Block, unpack_blocks
+from mulligan.protocol.messages import CaughtUp, Deliver, Deposit, Proceed, Snapshot, Stop
+from mulligan.protocol.points import Block, unpack_blocks
+from mulligan.protocol.wire import Codec, Malformed, Packed
 from tests.harness.tiers import variations
 
 from .samples import KINDS, damaged, sample

@@ -1,9 +1,9 @@
-"""A model of what surrounds `Gates` and the planner: `Node`, `Meetings` and `coordinator/recovery.py`."""
+"""A model of what surrounds `Gates` and the planner: `Node`, `GateDriver` and `Recoveries`."""
 
 from collections.abc import Iterator
 
-from mulligan.coordinator.planner import Plan
-from mulligan.messages import Restore
+from mulligan.coordinator.recovery.planner import Plan
+from mulligan.protocol.messages import Restore
 
 from . import proxies, state
 from .ledger import Ledger, Outcome, Pages
@@ -153,10 +153,10 @@ def _apply(world: World, outcome: Outcome) -> World:
         rank if rank.page == page else rank._replace(page=page)
         for rank, page in zip(world.ranks, outcome.pages, strict=True)
     ]
-    for number, verdict in outcome.verdicts:
+    for number, reply in outcome.replies:
         if ranks[number].at == state.WAITING:  # one that has failed meanwhile never reads it
-            ranks[number] = ranks[number]._replace(verdict=verdict)
-    opened = any(verdict.opened for _, verdict in outcome.verdicts)
+            ranks[number] = ranks[number]._replace(reply=reply)
+    opened = any(reply.opened for _, reply in outcome.replies)
     return world._replace(ranks=tuple(ranks), guarded=world.guarded or opened)
 
 

@@ -4,12 +4,12 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from mulligan import messages
-from mulligan.coordinator import planner
-from mulligan.points import Block, Communicator, Count, Holdings, Objects, Point, Seal
-from mulligan.referee.gates import Gates
+from mulligan.coordinator.recovery import planner
+from mulligan.protocol import messages
+from mulligan.protocol.gate import Gates
+from mulligan.protocol.points import Block, Communicator, Count, Holdings, Objects, Point, Seal
 
-from .state import NO_STORE, Job, Message, Verdict, Violation
+from .state import NO_STORE, GateReply, Job, Message, Violation
 
 _WEIGHTS, _PRIVATE = Block(0x1000, 64), Block(0x2000, 8)
 
@@ -19,7 +19,7 @@ Pages = tuple[int, ...]
 class Outcome(NamedTuple):
     label: str
     pages: Pages
-    verdicts: tuple[tuple[int, Verdict], ...] = ()
+    replies: tuple[tuple[int, GateReply], ...] = ()
 
 
 class Ledger:
@@ -44,7 +44,7 @@ class Ledger:
         return arrival and arrival.step
 
     def receive(self, pages: Pages, number: int, message: Message) -> list[Outcome]:
-        """As `Node._on_message` and `Meetings` do it."""
+        """As `Node._on_message` and `GateDriver` do it."""
         gates = self._gates(pages)
         if message.kind == "Seal":
             gates.seal(number, Seal(self._point(message), (message.value,), self._job.skippable))
@@ -53,14 +53,14 @@ class Ledger:
         elif (stragglers := gates.arrive(number, self._arrival(message), self._group)) is None:
             return [self._open(self._pages(gates), snapshot) for snapshot in self._job.snapshots]
         else:
-            verdicts = tuple((each, _verdict(gates.let_through(each))) for each in stragglers)
-            return [Outcome("", self._pages(gates), verdicts)]
+            replies = tuple((each, _verdict(gates.let_through(each))) for each in stragglers)
+            return [Outcome("", self._pages(gates), replies)]
         return [Outcome("", self._pages(gates))]
 
     def let_through(self, pages: Pages, number: int) -> Outcome:
         gates = self._gates(pages)
-        verdict = _verdict(gates.let_through(number))
-        return Outcome("", self._pages(gates), ((number, verdict),))
+        reply = _verdict(gates.let_through(number))
+        return Outcome("", self._pages(gates), ((number, reply),))
 
     def freeze(self, pages: Pages) -> Pages:
         gates = self._gates(pages)
@@ -83,8 +83,8 @@ class Ledger:
 
     def _open(self, pages: Pages, snapshot: bool) -> Outcome:
         gates = self._gates(pages)
-        verdicts = tuple((each, _verdict(said)) for each, said in gates.open(self._group, snapshot).items())
-        return Outcome(f", and all have met{' for a snapshot' * snapshot}", self._pages(gates), verdicts)
+        replies = tuple((each, _verdict(said)) for each, said in gates.open(self._group, snapshot).items())
+        return Outcome(f", and all have met{' for a snapshot' * snapshot}", self._pages(gates), replies)
 
     def _gates(self, pages: Pages) -> Gates:
         gates = self._job.gates()
@@ -126,11 +126,11 @@ class Ledger:
         return messages.Arrival(counts, message.step, 0, True, point, inputs, seal)
 
 
-def _verdict(verdict: messages.Verdict) -> Verdict:
-    if verdict.snapshot is None:
-        return Verdict(verdict.opened, NO_STORE)
+def _verdict(reply: messages.GateReply) -> GateReply:
+    if reply.snapshot is None:
+        return GateReply(reply.opened, NO_STORE)
     # The model's pool has two places, and a snapshot takes one that it was not told to keep.
-    return Verdict(verdict.opened, min({0, 1} - {kept.store for kept in verdict.snapshot.kept}))
+    return GateReply(reply.opened, min({0, 1} - {kept.store for kept in reply.snapshot.kept}))
 
 
 def _check_commits(held: Holdings) -> None:

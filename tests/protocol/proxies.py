@@ -37,7 +37,7 @@ def needs_nobody(job: Job, rank: Rank) -> bool:
     """Whether its next move is possible now, and is the same whatever the others and the agent do first."""
     return (
         rank.at in (state.SECURING, state.UPDATING, state.SAVING)
-        or bool(rank.verdict)
+        or bool(rank.reply)
         or (rank.at == state.READY and rank.step < job.steps)
         or (rank.told_to_abort and rank.at != state.DEAD)
     )
@@ -46,7 +46,7 @@ def needs_nobody(job: Job, rank: Rank) -> bool:
 def can_feel_a_freeze(rank: Rank) -> bool:
     """If not, it makes no difference when in a freeze its flag is set."""
     idle = rank.at in (state.DEAD, state.STOPPED, state.WAITING, state.REPORTED, state.RESTORED)
-    return not rank.frozen and (not idle or bool(rank.verdict))
+    return not rank.frozen and (not idle or bool(rank.reply))
 
 
 def _work(job: Job, rank: Rank, peers: Peers) -> Iterator[Move]:
@@ -57,8 +57,8 @@ def _work(job: Job, rank: Rank, peers: Peers) -> Iterator[Move]:
         yield Move("updates and seals", _update(job, rank))
     elif rank.at == state.SAVING:
         yield Move("saves a snapshot", _save(rank))
-    elif rank.verdict:
-        yield Move(f"takes {rank.verdict}", _take_verdict(job, rank))
+    elif rank.reply:
+        yield Move(f"takes {rank.reply}", _take_reply(job, rank))
     elif rank.at == state.READY and rank.step < job.steps:
         # Even if frozen, which allows more than the product does: it may be one batch late in noticing.
         started = rank._replace(at=state.REDUCING, reduced=rank.step + 1, met=max(rank.met, rank.step))
@@ -120,7 +120,7 @@ def _write_private(rank: Rank, value: int) -> Rank:
 
 
 def _write_snapshot(rank: Rank, value: int) -> Rank:
-    return rank._replace(snapshot_stores=_written(rank.snapshot_stores, rank.verdict.snapshot_store, value))
+    return rank._replace(snapshot_stores=_written(rank.snapshot_stores, rank.reply.snapshot_store, value))
 
 
 def _arrive(job: Job, rank: Rank) -> Rank:
@@ -132,8 +132,8 @@ def _arrive(job: Job, rank: Rank) -> Rank:
     return _send(rank._replace(at=state.WAITING), Message("Arrival", step, store, rank.weights))
 
 
-def _take_verdict(job: Job, rank: Rank) -> Rank:
-    kept_store = 1 - rank.kept_store if rank.verdict.opened else rank.kept_store
+def _take_reply(job: Job, rank: Rank) -> Rank:
+    kept_store = 1 - rank.kept_store if rank.reply.opened else rank.kept_store
     rank = rank._replace(met=rank.step + 1, kept_store=kept_store)
     return rank._replace(at=state.UPDATING) if job.held else _follow(rank)
 
@@ -141,7 +141,7 @@ def _take_verdict(job: Job, rank: Rank) -> Rank:
 def _update(job: Job, rank: Rank) -> Rank:
     step = rank.step + 1
     rank = rank._replace(weights=step if rank.weights == rank.step else GARBAGE)
-    if rank.verdict.opened:
+    if rank.reply.opened:
         if not job.skippable:
             rank = _write_private(rank, step)._replace(kept_store=1 - rank.kept_store)
         rank = _send(rank, Message("Seal", step, rank.kept_store, rank.weights))
@@ -149,14 +149,14 @@ def _update(job: Job, rank: Rank) -> Rank:
 
 
 def _follow(rank: Rank) -> Rank:
-    if rank.verdict.snapshot_store == NO_STORE:
-        return rank._replace(at=state.READY, step=rank.step + 1, verdict=())
+    if rank.reply.snapshot_store == NO_STORE:
+        return rank._replace(at=state.READY, step=rank.step + 1, reply=())
     return rank._replace(at=state.SAVING, step=rank.step + 1)
 
 
 def _save(rank: Rank) -> Rank:
-    saved = Message("Saved", rank.step, rank.verdict.snapshot_store, rank.weights)
-    return _send(_write_snapshot(rank, rank.weights)._replace(at=state.READY, verdict=()), saved)
+    saved = Message("Saved", rank.step, rank.reply.snapshot_store, rank.weights)
+    return _send(_write_snapshot(rank, rank.weights)._replace(at=state.READY, reply=()), saved)
 
 
 def _weights_once_drained(job: Job, rank: Rank) -> list[int]:
@@ -170,7 +170,7 @@ def _weights_once_drained(job: Job, rank: Rank) -> list[int]:
 
 def _halted(rank: Rank, at: str, weights: int) -> Rank:
     """Forgets what a Restore will set again, so that more histories meet in one state."""
-    return rank._replace(at=at, weights=weights, step=0, kept_store=0, verdict=(), order=())
+    return rank._replace(at=at, weights=weights, step=0, kept_store=0, reply=(), order=())
 
 
 def _report(rank: Rank, weights: int) -> Rank:
@@ -197,7 +197,7 @@ def _faults(job: Job, rank: Rank) -> Iterator[Move]:
     # A torn store is the worst case: where it does no harm, neither does one that was not yet touched.
     torn, label = rank, "loses its context"
     if (rank.at == state.SECURING and job.just_in_time) or (
-        rank.at == state.UPDATING and rank.verdict.opened and not job.skippable
+        rank.at == state.UPDATING and rank.reply.opened and not job.skippable
     ):
         torn, label = _write_private(rank, GARBAGE), "loses its context and tears a private store"
     elif rank.at == state.SAVING:

@@ -10,7 +10,7 @@ channel's epoch is ahead of its proxy's, and all that it has sent or sends meanw
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mulligan.referee.gates import Gates
+from mulligan.protocol.gate import Gates
 
 GARBAGE = -1
 NO_STORE = -1
@@ -65,7 +65,7 @@ class Job:
 
 
 class Message(NamedTuple):
-    """From a proxy, named as in `mulligan.messages`."""
+    """From a proxy, named as in `mulligan.protocol.messages`."""
 
     kind: str
     step: int = 0
@@ -73,7 +73,7 @@ class Message(NamedTuple):
     value: int = GARBAGE
 
 
-class Verdict(NamedTuple):
+class GateReply(NamedTuple):
     opened: bool
     snapshot_store: int
 
@@ -109,7 +109,7 @@ class Rank(NamedTuple):
     snapshot_stores: tuple[int, ...] = (GARBAGE, GARBAGE)
     # In flight.
     outbox: tuple[Message, ...] = ()
-    verdict: tuple[()] | Verdict = ()
+    reply: tuple[()] | GateReply = ()
     order: tuple[()] | Order = ()
     told_to_abort: bool = False
     # The agent's.

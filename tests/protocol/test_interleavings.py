@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from mulligan.messages import Snapshot
-from mulligan.points import Point
-from mulligan.referee.gates import Gates
+from mulligan.protocol.gate import Gates
+from mulligan.protocol.messages import Snapshot
+from mulligan.protocol.points import Point
 
 from .explorer import CounterExample, explore
 from .state import Job
@@ -40,10 +40,10 @@ class _CommitsRankByRank(Gates):
 
 class _SavesOverTheOldSnapshot(Gates):
     def open(self, group, snapshot):
-        verdicts = super().open(group, snapshot)
+        replies = super().open(group, snapshot)
         return {
-            rank: dataclasses.replace(verdict, snapshot=Snapshot(kept=()) if snapshot else None)
-            for rank, verdict in verdicts.items()
+            rank: dataclasses.replace(reply, snapshot=Snapshot(kept=()) if snapshot else None)
+            for rank, reply in replies.items()
         }
 
 

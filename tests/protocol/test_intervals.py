@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from mulligan.intervals import BUDGET, Interval
+from mulligan.job.intervals import BUDGET, Interval
 
 
 def failing_every(seconds, times, interval=None, start=0):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mulligan.agent.placement import assign, line_up
+from mulligan.agent.checkpointing.placement import assign, line_up
 from mulligan.errors import MulliganError
 
 

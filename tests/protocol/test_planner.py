@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from mulligan.coordinator.planner import Impossible, Plan, RankReport, has_replica, plan
-from mulligan.points import Block, Communicator, Count, Holdings, Objects, Point, Seal
+from mulligan.coordinator.recovery.planner import Impossible, Plan, RankReport, has_replica, plan
+from mulligan.protocol.points import Block, Communicator, Count, Holdings, Objects, Point, Seal
 
 _OLD, _NEW, _GARBAGE = (10, 20), (11, 21), (98, 99)
 _UNMAPPED = (None, None)

@@ -1,6 +1,6 @@
 """Which cuts across ranks can be replayed from."""
 
-from mulligan.points import Count, is_behind, is_consistent
+from mulligan.protocol.points import Count, is_behind, is_consistent
 
 
 def _world(collectives: int, balance: int = 0) -> dict[str, Count]:

@@ -1,6 +1,6 @@
 """Validation overlooks bytes that a step never wrote, and no others."""
 
-from mulligan.points import Block
+from mulligan.protocol.points import Block
 from mulligan.proxy.poison import is_merely_unwritten
 
 TRUE = b"lossjunk"

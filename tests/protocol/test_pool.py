@@ -3,8 +3,8 @@
 import itertools
 import random
 
-from mulligan.points import Block, Point
-from mulligan.pool import ON_DISK, arrange
+from mulligan.protocol.points import Block, Point
+from mulligan.protocol.pool import ON_DISK, arrange
 
 
 def test_new_chunks_overlap_nothing_that_is_kept_and_respect_the_cap():

@@ -1,7 +1,7 @@
 """How the members of a communicator find each other."""
 
-from mulligan.messages import Join, Joined
-from mulligan.referee.rendezvous import Rendezvous
+from mulligan.coordinator.rendezvous import Rendezvous
+from mulligan.protocol.messages import Join, Joined
 
 
 def _split(*choices: tuple[int, int]) -> dict[int, Joined]:

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 from mulligan._native import lib
 
-from mulligan.coordinator.deadlines import ReportDeadlines
-from mulligan.points import Count
-from mulligan.referee.stalls import Stalls
+from mulligan.coordinator.recovery.deadlines import ReportDeadlines
+from mulligan.coordinator.steps.stalls import Stalls
+from mulligan.protocol.points import Count
 
 TIMEOUT = 60
 

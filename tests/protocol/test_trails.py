@@ -1,8 +1,9 @@
 """What counts as odd in the ranks' checksums and timings."""
 
-from mulligan.messages import Mark
-from mulligan.referee import stragglers, trails
-from mulligan.referee.trails import Trails
+from mulligan.coordinator.sdc import checksum_history
+from mulligan.coordinator.sdc.checksum_history import ChecksumHistory
+from mulligan.coordinator.steps import stragglers
+from mulligan.protocol.messages import Mark
 
 
 def after(*digests, step=1):
@@ -10,7 +11,7 @@ def after(*digests, step=1):
 
 
 def trained(*digests):
-    known = Trails()
+    known = ChecksumHistory()
     assert known.examine(after(*digests, step=0)) is None
     return known
 
@@ -83,9 +84,9 @@ def test_the_culprit_is_the_rank_that_differed_first():
         return {rank: {1: mark} for rank, mark in enumerate(marks)}
 
     true = run(Mark(1, (), 1, 2, 3), Mark(1, (), 1, 2, 4))
-    assert trails.culprits(run(Mark(1, (), 1, 9, 3), Mark(1, (), 1, 9, 8)), true) == (1,)
-    assert trails.culprits(run(Mark(1, (), 1, 9, 3), Mark(1, (), 1, 9, 4)), true) == ()
-    assert trails.culprits(run(Mark(1, (), 1, 9, 7), Mark(1)), true) == ()
+    assert checksum_history.culprits(run(Mark(1, (), 1, 9, 3), Mark(1, (), 1, 9, 8)), true) == (1,)
+    assert checksum_history.culprits(run(Mark(1, (), 1, 9, 3), Mark(1, (), 1, 9, 4)), true) == ()
+    assert checksum_history.culprits(run(Mark(1, (), 1, 9, 7), Mark(1)), true) == ()
 
 
 def test_slowness_is_judged_by_the_work_that_takes_the_time():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.memory import GIB, KIB, MIB
+from mulligan.host.memory import GIB, KIB, MIB
 from tests.harness import cluster as harness
 from tests.harness.cluster import Cluster, wait_for
 from tests.harness.tiers import variation

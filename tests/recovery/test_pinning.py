@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from mulligan.memory import GIB, MIB
+from mulligan.host.memory import GIB, MIB
 from mulligan_sim import costs, machine
 from tests.harness.cluster import Cluster, wait_for
 from tests.harness.tiers import variation, variations

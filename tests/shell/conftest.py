@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.coordinator import journal
+from mulligan.job import journal
 
 PROGRAM = [sys.executable, str(Path(__file__).with_name("fake_node.py"))]
 TIMEOUT = 60

@@ -83,7 +83,7 @@ class Job:
 
 
 if __name__ == "__main__":
-    sys.modules["mulligan.coordinator.job"] = types.SimpleNamespace(Job=Job)
+    sys.modules["mulligan.launch.single_node"] = types.SimpleNamespace(Job=Job)
     sys.modules["pynvml"] = types.SimpleNamespace(
         NVMLError=LookupError,
         nvmlInit=lambda: None,
@@ -97,9 +97,9 @@ if __name__ == "__main__":
         nvmlDeviceGetUUID=lambda index: f"GPU-{index}",
     )
     if os.environ.get("FAKE_JOB") == "stuck-exit":
-        from mulligan.launch import agent
+        from mulligan.launch import agent_process
 
-        agent.ENDING_SECONDS = 1.0
+        agent_process.ENDING_SECONDS = 1.0
 
     from mulligan.cli.app import main
 

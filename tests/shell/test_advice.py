@@ -7,8 +7,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from mulligan.advice import report, waste
-from mulligan.advice.history import History
+from mulligan.cli import report, waste
+from mulligan.job.history import History
 
 PLAN = "plan", "--state-size", "1T", "--step-time", "2s"
 HOSTILE = '</style></td><script>alert("x")</script><img src=//nowhere>\ud800'

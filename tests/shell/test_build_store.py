@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from mulligan import build_store
 from mulligan.errors import MulliganError
+from mulligan.job import build_store
 
-PUT = "import sys, pathlib, mulligan.build_store as s; s.put({'a/b': b'c'}, pathlib.Path(sys.argv[1]))"
+PUT = "import sys, pathlib, mulligan.job.build_store as s; s.put({'a/b': b'c'}, pathlib.Path(sys.argv[1]))"
 
 
 def test_a_copy_goes_when_no_job_has_used_it_for_long(tmp_path):

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from mulligan.coordinator import journal
 from mulligan.errors import MulliganError
+from mulligan.job import journal
 
 
 def events(path):

@@ -12,10 +12,9 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from mulligan import progress
-from mulligan.coordinator import metrics
+from mulligan.host import progress
 from mulligan.rpc import coordinator_pb2 as pb
-from mulligan.rpc import records
+from mulligan.rpc import metrics, records
 
 
 def test_metrics_are_served_on_loopback_and_a_port_in_use_is_named(node):

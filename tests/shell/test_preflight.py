@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from mulligan.errors import MulliganError
+from mulligan.job.machine import Machine
 from mulligan.launch import gpus, preflight
-from mulligan.machine import Machine
 
 
 @pytest.mark.parametrize(

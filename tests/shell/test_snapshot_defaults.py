@@ -2,9 +2,10 @@
 
 import pytest
 
-from mulligan import disks, settings
 from mulligan.cli.flags import snapshot_room
-from mulligan.memory import GIB
+from mulligan.host import disks
+from mulligan.host.memory import GIB
+from mulligan.job import settings
 
 
 def default_for(monkeypatch, available):

@@ -7,7 +7,7 @@ from pathlib import Path
 import nvidia
 
 from mulligan.agent.environment import libraries_of
-from mulligan.machine import Machine
+from mulligan.job.machine import Machine
 from tests.harness.real_libraries import MixedCluster
 
 WHEELS = Path(nvidia.__path__[0]).resolve()

@@ -8,8 +8,8 @@ import types
 
 import pytest
 
-from mulligan import torch_names
-from mulligan.torch_names import Feature, Probe
+from mulligan.job import torch_names
+from mulligan.job.torch_names import Feature, Probe
 from tests.harness import names
 from tests.harness.cluster import ROOT, Cluster
 from tests.harness.tiers import variations

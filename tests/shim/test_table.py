@@ -57,7 +57,10 @@ def test_the_shim_needs_no_python_and_no_vendor_library():
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_the_proxys_own_kernels_assemble(tmp_path, architecture):
-    ptxas, source = package("triton") / "backends/nvidia/bin/ptxas", SHIM.parents[1] / "proxy/instruments.ptx"
+    ptxas, source = (
+        package("triton") / "backends/nvidia/bin/ptxas",
+        SHIM.parents[1] / "proxy/device_kernels.ptx",
+    )
     subprocess.run(
         [ptxas, "--warning-as-error", "-arch", architecture, source, "-o", tmp_path / "out.cubin"], check=True
     )

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from mulligan.coordinator import journal
+from mulligan.job import journal
 from tests.harness.cluster import ROOT, wait_for
 from tests.harness.shell import HOLD
 from tests.harness.slurm import cluster

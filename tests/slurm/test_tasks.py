@@ -1,6 +1,6 @@
 """One Slurm task for each GPU, with no torchrun."""
 
-from mulligan.coordinator import journal
+from mulligan.job import journal
 from tests.harness.cluster import GPT
 from tests.harness.slurm import cluster
 from tests.harness.tiers import variation

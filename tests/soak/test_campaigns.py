@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from mulligan.memory import MIB
+from mulligan.host.memory import MIB
 from tests.harness.cluster import Cluster, wait_for
 from tests.soak import campaigns
 

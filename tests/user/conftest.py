@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.coordinator import journal
+from mulligan.job import journal
 from tests.harness.cluster import TIMEOUT, Result
 from tests.harness.shell import TORCHRUN, Shell
 

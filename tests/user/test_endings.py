@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.build_store import SHIM
+from mulligan.job.build_store import SHIM
 from mulligan.user.agent.restarts import MOST_WITHOUT_PROGRESS
 from tests.harness.cluster import ROOT, wait_for
 from tests.harness.shell import TWO_RANKS

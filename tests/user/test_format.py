@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from mulligan.errors import MulliganError
-from mulligan.user.agent import store
+from mulligan.user.agent import user_store
 from mulligan.user.agent.planner import RankState
 from mulligan.user.trainer import checksums, files, packing
 from mulligan.user.trainer.device import Device
@@ -27,24 +27,24 @@ def checksum(state):
     return checksums.of_state(packing.pack(state, ()), CPU.fetch)
 
 
-def write(shelf, step, state):
+def write(store, step, state):
     """Of two replicas."""
-    folder, replicated, private = shelf.begin(), state.replicated(), state.private()
+    folder, replicated, private = store.begin(), state.replicated(), state.private()
     total = checksums.of_state(replicated, CPU.fetch)
     saved = [
         files.write(folder / f"replicated.{rank}", replicated, total, CPU, lambda: None) for rank in (0, 1)
     ]
     own = RankState(total, b"".join(packing.encode(private, CPU.fetch(private.blocks))))
-    return shelf.commit(folder, step, {0: own, 1: own}, saved, {})[0]
+    return store.commit(folder, step, {0: own, 1: own}, saved, {})[0]
 
 
 @pytest.fixture
-def shelf(tmp_path):
+def store(tmp_path):
     """With checkpoints of steps 1 and 2."""
-    shelf = store.Store(tmp_path, "ab")
+    store = user_store.UserStore(tmp_path, "ab")
     for step in (1, 2):
-        shelf.newest = write(shelf, step, State([nn.Linear(2, 2)], []))
-    return shelf
+        store.newest = write(store, step, State([nn.Linear(2, 2)], []))
+    return store
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def generators():
 
 def test_format_1_still_loads(generators):
     model, data = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), torch.Generator()
-    choice = store.Store(FIXTURE, "f1").choose()
+    choice = user_store.UserStore(FIXTURE, "f1").choose()
     replicated, private = map(files.read, choice.files[1])
     assert checksums.of_state(replicated, CPU.fetch) == choice.manifest.checksums[1]
     State([model], [data]).restore(replicated, private)
@@ -74,14 +74,14 @@ def test_format_1_still_loads(generators):
 def test_a_later_format_is_refused(tmp_path):
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
     (manifest,) = tmp_path.glob("*/manifest.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": store.FORMAT + 1}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": user_store.FORMAT + 1}))
     with pytest.raises(MulliganError, match="upgrade"):
-        store.Store(tmp_path, "f1").choose()
+        user_store.UserStore(tmp_path, "f1").choose()
 
 
 def flip(path):
     data = bytearray(path.read_bytes())
-    data[data.index(b'"step": 2') + 8 if path.name == store.MANIFEST else -1] ^= 1
+    data[data.index(b'"step": 2') + 8 if path.name == user_store.MANIFEST else -1] ^= 1
     path.write_bytes(data)
 
 
@@ -89,27 +89,27 @@ def flip(path):
 @pytest.mark.parametrize(
     ("names", "step"), [("replicated.1", 2), ("replicated.*", 1), ("private.1", 1), ("manifest.json", 1)]
 )
-def test_a_damaged_file_is_never_chosen(shelf, damage, names, step):
-    for path in list(shelf.newest.glob(names)):
+def test_a_damaged_file_is_never_chosen(store, damage, names, step):
+    for path in list(store.newest.glob(names)):
         damage(path)
-    choice = shelf.choose()
+    choice = store.choose()
     assert (choice.manifest.step, choice.borrowers) == (step, [1] if step == 2 else [])
-    assert list(shelf.damaged) == ([] if step == 2 else [shelf.newest])
+    assert list(store.damaged) == ([] if step == 2 else [store.newest])
 
 
-def test_damage_after_the_choice_is_seen_by_the_rank(shelf):
-    file = shelf.choose().files[0][0]
+def test_damage_after_the_choice_is_seen_by_the_rank(store):
+    file = store.choose().files[0][0]
     flip(file.path)
     with pytest.raises(MulliganError, match="does not match"):
         files.read(file)
 
 
-def test_unfinished_checkpoints_and_other_jobs_do_not_count(shelf, tmp_path):
-    other = write(store.Store(tmp_path, "cd"), 3, State([], []))
-    shelf.begin()
-    assert shelf.choose().path == shelf.newest
-    shelf.expire(1)
-    assert set(tmp_path.iterdir()) == {shelf.newest, other}
+def test_unfinished_checkpoints_and_other_jobs_do_not_count(store, tmp_path):
+    other = write(user_store.UserStore(tmp_path, "cd"), 3, State([], []))
+    store.begin()
+    assert store.choose().path == store.newest
+    store.expire(1)
+    assert set(tmp_path.iterdir()) == {store.newest, other}
 
 
 def test_state_that_changed_since_its_checksum_is_not_saved(tmp_path):

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mulligan import build_store
-from mulligan.build_store import SHIM
 from mulligan.errors import MulliganError
-from mulligan.machine import Machine
-from mulligan.settings import Settings
+from mulligan.job import build_store
+from mulligan.job.build_store import SHIM
+from mulligan.job.machine import Machine
+from mulligan.job.settings import Settings
 
 _LOAD_ORDER = "MULLIGAN_LOAD_ORDER"  # which the shim adds to what it sends of its environment
 # PyTorch may load these only at their first use, from the folder that has cuBLAS.

@@ -4,10 +4,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from mulligan.agent import monitoring, xids
-from mulligan.agent.alarm import Alarm
+from mulligan.agent import nvml_server, xids
+from mulligan.agent.bad_gpu_hook import BadGpuHook
 from mulligan.agent.health import Health, Reading
-from mulligan.machine import Machine
+from mulligan.job.machine import Machine
 
 _IS_LOST, _NEEDS_RESET = "is lost", "needs a reset"
 _STRIKES, _STRIKE_WINDOW_SECONDS = 3, 3600.0
@@ -17,7 +17,7 @@ class Gpus:
     def __init__(
         self,
         machine: Machine,
-        alarm: Alarm,
+        alarm: BadGpuHook,
         on_trouble: Callable[[int, str, str], None],
         on_warning: Callable[[int, str], None],
     ) -> None:
@@ -26,7 +26,7 @@ class Gpus:
         After a warning, a context on that GPU may be broken.
         """
         self._machine, self._on_trouble, self._on_warning = machine, on_trouble, on_warning
-        self._alarm = alarm
+        self._bad_gpu_hook = alarm
         self._xids: dict[int, int] = {}
         self._readings = [Reading() for _ in machine.gpus]
         self._reported: set[int] = set()
@@ -47,7 +47,7 @@ class Gpus:
         """The first reason stands."""
         if gpu not in self.retired:
             self.retired[gpu] = reason
-            self._alarm.sound(gpu, self._xids.get(gpu), f"it {reason}", retired=True)
+            self._bad_gpu_hook.sound(gpu, self._xids.get(gpu), f"it {reason}", retired=True)
 
     def strike(self, gpu: int) -> None:
         """Counts a failure of the hardware's own."""
@@ -83,7 +83,7 @@ class Gpus:
     def answer(self, question: str) -> bytes:
         """For a trainer, which knows a spare by the name of the GPU that it replaced. May block."""
         uuids = self._machine.gpus
-        return monitoring.answer([uuids[self.stand_in(gpu)] for gpu in range(len(uuids))], question)
+        return nvml_server.answer([uuids[self.stand_in(gpu)] for gpu in range(len(uuids))], question)
 
     def retired_uuids(self) -> list[str]:
         return [self._machine.gpus[gpu] for gpu in list(self.retired)]
@@ -133,7 +133,7 @@ class Gpus:
         elif xid not in xids.IGNORED:
             if xid in xids.HARDWARE_ERRORS and gpu in self._machine.visible:
                 self._xids[gpu] = xid
-                self._alarm.sound(gpu, xid, detail, gpu in self.retired)
+                self._bad_gpu_hook.sound(gpu, xid, detail, gpu in self.retired)
             self._on_warning(gpu, detail)
 
     def _rule_out(self, gpu: int, reason: str) -> None:
@@ -146,7 +146,7 @@ class Gpus:
         """One failure has many signs, and is reported at the first."""
         self._rule_out(gpu, reason)
         if gpu in self._machine.visible:  # its Xid may have come after another sign
-            self._alarm.sound(gpu, self._xids.get(gpu), detail, retired=True)
+            self._bad_gpu_hook.sound(gpu, self._xids.get(gpu), detail, retired=True)
         if gpu not in self._reported:
             self._reported.add(gpu)
             self._on_trouble(gpu, "lost", detail)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection
 
-from mulligan import memory
 from mulligan.agent.trainer import LocalTrainer
 from mulligan.errors import say
+from mulligan.host import memory
 
 
 class LogLimits:

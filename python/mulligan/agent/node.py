@@ -7,20 +7,21 @@ import json
 from collections.abc import Awaitable, Sequence
 from typing import Any
 
-from mulligan import criu, orders
-from mulligan.agent import reading
-from mulligan.agent.crew import Crew, Listener
-from mulligan.agent.doorway import Doorway
-from mulligan.agent.restorer import Restorer
-from mulligan.agent.saver import Saver
+from mulligan import criu
+from mulligan.agent import log_reader
+from mulligan.agent.checkpointing.process_tree import Freezer, Steps, Tree
+from mulligan.agent.checkpointing.restorer import Restorer
+from mulligan.agent.checkpointing.saver import Saver
+from mulligan.agent.shim_server import ShimServer
+from mulligan.agent.supervisor import Listener, Supervisor
 from mulligan.agent.trainer import LocalTrainer
-from mulligan.agent.tree import Freezer, Steps, Tree
-from mulligan.checkpoints.shelf import Shelf
-from mulligan.compatibility import Reports
+from mulligan.checkpoints.store import Store
 from mulligan.errors import MulliganError
-from mulligan.job_folder import JobFolder
-from mulligan.machine import Machine
-from mulligan.settings import Settings
+from mulligan.job.compatibility import Reports
+from mulligan.job.job_folder import JobFolder
+from mulligan.job.machine import Machine
+from mulligan.job.settings import Settings
+from mulligan.protocol import orders
 from mulligan.undo.history import History
 
 
@@ -33,7 +34,7 @@ class Node:
         self.uuids: Sequence[str] = machine.gpus
         self.snapshot_memory = settings.snapshot_memory
         self.snapshot_disk = settings.snapshot_disk if settings.spill_dir else 0
-        self.crew = crew = Crew(settings, machine, tree, self, listener)
+        self.supervisor = supervisor = Supervisor(settings, machine, tree, self, listener)
         is_needed = bool(settings.checkpoint_every or settings.checkpoint_on)
         self._freezer = Freezer(lambda error: listener.on_no_criu(str(error)), is_needed)
         self.steps = Steps()
@@ -43,35 +44,39 @@ class Node:
             tree.streams,
             lambda reason: loop.call_soon_threadsafe(listener.stop, reason),
         )
-        self.saver = Saver(settings, crew, tree, self._freezer, self.steps, history)
-        self.restorer = Restorer(settings, machine, crew, tree, self._freezer, self.steps, listener, history)
-        self._doorway: Doorway | None = None
+        self.saver = Saver(settings, supervisor, tree, self._freezer, self.steps, history)
+        self.restorer = Restorer(
+            settings, machine, supervisor, tree, self._freezer, self.steps, listener, history
+        )
+        self._shim_server: ShimServer | None = None
         self._reports = Reports(listener.note)
         self.door = settings.job_dir
         """The job folder that its trainers know."""
         self._redirects: dict[criu.Endpoint, str] = {}
 
-    def keep_in(self, shelf: Shelf, job: str) -> None:
-        self.saver.shelf = self.restorer.shelf = shelf
+    def keep_in(self, store: Store, job: str) -> None:
+        self.saver.store = self.restorer.store = store
         self.saver.job = self.restorer.job = job
-        self._history.keep_in(shelf.path, job)
+        self._history.keep_in(store.path, job)
 
-    def open_door(self) -> None:
-        self.close_door()
-        crew, self._history.door = self.crew, self.door
-        self._doorway = Doorway(self.door, crew.attach, crew.stop_for, crew.gpus.answer, self._reports.add)
+    def listen_for_shims(self) -> None:
+        self.stop_listening_for_shims()
+        supervisor, self._history.door = self.supervisor, self.door
+        self._shim_server = ShimServer(
+            self.door, supervisor.attach, supervisor.stop_for, supervisor.gpus.answer, self._reports.add
+        )
         criu.redirect(self.door, self._redirects)
 
-    def close_door(self) -> None:
+    def stop_listening_for_shims(self) -> None:
         self._history.close()
-        if self._doorway:
-            self._doorway.close()
-            self._doorway = None
+        if self._shim_server:
+            self._shim_server.close()
+            self._shim_server = None
 
     async def close(self) -> None:
         self._freezer.close()
-        self.close_door()
-        await self.crew.close()
+        self.stop_listening_for_shims()
+        await self.supervisor.close()
 
     @property
     def is_running(self) -> bool:
@@ -79,7 +84,7 @@ class Node:
 
     @property
     def trainer_count(self) -> int:
-        return len(self.crew.trainers)
+        return len(self.supervisor.trainers)
 
     @property
     def progress(self) -> float | None:
@@ -99,13 +104,13 @@ class Node:
         """Returns the answer, or an awaitable for it."""
         match order:
             case orders.ForTrainer(number):
-                if (trainer := self.crew.trainers.get(number)) is None:
+                if (trainer := self.supervisor.trainers.get(number)) is None:
                     if isinstance(order, orders.ReadLog | orders.FindGpu | orders.Replace):
                         raise orders.Exited("it has exited")
                     return None
                 return self._obey_for(trainer, order)
             case orders.RetireGpu(gpu, reason):
-                self.crew.gpus.retire(gpu, reason)
+                self.supervisor.gpus.retire(gpu, reason)
                 return None
             case orders.Abandon():
                 self.restorer.abandon()
@@ -119,7 +124,7 @@ class Node:
             case orders.Redirect(listeners, routes):
                 await self.saver.retarget(routes)
                 self._redirects |= listeners
-                if self._doorway:
+                if self._shim_server:
                     criu.redirect(self.door, self._redirects)
             case orders.Clear() | orders.Choose() | orders.Load() | orders.Run():
                 return await self.restorer.obey(order)
@@ -130,13 +135,13 @@ class Node:
     def _obey_for(self, trainer: LocalTrainer, order: orders.ForTrainer[Any]) -> object:
         match order:
             case orders.Remove():
-                self.crew.remove(trainer)
+                self.supervisor.remove(trainer)
             case orders.Replace():
-                return self.crew.replace(trainer, order)
+                return self.supervisor.replace(trainer, order)
             case orders.FindGpu():
                 return self._find_gpu(trainer, order)
             case orders.TakeGpu():
-                self.crew.berths.take(trainer, order.gpu)
+                self.supervisor.gpu_allocator.take(trainer, order.gpu)
             case orders.ReadLog():
                 return orders.Calls(self._read_log(trainer, order.starts, order.whole))
             case orders.KeepCalls():
@@ -148,11 +153,11 @@ class Node:
         return None
 
     async def _find_gpu(self, trainer: LocalTrainer, order: orders.FindGpu) -> orders.Target:
-        await self.crew.gpus.examine()
-        if self.crew.trainers.get(trainer.number) is not trainer:
+        await self.supervisor.gpus.examine()
+        if self.supervisor.trainers.get(trainer.number) is not trainer:
             raise orders.Exited("it has exited")
-        return orders.Target(self.crew.berths.find(trainer, order.wanted, order.needed_bytes))
+        return orders.Target(self.supervisor.gpu_allocator.find(trainer, order.wanted, order.needed_bytes))
 
     @staticmethod
     def _read_log(trainer: LocalTrainer, starts: Sequence[tuple[int, int]], whole: bool) -> dict[str, Any]:
-        return {"rank": trainer.rank, **reading.read_log(trainer.channel, starts, whole)}
+        return {"rank": trainer.rank, **log_reader.read_log(trainer.channel, starts, whole)}

@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from mulligan import messages
-from mulligan.launch import processes
-from mulligan.memory import GIB
+from mulligan.host import processes
+from mulligan.host.memory import GIB
+from mulligan.protocol import messages
 
 # Isolated, so that nothing in the job's folder or environment can be imported in place of our own modules.
 _BOOTSTRAP = "import sys; sys.path[:0] = sys.argv[2:]; from mulligan.proxy.main import main; main()"

@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mulligan import binding, linux, messages, orders
 from mulligan._native import lib
-from mulligan.agent import reading
-from mulligan.agent.lifeline import Lifeline
+from mulligan.agent import log_reader
+from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.proxy_process import ProxyProcess
-from mulligan.channel import ARENA_BYTES, CHANNEL_BYTES, Channel, DamagedLog, read_count
-from mulligan.memory import spare_memory
-from mulligan.points import Count, Point
-from mulligan.pool import NO_FILE, Pool, one_after_another
-from mulligan.referee.trainer import Host, Trainer
+from mulligan.host import binding, linux
+from mulligan.host.memory import spare_memory
+from mulligan.protocol import messages, orders
+from mulligan.protocol.channel import ARENA_BYTES, CHANNEL_BYTES, Channel, DamagedLog, read_count
+from mulligan.protocol.points import Count, Point
+from mulligan.protocol.pool import NO_FILE, Pool, one_after_another
+from mulligan.protocol.trainer import Host, Trainer
 
 _RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 _MADV_REMOVE = 9
@@ -81,7 +82,7 @@ class LocalTrainer(Trainer):
         host: Host,
         attach: Attach,
         files: SharedFiles,
-        lifeline: Lifeline,
+        exit_watcher: ExitWatcher,
         spill_dir: Path | None,
     ) -> None:
         self.channel = Channel(files.channel, files.log, files.catalog)
@@ -116,7 +117,7 @@ class LocalTrainer(Trainer):
         self.is_armed = asyncio.Event()
         self.freeze: messages.Freeze | None = None
 
-        self.shared_files, self.lifeline = files, lifeline
+        self.shared_files, self.exit_watcher = files, exit_watcher
         self.private_stores = memory_file("private"), memory_file("private")
         self.pool = Pool(memory_file("snapshots"), _spill_file(spill_dir))
         self.shared: Any = self.channel.fields
@@ -143,7 +144,7 @@ class LocalTrainer(Trainer):
     def latest_collectives(self, starts: Iterable[int]) -> dict[str, dict[int, str]]:
         names = {slot: join.name for slot, join in self.communicators.items()}
         try:
-            return reading.latest_collectives(self.channel, names, starts)
+            return log_reader.latest_collectives(self.channel, names, starts)
         except DamagedLog:  # which matters only if a replay meets it
             return {}
 
@@ -153,7 +154,7 @@ class LocalTrainer(Trainer):
         timings = (self.shared.timings[index % lib.MG_TIMINGS] for index in range(first, count))
         return [(timing.key, timing.milliseconds) for timing in timings]
 
-    def has_saved(self, point: Point, doubt: messages.Doubt) -> bool:
+    def has_saved(self, point: Point, doubt: messages.NanHeld) -> bool:
         address, value = doubt.address, doubt.value
         source = self.pool if point.places else Pool(self.private_stores[point.store], NO_FILE)
         for block, place in zip(point.saved, point.places or one_after_another(point.saved), strict=True):
@@ -167,7 +168,7 @@ class LocalTrainer(Trainer):
 
     def send(self, message: object) -> None:
         match message:
-            case messages.Verdict(snapshot=messages.Snapshot() as order):
+            case messages.GateReply(snapshot=messages.Snapshot() as order):
                 message = replace(message, snapshot=self._fit(order))
             case messages.Deposit(order=order):
                 message = replace(message, order=self._fit(order))
@@ -233,6 +234,6 @@ class LocalTrainer(Trainer):
     def close(self) -> None:
         self.channel.close()
         del self.shared
-        self.lifeline.close()
+        self.exit_watcher.close()
         for file in self.files:
             os.close(file)

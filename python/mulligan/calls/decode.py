@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from mulligan._native import ffi, lib
 from mulligan.calls.kinds import Record, math_functions
 from mulligan.calls.table import TABLE
-from mulligan.channel import ARENA_BYTES, Channel, DamagedLog
+from mulligan.protocol.channel import ARENA_BYTES, Channel, DamagedLog
 
 _OPERATIONS = TABLE.operations
 _MATH_FUNCTIONS = math_functions(TABLE.math)

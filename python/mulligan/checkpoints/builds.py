@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 
-from mulligan import build_store
 from mulligan.checkpoints import stored
 from mulligan.checkpoints.manifest import BUILD, Build
 from mulligan.checkpoints.stored import Checkpoint, sha256_of
 from mulligan.errors import MulliganError
+from mulligan.job import build_store
 
 _TORCH_LIBRARY = re.compile(rb" (/.*/torch)/lib/libtorch_cpu\.so")
 _THE_JOBS_OWN = ("torch", "numpy")

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from mulligan import pool
 from mulligan._native import ffi, lib
 from mulligan.checkpoints import stored
 from mulligan.errors import MulliganError
-from mulligan.points import Block, Point
-from mulligan.pool import NO_FILE, Pool
-from mulligan.progress import Progress
+from mulligan.host.progress import Progress
+from mulligan.protocol import pool
+from mulligan.protocol.points import Block, Point
+from mulligan.protocol.pool import NO_FILE, Pool
 
 
 class Piece(NamedTuple):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from mulligan.checkpoints.export.assembly import Saved, assemble
 from mulligan.checkpoints.stored import Checkpoint
 from mulligan.errors import MulliganError
-from mulligan.export.assembly import Saved, assemble
 
 
 def write(parts: Sequence[Checkpoint], rank: int | None, output: Path | None) -> tuple[Path, int, list[str]]:

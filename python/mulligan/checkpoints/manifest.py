@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mulligan.binding import Binding
-from mulligan.criu.routes import Endpoint, Route
-from mulligan.points import Holdings, Point
+from mulligan.host.binding import Binding
+from mulligan.protocol.points import Holdings, Point
+from mulligan.protocol.routes import Part
 
 FORMAT = 2
 MANIFEST, SUMS, DEVICE, PROCESSES = "manifest.json", "SHA256SUMS", "device.bin", "processes"
@@ -29,7 +29,7 @@ class SavedRank:
     """The script's iterations that `memory` has been through."""
     memory: tuple[Extent, ...]
     tensors: dict[str, Any] | None
-    """See mulligan.export.description."""
+    """See mulligan.checkpoints.export.description."""
     no_tensors: str = ""
     """Why there are none."""
 
@@ -75,26 +75,8 @@ class SavedTrainer:
 
 
 @dataclass(frozen=True)
-class Part:
-    """One node's share of a checkpoint of several."""
-
-    seat: int
-    """The rank of the node that started these processes."""
-    nodes: int
-    token: str
-    """The same in all parts of one checkpoint, and in no other."""
-    door: Path
-    """The job folder that the processes know."""
-    addresses: tuple[str, ...]
-    """Of every host that they have run on."""
-    routes: tuple[Route, ...]
-    """Their connections to the other parts."""
-    listeners: tuple[Endpoint, ...]
-
-
-@dataclass(frozen=True)
 class Build:
-    """The Mulligan that the processes hold, and that the checkpoint carries. See mulligan.build_store."""
+    """The Mulligan that the processes hold, and that the checkpoint carries. See mulligan.job.build_store."""
 
     folder: Path
     """Where they know it. Its name is the digest of its files."""

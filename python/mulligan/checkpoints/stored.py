@@ -12,12 +12,8 @@ from typing import Any, BinaryIO
 
 from mulligan.checkpoints import codec
 from mulligan.checkpoints.manifest import DEVICE, FORMAT, MANIFEST, SUMS, Manifest, SavedRank
-from mulligan.errors import MulliganError
-from mulligan.progress import Progress
-
-
-class Damaged(MulliganError):
-    """A checkpoint is not as it was written."""
+from mulligan.errors import Damaged, MulliganError
+from mulligan.host.progress import Progress
 
 
 def is_own(checkpoint: Path) -> bool:

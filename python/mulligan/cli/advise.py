@@ -7,12 +7,11 @@ from typing import Annotated
 
 import typer
 
-from mulligan import job_folder
-from mulligan.advice import waste
-from mulligan.cli import flags, observe
+from mulligan.cli import flags, observe, waste
 from mulligan.cli.observe import JobDir, Json
-from mulligan.durations import format_duration, parse_duration
 from mulligan.errors import MulliganError, UsageError, say
+from mulligan.host.durations import format_duration, parse_duration
+from mulligan.job import job_folder
 
 _SIZES = (8, 64, 512, 4096, 16_384, waste.MOST_GPUS)
 
@@ -23,7 +22,7 @@ RestartTime = Annotated[
 
 def doctor(as_json: Json = False) -> int:
     """Try what Mulligan needs of this machine, and give the fix for whatever does not work."""
-    from mulligan.advice.doctor import examine
+    from mulligan.cli.doctor import examine
 
     all_work = True
     for finding in examine():
@@ -106,8 +105,8 @@ def report(
     restart_time: RestartTime = "5min",
 ) -> None:
     """Write a page with the job's timeline, its recoveries, and the time lost and saved."""
-    from mulligan.advice.history import History
-    from mulligan.advice.report import render
+    from mulligan.cli.report import render
+    from mulligan.job.history import History
 
     interval = _duration("--checkpoint-interval", checkpoint_interval)
     restart = _duration("--restart-time", restart_time, may_be_zero=True)

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from mulligan.advice.history import format_ranks
-from mulligan.memory import format_size
+from mulligan.host.memory import format_size
+from mulligan.job.history import format_ranks
 
 Record = Mapping[str, Any]
 _STYLES = {

@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from mulligan import build_store, faults, job_folder, progress
 from mulligan.cli import flags, nodes
 from mulligan.cli.observe import JobDir, Json, client_of
 from mulligan.errors import MulliganError, UsageError, say
-from mulligan.launch import front, scheduler
-from mulligan.memory import format_size
-from mulligan.settings import Settings
+from mulligan.host import progress
+from mulligan.host.memory import format_size
+from mulligan.job import build_store, faults, job_folder
+from mulligan.job.settings import Settings
+from mulligan.launch import scheduler, wrapper
 
 if TYPE_CHECKING:
-    from mulligan.checkpoints.shelf import Choice, Shelf
+    from mulligan.checkpoints.store import Choice, Store
     from mulligan.rpc.client import Client
     from mulligan.rpc.records import Checkpoint
-    from mulligan.user.agent.store import Store
+    from mulligan.user.agent.user_store import UserStore
 
 
 def checkpoint(job_dir: JobDir = None, as_json: Json = False) -> None:
@@ -99,38 +100,38 @@ def resume(
     # Any of these may be the job's warning of pre-emption, and must wait until that is known.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
     from mulligan.checkpoints import builds, codec
-    from mulligan.checkpoints.shelf import newest_part, part_shelves
+    from mulligan.checkpoints.store import newest_part, part_shelves
     from mulligan.launch import handover
-    from mulligan.user.agent import store
+    from mulligan.user.agent import user_store
 
     planned = tuple(map(faults.parse, inject or ()))
     every = None if checkpoint_every is None else flags.interval("--checkpoint-every", checkpoint_every)
     warning = None if checkpoint_on is None else flags.warning_signal(checkpoint_on)
     metrics = None if metrics is None else flags.metrics_address(metrics)
-    shelf, found = _find_shelf(job_dir, checkpoint_dir)
+    store, found = _find_store(job_dir, checkpoint_dir)
     given = nodes.Given(
         None, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory, nodes_per_relay
     )
     scheduled = scheduler.defaults(os.environ, ())
-    part = newest_part(shelf.path, _jobs_of(found, shelf), given.rank(scheduled) or 0)
+    part = newest_part(store.path, _jobs_of(found, store), given.rank(scheduled) or 0)
     if found and not (part and given.rank(scheduled)) and job_folder.JobFolder(found).is_live():
         raise MulliganError(f"the job in {found} is still running; `mulligan suspend` ends it")
     choice = cluster = None
     if part:
-        handover.to_newest(part_shelves(shelf.path, given.rank(scheduled) or 0), [part.job])
+        handover.to_newest(part_shelves(store.path, given.rank(scheduled) or 0), [part.job])
         old = codec.decode(Settings, part.settings)
         cluster = given.settle(scheduled, old.cluster)
         found = found or (old.job_dir.parent if old.job_dir.match("node-*") else old.job_dir)
     elif given != nodes.Given():
         raise UsageError("this is the checkpoint of a job of one node; leave out the flags for several")
-    elif job := store.newest_job(shelf.path, _jobs_of(found, shelf)):
+    elif job := user_store.newest_job(store.path, _jobs_of(found, store)):
         flags.check_user_mode(context, planned)
         found = found and found.resolve()
-        old = codec.decode(Settings, _return_to_user_job(store.Store(shelf.path, job)))
+        old = codec.decode(Settings, _return_to_user_job(user_store.UserStore(store.path, job)))
     else:
         if not build_store.is_copy():
-            handover.to_newest([shelf], _jobs_of(found, shelf))
-        choice = _choose(shelf, found, weights_only=False)
+            handover.to_newest([store], _jobs_of(found, store))
+        choice = _choose(store, found, weights_only=False)
         handover.to(choice.checkpoint)  # If that was damaged, an older one may be of another job.
         builds.check_torch(choice.checkpoint)
         old = codec.decode(Settings, choice.checkpoint.manifest.settings)
@@ -155,13 +156,13 @@ def resume(
         spill_dir=spill_dir,
         checkpoint_every=every or old.checkpoint_every,
         checkpoint_on=warning or old.checkpoint_on,
-        checkpoint_dir=None if shelf.path == folder.checkpoints else shelf.path,
+        checkpoint_dir=None if store.path == folder.checkpoints else store.path,
         metrics=metrics or old.metrics,
         allow_inject=allow_inject or old.allow_inject,
         faults=planned,
         cluster=cluster,
     )
-    return front.run(settings, folder, old.log_budget, choice, secret)
+    return wrapper.run(settings, folder, old.log_budget, choice, secret)
 
 
 def follow_live_job(job_dir: Path, node_rank: int) -> None:
@@ -171,8 +172,8 @@ def follow_live_job(job_dir: Path, node_rank: int) -> None:
     except MulliganError:
         return
     if folder.is_live() and folder.journal.exists():
-        from mulligan.checkpoints.shelf import part_shelves
-        from mulligan.coordinator import journal
+        from mulligan.checkpoints.store import part_shelves
+        from mulligan.job import journal
         from mulligan.launch import handover
 
         if jobs := [entry["job"] for entry in journal.read(folder.journal)[:1]]:
@@ -189,18 +190,18 @@ def export(
 ) -> None:
     """Write the newest whole checkpoint's weights and optimizer state as a file for torch.load."""
     from mulligan.checkpoints import exporting
-    from mulligan.checkpoints.shelf import choose_parts, newest_part
-    from mulligan.user.agent import store
+    from mulligan.checkpoints.store import choose_parts, newest_part
+    from mulligan.user.agent import user_store
 
-    shelf, found = _find_shelf(job_dir, checkpoint_dir)
-    if store.newest_job(shelf.path, _jobs_of(found, shelf)):
+    store, found = _find_store(job_dir, checkpoint_dir)
+    if user_store.newest_job(store.path, _jobs_of(found, store)):
         raise MulliganError("`mulligan export` is not for --mode user; have the script save its weights")
-    if part := newest_part(shelf.path, _jobs_of(found, shelf)):
+    if part := newest_part(store.path, _jobs_of(found, store)):
         checked = progress.Progress()
         with progress.bar("checking the checkpoint", checked.share):
-            choices = choose_parts(shelf.path, part, checked)
+            choices = choose_parts(store.path, part, checked)
     else:
-        choices = [_choose(shelf, found, weights_only=True)]
+        choices = [_choose(store, found, weights_only=True)]
     for problem in (problem for choice in choices for problem in choice.passed_over.values()):
         say(f"{problem}; an older checkpoint is used")
     with progress.bar("exporting", lambda: None):
@@ -223,13 +224,13 @@ def _save(job_dir: Path | None, suspend: bool) -> "Checkpoint":
         return client.suspend() if suspend else client.checkpoint()
 
 
-def _choose(shelf: "Shelf", job_dir: Path | None, weights_only: bool) -> "Choice":
+def _choose(store: "Store", job_dir: Path | None, weights_only: bool) -> "Choice":
     checked = progress.Progress()
     with progress.bar("checking the checkpoint", checked.share):
-        return shelf.choose(_jobs_of(job_dir, shelf), weights_only, checked)
+        return store.choose(_jobs_of(job_dir, store), weights_only, checked)
 
 
-def _return_to_user_job(store: "Store") -> object:
+def _return_to_user_job(store: "UserStore") -> object:
     """Enters the folder that its command ran in, and returns its settings. It starts like a new job."""
     choice = store.choose()
     if choice is None:
@@ -242,21 +243,21 @@ def _return_to_user_job(store: "Store") -> object:
     return choice.manifest.settings
 
 
-def _jobs_of(job_dir: Path | None, shelf: "Shelf") -> list[str]:
+def _jobs_of(job_dir: Path | None, store: "Store") -> list[str]:
     """Those that have run in a job folder, if its checkpoints are where other jobs' may be too."""
-    from mulligan.coordinator import journal
+    from mulligan.job import journal
 
-    if job_dir is None or shelf.path == job_folder.JobFolder(job_dir.resolve()).checkpoints:
+    if job_dir is None or store.path == job_folder.JobFolder(job_dir.resolve()).checkpoints:
         return []
     starts = [entry for path in job_dir.glob("journal*.jsonl") for entry in journal.read(path)[:1]]
     return [entry["job"] for entry in starts if "job" in entry]
 
 
-def _find_shelf(job_dir: Path | None, checkpoint_dir: Path | None) -> tuple["Shelf", Path | None]:
+def _find_store(job_dir: Path | None, checkpoint_dir: Path | None) -> tuple["Store", Path | None]:
     """And the job's folder, if the flags tell."""
-    from mulligan.checkpoints.shelf import Shelf
+    from mulligan.checkpoints.store import Store
 
     if checkpoint_dir:
-        return Shelf(checkpoint_dir.resolve()), job_dir
+        return Store(checkpoint_dir.resolve()), job_dir
     folder = job_folder.find_saved(job_dir)
-    return Shelf(folder.find_checkpoints()), folder.path
+    return Store(folder.find_checkpoints()), folder.path

@@ -11,9 +11,9 @@ import typer
 
 from mulligan.cli import flags
 from mulligan.errors import UsageError
+from mulligan.host.memory import available_memory
+from mulligan.job.settings import DEFAULT_NODE_TIMEOUT, DEFAULT_NODES_PER_RELAY, Cluster
 from mulligan.launch import scheduler
-from mulligan.memory import available_memory
-from mulligan.settings import DEFAULT_NODE_TIMEOUT, DEFAULT_NODES_PER_RELAY, Cluster
 
 MOST_NODES = 16384
 _SHORTEST_TIMEOUT = 2.0

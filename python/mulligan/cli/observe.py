@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mulligan import faults, job_folder
 from mulligan.errors import JobEnded, MulliganError, say
-from mulligan.job_folder import JobFolder
+from mulligan.job import faults, job_folder
+from mulligan.job.job_folder import JobFolder
 
 if TYPE_CHECKING:
     from mulligan.rpc.client import Client
@@ -102,7 +102,7 @@ def _status(folder: JobFolder, timeout: float = _PATIENCE_SECONDS) -> Mapping[st
         return client_of(folder, timeout).status()
     except JobEnded:
         entries = _written_entries(folder)
-    from mulligan.coordinator.journal import last_run
+    from mulligan.job.journal import last_run
 
     last = {entry["event"]: entry for entry in last_run(entries)}
     saved = [entry.get("step") for entry in entries if entry["event"] == "checkpoint"]
@@ -150,7 +150,7 @@ def entries_of(folder: JobFolder, follow: bool) -> Iterator[dict[str, Any]]:
 
 
 def _written_entries(folder: JobFolder) -> list[dict[str, Any]]:
-    from mulligan.coordinator import journal
+    from mulligan.job import journal
 
     try:
         return journal.read(folder.journal)

@@ -7,18 +7,19 @@ from typing import Annotated
 
 import typer
 
-from mulligan import build_store, disks, faults, job_folder
 from mulligan.cli import flags, move, nodes
 from mulligan.errors import UsageError, say
-from mulligan.launch import front, preflight, requeues, scheduler
-from mulligan.memory import MIB, format_size
-from mulligan.settings import (
+from mulligan.host import disks
+from mulligan.host.memory import MIB, format_size
+from mulligan.job import build_store, faults, job_folder
+from mulligan.job.settings import (
     DEFAULT_CHECKPOINTS_KEPT,
     DEFAULT_COPY_BUDGET,
     DEFAULT_HANG_TIMEOUT,
     Settings,
     new_job_name,
 )
+from mulligan.launch import preflight, requeues, scheduler, wrapper
 
 _SMALLEST_LOG_BUDGET = 4 * MIB
 
@@ -195,5 +196,5 @@ def run(
         and disks.is_in_memory(checkpoint_dir or folder.path)
     ):
         say(f"{checkpoint_dir or folder.path} is in memory, which a reboot empties; see --checkpoint-dir")
-    status = front.run(settings, folder, log_bytes, secret=secret)
+    status = wrapper.run(settings, folder, log_bytes, secret=secret)
     return requeues.after(status, folder) if scheduled.job else status

@@ -5,21 +5,23 @@ import signal
 from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any, TypeVar
 
-from mulligan import messages, orders
-from mulligan.coordinator import captures, migration, views
-from mulligan.coordinator.checkpointer import Checkpointer, Request
+from mulligan.coordinator import status
+from mulligan.coordinator.checkpointing import contents
+from mulligan.coordinator.checkpointing.checkpointer import Checkpointer, Request
+from mulligan.coordinator.checkpointing.rewinds import Loss, Rewinds
 from mulligan.coordinator.hosts import Hosts
-from mulligan.coordinator.incident import Incident
 from mulligan.coordinator.injections import Injections
-from mulligan.coordinator.journal import Journal
-from mulligan.coordinator.recovery import Recoveries
-from mulligan.coordinator.rewinds import Loss, Rewinds
+from mulligan.coordinator.recovery import migration
+from mulligan.coordinator.recovery.incident import Incident
+from mulligan.coordinator.recovery.recoveries import Recoveries
+from mulligan.coordinator.referee import Referee
+from mulligan.coordinator.sdc.triage import Suspicion
 from mulligan.errors import MulliganError, say
-from mulligan.faults import SILENT, Fault
-from mulligan.referee.inquiries import Case
-from mulligan.referee.referee import Referee
-from mulligan.referee.trainer import Trainer
-from mulligan.settings import Settings
+from mulligan.job.faults import SILENT, Fault
+from mulligan.job.journal import Journal
+from mulligan.job.settings import Settings
+from mulligan.protocol import messages, orders
+from mulligan.protocol.trainer import Trainer
 
 _PROTECTION_SECONDS = 0.5
 Result = TypeVar("Result")
@@ -44,7 +46,14 @@ class Coordinator:
         settings, journal = self._settings, self._journal
         self._referee, self._hosts, self._injections = referee, hosts, Injections(gpus)
         self._recoveries = recoveries = Recoveries(
-            settings, referee, hosts, journal, self.stop, self._on_recovered, self._rescue, self._rewind
+            settings,
+            referee,
+            hosts,
+            journal,
+            self.stop,
+            self._on_recovered,
+            self._emergency_checkpoint,
+            self._rewind,
         )
         self._checkpointer = Checkpointer(settings, referee, recoveries, hosts, journal, self.stop)
         self._rewinds = Rewinds(settings, referee, recoveries, self._checkpointer, hosts, journal, self.stop)
@@ -61,7 +70,7 @@ class Coordinator:
                 say(f"the fault {fault} never struck: the job did not get there")
 
     def status(self) -> dict[str, Any]:
-        checkpointer, ranks = self._checkpointer, views.ranks_status(self._referee)
+        checkpointer, ranks = self._checkpointer, status.ranks_status(self._referee)
         state = "running" if ranks or self._totals else "starting"
         shares = [host.progress for host in self._hosts.seats if checkpointer.is_writing]
         return {
@@ -165,9 +174,9 @@ class Coordinator:
         if self._is_recoverable:
             self._recoveries.on_fault(trainer, failed)
 
-    def on_case(self, case: Case) -> None:
+    def on_suspicion(self, suspicion: Suspicion) -> None:
         if self._is_recoverable:
-            self._recoveries.inquire(case)
+            self._recoveries.investigate(suspicion)
 
     def on_straggler(self, trainer: Trainer) -> None:
         gpu, factor = trainer.gpus_in_use[0], round(trainer.protection.slowness or 0, 2)
@@ -186,7 +195,7 @@ class Coordinator:
                 if fault.kind in SILENT:  # no recovery may follow, to let the next one strike
                     for each in self._referee.trainers.values():
                         self._injections.arm(each)
-        elif isinstance(message, orders.Roomy):
+        elif isinstance(message, orders.GpuAvailable):
             self._in_background(self._move(trainer.rank))
         elif isinstance(message, messages.Arrival):
             if self._referee.group_of([trainer])[0] is trainer:  # once a meeting
@@ -254,7 +263,7 @@ class Coordinator:
             self._recoveries.is_active or self._rewinds.is_restoring
         ):
             for trainer in trainers:
-                if trainer.alive and (reason := views.lapse_of(self._referee, trainer)):
+                if trainer.alive and (reason := status.lapse_of(self._referee, trainer)):
                     self._lapse(f"rank {trainer.rank} could not be recovered", reason)
 
     async def _watch_protection(self) -> None:
@@ -263,7 +272,7 @@ class Coordinator:
             self._check_protection(self._referee.trainers.values())
             await asyncio.sleep(_PROTECTION_SECONDS)
 
-    async def _rescue(self, reason: str, incident: Incident, weights: captures.Weights) -> None:
+    async def _emergency_checkpoint(self, reason: str, incident: Incident, weights: contents.Weights) -> None:
         saved = await self._checkpointer.take(Request(reason, not incident.dead_end, incident.group, weights))
         if incident.dead_end:
             raise MulliganError(
@@ -271,7 +280,7 @@ class Coordinator:
             )
 
     def _rewind(self, incident: Incident) -> bool:
-        last, why = incident.casualties[-1], incident.dead_end
+        last, why = incident.failures[-1], incident.dead_end
         loss = Loss(
             "damage" if last.failed.kind == "damage" else "unproven", [last.trainer.rank], last.step, why, why
         )

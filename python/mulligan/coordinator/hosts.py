@@ -1,16 +1,15 @@
-"""The job's nodes. What concerns only a job of several does nothing here, and is in cluster/roster.py."""
+"""The job's nodes. What concerns only a job of several does nothing here, and is in cluster/."""
 
 import abc
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from mulligan import orders
-from mulligan.checkpoints.manifest import Part
-from mulligan.criu import Route
 from mulligan.errors import MulliganError
-from mulligan.orders import Answer, Order
-from mulligan.referee.trainer import Host, Trainer
+from mulligan.protocol import orders
+from mulligan.protocol.orders import Answer, Order
+from mulligan.protocol.routes import Part, Route
+from mulligan.protocol.trainer import Host, Trainer
 
 
 async def answers(questions: Iterable[tuple[Host, Order[Answer]]]) -> list[Answer]:
@@ -67,7 +66,7 @@ class Hosts(abc.ABC):
         """Returns the routes of each node's connections, on the hosts that it is now restored to."""
         return [{}]
 
-    async def evacuate(
+    async def move_node(
         self, host: Host, capture: Callable[[], orders.Capture], target: Host | None
     ) -> list[Trainer]:
         """Moves its processes to a spare node. Returns its trainers, which have no proxies.

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping
 
-from mulligan import messages
 from mulligan.errors import MulliganError
-from mulligan.faults import OUTSIDE_STEPS, SILENT, Fault
-from mulligan.referee.trainer import Trainer
+from mulligan.job.faults import OUTSIDE_STEPS, SILENT, Fault
+from mulligan.protocol import messages
+from mulligan.protocol.trainer import Trainer
 
 
 class Injections:

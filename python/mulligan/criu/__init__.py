@@ -2,24 +2,17 @@
 
 from mulligan.criu.driver import Criu
 from mulligan.criu.dump import Frozen
-from mulligan.criu.errors import CriuError, Unavailable
 from mulligan.criu.find import candidates, find
-from mulligan.criu.netlink import local_addresses
-from mulligan.criu.redirects import redirect
+from mulligan.criu.freezer import Standstill, standstill
 from mulligan.criu.restore import Restored
-from mulligan.criu.routes import Endpoint, Route, Survey
-from mulligan.criu.standstill import Standstill, standstill
+from mulligan.criu.tcp.netlink import local_addresses
+from mulligan.criu.tcp.redirects import redirect
 
 __all__ = [
     "Criu",
-    "CriuError",
-    "Endpoint",
     "Frozen",
     "Restored",
-    "Route",
     "Standstill",
-    "Survey",
-    "Unavailable",
     "candidates",
     "find",
     "local_addresses",

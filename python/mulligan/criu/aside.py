@@ -8,8 +8,8 @@ import shutil
 import stat
 from pathlib import Path
 
-from mulligan import disks
 from mulligan.criu import copies
+from mulligan.host import disks
 
 
 class Aside:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from mulligan import disks
 from mulligan.criu.manifest import Saved
-from mulligan.memory import KIB, MIB
+from mulligan.host import disks
+from mulligan.host.memory import KIB, MIB
 
 LARGEST_COPY = 16 * MIB
 """Of a larger file that only grows, just the length is kept. proxy/shim/changes.c has the same number."""

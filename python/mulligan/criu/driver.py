@@ -8,7 +8,7 @@ from pathlib import Path
 from mulligan.criu.dump import Frozen, dump, freeze
 from mulligan.criu.installation import Installation
 from mulligan.criu.restore import Restored, restore
-from mulligan.criu.routes import Route
+from mulligan.protocol.routes import Route
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from mulligan.criu import files, outside, sockets, tree
-from mulligan.criu.errors import CriuError, os_errors
+from mulligan.criu import external_fds, files, sockets, tree
+from mulligan.criu.errors import os_errors
 from mulligan.criu.installation import Installation
 from mulligan.criu.manifest import Manifest, Saved, Shared
-from mulligan.criu.routes import Survey
-from mulligan.criu.survey import Network
+from mulligan.criu.tcp.socket_scan import Network
 from mulligan.criu.worker import Worker
+from mulligan.errors import CriuError
+from mulligan.protocol.routes import Survey
 
 # Memory devices such as /dev/null, terminals, and pseudo-terminals.
 _DUMPABLE_MAJORS = {1, 4, 5, *range(136, 144)}
@@ -38,22 +39,22 @@ class Frozen:
         self.held = own = [held for pid in pidfds for held in tree.mappings(pid)]
         externals = set()
         for held in descriptors:
-            if (name := outside.name_of(held, shared)) is None:
+            if (name := external_fds.name_of(held, shared)) is None:
                 own.append(held)
             else:
                 assert held.fd is not None
                 manifest.shared.append(Shared(inner[held.pid], held.fd, name))
-                externals.add(outside.external(held, shared[name]))
+                externals.add(external_fds.external(held, shared[name]))
                 manifest.paths[held.key] = held.path  # For where the tree has opened the same file itself.
         for held in own:
             _refuse_undumpable(held)
-        self._keeper = files.Keeper(
+        self._copier = files.FileCopier(
             [*own, *files.in_transit(inner.values())],
             {tree.inode_of(os.fstat(fd)) for fd in shared.values()},
             manifest,
         )
         self._live = sockets.Live(descriptors)
-        self._externals = sorted({*externals, *self._keeper.externals(), *self._live.externals})
+        self._externals = sorted({*externals, *self._copier.externals(), *self._live.externals})
 
     def survey(self) -> Survey:
         """It holds only for connections whose other end stands still too."""
@@ -79,7 +80,7 @@ class Frozen:
                     self._worker.run_until("post-dump")
                 finally:
                     self._live.end_repair()
-                self._keeper.save(self._folder, began)
+                self._copier.save(self._folder, began)
                 self._manifest.complete(self._folder)
         except CriuError:
             self._worker.close()

@@ -4,15 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from mulligan.errors import MulliganError
-
-
-class Unavailable(MulliganError):
-    """CRIU cannot run here. The message gives the reason and the fix."""
-
-
-class CriuError(MulliganError):
-    """A dump or a restore failed. The message gives the cause."""
+from mulligan.errors import CriuError
 
 
 class PidTaken(CriuError):

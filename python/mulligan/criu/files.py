@@ -11,11 +11,11 @@ from pathlib import Path
 
 from mulligan.criu import copies
 from mulligan.criu.aside import Aside
-from mulligan.criu.errors import CriuError
 from mulligan.criu.images import Images
 from mulligan.criu.manifest import Manifest, Read, Saved
 from mulligan.criu.tree import Held, inode_of
-from mulligan.memory import GIB
+from mulligan.errors import CriuError
+from mulligan.host.memory import GIB
 
 # CRIU saves unlinked files itself, but its limit on their size has only 32 bits. We take the large ones.
 LARGEST_GHOST = GIB
@@ -25,7 +25,7 @@ _NOT_FILES = ("/proc/", "/sys/", "/memfd:", "/SYSV", "/anon_hugepage", "/dev/zer
 Inode = tuple[int, int]
 
 
-class Keeper:
+class FileCopier:
     """Decides what to keep of each file. The tree stays frozen for as long as this is in use."""
 
     def __init__(self, held: Iterable[Held], behind_outside: Collection[Inode], manifest: Manifest) -> None:

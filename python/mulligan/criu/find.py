@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from mulligan.criu.driver import Criu
-from mulligan.criu.errors import Unavailable
 from mulligan.criu.installation import UNPACK_COMMAND, UNPACKED, Installation
+from mulligan.errors import Unavailable
 
 _VARIABLE = "MULLIGAN_CRIU"
 _CAP_SYS_PTRACE, _CAP_SYS_ADMIN, _CAP_NET_ADMIN = 19, 21, 12

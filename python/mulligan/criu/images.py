@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mulligan.criu.errors import CriuError
+from mulligan.errors import CriuError
 
 Message = Any  # The classes exist only once a pycriu has been found.
 

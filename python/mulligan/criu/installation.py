@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from mulligan.criu.errors import Unavailable
+from mulligan.errors import Unavailable
 
 UNPACKED = Path(sys.prefix) / "lib" / "mulligan-criu"
 UNPACK_COMMAND = "python -m mulligan.criu.unpack"

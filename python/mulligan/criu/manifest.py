@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from mulligan.criu.errors import CriuError
+from mulligan.errors import CriuError
 
 _NAME = "tree.json"
 

@@ -13,11 +13,12 @@ import tempfile
 from pathlib import Path
 
 from mulligan.criu.driver import Criu
-from mulligan.criu.errors import CriuError, os_errors
+from mulligan.criu.errors import os_errors
 from mulligan.criu.installation import Installation
 from mulligan.criu.starter import mount_privately
 from mulligan.criu.worker import Worker
-from mulligan.launch import processes
+from mulligan.errors import CriuError
+from mulligan.host import processes
 
 _SECONDS = 30
 _SUBJECT = """

@@ -9,16 +9,16 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mulligan.criu import files, outside, sockets, tree
+from mulligan.criu import external_fds, files, sockets, tree
 from mulligan.criu.aside import Aside
 from mulligan.criu.errors import PidTaken, os_errors
 from mulligan.criu.images import Images
 from mulligan.criu.installation import Installation
 from mulligan.criu.manifest import Manifest
-from mulligan.criu.reconnect import Reconnection
-from mulligan.criu.routes import Route
+from mulligan.criu.tcp.reconnect import Reconnection
 from mulligan.criu.worker import Worker
-from mulligan.launch import processes
+from mulligan.host import processes
+from mulligan.protocol.routes import Route
 
 # CRIU forks a few helpers of its own, which take the pids after its own.
 _ROOM_FOR_CRIU = 64
@@ -71,7 +71,7 @@ def _prepare(
 ) -> dict[str, int]:
     """Edit the images. Returns the descriptors that CRIU has to inherit, by key."""
     cut, closed = stack.enter_context(sockets.cut_unix(images, manifest.shared))
-    inherited = outside.exchange(images, [*manifest.shared, *cut], {**given, **closed})
+    inherited = external_fds.exchange(images, [*manifest.shared, *cut], {**given, **closed})
     sockets.make_folders(images)
     files.correct(images, manifest)
     inherited |= stack.enter_context(files.nameless(manifest, folder))

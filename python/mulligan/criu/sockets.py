@@ -8,14 +8,15 @@ import socket
 import struct
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from mulligan.criu import outside, remnants, repair
-from mulligan.criu.errors import CriuError
+from mulligan.criu import external_fds
 from mulligan.criu.images import Images, Message
 from mulligan.criu.manifest import Shared
-from mulligan.criu.repair import CLOSE, CLOSE_WAIT, ESTABLISHED, LISTEN
-from mulligan.criu.routes import Endpoint, Route, family_of, host_of
-from mulligan.criu.survey import Place, is_tcp, sockets_among
+from mulligan.criu.tcp import repair, stale_sockets
+from mulligan.criu.tcp.repair import CLOSE, CLOSE_WAIT, ESTABLISHED, LISTEN
+from mulligan.criu.tcp.socket_scan import Place, is_tcp, sockets_among
 from mulligan.criu.tree import Held
+from mulligan.errors import CriuError
+from mulligan.protocol.routes import Endpoint, Route, family_of, host_of
 
 _SHUT_BOTH = 3
 _UNIX_EXTERN = 1
@@ -57,7 +58,7 @@ def cut_unix(images: Images, shared: Collection[Shared]) -> Iterator[tuple[list[
     taken = {(place.pid, place.fd) for place in shared}
     places, closed = [], {}
     with contextlib.ExitStack() as stack:
-        for pid, fd, file_id in outside.holders(images, cut):
+        for pid, fd, file_id in external_fds.holders(images, cut):
             if (pid, fd) in taken:
                 continue
             name = f"closed socket {file_id}"
@@ -98,7 +99,7 @@ def correct_tcp(images: Images, kept: Mapping[Route, Route]) -> None:
                 _move_to_loopback(end.dst_addr)
             elif (source := route_of(end).source) in moved or not _is_local(source.host):
                 _replace(end.src_addr, *_WILDCARD)
-        remnants.evict(
+        stale_sockets.evict(
             {end.src_port for end in ends if end.src_port and not end.dst_port},
             {*kept.values(), *(route_of(end) for end in ends if end.dst_port)},
         )

@@ -8,10 +8,11 @@ import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from mulligan import linux
-from mulligan.criu.errors import CriuError, explain
+from mulligan.criu.errors import explain
 from mulligan.criu.images import Message, message_class
 from mulligan.criu.installation import Installation
+from mulligan.errors import CriuError
+from mulligan.host import linux
 
 _STARTER = Path(__file__).with_name("starter.py")
 _LARGEST_REPLY = 1 << 16

@@ -7,7 +7,7 @@ import torch
 from mulligan.hooks import answers, cute_dsl, operators, saves, sharing
 from mulligan.hooks.probe import PROBE
 from mulligan.hooks.shim import lib
-from mulligan.torch_names import Feature
+from mulligan.job.torch_names import Feature
 
 
 def install() -> None:
@@ -31,9 +31,9 @@ def install() -> None:
 
 def _install_steps() -> None:
     """Even to import these takes names that may be missing."""
-    from mulligan.hooks.describer import Describer
     from mulligan.hooks.frees import Frees
     from mulligan.hooks.memory_map import MemoryMap
+    from mulligan.hooks.state_metadata import StateMetadata
     from mulligan.hooks.steps import Steps
 
     frees = Frees()
@@ -41,4 +41,4 @@ def _install_steps() -> None:
     memory_map = MemoryMap(int(os.environ["MULLIGAN_COPY_BUDGET"]), frees)
     if PROBE.allows(Feature.MEMORY_MAP):
         memory_map.install()
-    Steps(memory_map, Describer(lib.mulligan_add_template), frees).install()
+    Steps(memory_map, StateMetadata(lib.mulligan_add_template), frees).install()

@@ -21,7 +21,7 @@ from mulligan.hooks.probe import PROBE
 from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.tensors import Range, local_part, read_allocator, storages
 from mulligan.hooks.wrapping import untraced, wrap
-from mulligan.torch_names import Feature
+from mulligan.job.torch_names import Feature
 
 _WORKSPACES = 64
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)

@@ -2,8 +2,8 @@
 
 import torch
 
-from mulligan import torch_names
 from mulligan.hooks.shim import lib
+from mulligan.job import torch_names
 
 
 def report(problem: str, name: str, detail: str) -> None:

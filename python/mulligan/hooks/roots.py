@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from mulligan.hooks.reading import Reading
+from mulligan.hooks.state_walker import Reading
 
 
 def _all_modules() -> list[nn.Module]:

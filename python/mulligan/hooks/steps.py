@@ -12,16 +12,16 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from mulligan.hooks import updates
-from mulligan.hooks.describer import Describer
 from mulligan.hooks.frees import Frees
 from mulligan.hooks.graphs import GraphedSteps
 from mulligan.hooks.iterations import Iterations
 from mulligan.hooks.memory_map import MemoryMap
 from mulligan.hooks.probe import PROBE
-from mulligan.hooks.reading import is_partitioned
 from mulligan.hooks.shim import ffi, lib
+from mulligan.hooks.state_metadata import StateMetadata
+from mulligan.hooks.state_walker import is_partitioned
 from mulligan.hooks.wrapping import untraced
-from mulligan.torch_names import Feature
+from mulligan.job.torch_names import Feature
 
 _MAP_TRIES = 3
 
@@ -40,8 +40,8 @@ def _step_frames() -> int:
 class Steps:
     """Only the outermost `step` counts: optimizers call their parents' and their inner optimizers'."""
 
-    def __init__(self, memory_map: MemoryMap, describer: Describer, frees: Frees) -> None:
-        self._map, self._describer, self._frees = memory_map, describer, frees
+    def __init__(self, memory_map: MemoryMap, metadata: StateMetadata, frees: Frees) -> None:
+        self._map, self._metadata, self._frees = memory_map, metadata, frees
         self._step, self._iterations = 0, Iterations()
         self._thread = threading.local()
         self._graphs = GraphedSteps(self._after_replay)
@@ -60,7 +60,7 @@ class Steps:
             self._before_inner(optimizer)
             return None
         self._thread.outer = weakref.ref(optimizer)
-        self._describer.include(optimizer)
+        self._metadata.include(optimizer)
         if torch.cuda.is_current_stream_capturing():
             return None
         self._thread.inputs = None
@@ -76,7 +76,7 @@ class Steps:
         if outer is not None and outer is not optimizer:
             self._iterations.note_inner(optimizer)
             if optimizer.state is not outer.state and not is_partitioned(outer):
-                self._describer.include(optimizer)
+                self._metadata.include(optimizer)
 
     def _after_closure(
         self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any]
@@ -124,12 +124,12 @@ class Steps:
             lib.mulligan_check_libraries()  # the script may have loaded more since its first use of CUDA
         update, ending = self._place(optimizer), self._iterations.end()
         if ending == lib.MG_END_PENDING:
-            described = self._describer.excuse("it was saved between two optimizers of one step")
+            described = self._metadata.excuse("it was saved between two optimizers of one step")
         elif PROBE.allows(Feature.EXPORT):
-            described = self._describer.describe(optimizer)
+            described = self._metadata.describe(optimizer)
             self._frees.watch(described.tensors, described.addresses)
         else:
-            described = self._describer.excuse("its PyTorch lacks a name that Mulligan needs")
+            described = self._metadata.excuse("its PyTorch lacks a name that Mulligan needs")
         blanks = ffi.from_buffer("uint64_t[]", described.words)
         state = ffi.new("mg_state *", (*described.template, blanks, len(blanks)))
         # The list of live blocks is true at the mark only if no other thread logged a call in between.

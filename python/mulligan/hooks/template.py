@@ -1,4 +1,4 @@
-"""Turns outlines into a template: a description (see export/description.py) with blanks for what changes.
+"""Turns outlines into a template: a description for `export`, with blanks for what changes.
 
 A blank is {"$integer": n} or {"$float": n}, where n counts in that list of the reading's.
 """
@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from mulligan.hooks.reading import Outline, Reading, is_a, is_partitioned
 from mulligan.hooks.shards import Original, dtensor_part, originals
+from mulligan.hooks.state_walker import Outline, Reading, is_a, is_partitioned
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)

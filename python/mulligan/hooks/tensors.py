@@ -7,7 +7,7 @@ import torch
 
 from mulligan.hooks.probe import PROBE
 from mulligan.hooks.shim import ffi, lib
-from mulligan.torch_names import BLOCK_IS_LIVE, Feature
+from mulligan.job.torch_names import BLOCK_IS_LIVE, Feature
 
 Range = tuple[int, int]
 """An address and a size."""

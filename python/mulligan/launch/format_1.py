@@ -11,12 +11,12 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-from mulligan import build_store
-from mulligan.build_store import SHIM
 from mulligan.checkpoints import stored
 from mulligan.checkpoints.manifest import PROCESSES
 from mulligan.checkpoints.stored import Checkpoint
 from mulligan.errors import MulliganError
+from mulligan.job import build_store
+from mulligan.job.build_store import SHIM
 
 TREE = f"{PROCESSES}/tree.json"
 _COMMIT = "427ca25"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pynvml
 
 from mulligan.errors import MulliganError
-from mulligan.machine import Machine
+from mulligan.job.machine import Machine
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _NO_UUID = "GPU-00000000-0000-0000-0000-"

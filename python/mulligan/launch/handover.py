@@ -12,18 +12,18 @@ import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from mulligan import build_store
 from mulligan.checkpoints import builds, stored
 from mulligan.checkpoints.manifest import BUILD, Build
-from mulligan.checkpoints.shelf import Shelf
-from mulligan.checkpoints.stored import Checkpoint, Damaged
-from mulligan.errors import MulliganError, say
+from mulligan.checkpoints.store import Store
+from mulligan.checkpoints.stored import Checkpoint
+from mulligan.errors import Damaged, MulliganError, say
+from mulligan.job import build_store
 from mulligan.launch import format_1
 
 
-def to_newest(shelves: Iterable[Shelf], jobs: Collection[str]) -> None:
+def to_newest(shelves: Iterable[Store], jobs: Collection[str]) -> None:
     """Of the first shelf that has one. Its other files are for that build to check, which takes long."""
-    for path in (path for shelf in shelves for path in reversed(shelf.checkpoints())):
+    for path in (path for store in shelves for path in reversed(store.checkpoints())):
         with contextlib.suppress(Damaged):
             if stored.is_of(path, jobs):
                 needed = BUILD if stored.read_manifest(path).build else format_1.TREE
@@ -50,13 +50,13 @@ def to(checkpoint: Checkpoint) -> None:
     os.execve(command[0], [*command, *sys.argv[1:]], {**os.environ, **environment})
 
 
-def _find_dependencies(build: Build, shelf: Path) -> dict[str, str]:
+def _find_dependencies(build: Build, store: Path) -> dict[str, str]:
     """Those that are installed now, unless the build fails with them. Returns what tells it otherwise."""
     installed = build_store.installed()
     changed = [f"{name}=={old}" for name, old in build.dependencies.items() if installed.get(name) != old]
     if not changed:
         return {}
-    folder, environment = shelf / f"dependencies-{build.folder.name}", {}
+    folder, environment = store / f"dependencies-{build.folder.name}", {}
     if folder.exists():
         stored.check_trusted(folder.lstat(), str(folder))
         environment["MULLIGAN_DEPENDENCIES"] = str(folder)

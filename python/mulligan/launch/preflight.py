@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pynvml
 
-from mulligan.errors import MulliganError
-from mulligan.memory import MIB, format_size
-from mulligan.settings import DEFAULT_LOG_BUDGET
+from mulligan.errors import CommandError, MulliganError
+from mulligan.host.memory import MIB, format_size
+from mulligan.job.settings import DEFAULT_LOG_BUDGET
 
 _CUDA_MAJOR = "13"
 _PYTHON_NAME = re.compile(r"python[0-9.]*t?")
@@ -22,14 +22,6 @@ _FIND_TORCH = (
     "import sys; sys.path = [entry for entry in sys.path if entry]; import importlib.util; "
     "print(importlib.util.find_spec('torch').origin)"
 )
-
-
-class CommandError(MulliganError):
-    """The command cannot be run. `status` is what a shell would exit with."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def resolve_command(command: Sequence[str]) -> tuple[str, ...]:

@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from mulligan import job_folder
 from mulligan.errors import MulliganError, Suspended, say
+from mulligan.job import job_folder
 from mulligan.launch import scheduler
 
 
 def has_checkpoint(job_dir: Path, job: str | None) -> bool:
     """Every node reads the first one's journal, so that all of them resume or none does."""
-    from mulligan.coordinator import journal
+    from mulligan.job import journal
 
     try:
         entries = journal.read(job_folder.find(job_dir).journal)
@@ -28,7 +28,7 @@ def after(status: int, folder: job_folder.JobFolder) -> int:
 
 def _was_warned(folder: job_folder.JobFolder) -> bool:
     """One that `mulligan suspend` ended is meant to stay so."""
-    from mulligan.coordinator import journal
+    from mulligan.job import journal
 
     entries = journal.last_run(journal.read(folder.journal))
     return any(entry["event"] == "suspended" and entry["reason"].startswith("on SIG") for entry in entries)

@@ -10,10 +10,10 @@ import grpc
 
 from mulligan.network import streams
 from mulligan.network.credentials import Credentials
-from mulligan.network.relay import RelayedCall
+from mulligan.network.relay.forwarder import RelayedCall
 from mulligan.network.routes import ClientCall, Route, Unreachable
 from mulligan.network.session import FRAME_BYTES, Link, decode_reason, encode_reason, parse
-from mulligan.network.wire import Codec, Malformed
+from mulligan.protocol.wire import Codec, Malformed
 from mulligan.rpc.link_pb2 import Ending, Frame, Greeting
 
 _RETRY_SECONDS = 0.1, 0.25

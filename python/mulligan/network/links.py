@@ -1,10 +1,19 @@
 """Links between nodes. Everything here belongs to one event loop, and calls its handlers on that."""
 
 from mulligan.network.dialer import Dialer
-from mulligan.network.lanes import Lane
-from mulligan.network.rider import Rider
+from mulligan.network.relay.mux import MuxStream
+from mulligan.network.relay.mux_connection import MuxConnection
+from mulligan.network.relay.mux_transport import MuxTransport
 from mulligan.network.server import Server
 from mulligan.network.session import FRAME_BYTES, Link, LinkClosed
-from mulligan.network.trunk import Trunk
 
-__all__ = ["FRAME_BYTES", "Dialer", "Lane", "Link", "LinkClosed", "Rider", "Server", "Trunk"]
+__all__ = [
+    "FRAME_BYTES",
+    "Dialer",
+    "Link",
+    "LinkClosed",
+    "MuxConnection",
+    "MuxStream",
+    "MuxTransport",
+    "Server",
+]

@@ -13,18 +13,18 @@ import grpc
 from mulligan.errors import MulliganError
 from mulligan.network import streams
 from mulligan.network.credentials import Credentials
-from mulligan.network.lanes import Lane, TrunkEnd
-from mulligan.network.relay import Relay
-from mulligan.network.rider import Rider
+from mulligan.network.relay.forwarder import Relay
+from mulligan.network.relay.mux import MuxEnd, MuxStream
+from mulligan.network.relay.mux_transport import MuxTransport
 from mulligan.network.session import Link, decode_reason, encode_reason, parse
-from mulligan.network.wire import Codec, Malformed
+from mulligan.protocol.wire import Codec, Malformed
 from mulligan.rpc.link_pb2 import Ending, Frame
 
 _Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _STOP_SECONDS = 0.5
 # It is for dialers to leave a silent relay. This only frees what is left of its trunk.
-_TRUNK_PATIENCE_SECONDS = 30.0
+_MUX_TIMEOUT_SECONDS = 30.0
 _REASONS_KEPT = 10_000
 _OPTIONS = [
     ("grpc.so_reuseport", 0),
@@ -49,7 +49,7 @@ class Server:
         self._sessions: dict[bytes, _Session] = {}
         self._reasons: dict[bytes, str] = {}
         """Why the latest sessions ended, for dialers that were not connected then."""
-        self._trunks: set[TrunkEnd] = set()
+        self._mux_connections: set[MuxEnd] = set()
         self._relay = Relay(credentials)
 
     async def start(self, host: str, port: int) -> int:
@@ -58,7 +58,7 @@ class Server:
         methods = {
             streams.METHOD: self._carry,
             streams.RELAY: self._forward,
-            streams.TRUNK: self._carry_trunk,
+            streams.TRUNK: self._carry_mux,
         }
         handlers: dict[str, Any] = {name: _handler(method) for name, method in methods.items()}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(streams.SERVICE, handlers)])
@@ -91,8 +91,8 @@ class Server:
         server, self._server = self._server, None
         for session in list(self._sessions.values()):
             session.link.close("the other side has stopped listening")
-        for trunk in self._trunks:
-            trunk.finish()
+        for connection in self._mux_connections:
+            connection.finish()
         self._relay.lead_to(None)
         if server is not None:
             await server.stop(_STOP_SECONDS)
@@ -118,32 +118,32 @@ class Server:
     async def _forward(self, context: _Context) -> None:
         await self._relay.forward(context, _host_of(context.peer()))
 
-    async def _carry_trunk(self, context: _Context) -> None:
-        def on_lane(lane: Lane) -> None:
-            lane.on_frame = lambda data: self._carry_lane(lane, data)
+    async def _carry_mux(self, context: _Context) -> None:
+        def on_mux_stream(mux_stream: MuxStream) -> None:
+            mux_stream.on_frame = lambda data: self._carry_mux_stream(mux_stream, data)
 
         if self._server is not None:
-            self._trunks.add(trunk := TrunkEnd(on_lane, _TRUNK_PATIENCE_SECONDS))
+            self._mux_connections.add(connection := MuxEnd(on_mux_stream, _MUX_TIMEOUT_SECONDS))
             try:
-                await trunk.run(context)
+                await connection.run(context)
             finally:
-                self._trunks.remove(trunk)
+                self._mux_connections.remove(connection)
 
-    def _carry_lane(self, lane: Lane, data: bytes) -> None:
+    def _carry_mux_stream(self, mux_stream: MuxStream, data: bytes) -> None:
         try:
             first = parse(data)
         except Malformed:
-            lane.close()
+            mux_stream.close()
             return
         link, is_new, reply = self._admit(first)
-        lane.send(reply)
+        mux_stream.send(reply)
         if link is None:
-            lane.close()
+            mux_stream.close()
             return
-        Rider(link, lane, first.received)
+        MuxTransport(link, mux_stream, first.received)
         # A session keeps its host, since a relay may know the dialer by an address that others cannot use.
         if is_new:
-            link.peer_host = lane.host
+            link.peer_host = mux_stream.host
             link.call(self._on_link, link)
 
     def _admit(self, first: Frame) -> tuple[Link | None, bool, bytes]:

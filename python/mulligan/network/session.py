@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from google.protobuf.message import DecodeError
 
 from mulligan.errors import MulliganError
-from mulligan.network.wire import Codec, Malformed
+from mulligan.protocol.wire import Codec, Malformed
 from mulligan.rpc.link_pb2 import Frame, Item
 
 FRAME_BYTES = 64 << 20

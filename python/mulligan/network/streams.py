@@ -9,7 +9,7 @@ import grpc
 
 from mulligan.network.session import FRAME_BYTES, Link
 
-SERVICE, METHOD, RELAY, TRUNK = "mulligan.v1.Links", "Carry", "Relay", "Trunk"
+SERVICE, METHOD, RELAY, TRUNK = "mulligan.v1.Links", "Carry", "Relay", "MuxConnection"
 BEAT, BEAT_SECONDS, SILENCE_SECONDS = b"", 1.0, 3.0
 """Relays and trunks show that they live, since a kernel goes on answering for a process that hangs."""
 LINGER_SECONDS = 2.0

@@ -8,7 +8,7 @@ import mmap
 from collections.abc import Iterator
 
 from mulligan._native import ffi, lib
-from mulligan.channel import ARENA_BYTES, DamagedLog, address_of, map_file, pointer, unmap
+from mulligan.protocol.channel import ARENA_BYTES, DamagedLog, address_of, map_file, pointer, unmap
 from mulligan.proxy.vendor import Failure, VendorError, call, result, state
 
 # Linux puts programs above 85 TiB, and their heaps and mappings higher still.

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mulligan._native import ffi, lib
-from mulligan.channel import address_of, pointer
-from mulligan.points import Block
+from mulligan.protocol.channel import address_of, pointer
+from mulligan.protocol.points import Block
 from mulligan.proxy.pinning import new_buffer
 from mulligan.proxy.vendor import call, launch, result
 

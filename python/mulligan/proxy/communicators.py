@@ -9,13 +9,13 @@ import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from mulligan import messages
 from mulligan._native import ffi, lib
-from mulligan.channel import DamagedLog, address_of, pointer, read_count, trailer
 from mulligan.errors import say
-from mulligan.points import Communicator, Count
+from mulligan.protocol import messages
+from mulligan.protocol.channel import DamagedLog, address_of, pointer, read_count, trailer
+from mulligan.protocol.points import Communicator, Count
 from mulligan.proxy import vendor
-from mulligan.proxy.instruments import Instruments
+from mulligan.proxy.device_kernels import DeviceKernels
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.nccl_config import config_of, roots_of
 from mulligan.proxy.vendor import Failure, Frozen, VendorError, call, patience, result, state
@@ -79,8 +79,8 @@ def _publish_count(slot: int, count: Count) -> None:
 
 
 class Communicators:
-    def __init__(self, loop: Loop, instruments: Instruments) -> None:
-        self._loop, self._instruments = loop, instruments
+    def __init__(self, loop: Loop, device_kernels: DeviceKernels) -> None:
+        self._loop, self._device_kernels = loop, device_kernels
         self._connections: dict[int, Any] = {}  # the dispatch loop writes them
         self._known: dict[int, Communicator] = {}
         self._real: dict[int, int] = {}
@@ -295,7 +295,7 @@ class Communicators:
         """
         bits, buffer = (
             int.from_bytes(known.connections, "little"),
-            self._instruments.prepare(known.device).staging,
+            self._device_kernels.prepare(known.device).staging,
         )
         if bits & 1:
             own = pointer(buffer + known.rank), pointer(buffer), 1, lib.ncclUint8

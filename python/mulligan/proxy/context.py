@@ -5,21 +5,21 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, get_args
 
-from mulligan import messages
 from mulligan._native import ffi, lib
-from mulligan.channel import Channel
-from mulligan.points import Block, Ending, Iteration, Objects, Point, Segment
+from mulligan.protocol import messages
+from mulligan.protocol.channel import Channel
+from mulligan.protocol.points import Block, Ending, Iteration, Objects, Point, Segment
 from mulligan.proxy.communicators import Communicators
-from mulligan.proxy.inspector import Inspector
-from mulligan.proxy.instruments import Instruments
+from mulligan.proxy.device_kernels import DeviceKernels
+from mulligan.proxy.fault_injection import FaultInjector
 from mulligan.proxy.link import Link
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.memory import Memory
 from mulligan.proxy.snapshots import Snapshots
 from mulligan.proxy.stores import Store
-from mulligan.proxy.strikes import Strikes
 from mulligan.proxy.updates import read_map, read_state
 from mulligan.proxy.vendor import Failure, patience, state
+from mulligan.proxy.weight_monitor import WeightMonitor
 
 _CORES_TO_SPIN = 8
 
@@ -33,15 +33,15 @@ class Context:
         state.log_bytes, state.arena = self.channel.log_bytes, state.channel.arena
         state.spin = len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN
         self.memory = Memory(start.pinned)
-        self.instruments = Instruments(self.memory)
-        self.loop = Loop(self.channel, link, self.memory, self.instruments)
+        self.device_kernels = DeviceKernels(self.memory)
+        self.loop = Loop(self.channel, link, self.memory, self.device_kernels)
         self.loop.choices = start.choices
-        self.communicators = Communicators(self.loop, self.instruments)
-        self.inspector = Inspector(self.memory, self.instruments, start.inspection, link.send)
-        self.inspector.report_holds(link.send)
-        self.strikes = Strikes(self.loop, self.memory, self.instruments, self.inspector)
+        self.communicators = Communicators(self.loop, self.device_kernels)
+        self.weight_monitor = WeightMonitor(self.memory, self.device_kernels, start.inspection, link.send)
+        self.weight_monitor.report_holds(link.send)
+        self.injector = FaultInjector(self.loop, self.memory, self.device_kernels, self.weight_monitor)
         self.private_stores = [Store(file, self.memory) for file in start.private_stores]
-        self.snapshots = Snapshots(start.pool, self.loop, self.memory, self.instruments)
+        self.snapshots = Snapshots(start.pool, self.loop, self.memory, self.device_kernels)
         self.tensors = b""
         self.step = self.step_calls = 0
         self.iteration = Iteration()
@@ -68,7 +68,7 @@ class Context:
             else:
                 shared.step_start = shared.previous_step_start
             shared.iteration = iteration.number
-        self.strikes.begin_step(iteration.number, iteration.calls)
+        self.injector.begin_step(iteration.number, iteration.calls)
 
     def iteration_after(self, mark: Any, calls: int) -> Iteration:
         """From an end mark, and the calls up to its end."""
@@ -85,15 +85,15 @@ class Context:
 
     def reinspect(self) -> None:
         """Applies an update's mark, in a replay that looks for corruption."""
-        position, step, inspector = state.cursor, self.step, self.inspector
+        position, step, weight_monitor = state.cursor, self.step, self.weight_monitor
         is_begin = self.channel.record(position).op == lib.MG_OP_update_begin
-        if may_drain := inspector.is_on and step not in inspector.undrained:
+        if may_drain := weight_monitor.is_on and step not in weight_monitor.undrained:
             self.loop.drain()
         if is_begin and may_drain:
-            inspector.before_update(step)
+            weight_monitor.before_update(step)
         self.apply()
         if not is_begin and may_drain and (memory_map := read_map(self.channel, position, self.objects())):
-            inspector.after_update(step, memory_map)
+            weight_monitor.after_update(step, memory_map)
 
     def apply(self) -> None:
         """Carries out the record at the cursor, which the dispatch loop has left to Python."""
@@ -103,12 +103,12 @@ class Context:
         call = self.channel.record(position, name)
         if name == "allocate":
             with patience():
-                self.instruments.prepare(record.device)
+                self.device_kernels.prepare(record.device)
             self.memory.allocate(Segment(call.address, call.bytes, record.device))
         elif name == "free":
             self.snapshots.finish()
             self.loop.finish_own_work()
-            self.inspector.before_unmapping(self.memory.segments.get(call.address))
+            self.weight_monitor.before_unmapping(self.memory.segments.get(call.address))
             with patience():
                 self.memory.free(call.address)
         elif name == "expose":
@@ -129,17 +129,17 @@ class Context:
             self.communicators.end(call)
         elif name == "update_begin":
             self.snapshots.finish()
-            self.inspector.begin_update()
+            self.weight_monitor.begin_update()
             self.tensors = b""
             if call.iteration != self.iteration.number:  # the last end mark's forecast was wrong
                 self._enter(replace(self.iteration, number=call.iteration, calls=self.step_calls))
         elif name == "update_end":
             if call.ending != lib.MG_END_PENDING:
-                self.strikes.end_step()
+                self.injector.end_step()
             self.tensors = read_state(self.channel, position)
         lib.mg_advance()
         if name == "update_begin":
-            self.strikes.begin_update(0)
+            self.injector.begin_update(0)
         elif name == "update_end":
             self.begin_step(call.step + 1, state.calls, self.iteration_after(call, state.calls))
 
@@ -148,7 +148,7 @@ class Context:
         self.memory.restore(point.objects)
         self.communicators.rewind(point.objects.communicators)
         self.loop.guards, self.tensors = point.guarded, point.tensors
-        self.inspector.rest(point.replicated or point.resting, None)
+        self.weight_monitor.rest(point.replicated or point.resting, None)
         lib.mg_rewind(point.position, point.calls)
         state.work_step = point.step - (point.step > 0 and point.calls == point.step_calls)
         self.begin_step(point.step, point.step_calls, point.iteration)
@@ -156,10 +156,10 @@ class Context:
     def load_snapshot(self, snapshot: Point) -> None:
         self.rewind(snapshot)
         self.snapshots.load(snapshot)
-        self.inspector.rest_as_found(snapshot.resting)
+        self.weight_monitor.rest_as_found(snapshot.resting)
 
     def verify(self, blocks: tuple[Block, ...], sums: tuple[int, ...]) -> None:
-        if self.instruments.checksums(blocks) != sums:
+        if self.device_kernels.checksums(blocks) != sums:
             raise Failure(
                 "unproven", "restored memory does not have the checksum that it had at the recovery point"
             )

@@ -14,11 +14,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 from mulligan._native import ffi, lib
-from mulligan.channel import pointer
-from mulligan.points import Block
-from mulligan.pool import CHUNK_BYTES, Pool
+from mulligan.protocol.channel import pointer
+from mulligan.protocol.points import Block
+from mulligan.protocol.pool import CHUNK_BYTES, Pool
 from mulligan.proxy import checksums, vendor
-from mulligan.proxy.instruments import STAGING_BYTES, Device, Instruments
+from mulligan.proxy.device_kernels import STAGING_BYTES, Device, DeviceKernels
 from mulligan.proxy.pinning import PinnedFile, new_buffer
 from mulligan.proxy.vendor import VendorError, call, result
 
@@ -70,7 +70,7 @@ def _await(stream: Any) -> None:
     vendor.note_progress()
 
 
-class _DirectLane:
+class _DirectWorker:
     """Of one device. A chunk that may be changing is staged there, and the staged copy is checked."""
 
     def __init__(self, device: Device, pool: PinnedFile) -> None:
@@ -101,7 +101,7 @@ class _DirectLane:
         return [item.chunk for item, checksum in found if checksum != item.checksum]
 
 
-class _BufferedLane:
+class _BufferedWorker:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._buffer = new_buffer(CHUNK_BYTES)
@@ -173,12 +173,12 @@ class Copy:
 class Copier:
     """One copy at a time. It starts with the device idle, because unpinning memory waits for that."""
 
-    def __init__(self, pool: Pool, pinned: PinnedFile, instruments: Instruments) -> None:
-        self._pool, self._pinned, self._instruments = pool, pinned, instruments
+    def __init__(self, pool: Pool, pinned: PinnedFile, device_kernels: DeviceKernels) -> None:
+        self._pool, self._pinned, self._device_kernels = pool, pinned, device_kernels
         self._count = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
         self._threads = ThreadPoolExecutor(self._count + 1, "copier")
-        self._direct: dict[int, _DirectLane] = {}
-        self._buffered: list[_BufferedLane] = []
+        self._direct: dict[int, _DirectWorker] = {}
+        self._buffered: list[_BufferedWorker] = []
 
     def save(self, items: Iterable[Item]) -> Copy:
         """Either all of them have a checksum, or none."""
@@ -196,19 +196,19 @@ class Copier:
         for index in {item.device for item in direct}:
             if index not in self._direct:
                 vendor.use_device(index)
-                self._direct[index] = _DirectLane(self._instruments.prepare(index), self._pinned)
+                self._direct[index] = _DirectWorker(self._device_kernels.prepare(index), self._pinned)
             own = [item for item in direct if item.device == index]
             parts.append(functools.partial(self._direct[index].move, saving, own))
         batches = deque(_batches(buffered, CHUNK_BYTES))
-        parts += [functools.partial(lane.move, saving, batches) for lane in self._lanes_for(batches)]
+        parts += [functools.partial(worker.move, saving, batches) for worker in self._workers_for(batches)]
         return Copy(parts, self._threads)
 
-    def _lanes_for(self, batches: Sequence[Batch]) -> list[_BufferedLane]:
+    def _workers_for(self, batches: Sequence[Batch]) -> list[_BufferedWorker]:
         wanted = min(self._count, len(batches))
         for device in {batch[0][0].device for batch in batches}:
             vendor.use_device(device)
-            self._buffered += [_BufferedLane(self._pool) for _ in range(wanted - len(self._buffered))]
-            for lane in self._buffered[:wanted]:
-                if device not in lane.streams:
-                    lane.streams[device] = _new_stream()
+            self._buffered += [_BufferedWorker(self._pool) for _ in range(wanted - len(self._buffered))]
+            for worker in self._buffered[:wanted]:
+                if device not in worker.streams:
+                    worker.streams[device] = _new_stream()
         return self._buffered[:wanted]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mulligan._native import ffi, lib
-from mulligan.channel import address_of
+from mulligan.protocol.channel import address_of
 from mulligan.proxy.vendor import VendorError
 
 

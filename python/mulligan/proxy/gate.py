@@ -6,15 +6,15 @@ Whatever can be worked out, queued or sent before the device is idle is, because
 
 import dataclasses
 
-from mulligan import messages
 from mulligan._native import lib
-from mulligan.memory import MIB, format_size
-from mulligan.points import Block, Iteration, Objects, Point, Seal
-from mulligan.proxy import rehearsal
+from mulligan.host.memory import MIB, format_size
+from mulligan.protocol import messages
+from mulligan.protocol.points import Block, Iteration, Objects, Point, Seal
+from mulligan.proxy import validation
+from mulligan.proxy.board import Board
 from mulligan.proxy.context import Context
 from mulligan.proxy.loop import END
-from mulligan.proxy.proofs import Proofs
-from mulligan.proxy.turns import Turns
+from mulligan.proxy.update_checksums import UpdateChecksums
 from mulligan.proxy.updates import MemoryMap, Update, look_ahead, read_map, read_state
 from mulligan.proxy.vendor import state
 
@@ -24,7 +24,7 @@ PRIVATE_LIMIT = 256 * MIB
 
 class Gate:
     def __init__(self, context: Context, board: int) -> None:
-        self._context, self._loop, self._inspector = context, context.loop, context.inspector
+        self._context, self._loop, self._weight_monitor = context, context.loop, context.weight_monitor
         self.cut = messages.FindCut(False)
         self._just_in_time = True
         self._given_up = False
@@ -32,7 +32,7 @@ class Gate:
         self._unskippable_until = 0
         self._may_hurry = False
         """Whether a fault between the last update and its seal would have cost nothing."""
-        self._turns, self._proofs = Turns(context.loop, board), Proofs(context)
+        self._board, self._update_checksums = Board(context.loop, board), UpdateChecksums(context)
         self._is_steady = False
         """The last gate's own work has finished, so its buffers exist and are free."""
         context.loop.handlers[messages.FindCut] = self._find_cut
@@ -40,14 +40,14 @@ class Gate:
 
     def at_begin(self) -> None:
         """The cursor is at an update's begin mark."""
-        self._turns.begin()
+        self._board.begin()
         self._context.snapshots.finish()
-        self._context.strikes.end_glitch()
-        if state.cursor < self._inspector.thorough_until:
+        self._context.injector.end_glitch()
+        if state.cursor < self._weight_monitor.thorough_until:
             self._context.reinspect()
             return
         if state.cursor < state.channel.reached or not self._wants_point():
-            if self._inspector.has_baseline and state.cursor >= state.channel.reached:
+            if self._weight_monitor.has_baseline and state.cursor >= state.channel.reached:
                 self._inspect_before()
             self._context.apply()
             return
@@ -65,16 +65,16 @@ class Gate:
     def _inspect_before(self) -> None:
         """Before an update that is not held. If that reads anything back, `at_export` comes first."""
         if not self._context.communicators.has_peers:
-            self._inspector.queue_before(self._context.step)
+            self._weight_monitor.queue_before(self._context.step)
         elif self._drain():
-            self._inspector.before_update(self._context.step)
-        state.stops_any_read = self._inspector.has_baseline
+            self._weight_monitor.before_update(self._context.step)
+        state.stops_any_read = self._weight_monitor.has_baseline
 
     def at_end(self) -> None:
         """The cursor is at the end mark of an update that was not held. The point comes after it."""
         context, mark, step = self._context, state.cursor, self._context.step
         context.snapshots.finish()
-        if mark < self._inspector.thorough_until:
+        if mark < self._weight_monitor.thorough_until:
             context.reinspect()
             return
         context.apply()
@@ -83,7 +83,7 @@ class Gate:
         objects = context.objects()
         memory_map = read_map(context.channel, mark, objects)
         if state.cursor == state.channel.met:
-            self._inspect_after(step, memory_map, self._inspector.is_on and self._drain(step))
+            self._inspect_after(step, memory_map, self._weight_monitor.is_on and self._drain(step))
             return
         here = self._here(objects)
         point, reason = self._choose(here, memory_map)
@@ -100,39 +100,41 @@ class Gate:
             return
         if point and memory_map:
             self._copy_private(point)
-            sums, saved_sums = self._inspector.after_update(step, memory_map)
+            sums, saved_sums = self._weight_monitor.after_update(step, memory_map)
             point = dataclasses.replace(point, saved_sums=saved_sums)
             seal = Seal(point, sums, False)
         else:
             self._inspect_after(step, memory_map, True)
         context.link.send(dataclasses.replace(arrival, point=point, seal=seal))
-        self._follow(self._await_verdict(point, state.cursor), here, memory_map, seal)
+        self._follow(self._await_reply(point, state.cursor), here, memory_map, seal)
 
     def _end_alone(
         self, step: int, arrival: messages.Arrival, here: Point, memory_map: MemoryMap | None
     ) -> None:
         """It waits for nobody, so the verdict can travel while the device runs the update."""
-        inspector, inspected = self._inspector, memory_map if self._inspector.is_on else None
+        weight_monitor, inspected = self._weight_monitor, memory_map if self._weight_monitor.is_on else None
         if inspected:
             self._await_own_work()
-            arrival = dataclasses.replace(arrival, mark=inspector.findings(step))
-            inspector.queue_after(inspected)
+            arrival = dataclasses.replace(arrival, mark=weight_monitor.findings(step))
+            weight_monitor.queue_after(inspected)
         self._context.link.send(arrival)
         if self._drain(step) and inspected:
-            inspector.read_after(step, inspected)
+            weight_monitor.read_after(step, inspected)
         else:
             self._inspect_after(step, memory_map, False)
-        self._follow(self._await_verdict(None, state.cursor), here, memory_map, None)
+        self._follow(self._await_reply(None, state.cursor), here, memory_map, None)
 
     def _await_own_work(self) -> None:
         while self._loop.run(state.cursor, lib.MG_UNTIL_SERVICED | lib.MG_SERVE_EARLY) != lib.MG_DONE:
             pass
 
     def _inspect_after(self, step: int, memory_map: MemoryMap | None, wanted: bool) -> None:
-        if memory_map and wanted and self._inspector.is_on:
-            self._inspector.after_update(step, memory_map)
+        if memory_map and wanted and self._weight_monitor.is_on:
+            self._weight_monitor.after_update(step, memory_map)
         else:
-            self._inspector.rest(memory_map.replicated if memory_map else self._inspector.blocks, None)
+            self._weight_monitor.rest(
+                memory_map.replicated if memory_map else self._weight_monitor.blocks, None
+            )
 
     def at_cut(self) -> None:
         context = self._context
@@ -140,8 +142,8 @@ class Gate:
         if self._drain():
             here = self._here(context.objects())
             arrival = self._arrival(here.objects, None, False, here.step, here.iteration)
-            context.link.send(dataclasses.replace(arrival, mark=self._inspector.look(here.step)))
-            self._follow(self._await_verdict(None, state.channel.met), here, None, None)
+            context.link.send(dataclasses.replace(arrival, mark=self._weight_monitor.look(here.step)))
+            self._follow(self._await_reply(None, state.channel.met), here, None, None)
 
     def at_export(self) -> None:
         """The cursor is at the first read of the weights since an update, or at the first read inside one."""
@@ -150,9 +152,9 @@ class Gate:
             self._await_own_work()
         elif not self._drain():
             return
-        mark = self._inspector.look(self._context.step)
+        mark = self._weight_monitor.look(self._context.step)
         if mark.changed or not is_inside:  # they may be going to a file
-            self._context.link.send(messages.Export(mark))
+            self._context.link.send(messages.WeightsRead(mark))
             self._loop.reply(messages.Proceed, lib.MG_SERVE_EARLY)
 
     def _hold(self, update: Update) -> None:
@@ -173,43 +175,43 @@ class Gate:
             point, is_odd = self._secure(dataclasses.replace(arrival, point=point), point, memory_map)
             arrived = point is not None
         elif arrived := self._drain():
-            self._inspector.before_update(mark.step)
-            found_first = self._inspector.findings(mark.step) if memory_map else None
+            self._weight_monitor.before_update(mark.step)
+            found_first = self._weight_monitor.findings(mark.step) if memory_map else None
             context.link.send(dataclasses.replace(arrival, mark=found_first))
-        verdict = None if arrived else messages.Verdict()
+        reply = None if arrived else messages.GateReply()
         # With a rank's place on the board empty, no update begins before the agent has seen what is odd.
-        if arrived and (is_odd or not point or not self._turns.all_have_arrived()):
-            verdict = self._await_verdict(point, end)
+        if arrived and (is_odd or not point or not self._board.all_have_arrived()):
+            reply = self._await_reply(point, end)
         state.channel.met = end
         context.apply()
-        context.strikes.begin_update(update.calls - 2)
-        if verdict and not verdict.opened and verdict.snapshot is None:
+        context.injector.begin_update(update.calls - 2)
+        if reply and not reply.opened and reply.snapshot is None:
             return
         # Once one rank may have overwritten the old weights, every healthy rank must reach the new ones.
         with self._loop.settling():
             context.run_to(end)
             if point:
-                self._proofs.queue_results()
+                self._update_checksums.queue_results()
             here = self._here(objects)
             # A host that is ahead gains nothing from an early answer, and would only take the core.
-            is_rehearsed = verdict and verdict.rehearse_from
-            overtaken = self._may_hurry and not is_rehearsed and lib.mg_only_reads_follow()
+            is_validated = reply and reply.validate_from
+            overtaken = self._may_hurry and not is_validated and lib.mg_only_reads_follow()
             self._loop.finish_own_work(overtaken)
-            verdict = verdict or self._await_verdict(point, end, lib.MG_READS_ONLY if overtaken else 0)
+            reply = reply or self._await_reply(point, end, lib.MG_READS_ONLY if overtaken else 0)
             seal = found = None
-            if point and memory_map and verdict.opened:
+            if point and memory_map and reply.opened:
                 seal, found = self._seal(point, memory_map)
             else:
                 self._loop.drain()
                 self._inspect_after(mark.step, memory_map, True)
             self._is_steady = point is not None
         if seal:
-            self._may_hurry = seal.skippable and not verdict.needs_seal
-            self._announce(seal, found, hurried=self._may_hurry and not (verdict.snapshot or self.cut.wanted))
-        if verdict.snapshot:
+            self._may_hurry = seal.skippable and not reply.needs_seal
+            self._announce(seal, found, hurried=self._may_hurry and not (reply.snapshot or self.cut.wanted))
+        if reply.snapshot:
             with self._loop.settling():
                 self._loop.drain()
-        self._follow(verdict, here, memory_map, seal)
+        self._follow(reply, here, memory_map, seal)
 
     def _secure(
         self, arrival: messages.Arrival, point: Point, memory_map: MemoryMap
@@ -222,17 +224,17 @@ class Gate:
         steady, self._is_steady = self._is_steady, False
         if not (steady and store.is_ready_for(point.saved)) and not self._drain():
             return None, False
-        self._proofs.queue_inputs(point, memory_map)
+        self._update_checksums.queue_inputs(point, memory_map)
         context.link.send(messages.Approach(arrival))
         if not self._drain():
             return None, False
-        arrived = self._proofs.read_inputs(point, memory_map)
+        arrived = self._update_checksums.read_inputs(point, memory_map)
         context.link.send(dataclasses.replace(arrived, inputs=None) if self._unskippable_until else arrived)
         is_odd = bool(arrived.mark and arrived.mark.changed)
         return dataclasses.replace(point, saved_sums=arrived.saved_sums), is_odd
 
     def _seal(self, point: Point, memory_map: MemoryMap) -> tuple[Seal, messages.Mark | None]:
-        sums, saved_sums, mark = self._proofs.read_results(point, memory_map)
+        sums, saved_sums, mark = self._update_checksums.read_results(point, memory_map)
         self._unskippable_until = 0
         if not (skippable := saved_sums == point.saved_sums):
             point = dataclasses.replace(point, store=1 - self._context.kept_store, saved_sums=saved_sums)
@@ -322,37 +324,37 @@ class Gate:
         try:
             while self._loop.run(state.cursor, lib.MG_UNTIL_DRAINED | lib.MG_SERVE_EARLY) != lib.MG_DONE:
                 if self._given_up:
-                    self._inspector.undrained.append(self._context.step if step is None else step)
+                    self._weight_monitor.undrained.append(self._context.step if step is None else step)
                     return False
         finally:
             state.channel.draining = 0
         return True
 
-    def _await_verdict(self, point: Point | None, position: int, mode: int = 0) -> messages.Verdict:
-        verdict = self._loop.reply(messages.Verdict, lib.MG_SERVE_EARLY | mode)
+    def _await_reply(self, point: Point | None, position: int, mode: int = 0) -> messages.GateReply:
+        reply = self._loop.reply(messages.GateReply, lib.MG_SERVE_EARLY | mode)
         state.channel.met = position
-        self._just_in_time = verdict.just_in_time
-        self._turns.expect(verdict.next_turn)
-        if verdict.opened and point:
+        self._just_in_time = reply.just_in_time
+        self._board.expect(reply.next_turn)
+        if reply.opened and point:
             self._context.kept_store = point.store
-        return verdict
+        return reply
 
     def _follow(
-        self, verdict: messages.Verdict, here: Point, memory_map: MemoryMap | None, seal: Seal | None
+        self, reply: messages.GateReply, here: Point, memory_map: MemoryMap | None, seal: Seal | None
     ) -> None:
         """The device's memory is as it was `here`, though the cursor may have gone on."""
-        if verdict.snapshot is None:
+        if reply.snapshot is None:
             return
         self.cut = messages.FindCut(False)
         context = self._context
         live, resting = self._live(here.objects, memory_map), memory_map.replicated if memory_map else ()
         # A replay from here would not know which of the weights have been freed.
-        is_resting = self._inspector.has_baseline and not state.has_freed_weights
-        here = dataclasses.replace(here, resting=self._inspector.blocks if is_resting else ())
-        snapshot = context.snapshots.take(here, live, resting, verdict.snapshot, self._inspector.is_intact)
-        if verdict.rehearse_from:
-            rehearsal.rehearse(context, *verdict.rehearse_from, snapshot, seal)
-        if verdict.snapshot.hold:
+        is_resting = self._weight_monitor.has_baseline and not state.has_freed_weights
+        here = dataclasses.replace(here, resting=self._weight_monitor.blocks if is_resting else ())
+        snapshot = context.snapshots.take(here, live, resting, reply.snapshot, self._weight_monitor.is_intact)
+        if reply.validate_from:
+            validation.validate(context, *reply.validate_from, snapshot, seal)
+        if reply.snapshot.hold:
             self._loop.reply(messages.Proceed)
 
     def _find_cut(self, message: messages.FindCut) -> None:

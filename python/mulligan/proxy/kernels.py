@@ -3,7 +3,7 @@
 from typing import Any
 
 from mulligan._native import ffi, lib
-from mulligan.channel import Channel, address_of, pointer
+from mulligan.protocol.channel import Channel, address_of, pointer
 from mulligan.proxy import vendor
 from mulligan.proxy.vendor import Fatal, VendorError, call, result, state
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from mulligan._native import ffi, lib
-from mulligan.machine import LIBRARIES
+from mulligan.job.machine import LIBRARIES
 from mulligan.proxy.vendor import Fatal
 
 _REQUIRED = ("libcuda.so.1", "libcudart.so.13")

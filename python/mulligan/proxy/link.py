@@ -7,8 +7,8 @@ import socket
 import threading
 from collections.abc import Callable
 
-from mulligan import messages
 from mulligan._native import lib
+from mulligan.protocol import messages
 from mulligan.proxy.vendor import state
 
 _MOST_FILES = 16

@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from mulligan import messages
 from mulligan._native import ffi, lib
-from mulligan.channel import Channel
 from mulligan.errors import say
-from mulligan.points import Block, Segment
+from mulligan.protocol import messages
+from mulligan.protocol.channel import Channel
+from mulligan.protocol.points import Block, Segment
 from mulligan.proxy import engines
-from mulligan.proxy.instruments import Instruments
+from mulligan.proxy.device_kernels import DeviceKernels
 from mulligan.proxy.kernels import Kernels
 from mulligan.proxy.link import Link
 from mulligan.proxy.memory import Memory
@@ -30,12 +30,12 @@ _LEEWAYS: dict[messages.Leeway, int] = {
 }
 
 
-def _doubt() -> messages.Doubt:
+def _doubt() -> messages.NanHeld:
     held, download = state.doubt, state.doubt.download
     value, meaning = ffi.unpack(held.bytes, download.bytes), download.reading.meaning
     is_overflow = meaning == lib.MG_OVERFLOW_FLAG
     is_unseen = meaning == lib.MG_NAN_FLAG and not lib.mg_has_found_nan()
-    return messages.Doubt(held.ticket, held.slot, held.step, download.src, value, is_overflow, is_unseen)
+    return messages.NanHeld(held.ticket, held.slot, held.step, download.src, value, is_overflow, is_unseen)
 
 
 def _caught_up() -> messages.CaughtUp:
@@ -50,7 +50,7 @@ def _probe(_: messages.Probe) -> None:
 
 
 class Loop:
-    def __init__(self, channel: Channel, link: Link, memory: Memory, instruments: Instruments) -> None:
+    def __init__(self, channel: Channel, link: Link, memory: Memory, device_kernels: DeviceKernels) -> None:
         self.channel, self.link = channel, link
         self.handlers: dict[type, Callable[[Any], None]] = {
             messages.Release: self._release,
@@ -66,7 +66,7 @@ class Loop:
         self.freeze: messages.Freeze | None = None
         self.network_error: Failure | None = None
         """Like a real one, an injected one shows at the next look at the communicators."""
-        self._memory, self._instruments, self._kernels = memory, instruments, Kernels(channel)
+        self._memory, self._device_kernels, self._kernels = memory, device_kernels, Kernels(channel)
         self._replies: deque[object] = deque()
         self._guards = ffi.NULL
         self._settling = False
@@ -218,7 +218,7 @@ class Loop:
     def _answer(self, request: Any) -> None:
         try:
             with patience():
-                self._instruments.prepare(request.device)
+                self._device_kernels.prepare(request.device)
                 if request.op == lib.MG_OP_reserve:
                     wanted = ffi.cast("mg_reserve *", request)
                     self._memory.map(Segment(wanted.address, wanted.bytes, request.device))
@@ -267,7 +267,7 @@ class Loop:
         if record.op == lib.MG_OP_graph_launch:
             raise Fatal(f"a call inside a CUDA graph was rejected: {error}")
         if record.op == lib.MG_OP_math and ffi.cast("mg_math *", record).is_checked:
-            state.channel.verdict = error.runtime_code
+            state.channel.reply = error.runtime_code
         else:
             if str(error) not in self._complaints:
                 self._complaints.add(str(error))

@@ -7,9 +7,10 @@ import sys
 import traceback
 from typing import NoReturn
 
-from mulligan import binding, messages
 from mulligan._native import lib
-from mulligan.channel import DamagedLog
+from mulligan.host import binding
+from mulligan.protocol import messages
+from mulligan.protocol.channel import DamagedLog
 from mulligan.proxy import libraries, vendor
 from mulligan.proxy.context import Context
 from mulligan.proxy.gate import Gate
@@ -45,7 +46,7 @@ def _dispatch_until_damage(context: Context, gate: Gate) -> None:
     try:
         _dispatch(context, gate)
     except DamagedLog as error:
-        context.strikes.arm(False)
+        context.injector.arm(False)
         context.link.send(messages.Failed("damage", str(error), position=error.position))
 
 
@@ -91,13 +92,13 @@ def _serve(start: messages.Start, link: Link) -> NoReturn:
                 recover(context)
             else:
                 context.loop.read_inbox()
-                context.strikes.arm(True)
+                context.injector.arm(True)
             _dispatch_until_damage(context, gate)
         except Frozen:
             pass
         except (Failure, VendorError) as error:
             failed = (error.failure() if isinstance(error, VendorError) else error).message
-            context.strikes.arm(False)
+            context.injector.arm(False)
             context.loop.output.flush()  # it may be killed next
             link.send(failed)
             if failed.kind in ("sticky", "driver", "address"):

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from mulligan._native import ffi, lib
-from mulligan.channel import ARENA_BYTES, map_file, pointer, reserve
-from mulligan.points import Block, Objects, Segment
+from mulligan.protocol.channel import ARENA_BYTES, map_file, pointer, reserve
+from mulligan.protocol.points import Block, Objects, Segment
 from mulligan.proxy import arena, vendor
 from mulligan.proxy.vendor import Failure, Fatal, VendorError, call, result, state
 

@@ -2,19 +2,19 @@
 
 import random
 
-from mulligan.points import Block
-from mulligan.proxy.instruments import Instruments
+from mulligan.protocol.points import Block
+from mulligan.proxy.device_kernels import DeviceKernels
 from mulligan.proxy.vendor import state
 
 _NAN = 0x7FFFFFFF  # as a float, as two of either 16-bit kind, and twice over as a double
 _FRACTION_BITS = range(16, 23)  # lower ones may be rounded away at once
 
 
-class Mischief:
+class SilentFaults:
     """The device must be idle."""
 
-    def __init__(self, instruments: Instruments) -> None:
-        self._instruments = instruments
+    def __init__(self, device_kernels: DeviceKernels) -> None:
+        self._device_kernels = device_kernels
         self._true_words: dict[int, int] = {}
 
     @property
@@ -40,7 +40,7 @@ class Mischief:
         state.is_glitching = False
 
     def _read(self, address: int) -> int:
-        return int.from_bytes(self._instruments.read(Block(address, 4)), "little")
+        return int.from_bytes(self._device_kernels.read(Block(address, 4)), "little")
 
     def _write(self, address: int, word: int) -> None:
-        self._instruments.write(address, word.to_bytes(4, "little"))
+        self._device_kernels.write(address, word.to_bytes(4, "little"))

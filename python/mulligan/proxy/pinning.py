@@ -16,8 +16,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from mulligan._native import ffi, lib
-from mulligan.channel import map_file, pointer, unmap
-from mulligan.memory import MIB, format_size
+from mulligan.host.memory import MIB, format_size
+from mulligan.protocol.channel import map_file, pointer, unmap
 from mulligan.proxy.vendor import VendorError, call, note_progress, patience, result, state
 
 PIECE_BYTES = 256 * MIB

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from mulligan.points import Block
+from mulligan.protocol.points import Block
 
 DEAD = 0xFF  # NaN in every float type, and -1 in every signed integer
 FREE = 0xFE  # another, so that a copy of dead memory does not pass for unwritten

@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from mulligan import messages
 from mulligan._native import lib
-from mulligan.channel import pointer
-from mulligan.points import Block
-from mulligan.proxy import rehearsal
+from mulligan.protocol import messages
+from mulligan.protocol.channel import pointer
+from mulligan.protocol.points import Block
+from mulligan.proxy import validation
 from mulligan.proxy.context import Context
 from mulligan.proxy.loop import Stopwatch
 from mulligan.proxy.vendor import Fatal, patience, state
@@ -24,13 +24,13 @@ def recover(context: Context) -> None:
     context.link.send(_restore(context, order))
     context.loop.reply(messages.Replay)
     context.loop.begin_replay(order)
-    context.strikes.arm(True)
+    context.injector.arm(True)
 
 
 def _report(context: Context) -> None:
     loop = context.loop
     freeze = loop.begin_epoch()
-    context.strikes.arm(False)
+    context.injector.arm(False)
     with loop.settling():
         # Work that was queued behind an aborted collective now runs on garbage. None of it is delivered.
         loop.drain()
@@ -39,16 +39,16 @@ def _report(context: Context) -> None:
             context.communicators.await_aborts()
         context.snapshots.abandon()
         loop.drain()
-        context.strikes.end_glitch()
-        rehearsal.settle(context)
+        context.injector.end_glitch()
+        validation.settle(context)
         with patience():
             for device in freeze.devices:
-                context.instruments.prepare(device)
+                context.device_kernels.prepare(device)
         if freeze.preload:
             context.memory.restore(freeze.preload.objects)
             context.snapshots.load(freeze.preload)
         mapped = [block for block in freeze.replicated if context.memory.segment_of(block)]
-        sums = dict(zip(mapped, context.instruments.checksums(mapped), strict=True))
+        sums = dict(zip(mapped, context.device_kernels.checksums(mapped), strict=True))
         loop.drain()
     state.epoch = freeze.epoch
     lines = frozenset(key for key, is_kept in enumerate(state.channel.kept_lines) if is_kept)
@@ -66,7 +66,7 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
     watch, point = Stopwatch(), order.point
     context.kept_store = order.kept_store
     context.rewind(point)
-    context.strikes.during("recovery")
+    context.injector.during("recovery")
     context.communicators.rebuild(order.communicators)
     watch.lap("rebuild")
     for transfer in order.transfers:
@@ -83,10 +83,10 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
     context.loop.drain()
     context.verify(point.replicated + point.saved, order.sums + point.saved_sums)
     if order.from_snapshot:
-        context.inspector.rest_as_found(point.resting)
+        context.weight_monitor.rest_as_found(point.resting)
     else:
-        context.inspector.rest(point.replicated, order.sums)
-    context.inspector.thorough_until = state.channel.reached if order.amending else 0
+        context.weight_monitor.rest(point.replicated, order.sums)
+    context.weight_monitor.thorough_until = state.channel.reached if order.amending else 0
     watch.lap("refill")
     return messages.Restored(watch.laps)
 

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
-from mulligan import messages
 from mulligan._native import lib
-from mulligan.points import Block, Point
-from mulligan.pool import Pool, arrange, chunks
+from mulligan.protocol import messages
+from mulligan.protocol.points import Block, Point
+from mulligan.protocol.pool import Pool, arrange, chunks
 from mulligan.proxy.copier import Copier, Copy, Item
-from mulligan.proxy.instruments import Instruments
+from mulligan.proxy.device_kernels import DeviceKernels
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.memory import Memory
 from mulligan.proxy.pinning import PinnedFile, take_refusals
@@ -38,10 +38,10 @@ class _Unfinished:
 
 
 class Snapshots:
-    def __init__(self, pool: Pool, loop: Loop, memory: Memory, instruments: Instruments) -> None:
-        self._loop, self._memory, self._instruments = loop, memory, instruments
+    def __init__(self, pool: Pool, loop: Loop, memory: Memory, device_kernels: DeviceKernels) -> None:
+        self._loop, self._memory, self._device_kernels = loop, memory, device_kernels
         self._pinned = PinnedFile(pool.memory_file)
-        self._copier = Copier(pool, self._pinned, instruments)
+        self._copier = Copier(pool, self._pinned, device_kernels)
         self._unfinished: _Unfinished | None = None
         self._restless: set[Block] = set()
         """Chunks that the script has been seen to write between updates."""
@@ -129,7 +129,7 @@ class Snapshots:
     ) -> tuple[Point, list[Item]]:
         """The snapshot, and those of its chunks that no earlier one holds."""
         saved = chunks(blocks)
-        sums = self._instruments.checksums(saved)
+        sums = self._device_kernels.checksums(saved)
         keys = list(zip(saved, sums, strict=True))
         places = {
             (chunk, checksum): place

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 
 from mulligan._native import lib
-from mulligan.channel import pointer
-from mulligan.points import Block
+from mulligan.protocol.channel import pointer
+from mulligan.protocol.points import Block
 from mulligan.proxy import vendor
 from mulligan.proxy.memory import Memory
 from mulligan.proxy.pinning import PinnedFile

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mulligan._native import ffi, lib
-from mulligan.channel import Channel
-from mulligan.export.description import STATE_HEADER
-from mulligan.points import Block, Objects, Segment, unpack_blocks
+from mulligan.checkpoints.export.description import STATE_HEADER
+from mulligan.protocol.channel import Channel
+from mulligan.protocol.points import Block, Objects, Segment, unpack_blocks
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.vendor import state
 

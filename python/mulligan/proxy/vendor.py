@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from mulligan._native import ffi, lib
-from mulligan.channel import DamagedLog
-from mulligan.messages import Change, Failed
+from mulligan.protocol.channel import DamagedLog
+from mulligan.protocol.messages import Change, Failed
 
 state = lib.state
 THREADS = 256

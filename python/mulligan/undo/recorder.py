@@ -20,7 +20,7 @@ from pathlib import Path
 
 from mulligan.criu import copies, tree
 from mulligan.criu.manifest import Saved
-from mulligan.launch import processes
+from mulligan.host import processes
 from mulligan.undo.records import (
     Copy,
     Given,

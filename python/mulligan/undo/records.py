@@ -19,9 +19,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
-from mulligan import disks
 from mulligan.checkpoints import stored
 from mulligan.errors import MulliganError
+from mulligan.host import disks
 
 FORMAT = 1
 NO_CHECKPOINT = 0
@@ -39,10 +39,10 @@ class Header(NamedTuple):
     pending: Sequence[Sequence[str]]
     """The changes that processes were about to make."""
     doubts: Sequence[Sequence[Any]] = ()
-    """Each a `Doubt`, from an earlier rewind."""
+    """Each a `NanHeld`, from an earlier rewind."""
 
 
-class Doubt(NamedTuple):
+class NanHeld(NamedTuple):
     """A change that may be the job's, and was not undone. A slash at the end means a folder's names."""
 
     path: str

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from mulligan.criu import tree
-from mulligan.launch import processes
+from mulligan.host import processes
 from mulligan.undo import binaries
 from mulligan.undo.records import Loaded, Record, Running
 

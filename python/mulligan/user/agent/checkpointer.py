@@ -7,14 +7,14 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from mulligan.checkpoints import codec
-from mulligan.coordinator.journal import Journal
 from mulligan.errors import MulliganError, say
-from mulligan.intervals import Interval
-from mulligan.job_folder import JobFolder
-from mulligan.launch import processes
-from mulligan.settings import Settings
+from mulligan.host import processes
+from mulligan.job.intervals import Interval
+from mulligan.job.job_folder import JobFolder
+from mulligan.job.journal import Journal
+from mulligan.job.settings import Settings
 from mulligan.user import messages
-from mulligan.user.agent import planner, store
+from mulligan.user.agent import planner, user_store
 from mulligan.user.agent.planner import RankState
 from mulligan.user.agent.ranks import Rank, Ranks
 
@@ -29,7 +29,7 @@ class Checkpointer:
     def __init__(self, settings: Settings, journal: Journal) -> None:
         self._settings, self._journal = settings, journal
         folder = settings.checkpoint_dir or JobFolder(settings.job_dir).checkpoints
-        self.store = store.Store(folder, settings.job)
+        self.store = user_store.UserStore(folder, settings.job)
         self.step: int | None = None
         """Of the newest whole checkpoint."""
         self.interval = Interval(time.monotonic())
@@ -64,7 +64,7 @@ class Checkpointer:
             self._last = time.monotonic()
             return path
 
-    async def choose(self) -> store.Choice | None:
+    async def choose(self) -> user_store.Choice | None:
         async with self._lock:
             known = set(self.store.damaged)
             choice = await asyncio.to_thread(self.store.choose)
@@ -88,7 +88,7 @@ class Checkpointer:
         folder, start = self.store.begin(), time.monotonic()
         for rank in writers:
             rank.saved = None
-            rank.connection.send(messages.Save(step, folder / store.replicated_name(rank.number)))
+            rank.connection.send(messages.Save(step, folder / user_store.replicated_name(rank.number)))
 
         while waiting := [
             rank

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mulligan import exits, linux
-from mulligan import messages as framing
+from mulligan.host import exits, linux
+from mulligan.protocol import messages as framing
 
 _CREDENTIALS = struct.Struct("3i")
 

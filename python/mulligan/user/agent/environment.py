@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from mulligan.machine import Machine
+from mulligan.job.machine import Machine
 from mulligan.user import SOCKET_VARIABLE
 
 _SITE = Path(__file__).parents[2] / "hooks" / "site"

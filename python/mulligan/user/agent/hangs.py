@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Collection
 
-from mulligan.launch import processes
+from mulligan.host import processes
 from mulligan.user.agent.connections import Connection
 from mulligan.user.agent.ranks import Ranks
 

@@ -1,8 +1,8 @@
 """Faults to inject. The agent sees no calls in this mode, so it kills a trainer at one of its messages."""
 
-from mulligan.coordinator.journal import Journal
 from mulligan.errors import UsageError, say
-from mulligan.faults import Fault
+from mulligan.job.faults import Fault
+from mulligan.job.journal import Journal
 from mulligan.user.agent.ranks import Rank
 
 _KINDS = ("trainer", "kill")

@@ -7,15 +7,15 @@ import time
 from collections.abc import Coroutine, Mapping
 from typing import Any, NoReturn
 
-from mulligan.compatibility import Reports
-from mulligan.coordinator.journal import Journal
 from mulligan.errors import MulliganError, say
-from mulligan.faults import Fault
-from mulligan.job_folder import JobFolder
-from mulligan.launch import processes
-from mulligan.launch.command import Command
-from mulligan.machine import Machine
-from mulligan.settings import Settings
+from mulligan.host import processes
+from mulligan.job.command import Command
+from mulligan.job.compatibility import Reports
+from mulligan.job.faults import Fault
+from mulligan.job.job_folder import JobFolder
+from mulligan.job.journal import Journal
+from mulligan.job.machine import Machine
+from mulligan.job.settings import Settings
 from mulligan.user import messages
 from mulligan.user.agent import environment, injections, views
 from mulligan.user.agent.checkpointer import Checkpointer
@@ -23,7 +23,7 @@ from mulligan.user.agent.connections import Connection
 from mulligan.user.agent.hangs import Hangs
 from mulligan.user.agent.ranks import Rank, Ranks
 from mulligan.user.agent.restarts import Restarts
-from mulligan.user.agent.store import Choice
+from mulligan.user.agent.user_store import Choice
 
 # A rank may hear of another's death before the agent does.
 _GRACE_SECONDS = 0.3

@@ -5,14 +5,14 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mulligan.coordinator.journal import Journal
-from mulligan.coordinator.outcome import Outcome
 from mulligan.errors import MulliganError, say
-from mulligan.launch.command import Command
-from mulligan.settings import Settings
+from mulligan.job.command import Command
+from mulligan.job.journal import Journal
+from mulligan.job.outcome import Outcome
+from mulligan.job.settings import Settings
 from mulligan.user.agent.checkpointer import JUST_IN_TIME, Checkpointer
 from mulligan.user.agent.ranks import Ranks
-from mulligan.user.agent.store import Choice
+from mulligan.user.agent.user_store import Choice
 
 MOST_WITHOUT_PROGRESS = 5
 

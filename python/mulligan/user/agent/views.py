@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mulligan.machine import Machine
+from mulligan.job.machine import Machine
 from mulligan.user.agent.ranks import Rank, Ranks
 
 _CHANGED_OUTSIDE = "the step changes replicated state outside the update, so only periodic checkpoints hold"

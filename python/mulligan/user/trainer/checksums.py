@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from mulligan.memory import MIB
+from mulligan.host.memory import MIB
 from mulligan.user.trainer.packing import Packed
 
 _WORDS = 512

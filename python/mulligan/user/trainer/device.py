@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mulligan.memory import MIB
+from mulligan.host.memory import MIB
 
 _STAGING_BYTES = 16 * MIB
 _NON_BLOCKING = 1

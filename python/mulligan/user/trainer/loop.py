@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from mulligan.errors import MulliganError
-from mulligan.torch_names import USER_MODE, Feature, Probe
+from mulligan.job.torch_names import USER_MODE, Feature, Probe
 from mulligan.user import messages
 from mulligan.user.trainer import checksums, files, packing
 from mulligan.user.trainer.device import Device

@@ -14,8 +14,8 @@ import socket
 import threading
 from dataclasses import dataclass
 
-from mulligan import messages as framing
 from mulligan.errors import MulliganError
+from mulligan.protocol import messages as framing
 from mulligan.user import messages
 from mulligan.user.trainer import files
 from mulligan.user.trainer.device import Device

@@ -1,0 +1,1 @@
+"""This node's share of writing and restoring a checkpoint."""

@@ -1,0 +1,106 @@
+"""The job's processes, as checkpoints need them: the command that started them, and CRIU."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeVar
+
+from mulligan import criu
+from mulligan.errors import Unavailable
+
+Order = TypeVar("Order")
+Result = TypeVar("Result")
+# A trial dump takes a second, which a job that has no use for CRIU yet should not pay as it starts.
+_TRIAL_DELAY_SECONDS = 60.0
+
+
+class Tree(Protocol):
+    """The user's command and its descendants."""
+
+    group: int
+    streams: Mapping[str, int]
+    """The descriptors that it inherited, by number."""
+    root: int | None
+    ending_signal: int | None
+    exit_code: int | None
+
+    def disown(self) -> None:
+        """Its coming death is not the job's end."""
+
+    def kill(self, spared: Collection[int]) -> Callable[[], None]:
+        """Returns a function that waits until their pids are free."""
+
+    def strays(self) -> list[int]:
+        """Its processes whose parents have exited."""
+
+    def adopt(self, child: int, root: int) -> None: ...
+
+
+class Freezer:
+    """Runs CRIU, and what else would hold up the event loop, on one thread."""
+
+    def __init__(self, on_unavailable: Callable[[Unavailable], None], needed: bool) -> None:
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._on_unavailable, self._needed = on_unavailable, asyncio.Event()
+        if needed:
+            self._needed.set()
+        self._found = asyncio.create_task(self._find())
+
+    def close(self) -> None:
+        self._found.cancel()
+
+    async def tool(self) -> criu.Criu:
+        self._needed.set()
+        found = await asyncio.shield(self._found)
+        if isinstance(found, Unavailable):
+            raise Unavailable(str(found))
+        return found
+
+    async def _find(self) -> "criu.Criu | Unavailable":
+        try:
+            criu.candidates()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._needed.wait(), _TRIAL_DELAY_SECONDS)
+            return await self.call(criu.find)
+        except Unavailable as error:
+            self._on_unavailable(error)
+            return error
+
+    async def call(self, function: Callable[..., Result], *arguments: object) -> Result:
+        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+    @contextlib.asynccontextmanager
+    async def enter(self, manager: AbstractContextManager[Result]) -> AsyncIterator[Result]:
+        entered = await self.call(manager.__enter__)
+        try:
+            yield entered
+        except BaseException as error:
+            await self.call(manager.__exit__, type(error), error, error.__traceback__)
+            raise
+        await self.call(manager.__exit__, None, None, None)
+
+
+class Steps:
+    """What a checkpoint or a restore holds from one order to the next. They are carried out one at a time."""
+
+    def __init__(self) -> None:
+        self.whole = contextlib.AsyncExitStack()
+        self.standstill = contextlib.AsyncExitStack()
+        """What keeps the processes from running."""
+        self._turn = asyncio.Lock()
+
+    async def take(self, step: Callable[[Order], Awaitable[Result]], order: Order) -> Result:
+        async with self._turn:
+            return await step(order)
+
+    async def close(self) -> None:
+        try:
+            await self.standstill.aclose()
+        finally:
+            await self.whole.aclose()
+
+
+def exit_pipe_name(index: int) -> str:
+    return f"lifeline-{index}"

@@ -1,0 +1,223 @@
+"""Brings this node's processes back from a checkpoint, a step at a time."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mulligan import criu
+from mulligan.agent.checkpointing import placement
+from mulligan.agent.checkpointing.process_tree import Freezer, Steps, Tree, exit_pipe_name
+from mulligan.agent.exit_watcher import ExitWatcher
+from mulligan.agent.supervisor import Listener, Supervisor
+from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles
+from mulligan.checkpoints import builds, codec, device_state, inputs, stored
+from mulligan.checkpoints.manifest import DEVICE, PROCESSES, SavedTrainer
+from mulligan.checkpoints.store import Choice, Store, number_of
+from mulligan.checkpoints.stored import Checkpoint
+from mulligan.errors import MulliganError, say
+from mulligan.host import binding
+from mulligan.job.job_folder import JobFolder
+from mulligan.job.machine import Machine
+from mulligan.job.settings import Settings
+from mulligan.protocol import messages, orders
+from mulligan.protocol.points import Holdings
+from mulligan.undo.history import History
+
+
+class _Withdrawn(Exception):
+    """The restore was closed before its processes ran."""
+
+
+class Restorer:
+    store: Store
+    job: str
+
+    def __init__(
+        self,
+        settings: Settings,
+        machine: Machine,
+        supervisor: Supervisor,
+        tree: Tree,
+        freezer: Freezer,
+        steps: Steps,
+        listener: Listener,
+        history: History,
+    ) -> None:
+        self._settings, self._machine, self._supervisor, self._tree = settings, machine, supervisor, tree
+        self._freezer, self._steps, self._listener = freezer, steps, listener
+        self._history, self._aside = history, JobFolder(settings.job_dir).rewound
+        self.checked: Choice | None = None
+        """The answer to the next Choose, if that is known."""
+        self.find_copy: Callable[[orders.Choose, int], Choice | None] = lambda order, on_disk: None
+        """Gives a checkpoint from memory, unless the one with that number is newer. For another thread."""
+        self._chosen: Checkpoint | None = None
+        self._gone: Callable[[], None] = lambda: None
+        self._loaded: tuple[criu.Restored, dict[LocalTrainer, orders.PersistedRankState]] | None = None
+        self._is_to_run = False
+
+    def abandon(self) -> None:
+        gone, before = (
+            self._tree.kill({each.proxy_pid for each in self._supervisor.trainers.values()}),
+            self._gone,
+        )
+
+        def both() -> None:
+            before()
+            gone()
+
+        self._gone = both
+
+    async def obey(self, order: orders.Order[Any]) -> object:
+        if isinstance(order, orders.Clear):
+            self._supervisor.discard()
+            gone, self._gone = self._gone, lambda: None
+            await self._freezer.call(gone)
+            await self._supervisor.await_proxies()
+            return None
+        if isinstance(order, orders.Choose):
+            await self._supervisor.gpus.examine()
+            chosen = await self._freezer.call(self._choose, order)
+            if order.is_move and self._chosen:  # while the move can still be called off
+                builds.check(self._chosen)
+                builds.follow(self._chosen)
+                self._assign(_trainers_of(self._chosen), self._chosen.manifest.retired)
+            return chosen
+        assert self._chosen
+        builds.check(self._chosen)
+        try:
+            if isinstance(order, orders.Load):
+                await self._load(self._chosen, order)
+                return None
+            return await self._run()
+        except (OSError, MulliganError) as error:
+            await self._steps.close()
+            self._supervisor.discard()
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise MulliganError(f"cannot resume {self._chosen.path}: {cause}") from None
+
+    def _choose(self, order: orders.Choose) -> orders.Chosen:
+        choice, self.checked = self.checked, None
+        numbers = map(
+            number_of, self.store.checkpoints() if self._settings.cluster and not order.is_move else ()
+        )
+        on_disk = max((each for each in numbers if order.at_most is None or each <= order.at_most), default=0)
+        copy = None if choice else self.find_copy(order, on_disk)
+        choice = choice or copy or self.store.choose([self.job], at_most=order.at_most)
+        self._chosen = choice.checkpoint
+        path, manifest = choice.checkpoint.path, choice.checkpoint.manifest
+        return orders.Chosen(
+            path, number_of(path), manifest.step, manifest.part, choice.passed_over, bool(copy)
+        )
+
+    async def _load(self, checkpoint: Checkpoint, order: orders.Load) -> None:
+        """Precondition: the node has no trainers."""
+        stored.check_trusted(checkpoint.path.stat())
+        builds.follow(checkpoint)
+        saved = _trainers_of(checkpoint)
+        lineups = self._place(saved, self._assign(saved, checkpoint.manifest.retired))
+        tool, lifelines = await self._freezer.tool(), [ExitWatcher() for _ in saved]
+        outside = {
+            **self._tree.streams,
+            **{exit_pipe_name(n): each.theirs for n, each in enumerate(lifelines)},
+        }
+        images = checkpoint.path / PROCESSES
+        if order.is_move:
+            await self._freezer.call(self._history.take_over)
+        else:
+            await self._freezer.call(self._history.go_back, number_of(checkpoint.path), images)
+        restoring = tool.restore(images, outside, self._tree.group, self._aside, order.routes)
+        await self._steps.whole.enter_async_context(self._supervisor.pauses.pause(()))
+        restored = await self._steps.standstill.enter_async_context(self._hold(restoring))
+        self._history.report(restored.rewound)
+        for warning in inputs.rewind(self._tree.streams, checkpoint.manifest.inputs):
+            say(warning)
+        standings = {}
+        for each, gpus, exit_watcher, rank in zip(
+            saved, lineups, lifelines, checkpoint.manifest.ranks, strict=True
+        ):
+            trainer = self._admit(each, gpus, exit_watcher, restored, each.number if order.is_move else 0)
+            trainer.rank = rank.rank
+            holdings = await self._freezer.call(self._fill, checkpoint, trainer, each, len(saved))
+            standings[trainer] = orders.PersistedRankState(
+                holdings, each.barred, "", "", each.validated, each.next_validation, rank.step
+            )
+        self._loaded = restored, standings
+
+    @contextlib.asynccontextmanager
+    async def _hold(
+        self, restoring: contextlib.AbstractContextManager[criu.Restored]
+    ) -> AsyncIterator[criu.Restored]:
+        """The processes are killed unless they were told to run."""
+        self._is_to_run = False
+        with contextlib.suppress(_Withdrawn):
+            async with self._freezer.enter(restoring) as restored:
+                yield restored
+                if not self._is_to_run:
+                    self._supervisor.discard()
+                    raise _Withdrawn
+
+    async def _run(self) -> orders.Started:
+        assert self._loaded
+        (restored, standings), self._loaded, self._is_to_run = self._loaded, None, True
+        self._history.listen()
+        await self._steps.standstill.aclose()
+        self._tree.adopt(restored.child, restored.root)
+        for trainer, standing in standings.items():
+            self._listener.on_attach(trainer, standing)
+            self._supervisor.watch(trainer)
+        await self._steps.close()
+        return orders.Started(tuple(trainer.number for trainer in standings))
+
+    def _assign(self, saved: Sequence[SavedTrainer], retired: Sequence[str]) -> Mapping[int, int]:
+        gpus = self._supervisor.gpus
+        healthy = gpus.healthy()
+        used = {gpu: model for each in saved for gpu, model in each.models.items()}
+        suspects = [gpu for gpu in healthy if self._machine.gpus[gpu] in retired]
+        return placement.assign(used, {gpu: gpus.model(gpu) for gpu in healthy}, suspects)
+
+    def _place(self, saved: Sequence[SavedTrainer], assigned: Mapping[int, int]) -> list[list[int]]:
+        gpus = self._supervisor.gpus
+        healthy = gpus.healthy()
+        for old, new in assigned.items():
+            gpus.note_move(old, new)
+        return [placement.line_up(s.gpus, {gpu: assigned[gpu] for gpu in s.models}, healthy) for s in saved]
+
+    def _admit(
+        self,
+        saved: SavedTrainer,
+        gpus: list[int],
+        exit_watcher: ExitWatcher,
+        restored: criu.Restored,
+        number: int,
+    ) -> LocalTrainer:
+        pid = restored.pids[saved.pid]
+        files = SharedFiles(*(os.open(f"/proc/{pid}/fd/{each}", os.O_RDWR) for each in saved.descriptors))
+        attach = Attach(pid, saved.arena, saved.device, gpus, saved.environment)
+        trainer = self._supervisor.admit(attach, files, exit_watcher, number)
+        trainer.is_named, trainer.world_size = saved.is_named, saved.world_size
+        trainer.is_sharing = saved.is_sharing
+        trainer.binding = binding.restore(saved.binding, pid)
+        trainer.communicators = {slot: messages.Join(*member) for slot, member in saved.communicators.items()}
+        return trainer
+
+    def _fill(
+        self, checkpoint: Checkpoint, trainer: LocalTrainer, saved: SavedTrainer, trainers: int
+    ) -> Holdings:
+        path, held = checkpoint.path / DEVICE, saved.holdings
+        memory = self._settings.snapshot_memory // trainers
+        if held.snapshot:
+            held = replace(
+                held, snapshot=device_state.load_snapshot(path, held.snapshot, trainer.pool, (), memory)
+            )
+        if held.point and saved.weights:
+            kept = [held.snapshot] if held.snapshot else []
+            trainer.preload = device_state.load_snapshot(path, saved.weights, trainer.pool, kept, memory)
+            point = device_state.load_private(path, held.point, trainer.private_stores[held.point.store])
+            held = replace(held, point=point)
+        return held
+
+
+def _trainers_of(checkpoint: Checkpoint) -> list[SavedTrainer]:
+    return [codec.decode(SavedTrainer, each) for each in checkpoint.manifest.trainers]

@@ -1,0 +1,1 @@
+"""What an agent adds in a job of several nodes, where the coordinator is another process."""

@@ -1,0 +1,305 @@
+"""One node's share of a job of several: its agent, under the coordinator's orders."""
+
+import asyncio
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from mulligan import criu
+from mulligan.agent import environment
+from mulligan.agent.checkpointing.process_tree import Tree
+from mulligan.agent.cluster.coordinator_supervisor import CoordinatorSupervisor
+from mulligan.agent.cluster.node_rank import NodeRank
+from mulligan.agent.cluster.peers import Peers
+from mulligan.agent.cluster.rpc_forwarder import RpcForwarder
+from mulligan.agent.cluster.uplink import Uplink
+from mulligan.agent.node import Node
+from mulligan.agent.trainer import LocalTrainer
+from mulligan.errors import MulliganError, Suspended, say
+from mulligan.host.pause_detector import PauseDetector
+from mulligan.job.journal import Journal
+from mulligan.job.machine import Machine
+from mulligan.job.settings import Settings
+from mulligan.network.credentials import Credentials
+from mulligan.network.links import Dialer, Link
+from mulligan.protocol import cluster_messages, orders
+from mulligan.protocol.cluster_messages import CODEC
+from mulligan.protocol.connection_map import split_address
+from mulligan.rpc.service import resolve
+
+_GATHERING_SECONDS = 600.0  # for which a node waits for node 0 to start
+_QUIET_SECONDS = 15.0
+_WRONG_SECRET_SECONDS = 3.0
+_START_SECONDS = 30.0
+_LAST_WORD_SECONDS = 5.0
+_POLL_SECONDS = 0.02
+
+
+class _Released(MulliganError):
+    """The job is over. It has no text if nothing went wrong."""
+
+
+class Member:
+    """Leaving `async with` ends every proxy, and on node 0 the coordinator."""
+
+    may_outlast_command = True
+
+    def __init__(
+        self, settings: Settings, machine: Machine, journal: Journal, tree: Tree, secret: bytes
+    ) -> None:
+        assert settings.cluster
+        self._settings, self._cluster, self._machine = settings, settings.cluster, machine
+        self._journal, self._tree, self._secret = journal, tree, secret
+        self.stopped: asyncio.Future[MulliganError] = asyncio.get_running_loop().create_future()
+        self.is_ending = False
+        self.start_command: Callable[[], None] = lambda: None
+        self._identity = os.urandom(8).hex()
+        self._run = "" if self._cluster.rank else self._identity
+        self._entries = 0
+        self._has_checkpoint = self._cluster.is_resuming
+        self._dismissal: cluster_messages.Dismissed | None = None
+        self._coordinator_supervisor: CoordinatorSupervisor | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> "Member":
+        settings, cluster = self._settings, self._cluster
+        if cluster.rank == 0:
+            self._coordinator_supervisor = CoordinatorSupervisor(settings, self._secret, self._end, self._run)
+        credentials = Credentials(self._secret, cluster_messages.PURPOSE)
+        self._peers = Peers(credentials, split_address(cluster.coordinator)[0])
+        self._port = await self._peers.start(cluster.coordinator)
+        self._node = node = Node(settings, self._machine, self._tree, self)
+        self._seat = seat = NodeRank(settings, node, self._peers)
+        self._uplink = Uplink(
+            node.supervisor.trainers, self._peers, self._command_state, lambda: seat.progress
+        )
+        self.rpc_forwarder = RpcForwarder(lambda: self._uplink.link)
+        self._dialer = Dialer(credentials, CODEC, cluster.coordinator, self._on_link)
+        self._in_background(self._watch())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        link = self._uplink.link
+        self._dialer.close()
+        if link and link.close_reason is not None and not self._dismissal:
+            with contextlib.suppress(MulliganError, asyncio.TimeoutError):
+                await asyncio.wait_for(link.flush(), 1.0)
+        await asyncio.gather(
+            self._node.close(),
+            self._peers.stop(),
+            *filter(None, [self._coordinator_supervisor and self._coordinator_supervisor.close()]),
+        )
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        return environment.for_job(base, self._settings, self._machine)
+
+    def status(self) -> dict[str, Any]:
+        """Only what tells this node's own processes from the command's."""
+        return {
+            "ranks": [{"proxy_pid": trainer.proxy_pid} for trainer in self._node.supervisor.trainers.values()]
+        }
+
+    def summary(self) -> Mapping[str, Any]:
+        return self._dismissal.summary if self._dismissal else {"steps": None, "ranks": []}
+
+    def preempt(self, name: str, otherwise: Callable[[], None]) -> None:
+        async def suspend() -> None:
+            with contextlib.suppress(MulliganError):
+                if (await self.rpc_forwarder.call("suspend_on", name=name))["is_suspended"]:
+                    return
+            if not self.stopped.done():
+                otherwise()
+
+        self._in_background(suspend())
+
+    async def outlasts_command(self, code: int) -> bool:
+        """The other nodes may still need this one's logs, or may rewind it."""
+        for trainer in list(self._node.supervisor.trainers.values()):
+            trainer.exit_watcher.check()
+        self._uplink.heartbeat()
+        while self._tree.exit_code is not None and not (self._dismissal or self.stopped.done()):
+            await asyncio.sleep(_POLL_SECONDS)
+        return self._tree.exit_code is None
+
+    # What the node has to say.
+
+    def note(self, event: str, **fields: object) -> None:
+        self._uplink.tell(cluster_messages.Note(event, fields))
+
+    def stop(self, reason: str) -> None:
+        self._uplink.tell(cluster_messages.StopJob(reason))
+        asyncio.get_running_loop().call_later(_LAST_WORD_SECONDS, self._end, MulliganError(reason))
+
+    def on_no_criu(self, reason: str) -> None:
+        self._seat.no_criu = reason
+        self._uplink.tell(cluster_messages.NoCriu(reason))
+
+    def on_attach(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None:
+        self._uplink.on_attach(trainer, standing)
+
+    def on_news(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
+        if not self.is_ending:
+            self._uplink.on_news(trainer, epoch, message)
+
+    # What the coordinator says.
+
+    def _on_link(self, link: Link) -> None:
+        link.on_message, link.on_question = self._on_message, self._on_question
+        if self._uplink.link:  # its predecessor may have been in the middle of a checkpoint
+            self._in_background(self._seat.let_go())
+        machine, node, seat = self._machine, self._node, self._seat
+        hello = cluster_messages.Hello(
+            cluster_messages.VERSION,
+            self._identity,
+            self._run,
+            self._cluster,
+            self._port,
+            tuple(sorted(criu.local_addresses())),
+            machine.gpus,
+            len(machine.gpus) - len(machine.spares),
+            node.snapshot_memory,
+            node.snapshot_disk,
+            self._settings.faults,
+            self._entries,
+            is_torn=seat.is_torn,
+            copies=seat.buddy_store.copies(),
+        )
+        self._uplink.greet(link, hello)
+        if seat.no_criu:
+            self._uplink.tell(cluster_messages.NoCriu(seat.no_criu))
+
+    def _on_message(self, message: object) -> None:
+        match message:
+            case cluster_messages.Send(number, packed):
+                if trainer := self._node.supervisor.trainers.get(number):
+                    trainer.send(CODEC.unpack(packed))
+            case orders.Order():
+                self._obey(message)
+            case cluster_messages.Held():
+                self._uplink.hold(message)
+            case cluster_messages.Lease():
+                self._uplink.begin_lease(message)
+            case cluster_messages.Recall(round_):
+                self._uplink.recall(round_)
+            case cluster_messages.Keepalive(entries, relay):
+                for entry in map(json.loads, entries):
+                    self._has_checkpoint |= entry["event"] == "checkpoint"
+                    self._journal.write(**entry)
+                self._entries += len(entries)
+                self._dialer.via(self._peers.text(relay) if relay else None)
+            case cluster_messages.WantHeartbeat():
+                self._uplink.heartbeat()
+            case cluster_messages.Assigned():
+                self._take_seat(message)
+            case cluster_messages.Dismissed():
+                self._dismissal = message
+                if self._tree.exit_code is None:
+                    released = _Released(message.reason)
+                    released.status = message.status or int(self._seat.number is not None)
+                    self._end(released)
+
+    def _take_seat(self, seated: cluster_messages.Assigned) -> None:
+        cluster = self._cluster
+        if not self._run:
+            if seated.seat is None and cluster.rank < cluster.nodes:
+                say(f"the job at {cluster.coordinator} has begun already, so this node stands by as a spare")
+            self._journal.write("joined", job=seated.job)
+        self._run = seated.run
+        try:
+            if self._seat.take(seated):
+                self.start_command()
+        except MulliganError as error:
+            self._uplink.tell(cluster_messages.StopJob(f"on {self._cluster.name}, {error}"))
+            self._end(error)
+        self._uplink.heartbeat()
+
+    def _obey(self, order: orders.Order[Any]) -> object:
+        if isinstance(order, orders.Fence):
+            self._uplink.fence(order.number)
+        elif isinstance(order, orders.Abandon | orders.Clear):
+            self._uplink.tree_barrier.end(0)
+        return self._seat.obey(order)
+
+    def _on_question(self, question: object) -> object:
+        async def answer(result: object) -> object:
+            try:
+                return await resolve(result)
+            except MulliganError as error:
+                return cluster_messages.Problem.of(error)
+            finally:
+                self._uplink.heartbeat()  # so that the coordinator's figures are no older than the answer
+
+        if not isinstance(question, orders.Order):
+            raise MulliganError("an agent answers only orders")
+        try:
+            return answer(self._obey(question))
+        except MulliganError as error:
+            return cluster_messages.Problem.of(error)
+
+    # When it says nothing.
+
+    async def _watch(self) -> None:
+        cluster, started, has_said = self._cluster, time.monotonic(), False
+        refused_at, pulsed_at, pause_detector = None, 0.0, PauseDetector(cluster.timeout)
+        while True:
+            now = await pause_detector.tick(min(cluster_messages.heartbeat_seconds(cluster), 0.1))
+            if self.stopped.done() or self._dismissal:  # and so the coordinator's exit is no death
+                return
+            link = self._uplink.link
+            if self._coordinator_supervisor and not pause_detector.is_waking:
+                is_up = link is not None and link.heard_at > self._coordinator_supervisor.started_at
+                limit = cluster.timeout / 2 if is_up else _START_SECONDS
+                self._coordinator_supervisor.review(limit, link.heard_at if link else 0.0)
+            if link:
+                self._uplink.tree_barrier.review(now)
+                if now - pulsed_at >= cluster_messages.heartbeat_seconds(cluster):
+                    self._uplink.heartbeat()
+                    pulsed_at = now
+                if not (self._coordinator_supervisor or pause_detector.is_waking):
+                    await self._bear_silence(link, now)
+                continue
+            problem = f"cannot reach the coordinator: {self._dialer.problem}"
+            refused_at = (refused_at or now) if "secret" in problem else None
+            if now - started > _GATHERING_SECONDS or now - (refused_at or now) > _WRONG_SECRET_SECONDS:
+                self._end(MulliganError(problem))
+            elif now - started > _QUIET_SECONDS and not has_said:
+                has_said = True
+                say(f"{problem}; this node keeps trying for {_GATHERING_SECONDS / 60:g} minutes")
+
+    async def _bear_silence(self, link: Link, now: float) -> None:
+        """The coordinator gives a seat away only after its holder must have done this."""
+        silence, timeout = now - link.heard_at, self._cluster.timeout
+        if silence > timeout and self._tree.exit_code == 0:
+            self._dismissal = cluster_messages.Dismissed(self.summary())
+        elif silence > timeout and self._seat.number is not None:
+            say(f"the coordinator has been silent for {timeout:g} s, so this node ends its processes")
+            self._journal.write("cut_off", node=self._cluster.name, seconds=timeout)
+            self._identity = os.urandom(8).hex()
+            self._obey(orders.Abandon())
+            link.close("it has given up its seat")
+            await self._seat.give_up()
+        elif silence > 3 * timeout:
+            problem = f"cannot reach the coordinator: {self._dialer.problem or 'it is silent'}"
+            resume = f"{problem}; if the job has ended, continue it with `mulligan resume` on every node"
+            self._end(Suspended(resume) if self._has_checkpoint else MulliganError(problem))
+
+    def _command_state(self) -> cluster_messages.CommandState:
+        tree = self._tree
+        return cluster_messages.CommandState(
+            tree.root is not None, tree.exit_code, tree.ending_signal is not None
+        )
+
+    def _end(self, error: MulliganError) -> None:
+        if not self.stopped.done():
+            self.stopped.set_result(error)
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda task: task.cancelled() or task.result())

@@ -1,0 +1,183 @@
+"""What an agent tells the coordinator of its trainers, and what it keeps for the coordinator's successor."""
+
+import asyncio
+import dataclasses
+import operator
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from mulligan.agent.cluster.peers import Peers
+from mulligan.agent.cluster.tree_barrier import TreeBarrier
+from mulligan.agent.trainer import LocalTrainer
+from mulligan.network.links import Link
+from mulligan.protocol import cluster_messages, messages, orders
+from mulligan.protocol.channel import read_count
+from mulligan.protocol.cluster_messages import CODEC, CommandState, RankStats
+from mulligan.protocol.points import Holdings, Point
+from mulligan.protocol.trainer import owes_progress
+from mulligan.protocol.wire import Packed
+
+_STALL_SECONDS = 0.3
+_copy = operator.attrgetter(*cluster_messages.COPIED)
+
+
+@dataclasses.dataclass
+class _Record:
+    standing: orders.PersistedRankState
+    offered: Point | None = None
+    ended: orders.Ended | None = None
+    doubted: set[int] = dataclasses.field(default_factory=set)
+    is_nan_saved: bool = False
+    strikes: list[tuple[int, int, Packed]] = dataclasses.field(default_factory=list)
+    alarms: list[tuple[int, int, Packed]] = dataclasses.field(default_factory=list)
+    """Faults that no coordinator has acted on. The one that was told may have died."""
+    progress: int = -1
+    progress_at: float = 0.0
+    collectives: Mapping[str, Mapping[int, str]] | None = None
+
+
+class Uplink:
+    def __init__(
+        self,
+        trainers: Mapping[int, LocalTrainer],
+        peers: Peers,
+        command_state: Callable[[], CommandState],
+        progress: Callable[[], float | None],
+    ) -> None:
+        self._trainers, self._command_state, self._progress = trainers, command_state, progress
+        self.tree_barrier = TreeBarrier(trainers, peers, self.tell)
+        self.link: Link | None = None
+        self._records: dict[int, _Record] = {}
+        self._news: list[tuple[int, int, Packed]] = []
+        self._told_command_state = CommandState()
+
+    def greet(self, link: Link, hello: cluster_messages.Hello) -> None:
+        self.link, self._told_command_state = link, self._command_state()
+        known = tuple(
+            self._describe(trainer) for trainer in self._trainers.values() if trainer.number in self._records
+        )
+        link.send(dataclasses.replace(hello, command_state=self._told_command_state, trainers=known))
+        self._news = [news for record in self._records.values() for news in (*record.strikes, *record.alarms)]
+        self.heartbeat()
+
+    def tell(self, message: object) -> None:
+        """After the news so far."""
+        self._flush()
+        if self.link:
+            self.link.send(message)
+
+    def heartbeat(self) -> None:
+        self._records = {number: each for number, each in self._records.items() if number in self._trainers}
+        self._send_heartbeat(self._records)
+
+    def begin_lease(self, lease: cluster_messages.Lease) -> None:
+        for record in self._records.values():
+            record.alarms.clear()
+        self.tree_barrier.begin(lease)
+
+    def fence(self, number: int) -> None:
+        self.tree_barrier.fence(number)
+        if record := self._records.get(number):
+            record.alarms.clear()
+
+    def recall(self, round_: int) -> None:
+        report = self.tree_barrier.end(round_)
+        if report.buffers:
+            self.heartbeat()
+        self.tell(report)
+
+    def hold(self, held: cluster_messages.Held) -> None:
+        if record := self._records.get(held.number):
+            record.standing = held.standing
+
+    def on_attach(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None:
+        record = self._records[trainer.number] = _Record(standing)
+        self.tell(self._describe(trainer))
+        record.standing = dataclasses.replace(standing, holdings=Holdings(standing.holdings.snapshot))
+
+    def on_news(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
+        if (record := self._records.get(trainer.number)) is None:
+            return
+        match message:
+            case messages.Saved(snapshot=Point() as snapshot):
+                record.offered = snapshot
+            case messages.Unreplayable(reason):
+                record.standing = dataclasses.replace(record.standing, unreplayable=reason)
+            case messages.NanHeld():
+                record.doubted.add(message.slot)
+                record.is_nan_saved = bool(trainer.restored and trainer.has_saved(trainer.restored, message))
+            case messages.CaughtUp():
+                record.alarms.clear()
+            case orders.Ended():
+                record.ended = message
+        if self.tree_barrier.take(trainer.number, epoch, message):
+            return
+        if not self._news:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._news.append((trainer.number, epoch, CODEC.pack(message)))
+        if isinstance(message, messages.Struck):
+            record.strikes.append(self._news[-1])
+        elif isinstance(message, messages.Failed | messages.Stop):
+            record.alarms.append(self._news[-1])
+
+    def _flush(self) -> None:
+        if self._news:
+            self._send_heartbeat({number for number, _, _ in self._news})
+
+    def _send_heartbeat(self, numbers: Iterable[int]) -> None:
+        news, self._news = tuple(self._news), []
+        # With no connection, only what must not be lost is queued.
+        command_state = self._command_state()
+        if self.link and (news or command_state != self._told_command_state or self.link.is_connected):
+            stats_by_trainer = {
+                n: self._stats(self._trainers[n])
+                for n in numbers
+                if n in self._trainers and n in self._records
+            }
+            self.link.send(
+                cluster_messages.Heartbeat(
+                    stats_by_trainer,
+                    news,
+                    None if command_state == self._told_command_state else command_state,
+                    self._progress(),
+                )
+            )
+            self._told_command_state = command_state
+
+    def _describe(self, trainer: LocalTrainer) -> cluster_messages.Attached:
+        record, lease = self._records[trainer.number], self.tree_barrier.lease
+        return cluster_messages.Attached(
+            trainer.number,
+            trainer.pid,
+            trainer.log_bytes,
+            trainer.rank,
+            trainer.is_named,
+            trainer.world_size,
+            trainer.communicators,
+            self._stats(trainer),
+            record.standing,
+            record.offered,
+            lease.number if lease and trainer.number in self.tree_barrier.buffers else 0,
+            record.ended,
+        )
+
+    def _stats(self, trainer: LocalTrainer) -> RankStats:
+        shared, record, now = trainer.shared, self._records[trainer.number], time.monotonic()
+        stats = RankStats(*_copy(shared))
+        stats.proxy_pid, stats.gpus = trainer.proxy_pid, tuple(trainer.gpus)
+        for slot in trainer.communicators:
+            comm = shared.comms[slot]
+            stats.comms[slot] = cluster_messages.Comm(read_count(comm), comm.timeout_ms, comm.error)
+        stats.done = {slot: shared.done[slot] for slot in record.doubted}
+        stats.is_nan_saved, stats.timings = record.is_nan_saved, tuple(trainer.take_timings())
+        if record.progress != stats.progress:
+            record.progress, record.progress_at, record.collectives = stats.progress, now, None
+        elif (
+            record.collectives is None
+            and now - record.progress_at > _STALL_SECONDS
+            and owes_progress(trainer)
+        ):
+            snapshot = record.standing.holdings.snapshot
+            record.collectives = trainer.latest_collectives([snapshot.position] if snapshot else [])
+        stats.collectives = record.collectives
+        return stats

@@ -1,0 +1,149 @@
+"""The socket at which shims find the agent. A request is a list of strings, each ending in a NUL.
+
+Whatever no shim would have sent is answered by hanging up, and leaves the job alone.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+
+from mulligan._native import lib
+from mulligan.agent import symbols
+from mulligan.agent.nvml_server import HOW_MANY_GPUS, in_background
+from mulligan.agent.trainer import Attach
+from mulligan.errors import MulliganError
+from mulligan.protocol.channel import ARENA_BYTES
+
+_NAME = "agent.sock"
+_LONGEST_REQUEST = 8 << 20  # Linux starts no proxy with a larger environment
+_LONGEST_TEXT = 1024  # a reason, or a question for NVML
+_MOST_UNFINISHED = 256
+_ADDRESS_SPACE = 1 << 47
+_RETRY_SECONDS = 0.1
+
+
+def _parse_attach(pid: int, words: Sequence[str], gpu_count: int) -> Attach | None:
+    try:
+        arena, device, *gpus = map(int, words[0].split())
+    except ValueError:
+        return None
+    if arena % ARENA_BYTES or not 0 < arena <= _ADDRESS_SPACE - 2 * ARENA_BYTES:
+        return None
+    known = set(gpus).intersection(range(gpu_count))
+    if not 0 <= device < len(gpus) == len(known) <= lib.MG_MAX_DEVICES:
+        return None
+    variables = (variable.partition("=") for variable in words[1:])
+    return Attach(pid, arena, device, gpus, {name: value for name, sign, value in variables if name and sign})
+
+
+class ShimServer:
+    def __init__(
+        self,
+        folder: Path,
+        attach: Callable[[Attach, Callable[[Sequence[int]], None]], Awaitable[None]],
+        stop: Callable[[int, str], None],
+        ask_nvml: Callable[[str], bytes],
+        report: Callable[[str, str, str], None],
+    ) -> None:
+        """`attach` is given a function that hands the shim its files."""
+        self._path, self._attach, self._stop = folder / _NAME, attach, stop
+        self._ask_nvml, self._report = ask_nvml, report
+        self._gpu_count = int.from_bytes(ask_nvml(HOW_MANY_GPUS)[1:], "little")
+        self._unfinished: list[socket.socket] = []
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.setblocking(False)
+        self._path.unlink(missing_ok=True)
+        descriptor = os.open(folder, os.O_PATH)
+        try:
+            self._socket.bind(f"/proc/self/fd/{descriptor}/{_NAME}")
+        except OSError as error:
+            raise MulliganError(
+                f"cannot make a Unix socket in {folder}: {error.strerror};"
+                " choose a folder on a local disk with --job-dir"
+            ) from None
+        finally:
+            os.close(descriptor)
+        self._socket.listen(256)
+        self._made = self._path.stat()
+        self._tasks = {asyncio.create_task(self._accept())}
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        with contextlib.suppress(OSError):  # on a shared disk, another node may have taken the path
+            if os.path.samestat(self._made, self._path.stat()):
+                self._path.unlink()
+
+    async def _accept(self) -> None:
+        with self._socket:
+            while True:
+                try:
+                    connection, _ = await asyncio.get_running_loop().sock_accept(self._socket)
+                except OSError:  # out of descriptors: the shim waits in the queue
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    continue
+                task = asyncio.create_task(self._serve(connection))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+                await asyncio.sleep(0)  # while more are queued, accepting lets nothing else run
+
+    async def _serve(self, connection: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        with connection, contextlib.suppress(ConnectionError):
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            pid, user, _ = struct.unpack("iII", credentials)
+            # The folder keeps others out too, but its owner may open it up to share the journal.
+            if user not in (os.geteuid(), 0):
+                return
+            match await self._read(connection):
+                case ["stop", reason] if len(reason) <= _LONGEST_TEXT:
+                    self._stop(pid, reason)
+                    await loop.sock_recv(connection, 1)
+                case ["nvml", question] if len(question) <= _LONGEST_TEXT:
+                    await loop.sock_sendall(connection, await in_background(self._ask_nvml, question))
+                case ["attach", *words] if words and (attach := _parse_attach(pid, words, self._gpu_count)):
+                    await self._check_libraries(pid)
+                    await self._host(connection, attach)
+                case ["libraries"]:
+                    await self._check_libraries(pid)
+                case ["report", problem, name, detail] if len(problem + name + detail) <= _LONGEST_TEXT:
+                    self._report(problem, name, detail)
+
+    async def _check_libraries(self, pid: int) -> None:
+        for name, library in (await asyncio.to_thread(symbols.unserved, pid)).items():
+            effect = "A call to it would reach NVIDIA's library in the trainer, which has no GPU"
+            self._report("unknown_symbol", name, f"{library} imports {name}, which Mulligan lacks. {effect}")
+
+    async def _read(self, connection: socket.socket) -> list[str]:
+        """Empty if the request is cut short or too long."""
+        # There is no deadline, because a trainer may be stopped half way. Descriptors must not run out.
+        if len(self._unfinished) == _MOST_UNFINISHED:
+            with contextlib.suppress(OSError):
+                self._unfinished.pop(0).shutdown(socket.SHUT_RDWR)
+        self._unfinished.append(connection)
+        request = bytearray()
+        try:
+            while not request.endswith(b"\0\0"):
+                request += (data := await asyncio.get_running_loop().sock_recv(connection, 1 << 16))
+                if not data or len(request) > _LONGEST_REQUEST:
+                    return []
+        finally:
+            if connection in self._unfinished:
+                self._unfinished.remove(connection)
+        return os.fsdecode(bytes(request[:-2])).split("\0")
+
+    async def _host(self, connection: socket.socket, attach: Attach) -> None:
+        def hand_over(files: Sequence[int]) -> None:
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(connection, [b"!"], files)
+
+        try:
+            await self._attach(attach, hand_over)
+        except (MulliganError, OSError) as error:
+            is_ours = isinstance(error, MulliganError)
+            self._stop(attach.pid, str(error) if is_ours else f"cannot start a proxy: {error}")
+            await asyncio.get_running_loop().sock_recv(connection, 1)

@@ -1,0 +1,291 @@
+"""This node's trainers and their proxies."""
+
+import asyncio
+import dataclasses
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from mulligan._native import lib
+from mulligan.agent import environment
+from mulligan.agent.bad_gpu_hook import BadGpuHook
+from mulligan.agent.checkpointing.pauses import Pauses
+from mulligan.agent.checkpointing.process_tree import Tree
+from mulligan.agent.exit_watcher import ExitWatcher
+from mulligan.agent.gpu_allocator import GpuAllocator
+from mulligan.agent.gpus import Gpus
+from mulligan.agent.log_limits import LogLimits
+from mulligan.agent.proxy_process import ProxyProcess
+from mulligan.agent.standby import StandbyPool
+from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles, memory_file, new_files
+from mulligan.errors import MulliganError
+from mulligan.job.machine import Machine
+from mulligan.job.settings import Settings
+from mulligan.protocol import messages, orders
+from mulligan.protocol.channel import BOARD_BYTES
+from mulligan.protocol.points import Holdings
+from mulligan.protocol.trainer import Host
+
+_TICK_SECONDS, _PAUSE_POLL_SECONDS = 0.25, 0.005
+_ADDRESS_TRIES = 20
+_START_SECONDS = 120.0
+_CLOSE_SECONDS = 12.0  # a proxy with much to unpin may take longer, and the job's end need not wait
+_EXIT_SECONDS, _REPLACED_EXIT_SECONDS = 10.0, 60.0
+
+
+class Listener(Protocol):
+    """The coordinator, or the way to it."""
+
+    def note(self, event: str, **fields: object) -> None: ...
+    def stop(self, reason: str) -> None: ...
+    def on_no_criu(self, reason: str) -> None: ...
+    def on_attach(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None: ...
+    def on_news(self, trainer: LocalTrainer, epoch: int, message: object) -> None: ...
+
+
+class Supervisor:
+    def __init__(
+        self, settings: Settings, machine: Machine, tree: Tree, host: Host, listener: Listener
+    ) -> None:
+        self._settings, self._machine, self._tree = settings, machine, tree
+        self._host, self._listener = host, listener
+        self.trainers: dict[int, LocalTrainer] = {}
+        self.last_number = 0
+        self._bad_gpu_hook = BadGpuHook(settings.on_bad_gpu, machine.gpus, listener.note)
+        self.gpus = Gpus(machine, self._bad_gpu_hook, self._on_gpu_trouble, self._on_gpu_warning)
+        self.gpu_allocator = GpuAllocator(self.gpus, self.trainers)
+        self.pauses = Pauses()
+        self._standby = StandbyPool()
+        self._log_limits = LogLimits(listener.note)
+        self._choices: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
+        self._board = memory_file("board", BOARD_BYTES)
+        self._recovering: set[LocalTrainer] = set()
+        self._offered: set[LocalTrainer] = set()
+        self._endings: set[asyncio.Task[None]] = set()
+        self._upkeep = asyncio.create_task(self._keep_up())
+        self._upkeep.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    async def close(self) -> None:
+        self._upkeep.cancel()
+        self.gpus.close()
+        self._standby.close()
+        self.discard()
+        await asyncio.wait(
+            [*self._endings, asyncio.create_task(self._bad_gpu_hook.close())], timeout=_CLOSE_SECONDS
+        )
+        os.close(self._board)
+
+    def discard(self) -> None:
+        for trainer in list(self.trainers.values()):
+            self.remove(trainer)
+
+    def remove(self, trainer: LocalTrainer) -> None:
+        self._end_proxy(trainer)
+        del self.trainers[trainer.number]
+        self._recovering.discard(trainer)
+        self._offered.discard(trainer)
+        trainer.is_armed.set()
+        trainer.close()
+
+    async def await_proxies(self) -> None:
+        """Until those that were ended have let go of their GPUs."""
+        await asyncio.gather(*self._endings)
+
+    def check_running(self) -> None:
+        if self._tree.root is None:
+            raise orders.Exited("the job's command is not running")
+        for trainer in list(self.trainers.values()):
+            trainer.exit_watcher.check()
+            if not trainer.alive:
+                raise orders.Exited(f"rank {trainer.rank} has exited")
+
+    def admit(
+        self, attach: Attach, files: SharedFiles, exit_watcher: ExitWatcher, number: int = 0
+    ) -> LocalTrainer:
+        """A new trainer, or one that CRIU has restored. It has no proxy yet."""
+        libraries = environment.libraries_of(attach.pid, self._machine, attach.environment)
+        if not number:
+            number = self.last_number = self.last_number + 1
+        spill_dir = self._settings.spill_dir if self._settings.snapshot_disk else None
+        trainer = self.trainers[number] = LocalTrainer(
+            number, self._host, attach, files, exit_watcher, spill_dir
+        )
+        trainer.libraries = libraries
+        return trainer
+
+    def watch(self, trainer: LocalTrainer) -> None:
+        """Once the trainer holds its lifeline."""
+
+        def on_end(wait_status: int | None) -> None:
+            trainer.alive, trainer.wait_status = False, wait_status
+            self._report(trainer, orders.Ended(wait_status, self._tree.ending_signal is not None))
+
+        trainer.exit_watcher.watch(trainer.pid, on_end)
+
+    async def attach(self, attach: Attach, hand_over: Callable[[Sequence[int]], None]) -> None:
+        await self._await_no_pause()
+        try:
+            trainer = self.admit(attach, new_files(self._settings.log_budget), ExitWatcher())
+        except OSError as error:
+            raise MulliganError(f"cannot make a log for process {attach.pid}: {error.strerror}") from None
+        trainer.gpus = [self.gpus.stand_in(gpu) for gpu in trainer.gpus]
+        self._listener.on_attach(trainer, orders.PersistedRankState(Holdings()))
+        await trainer.is_armed.wait()  # by which time it has its rank
+        await self._await_no_pause()
+        if self.trainers.get(trainer.number) is trainer:
+            if trainer.proxy is None:
+                self._start_proxy(trainer, replacement=False)
+            hand_over([*trainer.shared_files, trainer.exit_watcher.theirs])
+            self.watch(trainer)
+
+    def stop_for(self, pid: int, reason: str) -> None:
+        rank = next((trainer.rank for trainer in self.trainers.values() if trainer.pid == pid), None)
+        self._listener.stop(reason if rank is None else f"rank {rank}: {reason}")
+
+    async def replace(self, trainer: LocalTrainer, order: orders.Replace) -> orders.Replaced:
+        in_use, proxy = trainer.gpus_in_use, trainer.proxy
+        self._recovering.add(trainer)
+        if order.is_strike:
+            self.gpus.strike(in_use[0])
+        if proxy and not await proxy.wait(_REPLACED_EXIT_SECONDS):
+            self.gpus.retire(in_use[0], "keeps a killed process from ending")
+        await self.gpus.examine()
+        if self.trainers.get(trainer.number) is not trainer or trainer.proxy is not proxy:
+            return orders.Replaced()  # a rewind or a later order has overtaken this one
+        replaced = self.gpu_allocator.after_fault(trainer, order.sharing, order.elsewhere)
+        if not replaced.homeless:
+            self._start_proxy(trainer, replacement=True)
+        return replaced
+
+    async def _await_no_pause(self) -> None:
+        while self.pauses.is_active:
+            await asyncio.sleep(_PAUSE_POLL_SECONDS)
+
+    def _start_proxy(self, trainer: LocalTrainer, replacement: bool) -> None:
+        def on_message(epoch: int, message: object) -> None:
+            self.pauses.outside(lambda: self._on_message(trainer, epoch, message, replacement))
+
+        def on_exit() -> None:
+            on_message(trainer.shared.epoch, messages.Failed("kill", "its proxy died"))
+
+        shared = trainer.shared
+        shared.activity, shared.draining, shared.issuing, shared.setup = lib.MG_WAITING, 0, 0, 0
+        trainer.started = time.monotonic(), shared.progress
+        variables = environment.for_proxy(trainer.environment, trainer.gpus, self._machine)
+        if trainer.is_sharing:
+            variables["NCCL_HOSTID"] = variables["MULLIGAN_HOSTID"] = os.urandom(16).hex()
+        stores = trainer.private_stores, trainer.pool, self._board
+        choices = self._choices[trainer.rank] if replacement else {}
+        every = self._settings.sdc_every
+        inspection: messages.Inspection = "always" if isinstance(every, int) else every
+        rest = replacement, choices, inspection
+        start = messages.Start(variables, *trainer.shared_files, *stores, *rest, binding=trainer.binding)
+        standby = self._standby.take(variables, trainer.libraries)
+        trainer.proxy = proxy = ProxyProcess(standby, start, on_message, on_exit)
+        trainer.proxy_pid = proxy.pid
+        for message in filter(None, (trainer.armed, trainer.freeze)):
+            proxy.send(message)
+
+    def _on_message(self, trainer: LocalTrainer, epoch: int, message: object, is_replacement: bool) -> None:
+        if self.trainers.get(trainer.number) is not trainer:
+            return
+        match message:
+            case messages.Chose(question, answer):
+                self._choices[trainer.rank][question] = answer
+                return
+            case messages.Unpinned(reason):
+                self._listener.note("unpinned", ranks=[trainer.rank], reason=reason)
+                return
+            case messages.Failed("address", detail):
+                self._try_another_proxy(trainer, detail, is_replacement)
+                return
+            case messages.Join(slot=int(slot)) if epoch == trainer.shared.epoch and self._settings.cluster:
+                trainer.communicators[slot] = message  # on one node the referee does, in the same record
+            case messages.Report() if epoch == trainer.shared.epoch:
+                trainer.freeze = None
+            case messages.CaughtUp():
+                self._recovering.discard(trainer)
+            case messages.Struck():
+                self._on_struck(trainer, epoch, message)
+                return
+        self._listener.on_news(trainer, epoch, message)
+
+    def _on_struck(self, trainer: LocalTrainer, epoch: int, struck: messages.Struck) -> None:
+        faults = dict(trainer.armed.faults)
+        fault = faults.pop(struck.fault, None)
+        trainer.struck.add(struck.fault)
+        trainer.armed = dataclasses.replace(trainer.armed, faults=faults)
+        self._listener.on_news(trainer, epoch, struck)
+        if fault and fault.kind == "lost":
+            self.gpus.retire(gpu := trainer.gpus_in_use[0], "is lost")
+            self._on_gpu_trouble(gpu, "lost", "NVML can no longer reach it")
+        elif fault and fault.kind == "trainer":
+            trainer.exit_watcher.kill()
+
+    def _try_another_proxy(self, trainer: LocalTrainer, detail: str, is_replacement: bool) -> None:
+        """The driver takes an address as a hint. The proxy had done nothing yet, so this is no recovery."""
+        trainer.address_misses += 1
+        if trainer.address_misses == _ADDRESS_TRIES:
+            self.stop_for(trainer.pid, f"no proxy could reserve the device addresses: {detail}")
+            return
+        self._end_proxy(trainer)
+        self._start_proxy(trainer, is_replacement or trainer.freeze is not None)
+
+    def _report(self, trainer: LocalTrainer, news: object) -> None:
+        self._listener.on_news(trainer, trainer.shared.epoch, news)
+
+    def _users_of(self, gpu: int) -> list[LocalTrainer]:
+        return [trainer for trainer in self.trainers.values() if gpu in trainer.gpus_in_use]
+
+    def _on_gpu_trouble(self, gpu: int, kind: str, detail: str) -> None:
+        def report() -> None:
+            for trainer in self._users_of(gpu):
+                # One whose proxy is being replaced is yet to be given a GPU.
+                if not (trainer.proxy and trainer.proxy.is_killed):
+                    self._report(trainer, messages.Failed(kind, detail))
+
+        self.pauses.outside(report)
+
+    def _on_gpu_warning(self, gpu: int, detail: str) -> None:
+        for trainer in self._users_of(gpu):
+            trainer.send(messages.Probe())
+            self._report(trainer, orders.Warned(gpu, detail))
+
+    async def _keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            if self.pauses.is_active:
+                continue
+            for trainer in list(self.trainers.values()):
+                self._check_start(trainer)
+            self._log_limits.update(self.trainers.values())
+            if not self._recovering and any(each.shared.step for each in self.trainers.values()):
+                self._standby.refill()
+            guests = {each for each in self.trainers.values() if each.is_sharing}
+            due = guests if guests and not self._recovering and self.gpu_allocator.free() else set()
+            due, self._offered = due - self._offered, due
+            for trainer in due:
+                self._report(trainer, orders.GpuAvailable())
+
+    def _check_start(self, trainer: LocalTrainer) -> None:
+        if trainer.started is None:
+            return
+        (started, progress), shared = trainer.started, trainer.shared
+        if shared.progress != progress:
+            trainer.started, trainer.address_misses = None, 0
+        elif time.monotonic() - started > _START_SECONDS and shared.activity == lib.MG_WAITING:
+            trainer.started = None
+            if trainer not in self._recovering:  # a recovery has its own deadline
+                self._report(trainer, messages.Failed("hang", f"no progress for {_START_SECONDS:g} s"))
+
+    def _end_proxy(self, trainer: LocalTrainer) -> None:
+        async def reap(proxy: ProxyProcess) -> None:
+            await proxy.wait(_EXIT_SECONDS)
+
+        if trainer.proxy:
+            trainer.proxy.kill()
+            task = asyncio.create_task(reap(trainer.proxy))
+            self._endings.add(task)
+            task.add_done_callback(self._endings.discard)

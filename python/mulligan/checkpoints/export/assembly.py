@@ -1,0 +1,211 @@
+"""Puts the ranks of a checkpoint together as the state dicts of a plain, single-process model.
+
+The result holds only tensors and built-in values, so `torch.load(weights_only=True)` reads it anywhere:
+
+    model, optimizer    state dicts: the first model's and the first optimizer's
+    models, optimizers  all of them, if there are several
+    ranks               {rank: the same keys}, for the models or the optimizers if they do not make one
+    notes               sentences about what is under `ranks`, what is missing and what is in doubt
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mulligan.checkpoints.export.description import FORMAT
+from mulligan.checkpoints.export.tensors import Conflict, Saved, Tensors
+from mulligan.errors import MulliganError
+
+__all__ = ["Saved", "assemble"]
+
+_NAMES_IN_A_NOTE = 8
+
+Model = dict[str, tuple[str, int]]
+"""Each name's role and tensor."""
+
+
+def assemble(ranks: Mapping[int, Saved]) -> dict[str, Any]:
+    """Given one rank, it returns that rank's own part, with shards as they are."""
+    if not ranks:
+        raise MulliganError("the checkpoint has no rank to export")
+    for rank, saved in ranks.items():
+        if saved.description.get("format") != FORMAT:
+            raise MulliganError(f"rank {rank} was described by another version of Mulligan; export with that")
+    return _Assembly(dict(sorted(ranks.items()))).build()
+
+
+def _keys(kind: str, states: list[dict[str, Any]]) -> dict[str, Any]:
+    return ({kind: states[0]} if states else {}) | ({f"{kind}s": states} if len(states) > 1 else {})
+
+
+def _all_equal(values: list[Any]) -> bool:
+    return all(value == values[0] for value in values)
+
+
+class _Assembly:
+    def __init__(self, ranks: dict[int, Saved]) -> None:
+        self._descriptions = {rank: saved.description for rank, saved in ranks.items()}
+        self._tensors = Tensors(ranks)
+        self._notes: list[str] = []
+        self._result: dict[str, Any] = {}
+        self._apart: dict[int, dict[str, Any]] = {}
+        self._left_shards = False
+
+    def build(self) -> dict[str, Any]:
+        self._add_models()
+        self._add_optimizers()
+        self._add_notes()
+        if self._apart:
+            self._result["ranks"] = self._apart
+        return self._result | {"notes": list(dict.fromkeys(self._notes))}
+
+    def _add_models(self) -> None:
+        models = self._models()
+        if len(models) == 1:
+            [(rank, own)] = models.items()
+            self._result |= _keys("model", [self._own_model(rank, model) for model in own])
+            return
+        try:
+            if not _all_equal([len(own) for own in models.values()]):
+                raise Conflict("they have different numbers of models")
+            columns = zip(*models.values(), strict=True)
+            merged = [self._merge_model(dict(zip(models, column, strict=True))) for column in columns]
+            self._result |= _keys("model", merged)
+        except Conflict as conflict:
+            self._notes.append(f'The ranks\' models do not make one, and are under "ranks": {conflict}.')
+            for rank, own in models.items():
+                self._apart[rank] = _keys("model", [self._own_model(rank, model) for model in own])
+
+    def _models(self) -> dict[int, list[Model]]:
+        models = {
+            rank: [{name: (role, index) for name, role, index in model} for model in description["models"]]
+            for rank, description in self._descriptions.items()
+        }
+        names = [[name for model in own for name in model] for own in models.values()]
+        if _all_equal(names) or any(len(set(own)) < len(own) for own in names):
+            return models
+        # A pipeline, in which a rank may run several stages of the one model.
+        return {
+            rank: [{n: entry for model in own for n, entry in model.items()}] for rank, own in models.items()
+        }
+
+    def _own_model(self, rank: int, model: Model) -> dict[str, Any]:
+        return {name: self._own(rank, {"tensor": index}) for name, (_, index) in model.items()}
+
+    def _merge_model(self, models: dict[int, Model]) -> dict[str, Any]:
+        merged = {}
+        for name in dict.fromkeys(name for model in models.values() for name in model):
+            holders = {rank: model[name] for rank, model in models.items() if name in model}
+            # Replicas' running statistics differ. A buffer of the same name in another stage is another.
+            replicas = _all_equal([models[rank].keys() for rank in holders])
+            compare = not replicas or any(role == "parameter" for role, _ in holders.values())
+            try:
+                merged[name] = self._tensors.join({r: index for r, (_, index) in holders.items()}, compare)
+            except Conflict as conflict:
+                raise Conflict(f"{name} {conflict}") from None
+        return merged
+
+    def _add_optimizers(self) -> None:
+        """Positions mean the same only on ranks whose optimizers have the same parameters."""
+        stages: dict[str, list[int]] = {}
+        for rank, description in self._descriptions.items():
+            stages.setdefault(repr([each["parameters"] for each in description["optimizers"]]), []).append(
+                rank
+            )
+        reason = "they have different parameters" if len(stages) > 1 else ""
+        states: dict[int, list[dict[str, Any]]] = {}
+        for ranks in stages.values():
+            try:
+                states |= dict.fromkeys(ranks, self._merge_optimizers(ranks))
+            except Conflict as conflict:
+                reason = reason or str(conflict)
+                states |= {rank: self._merge_optimizers([rank]) for rank in ranks}
+        if not reason:
+            self._result |= _keys("optimizer", next(iter(states.values())))
+            return
+        self._notes.append(f'The ranks\' optimizers do not make one, and are under "ranks": {reason}.')
+        for rank in self._descriptions:
+            self._apart.setdefault(rank, {}).update(_keys("optimizer", states[rank]))
+
+    def _merge_optimizers(self, ranks: list[int]) -> list[dict[str, Any]]:
+        columns = zip(*(self._descriptions[rank]["optimizers"] for rank in ranks), strict=True)
+        return [self._merge_optimizer(dict(zip(ranks, column, strict=True))) for column in columns]
+
+    def _merge_optimizer(self, optimizers: dict[int, dict[str, Any]]) -> dict[str, Any]:
+        first = next(iter(optimizers.values()))
+        if first["partitioned"] and len(optimizers) == 1:
+            self._notes.append(
+                "A rank's own optimizer has state only for the parameters that the rank updates."
+            )
+        # Looking at a parameter's state leaves an empty entry, and one rank alone may have looked.
+        states = {
+            rank: {key: value for key, value in each["state"] if value != {"dict": []}}
+            for rank, each in optimizers.items()
+        }
+        keys = dict.fromkeys(key for state in states.values() for key in state)
+        merged = {}
+        for key in [*(position for position in range(len(first["parameters"])) if position in keys), *keys]:
+            if key in merged:
+                continue
+            holders = {rank: state[key] for rank, state in states.items() if key in state}
+            try:
+                if len(holders) < len(states) and not first["partitioned"]:
+                    raise Conflict("is only on some ranks")
+                merged[key] = self._merge(holders, len(optimizers) == 1)
+            except Conflict as conflict:
+                name = first["parameters"][key][1] if isinstance(key, int) else key
+                raise Conflict(f"the state of {name} {conflict}") from None
+        try:
+            groups = {rank: each["param_groups"] for rank, each in optimizers.items()}
+            return {"state": merged, "param_groups": self._merge(groups, len(optimizers) == 1)}
+        except Conflict as conflict:
+            raise Conflict(f"a setting in param_groups {conflict}") from None
+
+    def _own(self, rank: int, value: Any) -> Any:
+        return self._merge({rank: value}, True)
+
+    def _merge(self, values: dict[int, Any], alone: bool) -> Any:
+        """The ranks' values as one. A rank that is taken alone keeps its shards."""
+        forms = [next(iter(value)) if isinstance(value, dict) else "" for value in values.values()]
+        (rank, first), form = next(iter(values.items())), forms[0]
+        if not _all_equal(forms) or (form in ("", "float") and not _all_equal(list(values.values()))):
+            raise Conflict("differs between ranks")
+        if form in ("", "float"):
+            return float.fromhex(first[form]) if form else first
+        contents = {rank: value[form] for rank, value in values.items()}
+        if form == "tensor":
+            if not alone:
+                return self._tensors.join(contents)
+            self._left_shards |= self._tensors.is_shard(rank, first[form])
+            return self._tensors.own(rank, first[form])
+        if form == "dict":
+            dicts = {rank: dict(pairs) for rank, pairs in contents.items()}
+            if not _all_equal([each.keys() for each in dicts.values()]):
+                raise Conflict("differs between ranks")
+            return {
+                key: self._merge({r: each[key] for r, each in dicts.items()}, alone) for key in dicts[rank]
+            }
+        if not _all_equal(list(map(len, contents.values()))):
+            raise Conflict("differs between ranks")
+        columns = zip(*contents.values(), strict=True)
+        items = [self._merge(dict(zip(contents, column, strict=True)), alone) for column in columns]
+        return tuple(items) if form == "tuple" else items
+
+    def _add_notes(self) -> None:
+        if self._left_shards:
+            self._notes.append(
+                "A rank's own part has its shards of sharded tensors, and not the whole tensors."
+            )
+        missing: dict[str, dict[str, None]] = {}
+        for description in self._descriptions.values():
+            self._notes += description["notes"]
+            for name, kind in description["missing"]:
+                missing.setdefault(kind, {})[name] = None
+            if description["later"]:
+                self._notes.append(
+                    "The memory was saved between two optimizer steps, so buffers may include later batches,"
+                    " and parameters whatever the script has written to them since the step."
+                )
+        for kind, names in missing.items():
+            listed = ", ".join(list(names)[:_NAMES_IN_A_NOTE])
+            more = f" and {len(names) - _NAMES_IN_A_NOTE} more" if len(names) > _NAMES_IN_A_NOTE else ""
+            self._notes.append(f"Missing, as {kind}: {listed}{more}.")

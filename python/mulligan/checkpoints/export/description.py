@@ -1,0 +1,106 @@
+"""Says what a rank's saved device memory means. The agent runs this, so it does not import PyTorch.
+
+Checkpoints keep descriptions for ever. A description is a JSON object:
+
+    format      1
+    later       whether the memory was saved after more calls had followed the optimizer step
+    tensors     [tensor]
+    models      [[[name, "parameter" or "buffer", index into tensors]]], each in the order of its state dict
+    optimizers  [{parameters: [[index into models, name]], by position in the state dict
+                  param_groups: value,
+                  state: [[position or other key, value]],
+                  partitioned: whether a rank may have no state for a parameter that another has state for}]
+    missing     [[what could not be described, what kind of thing it is]]
+    notes       [sentence]
+
+A tensor has a `dtype` (PyTorch's name, such as "bfloat16") and a `shape`. One on the device has an `address`,
+a `stride` and perhaps an `offset` from the address, both in elements. One on the host has its only element as
+`value`. An empty one may have neither. A shard has a `part`:
+
+    shape       of the whole
+    runs        for each dimension, the [start, stop) ranges of the whole that the shard holds, in its order
+    stride      only if the whole was flattened first: `runs` has one dimension, and this unflattens it
+
+A value is null, a boolean, a string, an integer, or an object with one key: {"float": its `float.hex()`},
+{"tensor": index}, {"list": [value]}, {"tuple": [value]} or {"dict": [[key, value]]}.
+"""
+
+import json
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from mulligan._native import lib
+from mulligan.errors import MulliganError
+from mulligan.protocol.channel import Channel, DamagedLog
+from mulligan.protocol.points import Point
+
+FORMAT = 1
+STATE_HEADER = struct.Struct("4Q")
+"""The position after an end mark, its step, and its template's place and size. Its words follow."""
+
+
+def describe_newest(points: Sequence[Point], channel: Channel) -> tuple[Point, dict[str, Any]]:
+    """The first of these that is not between two optimizers of one step, and its description."""
+    for point in points:
+        if (has_ended := _has_ended(point, channel)) is not False:
+            description = describe(point.tensors, channel, point.position)
+            if has_ended is None:
+                description["notes"].append(
+                    "The last step is taken to be over, though an optimizer has not stepped in it."
+                )
+            if point is not points[0]:
+                description["notes"].append(
+                    "The job was saved between two optimizers of one step, so this is its last snapshot."
+                )
+            return point, description
+    raise MulliganError("its memory was saved between two optimizers of one step")
+
+
+def _has_ended(point: Point, channel: Channel) -> bool | None:
+    """Whether the update before it was the last of its iteration. None if the script has yet to show."""
+    if point.iteration.ending != "likely":
+        return point.iteration.ending == "certain"
+    for position, record in channel.records(point.position, channel.fields.tail):
+        if record.op == lib.MG_OP_update_begin:
+            return bool(channel.record(position, "update_begin").is_first)
+    return None
+
+
+def describe(state: bytes, channel: Channel, position: int) -> dict[str, Any]:
+    """For memory saved at a position, from `read_state` of the last end mark before it."""
+    if not state:
+        raise MulliganError("its memory was not saved between two optimizer steps, or after the last")
+    mark_end, step, template_at, template_bytes = STATE_HEADER.unpack_from(state)
+    if position < mark_end:
+        raise MulliganError("its memory was saved before the end of the optimizer step that describes it")
+    template = channel.read_catalog(template_at, template_bytes, mark_end)
+    try:
+        description = fill(template, state[STATE_HEADER.size :])
+    except (ValueError, TypeError, IndexError, RecursionError):
+        raise DamagedLog(mark_end, "the description of the script's state is malformed") from None
+    if position > mark_end:
+        # In this order: a later step's entry is written only after that step has been counted.
+        freed = channel.fields.first_freed[step % lib.MG_WATCHED_STEPS]
+        if channel.fields.steps_logged > step + lib.MG_WATCHED_STEPS:
+            raise MulliganError("the script has run too far ahead to tell which of its tensors were in place")
+        if mark_end <= freed < position:
+            raise MulliganError(
+                "the script has freed or replaced a tensor of its model or optimizer since its last step"
+            )
+    return description | {"later": position > mark_end}
+
+
+def fill(template: bytes, words: bytes) -> dict[str, Any]:
+    """The description as of the end mark. hooks/template.py says what the blanks are."""
+    integers, floats = memoryview(words).cast("q"), memoryview(words).cast("d")
+
+    def filled(entry: dict[str, Any]) -> Any:
+        if "$float" in entry:
+            return {"float": floats[-1 - entry["$float"]].hex()}
+        return integers[entry["$integer"]] if "$integer" in entry else entry
+
+    description: dict[str, Any] = json.loads(template, object_hook=filled)
+    if "unavailable" in description:
+        raise MulliganError(f"the script's state could not be described: {description['unavailable']}")
+    return {"format": FORMAT, "later": False, **description}

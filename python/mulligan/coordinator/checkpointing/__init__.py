@@ -1,0 +1,1 @@
+"""When checkpoints are taken, what they hold, and rewinds to them."""

@@ -1,0 +1,250 @@
+"""Takes checkpoints: on request, at intervals, and to suspend the job."""
+
+import asyncio
+import contextlib
+import shlex
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mulligan.coordinator.checkpointing import contents
+from mulligan.coordinator.hosts import Hosts, answers
+from mulligan.coordinator.recovery.recoveries import Recoveries
+from mulligan.coordinator.referee import Referee
+from mulligan.errors import CriuError, MulliganError, Suspended, say
+from mulligan.job import intervals
+from mulligan.job.journal import Journal
+from mulligan.job.settings import Settings
+from mulligan.protocol import orders
+from mulligan.protocol.orders import Exited
+from mulligan.protocol.trainer import Trainer
+
+# A dump can meet a process in a state that passes: starting, exiting, or connecting to the agent.
+_TRIES = 3
+_RETRY_SECONDS = 0.2
+_TICK_SECONDS = 3.0
+_STEPLESS_SECONDS = 60.0  # after which a number of steps means `auto`
+
+
+@dataclass(frozen=True)
+class Request:
+    reason: str
+    suspend: bool = False
+    frozen: Collection[Trainer] = ()
+    """Ranks whose recovery is waiting for this checkpoint."""
+    weights: contents.Weights = field(default_factory=dict)
+
+
+class _Recovering(Exception):
+    """A fault came first."""
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        settings: Settings,
+        referee: Referee,
+        recoveries: Recoveries,
+        hosts: Hosts,
+        journal: Journal,
+        stop: Callable[[MulliganError], None],
+    ) -> None:
+        self._settings, self._referee, self._recoveries, self._hosts = settings, referee, recoveries, hosts
+        self._journal, self._stop = journal, stop
+        self.interval = intervals.Interval(time.monotonic())
+        self.step: int | None = None
+        """Of the newest checkpoint, once it is whole."""
+        self.steps_done = 0
+        """By trainers that have exited."""
+        self.damaged: set[int] = set()
+        """The numbers of those that are, or that some node has not written."""
+        self.is_writing = self.has_suspended = self.is_unavailable = False
+        self.lock = asyncio.Lock()
+        """Held for the whole of a checkpoint, and by whatever must not meet one."""
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._last_time, self._stall = -float("inf"), 0.0
+        self._warned = False
+        referee.quiesce.on_step = self._on_step
+        self._clock = asyncio.create_task(self._tick())
+
+    def continue_from(self, step: int) -> None:
+        self.step, self._last_time = step, time.monotonic()
+
+    def due_step(self, trainer: Trainer) -> int | None:
+        every = self._settings.checkpoint_every
+        return (trainer.protection.checkpoint_step // every + 1) * every if isinstance(every, int) else None
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the next step is to end with one, whichever it is."""
+        every = self._settings.checkpoint_every
+        return bool(every) and not self.is_unavailable and self._is_time(every == "auto")
+
+    def warn(self) -> None:
+        self._warned = True
+
+    def drop_pending(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def cancel(self) -> None:
+        self.drop_pending()
+        self._clock.cancel()
+
+    async def take(self, request: Request, halt: contextlib.ExitStack | None = None) -> dict[str, Any]:
+        """Returns its journal entry's fields once it is on the disk. `halt` is a demand made for it."""
+        try:
+            with halt or contextlib.ExitStack() as halt:
+                return await self._persist(request, halt)
+        except Exited:
+            raise
+        except MulliganError as error:
+            self._journal.write("checkpoint_failed", reason=str(error))
+            raise MulliganError(f"no checkpoint was taken: {error}") from None
+        finally:
+            self._last_time = time.monotonic()
+
+    async def _tick(self) -> None:
+        """For scripts whose optimizer steps are rare, or that have none to count."""
+        while every := self._settings.checkpoint_every:
+            await asyncio.sleep(_TICK_SECONDS)
+            trainers = self._referee.trainers.values()
+            quiet = min((time.monotonic() - each.protection.update_time for each in trainers), default=0)
+            stepless = quiet > _STEPLESS_SECONDS and not any(each.shared.steps_logged for each in trainers)
+            if quiet > _TICK_SECONDS and self._is_time(every == "auto" or stepless):
+                self._begin_periodic()
+
+    def _on_step(self, trainer: Trainer, step: int) -> None:
+        due_step = self.due_step(trainer)
+        if (due_step is not None and step >= due_step) or self.is_due:
+            for member in self._referee.group_of([trainer]):
+                member.protection.checkpoint_step = max(member.protection.checkpoint_step, step)
+            self._begin_periodic()
+
+    def _is_time(self, automatic: bool) -> bool:
+        now = time.monotonic()
+        if self._warned:
+            return not self._tasks and now - self._last_time > intervals.shortest(self._stall)
+        return (
+            automatic and not self._tasks and now - self._last_time > self.interval.seconds(self._stall, now)
+        )
+
+    def _begin_periodic(self) -> None:
+        if self.is_unavailable or not self._hosts.is_running:
+            return
+        self._warned = False
+        halt = contextlib.ExitStack()
+        halt.enter_context(self._referee.quiesce.demand())
+        task = asyncio.create_task(self._take_periodic(halt))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: halt.close())  # even if it is cancelled before it starts
+        task.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    async def _take_periodic(self, halt: contextlib.ExitStack) -> None:
+        try:
+            await self.take(Request("periodic"), halt)
+        except Exited:
+            pass
+        except MulliganError as error:
+            if not self.is_unavailable:  # which has been said
+                say(f"{error}; the job goes on")
+
+    async def _persist(self, request: Request, halt: contextlib.ExitStack) -> dict[str, Any]:
+        failures = 0
+        await self._hosts.ask(orders.Prepare())
+        while True:
+            try:
+                async with self.lock:
+                    return await self._try(request, halt)
+            except _Recovering:
+                halt.close()
+                recoveries = self._recoveries
+                await (recoveries.give_way(request.reason) if request.suspend else recoveries.calm())
+            except (CriuError, Exited):
+                if (failures := failures + 1) == _TRIES or not self._hosts.is_running:
+                    self._running(request)  # the likeliest cause
+                    raise
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _running(self, request: Request) -> list[Trainer]:
+        if not self._hosts.is_running:
+            raise Exited("the job's command is not running")
+        if self._recoveries.is_active and not request.frozen:
+            raise _Recovering
+        for trainer in self._referee.trainers.values():
+            if not trainer.alive:
+                raise Exited(f"rank {trainer.rank} has exited")
+        frozen = set(request.frozen)
+        return [trainer for trainer in self._referee.trainers.values() if trainer not in frozen]
+
+    async def _try(self, request: Request, halt: contextlib.ExitStack) -> dict[str, Any]:
+        start, hosts, referee = time.monotonic(), self._hosts, self._referee
+        async with contextlib.AsyncExitStack() as whole, contextlib.AsyncExitStack() as standstill:
+            whole.push_async_callback(self._close)
+            number = None
+            if self._settings.cluster:
+                number = max(each.number for each in await hosts.ask(orders.Prepare()))
+                self.damaged.add(number)
+            await hosts.ask(orders.Open(number))
+            standstill.enter_context(referee.quiesce.demand())
+            halt.close()
+            await referee.quiesce.reach(lambda: self._running(request), may_wait=not request.suspend)
+            stalled = time.monotonic()
+            standstill.enter_context(referee.pause())
+            await referee.settle()
+            await hosts.ask(orders.Pause())
+            self._running(request)
+            contents.check(referee, request.weights)
+            seats = hosts.seats  # as they are now: one that is lost must fail the checkpoint
+            plans = contents.orders_for(referee, seats, request.weights, self.steps_done)
+            await answers(plans.items())
+            parts = await hosts.survey()
+            await hosts.ask(orders.Dump())
+            self.is_writing, step = True, plans[seats[0]].step
+            whole.callback(setattr, self, "is_writing", False)
+            if not request.suspend:
+                await hosts.ask(orders.Thaw())
+                await standstill.aclose()
+                saving = max(
+                    (each.protection.snapshot_seconds for each in referee.trainers.values()), default=0
+                )
+                self._stall = time.monotonic() - stalled + saving
+            writes = (orders.Write(request.reason, part) for part in parts)
+            written = await answers(zip(seats, writes, strict=True))
+            self.damaged.discard(written[0].number)
+            await hosts.ask(orders.Expire(frozenset(self.damaged)))
+            self.step, seconds, path = (
+                step,
+                round(time.monotonic() - start, 4),
+                hosts.path_of(written[0].path),
+            )
+            entry = {
+                "path": str(path),
+                "step": step,
+                "bytes": sum(w.bytes for w in written),
+                "seconds": seconds,
+            }
+            entry["stall_seconds"] = seconds if request.suspend else round(self._stall, 4)
+            self._journal.write("checkpoint", reason=request.reason, **entry)
+            if request.suspend:
+                self.has_suspended = True
+                with contextlib.suppress(MulliganError):  # a node that is lost now has written its part
+                    await hosts.ask(orders.Kill())
+            else:
+                hosts.on_checkpoint(written[0].number, step)
+        if request.suspend:
+            self._end_suspended(request, step, path)
+        return entry
+
+    async def _close(self) -> None:
+        with contextlib.suppress(MulliganError):  # a node that is lost holds nothing
+            await self._hosts.ask(orders.Close())
+
+    def _end_suspended(self, request: Request, step: int, path: Path) -> None:
+        self._journal.write("suspended", path=str(path), step=step, reason=request.reason)
+        resume = f"mulligan resume --job-dir {shlex.quote(str(self._settings.job_dir))}"
+        where = " on every node" if self._settings.cluster else ""
+        self._stop(Suspended(f"suspended in step {step} ({request.reason}); continue with `{resume}`{where}"))

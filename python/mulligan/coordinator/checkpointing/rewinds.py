@@ -1,0 +1,189 @@
+"""Goes back to the last checkpoint when a trainer has been killed, or a node is lost."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+
+from mulligan.checkpoints.store import number_of
+from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
+from mulligan.coordinator.hosts import Hosts, answers
+from mulligan.coordinator.recovery.recoveries import Recoveries, Relaunch
+from mulligan.coordinator.referee import Referee
+from mulligan.errors import MulliganError, Suspended, say
+from mulligan.job.journal import Journal
+from mulligan.job.outcome import Outcome
+from mulligan.job.settings import Settings
+from mulligan.protocol import orders
+from mulligan.protocol.trainer import Trainer
+
+MOST_REWINDS = 3
+"""To checkpoints of one step. A script that runs out of memory will do so again."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    fault: str
+    ranks: list[int]
+    step: int
+    detail: str
+    told: str
+
+
+class Rewinds:
+    def __init__(
+        self,
+        settings: Settings,
+        referee: Referee,
+        recoveries: Recoveries,
+        checkpointer: Checkpointer,
+        hosts: Hosts,
+        journal: Journal,
+        stop: Callable[[MulliganError], None],
+    ) -> None:
+        self._settings, self._referee, self._recoveries = settings, referee, recoveries
+        self._checkpointer, self._hosts, self._journal, self._stop = checkpointer, hosts, journal, stop
+        self._task: asyncio.Task[None] | None = None
+        self.is_restoring = False
+        """From the loss of the processes until they run again."""
+        self._steps: list[int] = []
+        self._unexplained: tuple[int, int] | None = None
+        """The rank and step of a trainer that counts as killed only if the command dies of it.
+
+        Either it was reaped before its status could be read, or it may be a helper that the script has ended.
+        """
+
+    @property
+    def is_possible(self) -> bool:
+        return self._checkpointer.step is not None or self._checkpointer.is_writing
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def resume(self) -> None:
+        self._begin(self._resume())
+
+    def on_exit(self, trainer: Trainer) -> None:
+        """Only the first to die counts: a launcher kills the others once one has failed."""
+        others = [other for other in self._referee.group_of([trainer]) if other is not trainer]
+        if any(other.wait_status for other in others):
+            return
+        status = trainer.wait_status
+        if status is not None and not (os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL):
+            return
+        if status is not None and (others or trainer.shared.steps_logged):
+            self._on_killed(trainer.rank, trainer.shared.iteration)
+        else:
+            self._unexplained = trainer.rank, trainer.shared.iteration
+
+    def on_command_exit(self, code: int) -> None:
+        if self._unexplained and code == 128 + signal.SIGKILL:
+            self._on_killed(*self._unexplained)
+
+    def go_back(self, loss: Loss) -> bool:
+        """False if there is no checkpoint. A restore that is under way starts again."""
+        self._journal.write("fault", fault=loss.fault, ranks=loss.ranks, step=loss.step, detail=loss.detail)
+        if not (self.is_possible or self.is_restoring):
+            return False
+        say(f"{loss.told}; the job goes back to its last checkpoint")
+        self.cancel()
+        self.is_restoring = True
+        for host in self._hosts.seats:  # at once, before the launcher has seen it
+            host.order(orders.Abandon())
+        self._recoveries.abandon()
+        self._checkpointer.interval.note_failure(time.monotonic())
+        self._begin(self._rewind(loss))
+        return True
+
+    def _on_killed(self, rank: int, step: int) -> None:
+        self._unexplained = None
+        if self.is_restoring or self._checkpointer.has_suspended:
+            return
+        told = f"rank {rank}'s trainer was killed in step {step}"
+        if not self.go_back(Loss("trainer", [rank], step, "its process was killed", told)):
+            say(f"{told}, and there is no checkpoint to go back to (see --checkpoint-every)")
+
+    def _begin(self, work: Coroutine[None, None, None]) -> None:
+        async def guarded() -> None:
+            try:
+                await work
+            except MulliganError as error:
+                self._stop(error)
+
+        self.is_restoring = True
+        self._task = asyncio.create_task(guarded())
+        self._task.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    async def _resume(self) -> None:
+        start = time.monotonic()
+        async with self._checkpointer.lock:
+            chosen = await self._choose()
+            relaunch = await self._restore(chosen)
+        await relaunch
+        path, step, seconds = self._hosts.path_of(chosen[0].path), chosen[0].step, time.monotonic() - start
+        self._journal.write("resumed", path=str(path), step=step, source="disk", seconds=round(seconds, 4))
+        say(f"resumed in step {step} from {path} in {seconds:.2f} s")
+
+    async def _rewind(self, loss: Loss) -> None:
+        start = time.monotonic()
+        try:
+            with self._referee.pause():
+                async with self._checkpointer.lock:  # one that is being written is the best there is
+                    self._checkpointer.drop_pending()
+                    self._referee.discard()
+                    self._recoveries.count_one()
+                    await self._hosts.fill_seats()
+                    for order in (orders.Close(), orders.Clear()):
+                        await self._hosts.ask(order)
+                    self._referee.discard()  # any that attached as they were killed
+                    chosen = await self._choose()
+                    first = chosen[0].step
+                    if self._steps.count(first) == MOST_REWINDS:
+                        guess = "; is the host out of memory?" if loss.fault == "trainer" else ""
+                        raise MulliganError(f"it has gone back to step {first} {MOST_REWINDS} times{guess}")
+                    self._steps = [*self._steps[-MOST_REWINDS:], first]
+                    relaunch = await self._restore(chosen)
+        except Suspended as error:
+            raise Suspended(f"{loss.told}, and {error}") from None
+        except MulliganError as error:
+            raise MulliganError(f"{loss.told}, and the job cannot be rewound: {error}") from None
+        restored = time.monotonic() - start
+        phases = {"restore": restored, **await relaunch}
+        copies = [each for each in chosen if each.is_copy]
+        source, reason = (
+            ("buddy", f"step {first}") if copies else ("disk", self._hosts.path_of(chosen[0].path))
+        )
+        replayed, seconds = max(loss.step - first + 1, 1), time.monotonic() - start
+        self._recoveries.note_recovered(
+            Outcome(loss.fault, loss.ranks, loss.step, source, str(reason), replayed, 0, seconds, phases)
+        )
+
+    async def _choose(self) -> list[orders.Chosen]:
+        """The newest checkpoint of which every node has a whole part."""
+        at_most = None
+        while True:
+            chosen = await self._hosts.ask(orders.Choose(at_most))
+            for each in chosen:
+                for path, problem in each.passed_over.items():
+                    self._checkpointer.damaged.add(number_of(path))
+                    self._journal.write("checkpoint_damaged", path=str(path), reason=problem)
+                    say(f"{problem}; an older checkpoint is used")
+            if len({(each.number, each.part and each.part.token) for each in chosen}) == 1:
+                return chosen
+            numbers = {each.number for each in chosen}
+            at_most = min(numbers) - (len(numbers) == 1)
+            self._checkpointer.damaged.update(number for number in numbers if number > at_most)
+
+    async def _restore(self, chosen: Sequence[orders.Chosen]) -> Relaunch:
+        hosts = self._hosts
+        with self._referee.pause():
+            loads = map(orders.Load, await hosts.rewire(chosen))
+            await answers(zip(hosts.seats, loads, strict=True))
+            started = await hosts.ask(orders.Run())
+        self._checkpointer.continue_from(chosen[0].step)
+        self.is_restoring = False
+        trainers = [self._referee.trainers[number] for each in started for number in each.numbers]
+        return self._recoveries.relaunch(trainers, "the resumption")

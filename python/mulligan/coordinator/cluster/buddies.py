@@ -1,0 +1,71 @@
+"""Which node keeps a copy of whose checkpoints in its memory, and has those copies made."""
+
+import asyncio
+from collections.abc import Callable, Hashable, Sequence
+
+from mulligan.coordinator.cluster.remote import RemoteHost
+from mulligan.errors import MulliganError, say
+from mulligan.protocol.cluster_messages import Ship
+
+
+def place(count: int) -> list[int]:
+    """The buddy of each of so many machines: pairs, and a ring of the last three if one is left over.
+
+    This is the placement of Gemini (Wang et al., SOSP 2023) for two replicas. Of all placements, groups lose
+    a checkpoint in the fewest cases of several failures at once.
+    """
+    buddies = [machine ^ 1 for machine in range(count)]
+    if count % 2:
+        ring = range(max(count - 3, 0), count)
+        buddies[ring.start :] = [*ring[1:], ring.start]
+    return buddies
+
+
+def choose(machines: Sequence[Hashable]) -> list[int]:
+    """The buddy of each seat, given what it runs on. Seats that share a machine are lost together."""
+    sharing: dict[Hashable, list[int]] = {}
+    for seat, machine in enumerate(machines):
+        sharing.setdefault(machine, []).append(seat)
+    groups = list(sharing.values()) if len(sharing) > 1 else [[seat] for seat in range(len(machines))]
+    buddies: dict[int, int] = {}
+    for seats, buddy in zip(groups, place(len(groups)), strict=True):
+        buddies |= {seat: groups[buddy][at % len(groups[buddy])] for at, seat in enumerate(seats)}
+    return [buddies[seat] for seat in range(len(machines))]
+
+
+class Buddies:
+    def __init__(self, note: Callable[..., None]) -> None:
+        self._note = note
+        self.steps: dict[int, int] = {}
+        """Of each checkpoint, by its number."""
+        self._task: asyncio.Task[None] | None = None
+        self._next: tuple[Sequence[RemoteHost], int] | None = None
+        self._has_warned = False
+
+    def copy(self, seats: Sequence[RemoteHost], number: int, step: int) -> None:
+        """One that is overtaken before its turn is left out."""
+        self.steps[number] = step
+        if len(seats) > 1 and all(host.hello.cluster.buddy_memory for host in seats):
+            self._next = list(seats), number
+            if self._task is None or self._task.done():
+                self._task = asyncio.create_task(self._work())
+
+    async def _work(self) -> None:
+        while self._next:
+            (seats, number), self._next = self._next, None
+            buddies = [seats[buddy] for buddy in choose([host.hello.addresses for host in seats])]
+            copies = (self._copy(seat, host, buddies[seat], number) for seat, host in enumerate(seats))
+            if all(await asyncio.gather(*copies)):
+                self._note("buddy_copies", step=self.steps[number])
+
+    async def _copy(self, seat: int, host: RemoteHost, buddy: RemoteHost, number: int) -> bool:
+        try:
+            await host.ask(Ship(seat, number, buddy.address, is_urgent=False))
+        except MulliganError as error:
+            self._note("buddy_failed", node=host.name, buddy=buddy.name, reason=str(error))
+            if not self._has_warned and host.link.is_connected and buddy.link.is_connected:
+                self._has_warned = True
+                say(f"{buddy.name} keeps no copy of {host.name}'s checkpoint: {error}; it is on the disk")
+            return False
+        buddy.copies[seat] = number
+        return True

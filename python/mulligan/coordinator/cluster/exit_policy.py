@@ -1,0 +1,69 @@
+"""What the exit of one node's command means for the others."""
+
+import time
+from collections.abc import Callable
+
+from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
+from mulligan.coordinator.checkpointing.rewinds import Rewinds
+from mulligan.coordinator.cluster.membership import Membership
+from mulligan.coordinator.cluster.remote import RemoteHost
+from mulligan.protocol.cluster_messages import Dismissed, WantHeartbeat
+
+# The other commands get this long to fail by themselves, and to say why.
+_GRACE_SECONDS = 10.0
+# A signal that is meant for the whole job reaches all nodes within this.
+_SIGNAL_SECONDS = 2.0
+
+
+def failure_of(host: RemoteHost) -> str:
+    return f"the command of {host.name} has exited with status {host.command_state.exit_code}"
+
+
+class ExitPolicy:
+    def __init__(
+        self,
+        membership: Membership,
+        rewinds: Rewinds,
+        checkpointer: Checkpointer,
+        lose: Callable[[RemoteHost, str], None],
+        stop: Callable[[str], None],
+    ) -> None:
+        self._membership, self._rewinds, self._checkpointer = membership, rewinds, checkpointer
+        self._lose, self._stop = lose, stop
+        self._failed_at: float | None = None
+
+    def review(self) -> bool:
+        """Whether every command has exited, and nothing is left to do."""
+        seats = self._membership.holders.values()
+        failed = [host for host in seats if host.command_state.exit_code]
+        if self._rewinds.is_restoring or not failed:
+            self._failed_at = None
+        elif self._failed_at is None:
+            self._failed_at = time.monotonic()
+            for host in failed:
+                if host.command_state.exit_code and not host.command_state.was_told:
+                    self._rewinds.on_command_exit(host.command_state.exit_code)
+            for host in seats:
+                host.link.send(WantHeartbeat())
+        if self._rewinds.is_restoring or self._checkpointer.lock.locked():
+            return False
+        running = [host for host in seats if host.command_state.exit_code is None]
+        if not running and self._membership.is_full:
+            return True
+        if self._failed_at is not None:
+            self._after_failure(failed[0], running, self._failed_at)
+        return False
+
+    def _after_failure(self, failed: RemoteHost, running: list[RemoteHost], when: float) -> None:
+        """A command may have failed because another node has vanished, and then the job is rewound."""
+        waited = time.monotonic() - when
+        if any(host.command_state.was_told or host.link.heard_at < when for host in running):
+            return
+        is_replaceable = (
+            self._membership.has_spare and self._rewinds.is_possible and failed.hello.cluster.rank > 0
+        )
+        if failed.command_state.was_told and is_replaceable and waited > _SIGNAL_SECONDS:
+            failed.link.send(Dismissed({"steps": None, "ranks": []}))
+            self._lose(failed, "was told to end")
+        elif waited > _GRACE_SECONDS and not any(host.is_silent(time.monotonic()) for host in running):
+            self._stop(failure_of(failed))

@@ -1,0 +1,83 @@
+"""The coordinator's process. Its settings and the secret come on standard input, whose end is the job's."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import os
+import resource
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mulligan.checkpoints import codec
+from mulligan.coordinator.cluster.server import CoordinatorServer
+from mulligan.coordinator.cluster.wal import WriteAheadLog
+from mulligan.errors import MulliganError, say
+from mulligan.job.job_folder import JobFolder
+from mulligan.job.settings import Settings
+from mulligan.network.credentials import Credentials
+from mulligan.network.links import Server
+from mulligan.protocol import cluster_messages
+from mulligan.protocol.cluster_messages import REFUSED
+from mulligan.protocol.connection_map import listening_host, split_address
+
+_FAREWELL_SECONDS = 2.0
+
+
+def main() -> NoReturn:
+    # A scheduler sends these to every process. The agents say what they mean.
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # What is kept of thousands of ranks would be walked again and again, just when all of them report.
+    gc.set_threshold(200_000)
+    given = json.loads(sys.stdin.buffer.readline())
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    try:
+        settings = codec.decode(Settings, given["settings"])
+        copy = JobFolder(settings.job_dir).coordinator_journal
+        wal = WriteAheadLog(Path(f"/proc/self/fd/{given['memoirs']}"), copy)
+        loop.run_until_complete(serve(settings, bytes.fromhex(given["secret"]), wal, given["run"]))
+    except MulliganError as error:
+        os.write(1, str(error).encode(errors="backslashreplace"))
+        os._exit(REFUSED)
+    os._exit(0)
+
+
+async def serve(settings: Settings, secret: bytes, wal: WriteAheadLog, run: str) -> None:
+    assert settings.cluster
+    loop, address = asyncio.get_running_loop(), settings.cluster.coordinator
+    head = CoordinatorServer(settings, wal, run)
+
+    def on_bug(_: object, context: dict[str, Any]) -> None:
+        if error := context.get("exception"):
+            say("this is a bug in Mulligan:\n" + "".join(traceback.format_exception(error)).rstrip())
+            head.stop(MulliganError(f"internal error in the coordinator: {error!r}"))
+
+    def on_orphaned() -> None:
+        loop.remove_reader(sys.stdin)
+        head.on_first_node_gone()
+
+    loop.set_exception_handler(on_bug)
+    loop.add_reader(sys.stdin, on_orphaned)
+    server = Server(Credentials(secret, cluster_messages.PURPOSE), cluster_messages.CODEC, head.on_link)
+    try:
+        await server.start(listening_host(address), split_address(address)[1])
+    except MulliganError as error:
+        raise MulliganError(f"the coordinator {error}; choose another with --coordinator") from None
+    if settings.metrics:
+        from mulligan.rpc import metrics
+
+        metrics.serve(settings.metrics, head.status, wal)
+    endings: list[asyncio.Future[Any]] = [head.stopped, asyncio.ensure_future(head.is_over.wait())]
+    await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.sleep(0.05)  # an operator who has suspended the job gets the answer first
+    head.dismiss(head.stopped.result() if head.stopped.done() else None)
+    flushes = [host.link.flush() for host in head.membership.hosts.values()]
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*flushes, return_exceptions=True), _FAREWELL_SECONDS)

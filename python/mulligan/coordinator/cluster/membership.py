@@ -1,0 +1,175 @@
+"""Which agent holds which seat, and what a checkpoint or a restore needs from the nodes as a whole."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mulligan.coordinator.cluster.buddies import Buddies
+from mulligan.coordinator.cluster.remote import RemoteHost
+from mulligan.coordinator.hosts import Hosts, answers
+from mulligan.errors import MulliganError, Suspended, say
+from mulligan.job.job_folder import JobFolder
+from mulligan.job.journal import Journal
+from mulligan.job.settings import Settings
+from mulligan.protocol import cluster_messages, connection_map, orders
+from mulligan.protocol.routes import Endpoint, Part, Route
+from mulligan.protocol.trainer import Host
+
+_NUMBERS_PER_SEATING = 1 << 24
+_POLL_SECONDS = 0.05
+
+
+class Membership(Hosts):
+    def __init__(self, settings: Settings, journal: Journal, run: str) -> None:
+        assert settings.cluster
+        self._run = run
+        self._settings, self._cluster, self._journal = settings, settings.cluster, journal
+        self._checkpoint_dir = settings.checkpoint_dir or JobFolder(settings.job_dir).checkpoints
+        self.hosts: dict[str, RemoteHost] = {}
+        """By identity, those whose sessions last."""
+        self.holders: dict[int, RemoteHost] = {}
+        self._namesakes: dict[str, RemoteHost] = {}
+        self.seatings = 0
+        self.buddies = Buddies(journal.write)
+        self.listeners: dict[Endpoint, str] = {}
+        """Where those of moved nodes are now."""
+
+    @property
+    def seats(self) -> list[RemoteHost]:
+        """Without those that are vacant."""
+        return [self.holders[seat] for seat in sorted(self.holders)]
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.holders) == self._cluster.nodes
+
+    @property
+    def is_running(self) -> bool:
+        return self.is_full and all(host.is_running for host in self.holders.values())
+
+    def spares(self) -> list[RemoteHost]:
+        """Those that have never held a seat come first."""
+        now = time.monotonic()
+        free = (host for host in self.hosts.values() if host.seat is None and not host.is_retired)
+        return sorted((host for host in free if not host.is_silent(now)), key=lambda host: host.has_served)
+
+    @property
+    def has_spare(self) -> bool:
+        return bool(self.spares())
+
+    def add(self, host: RemoteHost) -> None:
+        """Of nodes with one name, the lowest keeps it, in whatever order they come. The others are NAME/K."""
+        self.hosts[host.hello.identity], name = host, host.name
+        both = host, self._namesakes.get(name, host)
+        self._namesakes[name], other = sorted(both, key=lambda each: each.hello.cluster.rank)
+        if other.hello.cluster.rank > self._namesakes[name].hello.cluster.rank:
+            other.name = f"{name}/{other.hello.cluster.rank}"
+
+    def seat(self, host: RemoteHost, seat: int | None, starts: bool = False) -> None:
+        """The journal first, so that no two agents can ever claim one seat."""
+        self.seatings += 1
+        self._journal.write("seated", identity=host.hello.identity, seat=seat, retired=host.is_retired)
+        self.reseat(host, seat)
+        first = self.seatings * _NUMBERS_PER_SEATING
+        host.link.send(
+            cluster_messages.Assigned(
+                self._settings.job, self._run, self._checkpoint_dir, seat, first, starts
+            )
+        )
+
+    def reseat(self, host: RemoteHost, seat: int | None) -> None:
+        """Only in our own records."""
+        if host.seat is not None and self.holders.get(host.seat) is host:
+            del self.holders[host.seat]
+        host.seat = seat
+        if seat is not None:
+            self.holders[seat], host.has_served = host, True
+
+    def drop(self, host: RemoteHost) -> None:
+        self.hosts.pop(host.hello.identity, None)
+        self._journal.write("seated", identity=host.hello.identity, seat=None, retired=host.is_retired)
+        self.reseat(host, None)
+
+    def redirect(self, listeners: Mapping[Endpoint, str]) -> None:
+        """Nodes that are seated later must learn of these too."""
+        if listeners:
+            self.listeners |= listeners
+            self._journal.write(
+                "redirected", listeners=[(*old.address, new) for old, new in listeners.items()]
+            )
+
+    def plan_move(self, name: str, origin: Host | None) -> tuple[Host, Host]:
+        named = next((host for host in reversed(self.hosts.values()) if host.name == name), None)
+        if named is None:
+            names = sorted(host.name for host in self.hosts.values())
+            raise MulliganError(f"there is no node {name}; the job's are {', '.join(names[:16])}")
+        spares = self.spares()
+        if origin is None or origin is named:
+            if named.seat is None:
+                raise MulliganError(
+                    f"{name} runs no rank; to move a node there, name one of its ranks with --rank"
+                )
+            if not spares:
+                raise MulliganError(f"cannot move {name}: there is no spare node (see --spare-nodes)")
+            return named, spares[0]
+        if named not in spares:
+            raise MulliganError(
+                f"{name} is no spare node; spares: {', '.join(each.name for each in spares) or 'none'}"
+            )
+        return origin, named
+
+    def path_of(self, written: Path) -> Path:
+        return self._checkpoint_dir / "node-0" / written.name
+
+    async def survey(self) -> list[Part]:
+        return connection_map.pair(await self.ask(orders.Look()))
+
+    def on_checkpoint(self, number: int, step: int) -> None:
+        self.buddies.copy(self.seats, number, step)
+
+    async def fill_seats(self) -> None:
+        deadline, has_said = time.monotonic() + self._cluster.timeout, False
+        while vacant := [seat for seat in range(self._cluster.nodes) if seat not in self.holders]:
+            if spares := self.spares():
+                seat = vacant[0]
+                host = next((each for each in spares if each.hello.cluster.rank == seat), spares[0])
+                self.seat(host, seat)
+                self._journal.write("node_replaced", seat=seat, node=host.name)
+                await self._bring_copy(seat, host)
+            elif time.monotonic() > deadline:
+                raise Suspended("no spare node has come; continue with `mulligan resume` on every node")
+            else:
+                if not has_said:
+                    has_said = True
+                    say(f"no spare node; waiting {self._cluster.timeout:g} s for node {vacant[0]} to return")
+                await asyncio.sleep(_POLL_SECONDS)
+
+    async def rewire(self, chosen: Sequence[orders.Chosen]) -> Sequence[Mapping[Route, Route]]:
+        parts = [each.part for each in chosen if each.part]
+        if parts[0].nodes != len(chosen):
+            raise MulliganError(
+                f"the checkpoint is of {parts[0].nodes} nodes, and this job has {len(chosen)}"
+            )
+        addresses = [host.hello.addresses for host in self.seats]
+        for part, own in zip(parts, addresses, strict=True):
+            self.redirect(connection_map.redirects(part, own))
+        await self.ask(orders.Redirect(self.listeners))
+        return connection_map.reroute(parts, addresses)
+
+    async def _bring_copy(self, seat: int, host: RemoteHost) -> None:
+        keepers = [each for each in self.hosts.values() if seat in each.copies]
+        snapshot_policy = max(keepers, key=lambda each: each.copies[seat], default=host)
+        if snapshot_policy is not host:
+            with contextlib.suppress(MulliganError):  # there is still the disk
+                await answers(
+                    [
+                        (
+                            snapshot_policy,
+                            cluster_messages.Ship(
+                                seat, snapshot_policy.copies[seat], host.address, is_urgent=True
+                            ),
+                        )
+                    ]
+                )

@@ -1,0 +1,105 @@
+"""Moves a node's processes to a spare node, while all others stand still.
+
+The old processes are killed only once the new ones exist, so a move that fails leaves the job as it was.
+Only within one host must they go first, since the new ones need their very ports.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+
+from mulligan.coordinator.cluster.membership import Membership
+from mulligan.coordinator.cluster.remote import RemoteHost
+from mulligan.coordinator.hosts import answers
+from mulligan.errors import CriuError, MulliganError
+from mulligan.protocol import connection_map, orders
+from mulligan.protocol.cluster_messages import Ship
+from mulligan.protocol.routes import Endpoint, Route
+
+_TRIES = 3
+_RETRY_SECONDS = 0.2
+_NUMBER = 1
+
+Routes = Mapping[Route, Route]
+
+
+class Torn(MulliganError):
+    """The old processes are gone, and the new ones do not run."""
+
+
+async def move_node(
+    membership: Membership, old: RemoteHost, new: RemoteHost, capture: Callable[[], orders.Capture]
+) -> None:
+    """`capture` is called once the old node's proxies are stopped."""
+    if not membership.is_running:
+        raise orders.Exited("the job's command is not running on every node")
+    await answers((host, orders.Prepare()) for host in (old, new))
+    involved = [*membership.seats, new]
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            try:
+                routes = await _copy(membership, old, new, capture)
+            except CriuError:
+                if not tries_left:
+                    raise
+            else:
+                await _switch(membership, old, new, routes)
+                return
+        finally:
+            # Asked even if we are cancelled, so that a spare does not keep half-made processes.
+            closing = asyncio.ensure_future(answers([(host, orders.Close()) for host in involved]))
+            closing.add_done_callback(lambda task: task.cancelled() or task.exception())
+            with contextlib.suppress(MulliganError):
+                await asyncio.shield(closing)
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _is_same_host(old: RemoteHost, new: RemoteHost) -> bool:
+    return old.hello.addresses == new.hello.addresses
+
+
+async def _copy(
+    membership: Membership, old: RemoteHost, new: RemoteHost, capture: Callable[[], orders.Capture]
+) -> tuple[Sequence[Routes], Mapping[Endpoint, str]]:
+    seat, seats = old.seat, membership.seats
+    assert seat is not None
+    for order in (orders.Open(_NUMBER, is_move=True), orders.Pause()):
+        await answers([(old, order)])
+    await answers([(host, capture() if host is old else orders.StandStill()) for host in seats])
+    parts = await membership.survey()
+    await answers([(old, orders.Dump())])
+    await answers([(old, orders.Write("a move", parts[seat]))])
+    await answers([(old, Ship(seat, _NUMBER, new.address, is_urgent=True, is_move=True))])
+    (chosen,) = await answers([(new, orders.Choose(is_move=True))])
+    assert chosen.part
+    routes = connection_map.reroute(parts, [(new if host is old else host).hello.addresses for host in seats])
+    if not _is_same_host(old, new):
+        await answers([(new, orders.Load(routes[seat], is_move=True))])
+    return routes, connection_map.redirects(chosen.part, new.hello.addresses)
+
+
+async def _switch(
+    membership: Membership,
+    old: RemoteHost,
+    new: RemoteHost,
+    wires: tuple[Sequence[Routes], Mapping[Endpoint, str]],
+) -> None:
+    (routes, listeners), seat = wires, old.seat
+    assert seat is not None
+    old.trainers.clear()  # their deaths are no news
+    try:
+        await answers([(old, orders.Kill())])
+        if _is_same_host(old, new):
+            await answers([(new, orders.Load(routes[seat], is_move=True))])
+        membership.reseat(old, None)
+        membership.seat(new, seat)
+        membership.redirect(listeners)
+        redirects = (orders.Redirect(membership.listeners, own) for own in routes)
+        await answers(zip(membership.seats, redirects, strict=True))
+        await answers([(new, orders.Run())])
+    except MulliganError as error:
+        raise Torn(str(error)) from None
+    membership.seat(old, None)
+    with contextlib.suppress(MulliganError):  # it is a spare now
+        for order in (orders.Close(), orders.Clear()):
+            await old.ask(order)

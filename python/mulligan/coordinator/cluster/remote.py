@@ -1,0 +1,154 @@
+"""Another process's node and trainers, as the coordinator sees them."""
+
+import time
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from typing import Any
+
+from mulligan.network.links import Link
+from mulligan.protocol import cluster_messages, messages, orders
+from mulligan.protocol.cluster_messages import CODEC, Hello, RankStats
+from mulligan.protocol.connection_map import is_loopback
+from mulligan.protocol.gate import Gates
+from mulligan.protocol.points import Count, Holdings, Point
+from mulligan.protocol.trainer import Trainer
+
+_SILENT_PULSES, _SILENT_SECONDS = 3, 1.0
+
+
+class RemoteHost:
+    def __init__(self, link: Link, hello: Hello, lag: float) -> None:
+        self.link, self.hello, self.name, self.lag = link, hello, hello.cluster.name, lag
+        self.uuids: Sequence[str] = hello.uuids
+        self.snapshot_memory, self.snapshot_disk = hello.snapshot_memory, hello.snapshot_disk
+        self.command_state, self.entries = hello.command_state, hello.entries
+        self.progress: float | None = None
+        self.seat: int | None = None
+        self.is_retired = False
+        """It has lost a GPU, and is no spare."""
+        self.has_served = False
+        self.trainers: dict[int, RemoteTrainer] = {}
+        self.copies = dict(hello.copies)
+
+    @property
+    def is_running(self) -> bool:
+        return self.command_state.is_running
+
+    @property
+    def trainer_count(self) -> int:
+        return len(self.trainers)
+
+    @property
+    def address(self) -> cluster_messages.Address:
+        return cluster_messages.Address(
+            "" if is_loopback(self.link.peer_host) else self.link.peer_host, self.hello.port
+        )
+
+    def is_silent(self, now: float) -> bool:
+        return now - self.link.heard_at > _SILENT_PULSES * self.lag + _SILENT_SECONDS
+
+    def state(self, now: float) -> str:
+        idle = "retired" if self.is_retired else "spare"
+        return "silent" if self.is_silent(now) else idle if self.seat is None else "running"
+
+    def order(self, order: orders.Order[None]) -> None:
+        if isinstance(order, orders.ForTrainer) and (trainer := self.trainers.get(order.number)):
+            trainer.anticipate(order)
+            if isinstance(order, orders.Remove):
+                del self.trainers[order.number]
+        self.link.send(order)
+
+    def ask(self, order: orders.Order[orders.Answer]) -> Awaitable[orders.Answer]:
+        asked = self.link.ask(order)
+
+        async def answer() -> Any:
+            if isinstance(result := await asked, cluster_messages.Problem):
+                raise result.error()
+            return result
+
+        return answer()
+
+
+class RemoteTrainer(Trainer):
+    shared: RankStats
+
+    def __init__(self, host: RemoteHost, attached: cluster_messages.Attached, gates: Gates) -> None:
+        super().__init__(attached.number, host, attached.pid, attached.stats.gpus, attached.log_bytes)
+        self.rank, self.is_named, self.world_size = attached.rank, attached.is_named, attached.world_size
+        self.communicators = dict(attached.communicators)
+        self._gates = gates
+        self.is_leased = False
+        self._counts: dict[str, Count] | None = None
+        self._timings: dict[int, float] = {}
+        self._timed_out: set[int] = set()
+        self.move_to(host, attached)
+
+    def move_to(self, host: RemoteHost, attached: cluster_messages.Attached) -> None:
+        self.host, self.pid, self.shared, self._link = host, attached.pid, attached.stats, host.link
+        host.trainers[self.number] = self
+        self._held: tuple[object, ...] = ()
+        self.update(attached.stats)
+
+    def update(self, stats: RankStats) -> None:
+        """It may be from before the latest orders."""
+        old, self.shared, self._counts = self.shared, stats, None
+        stats.epoch, stats.head = max(stats.epoch, old.epoch), max(stats.head, old.head)
+        stats.script_error = stats.script_error or old.script_error
+        for slot in self._timed_out:
+            stats.comms[slot] = stats.comms[slot]._replace(error=1)
+        if stats.step > old.step and self.is_leased:
+            self.protection.update_time = time.monotonic()
+        self.gpus, self.proxy_pid = list(stats.gpus), stats.proxy_pid
+        for key, milliseconds in stats.timings:
+            self._timings[key] = min(milliseconds, self._timings.get(key, milliseconds))
+
+    def anticipate(self, order: orders.ForTrainer[Any]) -> None:
+        match order:
+            case orders.Fence(epoch=epoch):
+                self.shared.epoch = epoch
+            case orders.Blame(error=error):
+                self.shared.script_error = error
+            case orders.TimeOut(slot=slot):
+                self._timed_out.add(slot)
+                self.shared.comms[slot] = self.shared.comms[slot]._replace(error=1)
+            case orders.Trim(position=position):
+                self.shared.head = position
+        self._tell_standing()
+
+    def send(self, message: object) -> None:
+        self._tell_standing()
+        self._link.send(cluster_messages.Send(self.number, CODEC.pack(message)))
+
+    def counts(self) -> Mapping[str, Count]:
+        if self._counts is None or len(self._counts) != len(self.communicators):
+            comms = self.shared.comms
+            self._counts = {
+                join.name: comms[slot][0] for slot, join in self.communicators.items() if slot in comms
+            }
+        return self._counts
+
+    def latest_collectives(self, starts: Iterable[int]) -> Mapping[str, Mapping[int, str]]:
+        return self.shared.collectives or {}
+
+    def take_timings(self) -> Iterable[tuple[int, float]]:
+        timings, self._timings = self._timings, {}
+        return timings.items()
+
+    def has_saved(self, point: Point, doubt: messages.NanHeld) -> bool:
+        return self.shared.is_nan_saved
+
+    def _tell_standing(self) -> None:
+        """Before any order by which the chunks or the log of the agent's recorded snapshot could go."""
+        held, own = self._gates.holdings.get(self.number), self.protection
+        if held is None or own.is_validating:  # a rehearsal's snapshot has yet to be found good
+            return
+        now = (
+            held.snapshot,
+            own.barred,
+            own.unreplayable,
+            own.validated,
+            own.next_validation,
+            own.checkpoint_step,
+        )
+        if now != self._held:
+            self._held = now
+            self._link.send(cluster_messages.Held(self.number, own.standing(Holdings(held.snapshot))))

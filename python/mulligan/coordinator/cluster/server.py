@@ -1,0 +1,385 @@
+"""The coordinator of a job of several nodes: it admits agents, hears them, and notices when one is gone."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mulligan.coordinator.checkpointing.rewinds import Loss
+from mulligan.coordinator.cluster import failover, node_migration, relays
+from mulligan.coordinator.cluster.exit_policy import ExitPolicy, failure_of
+from mulligan.coordinator.cluster.leases import LeasingReferee
+from mulligan.coordinator.cluster.membership import Membership
+from mulligan.coordinator.cluster.remote import RemoteHost, RemoteTrainer
+from mulligan.coordinator.cluster.wal import WriteAheadLog
+from mulligan.coordinator.coordinator import Coordinator
+from mulligan.errors import MulliganError, Suspended, say
+from mulligan.host.pause_detector import PauseDetector
+from mulligan.job import faults
+from mulligan.job.settings import Settings
+from mulligan.network.links import Link
+from mulligan.protocol import cluster_messages, messages, orders
+from mulligan.protocol.cluster_messages import CODEC, Hello
+from mulligan.protocol.trainer import Host, Trainer
+
+_TICK_SECONDS = 0.1
+_LOOKS_PER_SECOND = 4096  # at all nodes together, for one that has fallen silent
+_GATHERING_SECONDS = 600.0
+# A node that is cut off ends its processes after the timeout. Its seat is given away this much later.
+_FENCE_MARGIN = 1.25
+
+
+class _Nodes(Membership):
+    """The roster, with what it must ask of the coordinator to move a node."""
+
+    head: "CoordinatorServer"
+
+    async def move_node(
+        self, host: Host, capture: Callable[[], orders.Capture], target: Host | None
+    ) -> list[Trainer]:
+        assert isinstance(host, RemoteHost)
+        return await self.head.move_node(host, capture, target)
+
+
+class CoordinatorServer(Coordinator):
+    def __init__(self, settings: Settings, wal: WriteAheadLog, run: str) -> None:
+        super().__init__(settings, wal)
+        assert settings.cluster
+        self._cluster, self._wal, self._run = settings.cluster, wal, run
+        self.membership = membership = _Nodes(settings, wal, run)
+        membership.listeners, membership.buddies.steps = wal.listeners, wal.steps
+        self.referee = referee = LeasingReferee(settings, self)
+        membership.head, membership.seatings, wal.on_public = self, wal.seatings, self._publish_soon
+        self.begin(referee, membership, 2**31)
+        referee.checkpoint_step = self._checkpointer.due_step
+        referee.is_checkpoint_due = lambda: self._checkpointer.is_due
+        self._endings = ExitPolicy(membership, self._rewinds, self._checkpointer, self._lose, self.stop)
+        self.is_over = asyncio.Event()
+        self._started = time.monotonic()
+        self._has_begun = wal.has_begun
+        """Every seat has been taken."""
+        self._is_returning = wal.is_continued
+        self._relays: dict[RemoteHost, RemoteHost] = {}
+        self._moving: RemoteHost | None = None
+        self._is_publishing = False
+        self._first: RemoteHost | None = None
+        """Node 0, which has started us."""
+        self._injections.continue_from(wal.pending, wal.armed)
+        self._recoveries.continue_from(wal.recoveries)
+        if wal.checkpoint_step is not None:
+            self._checkpointer.continue_from(wal.checkpoint_step)
+        if self._is_returning:
+            referee.hold_news()
+        self._in_background(self._watch())
+
+    def on_link(self, link: Link) -> None:
+        def greet(hello: object) -> None:
+            if self.is_ending and isinstance(hello, Hello) and not hello.run:
+                link.on_message = lambda message: None  # it may be early for the next job at this address
+                return
+            problem = (
+                self._object_to(hello)
+                if isinstance(hello, Hello)
+                else "an agent must begin with its greeting"
+            )
+            if problem:
+                link.send(cluster_messages.Dismissed({"steps": None, "ranks": []}, problem, 1))
+                link.on_message = lambda message: None
+            else:
+                assert isinstance(hello, Hello)
+                self._welcome(link, hello)
+
+        link.on_message = greet
+
+    def dismiss(self, error: MulliganError | None) -> None:
+        self.end()
+        self.is_ending = True
+        reason, status = (str(error), error.status) if error else ("", 0)
+        failed = next((host for host in self.membership.seats if host.command_state.exit_code), None)
+        if failed and not error:  # for the spares, of which node 0 may be one
+            reason, status = failure_of(failed), failed.command_state.exit_code or 1
+        dismissed = CODEC.pack(cluster_messages.Dismissed(self.summary(), reason, status))
+        for host in self.membership.hosts.values():
+            self._beat(host)
+            host.link.send(dismissed)
+
+    def on_first_node_gone(self) -> None:
+        told = "node 0 has ended, and the coordinator with it"
+        resume = Suspended(f"{told}; continue with `mulligan resume` on every node")
+        self.stop(resume if self._rewinds.is_possible else MulliganError(told))
+
+    def status(self) -> dict[str, Any]:
+        now, hosts = time.monotonic(), self.membership.hosts.values()
+        copies: dict[int | None, int] = {}
+        for seat, number in (each for host in hosts for each in host.copies.items()):
+            copies[seat] = max(number, copies.get(seat, 0))
+        nodes = [
+            {
+                "name": host.name,
+                "seat": host.seat,
+                "state": host.state(now),
+                "buddy_step": self.membership.buddies.steps.get(copies.get(host.seat, 0)),
+            }
+            for host in sorted(hosts, key=lambda host: (host.seat is None, host.seat, host.name))
+        ]
+        moved = self._moving.progress if self._moving else None
+        return {**super().status(), "nodes": nodes, "coordinator_pid": os.getpid(), "move_progress": moved}
+
+    def inject(self, fault: faults.Fault) -> None:
+        number = self._injections.add(fault, self.referee.trainers.values())
+        self._journal.write("armed", number=number, fault=str(fault))
+
+    def on_message(self, trainer: Trainer, message: object) -> None:
+        if isinstance(message, messages.Struck):
+            self._journal.write("disarmed", number=message.fault)
+        super().on_message(trainer, message)
+
+    async def move_node(
+        self, host: RemoteHost, capture: Callable[[], orders.Capture], target: Host | None
+    ) -> list[Trainer]:
+        async with self._checkpointer.lock:
+            spares, moved = self.membership.spares(), list[Trainer](host.trainers.values())
+            new = next((spare for spare in spares if target in (None, spare)), None)
+            if new is None:
+                raise MulliganError("the spare node has gone")
+            host.is_retired, self._moving = target is None, host
+            try:
+                await node_migration.move_node(self.membership, host, new, capture)
+            except node_migration.Torn as error:
+                self._rewind_or_stop(moved, f"the move of {host.name} has failed ({error})", str(error))
+                raise asyncio.CancelledError from None
+            finally:
+                self._moving = None
+        return moved
+
+    # Agents that come.
+
+    def _object_to(self, hello: Hello) -> str:
+        theirs, ours, holder = hello.cluster, self._cluster, self.membership.holders.get(hello.cluster.rank)
+        if hello.version != cluster_messages.VERSION:
+            return "this node has another version of Mulligan than node 0"
+        if theirs.rank == 0 and hello.run != self._run:
+            return f"another node 0 is listening at {theirs.coordinator}; choose another with --coordinator"
+        if hello.run not in ("", self._run):
+            return f"node 0 has been started again at {theirs.coordinator}; start this node again too"
+        for flag, mine, other in (
+            ("--nnodes", ours.nodes, theirs.nodes),
+            ("--node-timeout", ours.timeout, theirs.timeout),
+        ):
+            if mine != other:
+                return f"{flag} is {other:g} here and {mine:g} on node 0; give all nodes the same"
+        if not self._has_begun and theirs.is_resuming != ours.is_resuming:
+            command = "resume" if ours.is_resuming else "run"
+            return f"node 0 was started with `mulligan {command}`; do the same here"
+        if holder and not self._has_begun and holder.hello.identity != hello.identity:
+            return f"{holder.name} has --node-rank {theirs.rank} already"
+        return "the job is ending" if self.is_ending else ""
+
+    def _welcome(self, link: Link, hello: Hello) -> None:
+        membership, wal, rank = self.membership, self._wal, hello.cluster.rank
+        if earlier := membership.hosts.get(hello.identity):
+            self._lose(earlier, "has lost its session")
+        host = RemoteHost(link, hello, cluster_messages.heartbeat_seconds(self._cluster))
+        membership.add(host)
+        host.is_retired = hello.identity in wal.retired
+        link.on_message = lambda message: self._hear(host, message)
+        link.on_question = self._serve
+        link.on_closed = lambda reason: self._lose(host, "has left")
+        if self._is_returning and (seat := wal.holdings.get(hello.identity)) is not None and hello.run:
+            membership.seat(host, seat)  # it may never have heard of that
+            failover.adopt(self.referee, host)
+        elif not self._has_begun and rank < self._cluster.nodes:
+            self._add_faults(hello)
+            membership.seat(host, rank, starts=not self._cluster.is_resuming)
+        else:
+            if hello.command_state.is_running or hello.trainers:  # its seat has been given away
+                host.order(orders.Abandon())
+                self._in_background(failover.clear(host))
+            membership.seat(host, None)
+        self._beat(host)
+        self._go_on()
+
+    def _add_faults(self, hello: Hello) -> None:
+        """All nodes may have been given the same flags."""
+        known = list(self._injections.given)
+        for fault in hello.faults:
+            if fault in known:
+                known.remove(fault)
+                continue
+            try:
+                self.inject(fault)
+            except MulliganError as error:
+                self.stop(error)
+
+    def _go_on(self, has_waited: bool = False) -> None:
+        membership = self.membership
+        if self._is_returning:
+            if len(membership.holders) < len(self._wal.holdings) and not has_waited:
+                return
+            self._is_returning = False
+            self.note("coordinator_restarted", nodes=len(membership.hosts))
+            is_torn = any(
+                host.hello.is_torn or not host.hello.command_state.has_begun for host in membership.seats
+            )
+            if self._has_begun and (is_torn or not membership.is_full):
+                what = "was restoring the job" if membership.is_full else "had lost a node"
+                self._rewind_or_stop([], f"the coordinator {what} when it died", what)
+                self.referee.discard()
+            else:
+                failover.take_over(self.referee, self._recoveries, membership.seats)
+                if (number := self._wal.uncopied) is not None:
+                    membership.on_checkpoint(number, self._wal.steps[number])
+        if membership.is_full and not self._has_begun:
+            self._has_begun = True
+            self._journal.write("begun")
+            self._injections.gpus = sum(host.hello.gpus for host in membership.seats)
+            self._check_injections()
+            if self._cluster.is_resuming:
+                self._rewinds.resume()
+
+    # What they say.
+
+    def _hear(self, host: RemoteHost, message: object) -> None:
+        if self.is_ending:
+            return
+        match message:
+            case cluster_messages.Heartbeat(stats_by_trainer, news, command_state, progress):
+                host.progress = progress
+                for number, stats in stats_by_trainer.items():
+                    if trainer := host.trainers.get(number):
+                        trainer.update(stats)
+                for number, epoch, packed in news:
+                    if trainer := host.trainers.get(number):
+                        self.referee.hear(trainer, epoch, CODEC.unpack(packed))
+                if command_state:
+                    host.command_state = command_state
+                    self._review_endings()
+            case cluster_messages.LeaseReport():
+                self.referee.on_lease_report(host, message)
+            case cluster_messages.WantRecall(lease):
+                self.referee.on_complaint(lease)
+            case cluster_messages.Attached() if host.seat is not None:
+                self._on_attached(host, message)
+            case cluster_messages.Note(event, fields):
+                self.note(event, **{**fields, "node": host.name})
+            case cluster_messages.StopJob(reason):
+                self.stop(reason)
+            case cluster_messages.NoCriu(reason):
+                self.on_no_criu(f"on {host.name}, {reason}")
+
+    def _on_attached(self, host: RemoteHost, attached: cluster_messages.Attached) -> None:
+        if isinstance(moved := self.referee.trainers.get(attached.number), RemoteTrainer):
+            moved.move_to(host, attached)
+            self.referee.gates.holdings[moved.number] = attached.standing.holdings
+            self.on_named(moved)
+        else:
+            self.referee.admit(RemoteTrainer(host, attached, self.referee.gates), attached.standing)
+
+    async def _serve(self, call: object) -> cluster_messages.Result:
+        if not isinstance(call, cluster_messages.Call):
+            raise MulliganError("the coordinator answers only an operator's calls")
+        while self._is_returning and call.method != "status":
+            await asyncio.sleep(_TICK_SECONDS)
+        result: Mapping[str, Any] = {}
+        match call.method, call.arguments:
+            case "status", _:
+                result = self.status()
+            case "read_log", {"rank": int(rank), "whole": bool(whole)}:
+                result = await self.read_log(rank, whole)
+            case "inject", {"fault": str(fault)}:
+                self.inject(faults.parse(fault))
+            case "checkpoint", {"suspend": bool(suspend)}:
+                result = await self.checkpoint(suspend)
+            case "suspend_on", {"name": str(name)}:
+                result = {"is_suspended": await asyncio.shield(self.suspend_on(name))}
+            case "migrate", {"rank": int(rank), "gpu": int() | None as gpu}:
+                result = await self.migrate(rank, gpu)
+            case "migrate_node", {"name": str(name), "rank": int() | None as origin}:
+                result = await self.migrate_node(name, origin)
+            case _:
+                raise MulliganError(f"the coordinator knows no call {call.method!r} with those arguments")
+        return cluster_messages.Result(result)
+
+    # Agents that go.
+
+    async def _watch(self) -> None:
+        cluster, beaten_at, pause_detector = self._cluster, 0.0, PauseDetector(self._cluster.timeout)
+        while not self.is_ending:
+            now = await pause_detector.tick(max(_TICK_SECONDS, cluster.nodes / _LOOKS_PER_SECOND))
+            hosts = list(self.membership.hosts.values())
+            is_silent = any(host.is_silent(now) for host in self.membership.holders.values())
+            if self.referee.has_silent_node and not is_silent:
+                with self.referee.pause():  # so that the wait counts against no rank
+                    pass
+            self.referee.has_silent_node = is_silent
+            if now - beaten_at > cluster_messages.beat_seconds(cluster):
+                beaten_at, self._relays = now, relays.assign(hosts, cluster, now)
+                for host in hosts:
+                    self._beat(host)
+            if pause_detector.is_waking:
+                continue
+            for host in hosts:
+                if now - host.link.heard_at > _FENCE_MARGIN * cluster.timeout + host.lag:
+                    self._lose(host, f"has been silent for {cluster.timeout:g} s")
+            if self._is_returning and now - self._started > _FENCE_MARGIN * cluster.timeout:
+                self._go_on(has_waited=True)
+            elif not self._has_begun and now - self._started > _GATHERING_SECONDS:
+                absent = min(set(range(cluster.nodes)) - self.membership.holders.keys())
+                self.stop(f"node {absent} has not joined within {_GATHERING_SECONDS / 60:g} minutes")
+            self._review_endings()
+
+    def _review_endings(self) -> None:
+        if not self._is_returning and self._endings.review():
+            self.is_over.set()
+
+    def _lose(self, host: RemoteHost, what: str) -> None:
+        if self.membership.hosts.get(host.hello.identity) is not host or self.is_ending:
+            return
+        if host is self._first:
+            self.on_first_node_gone()
+            return
+        trainers = list[Trainer](host.trainers.values())
+        if host.seat is not None and host.command_state.exit_code == 0 and not trainers:
+            self.membership.hosts.pop(host.hello.identity)  # its part is done, and it stays in its seat
+            return
+        was_seated = host.seat is not None
+        self.membership.drop(host)
+        host.link.close(f"the coordinator has given up on {host.name}")
+        self.note(
+            "node_lost", node=host.name, ranks=sorted(each.rank for each in trainers), reason=f"it {what}"
+        )
+        if not was_seated:
+            say(f"the spare node {host.name} {what}")
+        elif self._is_returning:
+            pass
+        elif not self._has_begun:
+            self.stop(f"{host.name} {what} before all nodes had joined")
+        elif not (self.stopped.done() or self._checkpointer.has_suspended):
+            self._rewind_or_stop(trainers, f"{host.name} {what}", f"its node {what}")
+
+    def _rewind_or_stop(self, trainers: list[Trainer], told: str, detail: str) -> None:
+        step = max((each.shared.iteration for each in self.referee.trainers.values()), default=0)
+        if not self._rewinds.go_back(
+            Loss("node", sorted(each.rank for each in trainers), step, detail, told)
+        ):
+            self.stop(f"{told}, and there is no checkpoint to go back to (see --checkpoint-every)")
+
+    def _publish_soon(self) -> None:
+        """Node 0's journal is the one that people follow. The others get their entries with the next beat."""
+
+        def publish() -> None:
+            self._is_publishing = False
+            if self._first and not self.is_ending:
+                self._beat(self._first)
+
+        if not self._is_publishing:
+            self._is_publishing = True
+            asyncio.get_running_loop().call_soon(publish)
+
+    def _beat(self, host: RemoteHost) -> None:
+        if host.hello.cluster.rank == 0:
+            self._first = host
+        entries, host.entries = self._wal.public[host.entries :], len(self._wal.public)
+        relay = self._relays.get(host)
+        host.link.send(cluster_messages.Keepalive(tuple(entries), relay.address if relay else None))

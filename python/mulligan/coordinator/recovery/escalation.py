@@ -1,0 +1,111 @@
+"""What to try next when a fault returns: communicators, the proxy, another GPU or node, and last a save.
+
+A fault has returned if it strikes before the device has finished the work that the last one interrupted.
+No I/O.
+"""
+
+import enum
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from mulligan.coordinator.recovery.attribution import RankFailure
+from mulligan.protocol.trainer import Trainer
+
+_LONGEST_PAUSE_SECONDS = 60.0
+_FIRST_PAUSE = 1 / 120  # of the longest
+
+
+class Remedy(enum.Enum):
+    COMMUNICATORS = "communicators"
+    PROXY = "proxy"
+    """NCCL lists the ports once in a process, and never forgets a card's fatal error."""
+    NODE_PROXIES = "node_proxies"
+    """A card serves several ranks, and only the first to fail is heard."""
+    MOVE = "move"
+    SAVE = "save"
+
+
+# By how often the fault has returned. Between these, the ranks get new proxies again. A network fault is
+# given time first: most pass by themselves, and ending every proxy of a node may cost the last replica.
+_CONTEXT = {3: Remedy.MOVE, 10: Remedy.SAVE}
+_HUNG_DEVICE = {2: Remedy.MOVE, 10: Remedy.SAVE}  # before the stall is left to the script
+_LADDERS: Mapping[str, Mapping[int, Remedy]] = {
+    "nccl": {
+        0: Remedy.COMMUNICATORS,
+        **dict.fromkeys((4, 7, 9), Remedy.NODE_PROXIES),
+        **dict.fromkeys((6, 8), Remedy.MOVE),
+        10: Remedy.SAVE,
+    },
+    "hang": {0: Remedy.COMMUNICATORS, 1: Remedy.COMMUNICATORS, 3: Remedy.MOVE, 4: Remedy.SAVE},
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    returns: int
+    remedy: Remedy
+    pause: float
+    """Seconds to wait first."""
+
+
+class Escalation:
+    def __init__(self, hang_timeout: float) -> None:
+        self._longest_pause = min(hang_timeout, _LONGEST_PAUSE_SECONDS)
+        self._interrupted: dict[Trainer, int] = {}
+        """How far each rank must get."""
+        self._counts: Counter[Trainer | str] = Counter()
+        self._reports: Counter[Trainer] = Counter()
+        self._struck: set[Trainer] = set()
+
+    @property
+    def hangs(self) -> int:
+        return self._counts["hang"]
+
+    def reset(self) -> None:
+        for record in (self._interrupted, self._counts, self._reports, self._struck):
+            record.clear()
+
+    def forget(self, trainer: Trainer) -> None:
+        self._interrupted.pop(trainer, None)
+        self._reports.pop(trainer, None)
+
+    def reset_if_past(self) -> bool:
+        """Only between recoveries."""
+        if is_past := all(trainer.shared.finished >= end for trainer, end in self._interrupted.items()):
+            self.reset()
+        return is_past
+
+    def note(self, failure: RankFailure) -> None:
+        self._interrupted[failure.trainer] = failure.span.stop
+
+    def after_lost_context(self, failure: RankFailure) -> Step:
+        return self._next(failure.trainer, _HUNG_DEVICE if failure.is_stuck else _CONTEXT)
+
+    def after_waiting(self, kind: str, reporters: Iterable[Trainer]) -> Step:
+        """For a network error or a stall, either of which any rank may be the first to meet."""
+        self._reports.update(reporters)
+        return self._next(kind, _LADDERS[kind])
+
+    def take_suspect(self) -> Trainer:
+        """The rank that has reported most, since it was last the suspect."""
+        ((trainer, _),) = self._reports.most_common(1)
+        del self._reports[trainer]
+        return trainer
+
+    def is_strike(self, failure: RankFailure) -> bool:
+        """Whether it counts against the GPU. A driver that needs time after a fault is the same fault."""
+        failed, trainer = failure.failed, failure.trainer
+        if failure.blameless or failed.script_error:
+            return False
+        if is_strike := failed.kind == "sticky" or (failed.kind == "driver" and trainer not in self._struck):
+            self._struck.add(trainer)
+        return is_strike
+
+    def _next(self, key: Trainer | str, ladder: Mapping[int, Remedy]) -> Step:
+        returns = self._counts[key]
+        self._counts[key] += 1
+        remedy = ladder.get(min(returns, max(ladder)), Remedy.PROXY)
+        is_paused = returns and remedy is not Remedy.SAVE
+        pause = self._longest_pause * min(_FIRST_PAUSE * 2 ** (returns - 1), 1) if is_paused else 0.0
+        return Step(returns, remedy, pause)

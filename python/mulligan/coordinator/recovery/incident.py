@@ -1,0 +1,204 @@
+"""All that is known of the faults that one recovery deals with."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from mulligan.coordinator.recovery import planner
+from mulligan.coordinator.recovery.attribution import RankFailure, worst_for_each, worst_of
+from mulligan.coordinator.recovery.replays import Next, Replays
+from mulligan.coordinator.sdc.triage import VARYING, Suspicion, name_ranks
+from mulligan.errors import MulliganError, say
+from mulligan.job.journal import Journal
+from mulligan.job.outcome import Outcome
+from mulligan.protocol.messages import CaughtUp, Change, Report
+from mulligan.protocol.points import Holdings
+from mulligan.protocol.trainer import Host, Trainer, is_exact
+
+
+@dataclass
+class Incident:
+    started: float = field(default_factory=time.monotonic)
+    failures: list[RankFailure] = field(default_factory=list)
+    handled: int = 0
+    announced: int = 0
+    group: list[Trainer] = field(default_factory=list)
+    restarted: set[Trainer] = field(default_factory=set)
+    moving: set[Trainer] = field(default_factory=set)
+    """Those whose next proxy is to try another GPU."""
+    plan: planner.Plan | None = None
+    barred: str = ""
+    phases: dict[str, float] = field(default_factory=dict)
+    is_counted: bool = False
+    script_error: bool = False
+    homeless: dict[Trainer, str] = field(default_factory=dict)
+    """Those for which there is no GPU, and why."""
+    has_kept_weights: bool = False
+    """In host memory, while a proxy that worked was replaced."""
+    hopeless: str = ""
+    """Why the job is to be saved, with no more tries."""
+    dead_end: str = ""
+    """Why no replay can bring the devices to where the script is, so that it cannot be resumed either."""
+    replays: Replays = field(default_factory=Replays)
+    leaving: list[Trainer] = field(default_factory=list)
+    """Those whose node is to move."""
+    why_leaving: str = ""
+    """Empty if it is on request."""
+    destination: Host | None = None
+    refusal: str = ""
+    """Why it has not."""
+    suspicions: list[Suspicion] = field(default_factory=list)
+    """Of what may be corruption. The replay decides them, and undoes it."""
+    wrong_steps: list[range] = field(default_factory=list)
+
+    @property
+    def present(self) -> list[Trainer]:
+        return [member for member in self.group if member not in self.homeless]
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self.homeless or self.hopeless or self.dead_end)
+
+    @property
+    def suspect_steps(self) -> list[int]:
+        return [suspicion.anomaly.step for suspicion in self.suspicions]
+
+    @property
+    def is_planned(self) -> bool:
+        return all(failure.planned for failure in self.failures)
+
+    @property
+    def task(self) -> str:
+        worst = worst_of(self.failures)[0]
+        if self.suspicions and (self.dead_end or worst.failed.kind == "unproven"):
+            first = self.suspicions[0]
+            return f"undo what looks like the hardware's error in step {first.iteration} ({first.finding})"
+        return f"{'finish' if self.is_planned else 'recover from'} {worst}"
+
+    def choose_plan(
+        self, holdings: Mapping[int, Holdings], reports: Mapping[Trainer, Report], epoch: int
+    ) -> planner.Plan:
+        ranks = {
+            m.number: planner.RankReport(m.rank, holdings[m.number], report.sums, m in self.restarted)
+            for m, report in reports.items()
+        }
+        barred = self.barred or next((m.protection.barred for m in self.group if m.protection.barred), "")
+        try:
+            return planner.plan(ranks, epoch, barred)
+        except planner.Impossible as error:
+            why = next((m.protection.no_snapshot for m in self.group if m.protection.no_snapshot), "")
+            raise MulliganError(f"{error} ({why})" if why else str(error)) from None
+
+    def note_change(self, trainer: Trainer, change: Change, journal: Journal) -> None:
+        where = f"at {change.line}" if change.line else "in native code"
+        step = trainer.iteration_of(change.step)
+        value = f"a value that rank {trainer.rank} read in step {step}, {where}, came out differently"
+        match self.replays.after(trainer, change, self.suspect_steps):
+            case Next.SNAPSHOT:
+                self.barred = value
+            case Next.VARYING:
+                self.note_varying(step, journal)
+            case Next.MISFIT:
+                self.dead_end = f"{value} in the replay, and the calls that follow it no longer fit the data"
+            case Next.INEXACT:
+                self.dead_end = f"{value} in every replay, though the job's kernels are deterministic"
+
+    def note_misled(self, suspicion: Suspicion) -> None:
+        self.barred = "later updates may rest on a wrong value"
+        self.dead_end = (
+            f"in step {suspicion.iteration} the script read a value that came from corrupt weights,"
+            " and may have acted on it"
+        )
+
+    def note_varying(self, step: int, journal: Journal) -> None:
+        for member in self.group:
+            member.protection.validated, member.protection.exact_on = "inconclusive", None
+        journal.write("validated", ranks=sorted(m.rank for m in self.group), step=step, result="inconclusive")
+
+    def keeps_exactness(self) -> bool:
+        """On another GPU, or through other network ports, a collective may add in another order."""
+        has_new_ports = bool(self.restarted) and any(each.failed.kind == "nccl" for each in self.failures)
+        if has_new_ports or not is_exact(self.group):
+            for member in self.group:
+                member.protection.exact_on = None
+        return is_exact(self.group)
+
+    def announce(self, journal: Journal) -> list[RankFailure]:
+        """Returns the faults that it has told of, and not those that follow from them."""
+        fresh, self.announced = self.failures[self.announced :], len(self.failures)
+        fresh = [each for each in fresh if not each.planned]
+        causes = [each for each in fresh if each.has_lost_context] or worst_of(fresh)
+        told = list(worst_for_each(causes).values())
+        for failure in told:
+            failed = failure.failed
+            journal.write(
+                "fault",
+                fault=failed.kind,
+                ranks=[failure.trainer.rank],
+                step=failure.step,
+                detail=failed.detail,
+            )
+            say(str(failure))
+        return told
+
+    def outcome(self, plan: planner.Plan, seconds: float, drifts: int) -> Outcome:
+        worst = worst_of(self.failures)
+        first = min(restore.point.iteration.number for restore in plan.restores.values())
+        if self.has_kept_weights and plan.source == "peer":
+            plan = replace(plan, source="memory", reason="the weights waited there for a new proxy")
+        return Outcome(
+            fault=worst[0].failed.kind,
+            ranks=sorted({each.rank for each in self.restarted} or {each.trainer.rank for each in worst}),
+            step=min(failure.step for failure in worst),
+            source=plan.source,
+            reason=plan.reason,
+            steps_replayed=max(1, max(failure.step for failure in worst) - first + 1),
+            drifted_values=drifts,
+            seconds=seconds,
+            phases=self.phases,
+        )
+
+
+def has_misled(suspicion: Suspicion, replays: Mapping[Trainer, CaughtUp]) -> bool:
+    """Whether the script was given a value from the corrupt weights. No replay undoes what it did with it."""
+    start = 2 * suspicion.anomaly.step  # in half steps
+    if is_exact(suspicion.group):
+        exposed = [start]
+    elif not suspicion.anomaly.blocks:  # the update itself went wrong
+        exposed = [start + 2]
+    else:  # values from sound weights drift too
+        halves = (half for member in suspicion.culprits for half in replays[member].last_unchecked)
+        exposed = [start + half % 2 for half in halves if half >= start]
+    last = max(replays[member].last_corrected for member in suspicion.group)
+    return suspicion.fault == "bitflip" and any(half <= last for half in exposed)
+
+
+def undoing(
+    suspicion: Suspicion, outcome: Outcome, wrong_steps: Sequence[range], journal: Journal
+) -> Outcome:
+    """Announces a corruption, now that the replay has shown it to be one."""
+    ranks, step = sorted(member.rank for member in suspicion.culprits), suspicion.iteration
+    found = {"ranks": ranks, "step": step}
+    cause, reason = ("hardware", "") if suspicion.is_proven else ("unknown", VARYING)
+    journal.write("inquiry", **found, finding=suspicion.finding, cause=cause, reason=reason)
+    journal.write(
+        "fault", fault=suspicion.fault, **found, detail=suspicion.finding, certain=suspicion.is_certain
+    )
+    where = name_ranks(ranks) if len(ranks) == 1 or suspicion.is_certain else f"one of {name_ranks(ranks)}"
+    verdict = "" if suspicion.fault == "glitch" else ", and not again in a replay"
+    if suspicion.is_proven:
+        say(
+            f"silent corruption on {where} in step {step}: {suspicion.finding}{verdict},"
+            " so it is the hardware's"
+        )
+    else:
+        say(f"on {where} in step {step}, {suspicion.finding}{verdict}; no GPU is blamed, because {VARYING}")
+    ends = [
+        suspicion.group[0].iteration_of(end) for each in wrong_steps if each for end in (each[0], each[-1])
+    ]
+    affected: Sequence[int] = range(min(ends), max(ends) + 1) if ends else ()
+    if suspicion.anomaly.blocks or not is_exact(
+        suspicion.group
+    ):  # then the values before it have only drifted
+        affected = [each for each in affected if each >= step]
+    return replace(outcome, fault=suspicion.fault, ranks=ranks, step=step, affected_steps=list(affected))

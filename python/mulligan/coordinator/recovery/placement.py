@@ -1,0 +1,98 @@
+"""Where the ranks of a recovery go on: on their GPU, a spare one, a spare node, or a neighbour's GPU."""
+
+from collections.abc import Mapping
+
+from mulligan.coordinator.checkpointing import contents
+from mulligan.coordinator.hosts import Hosts, answers
+from mulligan.coordinator.recovery.incident import Incident
+from mulligan.coordinator.referee import Referee
+from mulligan.coordinator.sdc.triage import name_ranks
+from mulligan.errors import MulliganError, say
+from mulligan.job.journal import Journal
+from mulligan.job.settings import Settings
+from mulligan.protocol import messages, orders
+from mulligan.protocol.trainer import Trainer
+
+
+class Placement:
+    def __init__(self, settings: Settings, referee: Referee, hosts: Hosts, journal: Journal) -> None:
+        self._settings, self._referee, self._hosts, self._journal = settings, referee, hosts, journal
+        self._corrupters: set[str] = set()
+
+    def convict(self, trainer: Trainer) -> bool:
+        """Counts a silent corruption. Returns whether its GPU is retired for it."""
+        if len(trainer.gpus_in_use) > 1:
+            return False
+        (gpu,) = trainer.gpus_in_use
+        if is_second := (uuid := trainer.host.uuids[gpu]) in self._corrupters:
+            trainer.host.order(orders.RetireGpu(gpu, "has corrupted data twice"))
+        self._corrupters.add(uuid)
+        return is_second
+
+    async def replace(self, incident: Incident, lost: Mapping[Trainer, bool]) -> None:
+        """Their proxies have been killed. Each comes with whether that counts against its GPU."""
+        questions = [
+            (trainer.host, self._order(trainer, is_strike, trainer in incident.moving))
+            for trainer, is_strike in lost.items()
+        ]
+        incident.moving -= lost.keys()
+        for trainer, replaced in zip(lost, await answers(questions), strict=True):
+            for change in replaced.changes:
+                self._announce(trainer, change)
+            if replaced.homeless:
+                incident.homeless[trainer] = replaced.homeless
+            else:
+                incident.restarted.add(trainer)
+                trainer.protection.cut = messages.FindCut(False)
+
+    async def move_node(self, incident: Incident) -> list[Trainer]:
+        """Moves a node that is asked to, or has a rank with no GPU. Returns the trainers that moved."""
+        first = next(iter([*incident.homeless, *incident.leaving]), None)
+        if first is None or incident.hopeless or (incident.homeless and not self._hosts.has_spare):
+            return []
+        old, why = first.host, incident.homeless.get(first, "")
+        # Replicas on the other nodes have the weights. If not, there is the snapshot.
+        weights: contents.Weights = {member: () for member in incident.group if member.host is old}
+
+        def capture() -> orders.Capture:
+            return contents.orders_for(self._referee, [old], weights, 0)[old]
+
+        try:
+            with self._referee.pause():
+                moved = await self._hosts.move_node(old, capture, None if why else incident.destination)
+        except MulliganError as error:
+            incident.leaving, incident.refusal = [], str(error)
+            if why:
+                incident.homeless[first] = f"{why}, nor could {old.name} move to a spare node ({error})"
+            return []
+        incident.leaving = [each for each in incident.leaving if each not in moved]
+        for trainer in moved:
+            incident.homeless.pop(trainer, None)
+            self._referee.stragglers.forget(trainer)
+        ranks, new = sorted(trainer.rank for trainer in moved), first.host.name
+        why = why or incident.why_leaving
+        self._journal.write(
+            "node_moved", ranks=ranks, old_node=old.name, node=new, reason=why or "on request"
+        )
+        say(
+            f"{why}{': ' * bool(why)}{name_ranks(ranks)} moved from {old.name} to {new},"
+            " where sums may round differently"
+        )
+        return moved
+
+    def _order(self, trainer: Trainer, is_strike: bool, is_moving: bool) -> orders.Replace:
+        may_share = self._settings.share_gpus and not self._hosts.has_spare
+        held = self._referee.gates.holdings[trainer.number]
+        sharing, elsewhere = (held.device_bytes if wanted else None for wanted in (may_share, is_moving))
+        return orders.Replace(trainer.number, is_strike, sharing, elsewhere)
+
+    def _announce(self, trainer: Trainer, change: orders.Change) -> None:
+        old, new, reason, is_shared = change
+        self._journal.write(
+            "moved", ranks=[trainer.rank], gpu=new, retired=old, reason=reason, shared=is_shared
+        )
+        how = "shares" if is_shared else "moves to"
+        say(
+            f"{trainer.name_gpu(old)} {reason}: rank {trainer.rank} {how} GPU {new},"
+            " where sums may round differently"
+        )

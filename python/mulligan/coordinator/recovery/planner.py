@@ -1,0 +1,172 @@
+"""From what the ranks hold to a plan and its reason. No I/O, so that every case can be checked."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from mulligan.protocol.messages import Restore, Transfer
+from mulligan.protocol.points import Holdings, Point, Seal, is_consistent
+
+
+@dataclass(frozen=True)
+class RankReport:
+    rank: int
+    """For the reasons only."""
+    holdings: Holdings
+    sums: tuple[int | None, ...]
+    """Of the point's replicated blocks, as they are on its device now."""
+    context_lost: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: str
+    """own, peer or memory: the slowest that any rank needs."""
+    reason: str
+    restores: Mapping[int, Restore]
+
+
+class Impossible(Exception):
+    """This source cannot give the ranks their exact state, for this reason."""
+
+
+def plan(reports: Mapping[int, RankReport], epoch: int, barred: str = "") -> Plan:
+    """`barred` says why the just-in-time point must not be used. Raises Impossible if no source is left."""
+    try:
+        if barred:
+            raise Impossible(barred)
+        return _just_in_time(reports, epoch)
+    except Impossible as why_not:
+        return _from_snapshots(reports, str(why_not))
+
+
+def has_replica(holdings: Mapping[int, Holdings], moved_on: Collection[int], lost: int) -> bool:
+    """Whether the plan would be `peer` if one rank lost its context now.
+
+    Those that have `moved_on` have run an update since their point, and no longer hold its weights.
+    """
+    updating = not all(held.seal for held in holdings.values())
+    reports = {}
+    for number, held in holdings.items():
+        if updating and held.point and held.inputs is not None:
+            # The result is not known yet, but equal inputs will give equal results.
+            held = replace(held, seal=Seal(held.point, (held.inputs,) * len(held.point.replicated), True))
+        sums = held.seal.sums if held.seal else ()
+        gone = number == lost or number in moved_on
+        reports[number] = RankReport(number, held, (None,) * len(sums) if gone else sums, number == lost)
+    try:
+        return _just_in_time(reports, 0).source == "peer"
+    except Impossible:
+        return False
+
+
+def _consistent(points: Mapping[int, Point | None], what: str) -> dict[int, Point]:
+    present = {number: point for number, point in points.items() if point}
+    if len(present) < len(points):
+        raise Impossible(f"there is no {what}")
+    if not is_consistent(point.objects.counts for point in present.values()):
+        raise Impossible(f"the ranks have no {what} in common")
+    return present
+
+
+def _in_use(points: Mapping[int, Point]) -> frozenset[str]:
+    communicators = [each for point in points.values() for each in point.objects.communicators.values()]
+    return frozenset(
+        {each.name for each in communicators} - {each.name for each in communicators if each.ended}
+    )
+
+
+def _from_snapshots(reports: Mapping[int, RankReport], why: str) -> Plan:
+    try:
+        snapshots = _consistent(
+            {number: each.holdings.snapshot for number, each in reports.items()}, "snapshot"
+        )
+    except Impossible as error:
+        raise Impossible(f"{why}, and {error}") from None
+    restores, in_use = {}, _in_use(snapshots)
+    for number, snapshot in snapshots.items():
+        point = reports[number].holdings.point
+        restores[number] = Restore(snapshot, True, (), (), in_use, point.store if point else 0)
+    return Plan("memory", why, restores)
+
+
+def _results(reports: Mapping[int, RankReport]) -> dict[int | None, Counter[tuple[int, ...]]]:
+    """What finished updates have made of each digest of inputs, and how many of them."""
+    results: dict[int | None, Counter[tuple[int, ...]]] = defaultdict(Counter)
+    for held in (report.holdings for report in reports.values()):
+        if held.inputs is not None and held.seal and held.seal.skippable:
+            results[held.inputs][held.seal.sums] += 1
+    return results
+
+
+def _expected(report: RankReport, known: Mapping[int | None, Counter[tuple[int, ...]]]) -> tuple[int, ...]:
+    """What the rank's replicated blocks held at its point, or would have had it finished the update."""
+    mine = report.holdings
+    if mine.seal:
+        return mine.seal.sums
+    failed = f"rank {report.rank} failed inside an optimizer step"
+    if not (results := known.get(mine.inputs)):
+        raise Impossible(f"{failed} that no replica has finished for it")
+    if len(results) > 1:
+        raise Impossible(f"rank {report.rank}'s replicas got different results from the same optimizer step")
+    # A bit that flips during an update shows only beside a second result.
+    if results.total() == 1:
+        raise Impossible(f"{failed}, and no second replica confirms the result")
+    return next(iter(results))
+
+
+def _refills(
+    reports: Mapping[int, RankReport], points: Mapping[int, Point], expected: Mapping[int, tuple[int, ...]]
+) -> dict[tuple[int, int], list[int]]:
+    """The indices of the blocks that go from each donor to each receiver."""
+    moves: dict[tuple[int, int], list[int]] = {}
+    alike: dict[tuple[int, ...], list[int]] = {}
+    layouts: dict[int, tuple[int, ...]] = {}  # by the identity of the blocks, which equal ranks share
+    for number in reports:
+        if id(blocks := points[number].replicated) not in layouts:
+            layouts[id(blocks)] = tuple(block.bytes for block in blocks)
+        alike.setdefault(layouts[id(blocks)], []).append(number)
+    for turn, (number, report) in enumerate(reports.items()):
+        if report.sums == expected[number]:
+            continue
+        donors = alike[layouts[id(points[number].replicated)]]
+        for item, wanted in enumerate(expected[number]):
+            if report.sums[item] == wanted:
+                continue
+            # Each receiver starts with another donor, so that several refills do not queue up at one.
+            indices = itertools.chain(range(turn % len(donors), len(donors)), range(len(donors)))
+            donor = next((donors[at] for at in indices if reports[donors[at]].sums[item] == wanted), None)
+            if donor is None:
+                raise Impossible(
+                    f"no rank still holds rank {report.rank}'s weights as they were at the last step"
+                )
+            moves.setdefault((donor, number), []).append(item)
+    return moves
+
+
+def _just_in_time(reports: Mapping[int, RankReport], epoch: int) -> Plan:
+    points = _consistent(
+        {number: each.holdings.point for number, each in reports.items()}, "just-in-time point"
+    )
+    results = {} if all(report.holdings.seal for report in reports.values()) else _results(reports)
+    expected = {number: _expected(report, results) for number, report in reports.items()}
+    moves = _refills(reports, points, expected)
+    transfers: defaultdict[int, list[Transfer]] = defaultdict(list)
+    # In one order on all ranks, because each transfer waits for its other end.
+    for (donor, receiver), items in sorted(moves.items()):
+        for number in (donor, receiver):
+            transfers[number].append(
+                Transfer(f"refill/{epoch}/{donor}/{receiver}", donor == number, tuple(items))
+            )
+    in_use = _in_use(points)
+    restores = {
+        number: Restore(point, False, expected[number], tuple(transfers.get(number, ())), in_use, point.store)
+        for number, point in points.items()
+    }
+    # A rank that lost its context and needs nothing was refilled by an attempt that was then cut short.
+    if moves or any(report.context_lost and report.sums for report in reports.values()):
+        return Plan("peer", "a replica holds the same weights", restores)
+    if any(report.context_lost for report in reports.values()):
+        return Plan("memory", "all of the lost state was in the per-step copy", restores)
+    return Plan("own", "every rank still holds its weights", restores)

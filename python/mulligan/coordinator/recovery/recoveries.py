@@ -1,0 +1,514 @@
+"""Leads recoveries: freeze, restart, rebuild, refill, replay. A fault in any phase starts it again."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from mulligan.coordinator.checkpointing import contents
+from mulligan.coordinator.hosts import Hosts
+from mulligan.coordinator.recovery import emergency_checkpoint, planner
+from mulligan.coordinator.recovery.attribution import Attribution, RankFailure, worst_for_each
+from mulligan.coordinator.recovery.deadlines import ReportDeadlines
+from mulligan.coordinator.recovery.escalation import Escalation
+from mulligan.coordinator.recovery.incident import Incident, has_misled, undoing
+from mulligan.coordinator.recovery.placement import Placement
+from mulligan.coordinator.recovery.remedies import Loss, Remedies
+from mulligan.coordinator.referee import Referee
+from mulligan.coordinator.sdc.triage import Suspicion
+from mulligan.errors import MulliganError
+from mulligan.job.journal import Journal
+from mulligan.job.outcome import Outcome
+from mulligan.job.settings import Settings
+from mulligan.protocol import messages, orders
+from mulligan.protocol.points import Block, Point
+from mulligan.protocol.trainer import Host, Trainer
+
+_PHASE_SECONDS = 600.0
+_CHECK_SECONDS = 0.1
+_CONFIRM_SECONDS = 5.0
+
+Reply = TypeVar("Reply")
+Relaunch = Awaitable[Mapping[str, float]]
+"""Gives the seconds of each phase, once the ranks run again."""
+Save = Callable[[str, Incident, contents.Weights], Awaitable[None]]
+"""Takes the reason, and the frozen ranks' weights if those are newer than their snapshots."""
+
+
+class _Disturbed(Exception):
+    """Another fault has struck."""
+
+
+class _Superseded(Exception):
+    """There is nothing left to recover: the script has met its own error, or has exited."""
+
+
+class _Suspended(Exception):
+    """The job has gone to disk, or back to a checkpoint."""
+
+
+class Recoveries:
+    def __init__(
+        self,
+        settings: Settings,
+        referee: Referee,
+        hosts: Hosts,
+        journal: Journal,
+        stop: Callable[[str], None],
+        on_over: Callable[[], None],
+        save: Save,
+        rewind: Callable[[Incident], bool],
+    ) -> None:
+        self._settings, self._referee, self._journal, self._stop = settings, referee, journal, stop
+        self._attribution, self._escalation = Attribution(referee, journal), Escalation(settings.hang_timeout)
+        self._remedies = Remedies(self._escalation, referee.stalls, hosts, journal)
+        self.berths = Placement(settings, referee, hosts, journal)
+        self._on_over, self._save, self._rewind = on_over, save, rewind
+        self.count = 0
+        self._begun = 0
+        self._epoch = 0
+        self._incident: Incident | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._news = asyncio.Event()
+        self._replies: defaultdict[type, dict[Trainer, Any]] = defaultdict(dict)
+
+    @property
+    def is_active(self) -> bool:
+        return self._incident is not None
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def abandon(self) -> None:
+        """The trainers are gone."""
+        self.cancel()
+        self._clear()
+        self._escalation.reset()
+
+    def forget(self, trainer: Trainer) -> None:
+        self._attribution.forget(trainer)
+        self._escalation.forget(trainer)
+
+    async def calm(self) -> None:
+        while self.is_active:
+            await asyncio.sleep(0.01)
+
+    async def give_way(self, reason: str) -> None:
+        """To a suspension. A recovery that is waiting for a fault to pass saves the job itself."""
+        with self._remedies.save_rather_than_wait(reason):
+            await self.calm()
+
+    def relaunch(self, trainers: Sequence[Trainer], purpose: str) -> Relaunch:
+        """Gives these ranks new proxies, on the GPUs that they name. Precondition: no recovery is active."""
+        incident = self._restart_for(trainers, messages.Failed("kill", purpose)) if trainers else Incident()
+
+        async def phases() -> Mapping[str, float]:
+            await self.calm()
+            return incident.phases
+
+        return phases()
+
+    def relaunch_soon(self, trainers: Sequence[Trainer], purpose: str) -> None:
+        self._restart_for(trainers, messages.Failed("kill", purpose))
+
+    def depart(self, trainers: Sequence[Trainer], target: Host) -> Awaitable[None]:
+        """Moves these ranks' node to a spare. Precondition: no recovery is active."""
+        incident = self._restart_for(
+            trainers, messages.Failed("inquiry", f"the move of {trainers[0].host.name}")
+        )
+        incident.leaving, incident.destination = list(trainers), target
+
+        async def arrival() -> None:
+            await self.calm()
+            if incident.refusal or incident.leaving:
+                raise MulliganError(incident.refusal or "the job has ended, or has gone back to a checkpoint")
+
+        return arrival()
+
+    def investigate(self, suspicion: Suspicion) -> None:
+        """Replays what may have been corrupted. Nothing is said unless it turns out to have been."""
+        incident = self._open()
+        if suspicion not in incident.suspicions:
+            incident.suspicions.append(suspicion)
+        if suspicion.from_snapshot:
+            incident.barred = incident.barred or "it was the last state known to be good"
+        purpose = f"the replay of step {suspicion.iteration}, in which {suspicion.finding}"
+        self._restart_for(suspicion.group, messages.Failed("inquiry", purpose))
+
+    def _restart_for(self, trainers: Sequence[Trainer], purpose: messages.Failed) -> Incident:
+        incident = self._open()
+        incident.failures += [
+            RankFailure(each, purpose, each.shared.iteration, blameless=True, planned=True)
+            for each in trainers
+        ]
+        self._freeze(incident)
+        self._news.set()
+        return incident
+
+    def continue_from(self, count: int) -> None:
+        self.count = self._begun = count
+
+    def count_one(self) -> None:
+        limit = self._settings.max_recoveries
+        if limit is not None and self._begun >= limit:
+            raise MulliganError(f"--max-recoveries {limit} is used up")
+        self._begun += 1
+
+    def note_recovered(self, outcome: Outcome) -> None:
+        self.count += 1
+        if outcome.source == "memory":
+            self._referee.snapshot_policy.interval.note_failure(time.monotonic())
+        outcome.report(self._journal)
+
+    def on_reply(self, trainer: Trainer, message: object) -> None:
+        self._replies[type(message)][trainer] = message
+        if self._incident and isinstance(message, messages.CaughtUp):
+            self._incident.wrong_steps.append(message.wrong_steps)
+        self._news.set()
+
+    def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None:
+        group = self._referee.group_of([trainer])
+        if trainer.shared.script_error or not any(member.alive for member in group):
+            return
+        if failed.change:
+            self._restart_for([trainer], failed).note_change(trainer, failed.change, self._journal)
+            return
+        failure = self._attribution.identify(trainer, failed, group)
+        if not self.is_active:
+            if self._escalation.reset_if_past():
+                self._referee.stalls.be_as_patient_as_before()
+            if self._attribution.is_scripts_stall(failure, group, self._escalation.hangs):
+                return
+        if self._attribution.is_scripts_error(failure):
+            if self._incident and trainer in self._incident.group:
+                self._incident.script_error = True
+                self._news.set()
+            return
+        incident = self._open()
+        incident.failures.append(failure)
+        self._escalation.note(failure)
+        if failed.kind == "hang":  # which rank is to blame shows only after the aborts
+            self._journal.write("stalled", ranks=[trainer.rank], step=failure.step)
+        # At once, not when the task next runs.
+        self._freeze(incident)
+        self._news.set()
+
+    def _open(self) -> Incident:
+        if self._incident is None:
+            self._incident = Incident()
+            self._task = asyncio.create_task(self._lead(self._incident))
+            self._task.add_done_callback(lambda task: task.cancelled() or task.result())
+        return self._incident
+
+    def _freeze(self, incident: Incident) -> None:
+        incident.group = self._referee.group_of(dict.fromkeys(each.trainer for each in incident.failures))
+        self._epoch = max(self._epoch, *(member.shared.epoch for member in incident.group)) + 1
+        self._referee.recovering = {member.number for member in incident.group}
+        self._referee.aborting = set(self._referee.recovering)
+        self._referee.freeze(incident.group, self._epoch)
+        self._replies.clear()
+
+    async def _lead(self, incident: Incident) -> None:
+        try:
+            while True:  # a fault that keeps cutting it short escalates to a save
+                with contextlib.suppress(_Disturbed):
+                    await self._attempt(incident)
+                    break
+        except _Superseded:
+            if incident.dead_end and any(suspicion.is_proven for suspicion in incident.suspicions):
+                self._stop(incident.dead_end)
+            for member in incident.group:
+                member.send(messages.Release())
+            for suspicion in incident.suspicions:
+                if suspicion.cause is None:
+                    self._referee.triage.close(suspicion, "unknown", "the script ended first")
+        except MulliganError as error:
+            self._stop(f"cannot {incident.task}: {error}")
+            return  # frozen for good
+        except _Suspended:
+            return
+        self._clear()
+        self._retire_corrupters(incident)
+
+    def _retire_corrupters(self, incident: Incident) -> None:
+        culprits = [
+            m
+            for suspicion in incident.suspicions
+            if suspicion.is_certain
+            for m in suspicion.culprits
+            if m.alive
+        ]
+        if evicted := [member for member in culprits if self.berths.convict(member)]:
+            self._restart_for(
+                evicted, messages.Failed("kill", f"the move of rank {evicted[0].rank} off its GPU")
+            )
+
+    def _clear(self) -> None:
+        self._incident, self._referee.recovering, self._referee.aborting = None, set(), set()
+        self._replies.clear()
+        self._on_over()
+
+    async def _attempt(self, incident: Incident) -> None:
+        start = time.monotonic()
+        await self._restart(incident)
+        reports = await self._gather(incident, messages.Report, self._report_deadline(incident))
+        await self._escalate(incident, incident.announce(self._journal), reports)
+        if moved := await self.berths.move_node(incident):
+            self._restart_for(moved, messages.Failed("kill", f"the move to {moved[0].host.name}"))
+        if len(incident.failures) > incident.handled:
+            raise _Disturbed
+        if incident.is_lost:
+            if not (incident.dead_end and self._rewind(incident)):
+                await self._emergency_checkpoint(incident, reports)
+            raise _Suspended
+        self._referee.aborting = set()
+        if not (incident.is_planned or incident.is_counted):
+            incident.is_counted = True
+            self.count_one()
+        incident.plan = plan = self._plan(incident, reports)
+        restarted = time.monotonic()
+        is_exact, suspect = incident.keeps_exactness(), incident.suspect_steps
+        for member, restore in incident.replays.orders(plan.restores, reports, is_exact, suspect).items():
+            member.send(restore)
+        restored = await self._gather(incident, messages.Restored)
+        refilled = time.monotonic()
+        for member in incident.group:
+            member.send(messages.Replay())
+        caught_up = await self._gather(incident, messages.CaughtUp)
+        for member in incident.group:
+            member.send(messages.Release())
+        rebuild = max(each.phases["rebuild"] for each in restored.values())
+        incident.phases = {
+            "restart": restarted - start,
+            "rebuild": rebuild,
+            "refill": refilled - restarted - rebuild,
+            "replay": time.monotonic() - refilled,
+        }
+        seconds = time.monotonic() - incident.started
+        await self._confirm(incident)
+        outcome = incident.outcome(plan, seconds, sum(each.drifts for each in caught_up.values()))
+        if is_exact and outcome.drifted_values:  # on a rank that was not the one to compare
+            incident.note_varying(outcome.step, self._journal)
+        if not (incident.script_error or incident.is_planned):
+            self.note_recovered(outcome)
+        for suspicion in (each for each in incident.suspicions if each.cause == "hardware"):
+            undone = undoing(suspicion, outcome, incident.wrong_steps, self._journal)
+            if has_misled(suspicion, caught_up):
+                self._take_back(incident, suspicion)
+            self.note_recovered(undone)
+            if suspicion.is_proven:
+                self.count_one()
+
+    def _take_back(self, incident: Incident, suspicion: Suspicion) -> None:
+        """Goes back to a checkpoint, or saves and stops. A job that may be healthy is not stopped."""
+        incident.note_misled(suspicion)
+        if self._rewind(incident):
+            raise _Suspended
+        if suspicion.is_proven:
+            self._restart_for(suspicion.group, messages.Failed("inquiry", incident.dead_end))
+            raise _Disturbed
+
+    async def _emergency_checkpoint(
+        self, incident: Incident, reports: dict[Trainer, messages.Report]
+    ) -> None:
+        """Saves what a recovery would have used, and ends the job."""
+        why = incident.dead_end or next(iter(incident.homeless.values()), incident.hopeless)
+        holdings = self._referee.gates.holdings
+        for member in incident.homeless:
+            point = holdings[member.number].point
+            reports[member] = messages.Report((None,) * len(point.replicated if point else ()))
+        try:
+            plan = self._plan(incident, reports)
+            weights: contents.Weights = {}
+            if not any(restore.from_snapshot for restore in plan.restores.values()):
+                weights = await self._deposit(incident, plan, reports)
+            await self._save(why, incident, weights)
+        except MulliganError as error:
+            raise MulliganError(f"{why}; {error}") from None
+
+    async def _deposit(
+        self, incident: Incident, plan: planner.Plan, reports: Mapping[Trainer, messages.Report]
+    ) -> contents.Weights:
+        sums: defaultdict[Host, dict[int, tuple[int | None, ...]]] = defaultdict(dict)
+        for member in incident.group:
+            sums[member.host][member.number] = reports[member].sums
+        held_by = {host: emergency_checkpoint.holders(plan, each) for host, each in sums.items()}
+        blocks = {
+            member: tuple(block for number, block in held_by[member.host].values() if number == member.number)
+            for member in incident.present
+        }
+        deposits = {
+            member.number: emergency_checkpoint.shares_of(member.number, each.saved)
+            for member, each in (await self._copy_out(incident, blocks)).items()
+        }
+        return {
+            m: emergency_checkpoint.weights(plan, m.number, held_by[m.host], deposits) for m in incident.group
+        }
+
+    async def _restart(self, incident: Incident) -> None:
+        settled = None
+        while settled != self._epoch:
+            settled = self._epoch
+            await self._referee.settle()
+        for member in incident.group:
+            if member.protection.unreplayable:
+                raise MulliganError(f"on rank {member.rank}, {member.protection.unreplayable}")
+        fresh, incident.handled = incident.failures[incident.handled :], len(incident.failures)
+        for failure in fresh:
+            is_damage = failure.failed.kind == "damage"
+            if is_damage and not self._referee.snapshot_policy.skip_damage(
+                failure.trainer, failure.failed.position
+            ):
+                incident.dead_end = "no recovery point comes after the damage"
+            if failure.failed.kind == "unproven":
+                if incident.plan and incident.plan.restores[failure.trainer.number].from_snapshot:
+                    raise MulliganError(f"on rank {failure.trainer.rank}, {failure.failed.detail}")
+                incident.barred = failure.failed.detail
+        lost = worst_for_each(
+            each for each in fresh if each.has_lost_context and each.trainer not in incident.homeless
+        )
+        for trainer in lost:
+            trainer.host.order(orders.KillProxy(trainer.number))
+        for member in incident.group:
+            point = self._referee.gates.holdings[member.number].point
+            member.send(
+                messages.Freeze(self._epoch, point.replicated if point else (), member.devices_in_use)
+            )
+        await self._remedies.after_losses(incident, [each for each in lost.values() if not each.blameless])
+        strikes = {
+            each: self._escalation.is_strike(lost[each]) for each in lost if each not in incident.homeless
+        }
+        await self.berths.replace(incident, strikes)
+
+    async def _escalate(
+        self, incident: Incident, told: Sequence[RankFailure], reports: dict[Trainer, messages.Report]
+    ) -> None:
+        def needs(victims: Sequence[Trainer]) -> Loss:
+            blank = {each: messages.Report((None,) * len(reports[each].sums)) for each in victims}
+            try:
+                restores = self._plan(incident, reports | blank).restores.values()
+            except MulliganError:
+                return Loss.THE_JOB
+            return Loss.STEPS if any(each.from_snapshot for each in restores) else Loss.NOTHING
+
+        def loss_of(victims: Sequence[Trainer], may_copy: bool) -> Loss:
+            if (loss := needs(victims)) is needs(()):
+                return Loss.NOTHING
+            has_room = all(self._referee.snapshot_policy.fits_two(each) for each in victims)
+            return Loss.A_COPY if may_copy and has_room else loss
+
+        if incident.is_lost:
+            return
+        if renewed := await self._remedies.after_waiting(incident, told, loss_of):
+            if loss_of(renewed, True) is Loss.A_COPY:
+                await self._keep_weights(incident, {each: reports[each] for each in renewed})
+            self._restart_for(renewed, messages.Failed("kill", f"the recovery from {told[0]}"))
+
+    async def _keep_weights(self, incident: Incident, reports: Mapping[Trainer, messages.Report]) -> None:
+        """So that the next proxies of these ranks hold what the present ones have reported."""
+        points = {each: self._referee.gates.holdings[each.number].point or Point() for each in reports}
+        blocks = {
+            each: tuple(
+                b for b, got in zip(points[each].replicated, report.sums, strict=True) if got is not None
+            )
+            for each, report in reports.items()
+        }
+        deposits = await self._copy_out(incident, blocks)
+        for each, point in points.items():
+            deposit = dataclasses.replace(deposits[each].saved, objects=point.objects)
+            each.host.order(orders.Preload(each.number, deposit))
+        incident.has_kept_weights = True
+
+    async def _copy_out(
+        self, incident: Incident, blocks: Mapping[Trainer, tuple[Block, ...]]
+    ) -> dict[Trainer, messages.Deposited]:
+        for member in incident.present:
+            snapshot = self._referee.gates.holdings[member.number].snapshot
+            order = self._referee.snapshot_policy.complete(
+                member, messages.Snapshot((snapshot,) if snapshot else ())
+            )
+            member.send(messages.Deposit(blocks.get(member, ()), order))
+        return await self._gather(incident, messages.Deposited)
+
+    def _report_deadline(self, incident: Incident) -> Callable[[], None]:
+        stuck_before = (each.trainer for each in incident.failures if each.is_stuck)
+        deadlines = ReportDeadlines(
+            incident.present, incident.restarted, stuck_before, self._referee.stalls.hang_timeout
+        )
+
+        def check() -> None:
+            if self._referee.is_blind:
+                deadlines.reset()
+            elif stuck := deadlines.overdue(self._replies[messages.Report], time.monotonic()):
+                steps = {each.trainer: each.step for each in incident.failures}
+                failed = messages.Failed("hang", "it did not come back from an abort")
+                for each in stuck:
+                    step = steps.get(each, each.shared.iteration)
+                    incident.failures.append(RankFailure(each, failed, step, is_stuck=True))
+                self._freeze(incident)
+
+        return check
+
+    async def _gather(
+        self, incident: Incident, kind: type[Reply], check: Callable[[], None] = lambda: None
+    ) -> dict[Trainer, Reply]:
+        present, checked = incident.present, time.monotonic()
+        patience = max(_PHASE_SECONDS, 2 * self._referee.stalls.hang_timeout)
+        deadline, progress = checked + patience, 0
+        while len(incident.failures) == incident.handled:
+            replies, now = self._replies[kind], time.monotonic()
+            if len(replies) >= len(present) and all(member in replies for member in present):
+                return {member: replies[member] for member in present}
+            exited = not any(member.alive for member in incident.group)
+            if exited or (incident.script_error and kind is messages.CaughtUp):
+                raise _Superseded
+            if now - checked < _CHECK_SECONDS:  # each of thousands of replies wakes us
+                await self._await_news(_CHECK_SECONDS)
+                continue
+            checked = now
+            check()
+            has_moved = progress != (progress := sum(member.shared.progress for member in incident.group))
+            if has_moved or any(member.shared.setup for member in present):  # which has its own deadline
+                deadline = now + patience
+            elif now > deadline:
+                raise MulliganError(f"the recovery made no progress for {patience:g} seconds")
+        raise _Disturbed
+
+    async def _await_news(self, seconds: float) -> None:
+        self._news.clear()
+        timer = asyncio.get_running_loop().call_later(seconds, self._news.set)
+        await self._news.wait()
+        timer.cancel()
+
+    def _plan(self, incident: Incident, reports: dict[Trainer, messages.Report]) -> planner.Plan:
+        return incident.choose_plan(self._referee.gates.holdings, reports, self._epoch)
+
+    async def _confirm(self, incident: Incident) -> None:
+        """An error that may be the script's counts as recovered from only once the device has got past it.
+
+        Likewise a replay that is to decide a case.
+        """
+        deadline = time.monotonic() + _CONFIRM_SECONDS
+        for failure in [each for each in incident.failures if each.may_be_a_bug]:
+            trainer = failure.trainer
+            while trainer.alive and trainer.shared.finished < failure.span.stop:
+                if len(incident.failures) > incident.handled:
+                    raise _Disturbed
+                if trainer.shared.setup:
+                    deadline = time.monotonic() + _CONFIRM_SECONDS
+                if incident.script_error or time.monotonic() > deadline:
+                    break
+                await self._await_news(0.005)
+        while len(incident.failures) == incident.handled and (
+            undecided := [suspicion for suspicion in incident.suspicions if suspicion.cause is None]
+        ):
+            if incident.script_error or not any(member.alive for member in incident.group):
+                raise _Superseded
+            await self._await_news(0.005)
+            self._referee.triage.review(undecided[0].group)
+        if len(incident.failures) > incident.handled:
+            raise _Disturbed

@@ -1,0 +1,42 @@
+"""Brings the members of a communicator together. A unique id works once, so each build gets a new one."""
+
+from collections.abc import Collection
+
+from mulligan.protocol.messages import Join, Joined
+
+_NO_COLOR = -1
+
+
+class Rendezvous:
+    def __init__(self) -> None:
+        self._pending: dict[str, dict[int, Join]] = {}
+
+    def join(self, trainer: int, join: Join) -> dict[int, Joined]:
+        """The answers for all members, once the last has come."""
+        members = self._pending.setdefault(join.name, {})
+        members[trainer] = join
+        if len(members) < join.size:
+            return {}
+        del self._pending[join.name]
+        if join.split:
+            return {member: _split(each, members.values()) for member, each in members.items()}
+        unique_id = b"".join(each.unique_id for each in sorted(members.values(), key=lambda each: each.rank))
+        return {
+            member: Joined(each.name, each.rank, each.size, unique_id) for member, each in members.items()
+        }
+
+    def withdraw(self, trainers: Collection[int]) -> None:
+        for name, members in list(self._pending.items()):
+            self._pending[name] = {member: join for member, join in members.items() if member not in trainers}
+            if not self._pending[name]:
+                del self._pending[name]
+
+
+def _split(join: Join, everyone: Collection[Join]) -> Joined:
+    """As NCCL orders it: by key, then by rank in the parent."""
+    assert join.split
+    color, key = join.split
+    if color == _NO_COLOR:
+        return Joined("", 0, 0, b"")
+    order = sorted((each.split[1], each.rank) for each in everyone if each.split and each.split[0] == color)
+    return Joined(f"{join.name}:{color}", order.index((key, join.rank)), len(order), b"")

@@ -1,0 +1,353 @@
+"""Has a replay decide whether what looks like corruption is the hardware's doing or the script's."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from mulligan.coordinator.groups import Numbers
+from mulligan.coordinator.sdc import checksum_history
+from mulligan.coordinator.sdc.checksum_history import Anomaly, ChecksumHistory, History
+from mulligan.coordinator.sdc.held_reads import HeldReads
+from mulligan.coordinator.sdc.nan_backoff import NanBackoff
+from mulligan.errors import say
+from mulligan.protocol import messages
+from mulligan.protocol.gate import Gates
+from mulligan.protocol.trainer import Trainer, is_exact
+
+Cause = Literal["hardware", "script", "unknown"]
+
+_FAULTS = {"changed": "bitflip", "split": "bitflip", "nan": "nan", "unrepeated": "glitch"}
+_FINDINGS = {
+    "changed": "weights changed between two updates",
+    "split": "replicas that were equal came to differ",
+    "nan": "a NaN appeared",
+    "unrepeated": "its replays agree with each other and not with the first run",
+}
+VARYING = "the kernels are not known to be deterministic"
+
+
+@dataclass(eq=False)
+class Suspicion:
+    anomaly: Anomaly
+    group: Sequence[Trainer]
+    first: dict[int, dict[int, messages.Mark]] = field(default_factory=dict)
+    """The marks of the run that is in question, once a recovery is replaying it."""
+    from_snapshot: bool = True
+    doubt: tuple[Trainer, messages.NanHeld] | None = None
+    cause: Cause | None = None
+    culprits: Sequence[Trainer] = ()
+    is_certain: bool = False
+    """Whether the culprits are known, and not just the ranks that it may have been."""
+    is_proven: bool = False
+    """Whether only the hardware can have made the replay differ. The job goes on from it in any case."""
+    last_step: int = 0
+    opened: float = field(default_factory=time.monotonic)
+
+    @property
+    def iteration(self) -> int:
+        return self.group[0].iteration_of(self.anomaly.step)
+
+    @property
+    def fault(self) -> str:
+        return _FAULTS[self.anomaly.kind]
+
+    @property
+    def finding(self) -> str:
+        return _FINDINGS[self.anomaly.kind]
+
+
+class Triage:
+    def __init__(self, gates: Gates, note: Callable[..., None], replay: Callable[[Suspicion], None]) -> None:
+        """`replay` starts a recovery, which lasts until the case has its cause."""
+        self._gates, self._note, self._start_recovery = gates, note, replay
+        self.history = ChecksumHistory()
+        self._suspicions: dict[int, Suspicion] = {}
+        self._exports = HeldReads(self.history)
+        self._nan_backoff = NanBackoff(self.history)
+
+    def suspicion_of(self, group: Sequence[Trainer]) -> Suspicion | None:
+        """While there is one, the last snapshot is the last that is known to be good."""
+        return (
+            next((self._suspicions[m.number] for m in group if m.number in self._suspicions), None)
+            if self._suspicions
+            else None
+        )
+
+    def marks_of(self, group: Sequence[Trainer]) -> dict[int, dict[int, messages.Mark]]:
+        return {member.number: dict(self.history.marks[member.number]) for member in group}
+
+    def on_mark(self, trainer: Trainer, mark: messages.Mark, group: Sequence[Trainer]) -> None:
+        self.history.add(trainer.number, mark)
+        if not trainer.protection.is_validating:
+            snapshot = self._gates.holdings[trainer.number].snapshot
+            self.history.prune(trainer.number, (snapshot.step if snapshot else mark.step) - 1)
+        marks = self.history.finished(mark.step, Numbers(group))
+        if not marks and mark.changed and trainer.protection.joint_step < mark.step:
+            marks = {trainer.number: replace(mark, after=None)}  # the others may never take this step
+        if marks:
+            self._examine(marks, group)
+            suspicion = self.suspicion_of(group)
+            # The script may never come to another meeting, and meanwhile it would be given wrong values.
+            if suspicion and not suspicion.first and is_exact(group) and not trainer.protection.is_validating:
+                self._replay(suspicion, from_snapshot=True, is_safe=True)
+        self.review(group)
+
+    def on_late_mark(self, trainer: Trainer, mark: messages.Mark) -> None:
+        """From before a freeze."""
+        if (suspicion := self._suspicions.get(trainer.number)) and trainer.number in suspicion.first:
+            known = suspicion.first[trainer.number].get(mark.step)
+            if known is None or known.after is None:
+                suspicion.first[trainer.number][mark.step] = mark
+
+    def on_weights_read(
+        self, trainer: Trainer, export: messages.WeightsRead, group: Sequence[Trainer]
+    ) -> None:
+        self.history.add(trainer.number, export.mark)
+        self._exports.add(trainer, export)
+        self.review(group)
+
+    def on_nan_held(self, trainer: Trainer, doubt: messages.NanHeld, group: Sequence[Trainer]) -> None:
+        suspicion = self.suspicion_of(group)
+        if suspicion and suspicion.first:
+            is_back = suspicion.doubt and suspicion.doubt[1].is_overflow == doubt.is_overflow
+            if is_back and self._go_further_back(suspicion, trainer, doubt):
+                return
+        elif suspicion or self._nan_backoff.wants_replay(trainer, doubt, group):
+            point = self._gates.holdings[trainer.number].point
+            is_updated = doubt.step < trainer.shared.step or self._is_ruined(trainer)
+            is_recent = not (suspicion or is_updated) and point is not None and point.step <= doubt.step
+            # After a collective, the NaN may be any rank's.
+            is_local = is_recent and point is not None and point.objects.counts == trainer.counts()
+            ranks = (trainer.number,)
+            suspicion = suspicion or self._open(
+                Anomaly("nan", doubt.step, ranks, ranks if is_local else ()), group
+            )
+            suspicion.doubt = trainer, doubt
+            if self._replay(suspicion, not is_recent, is_safe=self._is_ruined(trainer)):
+                return
+        trainer.send(messages.Deliver(doubt.ticket))
+
+    def _is_ruined(self, trainer: Trainer) -> bool:
+        """With NaN weights there is nothing left to lose. By its own mark, since others' may be to come."""
+        mark = self.history.marks[trainer.number].get(trainer.shared.step - 1)
+        return bool(mark and mark.has_nan)
+
+    def _go_further_back(self, suspicion: Suspicion, trainer: Trainer, doubt: messages.NanHeld) -> bool:
+        """A NaN has come back, but may be older than the replay's start. Otherwise this closes the case."""
+        held = self._gates.holdings[trainer.number]
+        origin = held.snapshot if suspicion.from_snapshot else held.point
+        if not doubt.is_overflow and origin and origin.step >= doubt.step:
+            is_older = not suspicion.from_snapshot and held.snapshot and held.snapshot.step < origin.step
+            if is_older and not self._obstacle(suspicion, True, self._is_ruined(trainer)):
+                suspicion.from_snapshot, suspicion.anomaly = True, replace(suspicion.anomaly, suspects=())
+                self._start_recovery(suspicion)
+                return True
+            if origin.step > doubt.step or trainer.has_saved(origin, doubt):
+                self.close(suspicion, "unknown", "it may be older than the state that the replay began with")
+                return False
+        self.close(suspicion, "script")
+        return False
+
+    def at_gate(
+        self,
+        group: Sequence[Trainer],
+        arrivals: Mapping[int, messages.Arrival],
+        can_validate: Callable[[], bool],
+    ) -> bool:
+        """Whether a recovery has taken over. If a case stays open, the ranks must rehearse."""
+        marks = {number: arrival.mark for number, arrival in arrivals.items() if arrival.mark}
+        for number, mark in marks.items():
+            self.history.add(number, mark)
+        if (suspicion := self.suspicion_of(group)) and suspicion.first:
+            self.review(group)
+            if suspicion.cause is None:
+                self.close(suspicion, "unknown", "the replay gave no checksums")
+        self._examine(marks, group)
+        if not (suspicion := self.suspicion_of(group)):
+            return False
+        anomaly = suspicion.anomaly
+        has_donor = (
+            anomaly.kind == "split"
+            and anomaly.blocks
+            and all(
+                rank in marks and marks[rank].step == anomaly.step and self._gates.holdings[rank].seal
+                for rank in anomaly.ranks
+            )
+        )
+        if has_donor and not all(marks[rank].changed for rank in anomaly.ranks):
+            return self._replay(suspicion, from_snapshot=False, is_safe=True)
+        return not can_validate() and self._replay(
+            suspicion, from_snapshot=True, is_safe=anomaly.kind == "nan"
+        )
+
+    def on_validated(self, suspicion: Suspicion, replay: History) -> None:
+        """A rehearsal leaves the job as it was, so corruption still takes a recovery."""
+        recurs = suspicion.anomaly.recurs(replay)
+        if recurs is None:
+            self.close(suspicion, "unknown", "the replay gave no checksums")
+        elif recurs:
+            self.close(suspicion, "script")
+        else:
+            self._repair(suspicion, replay)
+
+    def unrepeated(self, group: Sequence[Trainer], step: int, replay: History) -> None:
+        anomaly = Anomaly("unrepeated", step, tuple(member.number for member in group))
+        self._repair(self._open(anomaly, group), replay)
+
+    def review(self, group: Sequence[Trainer]) -> None:
+        if (suspicion := self.suspicion_of(group)) and suspicion.first:
+            self._follow_replay(suspicion)
+        for member, export, marks in self._exports.take_ready(group):
+            self._examine(marks, group)
+            suspicion = self.suspicion_of(group)
+            if not suspicion or suspicion.first or not self._replay_before(export, suspicion):
+                member.send(export.reply)
+
+    def _replay_before(self, export: messages.WeightsRead, suspicion: Suspicion) -> bool:
+        anomaly, numbers = suspicion.anomaly, Numbers(suspicion.group)
+        held = self._gates.holdings[anomaly.ranks[0]]
+        has_donor = anomaly.kind == "changed" and len(self.history.twins(anomaly.ranks[0], numbers)) > 1
+        is_recent = has_donor and held.seal is not None and held.seal.point.step == anomaly.step
+        is_safe = is_recent or anomaly.kind == "nan"
+        if export.is_held and self._obstacle(suspicion, not is_recent, is_safe) == VARYING:
+            return False  # the next meeting may rehearse it
+        return self._replay(suspicion, not is_recent, is_safe)
+
+    def freeze(self, group: Sequence[Trainer]) -> None:
+        """A replay's marks must not be compared with another run's."""
+        for member in group:
+            self.history.marks[member.number].clear()
+            self._exports.withdraw(member)
+
+    def forget(self, trainer: Trainer) -> None:
+        self.history.forget(trainer.number)
+        self._suspicions.pop(trainer.number, None)
+        self._nan_backoff.forget(trainer)
+
+    def close(self, suspicion: Suspicion, cause: Cause, obstacle: str = "") -> None:
+        suspicion.cause = cause
+        for member in suspicion.group:
+            self._suspicions.pop(member.number, None)
+        if cause == "hardware":
+            return
+        anomaly, seconds = suspicion.anomaly, time.monotonic() - suspicion.opened
+        if suspicion.doubt and suspicion.doubt[1].is_overflow and anomaly.kind == "nan":  # which is no news
+            self._nan_backoff.overflow(suspicion.group, anomaly.step, seconds, is_confirmed=cause == "script")
+            return
+        if suspicion.doubt and suspicion.doubt[1].is_unseen and anomaly.kind == "nan":
+            self._nan_backoff.nan(suspicion.group, seconds)
+            return
+        # A NaN that was not looked into may yet ruin the weights, which is then worth any replay.
+        is_watched = anomaly.kind == "nan" and obstacle == VARYING
+        if not is_watched:
+            self.history.excuse(anomaly)
+        ranks = sorted(member.rank for member in suspicion.group if member.number in anomaly.ranks)
+        where = f"in step {suspicion.iteration} on {name_ranks(ranks)}"
+        if anomaly.kind == "nan":
+            for member in () if is_watched else suspicion.group:
+                self.history.excuse(Anomaly("nan", anomaly.step, (member.number,)))
+            self._nan_backoff.nan(suspicion.group, max(seconds, suspicion.group[0].protection.step_seconds))
+        self._note(
+            "inquiry",
+            ranks=ranks,
+            step=suspicion.iteration,
+            finding=suspicion.finding,
+            cause=cause,
+            reason=obstacle,
+        )
+        if cause == "unknown":
+            say(
+                f"{suspicion.finding} {where}, and no replay can tell if the hardware is to blame: {obstacle}"
+            )
+        elif anomaly.kind == "nan":
+            say(f"the NaN {where} came back in a replay, so it is the model's own and not the hardware's")
+
+    def _examine(self, marks: checksum_history.Marks, group: Sequence[Trainer]) -> None:
+        if self.suspicion_of(group):
+            if marks and all(mark.after is not None for mark in marks.values()):
+                self.history.accept(marks)
+        elif marks and (anomaly := self.history.examine(marks)):
+            self._open(anomaly, group)
+
+    def _open(self, anomaly: Anomaly, group: Sequence[Trainer]) -> Suspicion:
+        suspicion = Suspicion(anomaly, group)
+        self._suspicions.update((member.number, suspicion) for member in group)
+        return suspicion
+
+    def _obstacle(self, suspicion: Suspicion, from_snapshot: bool, is_safe: bool) -> str:
+        is_safe = is_safe or is_exact(suspicion.group)
+        for member in suspicion.group:
+            protection, held = member.protection, self._gates.holdings[member.number]
+            if protection.unreplayable or member.shared.script_error:
+                return protection.unreplayable
+            needs_snapshot = from_snapshot or protection.barred or not held.point
+            if not needs_snapshot:
+                continue
+            if held.snapshot is None or held.snapshot.step > suspicion.anomaly.step:
+                return "there is no snapshot from before it"
+            # A size that came out differently would end a job that may be healthy.
+            if not is_safe and member.shared.last_binding > held.snapshot.position:
+                return VARYING
+        return "" if any(member.alive for member in suspicion.group) else "the script has exited"
+
+    def _replay(self, suspicion: Suspicion, from_snapshot: bool, is_safe: bool) -> bool:
+        if obstacle := self._obstacle(suspicion, from_snapshot, is_safe):
+            self.close(suspicion, "unknown", obstacle)
+            return False
+        suspicion.first, suspicion.from_snapshot = self.marks_of(suspicion.group), from_snapshot
+        suspicion.last_step = max(member.shared.step for member in suspicion.group)
+        self._start_recovery(suspicion)
+        return True
+
+    def _repair(self, suspicion: Suspicion, replay: History) -> None:
+        suspicion.first = self.marks_of(suspicion.group)
+        self._convict(suspicion, replay)
+        self._start_recovery(suspicion)
+
+    def _follow_replay(self, suspicion: Suspicion) -> None:
+        history = self.marks_of(suspicion.group)
+        if suspicion.doubt:
+            trainer, doubt = suspicion.doubt
+            # Other ranks' marks of the step that computed it may say whose numbers went wrong first.
+            awaited = [
+                rank
+                for rank, trail in suspicion.first.items()
+                if suspicion.from_snapshot and doubt.step in trail
+            ]
+            is_reported = all(doubt.step in history[rank] for rank in awaited)
+            recurs = False if trainer.shared.done[doubt.slot] >= doubt.ticket and is_reported else None
+        else:
+            recurs = suspicion.anomaly.recurs(history)
+        if recurs:
+            self.close(suspicion, "script")
+        elif recurs is not None:
+            self._convict(suspicion, history)
+        elif all(member.shared.step > suspicion.last_step + 1 for member in suspicion.group):
+            self.close(suspicion, "unknown", "the replay gave no checksums")
+
+    def _convict(self, suspicion: Suspicion, replay: History) -> None:
+        anomaly, parted = suspicion.anomaly, checksum_history.first_difference(suspicion.first, replay)
+        # A replay that parts from the first run well before the finding has only drifted.
+        is_repeatable = is_exact(suspicion.group) and (parted is None or parted >= anomaly.step - 1)
+        is_varying = any(member.protection.validated == "inconclusive" for member in suspicion.group)
+        named = anomaly.suspects
+        if not named and not is_varying:
+            named = (
+                tuple(suspicion.first)
+                if len(suspicion.group) == 1
+                else checksum_history.culprits(suspicion.first, replay)
+            )
+        # Where kernels vary, so may a NaN or an update, and with other weights even a write by the script.
+        is_at_rest = bool(anomaly.blocks) and (parted is None or parted >= anomaly.step)
+        suspicion.is_proven = is_repeatable or is_at_rest or anomaly.kind == "unrepeated"
+        suspicion.is_certain = bool(named) and (is_repeatable or (is_at_rest and bool(anomaly.suspects)))
+        possible = named or (
+            suspicion.anomaly.ranks if suspicion.anomaly.kind == "split" else suspicion.first
+        )
+        suspicion.culprits = [member for member in suspicion.group if member.number in possible]
+        self.close(suspicion, "hardware")
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

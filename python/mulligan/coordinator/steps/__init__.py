@@ -1,0 +1,1 @@
+"""What is decided at each step: the gate, snapshots, validation, stalls and stragglers."""

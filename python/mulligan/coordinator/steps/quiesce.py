@@ -1,0 +1,98 @@
+"""Brings the ranks to rest at a fresh snapshot, for a checkpoint or a move."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from mulligan.protocol import messages
+from mulligan.protocol.trainer import Trainer
+
+# How long to wait for the end of a step, as bounds on twice the last one's time; then, for any cut.
+_STEP_SECONDS = 0.5, 10.0
+_CUT_SECONDS = 5.0
+_POLL_SECONDS = 0.005
+
+
+class Quiesce:
+    def __init__(self) -> None:
+        self.on_step: Callable[[Trainer, int], None] = lambda trainer, step: None
+        """Called as a rank arrives at the last update of a step, so that a halt can begin right there."""
+        self.is_hurried = False
+        """Whether any cut will do."""
+        self._demands = 0
+        self._ordered: set[Trainer] = set()
+        self._unconfirmed: set[Trainer] = set()
+        """Those that go on after their snapshot, until their next update shows that a step ended there."""
+        self._held: dict[Trainer, Callable[[], None]] = {}
+        """Each with what lets it go."""
+
+    @contextlib.contextmanager
+    def demand(self) -> Iterator[None]:
+        """Meanwhile, every group that meets takes a snapshot and stays there."""
+        self._demands += 1
+        try:
+            yield
+        finally:
+            self._demands -= 1
+            self._release()
+
+    async def reach(self, trainers: Callable[[], Collection[Trainer]], may_wait: bool = False) -> None:
+        """Within a demand. Gives up on ranks that do not come: their older snapshot and log still serve."""
+        start = time.monotonic()
+        try:
+            while absent := [each for each in trainers() if not self._is_at_rest(each) and each.alive]:
+                step = max(each.protection.step_seconds for each in absent)
+                late = time.monotonic() - start - min(max(2 * step, _STEP_SECONDS[0]), _STEP_SECONDS[1])
+                if late > _CUT_SECONDS + 2 * step * may_wait and self._ordered.isdisjoint(absent):
+                    return
+                self.is_hurried = late > 0
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            self.is_hurried = False
+
+    @property
+    def is_demanded(self) -> bool:
+        return self._demands > 0
+
+    def holds(self, trainer: Trainer) -> bool:
+        return trainer in self._held or trainer in self._ordered or trainer in self._unconfirmed
+
+    def _is_at_rest(self, trainer: Trainer) -> bool:
+        return trainer in self._held and trainer not in self._ordered
+
+    def ordered(self, group: Sequence[Trainer], is_certain: bool) -> None:
+        """They are to take a snapshot, and to stay there if it is certain to be at the end of a step."""
+        self._ordered.update(group)
+        (self._unconfirmed.difference_update if is_certain else self._unconfirmed.update)(group)
+
+    def stops(self, trainer: Trainer, is_first: bool, go_on: Callable[[], None]) -> bool:
+        """Whether a rank is to stay at the update that it has come to, as the first of a new step."""
+        if trainer not in self._unconfirmed:
+            return False
+        self._unconfirmed.remove(trainer)
+        if is_first:
+            self._held[trainer] = go_on
+        else:
+            self._ordered.discard(trainer)
+        return is_first
+
+    def saved(self, group: Sequence[Trainer]) -> None:
+        for trainer in self._ordered.intersection(group) - self._unconfirmed:
+            self._held.setdefault(trainer, functools.partial(trainer.send, messages.Proceed()))
+        self._ordered.difference_update(group)
+        self._release()
+
+    def freeze(self, group: Sequence[Trainer]) -> None:
+        self._ordered.difference_update(group)
+        self._unconfirmed.difference_update(group)
+        for trainer in group:
+            self._held.pop(trainer, None)
+
+    def _release(self) -> None:
+        if not self._demands:
+            self._ordered -= self._unconfirmed.union(self._held)
+            held, self._held, self._unconfirmed = self._held, {}, set()
+            for go_on in held.values():  # which may begin the next demand
+                go_on()

@@ -1,0 +1,197 @@
+"""Tells a hung device from a slow rank, and both from a script whose collectives do not match."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from mulligan._native import lib
+from mulligan.errors import say
+from mulligan.protocol import orders
+from mulligan.protocol.points import Count, is_behind
+from mulligan.protocol.trainer import Trainer, owes_progress
+
+_LOOK_AFTER_SECONDS = 0.5
+_MARGIN = 0.9  # so that a hang has been noticed by the time that the timeout is up
+
+Starts = Callable[[Trainer], Iterable[tuple[int, int]]]
+Counts = Mapping[Trainer, Mapping[str, Count]]
+
+
+@dataclass
+class _Watch:
+    progress: int
+    since: float
+    explanation: str | None = None
+    """How the collectives of the group differ, once that has been looked into."""
+    excused: bool = False
+    has_returned: bool = False
+    """It is excused because no replay has cured it."""
+    # When it was last seen waiting for another rank, setting up, and with the script's timeouts held.
+    explained_at: float = 0.0
+    setup_at: float = 0.0
+    spared_at: float = 0.0
+
+
+def _mismatch(group: Sequence[Trainer], starts_of: Starts) -> tuple[str, bool]:
+    """Describes the first collective that the ranks disagree on, and whether waiting cannot cure it."""
+    latest = {member: member.latest_collectives(at for at, _ in starts_of(member)) for member in group}
+    counts = {member: member.counts() for member in group}
+    missing = ""
+    for name in sorted({name for calls in latest.values() for name in calls}):
+        members = sorted(
+            (member for member in group if name in counts[member]), key=lambda member: member.rank
+        )
+        for number in sorted({number for member in members for number in latest[member].get(name, {})}):
+            issued = {m.rank: latest[m][name][number] for m in members if number in latest[m].get(name, {})}
+            absent = [member.rank for member in members if counts[member][name].collectives < number]
+            parts = [f"rank {rank} is in {call}" for rank, call in issued.items()]
+            parts += [f"rank {rank} has not called it" for rank in absent]
+            if len(set(issued.values())) > 1:
+                return f"collective {number} does not match: {'; '.join(parts)}", True
+            if absent and not missing:
+                missing = f"collective {number} is incomplete: {'; '.join(parts)}"
+    return missing, False
+
+
+class Stalls:
+    def __init__(self, hang_timeout: float, starts_of: Starts, note: Callable[..., None]) -> None:
+        self._usual_timeout = hang_timeout
+        """It grows when the job shows that it needs more."""
+        self._patience = 1
+        self._starts_of, self._note = starts_of, note
+        self._watches: dict[int, _Watch] = {}
+
+    @property
+    def hang_timeout(self) -> float:
+        return self._patience * self._usual_timeout
+
+    def reset(self, trainer: Trainer) -> None:
+        self._watches.pop(trainer.number, None)
+
+    def be_more_patient(self) -> None:
+        """A stall has come back in a replay, so it may only be slow work."""
+        self._patience *= 2
+
+    def be_as_patient_as_before(self) -> None:
+        self._patience = 1
+
+    def excuse(self, group: Sequence[Trainer], now: float) -> None:
+        """This stall keeps coming back. It starts no more recoveries until something moves."""
+        for member in group:
+            since = now - self.hang_timeout
+            self._watches[member.number] = _Watch(
+                member.shared.progress, since, excused=True, has_returned=True
+            )
+
+    def is_excused(self, trainer: Trainer) -> bool:
+        return (watch := self._watches.get(trainer.number)) is not None and watch.excused
+
+    def hung(self, group: Sequence[Trainer], now: float, is_recovering: bool) -> dict[Trainer, float]:
+        """The ranks whose lack of progress nothing explains, each with its timeout.
+
+        Also enforces the script's own timeouts.
+        """
+        stalled = {member: watch for member in group if (watch := self._stall_of(member, now))}
+        if not stalled:
+            return {}
+        counts = {member: member.counts() for member in group}
+        is_connecting = _is_connecting(counts)
+        slowed = _slowed(counts, stalled)
+        if is_connecting:  # some members are through before others, and then wait for those on the device
+            slowed.update(member for member in stalled if not member.shared.setup)
+        elif any(member.shared.setup for member in stalled):
+            slowed |= _slowed(counts, [member for member in stalled if not member.shared.setup])
+        # The script's timeouts were chosen for a job that loads and connects once.
+        is_spared = is_recovering or is_connecting or any(m.shared.setup >= lib.MG_LOADING for m in group)
+        hung, mismatch, has_exits = {}, None, not all(member.alive for member in group)
+        for member, watch in stalled.items():
+            if watch.explanation is None and len(group) > 1:
+                watch.explanation, hopeless = mismatch = mismatch or _mismatch(group, self._starts_of)
+                watch.excused |= hopeless
+            if is_spared and not watch.excused:
+                watch.spared_at = now
+            quiet_since, timeout = max(watch.since, watch.explained_at), self.hang_timeout
+            if member.shared.setup:
+                watch.setup_at, timeout = (
+                    now,
+                    max(timeout, self._patience * lib.MG_SETUP_SECONDS, _own_timeout(member)),
+                )
+            else:
+                quiet_since = max(quiet_since, watch.setup_at)
+            if watch.excused or member in slowed:
+                self._enforce_timeout(member, group, now - max(watch.since, watch.spared_at), has_exits)
+                watch.explained_at = now
+            elif now - quiet_since > _MARGIN * timeout:
+                hung[member] = timeout
+        return hung
+
+    def _stall_of(self, member: Trainer, now: float) -> _Watch | None:
+        watch = self._watches.get(member.number)
+        if watch is None or watch.progress != member.shared.progress or not owes_progress(member):
+            if watch and watch.has_returned:  # and has ended by itself, as it will in the next step
+                self._usual_timeout = max(self._usual_timeout, 2 * (now - watch.since))
+            watch = self._watches[member.number] = _Watch(member.shared.progress, now)
+        look_after = min(_LOOK_AFTER_SECONDS, _MARGIN * self.hang_timeout) + 2 * member.host.lag
+        return watch if now - watch.since > look_after else None
+
+    def _enforce_timeout(
+        self, trainer: Trainer, group: Sequence[Trainer], waited: float, has_exits: bool
+    ) -> None:
+        """In place of PyTorch's watchdog, which cannot tell a recovery from a mismatch."""
+        mine = trainer.counts()
+        for slot, join in trainer.communicators.items():
+            shared = trainer.shared.comms[slot]
+            is_late = 0 < shared.timeout_ms < 1000 * waited
+            if shared.error or not (is_late or has_exits):
+                continue
+            members = [m for m in group if m is not trainer and join.name in m.counts()]
+            behind = [m for m in members if m.counts()[join.name].is_behind(mine[join.name])]
+            involved = behind or self._watches[trainer.number].excused
+            gone = any(not m.alive and m.shared.dispatched == m.shared.tail for m in behind)
+            if involved and (gone or is_late):
+                explanation = _mismatch(group, self._starts_of)[0] or "a send or a receive has no partner"
+                cause = (
+                    "waits for a rank that has exited"
+                    if gone
+                    else f"timed out after {shared.timeout_ms / 1000:g} s"
+                )
+                say(f"rank {trainer.rank} {cause}: {explanation}. This is no fault of a GPU's.")
+                self._note("timeout", ranks=[trainer.rank], reason=explanation)
+                trainer.protection.unreplayable = "a collective timed out"
+                trainer.host.order(orders.TimeOut(trainer.number, slot))
+
+
+def _own_timeout(trainer: Trainer) -> float:
+    return max((trainer.shared.comms[slot].timeout_ms for slot in trainer.communicators), default=0) / 1000
+
+
+def _is_connecting(counts: Counts) -> bool:
+    """Whether a rank is connecting, and waits for NCCL alone: every other has made its part of the calls."""
+    connecting = [own for member, own in counts.items() if member.shared.setup & lib.MG_CONNECTING]
+    if not connecting:
+        return False
+    members: defaultdict[str, dict[int, Count]] = defaultdict(dict)
+    for own in counts.values():
+        for name, count in own.items():
+            members[name][count.rank] = count
+    last = {name: min(each.values(), key=lambda count: count.collectives) for name, each in members.items()}
+
+    def waits(name: str, count: Count) -> bool:
+        peers = (members[name].get(rank) for rank, exchanges in enumerate(count.exchanges) if exchanges)
+        return any(peer and peer.is_behind(count) for peer in (last[name], *peers))
+
+    return any(not any(waits(name, count) for name, count in own.items()) for own in connecting)
+
+
+def _slowed(counts: Counts, stalled: Collection[Trainer]) -> set[Trainer]:
+    """The stalled ranks that wait, however indirectly, for one that is working or is busy on its host.
+
+    Ranks that only wait for each other are not excused by a third that happens to be idle.
+    """
+    left = set(stalled)
+    causes = [member for member in counts if member not in left]
+    for cause in causes:
+        waiting = [member for member in left if is_behind(counts[cause], counts[member])]
+        causes += waiting
+        left.difference_update(waiting)
+    return set(stalled) - left

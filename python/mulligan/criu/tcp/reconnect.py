@@ -1,0 +1,70 @@
+"""Restores the connections to other trees. CRIU makes a blank socket for each, and we connect it.
+
+CRIU's own would listen from their first instant, when the other hosts may not yet have ended their last run.
+"""
+
+import socket
+from collections.abc import Mapping
+
+from mulligan.criu import external_fds, sockets
+from mulligan.criu.images import Images, Message
+from mulligan.criu.tcp import repair
+from mulligan.criu.tcp.rst_filter import RstFilter
+from mulligan.criu.tcp.socket_scan import Place
+from mulligan.errors import CriuError
+from mulligan.protocol.routes import Route
+
+_SHUT_READ = 1
+
+
+class Reconnection:
+    def __init__(self, images: Images, routes: Mapping[Route, Route]) -> None:
+        """Takes these connections out of the images."""
+        self._streams: dict[int, tuple[repair.Stream, Route]] = {}
+        self._shields: list[RstFilter] = []
+        missing, listeners = set(routes), set()
+        with images.edit("files") as files:
+            for end in (file.isk for file in files if routes and file.isk.proto == socket.IPPROTO_TCP):
+                if end.state == repair.LISTEN:
+                    listeners.add(end.id)
+                elif end.state != repair.CLOSE and (old := sockets.route_of(end)) in routes:
+                    missing.discard(old)
+                    self._streams[end.id] = (_stream(images, end), routes[old])
+                    end.state, end.src_port, end.dst_port = repair.CLOSE, 0, 0
+                    end.ClearField("shutdown")
+        if missing:
+            raise CriuError(f"the dump has no connection {min(missing)}")
+        holders = external_fds.holders(images, {*self._streams, *listeners}) if routes else ()
+        self._places = {file_id: (pid, fd) for pid, fd, file_id in holders}
+
+    def connect(self, pids: Mapping[int, int]) -> None:
+        """`pids` leads from the images' to ours. The sockets then neither hear nor send anything."""
+        for file_id, (pid, fd) in self._places.items():
+            self._shields.append(shield := RstFilter(Place(pids[pid], fd)))
+            if file_id in self._streams:
+                shield.connect(*self._streams.pop(file_id))
+            else:
+                shield.deafen()
+
+    def release(self) -> None:
+        for shield in self._shields:
+            shield.lift()
+
+
+def _stream(images: Images, end: Message) -> repair.Stream:
+    with images.edit_with_payload(f"tcp-stream-{end.ino:x}") as (saved, queues):
+        if end.state not in repair.STEADY or saved.outq_len:
+            raise CriuError(f"the connection {sockets.route_of(end)} had not settled when it was saved")
+    return repair.Stream(
+        sent=saved.outq_seq,
+        received=saved.inq_seq,
+        unread=bytes(queues),
+        options=saved.opt_mask,
+        send_scale=saved.snd_wscale,
+        receive_scale=saved.rcv_wscale,
+        mss=saved.mss_clamp,
+        timestamp=saved.timestamp,
+        windows=(saved.snd_wl1, saved.snd_wnd, saved.max_window, saved.rcv_wnd, saved.rcv_wup),
+        sent_end=end.state == repair.FIN_WAIT2,
+        received_end=end.state == repair.CLOSE_WAIT or bool(end.shutdown & _SHUT_READ),
+    )

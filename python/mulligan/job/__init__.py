@@ -1,0 +1,1 @@
+"""What describes one job: its settings, machine, command, folder, journal and build."""

@@ -1,0 +1,127 @@
+"""The user's command, started so that it cannot tell the agent from a shell."""
+
+import contextlib
+import errno
+import os
+import signal
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from mulligan.errors import CommandError
+from mulligan.host import processes
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+def inherited_descriptors() -> dict[str, int]:
+    streams = {}
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.get_inheritable(int(name)):
+                streams[name] = int(name)
+    return streams
+
+
+class Command:
+    """`on_exit` gets the exit code, on another thread. A signal while nothing runs counts as an exit."""
+
+    def __init__(self, group: int, ignored: Collection[int], on_exit: Callable[[int], None]) -> None:
+        self.group, self._ignored, self._on_exit = group, ignored, on_exit
+        self.streams: Mapping[str, int] = inherited_descriptors()
+        self.helpers: Collection[int] = ()
+        """Our other descendants."""
+        self.ending_signal: int | None = None
+        """The signal that has told it to end, if one has."""
+
+        # Guarded by _lock.
+        self._lock = threading.Lock()
+        self.root: int | None = None
+        self.child: int | None = None
+        """The root itself, unless that was restored into a PID namespace."""
+        self.exit_code: int | None = None
+
+    def start(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+        with self._lock:
+            if self.exit_code is not None:
+                return
+            try:
+                pid = self._spawn(arguments, environment)
+            except OSError as error:
+                # The program itself was there a moment ago.
+                reason = "its interpreter is missing" if error.errno == errno.ENOENT else error.strerror
+                raise CommandError(f"cannot run {arguments[0]}: {reason}", 126) from None
+            self._watch(pid, pid)
+
+    def adopt(self, child: int, root: int) -> None:
+        with self._lock:
+            self._watch(child, root)
+
+    def disown(self) -> None:
+        with self._lock:
+            self.root = self.child = self.exit_code = None
+
+    def kill(self, spared: Collection[int]) -> Callable[[], None]:
+        with self._lock:
+            child = self.child
+            if self.root:  # first, because a launcher that saw a worker die would say so
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.root, signal.SIGSTOP)
+        self.disown()
+        spared = self._others(spared) - {child}
+        doomed = [process.pid for process in processes.descendants(spared)]
+        processes.kill_descendants(spared)
+        return lambda: processes.await_removal(doomed, child)
+
+    def strays(self) -> list[int]:
+        found = processes.descendants({*self._others(()), *filter(None, [self.child])})
+        return [process.pid for process in found if not process.dead]
+
+    def _others(self, spared: Collection[int]) -> set[int]:
+        return {*spared, *self.helpers, *processes.in_our_group()}
+
+    def send(self, number: int, sent_to_group: bool) -> None:
+        """Pass on a signal that the front received, unless the command has had its own copy."""
+        with self._lock:
+            if number in _ENDING_SIGNALS and number not in self._ignored:
+                self.ending_signal = number
+            if self.exit_code is not None:
+                return
+            if self.root is None:
+                if number not in self._ignored:
+                    self.exit_code = 128 + number
+                    self._on_exit(self.exit_code)
+            else:
+                with contextlib.suppress(PermissionError, ProcessLookupError):
+                    if not (sent_to_group and os.getpgid(self.child or self.root) == self.group):
+                        os.kill(self.root, number)
+
+    def _watch(self, child: int, root: int) -> None:
+        self.child, self.root = child, root
+        threading.Thread(target=self._wait, args=(child,), name="command", daemon=True).start()
+
+    def _spawn(self, arguments: Sequence[str], environment: Mapping[str, str]) -> int:
+        defaults = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, *self._ignored}
+
+        def spawn(*words: str) -> int:
+            return os.posix_spawn(
+                words[0], words, environment, setpgroup=self.group, setsigdef=defaults, setsigmask=()
+            )
+
+        try:
+            return spawn(*arguments)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            with open(arguments[0], "rb") as file:
+                if b"\0" in file.readline(256):
+                    raise
+            return spawn("/bin/sh", *arguments)  # What shells do with a script that has no #! line.
+
+    def _wait(self, pid: int) -> None:
+        # Reaped only under the lock, so that no signal goes to a pid that has been used again.
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        with self._lock:
+            code = processes.exit_code(os.waitpid(pid, 0)[1])
+            if pid == self.child:
+                self.root, self.exit_code = None, code
+                self._on_exit(code)

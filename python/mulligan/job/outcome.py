@@ -1,0 +1,41 @@
+"""What the journal and the user are told of a recovery."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+from mulligan.errors import say
+from mulligan.job.journal import Journal
+
+_SOURCES = {
+    "own": "their own GPUs",
+    "peer": "a replica",
+    "memory": "host memory",
+    "disk": "a checkpoint",
+    "buddy": "a checkpoint in a buddy node's memory",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fault: str
+    ranks: list[int]
+    step: int
+    source: str
+    reason: str
+    steps_replayed: int
+    drifted_values: int
+    seconds: float
+    phases: Mapping[str, float]
+    affected_steps: Sequence[int] = ()
+    """Those that gave the script values which were wrong."""
+
+    def report(self, journal: Journal) -> None:
+        phases = {name: round(taken, 4) for name, taken in self.phases.items()}
+        journal.write("recovered", **asdict(self) | {"seconds": round(self.seconds, 4), "phases": phases})
+        why = f" ({self.reason})" if self.source in ("memory", "disk", "buddy") else ""
+        steps = "1 step" if self.steps_replayed == 1 else f"{self.steps_replayed} steps"
+        say(f"recovered in {self.seconds:.2f} s from {_SOURCES[self.source]}{why}; {steps} replayed")
+        if self.affected_steps:
+            first, last = self.affected_steps[0], self.affected_steps[-1]
+            which = f"step {first}" if first == last else f"steps {first} to {last}"
+            say(f"values that the script read in {which} were wrong; the weights are right again")

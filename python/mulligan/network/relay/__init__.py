@@ -1,0 +1,1 @@
+"""Carries many nodes' links over one connection, for `--nodes-per-relay`."""

@@ -1,0 +1,1 @@
+"""What the processes share: messages, shared memory, recovery points and the gate's rule."""

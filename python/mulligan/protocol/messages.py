@@ -1,0 +1,438 @@
+"""What the agent and its proxies say to each other, over a socket pair that nobody else has."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from mulligan.host.binding import Binding
+from mulligan.job.faults import Fault
+from mulligan.protocol.points import Block, Common, Count, Iteration, Point, Seal
+from mulligan.protocol.pool import NO_FILE, Pool
+
+HEADER_BYTES = 4
+Inspection = Literal["off", "auto", "always"]
+"""When to check the weights. With `auto`, the checks between two updates keep to a budget."""
+Leeway = Literal["none", "floats", "counts", "put_back"]
+"""Which answers may come out differently in a replay: see `mg_leeway`."""
+
+
+def encode(message: object) -> bytes:
+    body = pickle.dumps(message)
+    return len(body).to_bytes(HEADER_BYTES, "little") + body
+
+
+def body_bytes(header: bytes) -> int:
+    return int.from_bytes(header, "little")
+
+
+decode = pickle.loads
+
+
+# From the agent.
+
+
+@dataclass(frozen=True)
+class Load:
+    """The first message. The proxy may then stand by for long, with no GPU and no trainer."""
+
+    libraries: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Start:
+    """The files come apart from it, in the order of `files`, and have other numbers in the proxy."""
+
+    environment: Mapping[str, str]
+    channel: int
+    log: int
+    catalog: int
+    pinned: int
+    private_stores: tuple[int, int]
+    pool: Pool
+    board: int
+    replacement: bool
+    """Wait for a Freeze, in place of starting at the beginning of the log."""
+    choices: Mapping[bytes, bytes]
+    """The algorithms that this rank was given. A rewound trainer has forgotten some, and asks again."""
+    inspection: Inspection = "auto"
+    binding: Binding = field(default_factory=Binding)
+
+    @property
+    def files(self) -> list[int]:
+        shared = self.channel, self.log, self.catalog, self.pinned
+        return [*shared, *self.private_stores, self.board, *self.pool.files]
+
+    def with_files(self, files: Sequence[int]) -> "Start":
+        channel, log, catalog, pinned, first, second, board, memory, *disk = files
+        stores = (first, second), Pool(memory, disk[0] if disk else NO_FILE), board
+        rest = self.replacement, self.choices, self.inspection
+        return Start(self.environment, channel, log, catalog, pinned, *stores, *rest, binding=self.binding)
+
+
+@dataclass(frozen=True)
+class Arm:
+    faults: Mapping[int, Fault]
+    turn: int
+    """Faults for later steps than this wait, so that a rank that runs ahead does not merge two faults."""
+
+
+@dataclass(frozen=True)
+class FindCut:
+    """Arrive at the next place where a snapshot can be taken, with or without an optimizer step."""
+
+    wanted: bool
+    anywhere: bool = False
+    """Also wherever the log has come to rest."""
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    """Stop draining for the gate: other ranks may be waiting for what comes after it."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An order to take one."""
+
+    kept: tuple[Point, ...]
+    """Earlier ones, whose chunks it may share and must not overwrite."""
+    memory: int = 0
+    """How much of the pool may be in host memory."""
+    behind: bool = False
+    """Copy the weights and the optimizer's state while the next step runs."""
+    lean: bool = False
+    """Leave out what the log shows to be freed unread."""
+    hold: bool = False
+    """Afterwards, wait for a Proceed."""
+
+
+@dataclass(frozen=True)
+class Proceed:
+    pass
+
+
+@dataclass(frozen=True)
+class ReleaseStream:
+    """The answer to an Export that is held."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """NVML has told of an error on this GPU, and names no process. Report it if it has hit this context."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Once all the places on the board show its number, every rank has arrived, and its update may begin."""
+
+    number: int
+    place: int
+    places: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class GateReply:
+    opened: bool = False
+    """Every rank has arrived, and the points that they brought replace their old ones."""
+    snapshot: Snapshot | None = None
+    validate_from: tuple[Point | None, Point] | None = None
+    """Replay from a snapshot to here. To validate, it comes after its just-in-time point."""
+    just_in_time: bool = True
+    """Whether to bring a point to the next gate."""
+    next_turn: Turn | None = None
+    needs_seal: bool = False
+    """A replica has the weights, but could not stand in for this rank's seal."""
+
+
+@dataclass(frozen=True)
+class ValidateAgain:
+    control: bool | None
+    """Whether to restore everything, and not only what a recovery would. None: the rehearsal is over."""
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """The answer to a Doubt: hand the NaN to the script."""
+
+    ticket: int
+
+
+@dataclass(frozen=True)
+class Joined:
+    name: str
+    rank: int
+    size: int
+    unique_id: bytes
+    """Those of all the roots, in the order of their ranks."""
+
+
+@dataclass(frozen=True)
+class Freeze:
+    """The channel is already frozen, on every rank: abort, drain and report."""
+
+    epoch: int
+    replicated: tuple[Block, ...]
+    devices: frozenset[int]
+    preload: Point | None = None
+    """Replicated blocks that a checkpoint has brought, to put on the device first."""
+
+
+@dataclass(frozen=True)
+class Deposit:
+    """In place of a Restore, when the proxy or the job is to end: copy these blocks to the pool."""
+
+    blocks: tuple[Block, ...]
+    order: Snapshot
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Replicated blocks, by index, between a donor (rank 0 of the communicator) and a receiver."""
+
+    name: str
+    sending: bool
+    items: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Restore:
+    point: Point
+    from_snapshot: bool
+    sums: tuple[int, ...]
+    transfers: tuple[Transfer, ...]
+    communicators: frozenset[str]
+    """Those that no member has ended."""
+    kept_store: int
+    """The private store that must not be overwritten."""
+    amending: bool = False
+    """The first run is suspect: report a Mark for every step, and let the values that it gave be wrong."""
+    leeway: Leeway = "floats"
+    common_lines: frozenset[int] = frozenset()
+    """The keys of the script's lines at which every rank has read integers."""
+    first_suspect_step: int | None = None
+    """From there on counts may change, and none of the first run's is put back."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    pass
+
+
+@dataclass(frozen=True)
+class Release:
+    """Every rank has confirmed its old answers: the recovery is over."""
+
+
+# From a proxy, each sent with the epoch that it is in.
+
+
+@dataclass(frozen=True)
+class Struck:
+    fault: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Chose:
+    question: bytes
+    answer: bytes
+
+
+@dataclass(frozen=True)
+class Change:
+    """An answer that has ended a replay."""
+
+    step: int
+    line: str
+    """Of the script, if the hooks saw it read."""
+    digest: int
+    """Of every answer that has changed in this replay."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    kind: str
+    """A kind of fault, or driver (a new proxy got no context), address (the arena was not to be had),
+    damage (to the log), unproven (this source is not exact) or changed (with a `change`)."""
+    detail: str
+    script_error: int = 0
+    """The CUDA error, if it is of a kind that a bug in a kernel gives."""
+    is_in_work: bool = False
+    """Work of the script's was on the device, or was being put there."""
+    step: int | None = None
+    """In which the proxy met it. A network error is reported only once an update has finished."""
+    position: int | None = None
+    """Of the damage, if it is in a record."""
+    change: Change | None = None
+
+
+@dataclass(frozen=True)
+class Stop:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Unreplayable:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Unpinned:
+    """The driver refused to pin host memory. Copies are slower, and no less right."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Join:
+    """Answered once all `size` members have joined. A split is answered with the new communicator."""
+
+    name: str
+    rank: int
+    size: int
+    unique_id: bytes = b""
+    split: tuple[int, int] | None = None
+    slot: int | None = None
+    """Its number in the channel, if it is the script's."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    """What a rank's checksums say of one step. Digests are None where they were not taken."""
+
+    step: int
+    changed: tuple[int, ...] = ()
+    """Replicated blocks, by index, that were written between the last update and this one."""
+    before: int | None = None
+    """A digest of the replicated blocks as the update found them."""
+    after: int | None = None
+    private: int | None = None
+    """A digest of what this rank computed alone, such as its loss."""
+    has_nan: bool = False
+    unexplained: tuple[int, ...] = ()
+    """Those of `changed` that no call has named, or only calls that have left them unchanged before."""
+    is_new_model: bool = False
+    """The update was the first of another model or optimizer."""
+
+
+@dataclass(frozen=True)
+class WeightsRead:
+    """The weights, or something computed from them, are about to leave the GPU. That waits for the reply."""
+
+    mark: Mark
+    is_held: bool = False
+    """A check holds its stream, and the proxy has gone on."""
+
+    @property
+    def reply(self) -> Proceed | ReleaseStream:
+        return ReleaseStream() if self.is_held else Proceed()
+
+
+@dataclass(frozen=True)
+class NanHeld:
+    """An answer tells of a NaN. It waits for a Deliver, or for a replay."""
+
+    ticket: int
+    slot: int
+    step: int
+    address: int
+    value: bytes
+    is_overflow: bool
+    """It is a gradient scaler's flag."""
+    is_unseen: bool = False
+    """It is a flag that may tell of another rank's NaN, or of something else."""
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """The device is idle at this position, and stays so until the verdict."""
+
+    counts: Mapping[str, Count]
+    step: int
+    live_bytes: int
+    at_update: bool
+    point: Point | None = None
+    inputs: int | None = None
+    """A digest of all that the update will read, if it is being held and could be skipped."""
+    seal: Seal | None = None
+    """If the update could not be held, and has run."""
+    reason: str = ""
+    """Why there is no point, or why the update could not be held."""
+    mark: Mark | None = None
+    """Of a step whose update is still to come."""
+    lineup: tuple[int, int] = (0, 0)
+    iteration: Iteration = field(default_factory=Iteration)
+
+
+@dataclass(frozen=True)
+class Approach:
+    """The bulk of an arrival, sent while the device is still working. It counts once Arrived follows."""
+
+    arrival: Arrival
+
+
+@dataclass(frozen=True)
+class Arrived:
+    saved_sums: tuple[int, ...]
+    inputs: int | None
+    mark: Mark | None = None
+
+    def complete(self, approach: Arrival) -> Arrival:
+        assert approach.point
+        point = replace(approach.point, saved_sums=self.saved_sums)
+        return replace(approach, point=point, inputs=self.inputs, mark=self.mark)
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """A skippable Seal of the point that the rank arrived with."""
+
+    position: int
+    sums: Common[tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Saved:
+    snapshot: Point | None
+    seconds: float
+    """For which it held up the device."""
+    copied_bytes: int = 0
+    copy_seconds: float = 0.0
+    obstacle: str = ""
+    """Why there is none, unless the next try will do better."""
+
+
+@dataclass(frozen=True)
+class Deposited:
+    saved: Point
+
+
+@dataclass(frozen=True)
+class Validated:
+    same_bits: bool
+    same_answers: bool
+    marks: tuple[Mark, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    sums: Common[tuple[int | None, ...]]
+    """Of the replicated blocks as they are now. None for one that is not mapped."""
+    kept_lines: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Restored:
+    phases: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class CaughtUp:
+    drifts: int
+    wrong_steps: range
+    """From the first to the last that gave the script a value which the replay has corrected."""
+    last_corrected: int = -1
+    """The half step of the last such value. A step's second half begins when gradients are sent."""
+    last_unchecked: tuple[int, ...] = ()
+    """The last first half, and the last second half, in which a result left with its weights unchecked."""

@@ -1,0 +1,105 @@
+"""Where one rank's snapshots are kept: chunks in a file in memory and, past its cap, in one on disk.
+
+Snapshots share the chunks that did not change between them. A new one goes into the gaps that those still
+kept have left, so it never harms them.
+"""
+
+import errno
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from mulligan.host.memory import MIB
+from mulligan.protocol.points import Block, Point
+
+CHUNK_BYTES = 4 * MIB
+ON_DISK = 1 << 62
+"""A chunk's place is its offset in the first file, or this plus its offset in the second."""
+NO_FILE = -1
+
+
+def chunks(blocks: Iterable[Block]) -> tuple[Block, ...]:
+    return tuple(
+        Block(address + start, min(CHUNK_BYTES, size - start))
+        for address, size in blocks
+        for start in range(0, size, CHUNK_BYTES)
+    )
+
+
+def one_after_another(blocks: Sequence[Block]) -> list[int]:
+    """Their places in a private store."""
+    return list(itertools.accumulate((block.bytes for block in blocks), initial=0))[:-1]
+
+
+def _extents(kept: Iterable[Point]) -> list[tuple[int, int]]:
+    return sorted(
+        {
+            (at, at + chunk.bytes)
+            for point in kept
+            for at, chunk in zip(point.places, point.saved, strict=True)
+        }
+    )
+
+
+def _gaps(taken: Sequence[tuple[int, int]], start: int, end: int) -> Iterator[tuple[int, int]]:
+    for first, last in taken:
+        if start < last and first < end:
+            yield start, first
+            start = last
+    yield start, end
+
+
+def arrange(sizes: Iterable[int], kept: Iterable[Point], memory: int) -> list[int]:
+    """Places for new chunks, in the first `memory` bytes of host memory as far as they go."""
+    taken = _extents(kept)
+    gaps = iter([*_gaps(taken, 0, memory), *_gaps(taken, ON_DISK, 2 * ON_DISK)])
+    places, (start, end) = [], next(gaps)
+    for size in sizes:
+        while start + size > end:
+            start, end = next(gaps)
+        places.append(start)
+        start += size
+    return places
+
+
+class Pool(NamedTuple):
+    memory_file: int
+    disk_file: int
+
+    @property
+    def files(self) -> list[int]:
+        return [file for file in self if file != NO_FILE]
+
+    def write(self, place: int, data: memoryview) -> None:
+        file, offset = self._locate(place)
+        while data:
+            written = os.pwrite(file, data, offset)
+            data, offset = data[written:], offset + written
+
+    def read_into(self, place: int, data: memoryview) -> None:
+        file, offset = self._locate(place)
+        if os.preadv(file, [data], offset) != len(data):
+            raise OSError(errno.EIO, "a snapshot is shorter than it was")
+
+    def shrink(self, kept: Sequence[Point]) -> None:
+        """Leaves room for the next snapshot, which is quicker to write into pages that exist."""
+        ends = [end for _, end in _extents(kept)]
+        room = 2 * max((point.saved_bytes for point in kept), default=0)
+        for file, base in ((self.memory_file, 0), (self.disk_file, ON_DISK)):
+            size = max([room, *(end - base for end in ends if base < end < base + ON_DISK)])
+            if file != NO_FILE and os.fstat(file).st_size > size:
+                os.ftruncate(file, size)
+
+    def _locate(self, place: int) -> tuple[int, int]:
+        if place < ON_DISK:
+            return self.memory_file, place
+        if self.disk_file == NO_FILE:
+            raise OSError(errno.ENOSPC, "--snapshot-memory or the host's memory is full")
+        return self.disk_file, place - ON_DISK
+
+
+def bytes_on_disk(snapshot: Point) -> int:
+    return sum(
+        chunk.bytes for at, chunk in zip(snapshot.places, snapshot.saved, strict=True) if at >= ON_DISK
+    )

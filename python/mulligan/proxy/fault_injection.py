@@ -1,0 +1,195 @@
+"""Injected faults. They strike the real path: an illegal access, a kill, a kernel that never ends.
+
+Only the journal hears of a strike. It is noticed and judged like any other fault.
+"""
+
+import dataclasses
+import os
+import signal
+import time
+
+from mulligan._native import lib
+from mulligan.job.faults import CORRUPTIONS, OUTSIDE_STEPS, SILENT, Fault
+from mulligan.protocol import messages
+from mulligan.proxy.device_kernels import DeviceKernels
+from mulligan.proxy.loop import Loop
+from mulligan.proxy.memory import Memory
+from mulligan.proxy.mischief import SilentFaults
+from mulligan.proxy.vendor import Failure, state
+from mulligan.proxy.weight_monitor import WeightMonitor
+
+_PATIENCE_SECONDS = 5.0
+_AGENT_SECONDS = 1.0
+_PASSING = ("glitch", "nan")  # they end before the update, and one that comes later waits for the next step
+_PHASE_TRAPS = {
+    "forward": (lib.MG_OP_launch, 0),
+    "backward": (lib.MG_OP_launch, lib.MG_BACKWARD),
+    "collective": (lib.MG_OP_group, 0),
+}
+
+
+def _placed(fault: Fault) -> Fault:
+    """Until its first kernel, a script may not have chosen the GPU that is to be slow."""
+    is_vague = fault.kind == "slow" and fault.phase is None and fault.call is None
+    return dataclasses.replace(fault, phase="forward") if is_vague else fault
+
+
+class FaultInjector:
+    """One at a time: after a strike the others wait until the recovery is over."""
+
+    def __init__(
+        self, loop: Loop, memory: Memory, device_kernels: DeviceKernels, weight_monitor: WeightMonitor
+    ) -> None:
+        self._weight_monitor, self._silent_faults = weight_monitor, SilentFaults(device_kernels)
+        self._loop, self._memory, self._device_kernels = loop, memory, device_kernels
+        self._faults: dict[int, Fault] = {}
+        self._spent: set[int] = set()
+        self._armed = False
+        self._step = self._step_calls = self._turn = 0
+        self._update_call: int | None = None
+        self._by_call = self._by_phase = 0
+        self._weightless = 0
+        """A step in which no weights are known, so that a corruption must wait for the next."""
+        loop.handlers[messages.Arm] = self._receive
+        loop.on_trap = self._spring
+
+    def begin_step(self, step: int, step_calls: int) -> None:
+        """Here a step is the script's iteration. This is called again after each of its updates."""
+        self._step, self._step_calls, self._update_call = step, step_calls, None
+        self._set_traps()
+
+    def end_glitch(self) -> None:
+        if self._silent_faults.is_glitching:
+            self._await_device()
+            self._silent_faults.end_glitch()
+
+    def begin_update(self, calls: int) -> None:
+        """The update is about to run, and has this many calls if that is known."""
+        self._update_call = state.calls + calls // 2 + 1
+        self._set_traps()
+
+    def end_step(self) -> None:
+        """A fault whose place never came strikes the step's last call."""
+        for number, fault in self._due().items():
+            if fault.step is not None and fault.phase not in OUTSIDE_STEPS:
+                self._inject(number)
+                return
+
+    def during(self, phase: str) -> None:
+        """For the phases that are no part of a step."""
+        for number, fault in self._faults.items():
+            if fault.phase == phase and (fault.step or 0) <= state.channel.iteration:
+                self._inject(number)
+                return
+
+    def arm(self, armed: bool) -> None:
+        self._armed = armed
+        self._set_traps()
+
+    def _receive(self, message: messages.Arm) -> None:
+        self._turn = message.turn
+        self._faults = {
+            number: _placed(fault) for number, fault in message.faults.items() if number not in self._spent
+        }
+        self._set_traps()
+
+    def _due(self) -> dict[int, Fault]:
+        faults = self._faults.items() if self._armed else ()
+        return {
+            number: fault
+            for number, fault in faults
+            if (fault.step or 0) <= self._step
+            and (fault.kind not in CORRUPTIONS or self._step != self._weightless)
+            if fault.kind not in _PASSING or not self._is_updating
+        }
+
+    @property
+    def _is_updating(self) -> bool:
+        return self._update_call is not None
+
+    def _call_of(self, fault: Fault) -> int | None:
+        if fault.kind in CORRUPTIONS and fault.step is not None and fault.step < self._step:
+            return self._step_calls + 1
+        if fault.phase is not None:
+            return self._update_call if fault.phase == "optimizer" else None
+        return (self._step_calls if fault.step is not None else 0) + max(fault.call or 0, 1)
+
+    def _set_traps(self) -> None:
+        state.trap_call, state.trap_op = 0, -1
+        due = self._due()
+        for number, fault in due.items():
+            if (fault.step, fault.phase, fault.call) == (None, None, None) and fault.kind not in CORRUPTIONS:
+                self._inject(number)
+                return
+        calls = [(call, number) for number, fault in due.items() if (call := self._call_of(fault))]
+        state.trap_call, self._by_call = min(calls, default=(0, 0))
+        for phase, trap in reversed(_PHASE_TRAPS.items()):
+            for number, fault in due.items():
+                if fault.phase == phase:
+                    (state.trap_op, state.trap_flags), self._by_phase = trap, number
+
+    def _spring(self) -> None:
+        by_call = state.trap_call and state.calls + 1 >= state.trap_call
+        number = self._by_call if by_call else self._by_phase
+        if self._faults[number].phase == "collective":
+            # With the collective issued, so that its peers are inside it too.
+            state.trap_call, state.trap_op = 0, -1
+            end = state.cursor + self._loop.channel.record(state.cursor).size
+            while state.cursor < end:
+                self._loop.run(end, lib.MG_UNTIL_LIMIT)
+        self._inject(number)
+
+    def _inject(self, number: int) -> None:
+        if self._faults[number].kind in CORRUPTIONS and not self._weight_monitor.blocks:
+            self._weightless = self._step
+            self._set_traps()
+            return
+        self.arm(False)
+        # So that it gets a recovery of its own, unless an earlier fault needs what comes after it.
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        fault = self._faults[number]
+        step = 0 if fault.phase in OUTSIDE_STEPS else fault.step or 0
+        while (self._loop.replaying or step > self._turn) and time.monotonic() < deadline:
+            self._loop.pause(0.1)
+        # An illegal access that comes back at the same place is the script's, and one in a validation is the
+        # poison's. So here it strikes with none of the script's work on the device.
+        is_apart = fault.phase in OUTSIDE_STEPS or state.step <= self._loop.recovered_step
+        if fault.kind == "sticky" and is_apart:
+            self._await_device()
+        self._faults.pop(number, None)
+        self._spent.add(number)
+        self._loop.link.send(messages.Struck(number, self._step))
+        device = next(
+            (segment.device for segment in self._memory.segments.values()), state.channel.first_device
+        )
+        if fault.kind in SILENT:
+            self._inject_silently(fault.kind, device)
+            self.arm(True)
+        elif fault.kind == "sticky":
+            self._device_kernels.corrupt(device, service=is_apart)
+            if is_apart:
+                self._loop.finish_own_work()
+        elif fault.kind == "hang":
+            self._device_kernels.hang(device)
+        elif fault.kind == "nccl":
+            self._loop.network_error = Failure("nccl", "a communicator reported a network error")
+        elif fault.kind in ("trainer", "lost"):
+            self._loop.pause(_AGENT_SECONDS)  # the agent does these, and this is how far the device gets
+        else:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def _inject_silently(self, kind: str, device: int) -> None:
+        if kind == "slow":
+            self._device_kernels.slow_down(device)
+            return
+        self._await_device()
+        if kind == "bitflip":
+            self._silent_faults.flip_bit(self._weight_monitor.blocks, self._step)
+        else:
+            self._silent_faults.glitch(self._weight_monitor.blocks, nan=kind == "nan")
+
+    def _await_device(self) -> None:
+        """Not for ever: its work may be waiting for a rank that needs this one's next call."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not lib.mg_device_is_idle() and time.monotonic() < deadline:
+            self._loop.run(state.cursor, lib.MG_UNTIL_DRAINED, 0.1)

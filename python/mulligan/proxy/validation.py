@@ -1,0 +1,101 @@
+"""Replays from a snapshot to the present, to see whether the same comes out.
+
+A validation restores only what a just-in-time recovery would. A rehearsal runs between two snapshots and ends
+by loading the later one, so whatever it finds, the job is unharmed.
+"""
+
+from collections.abc import Collection
+
+from mulligan._native import lib
+from mulligan.protocol import messages
+from mulligan.protocol.channel import pointer
+from mulligan.protocol.points import Block, Point, Seal
+from mulligan.protocol.pool import chunks
+from mulligan.proxy import poison, vendor
+from mulligan.proxy.context import Context
+from mulligan.proxy.vendor import call, state
+
+
+def validate(
+    context: Context, point: Point | None, before: Point, after: Point | None, seal: Seal | None
+) -> None:
+    """The agent says each time whether to go on, because every rank must replay or none."""
+    rounds = 0
+    while (order := context.loop.reply(messages.ValidateAgain)).control is not None:
+        assert after
+        context.unsettled = after
+        context.injector.arm(False)
+        # Two replays must not agree merely because they read the same unwritten memory.
+        free = poison.FREE - rounds
+        dead = _prepare(context, None if order.control else point, before, free)
+        marks = _replay(context, after.position)
+        same_bits = not (point and seal) or _has_same_bits(context, seal, dead, free)
+        context.link.send(messages.Validated(same_bits, not state.divergences, marks))
+        rounds += 1
+    settle(context)
+    context.injector.arm(True)
+
+
+def settle(context: Context) -> None:
+    """Puts the true state back on the device. Needs no other rank."""
+    if context.unsettled:
+        with context.loop.settling():
+            context.load_snapshot(context.unsettled)
+        context.unsettled = None
+
+
+def _prepare(context: Context, point: Point | None, before: Point, free: int) -> list[Block]:
+    """Returns the chunks that are left poisoned, because a recovery from `point` would not restore them."""
+    context.rewind(before)
+    context.loop.guards = ()
+    restored = set(chunks(point.replicated + point.saved) if point else before.saved)
+    dead = [chunk for chunk in before.saved if chunk not in restored]
+    _fill(context, [Block(each.address, each.bytes) for each in before.objects.segments], free)
+    _fill(context, dead, poison.DEAD)
+    context.snapshots.load(before, restored)
+    context.weight_monitor.rest_as_found(before.resting)
+    return dead
+
+
+def _replay(context: Context, end: int) -> tuple[messages.Mark, ...]:
+    context.injector.during("validation")
+    weight_monitor, marks = context.weight_monitor, list[messages.Mark]()
+    report, weight_monitor.report = weight_monitor.report, marks.append
+    drifts, state.divergences, state.validating = state.drifts, 0, True
+    try:
+        while state.cursor < end:
+            if context.loop.run(end, lib.MG_UNTIL_LIMIT) != lib.MG_MANUAL:
+                continue
+            if context.channel.record(state.cursor).op in (lib.MG_OP_update_begin, lib.MG_OP_update_end):
+                context.reinspect()
+            else:
+                context.apply()
+        context.loop.drain()
+        return *marks, weight_monitor.look(context.step)
+    finally:
+        state.drifts, state.validating, weight_monitor.report = drifts, False, report
+
+
+def _has_same_bits(context: Context, seal: Seal, dead: Collection[Block], free: int) -> bool:
+    # A dead block that is merely still alive has kept its poison, and may.
+    poisoned = set(dead)
+    expected = zip(seal.point.replicated + seal.point.saved, seal.sums + seal.point.saved_sums, strict=True)
+    compared = {block: wanted for block, wanted in expected if not poisoned.issuperset(chunks([block]))}
+    found = zip(compared.items(), context.device_kernels.checksums(list(compared)), strict=True)
+    return all(
+        got == wanted or _is_unwritten(context, seal.point, block, dead, free)
+        for (block, wanted), got in found
+    )
+
+
+def _fill(context: Context, blocks: Collection[Block], byte: int) -> None:
+    for block in blocks:
+        stream = vendor.borrow_stream(context.memory.device_of(block))
+        call("cudaMemsetAsync", pointer(block.address), byte, block.bytes, stream)
+
+
+def _is_unwritten(context: Context, point: Point, block: Block, dead: Collection[Block], free: int) -> bool:
+    if block not in point.saved:
+        return False
+    true = context.private_stores[point.store].read(point.saved, block)
+    return poison.is_merely_unwritten(block.address, true, context.device_kernels.read(block), dead, free)

@@ -1,0 +1,223 @@
+"""Follows the weights' checksums from one update to the next, and tells the agent what it sees.
+
+Only an update should change them. Whether anything else that does is the script or the hardware, is for a
+replay to show. Between two updates, dispatch/checks.c checks the blocks that are in use.
+"""
+
+import dataclasses
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from mulligan._native import ffi, lib
+from mulligan.protocol.messages import Inspection, Mark, WeightsRead
+from mulligan.protocol.points import Block, Segment
+from mulligan.proxy import vendor
+from mulligan.proxy.device_kernels import DeviceKernels
+from mulligan.proxy.memory import Memory
+from mulligan.proxy.updates import MemoryMap
+from mulligan.proxy.vendor import state
+
+_STEPS_REMEMBERED = 100_000
+
+
+def _sizes(blocks: tuple[Block, ...]) -> list[int]:
+    return [block.bytes for block in blocks]
+
+
+class WeightMonitor:
+    """Whatever takes checksums needs an idle device. The `queue` methods put them behind its work instead."""
+
+    def __init__(
+        self, memory: Memory, device_kernels: DeviceKernels, mode: Inspection, report: Callable[[Mark], None]
+    ) -> None:
+        self._memory, self.is_on = memory, mode != "off"
+        self._weights, self._private = device_kernels.tally(), device_kernels.tally()
+        self.report = report
+        self.blocks: tuple[Block, ...] = ()
+        """The replicated blocks of the last update."""
+        self.undrained: deque[int] = deque(maxlen=_STEPS_REMEMBERED)
+        """Steps in which the device could not be drained for a check, and will not be in a replay either."""
+        self._sums: tuple[int, ...] | None = None
+        self._found: Mark | None = None
+        """Of this step's update, if that has begun."""
+        self._queued: tuple[int, tuple[int, ...]] | None = None
+        """The step whose first checksums are still to be read, and what they should be."""
+        self._listed: tuple[Block, ...] | None = None
+        """As the dispatch loop has them."""
+        self._has_freed = self._had_freed = self._was_resized = False
+        state.doubts_nan, state.has_check_budget = self.is_on, mode == "auto"
+
+    @property
+    def has_baseline(self) -> bool:
+        return self._sums is not None
+
+    @property
+    def thorough_until(self) -> int:
+        """Up to this position, a replay checks every step."""
+        return int(state.thorough_until)
+
+    @thorough_until.setter
+    def thorough_until(self, position: int) -> None:
+        state.thorough_until = position
+
+    def report_holds(self, send: Callable[[WeightsRead], None]) -> None:
+        """From a thread, because the device thread may be waiting for room in the queue of a held stream."""
+
+        def watch() -> None:
+            while True:
+                send(WeightsRead(self._changes(lib.mg_await_hold()), is_held=True))
+
+        threading.Thread(target=watch, name="holds", daemon=True).start()
+
+    def rest(self, blocks: tuple[Block, ...], sums: tuple[int, ...] | None, are_new: bool = False) -> None:
+        """From here on these blocks are expected to keep these checksums."""
+        self.blocks, self._sums = blocks, sums if self.is_on else None
+        self._found = self._queued = None
+        state.is_resting = self._sums is not None
+        state.has_exported = state.stops_any_read = False
+        if self._sums is None:
+            return
+        if are_new or blocks != self._listed:
+            devices = self._memory.devices_of(blocks)
+            places = [(*block, device) for block, device in zip(blocks, devices, strict=True)]
+            lib.mg_list_weights(places, len(places), are_new)
+            self._listed = blocks
+        lib.mg_expect_sums(self._sums, True)
+
+    def rest_as_found(self, blocks: tuple[Block, ...]) -> None:
+        are_mapped = self.is_on and all(map(self._memory.segment_of, blocks))
+        self.rest(blocks, self._weights.take(blocks) if are_mapped else None)
+
+    def before_unmapping(self, segment: Segment | None) -> None:
+        """Weights that lay in it are gone, and the others are not checked until the next update."""
+        start, size, _ = segment or (0, 0, 0)
+        if any(address < start + size and start < address + length for address, length in self.blocks):
+            self._sums, self._listed, state.is_resting = None, None, False
+
+    def is_intact(self) -> bool:
+        return self._sums is None or self._weights.take(self.blocks) == self._sums
+
+    def look(self, step: int) -> Mark:
+        """What it finds changed will not be found again. Inside an update, it gives that one's findings."""
+        if self._sums is None:
+            return self.findings(step)
+        sums = self._weights.take(self.blocks)
+        mark, self._sums = self._compare(step, self._sums, self.blocks, sums), sums
+        lib.mg_expect_sums(sums, False)
+        return mark
+
+    def before_update(self, step: int) -> None:
+        if self._sums is not None:
+            self.found(step, self.blocks, self._weights.take(self.blocks))
+
+    def queue_before(self, step: int) -> None:
+        """The update waits for them. The next call must come after the service streams have finished."""
+        if self._sums is not None:
+            self._queue(self.blocks)
+            self._queued = step, self._sums
+            for device in self._weights.devices:
+                vendor.lead_streams(device)
+
+    def found(self, step: int, blocks: tuple[Block, ...], sums: tuple[int, ...]) -> Mark | None:
+        """From checksums that the gate has taken before an update."""
+        if not self.is_on:
+            return None
+        self._has_freed = lib.mg_has_freed_state()
+        # State that this update will make has not been written yet.
+        old = set(self.blocks) if blocks != self.blocks else None
+        known = sums if old is None else tuple(s for b, s in zip(blocks, sums, strict=True) if b in old)
+        mark = Mark(step) if self._sums is None else self._compare(step, self._sums, blocks, sums)
+        self._found = dataclasses.replace(mark, before=hash(known))
+        return self.findings(step)
+
+    def findings(self, step: int) -> Mark:
+        """What the update found as it began."""
+        if self._queued:
+            (begun, expected), sums, self._queued = self._queued, self._weights.read(), None
+            mark = self._compare(begun, expected, self.blocks, sums)
+            self._found = dataclasses.replace(mark, before=hash(sums))
+        return self._found or Mark(step)
+
+    def begin_update(self) -> None:
+        self._sums, self._has_freed = None, lib.mg_has_freed_state()
+        lib.mg_begin_update()
+
+    def after_update(self, step: int, memory_map: MemoryMap) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Returns the checksums of the replicated blocks and of the private ones."""
+        self.findings(step)
+        sums = self._weights.take(memory_map.replicated)
+        private = self._private.take(memory_map.private)
+        if mark := self.left(step, memory_map, sums, private, self._weights.has_nan()):
+            self.report(mark)
+        return sums, private
+
+    def queue_after(self, memory_map: MemoryMap) -> None:
+        """For a rank that is alone, and has had its `findings`."""
+        self._queue(memory_map.replicated)
+
+    def read_after(self, step: int, memory_map: MemoryMap) -> None:
+        if mark := self.left(step, memory_map, self._weights.read(), None, self._weights.has_nan()):
+            self.report(mark)
+
+    def left(
+        self,
+        step: int,
+        memory_map: MemoryMap,
+        sums: tuple[int, ...],
+        private: tuple[int, ...] | None,
+        nan: bool,
+    ) -> Mark | None:
+        """From checksums that the gate has taken after an update. The caller reports the result."""
+        blocks, old = memory_map.replicated, self.blocks
+        found = self.findings(step)
+        # Some optimizers change the size of their state at every step, and some scripts replace a buffer.
+        is_resized = blocks != old and _sizes(blocks) != _sizes(old)
+        is_replaced = self._is_replaced(blocks)
+        is_new = bool(old and blocks) and (is_replaced or (is_resized and not self._was_resized))
+        self._was_resized, self._had_freed = is_resized and bool(old), self._has_freed
+        self.rest(blocks, sums, is_replaced)
+        if not self.is_on:
+            return None
+        # Gradients have been through a collective, and say nothing of where an error began.
+        shared, pairs = set(memory_map.inputs), zip(memory_map.private, private or (), strict=False)
+        own = sum(each for block, each in pairs if block not in shared) % 2**64
+        return dataclasses.replace(
+            found,
+            step=step,
+            before=found.before if old == blocks else None,
+            after=hash(sums),
+            private=None if private is None else own,
+            has_nan=nan and not memory_map.is_opaque,
+            is_new_model=is_new and not state.validating and state.cursor > state.thorough_until,
+        )
+
+    def _is_replaced(self, blocks: tuple[Block, ...]) -> bool:
+        """Whether the script has let go of the last update's weights. Others may have their places."""
+        is_same = blocks == self.blocks and self._found is not None and not state.has_freed_weights
+        return self._has_freed and not self._had_freed and not is_same
+
+    def _queue(self, blocks: tuple[Block, ...]) -> None:
+        self._weights.plan(blocks)
+        for device in self._weights.devices:
+            vendor.follow_streams(device)
+        self._weights.queue()
+
+    def _compare(
+        self, step: int, expected: tuple[int, ...], blocks: tuple[Block, ...], sums: tuple[int, ...]
+    ) -> Mark:
+        """With what the checks since the last update have seen, even if it has been changed back."""
+        if sums != expected or blocks != self.blocks:
+            now = dict(zip(blocks, sums, strict=True))
+            for index, (block, was) in enumerate(zip(self.blocks, expected, strict=True)):
+                if now.get(block, was) != was:
+                    lib.mg_note_change(index, now[block])
+        mark = self._changes(step)
+        lib.mg_learn_calls()
+        return mark
+
+    def _changes(self, step: int) -> Mark:
+        room = ffi.new("mg_change[]", len(self.blocks))
+        changes = list(room[0 : lib.mg_list_changes(room, len(room))])
+        unexplained = tuple(each.index for each in changes if not each.is_explained)
+        return Mark(step, tuple(each.index for each in changes), unexplained=unexplained)

@@ -1,1 +1,0 @@
-"""The referee: keeps the gate, and decides on snapshots, replays and stalls, for the ranks of every node."""
