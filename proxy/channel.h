@@ -249,7 +249,7 @@ typedef struct {
         alarm; // lowered by a thread that goes to sleep, to its ticket; reset by the proxy as it wakes them
     // Set by the proxy, and taken by the shim.
     int32_t deferred_error; // a queued call was rejected
-    int32_t verdict;        // the same for a checked call, whose caller waits for it
+    int32_t call_status;    // the same for a checked call, whose caller waits for it
     uint64_t gap3[4];
 
     // The shim again.

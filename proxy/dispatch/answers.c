@@ -158,7 +158,7 @@ bool is_put_back(const mg_download *download, uint64_t ticket) {
     const mg_reading *reading = &download->reading;
     if (!reading->is_kept || ticket > state.channel->done[stream_slot(download->record.stream)])
         return false;
-    if (state.rehearsing)
+    if (state.validating)
         return reading->is_hidden;
     return leeway_in(state.work_step) == MG_PUT_BACK &&
            (reading->is_hidden || state.common_lines[reading->line_key]);
@@ -195,9 +195,9 @@ bool confirm_answer(mg_download *download, const char *bytes, uint64_t ticket, u
     note_test(download, bytes);
     if (meaning == MG_DECISION || meaning == MG_NAN_TEST || hash == download->hash)
         return true;
-    if (state.rehearsing || (state.amending && !download->reading.is_hidden))
+    if (state.validating || (state.amending && !download->reading.is_hidden))
         note_divergence(step);
-    if (state.rehearsing)
+    if (state.validating)
         return true;
     if (state.amending && !download->reading.is_hidden && state.channel->last_corrected <= half)
         state.channel->last_corrected = half + 1;

@@ -119,7 +119,7 @@ static void compare(void *argument) {
 
 // A replay that is to show whether a change comes back must see all that the first run may have seen.
 static bool is_thorough(void) {
-    return state.rehearsing || state.cursor < state.thorough_until;
+    return state.validating || state.cursor < state.thorough_until;
 }
 
 static bool is_affordable(int64_t reserve) {

@@ -105,7 +105,7 @@ typedef struct {
     uint64_t seen;
     uint32_t epoch;
     bool spin;
-    bool rehearsing;  // count answers that diverge, and go on: other ranks need the collectives
+    bool validating;  // count answers that diverge, and go on: other ranks need the collectives
     bool catching_up; // MG_CAUGHT_UP is still to come
     bool amending;    // the first run may have been corrupt, so the log takes the replay's answers
     mg_leeway leeway;

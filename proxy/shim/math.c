@@ -151,7 +151,7 @@ static cudaError_t log_call(const library_call *call, bool *accepted) {
     if (!is_checked)
         return cudaSuccess;
     TRY(await_ticket(&attachment.channel->reached, ticket));
-    TRY((cudaError_t)__atomic_exchange_n(&attachment.channel->verdict, 0, __ATOMIC_ACQ_REL));
+    TRY((cudaError_t)__atomic_exchange_n(&attachment.channel->call_status, 0, __ATOMIC_ACQ_REL));
     STORE(*accepted, true);
     return cudaSuccess;
 }
@@ -161,11 +161,11 @@ cudaError_t log_library(const library_call *call) {
 }
 
 cudaError_t log_library_checked(const library_call *call, bool *accepted) {
-    static pthread_mutex_t verdict_lock = PTHREAD_MUTEX_INITIALIZER;
+    static pthread_mutex_t status_lock = PTHREAD_MUTEX_INITIALIZER;
     if (LOAD(*accepted))
         return log_library(call);
-    pthread_mutex_lock(&verdict_lock);
+    pthread_mutex_lock(&status_lock);
     cudaError_t status = log_call(call, accepted);
-    pthread_mutex_unlock(&verdict_lock);
+    pthread_mutex_unlock(&status_lock);
     return status;
 }

@@ -1,6 +1,7 @@
 """Each workload under its own launcher, with and without faults. docs/compatibility.md has the same table."""
 
 import math
+import re
 import socket
 import sys
 from pathlib import Path
@@ -83,7 +84,8 @@ def run(workload, folder, flags, **environment):
     finally:
         process.kill()
     assert process.returncode == 0, errors[-8000:]
-    lines = sorted(line for line in out.splitlines() if line.startswith("rank "))
+    # A framework's `print` writes its newline apart, so another rank's line may begin in the middle of it.
+    lines = sorted(re.findall(r"rank \d+ (?:step|digest) .*", out))
     return lines, list(journal.read(folder / "job/journal.jsonl"))
 
 

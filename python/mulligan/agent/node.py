@@ -22,6 +22,7 @@ from mulligan.job.job_folder import JobFolder
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
 from mulligan.protocol import orders
+from mulligan.protocol.routes import Endpoint
 from mulligan.undo.history import History
 
 
@@ -52,7 +53,7 @@ class Node:
         self._reports = Reports(listener.note)
         self.door = settings.job_dir
         """The job folder that its trainers know."""
-        self._redirects: dict[criu.Endpoint, str] = {}
+        self._redirects: dict[Endpoint, str] = {}
 
     def keep_in(self, store: Store, job: str) -> None:
         self.saver.store = self.restorer.store = store

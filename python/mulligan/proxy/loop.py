@@ -267,7 +267,7 @@ class Loop:
         if record.op == lib.MG_OP_graph_launch:
             raise Fatal(f"a call inside a CUDA graph was rejected: {error}")
         if record.op == lib.MG_OP_math and ffi.cast("mg_math *", record).is_checked:
-            state.channel.reply = error.runtime_code
+            state.channel.call_status = error.runtime_code
         else:
             if str(error) not in self._complaints:
                 self._complaints.add(str(error))

@@ -8,7 +8,10 @@ from torch import nn
 
 accelerator = Accelerator(gradient_accumulation_steps=2)
 set_seed(0)
-model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 4))
+# Wide enough for the order of a sum to show in half precision.
+model = nn.Sequential(
+    nn.Linear(16, 512), nn.LayerNorm(512), nn.GELU(), nn.Linear(512, 512), nn.Dropout(0.1), nn.Linear(512, 4)
+)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS * accelerator.num_processes)
 size = 8 * STEPS * accelerator.num_processes
