@@ -61,6 +61,11 @@ def test_what_the_script_has_read_is_put_back_unless_that_would_part_the_ranks(c
     assert len(set(starting(result, "shared"))) == len(set(starting(result, "digest"))) == 1
 
 
+def test_what_is_put_back_agrees_with_all_that_goes_with_it(cluster):
+    result = goes_on(cluster, "decides", faults=["kill:step=5,phase=optimizer"])
+    assert starting(result, "wrong") == ["wrong 0"] * 2
+
+
 @pytest.mark.parametrize("chosen_by", ["argmax", "mask"])
 def test_samples_reach_the_experts_that_the_script_has_counted_them_for(cluster, chosen_by):
     result = goes_on(cluster, "routing", chosen_by, ranks=1, faults=["kill:step=6"])

@@ -20,7 +20,9 @@ from mulligan.hooks.shim import lib
 Kernel = Callable[..., Any]
 
 _LARGEST_MASK = 64 << 10  # a mixture of experts has one for each expert
-_DECIDING = "argmax", "argmin", "max.dim", "min.dim", "topk", "multinomial"
+_DECIDING = "argmax", "argmin", "multinomial"
+# Each gives values with their indices. With the place of its dimension.
+_SELECTING = {"max.dim": 1, "min.dim": 1, "topk": 2}
 # Each reads the size of its result from the device. With the place of the argument that decides it.
 _SIZING = {
     "nonzero": 0,
@@ -43,7 +45,19 @@ def _keep(tensor: Tensor, most_bytes: int) -> bool:
 def _deciding(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
     result = kernel(*args, **kwargs)
     with torch._C.DisableTorchFunction():
-        _keep(result[1] if isinstance(result, tuple) else result, lib.MG_COPY_CHUNK)
+        _keep(result, lib.MG_COPY_CHUNK)
+    return result
+
+
+def _selecting(place: int, gather: Kernel, kernel: Kernel, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """The values must follow indices that are put back. `gather` is a bare kernel, unseen by autograd."""
+    values, indices = result = kernel(keys, *args, **kwargs)
+    with torch._C.DisableTorchFunction():
+        if _keep(indices, lib.MG_COPY_CHUNK):
+            source, dim = args[0], args[place] if place < len(args) else -1
+            if values.dim() < source.dim():
+                values, indices = values.unsqueeze(dim), indices.unsqueeze(dim)
+            gather(keys, source, dim, indices, out=values)
     return result
 
 
@@ -89,15 +103,17 @@ def _unscaling(kernel: Kernel, keys: Any, gradients: Any, found_inf: Tensor, inv
 
 def install() -> None:
     aten: Any = torch.ops.aten
+    gather = torch.library.get_kernel("aten::gather.out", "CUDA").call_boxed
     arounds: dict[str, Kernel] = {
         **dict.fromkeys(_DECIDING, _deciding),
+        **{name: functools.partial(_selecting, place, gather) for name, place in _SELECTING.items()},
         **{name: functools.partial(_sizing, place) for name, place in _SIZING.items()},
         "isnan": functools.partial(_test, False),
         "eq.Tensor": functools.partial(_comparing, True, aten.eq.Scalar),
         "ne.Tensor": functools.partial(_comparing, False, aten.ne.Scalar),
         "_amp_foreach_non_finite_check_and_unscale_": _unscaling,
     }
-    for function in (_deciding, _sizing, _test, _comparing, _unscaling):
+    for function in (_deciding, _selecting, _sizing, _test, _comparing, _unscaling):
         uncompiled(function)
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     _libraries.append(library)

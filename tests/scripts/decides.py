@@ -1,0 +1,32 @@
+"""Makes decisions from bits that no replay repeats, and counts on the device those that do not hold."""
+
+import torch
+import training as t
+
+
+def low_bits(logits):
+    return logits.detach().view(torch.int32) * 40503 >> 3 & 255
+
+
+def select(logits):
+    noise = low_bits(logits).float() + (logits - logits.detach())
+    for values, indices in (noise.topk(2), noise.max(1), noise.min(-1, keepdim=True)):
+        wrong.add_((noise.gather(1, indices.view(t.BATCH, -1)) != values.view(t.BATCH, -1)).sum())
+
+
+t.start()
+network = t.network()
+model = t.parallel(network)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+wrong = torch.zeros((), dtype=torch.long, device=t.DEVICE)
+for step in range(t.STEPS):
+    inputs, targets = t.batch()
+    logits = model(inputs)
+    select(logits)
+    loss = torch.nn.functional.cross_entropy(logits, targets)
+    loss.backward()
+    low_bits(logits).sum().item()
+    optimizer.step()
+    optimizer.zero_grad()
+    t.report(step, loss)
+t.say("wrong", wrong.item())
