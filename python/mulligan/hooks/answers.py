@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import has_torch_function_unary
 
+from mulligan.hooks.autograd import GRAPH
 from mulligan.hooks.lines import FLOATS, read, reading, uncompiled
 from mulligan.hooks.nan_tests import NAN_TESTS, votes_at
 from mulligan.hooks.shim import lib
@@ -21,23 +22,6 @@ from mulligan.hooks.shim import lib
 Method = Callable[..., Any]
 
 _PLAIN = Tensor, torch.nn.Parameter
-
-
-class _Graph:
-    """Whether autograd has recorded anything since the last optimizer step. In evaluation it has not."""
-
-    def __init__(self) -> None:
-        self._at_step = 0
-
-    def after_step(self, *_: object) -> None:
-        self._at_step = torch._C._autograd._get_sequence_nr()
-
-    @property
-    def is_open(self) -> bool:
-        return torch._C._autograd._get_sequence_nr() != self._at_step
-
-
-_GRAPH = _Graph()
 
 
 def _is_on_device(tensor: Any) -> bool:
@@ -56,7 +40,7 @@ def _is_single(tensor: Tensor) -> bool:
 
 
 def _describe(tensor: Tensor, is_converted: bool = False) -> Any:
-    dtype, has_graph = tensor.dtype, _GRAPH.is_open
+    dtype, has_graph = tensor.dtype, GRAPH.is_open
     if dtype.is_floating_point or dtype.is_complex:
         # A subclass may hold its values in any form.
         is_as_it_is = not is_converted and (type(tensor) in _PLAIN or _is_single(tensor))
@@ -150,6 +134,7 @@ def _replace(owner: type, name: str, around: Callable[[Method], Method]) -> None
 
 
 def install() -> None:
+    GRAPH.install()
     for name in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__", "__index__"):
         _replace(Tensor, name, _around_read)
     _replace(Tensor, "to", _around_to)
@@ -159,5 +144,5 @@ def install() -> None:
 
 
 def _after_step(*_: object) -> None:
-    _GRAPH.after_step()
+    GRAPH.close()
     NAN_TESTS.clear()

@@ -93,6 +93,8 @@ HOOKS = {
     Feature.DOWNLOADS: {
         "torch:nn.UninitializedParameter": "_allowed_methods",
         "torch:library.Library": ".m",
+        "torch:autograd": "_engine_run_backward",
+        "torch:autograd.function": "BackwardCFunction",
         "torch:ops.aten": "_amp_foreach_non_finite_check_and_unscale_ _unique _unique2",
         "torch:_C": "_cuda_getCurrentRawStream DisableTorchFunction _DisableTorchDispatch",
         "torch:_C._autograd": "_get_sequence_nr",
