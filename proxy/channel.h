@@ -138,7 +138,8 @@ typedef enum {
     MG_DATA,          // other floats, a comparison of floats, or a storage that is being saved
     MG_INTEGERS,      // counts, indices or masks, which the script asked for
     MG_SIZE,          // an operator sizes its result by it
-    MG_DECISION,      // indices that were chosen by floats, or the mask that gives a size
+    MG_DECISION,      // indices that were chosen by floats, or an operator's own copy of its mask
+    MG_MASK,          // the script's tensor that gives an operator its size
     MG_NAN_TEST,      // what tests for NaNs have found, which the script may only learn from a flag
     MG_NAN_FLAG,      // it follows such a test
     MG_OVERFLOW_FLAG, // a gradient scaler's, which goes up now and then in a healthy job
@@ -292,6 +293,7 @@ typedef struct {
     uint64_t
         last_unchecked[2];   // the last of each kind in which a result left before its weights were checked
     uint64_t last_corrected; // that of the last answer which a repair has found to be different
+    uint64_t mask_lines;     // a digest of the lines whose masks a replay may have to put back
     uint32_t activity, setup;
     uint32_t devices_used; // a bit for each device that it has made a context on
     uint32_t issuing;      // the NCCL group at the cursor is counted, and not yet on its streams
@@ -303,7 +305,7 @@ typedef struct {
     uint64_t reply[131072];
     uint64_t limits[MG_MAX_DEVICES][MG_LIMITS]; // 1 + what the script set, or 0
     uint64_t done[4096];
-    uint8_t kept_lines[MG_LINE_KEYS]; // by key: whether a kept answer has been delivered to that line
+    uint8_t kept_lines[MG_LINE_KEYS]; // by key: what that line has read and is kept, in answers.c's bits
     uint64_t initial_sums[65536]; // by variable: 1 + its device, under a checksum of how it was first loaded
     mg_comm comms[4096];
     mg_event_time event_times[262144];

@@ -118,15 +118,24 @@ static bool steers(const mg_download *download) {
     return download->are_counts && download->reading.has_graph && is_in_forward;
 }
 
+static void note_line(const mg_reading *reading) {
+    enum { KEPT = 1, NEEDED_MASK = 2 };
+    uint8_t *seen = &state.channel->kept_lines[reading->line_key];
+    bool is_needed = reading->meaning == MG_MASK && reading->has_graph;
+    if (is_needed && !(*seen & NEEDED_MASK))
+        state.channel->mask_lines += mix(reading->line_key + 1);
+    *seen |= KEPT | (is_needed ? NEEDED_MASK : 0);
+}
+
 void deliver_answer(mg_download *download, const char *bytes, uint64_t ticket) {
     const mg_reading *reading = &download->reading;
     remember(download, bytes);
     note_test(download, bytes);
+    if (reading->is_kept && reading->meaning != MG_DECISION)
+        note_line(reading);
     if (reading->is_hidden)
         return;
     memcpy(state.pinned + download->pinned_offset, bytes, download->bytes);
-    if (reading->is_kept)
-        state.channel->kept_lines[reading->line_key] = 1;
     if (reading->is_binding || (reading->meaning == MG_UNKNOWN && download->are_counts))
         STORE(state.channel->last_binding, ticket);
     else if (steers(download))
@@ -161,13 +170,20 @@ bool is_put_back(const mg_download *download, uint64_t ticket) {
     if (state.validating)
         return reading->is_hidden;
     return leeway_in(state.work_step) == MG_PUT_BACK &&
-           (reading->is_hidden || state.common_lines[reading->line_key]);
+           (reading->meaning == MG_DECISION || state.common_lines[reading->line_key]);
+}
+
+// The backward pass, whose line all ranks may share, would be given another mask than the forward pass.
+static bool is_mask_withheld(const mg_reading *reading, uint64_t step) {
+    return reading->has_graph && !state.validating && leeway_in(step) == MG_PUT_BACK &&
+           !state.common_lines[reading->line_key];
 }
 
 static change_kind classify(const mg_download *download, const char *bytes) {
     bool is_count = download->are_counts && are_counts(download, bytes);
     switch (download->reading.meaning) {
     case MG_SIZE:
+    case MG_MASK:
         return MISFIT;
     case MG_UNKNOWN:
         return is_count ? MISFIT : DRIFT;
@@ -194,6 +210,8 @@ bool confirm_answer(mg_download *download, const char *bytes, uint64_t ticket, u
     mg_meaning meaning = (mg_meaning)download->reading.meaning;
     note_test(download, bytes);
     if (meaning == MG_DECISION || meaning == MG_NAN_TEST || hash == download->hash)
+        return true;
+    if (meaning == MG_MASK && !is_mask_withheld(&download->reading, step))
         return true;
     if (state.validating || (state.amending && !download->reading.is_hidden))
         note_divergence(step);

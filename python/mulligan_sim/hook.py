@@ -39,6 +39,8 @@ _COMPOSITES = ("aten::copy_", "aten::ldexp.out", "aten::ldexp.Tensor", "aten::ld
 # These put the number at this place on the device, as a tensor of a kind that cannot be passed to Python,
 # and go on as their form for tensors does. The wrapper does so with an ordinary tensor.
 _NUMBERS_ON_DEVICE = {"pow.Scalar": 0, "bucketize.Scalar": 0, "searchsorted.Scalar": 1}
+# These turn the masks among their indices into positions, which are all that their kernels see.
+_INDEXING = ("index.Tensor", "index.Tensor_out", "_index_put_impl_")
 _REPORT_BYTES = 1024
 _NUMBERS = (bool, int, float, complex)
 
@@ -47,6 +49,8 @@ class _Thread(threading.local):
     bracket: Launcher | None = None
     undoable = False
     interrupted = False
+    positions: tuple[torch.Tensor, ...] = ()
+    """What `nonzero` has given within the bracket."""
 
 
 _thread = _Thread()
@@ -83,6 +87,14 @@ def _needs_no_kernel(target: torch.Tensor, source: Any) -> bool:
             and not (target.is_conj() or source.is_conj() or target.is_neg() or source.is_neg())
         )
     )
+
+
+def _without_masks(indices: list[Any]) -> list[Any]:
+    are_masks = [i is not None and i.is_cuda and i.dtype in (torch.bool, torch.uint8) for i in indices]
+    if sum(are_masks) != len(_thread.positions):
+        return indices
+    positions, pairs = iter(_thread.positions), zip(indices, are_masks, strict=True)
+    return [each for index, is_mask in pairs for each in (next(positions).unbind(1) if is_mask else [index])]
 
 
 def _is_by_library(name: str, args: tuple[Any, ...]) -> bool:
@@ -134,6 +146,8 @@ class _Wrapper:
             try:
                 results = self._call_original(keys, args, kwargs)
                 outputs = self._outputs(results)
+                if _thread.positions and self._name in _INDEXING:
+                    args = args[0], _without_masks(args[1]), *args[2:]
                 call = messages.Call(self._name, list(args), kwargs, outputs, random_state)
                 message = messages.encode(call, unconditional=_thread.interrupted)
             except BaseException:
@@ -141,7 +155,7 @@ class _Wrapper:
                     launcher.close(b"")
                 raise
             finally:
-                _thread.bracket = None
+                _thread.bracket, _thread.positions = None, ()
             launcher.close(message)
             return results
 
@@ -190,6 +204,8 @@ class _Wrapper:
             results = self._allocate(self._measure(launcher, device, call), device, kwargs)
             if any(isinstance(result, torch.Tensor) for result in results):
                 launcher.close(messages.encode(call._replace(outputs=self._outputs(results)), True))
+            if outer is not None and self._name == "nonzero":
+                _thread.positions += (results[0],)
             return results[0] if len(results) == 1 else tuple(results)
         finally:
             if outer is not None:

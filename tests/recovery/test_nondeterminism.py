@@ -64,6 +64,7 @@ def test_what_the_script_has_read_is_put_back_unless_that_would_part_the_ranks(c
 def test_what_is_put_back_agrees_with_all_that_goes_with_it(cluster):
     result = goes_on(cluster, "decides", faults=["kill:step=5,phase=optimizer"])
     assert starting(result, "wrong") == ["wrong 0"] * 2
+    assert len(set(starting(result, "shared"))) == len(set(starting(result, "digest"))) == 1
 
 
 @pytest.mark.parametrize("chosen_by", ["argmax", "mask"])

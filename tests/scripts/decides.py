@@ -27,13 +27,28 @@ def evaluate():
         low_bits(Doubled.apply(network(inputs))).sum().item()
 
 
+@torch.no_grad()
+def share_a_mask():
+    """All ranks tally it, and only rank 0 reads it."""
+    total = low_bits(network(inputs))
+    torch.distributed.all_reduce(total)
+    mask = total % 2 == 0
+    if t.RANK == 0:
+        total[mask], total[:, ::2][mask[:, ::2]]
+        total[mask] = total[mask] + 1
+    shared.add_(mask.sum(0))
+
+
 t.start()
 network = t.network()
 model = t.parallel(network)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 wrong = torch.zeros((), dtype=torch.long, device=t.DEVICE)
+shared = wrong.new_zeros(t.CLASSES)
 for step in range(t.STEPS):
     inputs, targets = t.batch()
+    if t.RANKS > 1:
+        share_a_mask()
     evaluate()
     t.loss_of(model).backward()
     evaluate()
@@ -46,3 +61,5 @@ for step in range(t.STEPS):
     optimizer.zero_grad()
     t.report(step, loss)
 t.say("wrong", wrong.item())
+t.say("shared", shared.tolist())
+t.finish(model)

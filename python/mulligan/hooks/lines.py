@@ -56,10 +56,14 @@ def read(described: Any, function: Callable[..., Any], *args: Any, **kwargs: Any
         lib.mulligan_end_reading()
 
 
+def extent(tensor: torch.Tensor) -> int:
+    """In elements, from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def download(tensor: torch.Tensor, most_bytes: int, meaning: int, **traits: bool) -> bool:
     """For the proxy's eyes only. Nothing waits for it."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    size = extent * tensor.itemsize
+    size = extent(tensor) * tensor.itemsize
     if not (tensor.is_cuda and tensor.numel() and size <= most_bytes):
         return False
     described = reading(meaning, is_hidden=True, **traits)

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mulligan.hooks.lines import download, read, reading, uncompiled
+from mulligan.hooks.autograd import GRAPH
+from mulligan.hooks.lines import download, extent, read, reading, uncompiled
 from mulligan.hooks.nan_tests import NAN_TESTS
 from mulligan.hooks.shim import lib
 
@@ -61,11 +62,18 @@ def _selecting(place: int, gather: Kernel, kernel: Kernel, keys: Any, *args: Any
     return result
 
 
-def _sizing(place: int, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+def _sizing(place: int, kernel: Kernel, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """The script's mask is put back only if all ranks read it, because it may be the same on all of them."""
     with torch._C.DisableTorchFunction():
-        decider = args[1 + place]
-        is_kept = not (decider.is_floating_point() or decider.is_complex()) and _keep(decider, _LARGEST_MASK)
-    return read(reading(lib.MG_SIZE, is_binding=not is_kept), kernel, *args, **kwargs)
+        mask, has_graph = args[place], GRAPH.is_open or torch._C._current_graph_task_id() >= 0
+        is_kept = not (mask.is_floating_point() or mask.is_complex()) and download(
+            mask, _LARGEST_MASK, lib.MG_MASK, is_kept=True, has_graph=has_graph
+        )
+        if is_kept and not has_graph and lib.mulligan_communicators():  # a rank may be logging
+            copy = mask.as_strided((extent(mask),), (1,)).clone()  # a plain copy, whatever its strides
+            args = *args[:place], copy.as_strided(mask.shape, mask.stride()), *args[place + 1 :]
+            _keep(copy, _LARGEST_MASK)
+    return read(reading(lib.MG_SIZE, is_binding=not is_kept), kernel, keys, *args, **kwargs)
 
 
 class _Thread(threading.local):

@@ -96,7 +96,8 @@ HOOKS = {
         "torch:autograd": "_engine_run_backward",
         "torch:autograd.function": "BackwardCFunction",
         "torch:ops.aten": "_amp_foreach_non_finite_check_and_unscale_ _unique _unique2",
-        "torch:_C": "_cuda_getCurrentRawStream DisableTorchFunction _DisableTorchDispatch",
+        "torch:_C": "_cuda_getCurrentRawStream _current_graph_task_id DisableTorchFunction"
+        " _DisableTorchDispatch",
         "torch:_C._autograd": "_get_sequence_nr",
         "torch:_C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy set_code_exec_strategy",
         "torch:utils._pytree": "tree_leaves",

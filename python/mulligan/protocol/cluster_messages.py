@@ -72,6 +72,7 @@ class RankStats:
     step_start: int = 0
     previous_step_start: int = 0
     last_binding: int = 0
+    mask_lines: int = 0
     progress: int = 0
     activity: int = 0
     setup: int = 0

@@ -209,7 +209,7 @@ class Restore:
     """The first run is suspect: report a Mark for every step, and let the values that it gave be wrong."""
     leeway: Leeway = "floats"
     common_lines: frozenset[int] = frozenset()
-    """The keys of the script's lines at which every rank has read integers."""
+    """The keys of the script's lines at which every rank has read integers or masks."""
     first_suspect_step: int | None = None
     """From there on counts may change, and none of the first run's is put back."""
 

@@ -287,7 +287,8 @@ class Triage:
             if held.snapshot is None or held.snapshot.step > suspicion.anomaly.step:
                 return "there is no snapshot from before it"
             # A size that came out differently would end a job that may be healthy.
-            if not is_safe and member.shared.last_binding > held.snapshot.position:
+            has_own_masks = member.shared.mask_lines != suspicion.group[0].shared.mask_lines
+            if not is_safe and (has_own_masks or member.shared.last_binding > held.snapshot.position):
                 return VARYING
         return "" if any(member.alive for member in suspicion.group) else "the script has exited"
 
