@@ -90,6 +90,12 @@ def test_a_nan_that_does_not_come_back_is_undone_and_nobody_is_blamed(cluster):
     assert not result.named("fault")[0]["certain"] and "no GPU is blamed" in result.said
 
 
+def test_nor_are_the_decisions_that_were_made_from_it_put_back(cluster):
+    result = cluster.run("decides", ranks=1, faults=["nan:step=4,phase=forward"])
+    assert result.succeeded and [entry["fault"] for entry in result.recoveries] == ["nan"], str(result)
+    assert starting(result, "wrong") == ["wrong 0"]
+
+
 def test_kernels_that_begin_to_vary_after_the_validation_stop_nothing(cluster):
     result = goes_on(cluster, "varies_later", ranks=1, faults=["kill:step=7"])
     assert [entry["result"] for entry in result.named("validated")] == ["passed", "inconclusive"]

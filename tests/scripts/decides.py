@@ -18,6 +18,8 @@ def select(logits):
     noise = low_bits(logits).float() + (logits - logits.detach())
     for values, indices in (noise.topk(2), noise.max(1), noise.min(-1, keepdim=True)):
         wrong.add_((noise.gather(1, indices.view(t.BATCH, -1)) != values.view(t.BATCH, -1)).sum())
+    chosen = logits.gather(1, logits.argmax(1, keepdim=True))
+    wrong.add_((chosen < logits.amax(1, keepdim=True) - 0.01).sum())  # by more than any drift
 
 
 @torch.no_grad()
