@@ -137,8 +137,9 @@ def test_a_bucket_is_guarded_until_ddp_writes_it(cluster):
     assert sources(result) == ["memory"] and "presumed dead" in result.recoveries[0]["reason"], str(result)
 
 
-def test_only_what_the_script_cannot_reach_is_scratch(cluster):
-    result = cluster.survives("kept_memory", "scratch", faults=["kill:rank=1,step=5,phase=backward"])
+@pytest.mark.parametrize("command", ["kept_memory scratch", "bucket_lookalike"])
+def test_only_what_the_script_cannot_reach_is_scratch(cluster, command):
+    result = cluster.survives(*command.split(), faults=["kill:rank=1,step=5,phase=backward"])
     assert sources(result) == ["peer"], str(result)
 
 

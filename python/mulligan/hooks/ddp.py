@@ -1,29 +1,28 @@
 """What DistributedDataParallel keeps on the device: buckets, frozen weights and the last outputs."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mulligan.hooks.outputs import Outputs
 from mulligan.hooks.shim import lib
-from mulligan.hooks.tensors import Range, local_part, read_allocator
+from mulligan.hooks.tensors import Range, local_part
 from mulligan.hooks.wrapping import wrap
 
-# DDP rebuilds its buckets once, after the first backward pass that communicates, or never.
-_FORWARDS_TO_WATCH = 256
 _HOOKS_THAT_KEEP_NOTHING = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 
 
 @dataclass
 class _Known:
     parameters: list[torch.Tensor]
-    buckets: list[Range] = field(default_factory=list)
-    forwards_left: int = _FORWARDS_TO_WATCH
+    buckets: list[Range]
     is_lent: bool = False
     """A communication hook gets the buckets, and may keep them."""
     will_write: bool = False
@@ -89,14 +88,9 @@ class DataParallelModels:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not lib.mulligan_attached():
-            return original(model, parameters, *args, **kwargs)
-        before = read_allocator()[1]
         result = original(model, parameters, *args, **kwargs)
-        known = self._models[model] = _Known(parameters)
-        known.buckets = _new_buckets(known, before)
-        if model.find_unused_parameters and not model.static_graph:
-            known.forwards_left = 0
+        if lib.mulligan_attached():
+            self._models[model] = _Known(parameters, _Buckets(model.reducer).found)
         return result
 
     def _known(self, reducer: Any) -> _Known | None:
@@ -110,15 +104,9 @@ class DataParallelModels:
             known.is_lent |= not is_plain
 
     def _around_rebuild(self, original: Callable[[Any], bool], reducer: Any) -> bool:
-        if torch.compiler.is_compiling():
-            return original(reducer)
-        known = self._known(reducer)
-        before = read_allocator()[1] if known and known.forwards_left > 0 else None
         rebuilt = original(reducer)
-        if known:
-            known.forwards_left = 0 if rebuilt else known.forwards_left - 1
-            if rebuilt:
-                known.buckets = [] if before is None else _new_buckets(known, before)
+        if not torch.compiler.is_compiling() and rebuilt and (known := self._known(reducer)):
+            known.buckets = _Buckets(reducer).found
         return rebuilt
 
     def _around_output(
@@ -136,15 +124,18 @@ def _before_accumulating(known: _Known, parameter: Any, listener: Callable[[int]
         listener(id(parameter))
 
 
-def _new_buckets(known: _Known, before: dict[int, int]) -> list[Range]:
-    """DDP does not show its buckets' addresses, only that they are new and add up to its gradients.
+class _Buckets(TorchDispatchMode):
+    """DDP does not show its buckets, but it makes zeros like them on request. This sees the calls."""
 
-    Other new blocks add up to the excess, so a block that is larger than the excess must be a bucket.
-    """
-    after = read_allocator()[1].items()
-    gradient_bytes = sum(each.numel() * each.element_size() for each in known.parameters)
-    # An old bucket may still be held by a collective, or a new one may have taken its very place.
-    for fresh in (after - before.items(), after - (before.items() - set(known.buckets))):
-        if (excess := sum(size for _, size in fresh) - gradient_bytes) >= 0:
-            return [(address, size) for address, size in fresh if size > excess]
-    return []
+    def __init__(self, reducer: Any) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.found: list[Range] = []
+        with self, contextlib.suppress(RuntimeError):  # a sparse gradient's bucket has no tensor
+            reducer._get_zeros_like_grad_buckets()
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is not torch.ops.aten.zeros_like.default:
+            return operator(*args, **(kwargs or {}))
+        if (bucket := local_part(args[0])) is not None:
+            self.found.append((bucket.data_ptr(), bucket.nbytes))
+        return args[0]

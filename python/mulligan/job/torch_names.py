@@ -73,9 +73,9 @@ HOOKS = {
         "torch:Tensor": "_use_count _base _post_accumulate_grad_hooks",
         "torch:UntypedStorage": "_cdata",
         _C10D + "torch.distributed": "_register_comm_hook",
-        _C10D + "torch._C._distributed_c10d.Reducer": "_rebuild_buckets",
-        _DDP: "_ddp_init_helper _post_forward .reducer .gradient_as_bucket_view .find_unused_parameters"
-        " .static_graph .require_backward_grad_sync",
+        _C10D + "torch._C._distributed_c10d.Reducer": "_rebuild_buckets _get_zeros_like_grad_buckets",
+        "torch:utils._python_dispatch": "TorchDispatchMode",
+        _DDP: "_ddp_init_helper _post_forward .reducer .gradient_as_bucket_view .require_backward_grad_sync",
     },
     Feature.FSDP: {
         _FSDP + "FullyShardedDataParallel": "._is_root",
