@@ -53,6 +53,24 @@ def inner_loop(rule):
         yield
 
 
+def inner_loop_in_another_order(rule):
+    both = optimizers(2)[::-1]
+    for step in range(STEPS):
+        for optimizer in (each for index, each in enumerate(both) if rule(index, step)):
+            train(optimizer)
+        yield
+
+
+def inner_loop_with_no_counter(rule):
+    both, step = optimizers(2), 0
+    while step < STEPS:
+        for index, optimizer in enumerate(both):
+            if rule(index, step):
+                train(optimizer)
+        step += 1
+        yield
+
+
 def in_backward():
     several = optimizers(4)
     for each in several:
@@ -101,15 +119,17 @@ RULES = {
     "first every other": lambda index, step: index or step % 2 == 0,
     "second joins": lambda index, step: not index or step % 3 == 2,
     "first joins": lambda index, step: index or step % 3 == 2,
+    "first stays": lambda index, step: index or step >= 3,
+    "in turn": lambda index, step: index == step % 2,
     "second leaves": lambda index, step: not index or step < 5,
     "irregular": lambda index, step: not index or step in (0, 1, 4, 5, 7, 11),
 }
 LOOPS = [
     *(
         pytest.param(loop, [rule], id=f"{loop.__name__}: {name}")
-        for loop in (one_backward, gan, inner_loop)
+        for loop in (one_backward, gan, inner_loop, inner_loop_in_another_order, inner_loop_with_no_counter)
         for name, rule in RULES.items()
-        if loop is not inner_loop or "joins" not in name
+        if (loop, name) != (inner_loop_with_no_counter, "in turn")  # which only a counter tells from "always"
     ),
     *((loop, [flag]) for loop in (without_autograd, one_after_another) for flag in (False, True)),
     *((loop, []) for loop in (in_backward, each_group_in_turn, each_model_in_turn)),
@@ -133,7 +153,7 @@ def marks(monkeypatch):
 
 @pytest.mark.parametrize(("loop", "arguments"), LOOPS)
 def test_a_checkpoint_can_only_be_taken_where_an_iteration_ends(marks, loop, arguments):
-    true_ends = {len(marks) - 1: step for step, _ in enumerate(loop(*arguments))}
+    true_ends = {end: step for step, end in enumerate([len(marks) - 1 for _ in loop(*arguments)])}
     ends = {
         index: number
         for index, (number, _, ending) in enumerate(marks[:-1])
@@ -141,6 +161,8 @@ def test_a_checkpoint_can_only_be_taken_where_an_iteration_ends(marks, loop, arg
     }
     if loop is each_group_in_turn:  # until the second, nothing tells it from any other lone optimizer
         del ends[0], ends[1]
+    if (loop, arguments) == (gan, [RULES["in turn"]]):  # until the third, its loop may be one over optimizers
+        assert ends.pop(1) == 0
     assert ends.items() <= true_ends.items() and marks[-1][0] == STEPS - 1
     # An end is missed where an optimizer that was due does not step, or where another model takes over.
     most_missed = 4 if RULES["irregular"] in arguments else 3 if loop is one_after_another else 2

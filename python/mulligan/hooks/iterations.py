@@ -5,6 +5,7 @@ at once only if no other optimizer is left that could step in it. Otherwise the 
 the next begin mark says whether that was right.
 """
 
+import itertools
 import sys
 import weakref
 from collections.abc import Callable
@@ -15,8 +16,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from mulligan.hooks.counters import Counter, loop_that_moved, read_counters
 from mulligan.hooks.shim import lib
 from mulligan.hooks.wrapping import wrap
+
+_STEP_FILE = sys.modules["torch.optim.optimizer"].__file__  # whose loop over hooks is not the script's
 
 Site = list[tuple[CodeType, int]]
 """The place of a call in each frame, from the outermost."""
@@ -30,11 +34,15 @@ class _History:
     last: int
     """The iteration in which it last stepped, or was made."""
     due: int
+    made: int = field(default_factory=itertools.count().__next__)
     updates: int = 1
     """How many it took then. DeepSpeed steps one optimizer for each parameter group in turn."""
     first: tuple[int, int] | None = None
     """The iteration in which it first stepped, and how many others had stepped in that."""
     site: Site = field(default_factory=list)
+    counters: list[Counter] = field(default_factory=list)
+    depth: int | None = None
+    """Of the innermost loop that has come round between two of its updates."""
     was_alone: bool = False
     """No other optimizer stepped in its last iteration."""
     is_inner: bool = False
@@ -45,13 +53,14 @@ class _History:
         return id(getattr(self.optimizer(), "param_groups", self))
 
 
-def _site() -> Site:
-    site: Site = []
-    frame: FrameType | None = sys._getframe()
+def _frames() -> list[FrameType]:
+    """From the outermost. Its own would make a cycle, and keep the script's alive."""
+    frames = []
+    frame: FrameType | None = sys._getframe(2)
     while frame:
-        site.append((frame.f_code, frame.f_lasti))
+        frames.append(frame)
         frame = frame.f_back
-    return site[::-1]
+    return frames[::-1]
 
 
 def _is_above(one: Site, other: Site) -> bool:
@@ -106,11 +115,16 @@ class Iterations:
         """Places an update. One that is tried again after an exception keeps its place."""
         if self._is_updating:
             return
-        history, site, has_own_pass = self._history(optimizer), _site(), _pass() != self._pass
+        history, frames, has_own_pass = self._history(optimizer), _frames(), _pass() != self._pass
+        site = [(frame.f_code, frame.f_lasti) for frame in frames]
+        callers = (frame for frame in frames if frame.f_code.co_filename != _STEP_FILE)
+        counters = read_counters(callers) if has_own_pass and len(self._histories) > 1 else []
         part = next((id(each) for group in optimizer.param_groups for each in group["params"]), 0)
-        is_new = (
-            self._has_come_round(history, site) if has_own_pass else part in self._updates.get(history, ())
-        )
+        if has_own_pass:
+            self._learn_loop(history, counters)
+            is_new = self._has_come_round(history, site, counters)
+        else:
+            is_new = part in self._updates.get(history, ())
         # As when one model is trained after another: the unexpected updates were an iteration of their own.
         if was_miscounted := is_new and history in self._unexpected:
             self._advance(self._unexpected)
@@ -119,19 +133,34 @@ class Iterations:
         elif self._unexpected or (has_own_pass and history.due != self.number):
             self._unexpected.add(history)
         history.first = history.first or (self.number, len(self._updates))
-        history.site, history.is_inner = site, False
+        history.site, history.counters, history.is_inner = site, counters, False
         self._updates.setdefault(history, set()).add(part)
         self.is_first, self._latest, self._is_updating = is_new and not was_miscounted, history, True
 
-    def _has_come_round(self, history: _History, site: Site) -> bool:
+    def _learn_loop(self, history: _History, counters: list[Counter]) -> None:
+        moved, was_known = loop_that_moved(history.counters, counters), history.depth is not None
+        history.depth = None if moved is None else max(moved, history.depth or 0)
+        if moved is not None and not was_known and history in self._updates and not self._unexpected:
+            # Optimizers that take turns looked like an inner loop until now.
+            others = (loop_that_moved(history.counters, each.counters) for each in self._updates)
+            self.number += sum(depth is not None and depth <= moved for depth in others)
+
+    def _has_come_round(self, history: _History, site: Site, counters: list[Counter]) -> bool:
         latest = self._latest
         if latest is None or latest.first is None or history in self._updates:
             return True
+        moved = loop_that_moved(latest.counters, counters)
+        depths = [each.depth for each in (latest, history) if each.depth is not None]
+        # Until an optimizer has stepped twice, the innermost loop may be one over the optimizers.
+        if moved is not None and moved <= max(depths, default=len(counters) - 2):
+            return True
         if site != latest.site:
             return _is_above(site, latest.site)
-        # One line steps both: it is in an inner loop if they began together, and in this order.
+        if depths:
+            return False
+        # With no counter, one line steps them in the order in which they began together, or else were made.
         first = history.first or (self.number, len(self._updates))
-        return first[0] != latest.first[0] or first < latest.first
+        return first < latest.first if first[0] == latest.first[0] else history.made < latest.made
 
     def _advance(self, kept: set[_History]) -> None:
         members = self._updates.keys() - kept
