@@ -240,8 +240,9 @@ typedef struct {
     uint64_t starved;  // non-zero while an append waits for room
     uint64_t asked;    // mailbox: number of the last query
     uint64_t asked_at; // and the tail at that time
+    uint64_t polled;   // the highest ticket that a thread has asked about, and found unfinished
     uint32_t waiters;  // threads asleep on `answers`
-    uint32_t gap2[5];
+    uint32_t gap2[3];
 
     // Futexes: bumped by anyone with news for the proxy, or for the trainer.
     uint32_t work, answers;

@@ -123,7 +123,7 @@ EXPORT cudaError_t cudaEventQuery(cudaEvent_t event) {
     CHECK(read_event(event, &state));
     CHECK(is_being_captured(&state.captured) ? cudaErrorCapturedEvent : cudaSuccess);
     if (!has_finished(&state))
-        return cudaErrorNotReady;
+        return not_ready(state.ticket);
     // A deferred error is left for a thread that waits: PyTorch's watchdog only ever polls.
     observe_later(state.slot, state.ticket);
     return cudaSuccess;

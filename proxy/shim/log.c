@@ -286,6 +286,12 @@ void observe(uint32_t slot, uint64_t ticket) {
     end_record(&record->record);
 }
 
+cudaError_t not_ready(uint64_t ticket) {
+    if (ticket > LOAD(attachment.channel->polled)) // a thread that loses a race here polls again
+        STORE(attachment.channel->polled, ticket);
+    return cudaErrorNotReady;
+}
+
 // A watchdog that waited for the lock, or for room, would stand still for a whole recovery.
 void observe_later(uint32_t slot, uint64_t ticket) {
     if (ticket <= LOAD(last_observed[slot]))

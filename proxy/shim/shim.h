@@ -106,6 +106,7 @@ cudaError_t log_note(mg_op op, mg_record *record, size_t bytes, uint64_t *ticket
 cudaError_t await(const uint64_t *counter, uint64_t target);
 cudaError_t await_ticket(const uint64_t *counter, uint64_t ticket);
 void observe(uint32_t slot, uint64_t ticket);
+cudaError_t not_ready(uint64_t ticket);             // the answer to a poll
 void observe_later(uint32_t slot, uint64_t ticket); // before the next record, so that the caller never waits
 cudaError_t take_deferred_error(void);
 

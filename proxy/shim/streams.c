@@ -154,7 +154,7 @@ EXPORT cudaError_t cudaStreamQuery(cudaStream_t stream) {
     uint32_t slot = stream_slot(found);
     uint64_t ticket = LOAD(last_work[slot]);
     if (LOAD(attachment.channel->done[slot]) < ticket || has_callbacks(ticket))
-        return cudaErrorNotReady;
+        return not_ready(ticket);
     observe_later(slot, ticket);
     return runtime_result(take_deferred_error());
 }

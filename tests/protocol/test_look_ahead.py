@@ -17,7 +17,7 @@ RECORDS = {
 class Host:
     """After some reads of its fields, it logs up to a position and begins to wait for the GPU."""
 
-    starved = 0
+    starved = polled = 0
 
     def __init__(self, reads, end):
         self._reads, self._end = reads, end
@@ -30,11 +30,11 @@ class Host:
     awaited = property(lambda self: self._read(0))
 
 
-def look_ahead(monkeypatch, host):
+def look_ahead(monkeypatch, host, stop=lib.MG_DONE):
     monkeypatch.setattr(updates, "state", SimpleNamespace(cursor=0, channel=host))
     constants = {name: getattr(lib, name) for name in dir(lib) if name.startswith("MG_")}
     monkeypatch.setattr(updates, "lib", SimpleNamespace(**constants, mg_scan_update=lambda at, *_: at))
-    loop = SimpleNamespace(channel=SimpleNamespace(record=RECORDS.get), run=lambda *_: lib.MG_DONE)
+    loop = SimpleNamespace(channel=SimpleNamespace(record=RECORDS.get), run=lambda *_: stop)
     return updates.look_ahead(loop)
 
 
@@ -45,3 +45,9 @@ def test_a_wait_just_after_the_update_does_not_keep_it_from_being_held(monkeypat
 
 def test_a_wait_inside_the_update_does(monkeypatch):
     assert "waits for the GPU" in look_ahead(monkeypatch, Host(1, SIZE)).obstacle
+
+
+def test_a_slow_host_is_waited_for_unless_it_polls(monkeypatch):
+    assert not look_ahead(monkeypatch, Host(6, 2 * SIZE), lib.MG_TIMED_OUT).obstacle
+    monkeypatch.setattr(Host, "polled", SIZE)
+    assert "waits for the GPU" in look_ahead(monkeypatch, Host(6, 2 * SIZE), lib.MG_TIMED_OUT).obstacle

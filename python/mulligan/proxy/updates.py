@@ -12,7 +12,7 @@ from mulligan.protocol.points import Block, Objects, Segment, unpack_blocks
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.vendor import state
 
-# A host that spins on an event inside the update is waiting for us, and nothing else would show it.
+# A host that has polled the update's work and logs no more is waiting for us. Any other is only slow.
 _PATIENCE_SECONDS = 5.0
 _OBSTACLES = {
     lib.MG_OP_group: "communicates",
@@ -44,7 +44,8 @@ def look_ahead(loop: Loop) -> Update:
         if position >= tail:
             state.seen = position
             mode = lib.MG_UNTIL_NEWS | lib.MG_SERVE_EARLY
-            if held_up or loop.run(state.cursor, mode, _PATIENCE_SECONDS) == lib.MG_TIMED_OUT:
+            is_quiet = not held_up and loop.run(state.cursor, mode, _PATIENCE_SECONDS) == lib.MG_TIMED_OUT
+            if held_up or (is_quiet and state.channel.polled > state.cursor):
                 return Update(obstacle="the optimizer step waits for the GPU")
             continue
         record = loop.channel.record(position)
