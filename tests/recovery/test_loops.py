@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.cluster import Cluster
+from tests.harness.cluster import Cluster, wait_for
 from tests.harness.tiers import variations
 
 BETWEEN_UPDATES = ["sticky:rank=1,step=3,phase=backward", "kill:rank=0,step=4,phase=forward"]
@@ -55,6 +55,19 @@ def test_a_loop_recovers_from_its_source(cluster, command, ranks):
     result = cluster.survives(*command.split(), ranks=ranks, faults=[*BETWEEN_UPDATES, INSIDE_AN_UPDATE])
     assert sources(result) == ["peer", "peer", "peer" if ranks > 2 else "memory"], str(result)
     assert all(entry["steps_replayed"] == 1 for entry in result.recoveries if entry["source"] == "peer")
+
+
+def test_a_replay_from_a_snapshot_gives_back_the_fast_source(cluster):
+    expected = cluster.clean("read_before_step")
+    run = cluster.start(
+        "read_before_step", faults=["kill:rank=1,step=4,phase=optimizer"], hold_after="step 5"
+    )
+    run.await_lines("step 5")
+    wait_for(lambda: run.events("recovered"), "the first recovery")
+    cluster.inject("kill:rank=0")
+    wait_for(lambda: len(run.events("recovered")) == 2, "the second")
+    result = run.wait()
+    assert result.lines == expected and sources(result) == ["memory", "peer"], str(result)
 
 
 def test_zero_needs_a_snapshot_once_a_peer_has_run_its_update(cluster):

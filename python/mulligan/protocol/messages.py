@@ -205,6 +205,8 @@ class Restore:
     """Those that no member has ended."""
     kept_store: int
     """The private store that must not be overwritten."""
+    point_to_renew: int = 0
+    """The position of the just-in-time point, if the replay comes past it."""
     amending: bool = False
     """The first run is suspect: report a Mark for every step, and let the values that it gave be wrong."""
     leeway: Leeway = "floats"

@@ -47,6 +47,8 @@ class Context:
         self.iteration = Iteration()
         self.kept_store = 0
         """The private store that the agent's just-in-time point is in."""
+        self.point_to_renew = 0
+        """Its position. It may have no seal, and a replay that drifts leaves other weights there."""
         self.unsettled: Point | None = None
         """A snapshot that holds the true state, while a rehearsal has put another on the device."""
 

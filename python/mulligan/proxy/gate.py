@@ -82,11 +82,17 @@ class Gate:
             return
         objects = context.objects()
         memory_map = read_map(context.channel, mark, objects)
-        if state.cursor == state.channel.met:
-            self._inspect_after(step, memory_map, self._weight_monitor.is_on and self._drain(step))
-            return
         here = self._here(objects)
         point, reason = self._choose(here, memory_map)
+        if state.cursor == state.channel.met:
+            if state.cursor != context.point_to_renew or not (point and memory_map):
+                self._inspect_after(step, memory_map, self._weight_monitor.is_on and self._drain(step))
+            elif self._drain(step):
+                context.link.send(self._seal_after(step, point, memory_map))
+                context.kept_store = point.store
+            else:
+                self._inspect_after(step, memory_map, False)
+            return
         arrival = self._arrival(
             objects, memory_map, True, context.step, here.iteration, reason or self._obstacle
         )
@@ -99,14 +105,18 @@ class Gate:
             state.channel.met = state.cursor
             return
         if point and memory_map:
-            self._copy_private(point)
-            sums, saved_sums = self._weight_monitor.after_update(step, memory_map)
-            point = dataclasses.replace(point, saved_sums=saved_sums)
-            seal = Seal(point, sums, False)
+            seal = self._seal_after(step, point, memory_map)
+            point = seal.point
         else:
             self._inspect_after(step, memory_map, True)
         context.link.send(dataclasses.replace(arrival, point=point, seal=seal))
         self._follow(self._await_reply(point, state.cursor), here, memory_map, seal)
+
+    def _seal_after(self, step: int, point: Point, memory_map: MemoryMap) -> Seal:
+        """The update has run, and the device is idle."""
+        self._copy_private(point)
+        sums, saved_sums = self._weight_monitor.after_update(step, memory_map)
+        return Seal(dataclasses.replace(point, saved_sums=saved_sums), sums, False)
 
     def _end_alone(
         self, step: int, arrival: messages.Arrival, here: Point, memory_map: MemoryMap | None

@@ -64,7 +64,7 @@ def _deposit(context: Context, deposit: messages.Deposit) -> None:
 
 def _restore(context: Context, order: messages.Restore) -> messages.Restored:
     watch, point = Stopwatch(), order.point
-    context.kept_store = order.kept_store
+    context.kept_store, context.point_to_renew = order.kept_store, order.point_to_renew
     context.rewind(point)
     context.injector.during("recovery")
     context.communicators.rebuild(order.communicators)

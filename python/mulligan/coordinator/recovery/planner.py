@@ -86,8 +86,8 @@ def _from_snapshots(reports: Mapping[int, RankReport], why: str) -> Plan:
         raise Impossible(f"{why}, and {error}") from None
     restores, in_use = {}, _in_use(snapshots)
     for number, snapshot in snapshots.items():
-        point = reports[number].holdings.point
-        restores[number] = Restore(snapshot, True, (), (), in_use, point.store if point else 0)
+        point = reports[number].holdings.point or Point()
+        restores[number] = Restore(snapshot, True, (), (), in_use, point.store, point.position)
     return Plan("memory", why, restores)
 
 
