@@ -16,6 +16,7 @@ def _short(debug_model, **degrees):
     config.training.steps = STEPS
     if STEPS >= SAVE_EVERY:
         config.checkpointer = CheckpointManager.Config(interval=SAVE_EVERY)
+        config.model.layers = config.model.layers[-1:]  # or the simulator would need hours
     config.training.num_tokens_per_microbatch_per_dp_rank = TOKENS
     if "TORCHDYNAMO_DISABLE" in os.environ:  # FlexAttention can be captured only once it is compiled
         config.training.disable_cuda_graphs = True

@@ -12,9 +12,9 @@ parser.add_argument("--stage", type=int)
 parser.add_argument("--local_rank", type=int)
 stage = parser.parse_args().stage
 
-zero = {"stage": stage, "reduce_bucket_size": 1024, "allgather_bucket_size": 1024, "overlap_comm": True}
+zero = {"stage": stage, "reduce_bucket_size": 65536, "allgather_bucket_size": 65536, "overlap_comm": True}
 if stage == 3:
-    zero |= {"stage3_prefetch_bucket_size": 1024, "stage3_param_persistence_threshold": 64}
+    zero |= {"stage3_prefetch_bucket_size": 65536, "stage3_param_persistence_threshold": 64}
 config = {
     "train_micro_batch_size_per_gpu": 4,
     "gradient_clipping": 1.0,
@@ -23,7 +23,9 @@ config = {
     "zero_optimization": zero,
 }
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 8))
+# Wide enough for the order of a sum to show in half precision.
+wide = nn.Linear(16, 512), nn.LayerNorm(512), nn.GELU(), nn.Linear(512, 512)
+model = nn.Sequential(*wide, nn.Dropout(0.1), nn.Linear(512, 8))
 engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
 data = torch.Generator().manual_seed(engine.global_rank)
 for step in range(STEPS):
