@@ -1,5 +1,7 @@
 """Which updates make one iteration, for loops as people write them. They run on the CPU."""
 
+from itertools import islice
+
 import pytest
 import torch
 from torch.optim import SGD, Optimizer
@@ -113,6 +115,69 @@ def each_model_in_turn():
             yield train(optimizer)
 
 
+def critic_loop():
+    critic, generator = optimizers(2)
+    for _step in range(STEPS):
+        for _ in range(5):
+            train(critic)
+        yield train(generator)
+
+
+def loop_in_a_helper():
+    def train_twice(optimizer):
+        for _ in range(2):
+            train(optimizer)
+
+    critic, generator = optimizers(2)
+    while True:
+        train(critic)
+        yield train_twice(generator)
+
+
+def real_then_fake():
+    critic, generator = optimizers(2)
+    for _step in range(STEPS):
+        train(critic)
+        train(critic)
+        yield train(generator)
+
+
+def lazy_regularization():
+    critic, generator = optimizers(2)
+    for step in range(STEPS):
+        train(critic)
+        if step % 4 == 0:
+            train(critic)
+        train(generator)
+        if step % 2 == 0:
+            train(generator)
+        yield
+
+
+def epochs(second_steps_first):
+    """Each batch is an iteration."""
+    model, other = optimizers(2)
+    for _ in range(3):
+        if second_steps_first:
+            train(other)
+        for batch in range(40):
+            train(model)
+            if batch < 39 or second_steps_first:
+                yield
+        if not second_steps_first:
+            yield train(other)
+
+
+def remainder():
+    first, second = optimizers(2)
+    for _ in range(3):
+        for _ in range(3):
+            train(first)
+            yield train(second)
+        train(first)
+        yield train(second)
+
+
 RULES = {
     "always": lambda index, step: True,
     "second every third": lambda index, step: not index or step % 3 == 0,
@@ -151,14 +216,33 @@ def marks(monkeypatch):
         yield marks
 
 
-@pytest.mark.parametrize(("loop", "arguments"), LOOPS)
-def test_a_checkpoint_can_only_be_taken_where_an_iteration_ends(marks, loop, arguments):
-    true_ends = {end: step for step, end in enumerate([len(marks) - 1 for _ in loop(*arguments)])}
-    ends = {
+def found_ends(marks):
+    """The iterations' numbers, by the updates after which a checkpoint can be taken."""
+    return {
         index: number
         for index, (number, _, ending) in enumerate(marks[:-1])
         if ending == lib.MG_END_CERTAIN or (ending == lib.MG_END_LIKELY and marks[index + 1][1])
     }
+
+
+@pytest.mark.parametrize("loop", [critic_loop, loop_in_a_helper, real_then_fake, lazy_regularization])
+def test_an_optimizer_may_step_several_times_in_an_iteration(marks, loop):
+    true_ends = [len(marks) - 1 for _ in islice(loop(), STEPS)]
+    # Only the first iteration shows that another update was to follow.
+    ends = {index: number for index, number in found_ends(marks).items() if index > true_ends[0]}
+    assert list(ends) == true_ends[1:-1]
+    assert list(ends.values()) == list(range(marks[-1][0] - len(ends), marks[-1][0]))
+
+
+@pytest.mark.parametrize(("loop", "arguments"), [(epochs, [False]), (epochs, [True]), (remainder, [])])
+def test_an_epoch_is_not_taken_for_an_iteration(marks, loop, arguments):
+    assert len(list(loop(*arguments))) == marks[-1][0] + 1
+
+
+@pytest.mark.parametrize(("loop", "arguments"), LOOPS)
+def test_a_checkpoint_can_only_be_taken_where_an_iteration_ends(marks, loop, arguments):
+    true_ends = {end: step for step, end in enumerate([len(marks) - 1 for _ in loop(*arguments)])}
+    ends = found_ends(marks)
     if loop is each_group_in_turn:  # until the second, nothing tells it from any other lone optimizer
         del ends[0], ends[1]
     if (loop, arguments) == (gan, [RULES["in turn"]]):  # until the third, its loop may be one over optimizers

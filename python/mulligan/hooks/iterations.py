@@ -1,10 +1,12 @@
 """Groups the optimizers' updates into the script's iterations, which are the steps that users count.
 
-An iteration goes on until an optimizer steps again, or the script comes round its loop. So its end is certain
-at once only if no other optimizer is left that could step in it. Otherwise the end mark gives a forecast, and
-the next begin mark says whether that was right.
+An iteration goes on until the script comes round its loop. So its end is certain at once only if no update is
+left that could follow in it. Otherwise the end mark gives a forecast, and the next begin mark says whether
+that was right.
 """
 
+import dis
+import functools
 import itertools
 import sys
 import weakref
@@ -24,6 +26,7 @@ _STEP_FILE = sys.modules["torch.optim.optimizer"].__file__  # whose loop over ho
 
 Site = list[tuple[CodeType, int]]
 """The place of a call in each frame, from the outermost."""
+_MOST_REPEATS = 32  # an inner loop of more updates is rather an epoch
 
 
 @dataclass(eq=False)
@@ -43,6 +46,8 @@ class _History:
     counters: list[Counter] = field(default_factory=list)
     depth: int | None = None
     """Of the innermost loop that has come round between two of its updates."""
+    lowest: Site = field(default_factory=list)
+    """Of the sites in that loop at which it has stepped."""
     was_alone: bool = False
     """No other optimizer stepped in its last iteration."""
     is_inner: bool = False
@@ -63,10 +68,36 @@ def _frames() -> list[FrameType]:
     return frames[::-1]
 
 
+@functools.lru_cache(maxsize=1024)
+def _loops(code: CodeType, at: int) -> frozenset[int]:
+    """The `for` loops around an instruction."""
+    loops = (each for each in dis.get_instructions(code) if each.opname == "FOR_ITER")
+    return frozenset(each.offset for each in loops if each.offset < at < each.argval)
+
+
+def _parting(one: Site, other: Site) -> int | None:
+    """The depth of the function from which the two calls part."""
+    depths = (depth for depth, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
+    return next((depth if one[depth][0] is other[depth][0] else None for depth in depths), None)
+
+
 def _is_above(one: Site, other: Site) -> bool:
-    """Whether it comes first, in the function from which the two calls part."""
-    parting = (pair for pair in zip(one, other, strict=False) if pair[0] != pair[1])
-    return next((ours[0] is theirs[0] and ours[1] < theirs[1] for ours, theirs in parting), False)
+    return (depth := _parting(one, other)) is not None and one[depth][1] < other[depth][1]
+
+
+def _precedes(one: Site, other: Site) -> bool:
+    """Whether it comes first in the body of one loop."""
+    depth = _parting(one, other)
+    return depth is not None and _is_above(one, other) and _loops(*one[depth]) == _loops(*other[depth])
+
+
+def _has_own_loop(one: Site, other: Site) -> bool:
+    if (depth := _parting(one, other)) is None:
+        return False
+    # The innermost frames are the same for all updates, and loop over the step's hooks.
+    shared = next((n for n, (a, b) in enumerate(zip(one[::-1], other[::-1], strict=False)) if a != b), 0)
+    helpers = one[depth + 1 : len(one) - shared]
+    return bool(_loops(*one[depth]) - _loops(*other[depth])) or any(_loops(*each) for each in helpers)
 
 
 def _pass() -> tuple[int, int]:
@@ -89,6 +120,8 @@ class Iterations:
         """None if the next pass begins an iteration, whichever optimizer follows it."""
         self._pass: tuple[int, int] | None = None
         self._is_updating = False
+        self._repeats = 0
+        """How often an optimizer has stepped again in this iteration."""
 
     def install(self) -> None:
         wrap(Optimizer, "add_param_group", self._around_new_parameters)
@@ -130,10 +163,14 @@ class Iterations:
             self._advance(self._unexpected)
         if is_new:
             self._advance(set())
+        elif history in self._updates:
+            self._repeats += has_own_pass
         elif self._unexpected or (has_own_pass and history.due != self.number):
             self._unexpected.add(history)
         history.first = history.first or (self.number, len(self._updates))
         history.site, history.counters, history.is_inner = site, counters, False
+        if not _precedes(site, history.lowest):
+            history.lowest = site
         self._updates.setdefault(history, set()).add(part)
         self.is_first, self._latest, self._is_updating = is_new and not was_miscounted, history, True
 
@@ -147,8 +184,12 @@ class Iterations:
 
     def _has_come_round(self, history: _History, site: Site, counters: list[Counter]) -> bool:
         latest = self._latest
-        if latest is None or latest.first is None or history in self._updates:
+        if latest is None or latest.first is None:
             return True
+        if history in self._updates:
+            if site == latest.site:
+                return history is not latest or not self._is_in_inner_loop(history)
+            return not (_precedes(latest.site, site) and self._has_company(history))
         moved = loop_that_moved(latest.counters, counters)
         depths = [each.depth for each in (latest, history) if each.depth is not None]
         # Until an optimizer has stepped twice, the innermost loop may be one over the optimizers.
@@ -162,12 +203,34 @@ class Iterations:
         first = history.first or (self.number, len(self._updates))
         return first < latest.first if first[0] == latest.first[0] else history.made < latest.made
 
+    def _has_company(self, history: _History) -> bool:
+        return any(not h.is_inner and h.groups != history.groups for h in list(self._histories.values()))
+
+    def _is_in_inner_loop(self, history: _History) -> bool:
+        """As a critic is, which takes a few updates for each of another optimizer's."""
+        assert history.first
+        for other in list(self._histories.values()) if self._repeats < _MOST_REPEATS else ():
+            last, gap = other.last, other.due - other.last
+            if other in self._updates:
+                last, gap = self.number, self.number - other.last
+            alternates = last > history.first[0] and last >= self.number - 1 and gap <= _MOST_REPEATS
+            if alternates and _has_own_loop(history.site, other.site):
+                return True
+        return False
+
+    def _may_repeat(self, latest: _History) -> bool:
+        """Whether an optimizer that has stepped in this iteration may do so again."""
+        return self._has_company(latest) and (
+            any(_precedes(latest.site, each.lowest) for each in self._updates)
+            or self._is_in_inner_loop(latest)
+        )
+
     def _advance(self, kept: set[_History]) -> None:
         members = self._updates.keys() - kept
         for history in members:
             history.last, history.due = self.number, self.number + max(self.number - history.last, 1)
             history.updates, history.was_alone = len(self._updates.pop(history)), len(members) == 1
-        self.number, self._unexpected = self.number + 1, set()
+        self.number, self._unexpected, self._repeats = self.number + 1, set(), 0
 
     def end(self) -> int:
         """Says whether the update that has begun is the last of its iteration, as an mg_ending."""
@@ -178,7 +241,8 @@ class Iterations:
         is_unfinished = any(len(parts) < each.updates for each, parts in self._updates.items())
         if is_unfinished or any(each.due == self.number and not each.was_alone for each in idle):
             return int(lib.MG_END_PENDING)
-        if self._unexpected or not all(_is_above(each.site, self._latest.site) for each in idle):
+        are_past = all(_is_above(each.site, self._latest.site) for each in idle)
+        if self._unexpected or not are_past or self._may_repeat(self._latest):
             return int(lib.MG_END_LIKELY)
         self._latest = None
         return int(lib.MG_END_CERTAIN)
