@@ -10,7 +10,7 @@ typedef enum {
     MISFIT,   // the logged calls were made for another value
 } change_kind;
 
-// A count steers the model if it is read in the middle of a forward pass, as a router's are.
+// A count may steer the model if it is read in the middle of a forward pass, as a router's are.
 static bool is_in_forward;
 static uint64_t steering; // the ticket of such a count, until the backward pass
 
@@ -227,7 +227,7 @@ bool confirm_answer(mg_download *download, const char *bytes, uint64_t ticket, u
         return false;
     }
     // An exact replay goes on to its end, so that the next can be compared with all of it.
-    bool is_stale = kind == DISCRETE && steers(download);
+    bool is_stale = kind == DISCRETE && steers(download) && !is_only_logged(download);
     if ((state.leeway == MG_NO_LEEWAY || is_stale) && !state.change.ticket)
         state.change = change;
     if (!state.amending)
@@ -258,6 +258,7 @@ bool fits_answers(const mg_record *next) {
 }
 
 void rewind_answers(void) {
+    rewind_counts();
     is_in_forward = true; // for all that is known
     has_found_nan = false;
     steering = state.changes = state.change.ticket = 0;

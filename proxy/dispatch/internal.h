@@ -154,6 +154,10 @@ outcome serve(const mg_record *request);
 bool execute_generated(const mg_record *record, cudaStream_t on);
 bool serve_generated(const mg_record *record);
 
+// counts.c
+bool is_only_logged(const mg_download *count);
+void rewind_counts(void);
+
 // weights.c
 bool is_export(const mg_record *record);
 bool frees_weights(const mg_record *record);

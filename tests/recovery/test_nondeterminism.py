@@ -73,6 +73,11 @@ def test_samples_reach_the_experts_that_the_script_has_counted_them_for(cluster,
     assert starting(result, "misrouted") == ["misrouted 0"]
 
 
+def test_counts_that_are_only_logged_may_be_read_in_the_middle_of_a_forward_pass(cluster):
+    faults, environment = ["kill:step=10,phase=backward"], {"STEPS": "11"}
+    goes_on(cluster, "logs_counts", ranks=1, faults=faults, environment=environment)
+
+
 def test_a_look_at_the_scripts_own_nan_ends_no_job(cluster):
     result = cluster.run("rare_class", ranks=1)
     assert result.succeeded and not result.named("fault") and "nan" in result.lines[5], str(result)
