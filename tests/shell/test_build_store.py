@@ -57,3 +57,11 @@ def test_jobs_share_one_copy_and_do_not_write_it_again(node):
         return (copy / build_store.SHIM).stat().st_ino
 
     assert run() == run()
+
+
+def test_a_copy_accepts_the_dependencies_that_it_was_built_with(tmp_path):
+    """A resume asks this after any dependency has been upgraded."""
+    folder = tmp_path / "builds" / ("0" * 32)
+    build_store.put(build_store.own_files(), folder)
+    trial = subprocess.run([sys.executable, folder, "--try-dependencies"], capture_output=True, text=True)
+    assert trial.returncode == 0 and "--checkpoint-dir" in trial.stdout, trial.stderr

@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 
 from mulligan.errors import say
+from mulligan.host.tasks import Tasks
 
 _MOST_SECONDS = 60.0
 _ENDING_SECONDS = 10.0  # half of what a job has for shutting down
@@ -15,7 +16,7 @@ class BadGpuHook:
     def __init__(self, command: str | None, uuids: Sequence[str], note: Callable[..., None]) -> None:
         self._command, self._uuids, self._note = command, uuids, note
         self._raised: set[tuple[int, int | None, bool]] = set()
-        self._running: set[asyncio.Task[None]] = set()
+        self._running = Tasks()
 
     def sound(self, gpu: int, xid: int | None, reason: str, retired: bool) -> None:
         """Once for each Xid of a GPU, and once when it is retired. The job does not wait for the command."""
@@ -31,9 +32,7 @@ class BadGpuHook:
                 "MULLIGAN_REASON": reason,
                 "MULLIGAN_RETIRED": str(int(retired)),
             }
-            task = asyncio.create_task(asyncio.to_thread(_run, self._command, facts))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
+            self._running.start(asyncio.to_thread(_run, self._command, facts))
 
     async def close(self) -> None:
         """A bad GPU may be why the job is ending."""

@@ -7,7 +7,7 @@ import select
 import signal
 from collections.abc import Callable
 
-from mulligan.host import exits, linux
+from mulligan.host import linux, processes
 
 
 class ExitWatcher:
@@ -33,7 +33,7 @@ class ExitWatcher:
         if self._on_end and poller.poll(0) and not os.read(self.ours, 4096):
             self._loop.remove_reader(self.ours)
             on_end, self._on_end = self._on_end, None
-            on_end(exits.wait_status(self._pid, self._pidfd))
+            on_end(processes.wait_status(self._pid, self._pidfd))
 
     def kill(self) -> None:
         if self._on_end:

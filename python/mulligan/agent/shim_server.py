@@ -16,6 +16,7 @@ from mulligan.agent import symbols
 from mulligan.agent.nvml_server import HOW_MANY_GPUS, in_background
 from mulligan.agent.trainer import Attach
 from mulligan.errors import MulliganError
+from mulligan.host.tasks import Tasks
 from mulligan.protocol.channel import ARENA_BYTES
 
 _NAME = "agent.sock"
@@ -69,11 +70,11 @@ class ShimServer:
             os.close(descriptor)
         self._socket.listen(256)
         self._made = self._path.stat()
-        self._tasks = {asyncio.create_task(self._accept())}
+        self._tasks = Tasks()
+        self._tasks.start(self._accept())
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
         with contextlib.suppress(OSError):  # on a shared disk, another node may have taken the path
             if os.path.samestat(self._made, self._path.stat()):
                 self._path.unlink()
@@ -86,9 +87,7 @@ class ShimServer:
                 except OSError:  # out of descriptors: the shim waits in the queue
                     await asyncio.sleep(_RETRY_SECONDS)
                     continue
-                task = asyncio.create_task(self._serve(connection))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+                self._tasks.start(self._serve(connection))
                 await asyncio.sleep(0)  # while more are queued, accepting lets nothing else run
 
     async def _serve(self, connection: socket.socket) -> None:

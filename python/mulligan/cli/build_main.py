@@ -6,16 +6,10 @@ MULLIGAN_DEPENDENCIES, and the argument `--try-dependencies` only finds out whet
 
 import importlib
 import os
+import pkgutil
 import sys
 
-_USERS_OF_DEPENDENCIES = (
-    "cluster.main",
-    "cluster.member",
-    "coordinator.job",
-    "coordinator.metrics",
-    "coordinator.service",
-    "launch.agent",
-)
+_USERS_OF_DEPENDENCIES = ("agent", "coordinator", "launch", "network", "rpc")
 
 if __name__ == "__main__":
     sys.modules.pop("mulligan", None)  # within a job, that job's is loaded
@@ -23,7 +17,9 @@ if __name__ == "__main__":
         sys.path.insert(1, dependencies)
     if sys.argv[1:] == ["--try-dependencies"]:
         for name in _USERS_OF_DEPENDENCIES:
-            importlib.import_module(f"mulligan.{name}")
+            package = importlib.import_module(f"mulligan.{name}")
+            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+                importlib.import_module(module.name)
         sys.argv[1:] = ["resume", "--help"]
     from mulligan.cli.app import main
 

@@ -1,9 +1,11 @@
-"""Finds and ends this process's descendants, whatever session they have moved to."""
+"""Inspects processes, and ends this one's descendants whatever session they have moved to."""
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import signal
+import struct
 import time
 from collections import defaultdict
 from collections.abc import Collection
@@ -15,6 +17,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 10.0
 _FREEZE_SECONDS = 0.5
 _POLL_SECONDS = 0.002
+
+# PIDFD_GET_INFO, and its `struct pidfd_info` with all but the mask and the exit status skipped.
+_GET_INFO, _INFO_EXIT, _INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
+_EXIT_STATUS_FIELD = 49  # of /proc/PID/stat, counted from the state
 
 
 class Process(NamedTuple):
@@ -144,12 +150,30 @@ def _signal_until(number: int, states: str, seconds: float, spared: Collection[i
             time.sleep(_POLL_SECONDS)
 
 
-def _read(pid: int) -> Process | None:
+def _stat(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat from the state on, or none if the process is gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()  # The name before it may hold anything.
+            return file.read().rpartition(b")")[2].split()  # The name before it may hold anything.
     except OSError:
-        return None
-    if not fields:
+        return []
+
+
+def _read(pid: int) -> Process | None:
+    if not (fields := _stat(pid)):
         return None
     return Process(pid, int(fields[1]), int(fields[2]), fields[0].decode(), int(fields[17]))
+
+
+def parent_of(pid: int) -> int | None:
+    return process.parent if (process := _read(pid)) else None
+
+
+def wait_status(pid: int, pidfd: int) -> int | None:
+    """Of another's child. Once its parent has reaped it, only Linux 6.15 or later can tell."""
+    with contextlib.suppress(IndexError):
+        return int(_stat(pid)[_EXIT_STATUS_FIELD])
+    with contextlib.suppress(OSError, ValueError):
+        mask, status = _INFO.unpack(fcntl.ioctl(pidfd, _GET_INFO, _INFO.pack(_INFO_EXIT, 0)))
+        return int(status) if mask & _INFO_EXIT else None
+    return None

@@ -34,6 +34,11 @@ def format_ranks(ranks: Iterable[int]) -> str:
     return ", ".join("-".join(map(str, run)) for run in runs)
 
 
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Such as `rank 3` or `ranks 0, 1`."""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
 @dataclass(frozen=True)
 class Recovery:
     entry: Entry

@@ -19,7 +19,18 @@ from typing import NamedTuple
 
 from mulligan.undo import binaries
 from mulligan.undo.recorder import is_covered, is_ignored, look
-from mulligan.undo.records import Ended, Given, Header, Kind, Loaded, Name, NanHeld, Record, Running, Seen
+from mulligan.undo.records import (
+    DoubtfulChange,
+    Ended,
+    Given,
+    Header,
+    Kind,
+    Loaded,
+    Name,
+    Record,
+    Running,
+    Seen,
+)
 
 Entries = Sequence[tuple[int, Record]]
 
@@ -42,9 +53,9 @@ class _Span(NamedTuple):
 
 
 class Findings(NamedTuple):
-    used: list[NanHeld]
+    used: list[DoubtfulChange]
     """The job's, which it has used already."""
-    doubts: list[NanHeld]
+    doubts: list[DoubtfulChange]
     """The job's, if it should ever look at them."""
     left: list[str]
     """All that have changed, whoever has changed them."""
@@ -87,7 +98,7 @@ class Audit:
             for changed in times:
                 if cause := next((span.causes[0] for span in spans if span.holds(changed)), None):
                     kind = findings.used if is_given or path in self._seen else findings.doubts
-                    kind.append(NanHeld(path, changed, self._since, cause))
+                    kind.append(DoubtfulChange(path, changed, self._since, cause))
                     break
         return findings
 

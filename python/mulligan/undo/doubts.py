@@ -4,24 +4,24 @@ import time
 from collections.abc import Iterable, Sequence
 
 from mulligan.undo.recorder import Change, named_by, normal
-from mulligan.undo.records import NanHeld
+from mulligan.undo.records import DoubtfulChange
 
 _REPLACING = (Change.TRUNCATE, Change.REMOVE)
 
 
 class Doubts:
-    def __init__(self, doubts: Iterable[NanHeld]) -> None:
+    def __init__(self, doubts: Iterable[DoubtfulChange]) -> None:
         self._by_path = {each.path: each for each in doubts}
 
     @property
-    def all(self) -> list[NanHeld]:
+    def all(self) -> list[DoubtfulChange]:
         return list(self._by_path.values())
 
     @property
     def since(self) -> int:
         return min((each.since for each in self._by_path.values()), default=time.time_ns())
 
-    def met_by(self, request: Sequence[str]) -> NanHeld | None:
+    def met_by(self, request: Sequence[str]) -> DoubtfulChange | None:
         change, path = Change(request[0]), normal(request[1])
         if not self._by_path or change in _REPLACING:
             return None

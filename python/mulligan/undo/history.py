@@ -25,13 +25,13 @@ from mulligan.undo.recorder import Change, Recorder
 from mulligan.undo.records import (
     FORMAT,
     NO_CHECKPOINT,
+    DoubtfulChange,
     Ended,
     Given,
     Header,
     Interval,
     Log,
     Name,
-    NanHeld,
     Record,
     Rewound,
     Seen,
@@ -178,7 +178,7 @@ class History:
 
         accepted = self._accepted.stat().st_mtime_ns if self._accepted.exists() else 0
         findings = Audit(logs, self._since, is_spared).examine(self._records(logs), accepted)
-        earlier = [NanHeld(*each) for each in (header.doubts if header else ())]
+        earlier = [DoubtfulChange(*each) for each in (header.doubts if header else ())]
         doubts = Doubts([*(each for each in earlier if each.changed > accepted), *findings.doubts])
         pending = filter(None, map(doubts.met_by, header.pending if header else ()))
         if used := [*findings.used, *pending]:
@@ -189,7 +189,7 @@ class History:
     def _accepted(self) -> Path:
         return self._log.folder / "accepted"
 
-    def _refusal(self, used: Sequence[NanHeld]) -> str:
+    def _refusal(self, used: Sequence[DoubtfulChange]) -> str:
         first = min(used, key=lambda each: each.path.endswith("/"))
         self._list([f"{each.path} may have been changed by {each.cause}" for each in used])
         rest = f" (so did others, which {self._listing} lists)" if len(used) > 1 else ""
@@ -259,7 +259,7 @@ class History:
         """The processes are as they were when that one began."""
         header = interval.header() or Header(FORMAT, self.began, [])
         self.began = header.began
-        self._doubts = doubts or Doubts(NanHeld(*each) for each in header.doubts)
+        self._doubts = doubts or Doubts(DoubtfulChange(*each) for each in header.doubts)
         self._begin(NO_CHECKPOINT, header.pending)
 
     def _begin(

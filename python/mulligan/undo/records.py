@@ -39,10 +39,10 @@ class Header(NamedTuple):
     pending: Sequence[Sequence[str]]
     """The changes that processes were about to make."""
     doubts: Sequence[Sequence[Any]] = ()
-    """Each a `NanHeld`, from an earlier rewind."""
+    """Each a `DoubtfulChange`, from an earlier rewind."""
 
 
-class NanHeld(NamedTuple):
+class DoubtfulChange(NamedTuple):
     """A change that may be the job's, and was not undone. A slash at the end means a folder's names."""
 
     path: str

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mulligan.host import exits, linux
+from mulligan.host import linux, processes
 from mulligan.protocol import messages as framing
 
 _CREDENTIALS = struct.Struct("3i")
@@ -78,6 +78,6 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         if self.is_open:
-            status = exits.wait_status(self.pid, self._pidfd)
+            status = processes.wait_status(self.pid, self._pidfd)
             self.close()
             self._on_end(self, status)

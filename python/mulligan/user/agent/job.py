@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from mulligan.errors import MulliganError, say
 from mulligan.host import processes
+from mulligan.host.tasks import Tasks
 from mulligan.job.command import Command
 from mulligan.job.compatibility import Reports
 from mulligan.job.faults import Fault
@@ -46,7 +47,7 @@ class Job:
         self._injections = injections.Injections(journal)
         self._injections.pending += settings.faults
         self._hangs = Hangs(settings.hang_timeout)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._connections: set[Connection] = set()
         self._errors: set[tuple[str, int]] = set()
         """Kinds and steps. An error that comes back after a restart is the script's own."""
@@ -81,8 +82,7 @@ class Job:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
         self._server.close()
         if not self.stopped.done():
             self._injections.report_missed()
@@ -341,13 +341,11 @@ class Job:
             self.stopped.set_result(MulliganError(reason) if isinstance(reason, str) else reason)
 
     def _begin(self, work: Coroutine[None, None, None]) -> None:
-        def finish(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
+        async def stop_on_error() -> None:
             try:
-                if not task.cancelled():
-                    task.result()
+                await work
             except MulliganError as error:
                 self._stop(error)
 
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(finish)
+        # A task that is cancelled before it starts never awaits the work.
+        self._tasks.start(stop_on_error()).add_done_callback(lambda _: work.close())

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mulligan.errors import MulliganError, say
 from mulligan.job.command import Command
+from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome
 from mulligan.job.settings import Settings
@@ -53,7 +54,7 @@ class Restarts:
     def note_fault(self, fault: str, struck: list[int], step: int, detail: str, ranks: Ranks) -> None:
         step = self._incident.step if self._incident and ranks.step is None else step
         self._journal.write("fault", fault=fault, ranks=struck, step=step, detail=detail)
-        who = f" on rank{'s' * (len(struck) > 1)} {', '.join(map(str, struck))}" if struck else ""
+        who = f" on {name_ranks(struck)}" if struck else ""
         say(f"a {fault} fault{who} in step {step} ({detail})")
         if self._incident is None:
             self._incident = _Incident(fault, [], step, ranks.step is not None and not ranks.have_left)

@@ -1,0 +1,24 @@
+"""Background tasks whose errors are not lost."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+
+class Tasks(set[asyncio.Task[None]]):
+    """The ones that are still running. The event loop itself keeps only a weak reference to a task."""
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """If the work raises, the event loop's exception handler gets the error at once."""
+        self.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._finish)
+        return task
+
+    def cancel(self) -> None:
+        for task in self:
+            task.cancel()
+
+    def _finish(self, task: asyncio.Task[None]) -> None:
+        self.discard(task)
+        if not task.cancelled():
+            task.result()
