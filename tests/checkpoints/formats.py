@@ -28,10 +28,10 @@ from mulligan.checkpoints.manifest import (
     Manifest,
     SavedTrainer,
 )
-from mulligan.criu.manifest import Manifest as Tree
+from mulligan.criu.manifest import DumpManifest
 from mulligan.job import build_store
 from mulligan.job.settings import Settings
-from mulligan.user.agent.user_store import Manifest as UserManifest
+from mulligan.user.agent.user_store import UserManifest
 from tests.harness.cluster import script_path
 from tests.harness.shell import TWO_RANKS, Shell
 
@@ -42,7 +42,7 @@ RECORDS = {
     "manifest": Manifest,
     "settings": Settings,
     "trainer": SavedTrainer,
-    "tree": Tree,
+    "tree": DumpManifest,
     "user_manifest": UserManifest,
 }
 _STAND_IN = b"""import json, os, sys

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.checkpoints import stored
 from mulligan.checkpoints.manifest import FORMAT
+from mulligan.checkpoints.store import read_manifest
 from mulligan.job.build_store import SHIM
 from tests.checkpoints.formats import fixture, reseal
 from tests.harness.cluster import ROOT, TIMEOUT
@@ -38,7 +38,7 @@ def copy_of(number, folder, name="checkpoint-000001"):
 
 def carrying_a_build(folder, number=FORMAT, name="checkpoint-000001", store="builds"):
     checkpoint = copy_of(number, folder, name)
-    build = folder / store / stored.read_manifest(checkpoint).build.folder.name
+    build = folder / store / read_manifest(checkpoint).build.folder.name
     reseal(checkpoint, build={"folder": str(build), "dependencies": {}})
     return checkpoint, build
 

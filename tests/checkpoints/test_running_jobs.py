@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.checkpoints import stored
-from mulligan.checkpoints.store import Choice, Store
+from mulligan.checkpoints.store import Choice, Store, open_verified
 from mulligan.errors import MulliganError
 from mulligan.job import journal
 from tests.harness.cluster import MULLIGAN, TIMEOUT, Cluster, wait_for
@@ -88,7 +87,7 @@ def test_a_full_disk_costs_neither_the_job_nor_the_last_checkpoint(tmp_path):
         assert refused.returncode == 1 and "No space left" in refused.stderr, refused.stderr
         assert str(tmp_path / "disk") in refused.stderr
         job.assert_alive()
-    assert Store(job.disk).choose() == Choice(stored.open_whole(job.disk / "checkpoint-000001"), {})
+    assert Store(job.disk).choose() == Choice(open_verified(job.disk / "checkpoint-000001"), {})
     job.finish()
 
 

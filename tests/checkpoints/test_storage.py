@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from mulligan.checkpoints import builds, exporting, stored
+from mulligan.checkpoints import builds, exporting
 from mulligan.checkpoints.manifest import FORMAT, Manifest
-from mulligan.checkpoints.store import Store, number_of
+from mulligan.checkpoints.store import Checkpoint, Store, number_of, read_manifest, write_manifest
 from mulligan.cli import move
 from mulligan.errors import MulliganError
+from mulligan.host import disks
 from mulligan.job.job_folder import JobFolder
 from mulligan.job.journal import Journal
 from tests.checkpoints.formats import OWN_WEIGHTS, fixture
@@ -27,14 +28,14 @@ def write(store, step, job="job", kept=2, damaged=()):
         (folder / "processes").mkdir()
         (folder / "processes/pages.img").write_bytes(b"pages" * step)
         (folder / "device.bin").write_bytes(b"weights" * step)
-        stored.seal(folder, Manifest(job, step, 0.0, "test", {}, (), {}, {}, ()))
+        write_manifest(folder, Manifest(job, step, 0.0, "test", {}, (), {}, {}, ()))
         path = store.commit(folder)
         store.expire(job, kept, list(map(number_of, damaged)))
     return path
 
 
 def steps(store):
-    return [stored.read_manifest(path).step for path in store.checkpoints()]
+    return [read_manifest(path).step for path in store.checkpoints()]
 
 
 def killed_at(call, work):
@@ -99,7 +100,7 @@ def test_a_later_format_is_refused_and_is_neither_damage_nor_in_another_jobs_way
     store = Store(tmp_path)
     own = write(store, 1)
     with store.writing() as folder:
-        stored.seal(folder, Manifest("later", 2, 0.0, "test", {}, (), {}, {}, (), format=FORMAT + 1))
+        write_manifest(folder, Manifest("later", 2, 0.0, "test", {}, (), {}, {}, (), format=FORMAT + 1))
         store.commit(folder)
     with pytest.raises(
         MulliganError, match=f"format {FORMAT + 1}, and this Mulligan reads up to {FORMAT}; up"
@@ -111,8 +112,8 @@ def test_a_later_format_is_refused_and_is_neither_damage_nor_in_another_jobs_way
 def test_another_torch_is_refused_with_both_versions(tmp_path):
     version = tmp_path / "version.py"
     version.write_text("__version__ = '2.11.0'\n")
-    known = {str(version): stored.sha256_of(version)}
-    checkpoint = stored.Checkpoint(tmp_path, Manifest("", 0, 0.0, "", {"torch": "2.11.0"}, (), known, {}, ()))
+    known = {str(version): disks.sha256_of(version)}
+    checkpoint = Checkpoint(tmp_path, Manifest("", 0, 0.0, "", {"torch": "2.11.0"}, (), known, {}, ()))
     builds.check_torch(checkpoint)
     version.write_text("__version__ = '2.14.1'\n")
     with pytest.raises(

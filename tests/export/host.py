@@ -6,7 +6,7 @@ import json
 
 import torch
 
-from mulligan.checkpoints.export.assembly import Saved, assemble
+from mulligan.checkpoints.export.assembly import RankTensors, assemble
 from mulligan.checkpoints.export.description import fill
 from mulligan.errors import MulliganError
 from mulligan.hooks.state_metadata import StateMetadata
@@ -37,7 +37,7 @@ class Host:
         description = json.loads(json.dumps(fill(self.catalog[at : at + size], words), allow_nan=False))
         storages = [tensor.untyped_storage() for tensor in tensors]
         memory = Memory({s.data_ptr(): ctypes.string_at(s.data_ptr(), s.nbytes()) for s in storages})
-        return Saved(description, memory.read)
+        return RankTensors(description, memory.read)
 
 
 def export(ranks):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from mulligan.checkpoints.export.assembly import Saved
+from mulligan.checkpoints.export.assembly import RankTensors
 from mulligan.errors import MulliganError
 from mulligan.hooks import state_metadata
 from tests.export.host import Host, Memory, assert_same, export
@@ -226,7 +226,7 @@ def test_memory_that_the_checkpoint_lacks_is_a_refusal():
     model = network()
     saved = Host().save(torch.optim.SGD(model.parameters()))
     with pytest.raises(MulliganError, match="no memory"):
-        export({0: Saved(saved.description, Memory().read)})
+        export({0: RankTensors(saved.description, Memory().read)})
 
 
 def test_the_agent_need_not_import_torch():

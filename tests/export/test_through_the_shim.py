@@ -8,7 +8,7 @@ import pytest
 import torch
 from mulligan._native import lib
 
-from mulligan.checkpoints.export.assembly import Saved
+from mulligan.checkpoints.export.assembly import RankTensors
 from mulligan.checkpoints.export.description import describe
 from mulligan.errors import MulliganError
 from mulligan.protocol.channel import Channel
@@ -45,7 +45,7 @@ class Rank:
         self.memory = Memory(memory)
 
     def saved(self, position):
-        return Saved(describe(self.state, self.channel, position), self.memory.read)
+        return RankTensors(describe(self.state, self.channel, position), self.memory.read)
 
 
 @contextlib.contextmanager

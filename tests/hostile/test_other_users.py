@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.checkpoints import stored
 from mulligan.checkpoints.manifest import Manifest
-from mulligan.checkpoints.store import Store
+from mulligan.checkpoints.store import Store, write_manifest
 from mulligan.errors import MulliganError
 from mulligan.job import job_folder
 from mulligan.user.agent import user_store
@@ -113,7 +112,7 @@ def test_another_users_checkpoint_is_neither_chosen_nor_counted(tmp_path):
     store, paths = Store(tmp_path), []
     for step in (1, 2):
         with store.writing() as folder:
-            stored.seal(folder, Manifest("job", step, 0.0, "test", {}, (), {}, {}, ()))
+            write_manifest(folder, Manifest("job", step, 0.0, "test", {}, (), {}, {}, ()))
             paths.append(store.commit(folder))
     give_away(paths[1])
     store.expire("job", 1, ())
@@ -127,7 +126,7 @@ def test_another_users_checkpoint_is_neither_chosen_nor_counted(tmp_path):
 def test_user_mode_takes_no_command_or_state_from_another_users_checkpoint(tmp_path):
     def write(job, step):
         store = user_store.UserStore(tmp_path, job)
-        return store.commit(store.begin(), step, {}, [], {})[0]
+        return store.finish(store.begin(), step, {}, [], {})[0]
 
     own, store = write("ab", 1), user_store.UserStore(tmp_path, "ab")
     give_away(write("ab", 2))

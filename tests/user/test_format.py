@@ -35,7 +35,7 @@ def write(store, step, state):
         files.write(folder / f"replicated.{rank}", replicated, total, CPU, lambda: None) for rank in (0, 1)
     ]
     own = RankState(total, b"".join(packing.encode(private, CPU.fetch(private.blocks))))
-    return store.commit(folder, step, {0: own, 1: own}, saved, {})[0]
+    return store.finish(folder, step, {0: own, 1: own}, saved, {})[0]
 
 
 @pytest.fixture

@@ -1,16 +1,18 @@
 import pytest
 
 from mulligan.errors import MulliganError
-from mulligan.user.agent.planner import RankState, Record, states_at
+from mulligan.user.agent.planner import RankRecord, RankState, states_at
 from mulligan.user.messages import Arrived, Reached
 
 
 def updated(step=5, inputs="inputs", result="new", private=None):
-    return Record(Reached(step + 1, result, private), Arrived(step, inputs, b"theirs"), private is not None)
+    return RankRecord(
+        Reached(step + 1, result, private), Arrived(step, inputs, b"theirs"), private is not None
+    )
 
 
 def updating(step=5, inputs="inputs"):
-    return Record(Reached(step, "old", None), Arrived(step, inputs, b"own"))
+    return RankRecord(Reached(step, "old", None), Arrived(step, inputs, b"own"))
 
 
 def test_a_rank_that_finished_its_update_speaks_for_itself():
@@ -33,7 +35,7 @@ def test_one_that_did_not_gets_its_replicas_result_and_its_own_private_state():
         (6, [updating(), updated(private=b"changed")], "changes private state"),
         (1, [updating(0), updated(0)], "no earlier one"),
         (6, [updating(4), updated()], "has not got to step 6"),
-        (6, [Record(), updated()], "has not got to step 6"),
+        (6, [RankRecord(), updated()], "has not got to step 6"),
     ],
 )
 def test_nothing_is_guessed(step, records, reason):

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 
-from mulligan.checkpoints import stored
 from mulligan.checkpoints.manifest import BUILD, Build
-from mulligan.checkpoints.stored import Checkpoint, sha256_of
+from mulligan.checkpoints.store import Checkpoint
 from mulligan.errors import MulliganError
+from mulligan.host import disks
 from mulligan.job import build_store
 
 _TORCH_LIBRARY = re.compile(rb" (/.*/torch)/lib/libtorch_cpu\.so")
@@ -31,14 +31,14 @@ def identify(pids: Iterable[int]) -> tuple[dict[str, str], dict[str, str]]:
     for pid in pids:
         found = _TORCH_LIBRARY.search(Path(f"/proc/{pid}/maps").read_bytes())
         if found and (file := Path(os.fsdecode(found[1])) / "version.py").exists():
-            versions["torch"], builds[str(file)] = _torch_version(file), sha256_of(file)
+            versions["torch"], builds[str(file)] = _torch_version(file), disks.sha256_of(file)
     return versions, builds
 
 
 def pack(folder: Path) -> Build:
     """Adds this process's build to a checkpoint."""
     pinned = build_store.pin()
-    with stored.create(folder / BUILD) as file, zipfile.ZipFile(file, "w") as archive:
+    with disks.create(folder / BUILD) as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in pinned.files.items():
             archive.writestr(zipfile.ZipInfo(name), data)
     versions = {name: pinned.installed[name] for name in _dependencies() if name in pinned.installed}
@@ -56,9 +56,9 @@ def unpack(checkpoint: Checkpoint) -> None:
     """Puts its build where its processes look for it."""
     build, path = checkpoint.manifest.build, checkpoint.path / BUILD
     assert build
-    stored.check_trusted(checkpoint.path.stat())
+    disks.check_trusted(checkpoint.path.stat())
     with open(path, "rb") as file:
-        stored.check_trusted(os.fstat(file.fileno()))  # The folder may have been exchanged since.
+        disks.check_trusted(os.fstat(file.fileno()))  # The folder may have been exchanged since.
         with zipfile.ZipFile(file) as archive:
             files = {name: archive.read(name) for name in archive.namelist()}
     strays = [path for path in map(PurePosixPath, files) if path.is_absolute() or ".." in path.parts]
@@ -83,7 +83,7 @@ def check_torch(checkpoint: Checkpoint) -> None:
     versions = checkpoint.manifest.versions
     for name, wanted in checkpoint.manifest.builds.items():
         file = Path(name)
-        if not file.is_file() or sha256_of(file) != wanted:
+        if not file.is_file() or disks.sha256_of(file) != wanted:
             now = f"now has another build ({_torch_version(file)})" if file.is_file() else "is gone"
             raise MulliganError(
                 f"cannot resume {checkpoint.path}: its processes hold torch {versions['torch']},"

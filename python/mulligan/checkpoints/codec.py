@@ -1,46 +1,36 @@
-"""Typed records to JSON and back. A field that a record lacks takes its default, so fields can be added."""
+"""Records as the JSON that checkpoints store. A missing field takes its default, so fields can be added.
 
-import dataclasses
-import types
-import typing
-from collections.abc import Mapping
+msgspec checks the types. The text is left to `json`, because msgspec refuses the surrogates by which Python
+keeps paths and environment variables that are not UTF-8.
+"""
+
+import json
+import os
 from pathlib import Path
 from typing import Any, TypeVar
+
+import msgspec
+
+from mulligan.errors import Damaged
 
 Record = TypeVar("Record")
 
 
-def encode(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {str(key): encode(item) for key, item in value.items()}
-    if isinstance(value, tuple | list | frozenset):
-        return [encode(item) for item in value]
-    if isinstance(value, bytes):
-        return value.hex()
-    return str(value) if isinstance(value, Path) else value
+def dumps(record: object) -> str:
+    fields = msgspec.to_builtins(record, builtin_types=(bytes,), str_keys=True, enc_hook=os.fspath)
+    return json.dumps(fields, default=bytes.hex)
 
 
-def decode(kind: type[Record], value: Any) -> Record:
-    return typing.cast(Record, _decode(kind, value))
+def encode(record: object) -> Any:
+    """As `json.loads` would return it."""
+    return json.loads(dumps(record))
 
 
-def _decode(kind: Any, value: Any) -> Any:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if value is None:
-        return None
-    if origin in (types.UnionType, typing.Union):
-        return _decode(parts[0], value)
-    if origin in (dict, Mapping):
-        return {parts[0](key): _decode(parts[1], item) for key, item in value.items()}
-    if origin in (tuple, frozenset):
-        return origin(_decode(parts[0], item) for item in value)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
-        return kind(**{name: _decode(hints[name], item) for name, item in value.items() if name in hints})
-    if hasattr(kind, "_fields"):
-        return kind(*map(_decode, typing.get_type_hints(kind).values(), value))
-    if kind is bytes:
-        return bytes.fromhex(value)
-    return Path(value) if kind is Path else value
+def decode(kind: type[Record], fields: object, source: object = "the checkpoint") -> Record:
+    """The caller turns hexadecimal text back into bytes, where msgspec would expect base64."""
+    try:
+        return msgspec.convert(
+            fields, kind, builtin_types=(bytes,), str_keys=True, dec_hook=lambda _, path: Path(path)
+        )
+    except msgspec.ValidationError as error:
+        raise Damaged(f"{source} has an invalid {kind.__name__} record: {error}") from None

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mulligan._native import ffi, lib
-from mulligan.checkpoints import stored
 from mulligan.errors import MulliganError
+from mulligan.host import disks
 from mulligan.host.progress import Progress
 from mulligan.protocol import pool
 from mulligan.protocol.points import Block, Point
@@ -48,7 +48,7 @@ class Writer:
     """Stores equal bytes once, whichever ranks hold them."""
 
     def __init__(self, path: Path, progress: Progress | None = None) -> None:
-        self._file, self._progress = stored.create(path), progress or Progress()
+        self._file, self._progress = disks.create(path), progress or Progress()
         self._offsets: dict[bytes, int] = {}
 
     def close(self) -> None:

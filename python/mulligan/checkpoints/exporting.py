@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from mulligan.checkpoints.export.assembly import Saved, assemble
-from mulligan.checkpoints.stored import Checkpoint
+from mulligan.checkpoints.export.assembly import RankTensors, assemble
+from mulligan.checkpoints.store import Checkpoint
 from mulligan.errors import MulliganError
 
 
@@ -28,7 +28,7 @@ def write(parts: Sequence[Checkpoint], rank: int | None, output: Path | None) ->
     for each in ranks:
         if each.tensors is None:
             raise MulliganError(f"cannot export rank {each.rank} of {checkpoint.path}: {each.no_tensors}")
-        saved[each.rank] = Saved(each.tensors, functools.partial(holders[each.rank].read, each))
+        saved[each.rank] = RankTensors(each.tensors, functools.partial(holders[each.rank].read, each))
     step, contents = ranks[0].step, assemble(saved)
     path = output or Path(f"step-{step}.pt")
     _save({"step": step, **contents}, path)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mulligan.checkpoints import codec
 from mulligan.host.binding import Binding
 from mulligan.protocol.points import Holdings, Point
 from mulligan.protocol.routes import Part
@@ -39,7 +40,7 @@ class Input(NamedTuple):
     offset: int
 
 
-class Member(NamedTuple):
+class CommunicatorRank(NamedTuple):
     """One rank's place in a communicator."""
 
     name: str
@@ -62,7 +63,7 @@ class SavedTrainer:
     """Of the GPUs that it uses."""
     is_named: bool
     world_size: int | None
-    communicators: dict[int, Member]
+    communicators: dict[int, CommunicatorRank]
     barred: str
     validated: str
     next_validation: int
@@ -72,6 +73,18 @@ class SavedTrainer:
     number: int = 0
     is_sharing: bool = False
     binding: Binding = field(default_factory=Binding)
+
+    @staticmethod
+    def decode(fields: dict[str, Any]) -> "SavedTrainer":
+        points = {name: _from_hex(fields.get(name)) for name in ("holdings", "weights")}
+        return codec.decode(SavedTrainer, fields | points)
+
+
+def _from_hex(value: Any, name: str = "") -> Any:
+    """Recovery points have two fields of bytes."""
+    if isinstance(value, dict):
+        return {key: _from_hex(item, key) for key, item in value.items()}
+    return bytes.fromhex(value) if name in ("tensors", "connections") and isinstance(value, str) else value
 
 
 @dataclass(frozen=True)

@@ -1,47 +1,115 @@
-"""The folder of a job's checkpoints. One gets its name only when it is whole, and loses it before it goes."""
+"""The checkpoint store: a folder of numbered checkpoints, each a folder with a manifest and checksums.
 
+A checkpoint is written under the suffix `.unfinished` and renamed once it is complete. It is renamed to
+`.expired` before it is deleted. So a crash never leaves half a checkpoint under a plain name.
+
+`BaseStore` does that for both modes. `Store` adds transparent mode's files, and `UserStore` user mode's.
+"""
+
+import bisect
 import contextlib
 import fcntl
+import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from mulligan.checkpoints import stored
-from mulligan.checkpoints.manifest import DEVICE, Manifest
-from mulligan.checkpoints.stored import Checkpoint
+from mulligan.checkpoints import codec
+from mulligan.checkpoints.manifest import DEVICE, FORMAT, MANIFEST, SUMS, Manifest, SavedRank
 from mulligan.errors import Damaged, MulliganError
+from mulligan.host import disks
 from mulligan.host.progress import Progress
 
-_NAME = re.compile(r"checkpoint-([0-9]{6,})(\.unfinished|\.expired)?")
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    def read(self, rank: SavedRank, address: int, size: int) -> bytearray:
+        """Device memory, which may span extents."""
+        data, index = bytearray(size), bisect.bisect(rank.memory, (address + 1,)) - 1
+        done = 0
+        with open(self.path / DEVICE, "rb", buffering=0) as file:
+            for extent in rank.memory[max(index, 0) :]:
+                start = address + done - extent.address
+                if done == size or not 0 <= start < extent.bytes:
+                    break
+                part = memoryview(data)[done : done + extent.bytes - start]
+                done += os.preadv(file.fileno(), [part], extent.offset + start)
+        if done < size:
+            raise MulliganError(f"{self.path} lacks rank {rank.rank}'s memory at {address + done:#x}")
+        return data
 
 
 @dataclass(frozen=True)
 class Choice:
     checkpoint: Checkpoint
     passed_over: dict[Path, str]
-    """Newer ones, and what is wrong with each."""
+    """Newer checkpoints, and what is wrong with each."""
 
 
 def number_of(path: Path) -> int:
-    match = _NAME.fullmatch(path.name)
-    assert match
-    return int(match[1])
+    return int(path.stem.rpartition("-")[2])
 
 
-def name_of(number: int) -> str:
-    return f"checkpoint-{number:06}"
+def name_of(number: int, prefix: str = "checkpoint") -> str:
+    return f"{prefix}-{number:06}"
 
 
-class Store:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+class BaseStore:
+    def __init__(self, path: Path, prefix: str = "checkpoint") -> None:
+        """Only the names with this prefix belong to the store."""
+        self.path, self._prefix = path, prefix
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
-        return [path for _, path in self._entries() if not path.suffix and stored.is_own(path)]
+        """The complete ones that this user owns, oldest first."""
+        return [path for path in self._entries() if not path.suffix and disks.is_own(path)]
+
+    def next_number(self) -> int:
+        return max(map(number_of, self._entries()), default=0) + 1
+
+    def begin(self, number: int | None = None) -> Path:
+        """A new folder to fill and then `commit`."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = self.path / f"{name_of(number or self.next_number(), self._prefix)}.unfinished"
+        folder.mkdir(mode=0o700)
+        return folder
+
+    def commit(self, folder: Path) -> Path:
+        """Returns its final path. Precondition: it has its manifest, and its files have been synced."""
+        disks.sync(folder)
+        final = folder.rename(folder.with_suffix(""))
+        disks.sync(self.path)
+        return final
+
+    def _remove(self, checkpoints: Iterable[Path]) -> None:
+        for path in checkpoints:
+            with contextlib.suppress(OSError):
+                shutil.rmtree(path.rename(path.with_suffix(".expired")))
+
+    def _remove_leftovers(self) -> None:
+        for path in self._entries():
+            if path.suffix:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def _entries(self) -> list[Path]:
+        try:
+            names = os.listdir(self.path)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise MulliganError(f"cannot read {self.path}: {error.strerror}") from None
+        pattern = re.compile(re.escape(self._prefix) + r"-[0-9]{6,}(\.unfinished|\.expired)?")
+        return sorted((self.path / name for name in sorted(names) if pattern.fullmatch(name)), key=number_of)
+
+
+class Store(BaseStore):
+    """Transparent mode's. Jobs that share the folder also share its numbers, so they write under a lock."""
 
     def choose(
         self,
@@ -50,23 +118,23 @@ class Store:
         progress: Progress | None = None,
         at_most: int | None = None,
     ) -> Choice:
-        """The newest whole one, of one of these jobs if any are named.
+        """The newest intact checkpoint. If jobs are named, it is of one of them.
 
-        `weights_only` skips those that have no ranks, and checks no more than an export reads.
+        `weights_only` skips those that have no ranks, and verifies no more than an export reads.
         """
         passed_over = {}
-        for number, path in reversed(self._entries()):
-            if at_most is not None and number > at_most:
+        for path in reversed(self._entries()):
+            if at_most is not None and number_of(path) > at_most:
                 continue
             try:
                 if path.suffix == ".unfinished":
                     passed_over[path] = f"{path} was not written to the end"
-                elif not path.suffix and not stored.is_own(path):
+                elif not path.suffix and not disks.is_own(path):
                     passed_over[path] = f"{path} belongs to another user; copy it if you trust it"
-                elif not path.suffix and stored.is_of(path, jobs):
+                elif not path.suffix and belongs_to(path, jobs):
                     only = DEVICE if weights_only else None
-                    if not weights_only or stored.read_manifest(path).ranks:
-                        return Choice(stored.open_whole(path, only, progress), passed_over)
+                    if not weights_only or read_manifest(path).ranks:
+                        return Choice(open_verified(path, only, progress), passed_over)
             except Damaged as error:
                 passed_over[path] = str(error)
         if passed_over:
@@ -74,95 +142,138 @@ class Store:
         what = "from while this job used a GPU" if weights_only else "of this job"
         raise MulliganError(f"there is no checkpoint {what} in {self.path}")
 
-    def next_number(self) -> int:
-        return max((number for number, _ in self._entries()), default=0) + 1
-
     @contextlib.contextmanager
     def writing(self, number: int | None = None) -> Iterator[Path]:
-        """A folder to fill and then `commit`. Whatever is left of it afterwards is removed."""
+        """`begin`, under the lock. The folder is removed unless the block commits it."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with self._lock():
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        with open(os.open(self.path / ".mulligan-lock", flags, 0o600)) as lock:
+            with contextlib.suppress(OSError):  # some cluster file systems have no locks
+                fcntl.flock(lock, fcntl.LOCK_EX)
             number = number or self.next_number()
-            for _, path in self._entries():
-                if path.suffix:
-                    shutil.rmtree(path, ignore_errors=True)
-            folder = self.path / f"{name_of(number)}.unfinished"
-            folder.mkdir(mode=0o700)
+            self._remove_leftovers()
+            folder = self.begin(number)
             try:
                 yield folder
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def commit(self, folder: Path) -> Path:
-        """Precondition: it is sealed."""
-        final = folder.rename(folder.with_suffix(""))
-        stored.sync(self.path)
-        return final
-
     def expire(self, job: str, kept: int, damaged: Collection[int]) -> None:
-        """Other jobs' checkpoints and damaged ones stay, uncounted. So does the last that has weights."""
+        """Keeps the job's newest `kept` and its last with weights. Damaged ones stay, and do not count."""
         own, trained = [], None
         for path in self.checkpoints():
             with contextlib.suppress(MulliganError):
-                if number_of(path) not in damaged and (manifest := stored.read_manifest(path)).job == job:
+                if number_of(path) not in damaged and (manifest := read_manifest(path)).job == job:
                     own.append(path)
                     trained = path if manifest.ranks else trained
-        for path in set(own[:-kept]) - {trained}:
-            with contextlib.suppress(OSError):
-                shutil.rmtree(path.rename(path.with_suffix(".expired")))
-
-    def _entries(self) -> list[tuple[int, Path]]:
-        try:
-            names = os.listdir(self.path)
-        except FileNotFoundError:
-            return []
-        except OSError as error:
-            raise MulliganError(f"cannot read {self.path}: {error.strerror}") from None
-        return sorted((int(match[1]), self.path / name) for name in names if (match := _NAME.fullmatch(name)))
-
-    @contextlib.contextmanager
-    def _lock(self) -> Iterator[None]:
-        """Jobs that share the folder write in turn."""
-        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-        with open(os.open(self.path / ".mulligan-lock", flags, 0o600)) as file:
-            with contextlib.suppress(OSError):  # some cluster file systems have no locks
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield
+        self._remove(set(own[:-kept]) - {trained})
 
 
-def part_store(path: Path, seat: int) -> Store:
+def part_store(path: Path, node_rank: int) -> Store:
     """In a job of several nodes, each has a folder of its own for its parts."""
-    return Store(path / f"node-{seat}")
+    return Store(path / f"node-{node_rank}")
 
 
-def part_shelves(path: Path, seat: int) -> list[Store]:
-    """That seat's, and then all."""
-    return [part_store(path, seat), *map(Store, sorted(path.glob("node-*")))]
+def part_stores(path: Path, node_rank: int) -> list[Store]:
+    """That node's store first, and then those of all nodes."""
+    return [part_store(path, node_rank), *map(Store, sorted(path.glob("node-*")))]
 
 
-def newest_part(path: Path, jobs: Collection[str], seat: int = 0) -> Manifest | None:
-    """Of that seat's, or else of any. None if a job of one node has left a newer checkpoint there."""
+def newest_part(path: Path, jobs: Collection[str], node_rank: int = 0) -> Manifest | None:
+    """That node's if it has one, or else any node's. None if a job of one node has a newer checkpoint."""
 
     def newest(store: Store) -> Manifest | None:
         for folder in reversed(store.checkpoints()):
             with contextlib.suppress(Damaged):
-                if stored.is_of(folder, jobs):
-                    return stored.read_manifest(folder)
+                if belongs_to(folder, jobs):
+                    return read_manifest(folder)
         return None
 
-    part = next(filter(None, map(newest, part_shelves(path, seat))), None)
+    part = next(filter(None, map(newest, part_stores(path, node_rank))), None)
     single = part and newest(Store(path))
     return None if part and single and single.time > part.time else part
 
 
 def choose_parts(path: Path, newest: Manifest, progress: Progress | None = None) -> list[Choice]:
-    """For an export: the newest checkpoint of that part's job of which all parts are here, and whole."""
+    """For an export: the job's newest checkpoint whose parts are all here and intact."""
     assert newest.part
     at_most = None
     while True:
-        shelves = (part_store(path, seat) for seat in range(newest.part.nodes))
-        choices = [store.choose([newest.job], True, progress, at_most) for store in shelves]
+        stores = (part_store(path, node_rank) for node_rank in range(newest.part.nodes))
+        choices = [store.choose([newest.job], True, progress, at_most) for store in stores]
         numbers = {number_of(each.checkpoint.path) for each in choices}
         if len({part.token for each in choices if (part := each.checkpoint.manifest.part)}) == 1:
             return choices
         at_most = min(numbers) - (len(numbers) == 1)
+
+
+def write_manifest(folder: Path, manifest: Manifest, progress: Progress | None = None) -> int:
+    """Adds the manifest and the checksums, syncs every file, and returns the checkpoint's size."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    sizes = {str(path.relative_to(folder)): path.stat().st_size for path in paths}
+    with disks.create(folder / MANIFEST) as file:
+        file.write(codec.dumps(replace(manifest, files=sizes)).encode())
+    with disks.create(folder / SUMS) as file:
+        for name in (MANIFEST, *sizes):
+            file.write(f"{disks.sha256_of(folder / name, progress)}  {name}\n".encode())
+    for path in folder.rglob("*"):
+        disks.sync(path)
+    return sum(sizes.values())
+
+
+def belongs_to(folder: Path, jobs: Collection[str]) -> bool:
+    """True if no job is named. Jobs of later releases may share the store, so this accepts any format."""
+    return not jobs or _manifest_fields(folder)["job"] in jobs
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Verifies only the manifest."""
+    fields = _manifest_fields(folder)
+    check_format(folder, fields.get("format"), FORMAT)
+    return codec.decode(Manifest, fields, folder / MANIFEST)
+
+
+def open_verified(folder: Path, only: str | None = None, progress: Progress | None = None) -> Checkpoint:
+    """Verifies every file, or with `only`, the manifest and that file."""
+    manifest = read_manifest(folder)
+    sizes = {name: size for name, size in manifest.files.items() if only in (None, name)}
+    if progress:
+        progress.expect(sum(sizes.values()))
+    _verify_files(folder, sizes, progress)
+    return Checkpoint(folder, manifest)
+
+
+def check_format(folder: Path, found: object, newest: int) -> None:
+    if isinstance(found, int) and found > newest:
+        raise MulliganError(
+            f"{folder} is in checkpoint format {found}, and this Mulligan reads up to {newest}; upgrade it"
+        )
+
+
+def verify(
+    path: Path, size: int | None, sha256: str, listed_in: str, progress: Progress | None = None
+) -> None:
+    try:
+        if size is not None and (found := path.stat().st_size) != size:
+            raise Damaged(f"{path} has {found} bytes, and was written with {size}")
+        if disks.sha256_of(path, progress) != sha256:
+            raise Damaged(f"{path} does not match its checksum in {listed_in}")
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _manifest_fields(folder: Path) -> Any:
+    _verify_files(folder, {MANIFEST: None})
+    return json.loads((folder / MANIFEST).read_bytes())
+
+
+def _verify_files(folder: Path, sizes: Mapping[str, int | None], progress: Progress | None = None) -> None:
+    try:
+        lines = (folder / SUMS).read_text(errors="replace").splitlines()
+    except OSError as error:
+        raise Damaged(f"{folder / SUMS} cannot be read: {error.strerror}") from None
+    checksums = {line[66:]: line[:64] for line in lines}
+    for name, size in sizes.items():
+        if name not in checksums:
+            raise Damaged(f"{folder / SUMS} has no line for {name}")
+        verify(folder / name, size, checksums[name], SUMS, progress)

@@ -100,7 +100,7 @@ def resume(
     # Any of these may be the job's warning of pre-emption, and must wait until that is known.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
     from mulligan.checkpoints import builds, codec
-    from mulligan.checkpoints.store import newest_part, part_shelves
+    from mulligan.checkpoints.store import newest_part, part_stores
     from mulligan.launch import handover
     from mulligan.user.agent import user_store
 
@@ -118,7 +118,7 @@ def resume(
         raise MulliganError(f"the job in {found} is still running; `mulligan suspend` ends it")
     choice = cluster = None
     if part:
-        handover.to_newest(part_shelves(store.path, given.rank(scheduled) or 0), [part.job])
+        handover.to_newest(part_stores(store.path, given.rank(scheduled) or 0), [part.job])
         old = codec.decode(Settings, part.settings)
         cluster = given.settle(scheduled, old.cluster)
         found = found or (old.job_dir.parent if old.job_dir.match("node-*") else old.job_dir)
@@ -172,12 +172,12 @@ def follow_live_job(job_dir: Path, node_rank: int) -> None:
     except MulliganError:
         return
     if folder.is_live() and folder.journal.exists():
-        from mulligan.checkpoints.store import part_shelves
+        from mulligan.checkpoints.store import part_stores
         from mulligan.job import journal
         from mulligan.launch import handover
 
         if jobs := [entry["job"] for entry in journal.read(folder.journal)[:1]]:
-            handover.to_newest(part_shelves(folder.find_checkpoints(), node_rank), jobs)
+            handover.to_newest(part_stores(folder.find_checkpoints(), node_rank), jobs)
 
 
 def export(

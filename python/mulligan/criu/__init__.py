@@ -1,7 +1,7 @@
 """Dumps and restores a tree of processes with CRIU. Every call blocks, and may be made from any thread."""
 
 from mulligan.criu.driver import Criu
-from mulligan.criu.dump import Frozen
+from mulligan.criu.dump import FrozenTree
 from mulligan.criu.find import candidates, find
 from mulligan.criu.freezer import Standstill, standstill
 from mulligan.criu.restore import Restored
@@ -10,7 +10,7 @@ from mulligan.criu.tcp.redirects import redirect
 
 __all__ = [
     "Criu",
-    "Frozen",
+    "FrozenTree",
     "Restored",
     "Standstill",
     "candidates",

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from mulligan.criu.manifest import Saved
+from mulligan.criu.manifest import SavedFile
 from mulligan.host import disks
 from mulligan.host.memory import KIB, MIB
 
@@ -39,12 +39,12 @@ class Allowance:
         return fits
 
 
-def describe(path: str, status: os.stat_result, modified: int | None = None) -> Saved:
+def describe(path: str, status: os.stat_result, modified: int | None = None) -> SavedFile:
     mode = stat.S_IMODE(status.st_mode)
-    return Saved(path, status.st_size, mode, status.st_uid, status.st_gid, None, [], modified)
+    return SavedFile(path, status.st_size, mode, status.st_uid, status.st_gid, None, [], modified)
 
 
-def save(file: Saved, source_path: str, copy: Path) -> Saved:
+def save(file: SavedFile, source_path: str, copy: Path) -> SavedFile:
     copy.touch(0o600)
     with open(source_path, "rb") as source, open(copy, "wb") as target:
         parts = list(extents(source, 0, file.size))
@@ -54,20 +54,20 @@ def save(file: Saved, source_path: str, copy: Path) -> Saved:
     return file._replace(copy=copy.name, extents=parts)
 
 
-def create(file: Saved, copy: Path) -> None:
+def create(file: SavedFile, copy: Path) -> None:
     os.makedirs(os.path.dirname(file.path), exist_ok=True)
     with open(file.path, "xb") as target:
         fill(target, file, copy)
 
 
-def fill(target: IO[bytes], file: Saved, copy: Path) -> None:
+def fill(target: IO[bytes], file: SavedFile, copy: Path) -> None:
     with contextlib.suppress(PermissionError):  # Some file systems have no owners, or none for root.
         os.fchown(target.fileno(), file.owner, file.group)
         os.fchmod(target.fileno(), file.mode)
     unpack(file, copy, target)
 
 
-def unpack(file: Saved, copy: Path, target: IO[bytes]) -> None:
+def unpack(file: SavedFile, copy: Path, target: IO[bytes]) -> None:
     with open(copy, "rb") as source:
         for start, end in file.extents:
             target.seek(start)
@@ -75,7 +75,7 @@ def unpack(file: Saved, copy: Path, target: IO[bytes]) -> None:
     target.truncate(file.size)
 
 
-def starts_with(path: Path, file: Saved, copy: Path) -> bool:
+def starts_with(path: Path, file: SavedFile, copy: Path) -> bool:
     with open(path, "rb") as present, open(copy, "rb") as past:
         if os.fstat(present.fileno()).st_size < file.size:
             return False

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mulligan.criu.dump import Frozen, dump, freeze
+from mulligan.criu.dump import FrozenTree, dump, freeze
 from mulligan.criu.installation import Installation
 from mulligan.criu.restore import Restored, restore
 from mulligan.protocol.routes import Route
@@ -16,7 +16,7 @@ class Criu:
     installation: Installation
     version: str
 
-    def dump(self, root: int, folder: Path, outside: Mapping[str, int]) -> AbstractContextManager[Frozen]:
+    def dump(self, root: int, folder: Path, outside: Mapping[str, int]) -> AbstractContextManager[FrozenTree]:
         """Dump our descendant `root` and all of its own into an empty folder, as flat files of mode 0600.
 
         Within the block the folder is complete and the tree is frozen. Afterwards it runs on, unless it was
@@ -25,8 +25,10 @@ class Criu:
         """
         return dump(self.installation, root, folder, outside)
 
-    def freeze(self, root: int, folder: Path, outside: Mapping[str, int]) -> AbstractContextManager[Frozen]:
-        """Like `dump`, but nothing is read or written until `Frozen.save`."""
+    def freeze(
+        self, root: int, folder: Path, outside: Mapping[str, int]
+    ) -> AbstractContextManager[FrozenTree]:
+        """Like `dump`, but nothing is read or written until `FrozenTree.save`."""
         return freeze(self.installation, root, folder, outside)
 
     def restore(

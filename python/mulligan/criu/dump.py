@@ -10,7 +10,7 @@ from pathlib import Path
 from mulligan.criu import external_fds, files, sockets, tree
 from mulligan.criu.errors import os_errors
 from mulligan.criu.installation import Installation
-from mulligan.criu.manifest import Manifest, Saved, Shared
+from mulligan.criu.manifest import DumpManifest, SavedFile, Shared
 from mulligan.criu.tcp.socket_scan import Network
 from mulligan.criu.worker import Worker
 from mulligan.errors import CriuError
@@ -20,7 +20,7 @@ from mulligan.protocol.routes import Survey
 _DUMPABLE_MAJORS = {1, 4, 5, *range(136, 144)}
 
 
-class Frozen:
+class FrozenTree:
     """A tree that CRIU holds still."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Frozen:
         self.pids = set(pidfds)
 
         inner = {pid: tree.own_pid(pid) for pid in pidfds}
-        self._manifest = manifest = Manifest(pids=list(inner.items()))
+        self._manifest = manifest = DumpManifest(pids=list(inner.items()))
         descriptors = [held for pid in pidfds for held in tree.descriptors(pid)]
         self.held = own = [held for pid in pidfds for held in tree.mappings(pid)]
         externals = set()
@@ -62,7 +62,7 @@ class Frozen:
             return Network(self.held).survey()
 
     @property
-    def written(self) -> list[Saved]:
+    def written(self) -> list[SavedFile]:
         """The files that it has open for writing, once it is saved."""
         return self._manifest.written
 
@@ -109,7 +109,7 @@ class Frozen:
 
 
 @contextlib.contextmanager
-def freeze(criu: Installation, root: int, folder: Path, shared: Mapping[str, int]) -> Iterator[Frozen]:
+def freeze(criu: Installation, root: int, folder: Path, shared: Mapping[str, int]) -> Iterator[FrozenTree]:
     with contextlib.ExitStack() as stack:
         try:
             with os_errors():
@@ -122,7 +122,7 @@ def freeze(criu: Installation, root: int, folder: Path, shared: Mapping[str, int
 
 
 @contextlib.contextmanager
-def dump(criu: Installation, root: int, folder: Path, shared: Mapping[str, int]) -> Iterator[Frozen]:
+def dump(criu: Installation, root: int, folder: Path, shared: Mapping[str, int]) -> Iterator[FrozenTree]:
     with freeze(criu, root, folder, shared) as frozen:
         frozen.save()
         yield frozen
@@ -137,7 +137,7 @@ def _discard(folder: Path) -> None:
 
 def _freeze(
     criu: Installation, root: int, folder: Path, shared: Mapping[str, int], stack: contextlib.ExitStack
-) -> Frozen:
+) -> FrozenTree:
     try:
         inner_root = tree.own_pid(root)
         os.readlink(f"/proc/{root}/cwd")  # A zombie has none.
@@ -153,7 +153,7 @@ def _freeze(
     )
 
     worker.run_until("query-ext-files")  # The tree is frozen, and nothing of it has been read.
-    return Frozen(worker, root, stack.enter_context(tree.handles(tree.members(root))), folder, shared)
+    return FrozenTree(worker, root, stack.enter_context(tree.handles(tree.members(root))), folder, shared)
 
 
 def _refuse_undumpable(held: tree.Held) -> None:

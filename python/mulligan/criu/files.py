@@ -12,7 +12,7 @@ from pathlib import Path
 from mulligan.criu import copies
 from mulligan.criu.aside import Aside
 from mulligan.criu.images import Images
-from mulligan.criu.manifest import Manifest, Read, Saved
+from mulligan.criu.manifest import DumpManifest, Read, SavedFile
 from mulligan.criu.tree import Held, inode_of
 from mulligan.errors import CriuError
 from mulligan.host.memory import GIB
@@ -28,7 +28,9 @@ Inode = tuple[int, int]
 class FileCopier:
     """Decides what to keep of each file. The tree stays frozen for as long as this is in use."""
 
-    def __init__(self, held: Iterable[Held], behind_outside: Collection[Inode], manifest: Manifest) -> None:
+    def __init__(
+        self, held: Iterable[Held], behind_outside: Collection[Inode], manifest: DumpManifest
+    ) -> None:
         self._manifest = manifest
         self._written: list[tuple[str, list[Held]]] = []
         self._read: list[tuple[str, Held]] = []
@@ -59,7 +61,7 @@ class FileCopier:
             )
             written = copies.describe(path, status, None if is_copied or only_grows else status.st_mtime_ns)
             self._manifest.written.append(copies.save(written, link, next(places)) if is_copied else written)
-        saved: dict[Inode, Saved] = {}
+        saved: dict[Inode, SavedFile] = {}
         for key, file in self._nameless.items():
             if file.inode not in saved:
                 saved[file.inode] = copies.save(
@@ -104,7 +106,7 @@ def _present_name(uses: list[Held]) -> str | None:
     return None
 
 
-def check(manifest: Manifest, is_skipped: Callable[[str], bool] = lambda path: False) -> None:
+def check(manifest: DumpManifest, is_skipped: Callable[[str], bool] = lambda path: False) -> None:
     """Raises unless every file is as it was or can be made so."""
     for path, fingerprint in (each for each in manifest.read if not is_skipped(each.path)):
         if not os.path.exists(path):
@@ -126,13 +128,13 @@ def check(manifest: Manifest, is_skipped: Callable[[str], bool] = lambda path: F
             )
 
 
-def put_all_back(manifest: Manifest, folder: Path, spared: Collection[Inode], aside: Aside) -> None:
+def put_all_back(manifest: DumpManifest, folder: Path, spared: Collection[Inode], aside: Aside) -> None:
     for file in manifest.written:
         if not (os.path.exists(file.path) and inode_of(os.stat(file.path)) in spared):
             put_back(file, folder, aside)
 
 
-def put_back(file: Saved, folder: Path, aside: Aside) -> bool:
+def put_back(file: SavedFile, folder: Path, aside: Aside) -> bool:
     """Returns whether it had changed. `aside` does not hear of shared memory of which nothing was lost."""
     path = Path(file.path)
     in_memory = file.path.startswith(_SHARED_MEMORY)
@@ -166,7 +168,7 @@ def put_back(file: Saved, folder: Path, aside: Aside) -> bool:
 
 
 @contextlib.contextmanager
-def nameless(manifest: Manifest, folder: Path) -> Iterator[dict[str, int]]:
+def nameless(manifest: DumpManifest, folder: Path) -> Iterator[dict[str, int]]:
     """New files for those that had no name, as the descriptors that CRIU has to inherit, by key."""
     with contextlib.ExitStack() as stack:
         made: dict[str | None, int] = {}
@@ -179,7 +181,7 @@ def nameless(manifest: Manifest, folder: Path) -> Iterator[dict[str, int]]:
         yield {key: made[file.copy] for key, file in manifest.nameless.items()}
 
 
-def correct(images: Images, manifest: Manifest) -> None:
+def correct(images: Images, manifest: DumpManifest) -> None:
     with images.edit("files") as entries:
         for file in (entry.reg for entry in entries if entry.HasField("reg")):
             file.ClearField("size")  # check() has seen to it, and knows which files may differ.

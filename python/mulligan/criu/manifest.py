@@ -1,11 +1,12 @@
 """What a dump records beside CRIU's own images."""
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 from mulligan.errors import CriuError
 
@@ -27,7 +28,7 @@ class Read(NamedTuple):
     fingerprint: str | None
 
 
-class Saved(NamedTuple):
+class SavedFile(NamedTuple):
     """A file that a restore puts back. `copy` is a file of the dump, unless only the size was kept."""
 
     path: str
@@ -43,15 +44,15 @@ class Saved(NamedTuple):
 
 
 @dataclass
-class Manifest:
+class DumpManifest:
     # Each process's pid as the dumper saw it, and in the images.
     pids: list[tuple[int, int]] = field(default_factory=list)
     shared: list[Shared] = field(default_factory=list)
     read: list[Read] = field(default_factory=list)
-    written: list[Saved] = field(default_factory=list)
+    written: list[SavedFile] = field(default_factory=list)
     # Files that CRIU was told to leave to us, by the key that it stores in place of their path.
     paths: dict[str, str] = field(default_factory=dict)
-    nameless: dict[str, Saved] = field(default_factory=dict)
+    nameless: dict[str, SavedFile] = field(default_factory=dict)
     # Of the dump's other files. CRIU never returns from restoring memory out of one that is too short.
     sizes: dict[str, int] = field(default_factory=dict)
 
@@ -59,23 +60,14 @@ class Manifest:
         self.sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
         path = folder / _NAME
         path.touch(0o600)
-        path.write_text(json.dumps(dataclasses.asdict(self)))
+        path.write_text(json.dumps(msgspec.to_builtins(self)))
 
     @classmethod
-    def of(cls, folder: Path) -> "Manifest":
+    def of(cls, folder: Path) -> "DumpManifest":
         try:
-            fields = json.loads((folder / _NAME).read_bytes())
-            manifest = cls(
-                [(seen, inner) for seen, inner in fields["pids"]],
-                [Shared(*row) for row in fields["shared"]],
-                [Read(*row) for row in fields["read"]],
-                [Saved(*row) for row in fields["written"]],
-                fields["paths"],
-                {key: Saved(*row) for key, row in fields["nameless"].items()},
-                fields["sizes"],
-            )
-        except (ValueError, KeyError, TypeError):
-            raise CriuError(f"{folder / _NAME} is damaged") from None
+            manifest = msgspec.convert(json.loads((folder / _NAME).read_bytes()), cls)
+        except (ValueError, msgspec.ValidationError) as error:
+            raise CriuError(f"{folder / _NAME} is damaged: {error}") from None
         for name, size in manifest.sizes.items():
             if (folder / name).stat().st_size != size:
                 raise CriuError(f"{folder / name} is damaged")

@@ -14,7 +14,7 @@ from mulligan.criu.aside import Aside
 from mulligan.criu.errors import PidTaken, os_errors
 from mulligan.criu.images import Images
 from mulligan.criu.installation import Installation
-from mulligan.criu.manifest import Manifest
+from mulligan.criu.manifest import DumpManifest
 from mulligan.criu.tcp.reconnect import Reconnection
 from mulligan.criu.worker import Worker
 from mulligan.host import processes
@@ -46,7 +46,7 @@ def restore(
 ) -> Iterator[Restored]:
     with contextlib.ExitStack() as stack:
         with os_errors():
-            manifest = Manifest.of(folder)
+            manifest = DumpManifest.of(folder)
             files.check(manifest)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="mulligan-restore-"))
             images = Images(criu.pycriu, folder, Path(scratch))
@@ -67,7 +67,11 @@ def restore(
 
 
 def _prepare(
-    images: Images, manifest: Manifest, folder: Path, given: Mapping[str, int], stack: contextlib.ExitStack
+    images: Images,
+    manifest: DumpManifest,
+    folder: Path,
+    given: Mapping[str, int],
+    stack: contextlib.ExitStack,
 ) -> dict[str, int]:
     """Edit the images. Returns the descriptors that CRIU has to inherit, by key."""
     cut, closed = stack.enter_context(sockets.cut_unix(images, manifest.shared))

@@ -1,13 +1,18 @@
-"""Which file system a folder is on, and whether that is really a disk of this machine's."""
+"""Files on disk: which file system holds them, who owns them, and how to write and verify them."""
 
 import contextlib
 import errno
 import functools
+import hashlib
 import os
 import re
 import stat
+import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
+
+from mulligan.errors import MulliganError
+from mulligan.host.progress import Progress
 
 _IN_MEMORY = ("tmpfs", "ramfs")
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs")
@@ -89,3 +94,45 @@ def local_disk(or_any: bool = False) -> Path | None:
     folders = [Path(name).resolve() for name in names if os.path.isdir(name) and os.access(name, os.W_OK)]
     others = [folder for folder in folders if or_any and not is_in_memory(folder)]
     return next(iter([*filter(_is_local, folders), *others]), None)
+
+
+def is_own(path: Path) -> bool:
+    """In a shared folder, another user can leave a file under the name that we look for."""
+    try:
+        if (owner := path.lstat().st_uid) == os.geteuid():
+            return True
+        # Some mounts show this user's files under another name, as NFS does root's.
+        with tempfile.TemporaryFile(dir=path.parent) as file:
+            return os.fstat(file.fileno()).st_uid == owner
+    except OSError:
+        return False
+
+
+def check_trusted(status: os.stat_result, name: str = "it") -> None:
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise MulliganError(
+            f"another user owns {name} or can write to it, and it holds code that would run as you"
+        )
+
+
+def sha256_of(path: Path, progress: Progress | None = None) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while data := file.read(1 << 20):
+            digest.update(data)
+            if progress:
+                progress.advance(len(data))
+    return digest.hexdigest()
+
+
+def create(path: Path) -> BinaryIO:
+    """A new file that only this user can read."""
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

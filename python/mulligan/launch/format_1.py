@@ -11,10 +11,10 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-from mulligan.checkpoints import stored
 from mulligan.checkpoints.manifest import PROCESSES
-from mulligan.checkpoints.stored import Checkpoint
+from mulligan.checkpoints.store import Checkpoint
 from mulligan.errors import MulliganError
+from mulligan.host import disks
 from mulligan.job import build_store
 from mulligan.job.build_store import SHIM
 
@@ -36,7 +36,7 @@ def command_for(checkpoint: Checkpoint) -> list[str]:
             f"{problem}{where}; restore it with {_way_back(root, shim)} and resume again,"
             " or take the weights out with `mulligan export`"
         )
-    stored.check_trusted(checkpoint.path.stat())
+    disks.check_trusted(checkpoint.path.stat())
     python = _python_of(root)
     if not {path.stat().st_uid for path in (root, root / SHIM, python)} <= {0, os.geteuid()}:
         own = shlex.join([str(python), "-m", "mulligan", *sys.argv[1:]])
@@ -58,7 +58,7 @@ def _is_unchanged(root: Path, shim: str) -> bool:
     """A checkout that has been updated has its old shim until it is built again."""
     try:
         source = (root / "mulligan/checkpoints/manifest.py").read_bytes()
-        return b"\nFORMAT = 1\n" in source and stored.sha256_of(root / SHIM) == shim
+        return b"\nFORMAT = 1\n" in source and disks.sha256_of(root / SHIM) == shim
     except OSError:
         return False
 

@@ -12,22 +12,22 @@ import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from mulligan.checkpoints import builds, stored
+from mulligan.checkpoints import builds
 from mulligan.checkpoints.manifest import BUILD, Build
-from mulligan.checkpoints.store import Store
-from mulligan.checkpoints.stored import Checkpoint
+from mulligan.checkpoints.store import Checkpoint, Store, belongs_to, open_verified, read_manifest
 from mulligan.errors import Damaged, MulliganError, say
+from mulligan.host import disks
 from mulligan.job import build_store
 from mulligan.launch import format_1
 
 
-def to_newest(shelves: Iterable[Store], jobs: Collection[str]) -> None:
-    """Of the first shelf that has one. Its other files are for that build to check, which takes long."""
-    for path in (path for store in shelves for path in reversed(store.checkpoints())):
+def to_newest(stores: Iterable[Store], jobs: Collection[str]) -> None:
+    """From the first store that has a checkpoint. That build verifies the other files, which takes long."""
+    for path in (path for store in stores for path in reversed(store.checkpoints())):
         with contextlib.suppress(Damaged):
-            if stored.is_of(path, jobs):
-                needed = BUILD if stored.read_manifest(path).build else format_1.TREE
-                return to(stored.open_whole(path, needed))
+            if belongs_to(path, jobs):
+                needed = BUILD if read_manifest(path).build else format_1.TREE
+                return to(open_verified(path, needed))
 
 
 def to(checkpoint: Checkpoint) -> None:
@@ -58,7 +58,7 @@ def _find_dependencies(build: Build, store: Path) -> dict[str, str]:
         return {}
     folder, environment = store / f"dependencies-{build.folder.name}", {}
     if folder.exists():
-        stored.check_trusted(folder.lstat(), str(folder))
+        disks.check_trusted(folder.lstat(), str(folder))
         environment["MULLIGAN_DEPENDENCIES"] = str(folder)
     trial = subprocess.run(
         [sys.executable, build.folder, "--try-dependencies"],

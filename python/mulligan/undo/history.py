@@ -11,10 +11,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mulligan import criu
-from mulligan.checkpoints import stored
 from mulligan.criu import files, tree
 from mulligan.criu.aside import Aside
-from mulligan.criu.manifest import Manifest, Saved
+from mulligan.criu.manifest import DumpManifest, SavedFile
 from mulligan.errors import MulliganError, say
 from mulligan.host import disks
 from mulligan.job.job_folder import JobFolder
@@ -77,7 +76,7 @@ class History:
                 self._write(Ended())
         self._listener = None
 
-    def mark(self, checkpoint: int, frozen: criu.Frozen) -> None:
+    def mark(self, checkpoint: int, frozen: criu.FrozenTree) -> None:
         """After the dump, and before the processes go on. A dump for a move is of no checkpoint."""
         if checkpoint != NO_CHECKPOINT or self._recorder:
             if checkpoint != NO_CHECKPOINT:
@@ -108,7 +107,7 @@ class History:
         aside = Aside(self._job_folder.rewound)
         try:
             with self._turn():
-                self._go_back(checkpoint, Manifest.of(images), aside)
+                self._go_back(checkpoint, DumpManifest.of(images), aside)
         except OSError as error:
             raise MulliganError(f"cannot put back {error.filename}: {error.strerror}") from None
         finally:
@@ -136,7 +135,7 @@ class History:
         for interval in intervals[: min((starts[each] for each in checkpoints if each in starts), default=0)]:
             interval.remove()
 
-    def _go_back(self, checkpoint: int, manifest: Manifest, aside: Aside) -> None:
+    def _go_back(self, checkpoint: int, manifest: DumpManifest, aside: Aside) -> None:
         intervals = self._log.since(checkpoint)
         if not intervals:
             files.check(manifest)
@@ -263,7 +262,7 @@ class History:
         self._begin(NO_CHECKPOINT, header.pending)
 
     def _begin(
-        self, checkpoint: int, pending: Sequence[Sequence[str]], written: Sequence[Saved] = ()
+        self, checkpoint: int, pending: Sequence[Sequence[str]], written: Sequence[SavedFile] = ()
     ) -> None:
         with self._lock:
             interval = self._log.begin(checkpoint, Header(FORMAT, self.began, pending, self._doubts.all))
@@ -337,7 +336,7 @@ class History:
                 paths.add(self._unsynced.get())
             for path in (*paths, *{each.parent for each in paths}):
                 with contextlib.suppress(OSError):
-                    stored.sync(path)
+                    disks.sync(path)
 
 
 def _some(names: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mulligan.criu import copies, tree
-from mulligan.criu.manifest import Saved
+from mulligan.criu.manifest import SavedFile
 from mulligan.host import processes
 from mulligan.undo.records import (
     Copy,
@@ -99,7 +99,7 @@ class Recorder:
         self.is_at_start = True
         """While it notes what was open or under way at the checkpoint, however lately that has changed."""
 
-    def note_open(self, files: Iterable[Saved]) -> None:
+    def note_open(self, files: Iterable[SavedFile]) -> None:
         """Those that are open for writing at the checkpoint, as its dump has them."""
         for file in files:
             self._note(file.path, is_saved=bool(file.copy))

@@ -19,7 +19,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
-from mulligan.checkpoints import stored
 from mulligan.errors import MulliganError
 from mulligan.host import disks
 
@@ -227,7 +226,7 @@ class Log:
         """Oldest first."""
         if not self.folder.exists():
             return []
-        if not stored.is_own(self.folder) or self.folder.stat().st_mode & 0o022:
+        if not disks.is_own(self.folder) or self.folder.stat().st_mode & 0o022:
             raise MulliganError(f"another user owns {self.folder} or can write to it")
         found = (Interval(path) for path in self.folder.iterdir() if _INTERVAL.fullmatch(path.name))
         return sorted(found, key=lambda interval: interval.number)

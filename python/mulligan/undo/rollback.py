@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mulligan.criu import copies, files
 from mulligan.criu.aside import Aside
-from mulligan.criu.manifest import Saved
+from mulligan.criu.manifest import SavedFile
 from mulligan.errors import MulliganError
 from mulligan.undo.recorder import attributes_of, look
 from mulligan.undo.records import Copy, Interval, Lost, Moved, Name, Record, Uncopied, identity_of
@@ -232,7 +232,7 @@ def _restore_bytes(wanted: _Wanted, aside: Aside) -> None:
     extents = [
         (start, min(end, name.size)) for start, end in (copy.extents if copy else ()) if start < name.size
     ]
-    file = Saved(
+    file = SavedFile(
         name.path, name.size, name.mode, name.owner, name.group, copy.kept if copy else None, extents
     )
     if files.put_back(file, Path(), aside) and name.detail and copies.fingerprint(name.path) != name.detail:

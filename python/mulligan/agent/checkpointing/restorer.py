@@ -12,12 +12,11 @@ from mulligan.agent.checkpointing.process_tree import Freezer, Steps, Tree, exit
 from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.supervisor import Listener, Supervisor
 from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles
-from mulligan.checkpoints import builds, codec, device_state, inputs, stored
+from mulligan.checkpoints import builds, device_state, inputs
 from mulligan.checkpoints.manifest import DEVICE, PROCESSES, SavedTrainer
-from mulligan.checkpoints.store import Choice, Store, number_of
-from mulligan.checkpoints.stored import Checkpoint
+from mulligan.checkpoints.store import Checkpoint, Choice, Store, number_of
 from mulligan.errors import MulliganError, say
-from mulligan.host import binding
+from mulligan.host import binding, disks
 from mulligan.job.job_folder import JobFolder
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
@@ -113,7 +112,7 @@ class Restorer:
 
     async def _load(self, checkpoint: Checkpoint, order: orders.Load) -> None:
         """Precondition: the node has no trainers."""
-        stored.check_trusted(checkpoint.path.stat())
+        disks.check_trusted(checkpoint.path.stat())
         builds.follow(checkpoint)
         saved = _trainers_of(checkpoint)
         lineups = self._place(saved, self._assign(saved, checkpoint.manifest.retired))
@@ -220,4 +219,4 @@ class Restorer:
 
 
 def _trainers_of(checkpoint: Checkpoint) -> list[SavedTrainer]:
-    return [codec.decode(SavedTrainer, each) for each in checkpoint.manifest.trainers]
+    return [SavedTrainer.decode(each) for each in checkpoint.manifest.trainers]

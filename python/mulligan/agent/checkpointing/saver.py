@@ -15,9 +15,9 @@ from mulligan import criu
 from mulligan.agent.checkpointing.process_tree import Freezer, Steps, Tree, exit_pipe_name
 from mulligan.agent.checkpointing.writer import Capture
 from mulligan.agent.supervisor import Supervisor
-from mulligan.checkpoints import inputs, stored
+from mulligan.checkpoints import inputs
 from mulligan.checkpoints.manifest import PROCESSES
-from mulligan.checkpoints.store import Store, number_of
+from mulligan.checkpoints.store import Store, number_of, write_manifest
 from mulligan.errors import CriuError, MulliganError, say
 from mulligan.host import disks
 from mulligan.host.progress import Progress
@@ -37,7 +37,7 @@ class Saver:
     _folder: Path
     _images: Path
     _capture: Capture
-    _frozen: criu.Frozen
+    _frozen: criu.FrozenTree
 
     def __init__(
         self,
@@ -173,10 +173,10 @@ class Saver:
         if images.parent != folder:
             (folder / PROCESSES).mkdir(mode=0o700)
             for image in images.iterdir():
-                with open(image, "rb") as source, stored.create(folder / PROCESSES / image.name) as target:
+                with open(image, "rb") as source, disks.create(folder / PROCESSES / image.name) as target:
                     shutil.copyfileobj(source, target)
         settings = replace(self._settings, job=self.job)
         manifest = self._capture.write(folder, settings, order.reason, self.progress)
-        size = stored.seal(folder, replace(manifest, part=order.part), self.progress)
+        size = write_manifest(folder, replace(manifest, part=order.part), self.progress)
         path = self._target.commit(folder)
         return orders.Written(path, number_of(path), size)

@@ -12,7 +12,15 @@ from mulligan.agent.trainer import LocalTrainer
 from mulligan.checkpoints import builds, codec, device_state
 from mulligan.checkpoints.device_state import Piece
 from mulligan.checkpoints.export.description import describe_newest
-from mulligan.checkpoints.manifest import DEVICE, Extent, Input, Manifest, Member, SavedRank, SavedTrainer
+from mulligan.checkpoints.manifest import (
+    DEVICE,
+    CommunicatorRank,
+    Extent,
+    Input,
+    Manifest,
+    SavedRank,
+    SavedTrainer,
+)
 from mulligan.errors import CriuError, MulliganError
 from mulligan.host.progress import Progress
 from mulligan.job.settings import Settings
@@ -131,7 +139,9 @@ class Capture:
             models={gpu: self._supervisor.gpus.model(gpu) for gpu in trainer.gpus_in_use},
             is_named=trainer.is_named,
             world_size=trainer.world_size,
-            communicators={slot: Member(j.name, j.rank, j.size) for slot, j in trainer.communicators.items()},
+            communicators={
+                slot: CommunicatorRank(j.name, j.rank, j.size) for slot, j in trainer.communicators.items()
+            },
             barred=standing.barred,
             validated=standing.validated,
             next_validation=standing.next_validation,

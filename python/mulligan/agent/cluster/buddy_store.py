@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from mulligan.agent.cluster.peers import Peers
-from mulligan.checkpoints import stored
-from mulligan.checkpoints.store import Choice, name_of
+from mulligan.checkpoints.store import Choice, name_of, open_verified
 from mulligan.errors import MulliganError, say
-from mulligan.host import linux
+from mulligan.host import disks, linux
 from mulligan.host.memory import MIB, available_memory, format_size
 from mulligan.host.progress import Progress
 from mulligan.network.links import Link
@@ -157,9 +156,9 @@ class BuddyStore:
                 each.mkdir(mode=0o700)
             for name, size in part.offer.files:
                 (folder / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                with stored.create(folder / name) as file:
+                with disks.create(folder / name) as file:
                     file.writelines(part.chunks(start, size))
                 start += size
         except OSError as error:
             raise MulliganError(f"cannot write {error.filename or folder}: {error.strerror}") from None
-        return Choice(stored.open_whole(folder), {})
+        return Choice(open_verified(folder), {})

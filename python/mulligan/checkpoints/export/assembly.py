@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from mulligan.checkpoints.export.description import FORMAT
-from mulligan.checkpoints.export.tensors import Conflict, Saved, Tensors
+from mulligan.checkpoints.export.tensors import Conflict, RankTensors, Tensors
 from mulligan.errors import MulliganError
 
-__all__ = ["Saved", "assemble"]
+__all__ = ["RankTensors", "assemble"]
 
 _NAMES_IN_A_NOTE = 8
 
@@ -23,7 +23,7 @@ Model = dict[str, tuple[str, int]]
 """Each name's role and tensor."""
 
 
-def assemble(ranks: Mapping[int, Saved]) -> dict[str, Any]:
+def assemble(ranks: Mapping[int, RankTensors]) -> dict[str, Any]:
     """Given one rank, it returns that rank's own part, with shards as they are."""
     if not ranks:
         raise MulliganError("the checkpoint has no rank to export")
@@ -42,7 +42,7 @@ def _all_equal(values: list[Any]) -> bool:
 
 
 class _Assembly:
-    def __init__(self, ranks: dict[int, Saved]) -> None:
+    def __init__(self, ranks: dict[int, RankTensors]) -> None:
         self._descriptions = {rank: saved.description for rank, saved in ranks.items()}
         self._tensors = Tensors(ranks)
         self._notes: list[str] = []

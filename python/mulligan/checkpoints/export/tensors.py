@@ -16,7 +16,7 @@ from mulligan.errors import MulliganError
 Runs = tuple[tuple[tuple[int, int], ...], ...]
 
 
-class Saved(NamedTuple):
+class RankTensors(NamedTuple):
     """One rank of a checkpoint."""
 
     description: dict[str, Any]
@@ -35,7 +35,7 @@ def _dtype(tensor: dict[str, Any]) -> torch.dtype:
     return dtype
 
 
-def _read(saved: Saved, tensor: dict[str, Any]) -> torch.Tensor:
+def _read(saved: RankTensors, tensor: dict[str, Any]) -> torch.Tensor:
     dtype, shape = _dtype(tensor), tensor["shape"]
     width = dtype.itemsize
     result = torch.empty((*shape, width), dtype=torch.uint8)
@@ -90,7 +90,7 @@ def _paste(whole: torch.Tensor, shard: torch.Tensor, runs: Runs) -> None:
 class Tensors:
     """Tensors are named by rank and index. One that is asked for twice is shared, as tied weights are."""
 
-    def __init__(self, ranks: Mapping[int, Saved]) -> None:
+    def __init__(self, ranks: Mapping[int, RankTensors]) -> None:
         self._ranks = ranks
         self._joined: dict[tuple[tuple[int, int], ...], torch.Tensor] = {}
         self._own: dict[tuple[int, int], torch.Tensor] = {}

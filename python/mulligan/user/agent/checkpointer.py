@@ -64,7 +64,7 @@ class Checkpointer:
             self._last = time.monotonic()
             return path
 
-    async def choose(self) -> user_store.Choice | None:
+    async def choose(self) -> user_store.UserCheckpoint | None:
         async with self._lock:
             known = set(self.store.damaged)
             choice = await asyncio.to_thread(self.store.choose)
@@ -107,7 +107,7 @@ class Checkpointer:
 
         states, files = _covered(ranks, step, folder)
         settings = codec.encode(self._settings)
-        return await asyncio.to_thread(self.store.commit, folder, step, states, files, settings)
+        return await asyncio.to_thread(self.store.finish, folder, step, states, files, settings)
 
 
 def _answer(rank: Rank, folder: Path) -> messages.Saved | messages.NotSaved | None:

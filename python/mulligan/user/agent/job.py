@@ -24,7 +24,7 @@ from mulligan.user.agent.connections import Connection
 from mulligan.user.agent.hangs import Hangs
 from mulligan.user.agent.ranks import Rank, Ranks
 from mulligan.user.agent.restarts import Restarts
-from mulligan.user.agent.user_store import Choice
+from mulligan.user.agent.user_store import UserCheckpoint
 
 # A rank may hear of another's death before the agent does.
 _GRACE_SECONDS = 0.3
@@ -62,7 +62,7 @@ class Job:
         for connection in list(self._connections):
             connection.close()
         self._ranks = Ranks()
-        self._choice: Choice | None = None
+        self._choice: UserCheckpoint | None = None
         self._is_running = self._is_checkpoint_due = False
         self._is_released = False
         """The script has failed by itself, so that whatever follows is no fault."""

@@ -8,7 +8,7 @@ from mulligan.user.messages import Arrived, Reached
 
 
 @dataclass
-class Record:
+class RankRecord:
     """What the agent has heard from a rank. It outlives the rank's process."""
 
     reached: Reached | None = None
@@ -25,12 +25,12 @@ class RankState:
     private: bytes
 
 
-def states_at(step: int, records: Mapping[int, Record]) -> dict[int, RankState]:
+def states_at(step: int, records: Mapping[int, RankRecord]) -> dict[int, RankState]:
     """Raises MulliganError with the reason if some rank's is unknown."""
     return {rank: _state_of(rank, step, records) for rank in sorted(records)}
 
 
-def _state_of(rank: int, step: int, records: Mapping[int, Record]) -> RankState:
+def _state_of(rank: int, step: int, records: Mapping[int, RankRecord]) -> RankState:
     reached, passed = records[rank].reached, records[rank].passed
     if reached and reached.step == step and reached.private is not None:
         return RankState(reached.checksum, reached.private)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from mulligan.user import messages
 from mulligan.user.agent.connections import Connection
-from mulligan.user.agent.planner import Record
+from mulligan.user.agent.planner import RankRecord
 
 
 @dataclass(eq=False)
@@ -12,7 +12,7 @@ class Rank:
     number: int
     gpu: str
     connection: Connection
-    record: Record = field(default_factory=Record)
+    record: RankRecord = field(default_factory=RankRecord)
     waiting: messages.Arrived | None = None
     """At the gate."""
     has_left: bool = False
@@ -44,7 +44,7 @@ class Ranks(dict[int, Rank]):
     def have_left(self) -> bool:
         return self.is_complete and all(rank.has_left for rank in self.values())
 
-    def records(self) -> dict[int, Record]:
+    def records(self) -> dict[int, RankRecord]:
         return {number: rank.record for number, rank in self.items()}
 
     def replicas_of(self, rank: Rank) -> list[Rank]:

@@ -13,7 +13,7 @@ from mulligan.job.outcome import Outcome
 from mulligan.job.settings import Settings
 from mulligan.user.agent.checkpointer import JUST_IN_TIME, Checkpointer
 from mulligan.user.agent.ranks import Ranks
-from mulligan.user.agent.user_store import Choice
+from mulligan.user.agent.user_store import UserCheckpoint
 
 MOST_WITHOUT_PROGRESS = 5
 
@@ -72,7 +72,7 @@ class Restarts:
         if self._incident:
             self._incident.end_phase("restart")
 
-    def on_running(self, choice: Choice | None) -> None:
+    def on_running(self, choice: UserCheckpoint | None) -> None:
         first = choice.manifest.step if choice else 0
         if incident := self._incident:
             self._incident = None

@@ -1,24 +1,25 @@
-"""User mode's checkpoints on disk. One gets its name only when every rank's state at one step is in it."""
+"""User mode's layout in the checkpoint store: each rank's replicated and private state at one step."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import re
-import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mulligan.checkpoints import codec, stored
+from mulligan.checkpoints import codec
+from mulligan.checkpoints.manifest import MANIFEST
+from mulligan.checkpoints.store import BaseStore, check_format, verify
 from mulligan.errors import Damaged, MulliganError
+from mulligan.host import disks
 from mulligan.user.agent.planner import RankState
 from mulligan.user.messages import File
 
 FORMAT = 1
-MANIFEST = "manifest.json"
-_PREFIX = "checkpoint-user-"
-_NAME = re.compile(_PREFIX + r"([0-9a-f]+)-([0-9]{6,})(\.unfinished|\.expired)?")
+_NAME = re.compile(r"checkpoint-user-([0-9a-f]+)-[0-9]{6,}")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class UserManifest:
     step: int
     checksums: tuple[str, ...]
     """Of each rank's replicated state."""
@@ -38,9 +39,9 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class Choice:
+class UserCheckpoint:
     path: Path
-    manifest: Manifest
+    manifest: UserManifest
     files: tuple[tuple[File, File], ...]
     """For each rank, its own or a replica's replicated state, and its private state."""
 
@@ -55,8 +56,8 @@ def replicated_name(rank: int) -> str:
 
 def newest_job(folder: Path, among: Collection[str] = ()) -> str | None:
     """The job of the folder's newest checkpoint, unless transparent mode wrote that."""
-    whole = [path for path in folder.glob("checkpoint-*") if not path.suffix and stored.is_own(path)]
-    for path in sorted(whole, key=lambda path: path.stat().st_mtime_ns, reverse=True):
+    complete = [path for path in folder.glob("checkpoint-*") if not path.suffix and disks.is_own(path)]
+    for path in sorted(complete, key=lambda path: path.stat().st_mtime_ns, reverse=True):
         if not (match := _NAME.fullmatch(path.name)):
             return None
         if not among or match[1] in among:
@@ -64,25 +65,17 @@ def newest_job(folder: Path, among: Collection[str] = ()) -> str | None:
     return None
 
 
-class UserStore:
-    """One job's. Others may share the folder."""
+class UserStore(BaseStore):
+    """One job's. Its names contain the job's, so jobs can share the folder without a lock."""
 
-    def __init__(self, folder: Path, job: str) -> None:
-        self._folder, self._job = folder, job
+    def __init__(self, path: Path, job: str) -> None:
+        super().__init__(path, f"checkpoint-user-{job}")
         self.damaged: dict[Path, str] = {}
 
-    def begin(self) -> Path:
-        """A folder for the ranks to write in."""
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        number = max((number for number, _ in self._entries()), default=0) + 1
-        folder = self._folder / f"{_PREFIX}{self._job}-{number:06}.unfinished"
-        folder.mkdir(mode=0o700)
-        return folder
-
-    def commit(
+    def finish(
         self, folder: Path, step: int, states: Mapping[int, RankState], saved: Collection[File], settings: Any
     ) -> tuple[Path, int]:
-        """Adds the private state and the manifest. Returns the final path, and the bytes in it."""
+        """Adds the private state and the manifest, and commits. Returns the final path and the size."""
         entries = {file.path.name: Entry(file.bytes, file.sha256) for file in saved}
         for path in folder.iterdir():
             if path.name not in entries:
@@ -91,25 +84,19 @@ class UserStore:
             _write(folder / f"private.{rank}", state.private)
             entries[f"private.{rank}"] = Entry(len(state.private), hashlib.sha256(state.private).hexdigest())
         checksums = tuple(states[rank].checksum for rank in range(len(states)))
-        contents = codec.encode(Manifest(step, checksums, entries, settings, Path.cwd()))
-        sealed = {"format": FORMAT, "sha256": _digest(contents), "contents": contents}
-        _write(folder / MANIFEST, json.dumps(sealed, indent=1).encode())
-        stored.sync(folder)
-        final = folder.rename(folder.with_suffix(""))
-        stored.sync(self._folder)
-        return final, sum(entry.bytes for entry in entries.values())
+        contents = codec.encode(UserManifest(step, checksums, entries, settings, Path.cwd()))
+        envelope = {"format": FORMAT, "sha256": _sha256(contents), "contents": contents}
+        _write(folder / MANIFEST, json.dumps(envelope, indent=1).encode())
+        return self.commit(folder), sum(entry.bytes for entry in entries.values())
 
     def expire(self, kept: int) -> None:
-        """Also removes what was never finished. Damaged checkpoints stay, uncounted."""
-        for path in list(self._candidates())[kept:]:
-            with contextlib.suppress(OSError):
-                path.rename(path.with_suffix(".expired"))
-        for _, path in self._entries():
-            if path.suffix:
-                shutil.rmtree(path, ignore_errors=True)
+        """Also removes unfinished checkpoints. Damaged ones stay, and do not count."""
+        with contextlib.suppress(MulliganError):  # the folder cannot be read, so the save has failed too
+            self._remove(self._candidates()[kept:])
+            self._remove_leftovers()
 
-    def choose(self) -> Choice | None:
-        """The newest that has sound files for every rank. Newer ones are added to `damaged`."""
+    def choose(self) -> UserCheckpoint | None:
+        """The newest that has intact files for every rank. Newer ones are added to `damaged`."""
         for path in self._candidates():
             try:
                 return _open(path)
@@ -117,72 +104,56 @@ class UserStore:
                 self.damaged[path] = str(error)
         return None
 
-    def _candidates(self) -> Iterator[Path]:
+    def _candidates(self) -> list[Path]:
         """Newest first."""
-        whole = (path for _, path in self._entries()[::-1] if not path.suffix and path not in self.damaged)
-        return filter(stored.is_own, whole)
-
-    def _entries(self) -> list[tuple[int, Path]]:
-        paths = self._folder.glob(f"{_PREFIX}{self._job}-*")
-        return sorted((int(match[2]), path) for path in paths if (match := _NAME.fullmatch(path.name)))
+        return [path for path in reversed(self.checkpoints()) if path not in self.damaged]
 
 
-def _open(folder: Path) -> Choice:
+def _open(folder: Path) -> UserCheckpoint:
     manifest = _read_manifest(folder / MANIFEST)
-    problems: dict[str, str | None] = {}
 
-    def first_sound(*names: str) -> File:
+    @functools.cache
+    def problem_with(name: str) -> str | None:
+        try:
+            verify(folder / name, manifest.files[name].bytes, manifest.files[name].sha256, MANIFEST)
+        except Damaged as error:
+            return str(error)
+        return None
+
+    def first_intact(*names: str) -> File:
         for name in names:
-            file = File(folder / name, manifest.files[name].bytes, manifest.files[name].sha256)
-            if name not in problems:
-                problems[name] = _problem_with(file)
-            if problems[name] is None:
-                return file
-        raise Damaged("; ".join(str(problems[name]) for name in names))
+            if not problem_with(name):
+                return File(folder / name, manifest.files[name].bytes, manifest.files[name].sha256)
+        raise Damaged("; ".join(filter(None, map(problem_with, names))))
 
     files = []
     for rank, checksum in enumerate(manifest.checksums):
         replicas = [other for other, theirs in enumerate(manifest.checksums) if theirs == checksum]
         names = map(replicated_name, sorted(replicas, key=rank.__ne__))
         files.append(
-            (first_sound(*filter(manifest.files.__contains__, names)), first_sound(f"private.{rank}"))
+            (first_intact(*filter(manifest.files.__contains__, names)), first_intact(f"private.{rank}"))
         )
-    return Choice(folder, manifest, tuple(files))
+    return UserCheckpoint(folder, manifest, tuple(files))
 
 
-def _read_manifest(path: Path) -> Manifest:
+def _read_manifest(path: Path) -> UserManifest:
     try:
-        sealed = json.loads(path.read_bytes())
-        if sealed["format"] > FORMAT:
-            raise MulliganError(
-                f"{path.parent} is in format {sealed['format']}, and this Mulligan reads up to {FORMAT};"
-                " upgrade it"
-            )
-        if sealed["sha256"] != _digest(sealed["contents"]):
+        envelope = json.loads(path.read_bytes())
+        check_format(path.parent, envelope["format"], FORMAT)
+        if envelope["sha256"] != _sha256(envelope["contents"]):
             raise Damaged(f"{path} does not match its checksum")
     except OSError as error:
         raise Damaged(f"{path} cannot be read: {error.strerror}") from None
     except (ValueError, KeyError, TypeError):
         raise Damaged(f"{path} is not a manifest") from None
-    return codec.decode(Manifest, sealed["contents"])
+    return codec.decode(UserManifest, envelope["contents"], path)
 
 
-def _problem_with(file: File) -> str | None:
-    try:
-        if (found := file.path.stat().st_size) != file.bytes:
-            return f"{file.path} has {found} bytes, and was written with {file.bytes}"
-        return (
-            None if stored.sha256_of(file.path) == file.sha256 else f"{file.path} does not match its checksum"
-        )
-    except OSError as error:
-        return f"{file.path} cannot be read: {error.strerror}"
-
-
-def _digest(contents: object) -> str:
+def _sha256(contents: object) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
 
 
 def _write(path: Path, data: bytes) -> None:
-    with stored.create(path) as file:
+    with disks.create(path) as file:
         file.write(data)
-    stored.sync(path)
+    disks.sync(path)
