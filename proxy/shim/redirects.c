@@ -1,5 +1,5 @@
 // A job remembers addresses, such as MASTER_ADDR, after their listeners have moved to another host. The file
-// that `mulligan/criu/tcp/redirects.py` writes says where those are now.
+// that `mulligan/criu/tcp/reconnect.py` writes says where those are now.
 //
 // connect() may be called from a signal handler or a forked child, so this takes no lock and allocates
 // nothing.

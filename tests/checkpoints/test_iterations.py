@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mulligan.checkpoints import exporting
+from mulligan.checkpoints.export import assembly
 from mulligan.checkpoints.store import open_verified
 from tests.harness.cluster import Cluster, wait_for
 from tests.harness.tiers import variation, variations
@@ -13,7 +13,7 @@ from tests.harness.tiers import variation, variations
 
 def assert_exports(run, path, step):
     """All that the script itself saved after that many iterations. Returns the notes."""
-    output, exported_step, notes = exporting.write(
+    output, exported_step, notes = assembly.export(
         [open_verified(Path(path))], None, run.folder / "exported.pt"
     )
     exported = torch.load(output)

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from mulligan.checkpoints import builds, exporting
+from mulligan.checkpoints import builds
+from mulligan.checkpoints.export import assembly
 from mulligan.checkpoints.manifest import FORMAT, Manifest
 from mulligan.checkpoints.store import Checkpoint, Store, number_of, read_manifest, write_manifest
 from mulligan.cli import move
@@ -126,7 +127,7 @@ def test_another_torch_is_refused_with_both_versions(tmp_path):
 def test_each_format_opens_whole_and_exports_what_its_script_saved(tmp_path, number):
     """Never write a released one again. Each is tests/scripts/paced.py on two ranks, less its processes."""
     checkpoint = Store(fixture(number)).choose().checkpoint
-    path, step, notes = exporting.write([checkpoint], None, tmp_path / "exported.pt")
+    path, step, notes = assembly.export([checkpoint], None, tmp_path / "exported.pt")
     exported, own = torch.load(path), torch.load(fixture(number) / OWN_WEIGHTS, map_location="cpu")
     assert (checkpoint.manifest.format, step, notes) == (number, 4, [])
     torch.testing.assert_close(exported["model"], dict(own["model"]), rtol=0, atol=0)

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from mulligan.agent import nvml_server, xids
+from mulligan.agent import health, nvml_server
 from mulligan.agent.bad_gpu_hook import BadGpuHook
 from mulligan.agent.health import Health, Reading
 from mulligan.job.machine import Machine
@@ -127,11 +127,11 @@ class Gpus:
 
     def _on_xid(self, gpu: int, xid: int) -> None:
         detail = f"Xid {xid}"
-        if xid == xids.FELL_OFF_THE_BUS or xid in xids.NEEDS_RESET:
+        if xid == health.FELL_OFF_THE_BUS or xid in health.NEEDS_RESET:
             self._xids[gpu] = xid
-            self._lose(gpu, _IS_LOST if xid == xids.FELL_OFF_THE_BUS else _NEEDS_RESET, detail)
-        elif xid not in xids.IGNORED:
-            if xid in xids.HARDWARE_ERRORS and gpu in self._machine.visible:
+            self._lose(gpu, _IS_LOST if xid == health.FELL_OFF_THE_BUS else _NEEDS_RESET, detail)
+        elif xid not in health.IGNORED_XIDS:
+            if xid in health.HARDWARE_ERRORS and gpu in self._machine.visible:
                 self._xids[gpu] = xid
                 self._bad_gpu_hook.sound(gpu, xid, detail, gpu in self.retired)
             self._on_warning(gpu, detail)

@@ -12,14 +12,26 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from mulligan.agent import xids
-
 _POLL_SECONDS = 0.5
 _LASTING_SECONDS = 5.0
 _ANSWER_SECONDS = 2 * _LASTING_SECONDS
 _GONE = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NOT_FOUND)
 # A reset of the GPU or its bus, or a reboot. Under the other recovery actions, a GPU may finish its work.
 _RESETS = (pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET, pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT, 6, 7)
+
+# Xids, by the immediate action in NVIDIA's catalog. An Xid names no process, so unless the whole GPU has
+# failed, only a context can tell whether it was hit. Any code that is not listed here is a warning.
+DOUBLE_BIT_ECC, FELL_OFF_THE_BUS = 48, 79
+IGNORED_XIDS = frozenset(
+    {
+        *(13, 31, 43, 45, 68),  # a program's doing, which its own context reports
+        *(37, 38, 44, 66, 67, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161),  # no action is needed
+        *(154, 171, 172),  # these only describe another
+    }
+)
+HARDWARE_ERRORS = frozenset({DOUBLE_BIT_ECC, 94, 74, *range(144, 151)})
+"""Of memory or of NVLink. The operator should hear of them, whoever's context they have hit."""
+NEEDS_RESET = frozenset({46, 62, 64, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158})
 
 
 class Reading(NamedTuple):
@@ -141,4 +153,4 @@ class Health:
                 continue
             if (source := gpus.get(_address(event.device))) is not None:
                 is_xid = event.eventType == pynvml.nvmlEventTypeXidCriticalError
-                self._tell(self._on_xid, source, event.eventData if is_xid else xids.DOUBLE_BIT_ECC)
+                self._tell(self._on_xid, source, event.eventData if is_xid else DOUBLE_BIT_ECC)

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from mulligan.cli import flags, observe, waste
+from mulligan.cli.flags import format_duration
 from mulligan.cli.observe import JobDir, Json
 from mulligan.errors import MulliganError, UsageError, say
-from mulligan.host.durations import format_duration, parse_duration
 from mulligan.job import job_folder
 
 _SIZES = (8, 64, 512, 4096, 16_384, waste.MOST_GPUS)
@@ -66,11 +66,11 @@ def plan(
         if not (share == 0 or 1e-9 <= share <= 1):
             raise UsageError(f"{flag} must be from 0 to 1, not {share:g}")
     given = waste.Assumptions(
-        gpu_lifetime=_duration("--mtbf", mtbf),
-        step=_duration("--step-time", step_time),
+        gpu_lifetime=flags.duration("--mtbf", mtbf),
+        step=flags.duration("--step-time", step_time),
         save=flags.size("--state-size", state_size) / flags.size("--save-rate", save_rate, 1),
-        restart=_duration("--restart-time", restart_time, may_be_zero=True),
-        recovery=_duration("--recovery-time", recovery_time, may_be_zero=True),
+        restart=flags.duration("--restart-time", restart_time, may_be_zero=True),
+        recovery=flags.duration("--recovery-time", recovery_time, may_be_zero=True),
         overhead=overhead,
         fatal_share=fatal_share,
     )
@@ -108,8 +108,8 @@ def report(
     from mulligan.cli.report import render
     from mulligan.job.history import History
 
-    interval = _duration("--checkpoint-interval", checkpoint_interval)
-    restart = _duration("--restart-time", restart_time, may_be_zero=True)
+    interval = flags.duration("--checkpoint-interval", checkpoint_interval)
+    restart = flags.duration("--restart-time", restart_time, may_be_zero=True)
     folder = job_folder.find(job_dir)
     if not (entries := list(observe.entries_of(folder, follow=False))):
         raise MulliganError(f"{folder.journal} has no entries")
@@ -121,13 +121,3 @@ def report(
     except OSError as error:
         raise MulliganError(f"cannot write {output}: {error.strerror}") from None
     say(f"wrote {output}")
-
-
-def _duration(flag: str, text: str, may_be_zero: bool = False) -> float:
-    try:
-        seconds = parse_duration(text)
-    except ValueError as error:
-        raise UsageError(f"{flag}: {error}") from None
-    if not (seconds or may_be_zero):
-        raise UsageError(f"{flag} must be more than 0")
-    return seconds

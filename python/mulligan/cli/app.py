@@ -12,18 +12,12 @@ from mulligan.errors import MulliganError, say
 
 app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-app.command()(observe.status)
-app.command()(observe.log)
-app.command()(observe.events)
-app.command()(observe.inject)
-app.command()(move.checkpoint)
-app.command()(move.suspend)
-app.command()(move.resume)
-app.command()(move.migrate)
-app.command()(move.export)
-app.command()(advise.report)
-app.command()(advise.doctor)
-app.command()(advise.plan)
+for _command in (
+    *(observe.status, observe.log, observe.events, observe.inject),
+    *(move.checkpoint, move.suspend, move.resume, move.migrate, move.export),
+    *(advise.report, advise.doctor, advise.plan),
+):
+    app.command()(_command)
 
 
 @app.callback(invoke_without_command=True)

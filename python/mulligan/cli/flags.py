@@ -1,5 +1,6 @@
-"""The flags that `run` and `resume` share, and how their values are read."""
+"""The flags that commands share, and the notation of their values."""
 
+import re
 import shutil
 import signal
 import tempfile
@@ -94,6 +95,8 @@ Metrics = Annotated[
     typer.Option(metavar="[HOST:]PORT", help="Serve metrics for Prometheus there; by default on loopback."),
 ]
 
+_TIME_UNITS = {"d": 86400.0, "h": 3600.0, "min": 60.0, "s": 1.0, "ms": 0.001}
+
 
 def metrics_address(text: str) -> str:
     host, _, port = text.rpartition(":")
@@ -181,3 +184,19 @@ def snapshot_room(
             raise UsageError("--snapshot-disk needs a folder on a local disk; name one with --spill-dir")
         return in_memory, 0, None
     return in_memory, shutil.disk_usage(folder).free // 2 if on_disk is None else on_disk, folder
+
+
+def duration(flag: str, text: str, may_be_zero: bool = False) -> float:
+    """Reads `90`, `250ms`, `1.5 h` or `30min` as seconds."""
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,12})?) *(d|h|min|s|ms)?", text.strip().lower())
+    if not match:
+        raise UsageError(f"{flag}: {text!r} is not a time; write it like 250ms, 90s, 30min, 12h or 7d")
+    if not (float(match[1]) or may_be_zero):
+        raise UsageError(f"{flag} must be more than 0")
+    return float(match[1]) * _TIME_UNITS[match[2] or "s"]
+
+
+def format_duration(seconds: float) -> str:
+    unit = next((unit for unit, length in _TIME_UNITS.items() if seconds >= 2 * length), "ms")
+    count = seconds / _TIME_UNITS[unit]
+    return f"{count:,.0f} {unit}" if count >= 100 else f"{count:.3g} {unit}"

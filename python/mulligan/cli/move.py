@@ -189,7 +189,7 @@ def export(
     checkpoint_dir: flags.CheckpointDir = None,
 ) -> None:
     """Write the newest whole checkpoint's weights and optimizer state as a file for torch.load."""
-    from mulligan.checkpoints import exporting
+    from mulligan.checkpoints.export import assembly
     from mulligan.checkpoints.store import choose_parts, newest_part
     from mulligan.user.agent import user_store
 
@@ -205,7 +205,7 @@ def export(
     for problem in (problem for choice in choices for problem in choice.passed_over.values()):
         say(f"{problem}; an older checkpoint is used")
     with progress.bar("exporting", lambda: None):
-        path, step, notes = exporting.write([choice.checkpoint for choice in choices], rank, output)
+        path, step, notes = assembly.export([choice.checkpoint for choice in choices], rank, output)
     for note in notes:
         say(note)
     say(f"exported step {step} to {path}")

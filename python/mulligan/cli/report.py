@@ -10,7 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from mulligan.host.durations import format_duration
+from mulligan.cli.flags import format_duration
 from mulligan.job.history import Entry, History, Recovery, format_ranks, ranks_of
 
 _NOTED = (

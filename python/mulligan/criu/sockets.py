@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from mulligan.criu import external_fds
 from mulligan.criu.images import Images, Message
 from mulligan.criu.manifest import Shared
-from mulligan.criu.tcp import repair, stale_sockets
+from mulligan.criu.tcp import netlink, repair
 from mulligan.criu.tcp.repair import CLOSE, CLOSE_WAIT, ESTABLISHED, LISTEN
 from mulligan.criu.tcp.socket_scan import Place, is_tcp, sockets_among
 from mulligan.criu.tree import Held
@@ -21,6 +21,8 @@ from mulligan.protocol.routes import Endpoint, Route, family_of, host_of
 _SHUT_BOTH = 3
 _UNIX_EXTERN = 1
 _LOOPBACK, _WILDCARD = ("127.0.0.1", "::1"), ("0.0.0.0", "::")
+
+_CLOSING = (repair.FIN_WAIT1, repair.FIN_WAIT2, repair.TIME_WAIT, repair.LAST_ACK, repair.CLOSING)
 
 
 class Live:
@@ -99,7 +101,7 @@ def correct_tcp(images: Images, kept: Mapping[Route, Route]) -> None:
                 _move_to_loopback(end.dst_addr)
             elif (source := route_of(end).source) in moved or not _is_local(source.host):
                 _replace(end.src_addr, *_WILDCARD)
-        stale_sockets.evict(
+        evict_stale(
             {end.src_port for end in ends if end.src_port and not end.dst_port},
             {*kept.values(), *(route_of(end) for end in ends if end.dst_port)},
         )
@@ -175,3 +177,28 @@ def _check_free(listener: Message) -> None:
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise CriuError(f"TCP port {port}, on which the job listens, is in use") from None
+
+
+def evict_stale(ports: Collection[int], routes: Collection[Route]) -> None:
+    """Removes what the kernel keeps of a killed job's connections, which would hold its ports for minutes.
+
+    These are sockets that no process holds, on one of these routes or on a port that nobody listens on.
+    """
+    if not ports and not routes:
+        return
+    everything = list(netlink.tcp_sockets((repair.LISTEN, *_CLOSING)))
+    free = set(ports) - {listed.route.source.port for listed in everything if listed.state == repair.LISTEN}
+    for listed in everything:
+        if not listed.held and (listed.route in routes or listed.route.source.port in free):
+            try:
+                netlink.destroy(listed)
+            except OSError:
+                _usurp(listed.route)
+
+
+def _usurp(route: Route) -> None:
+    """On any kernel, a connection in repair mode takes the place of one that is only waiting out its time."""
+    with contextlib.suppress(OSError), socket.socket(family_of(route.source.host)) as usurper:
+        repair.switch(usurper, repair.ON)
+        usurper.bind(route.source.address)
+        usurper.connect(route.destination.address)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mulligan._native import ffi, lib
-from mulligan.gpu_check import fatbins, vendor
+from mulligan.gpu_check import catalog, vendor
 from mulligan.gpu_check.device import (
     MEMCPY_DEFAULT,
     NCCL_SUM,
@@ -121,7 +121,7 @@ def _checksum(device: Device, address: int, size: int) -> _Launch:
 
 
 def _modules() -> None:
-    modules, seconds, loaded = fatbins.of_pytorch(architecture()), 0.0, 0
+    modules, seconds, loaded = catalog.pytorchs_modules(architecture()), 0.0, 0
     result("cuModuleLoadData", next(modules)[0])  # the first pays for more than itself
     for image, size in modules:
         seconds += _seconds(functools.partial(result, "cuModuleLoadData", image))

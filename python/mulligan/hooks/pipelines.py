@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from mulligan.hooks.late import LateWrap
 from mulligan.hooks.outputs import Outputs
+from mulligan.hooks.wrapping import LateWrap
 
 _STAGE = "torch.distributed.pipelining.stage", "_PipelineStageBase"
 

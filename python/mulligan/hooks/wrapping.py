@@ -1,7 +1,9 @@
 """How the hooks get around PyTorch's functions."""
 
 import functools
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
@@ -23,3 +25,20 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
         return around(original, *args, **kwargs)
 
     setattr(owner, name, wrapper)
+
+
+@dataclass
+class LateWrap:
+    """For parts of PyTorch that are slow to import, and that most scripts never use."""
+
+    module: str
+    owner: str
+    method: str
+    around: Callable[..., Any]
+    done: bool = False
+
+    def attempt(self) -> None:
+        """Does nothing until the script has imported the module."""
+        if not self.done and (owner := getattr(sys.modules.get(self.module), self.owner, None)):
+            wrap(owner, self.method, self.around)
+            self.done = True

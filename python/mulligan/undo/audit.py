@@ -13,12 +13,13 @@ import os
 import re
 import stat
 import struct
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from mulligan.undo import binaries
-from mulligan.undo.recorder import is_covered, is_ignored, look
+from mulligan.undo.recorder import Change, is_covered, is_ignored, look, named_by, normal
 from mulligan.undo.records import (
     DoubtfulChange,
     Ended,
@@ -40,6 +41,8 @@ _TICK = SECOND // 100
 _MOST_SCANNED = 20_000
 _OURS = re.compile(r"/(\.mulligan-[^/]+|checkpoint-[0-9]{6}\.unfinished|undo-[^/]+/[0-9]+-[0-9]+)(/|$)")
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
+
+_REPLACING = (Change.TRUNCATE, Change.REMOVE)
 
 
 class _Span(NamedTuple):
@@ -188,10 +191,10 @@ def _spans(entries: Entries) -> Iterator[_Span]:
         if isinstance(marks[-1][1], Ended):
             end = marks[-1][0]
         libraries = [path for _, record in marks if isinstance(record, Loaded) for path in record.libraries]
-        running = [(time, record.programs) for time, record in interval if isinstance(record, Running)]
-        for (time, programs), (until, _) in itertools.pairwise([*running, (end, ())]):
+        running = [(when, record.programs) for when, record in interval if isinstance(record, Running)]
+        for (when, programs), (until, _) in itertools.pairwise([*running, (end, ())]):
             if programs:
-                yield _Span(time, min(until, end), programs)
+                yield _Span(when, min(until, end), programs)
         yield _Span(interval[0][0] - SECOND, end, list(filter(binaries.is_unfollowed_library, libraries)))
 
 
@@ -227,3 +230,32 @@ def _birth(path: str) -> int | None:
     ctypes.CDLL(None).statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer)
     mask, seconds, rest = struct.unpack_from("I76xqI", answer)
     return int(seconds * SECOND + rest) if mask & _STATX_BTIME else None
+
+
+class Doubts:
+    """The files that a rewind left alone although the job may have changed them. It must not use them."""
+
+    def __init__(self, doubts: Iterable[DoubtfulChange]) -> None:
+        self._by_path = {each.path: each for each in doubts}
+
+    @property
+    def all(self) -> list[DoubtfulChange]:
+        return list(self._by_path.values())
+
+    @property
+    def since(self) -> int:
+        return min((each.since for each in self._by_path.values()), default=time.time_ns())
+
+    def met_by(self, request: Sequence[str]) -> DoubtfulChange | None:
+        change, path = Change(request[0]), normal(request[1])
+        if not self._by_path or change in _REPLACING:
+            return None
+        if change is Change.PROGRAM:
+            paths = [path, *named_by(request[2], request[3:])]
+        else:
+            paths = [f"{path}/" if change is Change.LIST else path]
+        return next(filter(None, map(self._by_path.get, paths)), None)
+
+    def drop_replaced(self, request: Sequence[str]) -> None:
+        if Change(request[0]) in (*_REPLACING, Change.RENAME):
+            self._by_path.pop(normal(request[-1]), None)

@@ -18,8 +18,7 @@ from mulligan.errors import MulliganError, say
 from mulligan.host import disks
 from mulligan.job.job_folder import JobFolder
 from mulligan.undo import binaries, requests
-from mulligan.undo.audit import SECOND, Audit, Entries, Findings
-from mulligan.undo.doubts import Doubts
+from mulligan.undo.audit import SECOND, Audit, Doubts, Entries, Findings
 from mulligan.undo.recorder import Change, Recorder
 from mulligan.undo.records import (
     FORMAT,

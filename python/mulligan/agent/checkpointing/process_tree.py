@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+import fcntl
+import os
+import stat
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
 from mulligan import criu
+from mulligan.checkpoints.manifest import Input
 from mulligan.errors import Unavailable
 
 Order = TypeVar("Order")
@@ -104,3 +108,28 @@ class Steps:
 
 def exit_pipe_name(index: int) -> str:
     return f"lifeline-{index}"
+
+
+def _input_files(streams: Mapping[str, int]) -> Iterator[tuple[str, int, str]]:
+    for name, descriptor in streams.items():
+        only_read = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_PATH) == os.O_RDONLY
+        if only_read and stat.S_ISREG(os.fstat(descriptor).st_mode):
+            yield name, descriptor, os.readlink(f"/proc/self/fd/{descriptor}")
+
+
+def note_inputs(streams: Mapping[str, int]) -> dict[str, Input]:
+    """How far the job has read each inherited file, as in `< data`. Its processes must be stopped."""
+    return {name: Input(path, os.lseek(file, 0, os.SEEK_CUR)) for name, file, path in _input_files(streams)}
+
+
+def rewind_inputs(streams: Mapping[str, int], noted: Mapping[str, Input]) -> list[str]:
+    """Returns a warning for each input that the job had begun to read, and that it no longer has."""
+    left = dict(noted)
+    for name, descriptor, path in _input_files(streams):
+        if name in left and left[name].path == path:
+            os.lseek(descriptor, left.pop(name).offset, os.SEEK_SET)
+    return [
+        f"the job had read {old.offset} bytes of {old.path} as descriptor {name}, and has it no more"
+        for name, old in left.items()
+        if old.offset
+    ]

@@ -2,17 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from mulligan import criu
-from mulligan.agent.checkpointing import placement
+from mulligan.agent.checkpointing import process_tree
 from mulligan.agent.checkpointing.process_tree import Freezer, Steps, Tree, exit_pipe_name
 from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.supervisor import Listener, Supervisor
 from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles
-from mulligan.checkpoints import builds, device_state, inputs
+from mulligan.checkpoints import builds, device_state
 from mulligan.checkpoints.manifest import DEVICE, PROCESSES, SavedTrainer
 from mulligan.checkpoints.store import Checkpoint, Choice, Store, number_of
 from mulligan.errors import MulliganError, say
@@ -52,27 +52,20 @@ class Restorer:
         self.find_copy: Callable[[orders.Choose, int], Choice | None] = lambda order, on_disk: None
         """Gives a checkpoint from memory, unless the one with that number is newer. For another thread."""
         self._chosen: Checkpoint | None = None
-        self._gone: Callable[[], None] = lambda: None
+        self._waits: list[Callable[[], None]] = []
+        """Each returns once the pids of some killed processes are free."""
         self._loaded: tuple[criu.Restored, dict[LocalTrainer, orders.PersistedRankState]] | None = None
         self._is_to_run = False
 
     def abandon(self) -> None:
-        gone, before = (
-            self._tree.kill({each.proxy_pid for each in self._supervisor.trainers.values()}),
-            self._gone,
-        )
-
-        def both() -> None:
-            before()
-            gone()
-
-        self._gone = both
+        proxies = {each.proxy_pid for each in self._supervisor.trainers.values()}
+        self._waits.append(self._tree.kill(proxies))
 
     async def obey(self, order: orders.Order[Any]) -> object:
         if isinstance(order, orders.Clear):
             self._supervisor.discard()
-            gone, self._gone = self._gone, lambda: None
-            await self._freezer.call(gone)
+            while self._waits:
+                await self._freezer.call(self._waits.pop(0))
             await self._supervisor.await_proxies()
             return None
         if isinstance(order, orders.Choose):
@@ -130,7 +123,7 @@ class Restorer:
         await self._steps.whole.enter_async_context(self._supervisor.pauses.pause(()))
         restored = await self._steps.standstill.enter_async_context(self._hold(restoring))
         self._history.report(restored.rewound)
-        for warning in inputs.rewind(self._tree.streams, checkpoint.manifest.inputs):
+        for warning in process_tree.rewind_inputs(self._tree.streams, checkpoint.manifest.inputs):
             say(warning)
         standings = {}
         for each, gpus, exit_watcher, rank in zip(
@@ -174,14 +167,14 @@ class Restorer:
         healthy = gpus.healthy()
         used = {gpu: model for each in saved for gpu, model in each.models.items()}
         suspects = [gpu for gpu in healthy if self._machine.gpus[gpu] in retired]
-        return placement.assign(used, {gpu: gpus.model(gpu) for gpu in healthy}, suspects)
+        return assign_gpus(used, {gpu: gpus.model(gpu) for gpu in healthy}, suspects)
 
     def _place(self, saved: Sequence[SavedTrainer], assigned: Mapping[int, int]) -> list[list[int]]:
         gpus = self._supervisor.gpus
         healthy = gpus.healthy()
         for old, new in assigned.items():
             gpus.note_move(old, new)
-        return [placement.line_up(s.gpus, {gpu: assigned[gpu] for gpu in s.models}, healthy) for s in saved]
+        return [order_gpus(s.gpus, {gpu: assigned[gpu] for gpu in s.models}, healthy) for s in saved]
 
     def _admit(
         self,
@@ -220,3 +213,40 @@ class Restorer:
 
 def _trainers_of(checkpoint: Checkpoint) -> list[SavedTrainer]:
     return [SavedTrainer.decode(each) for each in checkpoint.manifest.trainers]
+
+
+def assign_gpus(
+    used: Mapping[int, str], healthy: Mapping[int, str], suspects: Collection[int]
+) -> dict[int, int]:
+    """From old indices to new. Both mappings give each GPU's model, or "" if that is not known.
+
+    A GPU keeps its index where it can. One that failed before is taken only if there is no other.
+    """
+    if len(healthy) < len(used):
+        raise MulliganError(f"the job needs {len(used)} GPUs, and {len(healthy)} healthy ones are visible")
+    assigned: dict[int, int] = {}
+    for suspects_too, any_index in ((False, False), (False, True), (True, False), (True, True)):
+        for old in sorted(used.keys() - assigned.keys()):
+            fitting = (
+                new
+                for new, model in healthy.items()
+                if new not in assigned.values() and (any_index or new == old)
+                if (suspects_too or new not in suspects) and (model == used[old] or not (model and used[old]))
+            )
+            if (new := next(fitting, None)) is not None:
+                assigned[old] = new
+    for old in used.keys() - assigned.keys():
+        others = ", ".join(sorted(set(healthy.values())))
+        raise MulliganError(f"the job chose its kernels for a {used[old]}, and none is left among: {others}")
+    return assigned
+
+
+def order_gpus(old: Sequence[int], used: Mapping[int, int], healthy: Sequence[int]) -> list[int]:
+    """A trainer's GPUs by device number. The numbers of those that it uses are in its log, and must stay."""
+    needed = max(map(old.index, used)) + 1
+    if len(healthy) < needed:
+        raise MulliganError(f"a rank uses device {needed - 1}, so it must see {needed} healthy GPUs")
+    slots = old[: len(healthy)]
+    kept = {gpu: gpu for gpu in slots if gpu in healthy and gpu not in used.values()} | dict(used)
+    fillers = (gpu for gpu in healthy if gpu not in kept.values())
+    return [kept[gpu] if gpu in kept else next(fillers) for gpu in slots]

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from mulligan import criu
+from mulligan.agent.checkpointing import process_tree
 from mulligan.agent.checkpointing.process_tree import Freezer, Steps, Tree, exit_pipe_name
 from mulligan.agent.checkpointing.writer import Capture
 from mulligan.agent.supervisor import Supervisor
-from mulligan.checkpoints import inputs
 from mulligan.checkpoints.manifest import PROCESSES
 from mulligan.checkpoints.store import Store, number_of, write_manifest
 from mulligan.errors import CriuError, MulliganError, say
@@ -142,7 +142,7 @@ class Saver:
         for trainer in self._capture.trainers:
             if trainer.pid not in self._frozen.pids:
                 raise MulliganError(f"rank {trainer.rank} is no longer a descendant of the job's command")
-        self._capture.inputs = inputs.note(self._tree.streams)
+        self._capture.inputs = process_tree.note_inputs(self._tree.streams)
 
     def _expire(self, damaged: Collection[int]) -> None:
         self.store.expire(self.job, self._settings.checkpoints_kept, damaged)

@@ -1,20 +1,29 @@
-"""Restores the connections to other trees. CRIU makes a blank socket for each, and we connect it.
+"""Restores the connections to other nodes, and redirects new ones to listeners that have moved.
 
-CRIU's own would listen from their first instant, when the other hosts may not yet have ended their last run.
+CRIU makes a blank socket for each connection, and we connect it. A socket that CRIU restored itself would
+receive packets at once, when the other nodes may still be running the job's old processes.
 """
 
+import os
 import socket
+import struct
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 
 from mulligan.criu import external_fds, sockets
+from mulligan.criu.errors import os_errors
 from mulligan.criu.images import Images, Message
 from mulligan.criu.tcp import repair
 from mulligan.criu.tcp.rst_filter import RstFilter
 from mulligan.criu.tcp.socket_scan import Place
 from mulligan.errors import CriuError
-from mulligan.protocol.routes import Route
+from mulligan.protocol.routes import Endpoint, Route, packed
 
 _SHUT_READ = 1
+
+_REDIRECTS = "redirects"  # the file that proxy/shim/redirects.c reads
+_ENTRY = struct.Struct("!16s16sH")
 
 
 class Reconnection:
@@ -68,3 +77,25 @@ def _stream(images: Images, end: Message) -> repair.Stream:
         sent_end=end.state == repair.FIN_WAIT2,
         received_end=end.state == repair.CLOSE_WAIT or bool(end.shutdown & _SHUT_READ),
     )
+
+
+def redirect(folder: Path, table: Mapping[Endpoint, str]) -> None:
+    """From now on, the job in that folder reaches each endpoint's port at the given address instead.
+
+    The table replaces the last one, and a connection is redirected only once. So after a second move, every
+    address that the listener has had must lead to the newest.
+    """
+    try:
+        entries = [
+            _ENTRY.pack(packed(old.host, socket.AF_INET6), packed(new, socket.AF_INET6), old.port)
+            for old, new in table.items()
+        ]
+    except ValueError as error:
+        raise CriuError(f"cannot redirect connections: {error}") from None
+    with os_errors():
+        if not entries:
+            (folder / _REDIRECTS).unlink(missing_ok=True)
+            return
+        with tempfile.TemporaryDirectory(prefix=f".{_REDIRECTS}-", dir=folder) as aside:
+            Path(aside, _REDIRECTS).write_bytes(b"".join(entries))
+            os.replace(Path(aside, _REDIRECTS), folder / _REDIRECTS)

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Coroutine, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from mulligan.errors import MulliganError, say
@@ -17,8 +18,8 @@ from mulligan.job.job_folder import JobFolder
 from mulligan.job.journal import Journal
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
-from mulligan.user import messages
-from mulligan.user.agent import environment, injections, views
+from mulligan.user import SOCKET_VARIABLE, messages
+from mulligan.user.agent import injections
 from mulligan.user.agent.checkpointer import Checkpointer
 from mulligan.user.agent.connections import Connection
 from mulligan.user.agent.hangs import Hangs
@@ -30,6 +31,14 @@ from mulligan.user.agent.user_store import UserCheckpoint
 _GRACE_SECONDS = 0.3
 _WATCH_SECONDS = 0.1
 _UNREGISTERED = "--mode user protects a script only once it calls mulligan.user.register (see docs/modes.md)"
+
+_SITE = Path(__file__).parents[2] / "hooks" / "site"
+# PyTorch's NCCL watchdog would abort the communicators and end a healthy rank before it has saved.
+_NO_TEARDOWN = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
 
 
 class Job:
@@ -93,7 +102,10 @@ class Job:
             self._checkpointer.store.expire(0)
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
-        self._environment = environment.for_job(base, self._machine, self._address)
+        added = {**self._machine.trainer_environment, **_NO_TEARDOWN, SOCKET_VARIABLE: self._address}
+        self._environment = {**base, **added}
+        path = filter(None, [str(_SITE), self._environment.get("PYTHONPATH")])
+        self._environment["PYTHONPATH"] = ":".join(path)
         return self._environment
 
     async def outlasts_command(self, code: int) -> bool:
@@ -112,7 +124,7 @@ class Job:
             "state": "recovering" if self._restarts.is_active else state,
             "checkpoint_step": self._checkpointer.step,
             "recoveries": self._restarts.count,
-            "ranks": views.of_ranks(self._ranks, self._machine, self._checkpointer.step is not None),
+            "ranks": self._ranks.status(self._machine, self._checkpointer.step is not None),
         }
 
     def summary(self) -> dict[str, Any]:
@@ -234,7 +246,7 @@ class Job:
             for rank in arrived:
                 if not self._injections.strike(rank, "optimizer"):
                     rank.connection.send(messages.Update(self._is_checkpoint_due))
-            if flaw := views.flaw_of(ranks):
+            if flaw := ranks.flaw:
                 self._say_once(flaw)
 
     async def _pause_for_checkpoint(self, ranks: Ranks, reason: str) -> None:

@@ -1,10 +1,15 @@
 """The ranks of one start of the command, and the gate that keeps them in step."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+from mulligan.job.machine import Machine
 from mulligan.user import messages
 from mulligan.user.agent.connections import Connection
 from mulligan.user.agent.planner import RankRecord
+
+_CHANGED_OUTSIDE = "the step changes replicated state outside the update, so only periodic checkpoints hold"
+_CHANGES_PRIVATE = "the update changes private state, so a fault inside it needs a periodic checkpoint"
 
 
 @dataclass(eq=False)
@@ -21,6 +26,13 @@ class Rank:
     @property
     def step(self) -> int | None:
         return self.record.reached.step if self.record.reached else None
+
+    @property
+    def flaw(self) -> str | None:
+        """What the script does that weakens this rank's protection."""
+        if self.record.passed and self.record.passed.inputs is None:
+            return _CHANGED_OUTSIDE
+        return _CHANGES_PRIVATE if self.record.update_changes_private else None
 
     def note(self, reached: messages.Reached) -> None:
         self.record.update_changes_private |= self.record.passed is not None and reached.private is not None
@@ -63,3 +75,32 @@ class Ranks(dict[int, Rank]):
     def send(self, message: object) -> None:
         for rank in self.values():
             rank.connection.send(message)
+
+    @property
+    def flaw(self) -> str | None:
+        return next((rank.flaw for rank in self.values() if rank.flaw), None)
+
+    def status(self, machine: Machine, has_checkpoint: bool) -> list[dict[str, Any]]:
+        """How well each rank is protected, for `mulligan status`."""
+        views = []
+        for number, rank in sorted(self.items()):
+            has_replica = bool(self.replicas_of(rank))
+            record = rank.record
+            private = record.passed.private if record.passed else b""
+            lack = (
+                "no other rank has the same checksums" if record.passed else "it has not finished a step yet"
+            )
+            views.append(
+                {
+                    "rank": number,
+                    "step": rank.step or 0,
+                    "gpu": machine.gpus.index(rank.gpu) if rank.gpu in machine.gpus else -1,
+                    "gpu_uuid": rank.gpu,
+                    "trainer_pid": rank.connection.pid,
+                    "proxy_pid": 0,
+                    "protection": "peer" if has_replica else "disk" if has_checkpoint else "none",
+                    "protection_reason": rank.flaw or ("" if has_replica else lack),
+                    "private_bytes": len(private),
+                }
+            )
+        return views
