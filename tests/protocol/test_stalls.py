@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from mulligan._native import lib
 
-from mulligan.coordinator.recovery.deadlines import ReportDeadlines
+from mulligan.coordinator.recovery.replies import ReportDeadlines
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.protocol.points import Count
 
@@ -29,7 +29,7 @@ class Rank:
     def __init__(self, number, host, collectives=1, setup=0, activity=lib.MG_BUSY, timeout=600):
         self.number = self.rank = number
         self.host, self.collectives, self.alive = host, collectives, True
-        self.communicators, self.protection = {0: SimpleNamespace(name="world")}, SimpleNamespace()
+        self.communicators = {0: SimpleNamespace(name="world")}
         comms = [SimpleNamespace(timeout_ms=1000 * timeout, error=0)]
         zeros = dict.fromkeys(
             ("progress", "finished", "dispatched", "tail", "served", "asked", "script_error"), 0
@@ -38,6 +38,9 @@ class Rank:
 
     def counts(self):
         return {"world": Count(3, self.collectives, 0, self.rank)}
+
+    def mark_unreplayable(self, _):
+        pass
 
     def latest_collectives(self, _):
         return {}

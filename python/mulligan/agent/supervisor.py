@@ -202,7 +202,7 @@ class Supervisor:
                 self._try_another_proxy(trainer, detail, is_replacement)
                 return
             case messages.Join(slot=int(slot)) if epoch == trainer.shared.epoch and self._settings.cluster:
-                trainer.communicators[slot] = message  # on one node the referee does, in the same record
+                trainer.communicators[slot] = message  # on one node the coordinator does, in the same record
             case messages.Report() if epoch == trainer.shared.epoch:
                 trainer.freeze = None
             case messages.CaughtUp():

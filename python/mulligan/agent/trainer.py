@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from mulligan._native import lib
 from mulligan.agent import log_reader
@@ -19,7 +19,7 @@ from mulligan.protocol import messages, orders
 from mulligan.protocol.channel import ARENA_BYTES, CHANNEL_BYTES, Channel, DamagedLog, read_count
 from mulligan.protocol.points import Count, Point
 from mulligan.protocol.pool import NO_FILE, Pool, one_after_another
-from mulligan.protocol.trainer import Host, Trainer
+from mulligan.protocol.trainer import ChannelFields, Host, Trainer
 
 _RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 _MADV_REMOVE = 9
@@ -75,7 +75,22 @@ def _parent_of(pid: int) -> int | None:
         return None
 
 
+class LiveFields(ChannelFields, Protocol):
+    """With those that only the agent uses."""
+
+    log_bytes: int
+    arena: int
+    pinned: int
+    issuing: int
+    is_timed: bool
+    timing_count: int
+    timings: Sequence[Any]
+    comms: Mapping[int, Any]
+
+
 class LocalTrainer(Trainer):
+    shared: LiveFields
+
     def __init__(
         self,
         number: int,
@@ -120,7 +135,7 @@ class LocalTrainer(Trainer):
         self.shared_files, self.exit_watcher = files, exit_watcher
         self.private_stores = memory_file("private"), memory_file("private")
         self.pool = Pool(memory_file("snapshots"), _spill_file(spill_dir))
-        self.shared: Any = self.channel.fields
+        self.shared = self.channel.fields
         self.shared.log_bytes, self.shared.first_device = self.channel.log_bytes, attach.device
         self.shared.log_limit = self.channel.log_bytes
         self.shared.arena, self.shared.pinned = attach.arena, attach.arena + ARENA_BYTES

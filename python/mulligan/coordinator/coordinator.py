@@ -1,109 +1,192 @@
-"""The coordinator of one job: its ranks, its faults and its recoveries."""
+"""The coordinator of one job. It builds the parts that decide, and hands each message to the right one."""
 
 import asyncio
 import signal
-from collections.abc import Coroutine, Iterable, Mapping
-from typing import Any, TypeVar
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+from mulligan._native import lib
 from mulligan.coordinator import status
 from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer, Request
 from mulligan.coordinator.checkpointing.rewinds import Loss, Rewinds
 from mulligan.coordinator.hosts import Hosts
 from mulligan.coordinator.injections import Injections
-from mulligan.coordinator.recovery import migration
+from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery.incident import Incident
+from mulligan.coordinator.recovery.migration import Migrations
+from mulligan.coordinator.recovery.placement import Placement
 from mulligan.coordinator.recovery.recoveries import Recoveries
-from mulligan.coordinator.referee import Referee
-from mulligan.coordinator.sdc.triage import Suspicion
+from mulligan.coordinator.rendezvous import Rendezvous
+from mulligan.coordinator.sdc.triage import Suspicion, Triage
+from mulligan.coordinator.steps.gate_driver import GateDriver
+from mulligan.coordinator.steps.quiesce import Quiesce
+from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
+from mulligan.coordinator.steps.stalls import Stalls
+from mulligan.coordinator.steps.stragglers import Stragglers
+from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError, say
-from mulligan.job.faults import SILENT, Fault
+from mulligan.host.tasks import Tasks
+from mulligan.job.faults import Fault
 from mulligan.job.journal import Journal
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
-from mulligan.protocol.trainer import Trainer
+from mulligan.protocol.gate import Gates
+from mulligan.protocol.points import Seal
+from mulligan.protocol.trainer import Host, Trainer
 
 _PROTECTION_SECONDS = 0.5
-Result = TypeVar("Result")
+_TICK_SECONDS, _QUICK_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.005, 0.5
+_RESTS_PER_REVIEW = 9  # so that reviews of thousands of ranks leave most of the time to their messages
+_MAY_START_A_RECOVERY = (messages.Mark, messages.WeightsRead, messages.NanHeld, messages.Validated)
+
+Handler = Callable[[Trainer, Any], None]
 
 
 class Coordinator:
-    """Lives on one event loop, from `begin` to `end`."""
+    """Lives on one event loop, until `end`. cluster/server.py extends it for a job of several nodes."""
 
-    def __init__(self, settings: Settings, journal: Journal) -> None:
-        self._settings, self._journal = settings, journal
+    def __init__(self, settings: Settings, journal: Journal, hosts: Hosts, gpus: int) -> None:
+        """`gpus` are those that the job may use."""
+        self._settings, self._journal, self._hosts = settings, journal, hosts
         self.stopped: asyncio.Future[MulliganError] = asyncio.get_running_loop().create_future()
         """The reason, once the job must end."""
         self.is_ending = False
-        """Set before the command's processes are killed, whose deaths are then no news."""
+        """Set before the command's processes are killed, whose deaths are then expected."""
         self._preemption: asyncio.Task[bool] | None = None
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._totals: dict[int, dict[str, int]] = {}
-        self._steps = 0
+        self._tasks = Tasks()
+        self._review_wanted = asyncio.Event()
 
-    def begin(self, referee: Referee, hosts: Hosts, gpus: int) -> None:
-        """`gpus` are those that the job may use."""
-        settings, journal = self._settings, self._journal
-        self._referee, self._hosts, self._injections = referee, hosts, Injections(gpus)
+        self._gates = gates = Gates()
+        self._ranks = ranks = Ranks(gates)
+        self._injections, self._rendezvous = Injections(gpus, ranks), Rendezvous()
+        self._quiesce = quiesce = Quiesce()
+        self._snapshot_policy = policy = SnapshotPolicy(settings, gates, quiesce)
+        self._triage = triage = Triage(gates, journal.write, self._on_suspicion)
+        self._validations = validations = Validations(settings, gates, policy, quiesce, triage, journal.write)
+        self._stalls = stalls = Stalls(settings.hang_timeout, ranks.starts_of, journal.write)
+        self._stragglers = stragglers = Stragglers(self._on_straggler)
         self._recoveries = recoveries = Recoveries(
             settings,
-            referee,
+            ranks,
             hosts,
             journal,
-            self.stop,
-            self._on_recovered,
-            self._emergency_checkpoint,
-            self._rewind,
+            snapshot_policy=policy,
+            validations=validations,
+            triage=triage,
+            stalls=stalls,
+            placement=Placement(settings, ranks, hosts, journal, self._move_node),
+            freeze=self._freeze,
+            settle=self._settle,
+            save=self._emergency_checkpoint,
+            rewind=self._rewind,
+            stop=self.stop,
+            on_over=self._injections.recovered,
         )
-        self._checkpointer = Checkpointer(settings, referee, recoveries, hosts, journal, self.stop)
-        self._rewinds = Rewinds(settings, referee, recoveries, self._checkpointer, hosts, journal, self.stop)
+        self._checkpointer = checkpointer = Checkpointer(
+            settings, ranks, hosts, journal, quiesce, stalls, recoveries, self._settle, self.stop
+        )
+        self._rewinds = Rewinds(
+            ranks, hosts, journal, stalls, recoveries, checkpointer, self._discard_ranks, self.stop
+        )
+        self._migrations = Migrations(ranks, journal, quiesce, stragglers, recoveries, checkpointer.lock)
+        self._gate_driver = GateDriver(
+            gates,
+            policy,
+            quiesce,
+            triage,
+            validations,
+            hosts.has_board,
+            checkpointer.on_step,
+            self._on_gate_opened,
+        )
+        self._handlers = self._message_table()
+        self._monitor = self._tasks.start(self._monitor_groups())
         if settings.require_protection:
-            self._in_background(self._watch_protection())
+            self._tasks.start(self._watch_protection())
+
+    def _message_table(self) -> dict[type, tuple[Handler, Handler | None]]:
+        """Each message's handler, and its handler if it is from an earlier epoch (None: it is dropped)."""
+
+        def always(handler: Handler) -> tuple[Handler, Handler]:
+            return handler, handler
+
+        def with_group(handler: Callable[[Trainer, Any, Sequence[Trainer]], None]) -> Handler:
+            return lambda trainer, message: handler(trainer, message, self._ranks.group_of([trainer]))
+
+        return {
+            # A step.
+            messages.Join: (self._on_join, None),
+            messages.Approach: (self._gate_driver.approach, None),
+            messages.Arrived: (self._on_arrived, None),
+            messages.Arrival: (self._on_arrival, None),
+            Seal: always(self._on_seal),
+            messages.Sealed: always(self._on_sealed),
+            messages.Saved: (self._on_saved, None),
+            messages.Validated: (with_group(self._validations.on_validated), None),
+            # Silent corruption.
+            messages.Mark: (self._on_mark, self._triage.on_late_mark),
+            messages.WeightsRead: (with_group(self._triage.on_weights_read), None),
+            messages.NanHeld: (with_group(self._triage.on_nan_held), None),
+            # A fault, and the replies in its recovery.
+            messages.Struck: always(self._on_struck),
+            messages.Failed: (self._on_failed, self._on_late_failure),
+            messages.Report: (self._recoveries.on_reply, None),
+            messages.Deposited: (self._recoveries.on_reply, None),
+            messages.Restored: (self._recoveries.on_reply, None),
+            messages.CaughtUp: (self._recoveries.on_reply, None),
+            messages.Unreplayable: always(self._on_unreplayable),
+            messages.Stop: always(lambda trainer, stop: self.stop(f"rank {trainer.rank}: {stop.reason}")),
+            # From the rank's agent.
+            orders.Ended: always(self._on_ended),
+            orders.Warned: always(self._on_warned),
+            orders.GpuAvailable: always(self._on_gpu_available),
+        }
 
     def end(self) -> None:
-        for part in (self._recoveries, self._checkpointer, self._rewinds):
+        for part in (self._recoveries, self._checkpointer, self._rewinds, self._monitor):
             part.cancel()
-        self._referee.close()
+        for trainer in list(self._ranks):
+            self._retire(trainer)
         if not self.stopped.done():
             for fault in self._injections.pending.values():
                 self.note("missed", fault=str(fault))
                 say(f"the fault {fault} never struck: the job did not get there")
 
+    def summary(self) -> dict[str, Any]:
+        return self._ranks.summary()
+
+    # An operator's calls.
+
     def status(self) -> dict[str, Any]:
-        checkpointer, ranks = self._checkpointer, status.ranks_status(self._referee)
-        state = "running" if ranks or self._totals else "starting"
-        shares = [host.progress for host in self._hosts.seats if checkpointer.is_writing]
+        state = "running" if self._ranks.have_begun else "starting"
+        shares = [host.progress for host in self._hosts.seats if self._checkpointer.is_writing]
         return {
-            "state": "recovering" if self._recoveries.is_active or self._rewinds.is_restoring else state,
-            "checkpoint_step": checkpointer.step,
+            "state": "recovering" if self._is_recovering else state,
+            "checkpoint_step": self._checkpointer.step,
             "checkpoint_progress": min((share for share in shares if share is not None), default=None),
             "recoveries": self._recoveries.count,
-            "ranks": ranks,
+            "ranks": status.ranks_status(self._ranks, self._snapshot_policy),
         }
 
     async def read_log(self, rank: int, whole: bool) -> Mapping[str, Any]:
-        trainer = self._trainer(rank)
-        order = orders.ReadLog(trainer.number, self._referee.starts_of(trainer), whole)
+        trainer = self._ranks.with_rank(rank)
+        order = orders.ReadLog(trainer.number, self._ranks.starts_of(trainer), whole)
         return (await trainer.host.ask(order)).fields
+
+    def inject(self, fault: Fault) -> None:
+        self._injections.add(fault)
 
     async def checkpoint(self, suspend: bool) -> dict[str, Any]:
         return await self._checkpointer.take(Request("on request", suspend))
 
     async def migrate(self, rank: int, gpu: int | None) -> dict[str, Any]:
-        move = await migration.migrate(
-            self._referee, self._recoveries, self._trainer(rank), gpu, self._checkpointer.lock
-        )
-        self.note("migrated", ranks=[rank], **{name: value for name, value in move.items() if name != "rank"})
-        say(f"rank {rank} has moved to GPU {move['gpu']}, where sums may round differently")
-        return move
+        return await self._migrations.move_rank(self._ranks.with_rank(rank), gpu)
 
     async def migrate_node(self, name: str, rank: int | None) -> dict[str, Any]:
-        host, target = self._hosts.plan_move(name, None if rank is None else self._trainer(rank).host)
-        move = await migration.migrate_node(
-            self._referee, self._recoveries, host, target, self._checkpointer.lock
-        )
-        self.note("migrated", **move)
-        return move
+        origin = None if rank is None else self._ranks.with_rank(rank).host
+        return await self._migrations.move_node(*self._hosts.plan_move(name, origin))
 
     def suspend_on(self, name: str) -> asyncio.Task[bool]:
         """For a signal. Gives False if that must be passed on to the command."""
@@ -120,157 +203,169 @@ class Coordinator:
             return True
 
         if self._preemption is None or (self._preemption.done() and not self._checkpointer.has_suspended):
-            self._preemption = self._in_background(suspend())
+            self._preemption = asyncio.create_task(suspend())
         return self._preemption
 
-    def inject(self, fault: Fault) -> None:
-        self._injections.add(fault, self._referee.trainers.values())
+    # An agent's calls.
 
-    def summary(self) -> dict[str, Any]:
-        return {
-            "steps": self._steps,
-            "ranks": [{"rank": rank, **self._totals[rank]} for rank in sorted(self._totals)],
-        }
+    def admit(self, trainer: Trainer, state: orders.PersistedRankState) -> None:
+        self._ranks.add(trainer, state)
+        self._name(trainer)
 
-    # What the referee and the nodes tell the coordinator.
+    def hear(self, trainer: Trainer, epoch: int, message: object) -> None:
+        if (handlers := self._handlers.get(type(message))) is None:
+            raise TypeError(f"the coordinator has no handler for {type(message).__name__}")
+        if self._ranks.get(trainer.number) and (handler := handlers[epoch != trainer.shared.epoch]):
+            handler(trainer, message)
 
     def note(self, event: str, **fields: object) -> None:
         self._journal.write(event, **fields)
-        if event == "unprotected":
-            self._lapse("this job can no longer be recovered", str(fields["reason"]))
 
     def stop(self, reason: str | MulliganError) -> None:
         if not self.stopped.done():
             if isinstance(reason, str):
-                for trainer in self._referee.trainers.values():
+                for trainer in self._ranks:
                     self._keep_calls(trainer)
             self.stopped.set_result(MulliganError(reason) if isinstance(reason, str) else reason)
 
-    def on_exit(self, trainer: Trainer, was_told: bool) -> None:
-        if not (self.stopped.done() or self.is_ending):
-            if trainer.wait_status not in (None, 0, signal.SIGKILL):
-                self._keep_calls(trainer)
-            if not was_told:
-                self._rewinds.on_exit(trainer)
+    def on_no_criu(self, reason: str) -> None:
+        if self._checkpointer.disable() and not self.is_ending:
+            self.note("no_checkpoints", reason=reason)
+            what = "no checkpoints, so a killed trainer or a lost GPU with no spare ends the job"
+            if self._settings.checkpoint_every or self._settings.checkpoint_on:
+                self._on_unprotected(what, reason)
+            else:
+                say(f"{what}: {reason}")
 
-    def on_warning(self) -> None:
-        self._checkpointer.warn()
+    # The handlers of the table.
 
-    def on_named(self, trainer: Trainer) -> None:
-        self._check_injections()
-        self._injections.arm(trainer)
+    def _on_join(self, trainer: Trainer, join: messages.Join) -> None:
+        if join.slot is not None:
+            if self._ranks.join(trainer, join.slot, join):
+                self._name(trainer)
+            if trainer.world_size and (local := trainer.local_size) and join.size > local:
+                self.stop(
+                    f"a communicator spans {join.size} ranks and this node has {local};"
+                    " give `mulligan run` --nnodes, --node-rank and --coordinator on every node"
+                )
+        for number, joined in self._rendezvous.join(trainer.number, join).items():
+            self._ranks[number].send(joined)
 
-    def on_ended(self, trainer: Trainer) -> None:
-        self._recoveries.forget(trainer)
-        if self._rewinds.is_restoring:  # it comes back, with its counts
-            return
-        totals = self._totals.setdefault(trainer.rank, {"calls": 0, "round_trips": 0})
-        totals["calls"] += trainer.shared.calls
-        totals["round_trips"] += trainer.shared.round_trips
-        self._steps = max(self._steps, trainer.shared.iterations_logged)
-        self._checkpointer.steps_done = self._steps
+    def _on_arrived(self, trainer: Trainer, arrived: messages.Arrived) -> None:
+        self._on_arrival(trainer, self._gate_driver.complete(trainer, arrived))
 
-    def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None:
+    def _on_arrival(self, trainer: Trainer, arrival: messages.Arrival) -> None:
+        group = self._ranks.group_of([trainer])
+        if group[0] is trainer:  # once a round
+            self._check_injections()
+        self._check_protection([trainer])
+        self._gate_driver.arrive(trainer, arrival, group)
+        if trainer.number in self._gates.waiting:
+            self._review_wanted.set()
+
+    def _on_seal(self, trainer: Trainer, seal: Seal) -> None:
+        self._gates.seal(trainer.number, seal)
+
+    def _on_sealed(self, trainer: Trainer, sealed: messages.Sealed) -> None:
+        if (point := self._ranks.points_of(trainer).point) and point.position == sealed.position:
+            self._gates.seal(trainer.number, Seal(point, sealed.sums, True))
+
+    def _on_saved(self, trainer: Trainer, saved: messages.Saved) -> None:
+        self._gate_driver.saved(trainer, saved, group := self._ranks.group_of([trainer]))
+        if trainer.number not in self._gates.saving:
+            self._snapshot_policy.report(group, self.note)
+
+    def _on_mark(self, trainer: Trainer, mark: messages.Mark) -> None:
+        if mark.is_new_model:
+            self._validations.begin_model(trainer, mark.step)
+        self._triage.on_mark(trainer, mark, self._ranks.group_of([trainer]))
+
+    def _on_struck(self, trainer: Trainer, struck: messages.Struck) -> None:
+        if fault := self._injections.struck(struck.fault):
+            self.note("injected", fault=str(fault), ranks=[trainer.rank], step=struck.step)
+
+    def _on_failed(self, trainer: Trainer, failed: messages.Failed) -> None:
+        if failed.kind == "damage" and not self._triage.suspicion_of(
+            group := self._ranks.group_of([trainer])
+        ):
+            self._validations.abandon(group)
         if self._is_recoverable:
             self._recoveries.on_fault(trainer, failed)
 
-    def on_suspicion(self, suspicion: Suspicion) -> None:
+    def _on_late_failure(self, trainer: Trainer, failed: messages.Failed) -> None:
+        """The recovery that has begun since then cures any other."""
+        if failed.kind in ("sticky", "kill", "lost", "driver"):
+            self._on_failed(trainer, failed)
+
+    def _on_unreplayable(self, trainer: Trainer, message: messages.Unreplayable) -> None:
+        trainer.mark_unreplayable(message.reason)
+        self.note("unprotected", ranks=[trainer.rank], reason=message.reason)
+        self._on_unprotected("this job can no longer be recovered", message.reason)
+
+    def _on_ended(self, trainer: Trainer, ended: orders.Ended) -> None:
+        trainer.alive, trainer.wait_status = False, ended.wait_status
+        self._review_wanted.set()
+        if not (self.stopped.done() or self.is_ending):
+            if ended.wait_status not in (None, 0, signal.SIGKILL):
+                self._keep_calls(trainer)
+            if not ended.was_told:
+                self._rewinds.on_exit(trainer)
+
+    def _on_warned(self, trainer: Trainer, warned: orders.Warned) -> None:
+        if self._snapshot_policy.warn(trainer):
+            self.note("warning", ranks=[trainer.rank], gpu=warned.gpu, detail=warned.detail)
+            self._checkpointer.warn()
+
+    def _on_gpu_available(self, trainer: Trainer, _: orders.GpuAvailable) -> None:
+        self._tasks.start(self._migrations.move_if_possible(trainer.rank))
+
+    # What the parts ask of each other.
+
+    def _freeze(self, group: Sequence[Trainer], epoch: int) -> None:
+        """Once `_settle` has returned, nothing that these ranks compute is delivered or committed."""
+        before = [member.shared.epoch for member in group]
+        for member in group:
+            member.host.order(orders.Fence(member.number, epoch))
+            self._stalls.reset(member)
+        # A rank that has seen every arrival on the board has begun its update, so the gate must open.
+        with self._gate_driver.last_arrivals():
+            for member, current in zip(group, before, strict=True):
+                for sent_in, message in member.unheard():
+                    counts = sent_in == current and not isinstance(message, _MAY_START_A_RECOVERY)
+                    self.hear(member, epoch if counts else sent_in, message)
+        self._gate_driver.freeze(group)
+        self._rendezvous.withdraw({member.number for member in group})
+
+    async def _settle(self) -> None:
+        """Until every node has carried out its orders, and the gate is ours. Only then may a rank abort."""
+
+    def _on_gate_opened(
+        self, arrivals: Mapping[int, messages.Arrival], replies: Mapping[int, messages.GateReply]
+    ) -> None:
+        """A cluster may lease the next rounds to its agents."""
+
+    async def _move_node(
+        self, host: Host, target: Host | None, capture: Callable[[], orders.Capture]
+    ) -> list[Trainer]:
+        """Moves its processes to a spare node. Returns its trainers, which have no proxies.
+
+        After a MulliganError they are where they were.
+        """
+        raise MulliganError("there is no spare node")
+
+    def _on_suspicion(self, suspicion: Suspicion) -> None:
         if self._is_recoverable:
             self._recoveries.investigate(suspicion)
 
-    def on_straggler(self, trainer: Trainer) -> None:
-        gpu, factor = trainer.gpus_in_use[0], round(trainer.protection.slowness or 0, 2)
+    def _on_straggler(self, trainer: Trainer) -> None:
+        gpu, factor = trainer.gpus_in_use[0], round(trainer.slowness or 0, 2)
         self.note("straggler", ranks=[trainer.rank], step=trainer.shared.iteration, gpu=gpu, slowness=factor)
         say(
             f"rank {trainer.rank} is a straggler: GPU {gpu} takes {factor:.1f} times as long as its peers"
             " over the same work"
         )
         if self._settings.move_stragglers:
-            self._in_background(self._move_straggler(trainer, gpu))
-
-    def on_message(self, trainer: Trainer, message: object) -> None:
-        if isinstance(message, messages.Struck):
-            if fault := self._injections.struck(message.fault):
-                self.note("injected", fault=str(fault), ranks=[trainer.rank], step=message.step)
-                if fault.kind in SILENT:  # no recovery may follow, to let the next one strike
-                    for each in self._referee.trainers.values():
-                        self._injections.arm(each)
-        elif isinstance(message, orders.GpuAvailable):
-            self._in_background(self._move(trainer.rank))
-        elif isinstance(message, messages.Arrival):
-            if self._referee.group_of([trainer])[0] is trainer:  # once a meeting
-                self._check_injections()
-            self._check_protection([trainer])
-        else:
-            self._recoveries.on_reply(trainer, message)
-
-    @property
-    def _is_recoverable(self) -> bool:
-        return not (self.stopped.done() or self._rewinds.is_restoring or self._checkpointer.has_suspended)
-
-    def _in_background(self, work: Coroutine[None, None, Result]) -> asyncio.Task[Result]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda task: task.cancelled() or task.result())
-        return task
-
-    async def _move(self, rank: int) -> bool:
-        try:
-            await self._recoveries.calm()
-            await self.migrate(rank, None)
-        except MulliganError as error:
-            say(f"{error}; the job goes on")
-            return False
-        return True
-
-    async def _move_straggler(self, trainer: Trainer, gpu: int) -> None:
-        if await self._move(trainer.rank):
-            trainer.host.order(orders.RetireGpu(gpu, "is slow"))
-
-    def _trainer(self, rank: int) -> Trainer:
-        ranks = {trainer.rank: trainer for trainer in self._referee.trainers.values()}
-        if rank not in ranks:
-            known = (
-                f"its ranks are {', '.join(map(str, sorted(ranks)))}"
-                if ranks
-                else "no process is using a GPU"
-            )
-            raise MulliganError(f"there is no rank {rank} in this job; {known}")
-        return ranks[rank]
-
-    def _keep_calls(self, trainer: Trainer) -> None:
-        trainer.host.order(orders.KeepCalls(trainer.number, self._referee.starts_of(trainer)))
-
-    def on_no_criu(self, reason: str) -> None:
-        is_news, self._checkpointer.is_unavailable = not self._checkpointer.is_unavailable, True
-        if is_news and not self.is_ending:
-            self.note("no_checkpoints", reason=reason)
-            what = "no checkpoints, so a killed trainer or a lost GPU with no spare ends the job"
-            if self._settings.checkpoint_every or self._settings.checkpoint_on:
-                self._lapse(what, reason)
-            else:
-                say(f"{what}: {reason}")
-
-    def _lapse(self, what: str, reason: str) -> None:
-        if self._settings.require_protection:
-            self.stop(MulliganError(f"stopped by --require-protection: {what}: {reason}"))
-        else:
-            say(f"{what}: {reason}")
-
-    def _check_protection(self, trainers: Iterable[Trainer]) -> None:
-        if self._settings.require_protection and not (
-            self._recoveries.is_active or self._rewinds.is_restoring
-        ):
-            for trainer in trainers:
-                if trainer.alive and (reason := status.lapse_of(self._referee, trainer)):
-                    self._lapse(f"rank {trainer.rank} could not be recovered", reason)
-
-    async def _watch_protection(self) -> None:
-        """For the time between optimizer steps."""
-        while not self.is_ending:
-            self._check_protection(self._referee.trainers.values())
-            await asyncio.sleep(_PROTECTION_SECONDS)
+            self._tasks.start(self._migrations.move_if_possible(trainer.rank, "is slow"))
 
     async def _emergency_checkpoint(self, reason: str, incident: Incident, weights: contents.Weights) -> None:
         saved = await self._checkpointer.take(Request(reason, not incident.dead_end, incident.group, weights))
@@ -286,12 +381,110 @@ class Coordinator:
         )
         return self._rewinds.is_possible and self._rewinds.go_back(loss)
 
-    def _on_recovered(self) -> None:
-        self._injections.recovered(self._referee.trainers.values())
+    def _discard_ranks(self) -> None:
+        """For a rewind, in which the nodes end every process by themselves."""
+        for trainer in list(self._ranks):
+            self._forget(trainer)
 
-    def _check_injections(self) -> None:
+    # What no message tells: hangs, stragglers, full logs, and ranks that will not come to the gate.
+
+    async def _monitor_groups(self) -> None:
+        tick, marks = _TICK_SECONDS, list[int]()
+        while True:
+            now, hurry = time.monotonic(), False
+            shared = [trainer.shared for trainer in self._ranks]
+            before, marks = marks, [each.tail + each.progress for each in shared]
+            is_idle = marks == before and all(each.activity == lib.MG_IDLE for each in shared)
+            tick = min(1.25 * tick, _IDLE_TICK_SECONDS) if is_idle else _TICK_SECONDS
+            for group in self._ranks.groups():
+                hurry |= any(
+                    m.number in self._gates.waiting or self._snapshot_policy.is_pressed(m) for m in group
+                )
+                if not (self._stalls.is_paused or self._recoveries.is_aborting(group)):
+                    self._review(group, now)
+            rest = min(_RESTS_PER_REVIEW * (time.monotonic() - now), _IDLE_TICK_SECONDS)
+            await asyncio.sleep(max(_QUICK_TICK_SECONDS, rest))
+            self._review_wanted.clear()
+            if not hurry:
+                timer = asyncio.get_running_loop().call_later(tick, self._review_wanted.set)
+                await self._review_wanted.wait()
+                timer.cancel()
+
+    def _review(self, group: Sequence[Trainer], now: float) -> None:
+        if not self._recoveries.covers(group):
+            # A rank that has finished stays until its group has: the others may need its weights and its log.
+            if not any(member.alive for member in group):
+                for member in group:
+                    self._retire(member)
+                return
+            self._snapshot_policy.review(group, now)
+            self._stragglers.review(group, now)
+        self._triage.review(group)
+        self._gate_driver.review(group, now)
+        self._find_hangs(group, now)
+
+    def _find_hangs(self, group: Sequence[Trainer], now: float) -> None:
+        for member, timeout in self._stalls.hung(group, now, self._recoveries.covers(group)).items():
+            if not self._stalls.is_excused(member):  # along with the rank before it
+                self._on_failed(member, messages.Failed("hang", f"no progress for {timeout:g} s"))
+
+    async def _watch_protection(self) -> None:
+        """For the time between updates."""
+        while not self.is_ending:
+            self._check_protection(self._ranks)
+            await asyncio.sleep(_PROTECTION_SECONDS)
+
+    def _check_protection(self, trainers: Iterable[Trainer]) -> None:
+        if self._settings.require_protection and not self._is_recovering:
+            for trainer in trainers:
+                if trainer.alive and (reason := status.lapse_of(self._ranks, trainer)):
+                    self._on_unprotected(f"rank {trainer.rank} could not be recovered", reason)
+
+    def _on_unprotected(self, what: str, reason: str) -> None:
+        if self._settings.require_protection:
+            self.stop(MulliganError(f"stopped by --require-protection: {what}: {reason}"))
+        else:
+            say(f"{what}: {reason}")
+
+    # Ranks that come and go.
+
+    def _name(self, trainer: Trainer) -> None:
+        for each in dict.fromkeys([trainer, *self._ranks.number_the_unnamed()]):
+            each.host.order(orders.Rename(each.number, each.rank, each.is_named, each.world_size))
+            self._arm(each)
+
+    def _arm(self, trainer: Trainer) -> None:
+        self._check_injections()
+        self._injections.arm(trainer)
+
+    def _check_injections(self, gpus: int | None = None) -> None:
         try:
-            for fault in self._injections.pending.values():
-                self._injections.check_rank(fault, self._referee.trainers.values())
+            self._injections.check_pending(gpus)
         except MulliganError as error:
             self.stop(str(error))
+
+    def _retire(self, trainer: Trainer) -> None:
+        self._recoveries.forget(trainer)
+        if not self._rewinds.is_restoring:  # or else it comes back, with its counts
+            self._ranks.add_to_summary(trainer)
+        self._forget(trainer)
+        trainer.host.order(orders.Remove(trainer.number))
+
+    def _forget(self, trainer: Trainer) -> None:
+        self._gate_driver.freeze([trainer])
+        self._rendezvous.withdraw([trainer.number])
+        self._stalls.reset(trainer)
+        self._triage.forget(trainer)
+        self._stragglers.forget(trainer)
+        self._ranks.remove(trainer)
+
+    def _keep_calls(self, trainer: Trainer) -> None:
+        trainer.host.order(orders.KeepCalls(trainer.number, self._ranks.starts_of(trainer)))
+
+    @property
+    def _is_recovering(self) -> bool:
+        return self._recoveries.is_active or self._rewinds.is_restoring
+
+    @property
+    def _is_recoverable(self) -> bool:
+        return not (self.stopped.done() or self._rewinds.is_restoring or self._checkpointer.has_suspended)

@@ -1,15 +1,14 @@
-"""The job's nodes. What concerns only a job of several does nothing here, and is in cluster/."""
+"""The job's nodes. `Hosts` serves a job of one node, and cluster/membership.py extends it for several."""
 
-import abc
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mulligan.errors import MulliganError
 from mulligan.protocol import orders
 from mulligan.protocol.orders import Answer, Order
 from mulligan.protocol.routes import Part, Route
-from mulligan.protocol.trainer import Host, Trainer
+from mulligan.protocol.trainer import Host
 
 
 async def answers(questions: Iterable[tuple[Host, Order[Answer]]]) -> list[Answer]:
@@ -26,11 +25,18 @@ async def answers(questions: Iterable[tuple[Host, Order[Answer]]]) -> list[Answe
     return [result for result in results if not isinstance(result, BaseException)]
 
 
-class Hosts(abc.ABC):
+class Hosts:
+    has_board = True
+    """Whether all ranks share memory, through which they can pass the gate by themselves."""
+    where_to_resume = ""
+
+    def __init__(self, *hosts: Host) -> None:
+        self._hosts = hosts
+
     @property
-    @abc.abstractmethod
     def seats(self) -> Sequence[Host]:
         """Those that run the command, by node rank."""
+        return self._hosts
 
     async def ask(self, order: Order[Answer]) -> list[Answer]:
         return await answers((host, order) for host in self.seats)
@@ -46,6 +52,10 @@ class Hosts(abc.ABC):
     def plan_move(self, name: str, origin: Host | None) -> tuple[Host, Host]:
         """From where to where. With an origin, `name` is the spare. Without, it is the node that moves."""
         raise MulliganError("this job has one node, so --node has no meaning for it")
+
+    async def next_checkpoint(self) -> int | None:
+        """A number that is new on every node. A single node chooses its own."""
+        return None
 
     def path_of(self, written: Path) -> Path:
         """What to call the checkpoint of which this is the first node's part."""
@@ -65,21 +75,3 @@ class Hosts(abc.ABC):
     async def rewire(self, chosen: Sequence[orders.Chosen]) -> Sequence[Mapping[Route, Route]]:
         """Returns the routes of each node's connections, on the hosts that it is now restored to."""
         return [{}]
-
-    async def move_node(
-        self, host: Host, capture: Callable[[], orders.Capture], target: Host | None
-    ) -> list[Trainer]:
-        """Moves its processes to a spare node. Returns its trainers, which have no proxies.
-
-        After a MulliganError they are where they were.
-        """
-        raise MulliganError("there is no spare node")
-
-
-class OneHost(Hosts):
-    def __init__(self, host: Host) -> None:
-        self._seats = (host,)
-
-    @property
-    def seats(self) -> Sequence[Host]:
-        return self._seats

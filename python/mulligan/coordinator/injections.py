@@ -1,7 +1,8 @@
 """Faults that are waiting to strike."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
+from mulligan.coordinator.ranks import Ranks
 from mulligan.errors import MulliganError
 from mulligan.job.faults import OUTSIDE_STEPS, SILENT, Fault
 from mulligan.protocol import messages
@@ -9,18 +10,18 @@ from mulligan.protocol.trainer import Trainer
 
 
 class Injections:
-    def __init__(self, gpus: int) -> None:
+    def __init__(self, gpus: int, ranks: Ranks) -> None:
         """`gpus` counts those of all nodes, without spares."""
+        self._gpus, self._ranks = gpus, ranks
         self.pending: dict[int, Fault] = {}
         self._unrecovered: list[Fault] = []
-        self.gpus = gpus
         self.given: list[Fault] = []
         self._added = 0
 
-    def add(self, fault: Fault, trainers: Collection[Trainer]) -> int:
+    def add(self, fault: Fault) -> int:
         """Returns its number."""
-        self.check_rank(fault, trainers)
-        for trainer in trainers:
+        self._check_rank(fault)
+        for trainer in self._ranks:
             if (
                 trainer.rank == (fault.rank or 0)
                 and fault.step is not None
@@ -31,31 +32,42 @@ class Injections:
         self._added += 1
         self.pending[self._added] = fault
         self.given.append(fault)
-        for trainer in trainers:
-            self.arm(trainer)
+        self._arm_all()
         return self._added
 
     def continue_from(self, pending: Mapping[int, Fault], added: int) -> None:
         self.pending, self.given, self._added = dict(pending), list(pending.values()), added
 
-    def check_rank(self, fault: Fault, trainers: Collection[Trainer]) -> None:
+    def _check_rank(self, fault: Fault) -> None:
         """Until a trainer has said how large the job is, it can have as many ranks as there are GPUs."""
-        sizes = [trainer.world_size for trainer in trainers if trainer.world_size]
-        count = max(sizes, default=self.gpus)
-        if not sizes and len(trainers) == 1 and next(iter(trainers)).is_the_whole_job:
+        sizes = [trainer.world_size for trainer in self._ranks if trainer.world_size]
+        count = max(sizes, default=self._gpus)
+        if not sizes and len(self._ranks) == 1 and next(iter(self._ranks)).is_the_whole_job:
             count = 1
-        if (fault.rank or 0) >= count and fault.rank not in {trainer.rank for trainer in trainers}:
+        if (fault.rank or 0) >= count and fault.rank not in {trainer.rank for trainer in self._ranks}:
             known = "only rank 0" if count == 1 else f"ranks 0 to {count - 1}"
             raise MulliganError(f"cannot inject {fault}: there is no rank {fault.rank}; this job has {known}")
 
+    def check_pending(self, gpus: int | None = None) -> None:
+        """As more is known of the job's size. `gpus` are those of a cluster, once all nodes have joined."""
+        self._gpus = self._gpus if gpus is None else gpus
+        for fault in self.pending.values():
+            self._check_rank(fault)
+
     def struck(self, number: int) -> Fault | None:
         fault = self.pending.pop(number, None)
-        self._unrecovered += [fault] if fault and fault.kind not in SILENT else []
+        if fault and fault.kind in SILENT:  # no recovery may follow, to let the next one strike
+            self._arm_all()
+        elif fault:
+            self._unrecovered.append(fault)
         return fault
 
-    def recovered(self, trainers: Collection[Trainer]) -> None:
+    def recovered(self) -> None:
         self._unrecovered = []
-        for trainer in trainers:
+        self._arm_all()
+
+    def _arm_all(self) -> None:
+        for trainer in self._ranks:
             self.arm(trainer)
 
     def arm(self, trainer: Trainer) -> None:

@@ -2,61 +2,62 @@
 
 from typing import Any
 
+from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery import planner
-from mulligan.coordinator.referee import Referee
+from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
+from mulligan.protocol.points import Holdings
 from mulligan.protocol.pool import bytes_on_disk
 from mulligan.protocol.trainer import Trainer
 
 
-def protection_of(referee: Referee, trainer: Trainer) -> tuple[str, str]:
+def protection_of(ranks: Ranks, trainer: Trainer) -> tuple[str, str]:
     """The source that would serve if this rank lost its GPU context now, and why it is not a replica."""
-    group, holdings = referee.group_of([trainer]), referee.gates.holdings
+    group = ranks.group_of([trainer])
+    held = {member.number: ranks.points_of(member) for member in group}
     for member in group:
-        if member.protection.unreplayable:
-            return "none", f"on rank {member.rank}, {member.protection.unreplayable}"
-    reason = next((text for m in group if (text := m.protection.barred)), "")
-    points = {member: point for member in group if (point := holdings[member.number].point)}
-    if not reason and len(points) == len(group):
-        held = {member.number: holdings[member.number] for member in group}
-        moved_on = [member.number for member in group if referee.has_moved_on(member)]
+        if member.unreplayable:
+            return "none", f"on rank {member.rank}, {member.unreplayable}"
+    reason = next((text for m in group if (text := m.validation.barred)), "")
+    if not reason and all(each.point for each in held.values()):
+        moved_on = [member.number for member in group if ranks.has_moved_on(member)]
         if planner.has_replica(held, moved_on, trainer.number):
-            caveat = trainer.protection.reason
+            caveat = trainer.updates.reason
             return "peer", caveat and f"but not during an optimizer step: {caveat}"
         if planner.has_replica(held, (), trainer.number):
             reason = "some ranks have taken an optimizer step without the others"
         else:
             reason = "no other rank holds the same weights and optimizer state"
-    reason = reason or next((text for m in (trainer, *group) if (text := m.protection.reason)), "")
-    if all(holdings[member.number].snapshot for member in group):
+    reason = reason or next((text for m in (trainer, *group) if (text := m.updates.reason)), "")
+    if all(each.snapshot for each in held.values()):
         return "memory", reason
-    missing = next((text for m in group if (text := m.protection.no_snapshot)), "a snapshot is being taken")
+    missing = next((text for m in group if (text := m.snapshots.no_snapshot)), "a snapshot is being taken")
     return "none", f"{reason}, and {missing}"
 
 
-def lapse_of(referee: Referee, trainer: Trainer) -> str:
+def lapse_of(ranks: Ranks, trainer: Trainer) -> str:
     """Why the rank has no source, if that is for want of a snapshot that cannot be taken."""
-    protections = [member.protection for member in referee.group_of([trainer])]
-    if any(each.unreplayable for each in protections) or not any(each.no_snapshot for each in protections):
+    group = ranks.group_of([trainer])
+    if any(m.unreplayable for m in group) or not any(m.snapshots.no_snapshot for m in group):
         return ""
-    protection, reason = protection_of(referee, trainer)
+    protection, reason = protection_of(ranks, trainer)
     return reason if protection == "none" else ""
 
 
-def ranks_status(referee: Referee) -> list[dict[str, Any]]:
+def ranks_status(ranks: Ranks, snapshot_policy: SnapshotPolicy) -> list[dict[str, Any]]:
     known: dict[object, tuple[str, str]] = {}
-    ranks = []
-    for trainer in sorted(referee.trainers.values(), key=lambda trainer: trainer.rank):
-        held, first = referee.gates.holdings[trainer.number], referee.group_of([trainer])[0]
+    rows = []
+    for trainer in sorted(ranks, key=lambda trainer: trainer.rank):
+        held, first = ranks.points_of(trainer), ranks.group_of([trainer])[0]
         # Replicas have one answer, and finding it takes a plan for all ranks.
-        likeness = first, held.inputs, held.seal and held.seal.sums, trainer.protection.reason
-        if (key := (likeness, referee.has_moved_on(trainer))) not in known:
-            known[key] = protection_of(referee, trainer)
-        ranks.append(_rank_status(referee, trainer, *known[key]))
-    return ranks
+        likeness = first, held.inputs, held.seal and held.seal.sums, trainer.updates.reason
+        if (key := (likeness, ranks.has_moved_on(trainer))) not in known:
+            known[key] = protection_of(ranks, trainer)
+        rows.append(_row(trainer, held, snapshot_policy.seconds_between(trainer), *known[key]))
+    return rows
 
 
-def _rank_status(referee: Referee, trainer: Trainer, protection: str, reason: str) -> dict[str, Any]:
-    shared, held = trainer.shared, referee.gates.holdings[trainer.number]
+def _row(trainer: Trainer, held: Holdings, interval: float, protection: str, reason: str) -> dict[str, Any]:
+    shared = trainer.shared
     return {
         "rank": trainer.rank,
         "node": trainer.host.name,
@@ -67,16 +68,16 @@ def _rank_status(referee: Referee, trainer: Trainer, protection: str, reason: st
         "proxy_pid": trainer.proxy_pid,
         "protection": protection,
         "protection_reason": reason,
-        "slowness": trainer.protection.slowness,
+        "slowness": trainer.slowness,
         "calls": shared.calls,
         "round_trips": shared.round_trips,
         "log_bytes": shared.tail - shared.head,
         "private_bytes": held.point.saved_bytes if held.point else 0,
         "snapshot_bytes": held.snapshot.saved_bytes if held.snapshot else 0,
         "snapshot_disk_bytes": bytes_on_disk(held.snapshot) if held.snapshot else 0,
-        "snapshot_copied_bytes": trainer.protection.copied_bytes,
-        "snapshot_seconds": trainer.protection.copy_seconds,
-        "snapshot_stall_seconds": trainer.protection.snapshot_seconds,
-        "snapshot_interval_seconds": referee.snapshot_policy.seconds_between(trainer),
+        "snapshot_copied_bytes": trainer.snapshots.copied_bytes,
+        "snapshot_seconds": trainer.snapshots.copy_seconds,
+        "snapshot_stall_seconds": trainer.snapshots.snapshot_seconds,
+        "snapshot_interval_seconds": interval,
         "snapshot_step": held.snapshot.iteration.number if held.snapshot else None,
     }

@@ -1,4 +1,4 @@
-"""A job of one node, whose agent, referee and coordinator share a process."""
+"""A job of one node, whose agent and coordinator share a process."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -9,9 +9,7 @@ from mulligan.agent.node import Node
 from mulligan.agent.trainer import LocalTrainer
 from mulligan.checkpoints.store import Choice, Store
 from mulligan.coordinator.coordinator import Coordinator
-from mulligan.coordinator.hosts import OneHost
-from mulligan.coordinator.injections import Injections
-from mulligan.coordinator.referee import Referee
+from mulligan.coordinator.hosts import Hosts
 from mulligan.job.job_folder import JobFolder
 from mulligan.job.journal import Journal
 from mulligan.job.machine import Machine
@@ -23,20 +21,17 @@ class Job(Coordinator):
     """Leaving `async with` ends every proxy."""
 
     def __init__(self, settings: Settings, machine: Machine, journal: Journal, tree: Tree) -> None:
-        super().__init__(settings, journal)
         self._machine, self._tree = machine, tree
+        self._node = Node(settings, machine, tree, self)
+        super().__init__(settings, journal, Hosts(self._node), len(machine.gpus) - len(machine.spares))
 
     async def __aenter__(self) -> "Job":
-        settings, gpus = self._settings, len(self._machine.gpus) - len(self._machine.spares)
+        settings = self._settings
         for fault in settings.faults:
-            Injections(gpus).check_rank(fault, ())
-        self._node = Node(settings, self._machine, self._tree, self)
+            self.inject(fault)
         store = Store(settings.checkpoint_dir or JobFolder(settings.job_dir).checkpoints)
         self._node.keep_in(store, settings.job)
         self._node.listen_for_shims()
-        self.begin(Referee(settings, self), OneHost(self._node), gpus)
-        for fault in settings.faults:
-            self.inject(fault)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -78,7 +73,7 @@ class Job(Coordinator):
             return False
 
     def on_attach(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None:
-        self._referee.admit(trainer, standing)
+        self.admit(trainer, standing)
 
     def on_news(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
-        self._referee.hear(trainer, epoch, message)
+        self.hear(trainer, epoch, message)

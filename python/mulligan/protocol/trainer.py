@@ -1,19 +1,16 @@
-"""A trainer and its node as the referee sees them, whether they are in this process or on another host."""
+"""A trainer and its node as the coordinator sees them, whether they are in its process or on another node."""
 
 import abc
 import math
 import time
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from mulligan._native import lib
 from mulligan.protocol import messages
 from mulligan.protocol.orders import Answer, Order, PersistedRankState
 from mulligan.protocol.points import Count, Holdings, Point
-
-_MODELS_VALIDATED = 16  # at once, and after that only each time that their number has doubled
-
 
 _UPDATES_REMEMBERED = 4096
 
@@ -45,61 +42,73 @@ class Host(Protocol):
     def ask(self, order: Order[Answer]) -> Awaitable[Answer]: ...
 
 
+class CommunicatorFields(Protocol):
+    @property
+    def timeout_ms(self) -> int: ...
+    @property
+    def error(self) -> int: ...
+
+
+class ChannelFields(Protocol):
+    """What the coordinator reads of a rank's channel. proxy/channel.h says what each field means.
+
+    On one node this is the shared memory itself. In a cluster it is a copy, up to `Host.lag` seconds old.
+    """
+
+    epoch: int
+    step: int
+    steps_logged: int
+    iteration: int
+    iterations_logged: int
+    calls: int
+    round_trips: int
+    head: int
+    tail: int
+    log_limit: int
+    dispatched: int
+    needed: int
+    finished: int
+    step_start: int
+    previous_step_start: int
+    last_binding: int
+    mask_lines: int
+    progress: int
+    activity: int
+    setup: int
+    draining: int
+    starved: int
+    asked: int
+    served: int
+    script_error: int
+    devices_used: int
+    first_device: int
+
+    @property
+    def comms(self) -> Mapping[int, CommunicatorFields]: ...
+    @property
+    def done(self) -> Mapping[int, int]: ...
+
+
 @dataclass
-class Protection:
-    """What the referee has learnt about a rank, and plans for it."""
+class UpdateState:
+    """What the gate has shown of a rank. `GateDriver` writes it."""
 
     reason: str = "no optimizer step has run yet"
     """Why the last gate made no point, or could not hold the update."""
-    barred: str = ""
-    """Why just-in-time points are not to be trusted for this job."""
-    unreplayable: str = ""
-    no_snapshot: str = ""
-    validated: str = "not yet"
-    exact_on: tuple[str, tuple[int, ...]] | None = None
-    """The placement in which validation has shown its replays to be exact."""
-    agreements: int = 0
-    """Replays that have given the bits of the first run."""
-    next_validation: int = 1
-    models: int = 1
-    """How many the script has begun to train."""
-    is_validating: bool = False
     live_bytes: int = 0
-    snapshot_seconds: float = 0.0
-    """For which the last snapshot held up the device."""
-    copied_bytes: int = 0
-    copy_seconds: float = 0.0
-    warned_at: float = -math.inf
+    update_time: float = field(default_factory=time.monotonic)
     step_seconds: float = 0.0
-    """Of the last whole iteration."""
+    """Of the last whole step."""
     running_seconds: float = 0.0
     """Of this one, up to its latest update."""
     iterations: dict[int, int] = field(default_factory=dict)
     """Of its latest updates, and of the next as far as is known."""
-    checkpoint_step: int = 0
-    snapshot_point: Point | None = None
-    """The just-in-time point that was made with a snapshot. Later updates of the iteration replace it."""
-    snapshot_time: float = field(default_factory=time.monotonic)
-    update_time: float = field(default_factory=time.monotonic)
-    next_cut: float = 0.0
-    cut: messages.FindCut = field(default_factory=lambda: messages.FindCut(False))
-    missed_snapshot: bool = False
-    """One was due at an update that the ranks did not take together, so it needs a cut."""
-    stuck_at: tuple[int, ...] = ()
-    stuck_since: float = 0.0
     joint_step: int = 0
     """The step that followed the last update that all ranks took together."""
-    slowness: float | None = None
-    """How many times as long as its peers' its GPU takes, while it is a straggler."""
     timeouts: int = 0
-    """Gates in a row at which the other ranks did not show up."""
-
-    def begin_model(self, step: int) -> None:
-        """What a validation showed of the last does not hold for this one, whose first update that was."""
-        self.validated, self.exact_on, self.agreements = "not yet", None, 0
-        self.models += 1
-        if self.models <= _MODELS_VALIDATED or self.models.bit_count() == 1:
-            self.next_validation = min(self.next_validation, step + 2)
+    """Gates in a row at which the other ranks did not arrive."""
+    snapshot_point: Point | None = None
+    """The just-in-time point that was made with a snapshot. Later updates of the step replace it."""
 
     def note_update(self, arrival: messages.Arrival, now: float) -> None:
         iteration, has_ended = arrival.iteration, arrival.iteration.ending != "pending"
@@ -112,26 +121,47 @@ class Protection:
         while len(self.iterations) > _UPDATES_REMEMBERED:
             del self.iterations[next(iter(self.iterations))]
 
-    def standing(self, holdings: Holdings) -> PersistedRankState:
-        return PersistedRankState(
-            holdings,
-            self.barred,
-            self.unreplayable,
-            self.no_snapshot,
-            self.validated,
-            self.next_validation,
-            self.checkpoint_step,
-        )
 
-    def take_over(self, standing: PersistedRankState) -> None:
-        self.barred, self.unreplayable = standing.barred, standing.unreplayable
-        self.no_snapshot, self.checkpoint_step = standing.no_snapshot, standing.checkpoint_step
-        self.validated, self.next_validation = standing.validated, standing.next_validation
+@dataclass
+class SnapshotState:
+    """`SnapshotPolicy` writes it."""
+
+    no_snapshot: str = ""
+    """Why the last one could not be taken, or was dropped."""
+    snapshot_time: float = field(default_factory=time.monotonic)
+    snapshot_seconds: float = 0.0
+    """For which the last one held up the device."""
+    copied_bytes: int = 0
+    copy_seconds: float = 0.0
+    warned_at: float = -math.inf
+    next_cut: float = 0.0
+    cut: messages.FindCut = field(default_factory=lambda: messages.FindCut(False))
+    missed_snapshot: bool = False
+    """One was due at an update that the ranks did not take together, so it needs a cut."""
+    stuck_at: tuple[int, ...] = ()
+    stuck_since: float = 0.0
+
+
+@dataclass
+class ValidationState:
+    """`Validations` writes it."""
+
+    barred: str = ""
+    """Why just-in-time points are not to be trusted for this job."""
+    validated: str = "not yet"
+    exact_on: tuple[str, tuple[int, ...]] | None = None
+    """The placement in which validation has shown its replays to be exact."""
+    agreements: int = 0
+    """Replays that have given the bits of the first run."""
+    next_validation: int = 1
+    models: int = 1
+    """How many the script has begun to train."""
+    is_validating: bool = False
 
 
 class Trainer(abc.ABC):
-    shared: Any
-    """The fields of its channel, or a recent copy. The referee changes them only by orders."""
+    shared: ChannelFields
+    """The coordinator changes these only by orders."""
 
     def __init__(self, number: int, host: Host, pid: int, gpus: Sequence[int], log_bytes: int) -> None:
         self.number, self.host, self.pid, self.log_bytes = number, host, pid, log_bytes
@@ -149,7 +179,43 @@ class Trainer(abc.ABC):
         """How it ended, if that is known."""
         self.proxy_pid = 0
         self.communicators: dict[int, messages.Join] = {}
-        self.protection = Protection()
+        self.updates, self.snapshots, self.validation = UpdateState(), SnapshotState(), ValidationState()
+        self.checkpoint_step = 0
+        """Of its last periodic checkpoint. `Checkpointer` writes it."""
+        self.slowness: float | None = None
+        """While it is a straggler: its GPU's time over that of the others. `Stragglers` writes it."""
+        self.is_leased = False
+        """Whether the agents open its gate. `Leases` writes it."""
+        self._unreplayable = ""
+
+    @property
+    def unreplayable(self) -> str:
+        """Why its log can never be replayed, if so."""
+        return self._unreplayable
+
+    def mark_unreplayable(self, reason: str) -> None:
+        self._unreplayable = reason
+
+    def persisted(self, holdings: Holdings) -> PersistedRankState:
+        return PersistedRankState(
+            holdings,
+            self.validation.barred,
+            self._unreplayable,
+            self.snapshots.no_snapshot,
+            self.validation.validated,
+            self.validation.next_validation,
+            self.checkpoint_step,
+        )
+
+    def continue_from(self, state: PersistedRankState) -> None:
+        """Of a checkpoint, or of an earlier coordinator."""
+        self._unreplayable, self.checkpoint_step = state.unreplayable, state.checkpoint_step
+        self.snapshots = SnapshotState(state.no_snapshot)
+        self.validation = ValidationState(
+            state.barred, state.validated, next_validation=state.next_validation
+        )
+        if state.holdings.snapshot is None or state.holdings.snapshot.position:
+            self.updates = UpdateState("no step has run since it was resumed")
 
     @property
     def gpus_in_use(self) -> list[int]:
@@ -171,7 +237,7 @@ class Trainer(abc.ABC):
 
     def iteration_of(self, update: int) -> int:
         """The step that users know it by. If its arrival went unheard, iterations are taken to be alike."""
-        known = self.protection.iterations
+        known = self.updates.iterations
         latest, iteration = next(reversed(known.items()), (0, 0))
         return known.get(update, update * (iteration + 1) // (latest + 1))
 
@@ -205,7 +271,7 @@ class Trainer(abc.ABC):
 
 def is_exact(group: Iterable[Trainer]) -> bool:
     """Whether a replay must give the bits of the first run."""
-    return all(member.protection.exact_on == member.placement for member in group)
+    return all(member.validation.exact_on == member.placement for member in group)
 
 
 def owes_progress(trainer: Trainer) -> bool:

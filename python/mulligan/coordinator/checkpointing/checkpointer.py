@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import shlex
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.hosts import Hosts, answers
+from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery.recoveries import Recoveries
-from mulligan.coordinator.referee import Referee
+from mulligan.coordinator.steps.quiesce import Quiesce
+from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import CriuError, MulliganError, Suspended, say
 from mulligan.job import intervals
 from mulligan.job.journal import Journal
@@ -45,28 +47,29 @@ class Checkpointer:
     def __init__(
         self,
         settings: Settings,
-        referee: Referee,
-        recoveries: Recoveries,
+        ranks: Ranks,
         hosts: Hosts,
         journal: Journal,
+        quiesce: Quiesce,
+        stalls: Stalls,
+        recoveries: Recoveries,
+        settle: Callable[[], Awaitable[None]],
         stop: Callable[[MulliganError], None],
     ) -> None:
-        self._settings, self._referee, self._recoveries, self._hosts = settings, referee, recoveries, hosts
-        self._journal, self._stop = journal, stop
-        self.interval = intervals.Interval(time.monotonic())
+        self._settings, self._ranks, self._hosts, self._journal = settings, ranks, hosts, journal
+        self._quiesce, self._stalls, self._recoveries = quiesce, stalls, recoveries
+        self._settle, self._stop = settle, stop
+        self._interval = intervals.Interval(time.monotonic())
         self.step: int | None = None
         """Of the newest checkpoint, once it is whole."""
-        self.steps_done = 0
-        """By trainers that have exited."""
-        self.damaged: set[int] = set()
+        self._damaged: set[int] = set()
         """The numbers of those that are, or that some node has not written."""
-        self.is_writing = self.has_suspended = self.is_unavailable = False
+        self.is_writing = self.has_suspended = self._is_unavailable = False
         self.lock = asyncio.Lock()
         """Held for the whole of a checkpoint, and by whatever must not meet one."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._last_time, self._stall = -float("inf"), 0.0
         self._warned = False
-        referee.quiesce.on_step = self._on_step
         self._clock = asyncio.create_task(self._tick())
 
     def continue_from(self, step: int) -> None:
@@ -74,16 +77,28 @@ class Checkpointer:
 
     def due_step(self, trainer: Trainer) -> int | None:
         every = self._settings.checkpoint_every
-        return (trainer.protection.checkpoint_step // every + 1) * every if isinstance(every, int) else None
+        return (trainer.checkpoint_step // every + 1) * every if isinstance(every, int) else None
 
     @property
     def is_due(self) -> bool:
         """Whether the next step is to end with one, whichever it is."""
         every = self._settings.checkpoint_every
-        return bool(every) and not self.is_unavailable and self._is_time(every == "auto")
+        return bool(every) and not self._is_unavailable and self._is_time(every == "auto")
 
     def warn(self) -> None:
         self._warned = True
+
+    def on_rewind(self) -> None:
+        """The more often the job is rewound, the more often checkpoints are taken."""
+        self._interval.note_failure(time.monotonic())
+
+    def pass_over(self, numbers: Iterable[int]) -> None:
+        self._damaged.update(numbers)
+
+    def disable(self) -> bool:
+        """CRIU cannot run. Returns whether that is new."""
+        is_new, self._is_unavailable = not self._is_unavailable, True
+        return is_new
 
     def drop_pending(self) -> None:
         for task in self._tasks:
@@ -93,11 +108,11 @@ class Checkpointer:
         self.drop_pending()
         self._clock.cancel()
 
-    async def take(self, request: Request, halt: contextlib.ExitStack | None = None) -> dict[str, Any]:
-        """Returns its journal entry's fields once it is on the disk. `halt` is a demand made for it."""
+    async def take(self, request: Request, demand: contextlib.ExitStack | None = None) -> dict[str, Any]:
+        """Returns its journal entry's fields once it is on the disk. `demand` holds the ranks for it."""
         try:
-            with halt or contextlib.ExitStack() as halt:
-                return await self._persist(request, halt)
+            with demand or contextlib.ExitStack() as demand:
+                return await self._persist(request, demand)
         except Exited:
             raise
         except MulliganError as error:
@@ -110,17 +125,17 @@ class Checkpointer:
         """For scripts whose optimizer steps are rare, or that have none to count."""
         while every := self._settings.checkpoint_every:
             await asyncio.sleep(_TICK_SECONDS)
-            trainers = self._referee.trainers.values()
-            quiet = min((time.monotonic() - each.protection.update_time for each in trainers), default=0)
+            trainers = list(self._ranks)
+            quiet = min((time.monotonic() - each.updates.update_time for each in trainers), default=0)
             stepless = quiet > _STEPLESS_SECONDS and not any(each.shared.steps_logged for each in trainers)
             if quiet > _TICK_SECONDS and self._is_time(every == "auto" or stepless):
                 self._begin_periodic()
 
-    def _on_step(self, trainer: Trainer, step: int) -> None:
+    def on_step(self, trainer: Trainer, step: int) -> None:
         due_step = self.due_step(trainer)
         if (due_step is not None and step >= due_step) or self.is_due:
-            for member in self._referee.group_of([trainer]):
-                member.protection.checkpoint_step = max(member.protection.checkpoint_step, step)
+            for member in self._ranks.group_of([trainer]):
+                member.checkpoint_step = max(member.checkpoint_step, step)
             self._begin_periodic()
 
     def _is_time(self, automatic: bool) -> bool:
@@ -128,39 +143,39 @@ class Checkpointer:
         if self._warned:
             return not self._tasks and now - self._last_time > intervals.shortest(self._stall)
         return (
-            automatic and not self._tasks and now - self._last_time > self.interval.seconds(self._stall, now)
+            automatic and not self._tasks and now - self._last_time > self._interval.seconds(self._stall, now)
         )
 
     def _begin_periodic(self) -> None:
-        if self.is_unavailable or not self._hosts.is_running:
+        if self._is_unavailable or not self._hosts.is_running:
             return
         self._warned = False
-        halt = contextlib.ExitStack()
-        halt.enter_context(self._referee.quiesce.demand())
-        task = asyncio.create_task(self._take_periodic(halt))
+        demand = contextlib.ExitStack()
+        demand.enter_context(self._quiesce.demand())
+        task = asyncio.create_task(self._take_periodic(demand))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: halt.close())  # even if it is cancelled before it starts
+        task.add_done_callback(lambda _: demand.close())  # even if it is cancelled before it starts
         task.add_done_callback(lambda task: task.cancelled() or task.result())
 
-    async def _take_periodic(self, halt: contextlib.ExitStack) -> None:
+    async def _take_periodic(self, demand: contextlib.ExitStack) -> None:
         try:
-            await self.take(Request("periodic"), halt)
+            await self.take(Request("periodic"), demand)
         except Exited:
             pass
         except MulliganError as error:
-            if not self.is_unavailable:  # which has been said
+            if not self._is_unavailable:  # which has been said
                 say(f"{error}; the job goes on")
 
-    async def _persist(self, request: Request, halt: contextlib.ExitStack) -> dict[str, Any]:
+    async def _persist(self, request: Request, demand: contextlib.ExitStack) -> dict[str, Any]:
         failures = 0
         await self._hosts.ask(orders.Prepare())
         while True:
             try:
                 async with self.lock:
-                    return await self._try(request, halt)
+                    return await self._try(request, demand)
             except _Recovering:
-                halt.close()
+                demand.close()
                 recoveries = self._recoveries
                 await (recoveries.give_way(request.reason) if request.suspend else recoveries.calm())
             except (CriuError, Exited):
@@ -174,32 +189,30 @@ class Checkpointer:
             raise Exited("the job's command is not running")
         if self._recoveries.is_active and not request.frozen:
             raise _Recovering
-        for trainer in self._referee.trainers.values():
+        for trainer in self._ranks:
             if not trainer.alive:
                 raise Exited(f"rank {trainer.rank} has exited")
         frozen = set(request.frozen)
-        return [trainer for trainer in self._referee.trainers.values() if trainer not in frozen]
+        return [trainer for trainer in self._ranks if trainer not in frozen]
 
-    async def _try(self, request: Request, halt: contextlib.ExitStack) -> dict[str, Any]:
-        start, hosts, referee = time.monotonic(), self._hosts, self._referee
-        async with contextlib.AsyncExitStack() as whole, contextlib.AsyncExitStack() as standstill:
+    async def _try(self, request: Request, demand: contextlib.ExitStack) -> dict[str, Any]:
+        start, hosts, ranks = time.monotonic(), self._hosts, self._ranks
+        async with contextlib.AsyncExitStack() as whole, contextlib.AsyncExitStack() as at_rest:
             whole.push_async_callback(self._close)
-            number = None
-            if self._settings.cluster:
-                number = max(each.number for each in await hosts.ask(orders.Prepare()))
-                self.damaged.add(number)
+            if (number := await hosts.next_checkpoint()) is not None:
+                self._damaged.add(number)
             await hosts.ask(orders.Open(number))
-            standstill.enter_context(referee.quiesce.demand())
-            halt.close()
-            await referee.quiesce.reach(lambda: self._running(request), may_wait=not request.suspend)
+            at_rest.enter_context(self._quiesce.demand())
+            demand.close()
+            await self._quiesce.reach(lambda: self._running(request), may_wait=not request.suspend)
             stalled = time.monotonic()
-            standstill.enter_context(referee.pause())
-            await referee.settle()
+            at_rest.enter_context(self._stalls.pause())
+            await self._settle()
             await hosts.ask(orders.Pause())
             self._running(request)
-            contents.check(referee, request.weights)
+            contents.check(ranks, request.weights)
             seats = hosts.seats  # as they are now: one that is lost must fail the checkpoint
-            plans = contents.orders_for(referee, seats, request.weights, self.steps_done)
+            plans = contents.orders_for(ranks, seats, request.weights)
             await answers(plans.items())
             parts = await hosts.survey()
             await hosts.ask(orders.Dump())
@@ -207,15 +220,13 @@ class Checkpointer:
             whole.callback(setattr, self, "is_writing", False)
             if not request.suspend:
                 await hosts.ask(orders.Thaw())
-                await standstill.aclose()
-                saving = max(
-                    (each.protection.snapshot_seconds for each in referee.trainers.values()), default=0
-                )
+                await at_rest.aclose()
+                saving = max((each.snapshots.snapshot_seconds for each in ranks), default=0)
                 self._stall = time.monotonic() - stalled + saving
             writes = (orders.Write(request.reason, part) for part in parts)
             written = await answers(zip(seats, writes, strict=True))
-            self.damaged.discard(written[0].number)
-            await hosts.ask(orders.Expire(frozenset(self.damaged)))
+            self._damaged.discard(written[0].number)
+            await hosts.ask(orders.Expire(frozenset(self._damaged)))
             self.step, seconds, path = (
                 step,
                 round(time.monotonic() - start, 4),
@@ -246,5 +257,5 @@ class Checkpointer:
     def _end_suspended(self, request: Request, step: int, path: Path) -> None:
         self._journal.write("suspended", path=str(path), step=step, reason=request.reason)
         resume = f"mulligan resume --job-dir {shlex.quote(str(self._settings.job_dir))}"
-        where = " on every node" if self._settings.cluster else ""
+        where = self._hosts.where_to_resume
         self._stop(Suspended(f"suspended in step {step} ({request.reason}); continue with `{resume}`{where}"))

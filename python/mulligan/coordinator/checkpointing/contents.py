@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from mulligan.coordinator.referee import Referee
+from mulligan.coordinator.ranks import Ranks, check_replayable
 from mulligan.errors import MulliganError
 from mulligan.protocol import orders
 from mulligan.protocol.points import Holdings, is_consistent
@@ -12,38 +12,34 @@ Weights = Mapping[Trainer, Sequence[orders.Share]]
 """Ranks that are frozen at their just-in-time point. All others are saved as a snapshot and a log."""
 
 
-def check(referee: Referee, weights: Weights) -> None:
+def check(ranks: Ranks, weights: Weights) -> None:
     counts = []
-    for trainer in sorted(referee.trainers.values(), key=lambda trainer: trainer.rank):
-        protection, snapshot = trainer.protection, referee.gates.holdings[trainer.number].snapshot
-        if protection.unreplayable:
-            raise MulliganError(f"on rank {trainer.rank}, {protection.unreplayable}")
+    for trainer in sorted(ranks, key=lambda trainer: trainer.rank):
+        check_replayable([trainer])
         if trainer not in weights:
-            if snapshot is None:
-                why = protection.no_snapshot or "it has not come to a place for one"
+            if (snapshot := ranks.points_of(trainer).snapshot) is None:
+                why = trainer.snapshots.no_snapshot or "it has not come to a place for one"
                 raise MulliganError(f"rank {trainer.rank} has no snapshot: {why}")
             counts.append(snapshot.objects.counts)
     if not is_consistent(counts):
         raise MulliganError("the ranks have no snapshot in common")
 
 
-def orders_for(
-    referee: Referee, hosts: Collection[Host], weights: Weights, steps_done: int
-) -> dict[Host, orders.Capture]:
-    standings: dict[Host, dict[int, orders.PersistedRankState]] = {host: {} for host in hosts}
+def orders_for(ranks: Ranks, hosts: Collection[Host], weights: Weights) -> dict[Host, orders.Capture]:
+    states: dict[Host, dict[int, orders.PersistedRankState]] = {host: {} for host in hosts}
     shares: dict[Host, dict[int, tuple[orders.Share, ...]]] = {host: {} for host in hosts}
     steps = []
-    for number, trainer in referee.trainers.items():
-        if trainer.host not in standings:
+    for trainer in ranks:
+        if trainer.host not in states:
             continue
-        held = referee.gates.holdings[number]
+        number, held = trainer.number, ranks.points_of(trainer)
         if trainer in weights:
             shares[trainer.host][number] = tuple(weights[trainer])
         else:
             held = Holdings(held.snapshot)
         if not (newest := held.point or held.snapshot):
-            raise MulliganError(f"rank {trainer.rank} has no snapshot: {trainer.protection.no_snapshot}")
-        standings[trainer.host][number] = trainer.protection.standing(held)
+            raise MulliganError(f"rank {trainer.rank} has no snapshot: {trainer.snapshots.no_snapshot}")
+        states[trainer.host][number] = trainer.persisted(held)
         steps.append(newest.iteration.number)
-    step = min(steps, default=steps_done)
-    return {host: orders.Capture(standings[host], shares[host], step) for host in hosts}
+    step = min(steps, default=ranks.steps_done)
+    return {host: orders.Capture(states[host], shares[host], step) for host in hosts}

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from mulligan.checkpoints.store import number_of
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
 from mulligan.coordinator.hosts import Hosts, answers
+from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery.recoveries import Recoveries, Relaunch
-from mulligan.coordinator.referee import Referee
+from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome
-from mulligan.job.settings import Settings
 from mulligan.protocol import orders
 from mulligan.protocol.trainer import Trainer
 
@@ -35,16 +35,18 @@ class Loss:
 class Rewinds:
     def __init__(
         self,
-        settings: Settings,
-        referee: Referee,
-        recoveries: Recoveries,
-        checkpointer: Checkpointer,
+        ranks: Ranks,
         hosts: Hosts,
         journal: Journal,
+        stalls: Stalls,
+        recoveries: Recoveries,
+        checkpointer: Checkpointer,
+        discard_ranks: Callable[[], None],
         stop: Callable[[MulliganError], None],
     ) -> None:
-        self._settings, self._referee, self._recoveries = settings, referee, recoveries
-        self._checkpointer, self._hosts, self._journal, self._stop = checkpointer, hosts, journal, stop
+        self._ranks, self._hosts, self._journal, self._stalls = ranks, hosts, journal, stalls
+        self._recoveries, self._checkpointer = recoveries, checkpointer
+        self._discard_ranks, self._stop = discard_ranks, stop
         self._task: asyncio.Task[None] | None = None
         self.is_restoring = False
         """From the loss of the processes until they run again."""
@@ -68,7 +70,7 @@ class Rewinds:
 
     def on_exit(self, trainer: Trainer) -> None:
         """Only the first to die counts: a launcher kills the others once one has failed."""
-        others = [other for other in self._referee.group_of([trainer]) if other is not trainer]
+        others = [other for other in self._ranks.group_of([trainer]) if other is not trainer]
         if any(other.wait_status for other in others):
             return
         status = trainer.wait_status
@@ -94,7 +96,7 @@ class Rewinds:
         for host in self._hosts.seats:  # at once, before the launcher has seen it
             host.order(orders.Abandon())
         self._recoveries.abandon()
-        self._checkpointer.interval.note_failure(time.monotonic())
+        self._checkpointer.on_rewind()
         self._begin(self._rewind(loss))
         return True
 
@@ -130,15 +132,15 @@ class Rewinds:
     async def _rewind(self, loss: Loss) -> None:
         start = time.monotonic()
         try:
-            with self._referee.pause():
+            with self._stalls.pause():
                 async with self._checkpointer.lock:  # one that is being written is the best there is
                     self._checkpointer.drop_pending()
-                    self._referee.discard()
+                    self._discard_ranks()
                     self._recoveries.count_one()
                     await self._hosts.fill_seats()
                     for order in (orders.Close(), orders.Clear()):
                         await self._hosts.ask(order)
-                    self._referee.discard()  # any that attached as they were killed
+                    self._discard_ranks()  # any that attached as they were killed
                     chosen = await self._choose()
                     first = chosen[0].step
                     if self._steps.count(first) == MOST_REWINDS:
@@ -168,22 +170,22 @@ class Rewinds:
             chosen = await self._hosts.ask(orders.Choose(at_most))
             for each in chosen:
                 for path, problem in each.passed_over.items():
-                    self._checkpointer.damaged.add(number_of(path))
+                    self._checkpointer.pass_over([number_of(path)])
                     self._journal.write("checkpoint_damaged", path=str(path), reason=problem)
                     say(f"{problem}; an older checkpoint is used")
             if len({(each.number, each.part and each.part.token) for each in chosen}) == 1:
                 return chosen
             numbers = {each.number for each in chosen}
             at_most = min(numbers) - (len(numbers) == 1)
-            self._checkpointer.damaged.update(number for number in numbers if number > at_most)
+            self._checkpointer.pass_over(number for number in numbers if number > at_most)
 
     async def _restore(self, chosen: Sequence[orders.Chosen]) -> Relaunch:
         hosts = self._hosts
-        with self._referee.pause():
+        with self._stalls.pause():
             loads = map(orders.Load, await hosts.rewire(chosen))
             await answers(zip(hosts.seats, loads, strict=True))
             started = await hosts.ask(orders.Run())
         self._checkpointer.continue_from(chosen[0].step)
         self.is_restoring = False
-        trainers = [self._referee.trainers[number] for each in started for number in each.numbers]
+        trainers = [self._ranks[number] for each in started for number in each.numbers]
         return self._recoveries.relaunch(trainers, "the resumption")

@@ -34,9 +34,9 @@ def choose(machines: Sequence[Hashable]) -> list[int]:
 
 
 class Buddies:
-    def __init__(self, note: Callable[..., None]) -> None:
+    def __init__(self, note: Callable[..., None], steps: dict[int, int]) -> None:
         self._note = note
-        self.steps: dict[int, int] = {}
+        self.steps = steps
         """Of each checkpoint, by its number."""
         self._task: asyncio.Task[None] | None = None
         self._next: tuple[Sequence[RemoteHost], int] | None = None

@@ -1,51 +1,31 @@
 """How a coordinator takes over from one that has died, from what the agents have kept."""
 
-import contextlib
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
-from mulligan.coordinator.cluster.leases import LeasingReferee
-from mulligan.coordinator.cluster.remote import RemoteHost, RemoteTrainer
-from mulligan.coordinator.recovery.recoveries import Recoveries
-from mulligan.errors import MulliganError
-from mulligan.protocol import orders
+from mulligan.coordinator.ranks import Ranks
 from mulligan.protocol.cluster_messages import Attached
 from mulligan.protocol.points import Holdings, Point, is_consistent
 from mulligan.protocol.trainer import Trainer
 
 
-def take_over(referee: LeasingReferee, recoveries: Recoveries, seats: Sequence[RemoteHost]) -> None:
-    """Ranks under a lease just go on. Any others may wait for an answer that is lost, and so are replayed."""
-    known = {each.number: each for host in seats for each in host.hello.trainers}
+def take_over(ranks: Ranks, known: Mapping[int, Attached]) -> tuple[list[Trainer], list[Trainer]]:
+    """Returns the ranks under a lease, which just go on, and those that must be replayed.
+
+    Any rank that is not under a lease may be waiting for a reply that is lost.
+    """
     leased, lost = list[Trainer](), list[Trainer]()
-    for group in referee.groups():
+    for group in ranks.groups():
         if not any(member.number in known for member in group):
             continue  # they have attached since
         kept = [known[member.number] for member in group if member.number in known]
         for each, snapshot in zip(kept, _snapshots(kept), strict=True):
-            referee.gates.holdings[each.number] = Holdings(snapshot)
+            ranks.set_points(ranks[each.number], Holdings(snapshot))
         leases = {each.lease for each in kept}
         if len(kept) == len(group) and len(leases) == 1 and 0 not in leases:
             leased += group
         elif any(each.ended is None for each in kept):
             lost += group
-    referee.take_over(leased)
-    for each in known.values():
-        if each.ended:
-            referee.hear(referee.trainers[each.number], 0, each.ended)
-    if lost:
-        recoveries.relaunch_soon(lost, "the return of the coordinator")
-
-
-def adopt(referee: LeasingReferee, host: RemoteHost) -> None:
-    for each in host.hello.trainers:
-        standing = replace(each.standing, holdings=Holdings(each.standing.holdings.snapshot))
-        referee.admit(RemoteTrainer(host, each, referee.gates), standing)
-
-
-async def clear(host: RemoteHost) -> None:
-    with contextlib.suppress(MulliganError):
-        await host.ask(orders.Clear())
+    return leased, lost
 
 
 def _snapshots(kept: Sequence[Attached]) -> list[Point | None]:

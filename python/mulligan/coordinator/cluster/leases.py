@@ -1,4 +1,4 @@
-"""The referee of a job of several nodes. It lends the gate to the agents while steps are routine."""
+"""In a job of several nodes, leases the gate to the agents while steps are routine."""
 
 import asyncio
 import time
@@ -7,10 +7,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from mulligan.coordinator.cluster.remote import RemoteHost, RemoteTrainer
-from mulligan.coordinator.referee import Listener, Referee
-from mulligan.job.settings import Settings
+from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
+from mulligan.coordinator.cluster.remote import RemoteHost
+from mulligan.coordinator.ranks import Ranks
+from mulligan.coordinator.sdc.triage import Triage
+from mulligan.coordinator.steps.quiesce import Quiesce
+from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
+from mulligan.coordinator.steps.validation import Validations
 from mulligan.protocol import cluster_messages, messages
+from mulligan.protocol.gate import Gates
 from mulligan.protocol.lease_buffer import LeaseBuffer
 from mulligan.protocol.points import Holdings
 from mulligan.protocol.trainer import Trainer
@@ -33,13 +38,21 @@ def _hosts_of(trainers: Iterable[Trainer]) -> dict[RemoteHost, list[Trainer]]:
     return hosts
 
 
-class LeasingReferee(Referee):
-    def __init__(self, settings: Settings, listener: Listener) -> None:
-        super().__init__(settings, listener)
-        self.gate_driver.on_opened = self._consider
-        self.checkpoint_step: Callable[[Trainer], int | None] = lambda trainer: None
-        self.is_checkpoint_due: Callable[[], bool] = lambda: False
-        self.has_silent_node = False
+class Leases:
+    def __init__(
+        self,
+        ranks: Ranks,
+        gates: Gates,
+        quiesce: Quiesce,
+        snapshot_policy: SnapshotPolicy,
+        validations: Validations,
+        triage: Triage,
+        checkpointer: Checkpointer,
+        hear: Callable[[Trainer, int, object], None],
+    ) -> None:
+        self._ranks, self._gates, self._quiesce, self._triage = ranks, gates, quiesce, triage
+        self._snapshot_policy, self._validations = snapshot_policy, validations
+        self._checkpointer, self._hear = checkpointer, hear
         self._lease: _Lease | None = None
         self._last_lease = self._round = 0
         self._awaited: dict[RemoteHost, int] = {}
@@ -52,25 +65,20 @@ class LeasingReferee(Referee):
         self._settled.set()
 
     @property
-    def is_blind(self) -> bool:
-        return super().is_blind or self.has_silent_node or self._queue is not None
-
-    def has_moved_on(self, trainer: Trainer) -> bool:
-        return not cast(RemoteTrainer, trainer).is_leased and super().has_moved_on(trainer)
+    def is_deferring(self) -> bool:
+        return self._queue is not None
 
     def discard(self) -> None:
-        super().discard()
         self._lease, self._queue, self._accounts, self._awaited = None, None, [], {}
         self._settled.set()
 
-    def hear(self, trainer: Trainer, epoch: int, message: object) -> None:
-        if self._queue is None:
-            super().hear(trainer, epoch, message)
-        else:
+    def defers(self, trainer: Trainer, epoch: int, message: object) -> bool:
+        """Whether it has taken the message, for the coordinator to hear once the recall is over."""
+        if self._queue is not None:
             self._queue.append((trainer, epoch, message))
+        return self._queue is not None
 
-    def freeze(self, group: Sequence[Trainer], epoch: int) -> None:
-        super().freeze(group, epoch)
+    def on_freeze(self, group: Sequence[Trainer]) -> None:
         self._recall(_hosts_of(group))
 
     async def settle(self) -> None:
@@ -79,7 +87,7 @@ class LeasingReferee(Referee):
         while self._awaited:
             await self._settled.wait()
 
-    def hold_news(self) -> None:
+    def defer_messages(self) -> None:
         """Until `take_over`."""
         self._queue = []
 
@@ -87,8 +95,8 @@ class LeasingReferee(Referee):
         """From a coordinator that has died. Every node is recalled, whatever it holds."""
         self._queue = self._queue or []
         for trainer in leased:
-            cast(RemoteTrainer, trainer).is_leased = True
-        self._recall(_hosts_of(self.trainers.values()))
+            trainer.is_leased = True
+        self._recall(_hosts_of(self._ranks))
 
     def on_complaint(self, lease: int) -> None:
         if self._lease and self._lease.number == lease:
@@ -123,54 +131,56 @@ class LeasingReferee(Referee):
         turn, said = max((report.turn for report in accounts), default=0), []
         for report in accounts:
             for number, buffer in report.buffers.items():
-                if trainer := self.trainers.get(number):
+                if trainer := self._ranks.get(number):
                     self._fold(trainer, buffer, report, is_behind=report.turn < turn)
                     said += [(trainer, buffer.epoch, message) for message in buffer.said]
         # Arrivals last: a gate opens only on the marks and seals of all ranks, and may lend itself again.
         said.sort(key=lambda news: isinstance(news[2], messages.Arrival))
         self._is_catching_up = True
         for news in (*said, *queue):
-            self.hear(*news)
+            self._hear(*news)
         self._is_catching_up = False
 
     def _fold(
         self, trainer: Trainer, buffer: LeaseBuffer, report: cluster_messages.LeaseReport, is_behind: bool
     ) -> None:
-        """As if the referee had opened those gates. One that has opened anywhere opens everywhere."""
-        cast(RemoteTrainer, trainer).is_leased = False
+        """As if the coordinator had opened those gates. One that has opened anywhere opens everywhere."""
+        trainer.is_leased = False
         if is_behind:
             buffer.open()
             trainer.send(buffer.reply)
         if (arrival := buffer.opened) is None:
             return
-        protection, number = trainer.protection, trainer.number
-        protection.live_bytes, protection.reason = arrival.live_bytes, arrival.reason
-        protection.joint_step, protection.update_time = arrival.step, time.monotonic() - report.age
+        updates, number = trainer.updates, trainer.number
+        updates.live_bytes, updates.reason = arrival.live_bytes, arrival.reason
+        updates.joint_step, updates.update_time = arrival.step, time.monotonic() - report.age
         if buffer.reply.opened:
-            snapshot = self.gates.holdings[number].snapshot
-            self.gates.holdings[number] = Holdings(snapshot, arrival.point, arrival.inputs, arrival.seal)
+            snapshot = self._gates.holdings[number].snapshot
+            self._gates.holdings[number] = Holdings(snapshot, arrival.point, arrival.inputs, arrival.seal)
         if buffer.epoch == trainer.shared.epoch:
             for mark in buffer.marks:
-                self.triage.history.add(number, mark)
-            if not self.triage.history.has_weights(number):  # a new coordinator knows no twins
+                self._triage.history.add(number, mark)
+            if not self._triage.history.has_weights(number):  # a new coordinator knows no twins
                 finished = [mark for mark in buffer.marks if mark.after is not None]
                 if finished:
-                    self.triage.history.accept({number: finished[-1]})
+                    self._triage.history.accept({number: finished[-1]})
 
-    def _consider(
+    def consider(
         self, arrivals: Mapping[int, messages.Arrival], replies: Mapping[int, messages.GateReply]
     ) -> None:
-        group = [self.trainers[number] for number in arrivals]
+        group = [self._ranks[number] for number in arrivals]
         kinds = {(each.at_update, each.step, bool(each.point)) for each in arrivals.values()}
         (at_update, step, _), *others = kinds
         is_routine = at_update and not others and not any(reply.snapshot for reply in replies.values())
-        is_busy = self._lease or self._awaited or self._is_catching_up or self.recovering or self.gates.saving
-        if not is_routine or is_busy or len(group) < 2 or self.triage.suspicion_of(group):
+        is_busy = self._lease or self._awaited or self._is_catching_up or self._gates.saving
+        if not is_routine or is_busy or len(group) < 2 or self._triage.suspicion_of(group):
             return
         now = max(each.iteration.number for each in arrivals.values())
-        dues = [self.validations.due_step(group, now)]
+        dues = [self._validations.due_step(group, now)]
         dues += [
-            due(member) for member in group for due in (self.snapshot_policy.due_step, self.checkpoint_step)
+            due(member)
+            for member in group
+            for due in (self._snapshot_policy.due_step, self._checkpointer.due_step)
         ]
         # The dues are iterations and a lease counts updates, of which an iteration has at least one.
         until = min((step + due - now for due in dues if due is not None and due > now), default=None)
@@ -182,7 +192,7 @@ class LeasingReferee(Referee):
         self._grant(lease, replies, until)
 
     def _grant(self, lease: _Lease, replies: Mapping[int, messages.GateReply], until: int | None) -> None:
-        classes = {member.number: self.triage.history.class_of(member.number) for member in lease.group}
+        classes = {member.number: self._triage.history.class_of(member.number) for member in lease.group}
         sizes = Counter(classes.values())
         twins = {
             n: (name, sizes[name]) for n, name in classes.items() if name is not None and sizes[name] > 1
@@ -192,7 +202,7 @@ class LeasingReferee(Referee):
         for index, host in enumerate(hosts):
             numbers = [member.number for member in members[host]]
             for member in members[host]:
-                cast(RemoteTrainer, member).is_leased = True
+                member.is_leased = True
             host.link.send(
                 cluster_messages.Lease(
                     lease.number,
@@ -207,28 +217,25 @@ class LeasingReferee(Referee):
     def _is_wanted_back(self, lease: _Lease) -> bool:
         may_retry = time.monotonic() - lease.granted > _RETRY_SECONDS
         return (
-            self.quiesce.is_demanded
-            or self.is_checkpoint_due()
+            self._quiesce.is_demanded
+            or self._checkpointer.is_due
             or any(
                 not member.alive
                 or member.shared.script_error
-                or self.snapshot_policy.is_pressed(member)
+                or self._snapshot_policy.is_pressed(member)
                 or (
-                    self.snapshot_policy.is_needed(member)
-                    and (may_retry or not member.protection.no_snapshot)
+                    self._snapshot_policy.is_needed(member)
+                    and (may_retry or not member.snapshots.no_snapshot)
                 )
                 for member in lease.group
             )
         )
 
-    def _review(self, group: Sequence[Trainer], now: float) -> None:
+    def review(self, group: Sequence[Trainer]) -> bool:
+        """Returns whether the group is under a lease, and recalls one that is no longer wanted."""
         lease = self._lease
-        if lease is None or not any(cast(RemoteTrainer, member).is_leased for member in group):
-            super()._review(group, now)
-        elif len(group) != len(lease.group) or self._is_wanted_back(lease):
+        if lease is None or not any(member.is_leased for member in group):
+            return False
+        if len(group) != len(lease.group) or self._is_wanted_back(lease):
             self._recall(())
-        else:
-            for member in group:
-                self.snapshot_policy.trim(member)
-            self.stragglers.review(group, now)
-            self._find_hangs(group, now)
+        return True

@@ -14,9 +14,7 @@ from typing import Any, NoReturn
 
 from mulligan.checkpoints import codec
 from mulligan.coordinator.cluster.server import CoordinatorServer
-from mulligan.coordinator.cluster.wal import WriteAheadLog
 from mulligan.errors import MulliganError, say
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.settings import Settings
 from mulligan.network.credentials import Credentials
 from mulligan.network.links import Server
@@ -40,8 +38,7 @@ def main() -> NoReturn:
     asyncio.set_event_loop(loop)
     try:
         settings = codec.decode(Settings, given["settings"])
-        copy = JobFolder(settings.job_dir).coordinator_journal
-        wal = WriteAheadLog(Path(f"/proc/self/fd/{given['memoirs']}"), copy)
+        wal = Path(f"/proc/self/fd/{given['memoirs']}")
         loop.run_until_complete(serve(settings, bytes.fromhex(given["secret"]), wal, given["run"]))
     except MulliganError as error:
         os.write(1, str(error).encode(errors="backslashreplace"))
@@ -49,7 +46,7 @@ def main() -> NoReturn:
     os._exit(0)
 
 
-async def serve(settings: Settings, secret: bytes, wal: WriteAheadLog, run: str) -> None:
+async def serve(settings: Settings, secret: bytes, wal: Path, run: str) -> None:
     assert settings.cluster
     loop, address = asyncio.get_running_loop(), settings.cluster.coordinator
     head = CoordinatorServer(settings, wal, run)
@@ -73,7 +70,7 @@ async def serve(settings: Settings, secret: bytes, wal: WriteAheadLog, run: str)
     if settings.metrics:
         from mulligan.rpc import metrics
 
-        metrics.serve(settings.metrics, head.status, wal)
+        metrics.serve(settings.metrics, head.status, head.wal)
     endings: list[asyncio.Future[Any]] = [head.stopped, asyncio.ensure_future(head.is_over.wait())]
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     await asyncio.sleep(0.05)  # an operator who has suspended the job gets the answer first

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from mulligan.coordinator.cluster.buddies import Buddies
 from mulligan.coordinator.cluster.remote import RemoteHost
-from mulligan.coordinator.hosts import Hosts, answers
+from mulligan.coordinator.cluster.wal import WriteAheadLog
+from mulligan.coordinator.hosts import Hosts
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.job.job_folder import JobFolder
-from mulligan.job.journal import Journal
 from mulligan.job.settings import Settings
 from mulligan.protocol import cluster_messages, connection_map, orders
 from mulligan.protocol.routes import Endpoint, Part, Route
@@ -22,7 +22,10 @@ _POLL_SECONDS = 0.05
 
 
 class Membership(Hosts):
-    def __init__(self, settings: Settings, journal: Journal, run: str) -> None:
+    has_board = False
+    where_to_resume = " on every node"
+
+    def __init__(self, settings: Settings, journal: WriteAheadLog, run: str) -> None:
         assert settings.cluster
         self._run = run
         self._settings, self._cluster, self._journal = settings, settings.cluster, journal
@@ -31,9 +34,9 @@ class Membership(Hosts):
         """By identity, those whose sessions last."""
         self.holders: dict[int, RemoteHost] = {}
         self._namesakes: dict[str, RemoteHost] = {}
-        self.seatings = 0
-        self.buddies = Buddies(journal.write)
-        self.listeners: dict[Endpoint, str] = {}
+        self.seatings = journal.seatings
+        self.buddies = Buddies(journal.write, journal.steps)
+        self.listeners = journal.listeners
         """Where those of moved nodes are now."""
 
     @property
@@ -120,6 +123,9 @@ class Membership(Hosts):
             )
         return origin, named
 
+    async def next_checkpoint(self) -> int:
+        return max(each.number for each in await self.ask(orders.Prepare()))
+
     def path_of(self, written: Path) -> Path:
         return self._checkpoint_dir / "node-0" / written.name
 
@@ -160,16 +166,9 @@ class Membership(Hosts):
 
     async def _bring_copy(self, seat: int, host: RemoteHost) -> None:
         keepers = [each for each in self.hosts.values() if seat in each.copies]
-        snapshot_policy = max(keepers, key=lambda each: each.copies[seat], default=host)
-        if snapshot_policy is not host:
+        keeper = max(keepers, key=lambda each: each.copies[seat], default=host)
+        if keeper is not host:
             with contextlib.suppress(MulliganError):  # there is still the disk
-                await answers(
-                    [
-                        (
-                            snapshot_policy,
-                            cluster_messages.Ship(
-                                seat, snapshot_policy.copies[seat], host.address, is_urgent=True
-                            ),
-                        )
-                    ]
+                await keeper.ask(
+                    cluster_messages.Ship(seat, keeper.copies[seat], host.address, is_urgent=True)
                 )

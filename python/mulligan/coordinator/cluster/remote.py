@@ -76,7 +76,6 @@ class RemoteTrainer(Trainer):
         self.rank, self.is_named, self.world_size = attached.rank, attached.is_named, attached.world_size
         self.communicators = dict(attached.communicators)
         self._gates = gates
-        self.is_leased = False
         self._counts: dict[str, Count] | None = None
         self._timings: dict[int, float] = {}
         self._timed_out: set[int] = set()
@@ -96,7 +95,7 @@ class RemoteTrainer(Trainer):
         for slot in self._timed_out:
             stats.comms[slot] = stats.comms[slot]._replace(error=1)
         if stats.step > old.step and self.is_leased:
-            self.protection.update_time = time.monotonic()
+            self.updates.update_time = time.monotonic()
         self.gpus, self.proxy_pid = list(stats.gpus), stats.proxy_pid
         for key, milliseconds in stats.timings:
             self._timings[key] = min(milliseconds, self._timings.get(key, milliseconds))
@@ -112,10 +111,10 @@ class RemoteTrainer(Trainer):
                 self.shared.comms[slot] = self.shared.comms[slot]._replace(error=1)
             case orders.Trim(position=position):
                 self.shared.head = position
-        self._tell_standing()
+        self._persist()
 
     def send(self, message: object) -> None:
-        self._tell_standing()
+        self._persist()
         self._link.send(cluster_messages.Send(self.number, CODEC.pack(message)))
 
     def counts(self) -> Mapping[str, Count]:
@@ -136,19 +135,19 @@ class RemoteTrainer(Trainer):
     def has_saved(self, point: Point, doubt: messages.NanHeld) -> bool:
         return self.shared.is_nan_saved
 
-    def _tell_standing(self) -> None:
+    def _persist(self) -> None:
         """Before any order by which the chunks or the log of the agent's recorded snapshot could go."""
-        held, own = self._gates.holdings.get(self.number), self.protection
-        if held is None or own.is_validating:  # a rehearsal's snapshot has yet to be found good
+        held, validation = self._gates.holdings.get(self.number), self.validation
+        if held is None or validation.is_validating:  # its snapshot has yet to be found good
             return
         now = (
             held.snapshot,
-            own.barred,
-            own.unreplayable,
-            own.validated,
-            own.next_validation,
-            own.checkpoint_step,
+            validation.barred,
+            self.unreplayable,
+            validation.validated,
+            validation.next_validation,
+            self.checkpoint_step,
         )
         if now != self._held:
             self._held = now
-            self._link.send(cluster_messages.Held(self.number, own.standing(Holdings(held.snapshot))))
+            self._link.send(cluster_messages.Held(self.number, self.persisted(Holdings(held.snapshot))))

@@ -1,15 +1,18 @@
 """The coordinator of a job of several nodes: it admits agents, hears them, and notices when one is gone."""
 
 import asyncio
+import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mulligan.coordinator.checkpointing.rewinds import Loss
 from mulligan.coordinator.cluster import failover, node_migration, relays
 from mulligan.coordinator.cluster.exit_policy import ExitPolicy, failure_of
-from mulligan.coordinator.cluster.leases import LeasingReferee
+from mulligan.coordinator.cluster.leases import Leases
 from mulligan.coordinator.cluster.membership import Membership
 from mulligan.coordinator.cluster.remote import RemoteHost, RemoteTrainer
 from mulligan.coordinator.cluster.wal import WriteAheadLog
@@ -17,10 +20,12 @@ from mulligan.coordinator.coordinator import Coordinator
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.host.pause_detector import PauseDetector
 from mulligan.job import faults
+from mulligan.job.job_folder import JobFolder
 from mulligan.job.settings import Settings
 from mulligan.network.links import Link
 from mulligan.protocol import cluster_messages, messages, orders
 from mulligan.protocol.cluster_messages import CODEC, Hello
+from mulligan.protocol.points import Holdings
 from mulligan.protocol.trainer import Host, Trainer
 
 _TICK_SECONDS = 0.1
@@ -30,30 +35,24 @@ _GATHERING_SECONDS = 600.0
 _FENCE_MARGIN = 1.25
 
 
-class _Nodes(Membership):
-    """The roster, with what it must ask of the coordinator to move a node."""
-
-    head: "CoordinatorServer"
-
-    async def move_node(
-        self, host: Host, capture: Callable[[], orders.Capture], target: Host | None
-    ) -> list[Trainer]:
-        assert isinstance(host, RemoteHost)
-        return await self.head.move_node(host, capture, target)
-
-
 class CoordinatorServer(Coordinator):
-    def __init__(self, settings: Settings, wal: WriteAheadLog, run: str) -> None:
-        super().__init__(settings, wal)
+    def __init__(self, settings: Settings, wal_path: Path, run: str) -> None:
         assert settings.cluster
-        self._cluster, self._wal, self._run = settings.cluster, wal, run
-        self.membership = membership = _Nodes(settings, wal, run)
-        membership.listeners, membership.buddies.steps = wal.listeners, wal.steps
-        self.referee = referee = LeasingReferee(settings, self)
-        membership.head, membership.seatings, wal.on_public = self, wal.seatings, self._publish_soon
-        self.begin(referee, membership, 2**31)
-        referee.checkpoint_step = self._checkpointer.due_step
-        referee.is_checkpoint_due = lambda: self._checkpointer.is_due
+        self._cluster, self._run = settings.cluster, run
+        copy = JobFolder(settings.job_dir).coordinator_journal
+        self.wal = wal = WriteAheadLog(wal_path, copy, self._publish_soon)
+        self.membership = membership = Membership(settings, wal, run)
+        super().__init__(settings, wal, membership, gpus=2**31)  # until all nodes have joined
+        self._leases = Leases(
+            self._ranks,
+            self._gates,
+            self._quiesce,
+            self._snapshot_policy,
+            self._validations,
+            self._triage,
+            self._checkpointer,
+            self.hear,
+        )
         self._endings = ExitPolicy(membership, self._rewinds, self._checkpointer, self._lose, self.stop)
         self.is_over = asyncio.Event()
         self._started = time.monotonic()
@@ -70,8 +69,8 @@ class CoordinatorServer(Coordinator):
         if wal.checkpoint_step is not None:
             self._checkpointer.continue_from(wal.checkpoint_step)
         if self._is_returning:
-            referee.hold_news()
-        self._in_background(self._watch())
+            self._leases.defer_messages()
+        self._tasks.start(self._watch())
 
     def on_link(self, link: Link) -> None:
         def greet(hello: object) -> None:
@@ -127,31 +126,65 @@ class CoordinatorServer(Coordinator):
         return {**super().status(), "nodes": nodes, "coordinator_pid": os.getpid(), "move_progress": moved}
 
     def inject(self, fault: faults.Fault) -> None:
-        number = self._injections.add(fault, self.referee.trainers.values())
-        self._journal.write("armed", number=number, fault=str(fault))
+        self._journal.write("armed", number=self._injections.add(fault), fault=str(fault))
 
-    def on_message(self, trainer: Trainer, message: object) -> None:
-        if isinstance(message, messages.Struck):
-            self._journal.write("disarmed", number=message.fault)
-        super().on_message(trainer, message)
+    def _on_struck(self, trainer: Trainer, struck: messages.Struck) -> None:
+        self._journal.write("disarmed", number=struck.fault)
+        super()._on_struck(trainer, struck)
 
-    async def move_node(
-        self, host: RemoteHost, capture: Callable[[], orders.Capture], target: Host | None
+    async def _move_node(
+        self, host: Host, target: Host | None, capture: Callable[[], orders.Capture]
     ) -> list[Trainer]:
-        async with self._checkpointer.lock:
-            spares, moved = self.membership.spares(), list[Trainer](host.trainers.values())
-            new = next((spare for spare in spares if target in (None, spare)), None)
-            if new is None:
-                raise MulliganError("the spare node has gone")
-            host.is_retired, self._moving = target is None, host
-            try:
-                await node_migration.move_node(self.membership, host, new, capture)
-            except node_migration.Torn as error:
-                self._rewind_or_stop(moved, f"the move of {host.name} has failed ({error})", str(error))
-                raise asyncio.CancelledError from None
-            finally:
-                self._moving = None
+        assert isinstance(host, RemoteHost)
+        with self._stalls.pause():
+            async with self._checkpointer.lock:
+                spares, moved = self.membership.spares(), list[Trainer](host.trainers.values())
+                new = next((spare for spare in spares if target in (None, spare)), None)
+                if new is None:
+                    raise MulliganError("the spare node has gone")
+                host.is_retired, self._moving = target is None, host
+                try:
+                    await node_migration.move_node(self.membership, host, new, capture)
+                except node_migration.Torn as error:
+                    self._rewind_or_stop(moved, f"the move of {host.name} has failed ({error})", str(error))
+                    raise asyncio.CancelledError from None
+                finally:
+                    self._moving = None
+        for trainer in moved:
+            self._stragglers.forget(trainer)
         return moved
+
+    # While the agents hold a lease on the gate.
+
+    def hear(self, trainer: Trainer, epoch: int, message: object) -> None:
+        if not self._leases.defers(trainer, epoch, message):
+            super().hear(trainer, epoch, message)
+
+    def _on_gate_opened(
+        self, arrivals: Mapping[int, messages.Arrival], replies: Mapping[int, messages.GateReply]
+    ) -> None:
+        if not self._recoveries.is_active:
+            self._leases.consider(arrivals, replies)
+
+    def _freeze(self, group: Sequence[Trainer], epoch: int) -> None:
+        super()._freeze(group, epoch)
+        self._leases.on_freeze(group)
+
+    async def _settle(self) -> None:
+        await self._leases.settle()
+
+    def _discard_ranks(self) -> None:
+        super()._discard_ranks()
+        self._leases.discard()
+
+    def _review(self, group: Sequence[Trainer], now: float) -> None:
+        if not (self._leases.is_deferring or self._leases.review(group)):
+            super()._review(group, now)
+        elif not self._leases.is_deferring:
+            for member in group:
+                self._snapshot_policy.trim(member)
+            self._stragglers.review(group, now)
+            self._find_hangs(group, now)
 
     # Agents that come.
 
@@ -177,7 +210,7 @@ class CoordinatorServer(Coordinator):
         return "the job is ending" if self.is_ending else ""
 
     def _welcome(self, link: Link, hello: Hello) -> None:
-        membership, wal, rank = self.membership, self._wal, hello.cluster.rank
+        membership, wal, rank = self.membership, self.wal, hello.cluster.rank
         if earlier := membership.hosts.get(hello.identity):
             self._lose(earlier, "has lost its session")
         host = RemoteHost(link, hello, cluster_messages.heartbeat_seconds(self._cluster))
@@ -188,14 +221,16 @@ class CoordinatorServer(Coordinator):
         link.on_closed = lambda reason: self._lose(host, "has left")
         if self._is_returning and (seat := wal.holdings.get(hello.identity)) is not None and hello.run:
             membership.seat(host, seat)  # it may never have heard of that
-            failover.adopt(self.referee, host)
+            for each in hello.trainers:
+                state = replace(each.standing, holdings=Holdings(each.standing.holdings.snapshot))
+                self.admit(RemoteTrainer(host, each, self._gates), state)
         elif not self._has_begun and rank < self._cluster.nodes:
             self._add_faults(hello)
             membership.seat(host, rank, starts=not self._cluster.is_resuming)
         else:
             if hello.command_state.is_running or hello.trainers:  # its seat has been given away
                 host.order(orders.Abandon())
-                self._in_background(failover.clear(host))
+                self._tasks.start(_clear(host))
             membership.seat(host, None)
         self._beat(host)
         self._go_on()
@@ -215,7 +250,7 @@ class CoordinatorServer(Coordinator):
     def _go_on(self, has_waited: bool = False) -> None:
         membership = self.membership
         if self._is_returning:
-            if len(membership.holders) < len(self._wal.holdings) and not has_waited:
+            if len(membership.holders) < len(self.wal.holdings) and not has_waited:
                 return
             self._is_returning = False
             self.note("coordinator_restarted", nodes=len(membership.hosts))
@@ -225,18 +260,27 @@ class CoordinatorServer(Coordinator):
             if self._has_begun and (is_torn or not membership.is_full):
                 what = "was restoring the job" if membership.is_full else "had lost a node"
                 self._rewind_or_stop([], f"the coordinator {what} when it died", what)
-                self.referee.discard()
+                self._discard_ranks()
             else:
-                failover.take_over(self.referee, self._recoveries, membership.seats)
-                if (number := self._wal.uncopied) is not None:
-                    membership.on_checkpoint(number, self._wal.steps[number])
+                self._take_over()
+                if (number := self.wal.uncopied) is not None:
+                    membership.on_checkpoint(number, self.wal.steps[number])
         if membership.is_full and not self._has_begun:
             self._has_begun = True
             self._journal.write("begun")
-            self._injections.gpus = sum(host.hello.gpus for host in membership.seats)
-            self._check_injections()
+            self._check_injections(sum(host.hello.gpus for host in membership.seats))
             if self._cluster.is_resuming:
                 self._rewinds.resume()
+
+    def _take_over(self) -> None:
+        known = {each.number: each for host in self.membership.seats for each in host.hello.trainers}
+        leased, lost = failover.take_over(self._ranks, known)
+        self._leases.take_over(leased)
+        for each in known.values():
+            if each.ended:
+                self.hear(self._ranks[each.number], 0, each.ended)
+        if lost:
+            self._recoveries.relaunch_soon(lost, "the return of the coordinator")
 
     # What they say.
 
@@ -251,14 +295,14 @@ class CoordinatorServer(Coordinator):
                         trainer.update(stats)
                 for number, epoch, packed in news:
                     if trainer := host.trainers.get(number):
-                        self.referee.hear(trainer, epoch, CODEC.unpack(packed))
+                        self.hear(trainer, epoch, CODEC.unpack(packed))
                 if command_state:
                     host.command_state = command_state
                     self._review_endings()
             case cluster_messages.LeaseReport():
-                self.referee.on_lease_report(host, message)
+                self._leases.on_lease_report(host, message)
             case cluster_messages.WantRecall(lease):
-                self.referee.on_complaint(lease)
+                self._leases.on_complaint(lease)
             case cluster_messages.Attached() if host.seat is not None:
                 self._on_attached(host, message)
             case cluster_messages.Note(event, fields):
@@ -269,12 +313,12 @@ class CoordinatorServer(Coordinator):
                 self.on_no_criu(f"on {host.name}, {reason}")
 
     def _on_attached(self, host: RemoteHost, attached: cluster_messages.Attached) -> None:
-        if isinstance(moved := self.referee.trainers.get(attached.number), RemoteTrainer):
+        if isinstance(moved := self._ranks.get(attached.number), RemoteTrainer):
             moved.move_to(host, attached)
-            self.referee.gates.holdings[moved.number] = attached.standing.holdings
-            self.on_named(moved)
+            self._ranks.set_points(moved, attached.standing.holdings)
+            self._arm(moved)
         else:
-            self.referee.admit(RemoteTrainer(host, attached, self.referee.gates), attached.standing)
+            self.admit(RemoteTrainer(host, attached, self._gates), attached.standing)
 
     async def _serve(self, call: object) -> cluster_messages.Result:
         if not isinstance(call, cluster_messages.Call):
@@ -305,14 +349,16 @@ class CoordinatorServer(Coordinator):
 
     async def _watch(self) -> None:
         cluster, beaten_at, pause_detector = self._cluster, 0.0, PauseDetector(self._cluster.timeout)
+        pause, was_silent = contextlib.ExitStack(), False
         while not self.is_ending:
             now = await pause_detector.tick(max(_TICK_SECONDS, cluster.nodes / _LOOKS_PER_SECOND))
             hosts = list(self.membership.hosts.values())
             is_silent = any(host.is_silent(now) for host in self.membership.holders.values())
-            if self.referee.has_silent_node and not is_silent:
-                with self.referee.pause():  # so that the wait counts against no rank
-                    pass
-            self.referee.has_silent_node = is_silent
+            if not is_silent:
+                pause.close()
+            elif not was_silent:  # the others may be waiting for it, through no fault of their own
+                pause.enter_context(self._stalls.pause())
+            was_silent = is_silent
             if now - beaten_at > cluster_messages.beat_seconds(cluster):
                 beaten_at, self._relays = now, relays.assign(hosts, cluster, now)
                 for host in hosts:
@@ -359,7 +405,7 @@ class CoordinatorServer(Coordinator):
             self._rewind_or_stop(trainers, f"{host.name} {what}", f"its node {what}")
 
     def _rewind_or_stop(self, trainers: list[Trainer], told: str, detail: str) -> None:
-        step = max((each.shared.iteration for each in self.referee.trainers.values()), default=0)
+        step = max((each.shared.iteration for each in self._ranks), default=0)
         if not self._rewinds.go_back(
             Loss("node", sorted(each.rank for each in trainers), step, detail, told)
         ):
@@ -380,6 +426,11 @@ class CoordinatorServer(Coordinator):
     def _beat(self, host: RemoteHost) -> None:
         if host.hello.cluster.rank == 0:
             self._first = host
-        entries, host.entries = self._wal.public[host.entries :], len(self._wal.public)
+        entries, host.entries = self.wal.public[host.entries :], len(self.wal.public)
         relay = self._relays.get(host)
         host.link.send(cluster_messages.Keepalive(tuple(entries), relay.address if relay else None))
+
+
+async def _clear(host: RemoteHost) -> None:
+    with contextlib.suppress(MulliganError):
+        await host.ask(orders.Clear())

@@ -16,12 +16,12 @@ _PRIVATE = ("started", "seated", "armed", "disarmed", "begun", "redirected")
 
 
 class WriteAheadLog(Journal):
-    def __init__(self, path: Path, copy: Path) -> None:
+    def __init__(self, path: Path, copy: Path, on_public: Callable[[], None] = lambda: None) -> None:
         """`path` is in node 0's memory. `copy` is on the disk, for people, and is never believed."""
         self._copy = copy
         self._mend_copy(path.read_bytes() if path.exists() else b"")
         self.public: list[str] = []
-        self.on_public: Callable[[], None] = lambda: None
+        self._on_public = on_public
         super().__init__(path)
         entries = super().entries()
         self.is_continued = len(entries) > 1
@@ -81,7 +81,7 @@ class WriteAheadLog(Journal):
         self._add_to_copy(line.encode() + b"\n")
         if event not in _PRIVATE:
             self.public.append(line)
-            self.on_public()
+            self._on_public()
 
     def _mend_copy(self, whole: bytes) -> None:
         with contextlib.suppress(OSError):

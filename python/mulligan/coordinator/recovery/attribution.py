@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from mulligan.coordinator.referee import Referee
+from mulligan.coordinator.steps.stalls import Stalls
+from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import say
 from mulligan.job.journal import Journal
 from mulligan.protocol import orders
@@ -78,8 +79,8 @@ def worst_for_each(failures: Iterable[RankFailure]) -> dict[Trainer, RankFailure
 
 
 class Attribution:
-    def __init__(self, referee: Referee, journal: Journal) -> None:
-        self._referee, self._journal = referee, journal
+    def __init__(self, journal: Journal, validations: Validations, stalls: Stalls) -> None:
+        self._journal, self._validations, self._stalls = journal, validations, stalls
         self._suspects: dict[int, RankFailure] = {}
         """Each trainer's last error that a bug could have caused."""
         self._stalled_step = -1
@@ -89,28 +90,26 @@ class Attribution:
 
     def identify(self, trainer: Trainer, failed: Failed, group: Sequence[Trainer]) -> RankFailure:
         failure = RankFailure.of(trainer, failed)
-        if failure.may_be_a_bug and self._referee.validations.is_poisoned(trainer):
-            self._referee.validations.conclude(
-                group, "failed"
-            )  # the poison was used as an index or an address
+        if failure.may_be_a_bug and self._validations.is_poisoned(trainer):
+            self._validations.conclude(group, "failed")  # the poison was used as an index or an address
             failed = Failed("sticky", f"{failed.detail}, during validation")
             return replace(failure, failed=failed, blameless=True)
         return failure
 
-    def is_scripts_error(self, failure: RankFailure) -> bool:
+    def is_scripts_error(self, failure: RankFailure, is_aborting: bool) -> bool:
         """One that comes back at the same place, after a replay, is left to the script."""
         trainer, failed, span = failure.trainer, failure.failed, failure.span
         if not failure.may_be_a_bug:
             return False
         last, self._suspects[trainer.number] = self._suspects.get(trainer.number), failure
         # After an abort, the script's work runs on garbage.
-        if last is None or last.failed != failed or trainer.number in self._referee.aborting:
+        if last is None or last.failed.script_error != failed.script_error or is_aborting:
             return False
         if max(last.span.start, span.start) >= min(last.span.stop, span.stop):
             return False
         say(f"rank {trainer.rank}: the error came back on a fresh context, so it is the script's")
         self._journal.write("script_error", ranks=[trainer.rank], step=failure.step, error=failed.detail)
-        trainer.protection.unreplayable = "its script has broken its CUDA context"
+        trainer.mark_unreplayable("its script has broken its CUDA context")
         trainer.host.order(orders.Blame(trainer.number, failed.script_error))
         return True
 
@@ -122,5 +121,5 @@ class Attribution:
             rank, self._stalled_step = failure.trainer.rank, failure.step
             say(f"rank {rank} stalls at the same place after a replay, so the stall is the script's")
             self._journal.write("script_stall", ranks=[rank], step=failure.step)
-        self._referee.stalls.excuse(group, time.monotonic())
+        self._stalls.excuse(group, time.monotonic())
         return True

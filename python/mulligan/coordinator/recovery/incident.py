@@ -4,15 +4,16 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery import planner
 from mulligan.coordinator.recovery.attribution import RankFailure, worst_for_each, worst_of
 from mulligan.coordinator.recovery.replays import Next, Replays
 from mulligan.coordinator.sdc.triage import VARYING, Suspicion, name_ranks
+from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError, say
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome
 from mulligan.protocol.messages import CaughtUp, Change, Report
-from mulligan.protocol.points import Holdings
 from mulligan.protocol.trainer import Host, Trainer, is_exact
 
 
@@ -56,6 +57,11 @@ class Incident:
         return [member for member in self.group if member not in self.homeless]
 
     @property
+    def is_disturbed(self) -> bool:
+        """Whether a failure has come since this attempt began."""
+        return len(self.failures) > self.handled
+
+    @property
     def is_lost(self) -> bool:
         return bool(self.homeless or self.hopeless or self.dead_end)
 
@@ -75,21 +81,23 @@ class Incident:
             return f"undo what looks like the hardware's error in step {first.iteration} ({first.finding})"
         return f"{'finish' if self.is_planned else 'recover from'} {worst}"
 
-    def choose_plan(
-        self, holdings: Mapping[int, Holdings], reports: Mapping[Trainer, Report], epoch: int
-    ) -> planner.Plan:
-        ranks = {
-            m.number: planner.RankReport(m.rank, holdings[m.number], report.sums, m in self.restarted)
+    @property
+    def has_new_ports(self) -> bool:
+        return bool(self.restarted) and any(each.failed.kind == "nccl" for each in self.failures)
+
+    def choose_plan(self, ranks: Ranks, reports: Mapping[Trainer, Report], epoch: int) -> planner.Plan:
+        by_number = {
+            m.number: planner.RankReport(m.rank, ranks.points_of(m), report.sums, m in self.restarted)
             for m, report in reports.items()
         }
-        barred = self.barred or next((m.protection.barred for m in self.group if m.protection.barred), "")
+        barred = self.barred or next((m.validation.barred for m in self.group if m.validation.barred), "")
         try:
-            return planner.plan(ranks, epoch, barred)
+            return planner.plan(by_number, epoch, barred)
         except planner.Impossible as error:
-            why = next((m.protection.no_snapshot for m in self.group if m.protection.no_snapshot), "")
+            why = next((m.snapshots.no_snapshot for m in self.group if m.snapshots.no_snapshot), "")
             raise MulliganError(f"{error} ({why})" if why else str(error)) from None
 
-    def note_change(self, trainer: Trainer, change: Change, journal: Journal) -> None:
+    def note_change(self, trainer: Trainer, change: Change, validations: Validations) -> None:
         where = f"at {change.line}" if change.line else "in native code"
         step = trainer.iteration_of(change.step)
         value = f"a value that rank {trainer.rank} read in step {step}, {where}, came out differently"
@@ -97,7 +105,7 @@ class Incident:
             case Next.SNAPSHOT:
                 self.barred = value
             case Next.VARYING:
-                self.note_varying(step, journal)
+                validations.note_varying(self.group, step)
             case Next.MISFIT:
                 self.dead_end = f"{value} in the replay, and the calls that follow it no longer fit the data"
             case Next.INEXACT:
@@ -109,19 +117,6 @@ class Incident:
             f"in step {suspicion.iteration} the script read a value that came from corrupt weights,"
             " and may have acted on it"
         )
-
-    def note_varying(self, step: int, journal: Journal) -> None:
-        for member in self.group:
-            member.protection.validated, member.protection.exact_on = "inconclusive", None
-        journal.write("validated", ranks=sorted(m.rank for m in self.group), step=step, result="inconclusive")
-
-    def keeps_exactness(self) -> bool:
-        """On another GPU, or through other network ports, a collective may add in another order."""
-        has_new_ports = bool(self.restarted) and any(each.failed.kind == "nccl" for each in self.failures)
-        if has_new_ports or not is_exact(self.group):
-            for member in self.group:
-                member.protection.exact_on = None
-        return is_exact(self.group)
 
     def announce(self, journal: Journal) -> list[RankFailure]:
         """Returns the faults that it has told of, and not those that follow from them."""

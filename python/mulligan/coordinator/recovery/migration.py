@@ -1,90 +1,112 @@
-"""Moves a rank or a node on request: a fresh snapshot, and then a recovery that nothing has caused."""
+"""Moves a rank or a node on request: a fresh snapshot, and then a recovery that no fault has caused."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from mulligan.coordinator.ranks import Ranks, check_replayable
 from mulligan.coordinator.recovery.recoveries import Recoveries
-from mulligan.coordinator.referee import Referee
 from mulligan.coordinator.status import protection_of
-from mulligan.errors import MulliganError
+from mulligan.coordinator.steps.quiesce import Quiesce
+from mulligan.coordinator.steps.stragglers import Stragglers
+from mulligan.errors import MulliganError, say
+from mulligan.job.journal import Journal
 from mulligan.protocol import orders
 from mulligan.protocol.trainer import Host, Trainer
 
 
-async def _target(referee: Referee, trainer: Trainer, gpu: int | None) -> int:
-    needed = referee.gates.holdings[trainer.number].device_bytes
-    return (await trainer.host.ask(orders.FindGpu(trainer.number, gpu, needed))).gpu
-
-
-def _check_movable(referee: Referee, trainers: Sequence[Trainer]) -> list[Trainer]:
-    if not all(trainer.alive and trainer.number in referee.trainers for trainer in trainers):
-        raise MulliganError("it has exited")
-    group = referee.group_of(trainers)
-    for member in group:
-        if member.protection.unreplayable:
-            raise MulliganError(f"on rank {member.rank}, {member.protection.unreplayable}")
-    return group
-
-
-def _check_ready(referee: Referee, recoveries: Recoveries, trainers: Sequence[Trainer]) -> None:
-    if recoveries.is_active:
-        raise MulliganError("the job is recovering from a fault; try again when it has")
-    _check_movable(referee, trainers)
-    for protection, reason in (protection_of(referee, trainer) for trainer in trainers):
-        if protection == "none":
-            raise MulliganError(reason)
-
-
-async def migrate(
-    referee: Referee, recoveries: Recoveries, trainer: Trainer, gpu: int | None, no_checkpoint: asyncio.Lock
-) -> dict[str, Any]:
+class Migrations:
     """A move that is refused leaves the job as it was."""
-    start = time.monotonic()
-    try:
-        async with no_checkpoint, contextlib.AsyncExitStack() as halt:
-            _check_movable(referee, [trainer])
-            await _target(referee, trainer, gpu)
-            halt.enter_context(referee.quiesce.demand())
-            await referee.quiesce.reach(lambda: _check_movable(referee, [trainer]))
-            _check_ready(referee, recoveries, [trainer])
-            (old,), new = trainer.gpus_in_use, await _target(referee, trainer, gpu)
-            _check_ready(referee, recoveries, [trainer])
-            trainer.host.order(orders.TakeGpu(trainer.number, new))
-            referee.stragglers.forget(trainer)
-            step = trainer.shared.iteration
-            relaunch = recoveries.relaunch([trainer], f"the move of rank {trainer.rank} to GPU {new}")
-    except MulliganError as error:
-        raise MulliganError(f"cannot move rank {trainer.rank}: {error}") from None
-    await relaunch
-    seconds = round(time.monotonic() - start, 4)
-    return {"rank": trainer.rank, "step": step, "old_gpu": old, "gpu": new, "seconds": seconds}
 
+    def __init__(
+        self,
+        ranks: Ranks,
+        journal: Journal,
+        quiesce: Quiesce,
+        stragglers: Stragglers,
+        recoveries: Recoveries,
+        no_checkpoint: asyncio.Lock,
+    ) -> None:
+        self._ranks, self._journal, self._quiesce, self._stragglers = ranks, journal, quiesce, stragglers
+        self._recoveries, self._no_checkpoint = recoveries, no_checkpoint
 
-async def migrate_node(
-    referee: Referee, recoveries: Recoveries, host: Host, target: Host, no_checkpoint: asyncio.Lock
-) -> dict[str, Any]:
-    start, trainers = time.monotonic(), [each for each in referee.trainers.values() if each.host is host]
-    try:
-        if not trainers:
-            raise MulliganError("no process of it is using a GPU")
-        async with no_checkpoint, contextlib.AsyncExitStack() as halt:
-            halt.enter_context(referee.quiesce.demand())
-            await referee.quiesce.reach(lambda: _check_movable(referee, trainers))
-            _check_ready(referee, recoveries, trainers)
-            step, departure = (
-                min(each.shared.iteration for each in trainers),
-                recoveries.depart(trainers, target),
-            )
-        await departure
-    except MulliganError as error:
-        raise MulliganError(f"cannot move {host.name}: {error}") from None
-    return {
-        "ranks": sorted(trainer.rank for trainer in trainers),
-        "step": step,
-        "old_node": host.name,
-        "node": trainers[0].host.name,
-        "seconds": round(time.monotonic() - start, 4),
-    }
+    async def move_rank(self, trainer: Trainer, gpu: int | None) -> dict[str, Any]:
+        start = time.monotonic()
+        try:
+            async with self._no_checkpoint:
+                self._check_movable([trainer])
+                await self._find_gpu(trainer, gpu)
+                async with self._at_rest([trainer]):
+                    (old,), new = trainer.gpus_in_use, await self._find_gpu(trainer, gpu)
+                    self._check_ready([trainer])
+                    trainer.host.order(orders.TakeGpu(trainer.number, new))
+                    self._stragglers.forget(trainer)
+                    step, purpose = trainer.shared.iteration, f"the move of rank {trainer.rank} to GPU {new}"
+                    relaunch = self._recoveries.relaunch([trainer], purpose)
+        except MulliganError as error:
+            raise MulliganError(f"cannot move rank {trainer.rank}: {error}") from None
+        await relaunch
+        move = {"step": step, "old_gpu": old, "gpu": new, "seconds": round(time.monotonic() - start, 4)}
+        self._journal.write("migrated", ranks=[trainer.rank], **move)
+        say(f"rank {trainer.rank} has moved to GPU {new}, where sums may round differently")
+        return {"rank": trainer.rank, **move}
+
+    async def move_if_possible(self, rank: int, old_gpu_problem: str = "") -> None:
+        """To any free GPU. With a problem, its old GPU is retired."""
+        try:
+            await self._recoveries.calm()
+            trainer = self._ranks.with_rank(rank)
+            move = await self.move_rank(trainer, None)
+        except MulliganError as error:
+            say(f"{error}; the job goes on")
+        else:
+            if old_gpu_problem:
+                trainer.host.order(orders.RetireGpu(move["old_gpu"], old_gpu_problem))
+
+    async def move_node(self, host: Host, target: Host) -> dict[str, Any]:
+        start, trainers = time.monotonic(), [each for each in self._ranks if each.host is host]
+        try:
+            if not trainers:
+                raise MulliganError("no process of it is using a GPU")
+            async with self._no_checkpoint, self._at_rest(trainers):
+                step = min(each.shared.iteration for each in trainers)
+                departure = self._recoveries.depart(trainers, target)
+            await departure
+        except MulliganError as error:
+            raise MulliganError(f"cannot move {host.name}: {error}") from None
+        move = {
+            "ranks": sorted(trainer.rank for trainer in trainers),
+            "step": step,
+            "old_node": host.name,
+            "node": trainers[0].host.name,
+            "seconds": round(time.monotonic() - start, 4),
+        }
+        self._journal.write("migrated", **move)
+        return move
+
+    @contextlib.asynccontextmanager
+    async def _at_rest(self, trainers: Sequence[Trainer]) -> AsyncIterator[None]:
+        with self._quiesce.demand():
+            await self._quiesce.reach(lambda: self._check_movable(trainers))
+            self._check_ready(trainers)
+            yield
+
+    async def _find_gpu(self, trainer: Trainer, gpu: int | None) -> int:
+        needed = self._ranks.points_of(trainer).device_bytes
+        return (await trainer.host.ask(orders.FindGpu(trainer.number, gpu, needed))).gpu
+
+    def _check_movable(self, trainers: Sequence[Trainer]) -> list[Trainer]:
+        if not all(trainer.alive and self._ranks.get(trainer.number) for trainer in trainers):
+            raise MulliganError("it has exited")
+        check_replayable(group := self._ranks.group_of(trainers))
+        return group
+
+    def _check_ready(self, trainers: Sequence[Trainer]) -> None:
+        if self._recoveries.is_active:
+            raise MulliganError("the job is recovering from a fault; try again when it has")
+        self._check_movable(trainers)
+        for protection, reason in (protection_of(self._ranks, trainer) for trainer in trainers):
+            if protection == "none":
+                raise MulliganError(reason)

@@ -1,22 +1,27 @@
 """Where the ranks of a recovery go on: on their GPU, a spare one, a spare node, or a neighbour's GPU."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.hosts import Hosts, answers
+from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery.incident import Incident
-from mulligan.coordinator.referee import Referee
 from mulligan.coordinator.sdc.triage import name_ranks
 from mulligan.errors import MulliganError, say
 from mulligan.job.journal import Journal
 from mulligan.job.settings import Settings
-from mulligan.protocol import messages, orders
-from mulligan.protocol.trainer import Trainer
+from mulligan.protocol import orders
+from mulligan.protocol.trainer import Host, Trainer
+
+MoveNode = Callable[[Host, Host | None, Callable[[], orders.Capture]], Awaitable[list[Trainer]]]
 
 
 class Placement:
-    def __init__(self, settings: Settings, referee: Referee, hosts: Hosts, journal: Journal) -> None:
-        self._settings, self._referee, self._hosts, self._journal = settings, referee, hosts, journal
+    def __init__(
+        self, settings: Settings, ranks: Ranks, hosts: Hosts, journal: Journal, move_node: MoveNode
+    ) -> None:
+        self._settings, self._ranks, self._hosts, self._journal = settings, ranks, hosts, journal
+        self._move_node = move_node
         self._corrupters: set[str] = set()
 
     def convict(self, trainer: Trainer) -> bool:
@@ -43,7 +48,6 @@ class Placement:
                 incident.homeless[trainer] = replaced.homeless
             else:
                 incident.restarted.add(trainer)
-                trainer.protection.cut = messages.FindCut(False)
 
     async def move_node(self, incident: Incident) -> list[Trainer]:
         """Moves a node that is asked to, or has a rank with no GPU. Returns the trainers that moved."""
@@ -55,11 +59,10 @@ class Placement:
         weights: contents.Weights = {member: () for member in incident.group if member.host is old}
 
         def capture() -> orders.Capture:
-            return contents.orders_for(self._referee, [old], weights, 0)[old]
+            return contents.orders_for(self._ranks, [old], weights)[old]
 
         try:
-            with self._referee.pause():
-                moved = await self._hosts.move_node(old, capture, None if why else incident.destination)
+            moved = await self._move_node(old, None if why else incident.destination, capture)
         except MulliganError as error:
             incident.leaving, incident.refusal = [], str(error)
             if why:
@@ -68,7 +71,6 @@ class Placement:
         incident.leaving = [each for each in incident.leaving if each not in moved]
         for trainer in moved:
             incident.homeless.pop(trainer, None)
-            self._referee.stragglers.forget(trainer)
         ranks, new = sorted(trainer.rank for trainer in moved), first.host.name
         why = why or incident.why_leaving
         self._journal.write(
@@ -82,7 +84,7 @@ class Placement:
 
     def _order(self, trainer: Trainer, is_strike: bool, is_moving: bool) -> orders.Replace:
         may_share = self._settings.share_gpus and not self._hosts.has_spare
-        held = self._referee.gates.holdings[trainer.number]
+        held = self._ranks.points_of(trainer)
         sharing, elsewhere = (held.device_bytes if wanted else None for wanted in (may_share, is_moving))
         return orders.Replace(trainer.number, is_strike, sharing, elsewhere)
 

@@ -2,48 +2,37 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, TypeVar
 
 from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.hosts import Hosts
-from mulligan.coordinator.recovery import emergency_checkpoint, planner
+from mulligan.coordinator.ranks import Ranks, check_replayable
+from mulligan.coordinator.recovery import planner
 from mulligan.coordinator.recovery.attribution import Attribution, RankFailure, worst_for_each
-from mulligan.coordinator.recovery.deadlines import ReportDeadlines
+from mulligan.coordinator.recovery.deposits import Deposits
 from mulligan.coordinator.recovery.escalation import Escalation
 from mulligan.coordinator.recovery.incident import Incident, has_misled, undoing
 from mulligan.coordinator.recovery.placement import Placement
 from mulligan.coordinator.recovery.remedies import Loss, Remedies
-from mulligan.coordinator.referee import Referee
-from mulligan.coordinator.sdc.triage import Suspicion
+from mulligan.coordinator.recovery.replies import Disturbed, Replies, Superseded
+from mulligan.coordinator.sdc.triage import Suspicion, Triage
+from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
+from mulligan.coordinator.steps.stalls import Stalls
+from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
-from mulligan.protocol.points import Block, Point
 from mulligan.protocol.trainer import Host, Trainer
 
-_PHASE_SECONDS = 600.0
-_CHECK_SECONDS = 0.1
 _CONFIRM_SECONDS = 5.0
 
-Reply = TypeVar("Reply")
 Relaunch = Awaitable[Mapping[str, float]]
 """Gives the seconds of each phase, once the ranks run again."""
 Save = Callable[[str, Incident, contents.Weights], Awaitable[None]]
 """Takes the reason, and the frozen ranks' weights if those are newer than their snapshots."""
-
-
-class _Disturbed(Exception):
-    """Another fault has struck."""
-
-
-class _Superseded(Exception):
-    """There is nothing left to recover: the script has met its own error, or has exited."""
 
 
 class _Suspended(Exception):
@@ -54,30 +43,49 @@ class Recoveries:
     def __init__(
         self,
         settings: Settings,
-        referee: Referee,
+        ranks: Ranks,
         hosts: Hosts,
         journal: Journal,
-        stop: Callable[[str], None],
-        on_over: Callable[[], None],
+        *,
+        snapshot_policy: SnapshotPolicy,
+        validations: Validations,
+        triage: Triage,
+        stalls: Stalls,
+        placement: Placement,
+        freeze: Callable[[Sequence[Trainer], int], None],
+        settle: Callable[[], Awaitable[None]],
         save: Save,
         rewind: Callable[[Incident], bool],
+        stop: Callable[[str], None],
+        on_over: Callable[[], None],
     ) -> None:
-        self._settings, self._referee, self._journal, self._stop = settings, referee, journal, stop
-        self._attribution, self._escalation = Attribution(referee, journal), Escalation(settings.hang_timeout)
-        self._remedies = Remedies(self._escalation, referee.stalls, hosts, journal)
-        self.berths = Placement(settings, referee, hosts, journal)
-        self._on_over, self._save, self._rewind = on_over, save, rewind
+        self._settings, self._ranks, self._journal, self._stalls = settings, ranks, journal, stalls
+        self._snapshot_policy, self._validations, self._triage = snapshot_policy, validations, triage
+        self._placement, self._freeze_group, self._settle = placement, freeze, settle
+        self._save, self._rewind, self._stop, self._on_over = save, rewind, stop, on_over
+        self._attribution = Attribution(journal, validations, stalls)
+        self._escalation = Escalation(settings.hang_timeout)
+        self._remedies = Remedies(self._escalation, stalls, hosts, journal)
+        self._replies = Replies(stalls)
+        self._deposits = Deposits(ranks, snapshot_policy, self._replies)
         self.count = 0
         self._begun = 0
         self._epoch = 0
         self._incident: Incident | None = None
         self._task: asyncio.Task[None] | None = None
-        self._news = asyncio.Event()
-        self._replies: defaultdict[type, dict[Trainer, Any]] = defaultdict(dict)
+        self._frozen: frozenset[Trainer] = frozenset()
+        self._is_aborting = False
 
     @property
     def is_active(self) -> bool:
         return self._incident is not None
+
+    def covers(self, group: Sequence[Trainer]) -> bool:
+        return bool(self._frozen) and not self._frozen.isdisjoint(group)
+
+    def is_aborting(self, group: Sequence[Trainer]) -> bool:
+        """Whether it is in the first phase of a recovery, which has a deadline of its own."""
+        return self._is_aborting and self.covers(group)
 
     def cancel(self) -> None:
         if self._task:
@@ -146,7 +154,6 @@ class Recoveries:
             for each in trainers
         ]
         self._freeze(incident)
-        self._news.set()
         return incident
 
     def continue_from(self, count: int) -> None:
@@ -161,32 +168,31 @@ class Recoveries:
     def note_recovered(self, outcome: Outcome) -> None:
         self.count += 1
         if outcome.source == "memory":
-            self._referee.snapshot_policy.interval.note_failure(time.monotonic())
+            self._snapshot_policy.on_replayed_snapshot()
         outcome.report(self._journal)
 
     def on_reply(self, trainer: Trainer, message: object) -> None:
-        self._replies[type(message)][trainer] = message
+        self._replies.add(trainer, message)
         if self._incident and isinstance(message, messages.CaughtUp):
             self._incident.wrong_steps.append(message.wrong_steps)
-        self._news.set()
 
     def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None:
-        group = self._referee.group_of([trainer])
+        group = self._ranks.group_of([trainer])
         if trainer.shared.script_error or not any(member.alive for member in group):
             return
         if failed.change:
-            self._restart_for([trainer], failed).note_change(trainer, failed.change, self._journal)
+            self._restart_for([trainer], failed).note_change(trainer, failed.change, self._validations)
             return
         failure = self._attribution.identify(trainer, failed, group)
         if not self.is_active:
             if self._escalation.reset_if_past():
-                self._referee.stalls.be_as_patient_as_before()
+                self._stalls.be_as_patient_as_before()
             if self._attribution.is_scripts_stall(failure, group, self._escalation.hangs):
                 return
-        if self._attribution.is_scripts_error(failure):
+        if self._attribution.is_scripts_error(failure, self.is_aborting([trainer])):
             if self._incident and trainer in self._incident.group:
                 self._incident.script_error = True
-                self._news.set()
+                self._replies.wake()
             return
         incident = self._open()
         incident.failures.append(failure)
@@ -195,7 +201,6 @@ class Recoveries:
             self._journal.write("stalled", ranks=[trainer.rank], step=failure.step)
         # At once, not when the task next runs.
         self._freeze(incident)
-        self._news.set()
 
     def _open(self) -> Incident:
         if self._incident is None:
@@ -205,27 +210,26 @@ class Recoveries:
         return self._incident
 
     def _freeze(self, incident: Incident) -> None:
-        incident.group = self._referee.group_of(dict.fromkeys(each.trainer for each in incident.failures))
+        incident.group = self._ranks.group_of(dict.fromkeys(each.trainer for each in incident.failures))
         self._epoch = max(self._epoch, *(member.shared.epoch for member in incident.group)) + 1
-        self._referee.recovering = {member.number for member in incident.group}
-        self._referee.aborting = set(self._referee.recovering)
-        self._referee.freeze(incident.group, self._epoch)
+        self._frozen, self._is_aborting = frozenset(incident.group), True
+        self._freeze_group(incident.group, self._epoch)
         self._replies.clear()
 
     async def _lead(self, incident: Incident) -> None:
         try:
             while True:  # a fault that keeps cutting it short escalates to a save
-                with contextlib.suppress(_Disturbed):
+                with contextlib.suppress(Disturbed):
                     await self._attempt(incident)
                     break
-        except _Superseded:
+        except Superseded:
             if incident.dead_end and any(suspicion.is_proven for suspicion in incident.suspicions):
                 self._stop(incident.dead_end)
             for member in incident.group:
                 member.send(messages.Release())
             for suspicion in incident.suspicions:
                 if suspicion.cause is None:
-                    self._referee.triage.close(suspicion, "unknown", "the script ended first")
+                    self._triage.close(suspicion, "unknown", "the script ended first")
         except MulliganError as error:
             self._stop(f"cannot {incident.task}: {error}")
             return  # frozen for good
@@ -242,43 +246,44 @@ class Recoveries:
             for m in suspicion.culprits
             if m.alive
         ]
-        if evicted := [member for member in culprits if self.berths.convict(member)]:
+        if evicted := [member for member in culprits if self._placement.convict(member)]:
             self._restart_for(
                 evicted, messages.Failed("kill", f"the move of rank {evicted[0].rank} off its GPU")
             )
 
     def _clear(self) -> None:
-        self._incident, self._referee.recovering, self._referee.aborting = None, set(), set()
+        self._incident, self._frozen = None, frozenset()
         self._replies.clear()
         self._on_over()
 
     async def _attempt(self, incident: Incident) -> None:
         start = time.monotonic()
         await self._restart(incident)
-        reports = await self._gather(incident, messages.Report, self._report_deadline(incident))
+        reports = await self._replies.gather_reports(incident, self._on_stuck)
         await self._escalate(incident, incident.announce(self._journal), reports)
-        if moved := await self.berths.move_node(incident):
+        if moved := await self._placement.move_node(incident):
             self._restart_for(moved, messages.Failed("kill", f"the move to {moved[0].host.name}"))
-        if len(incident.failures) > incident.handled:
-            raise _Disturbed
+        if incident.is_disturbed:
+            raise Disturbed
         if incident.is_lost:
             if not (incident.dead_end and self._rewind(incident)):
                 await self._emergency_checkpoint(incident, reports)
             raise _Suspended
-        self._referee.aborting = set()
+        self._is_aborting = False
         if not (incident.is_planned or incident.is_counted):
             incident.is_counted = True
             self.count_one()
         incident.plan = plan = self._plan(incident, reports)
         restarted = time.monotonic()
-        is_exact, suspect = incident.keeps_exactness(), incident.suspect_steps
+        is_exact = self._validations.stays_exact(incident.group, incident.has_new_ports)
+        suspect = incident.suspect_steps
         for member, restore in incident.replays.orders(plan.restores, reports, is_exact, suspect).items():
             member.send(restore)
-        restored = await self._gather(incident, messages.Restored)
+        restored = await self._replies.gather(incident, messages.Restored)
         refilled = time.monotonic()
         for member in incident.group:
             member.send(messages.Replay())
-        caught_up = await self._gather(incident, messages.CaughtUp)
+        caught_up = await self._replies.gather(incident, messages.CaughtUp)
         for member in incident.group:
             member.send(messages.Release())
         rebuild = max(each.phases["rebuild"] for each in restored.values())
@@ -292,7 +297,7 @@ class Recoveries:
         await self._confirm(incident)
         outcome = incident.outcome(plan, seconds, sum(each.drifts for each in caught_up.values()))
         if is_exact and outcome.drifted_values:  # on a rank that was not the one to compare
-            incident.note_varying(outcome.step, self._journal)
+            self._validations.note_varying(incident.group, outcome.step)
         if not (incident.script_error or incident.is_planned):
             self.note_recovered(outcome)
         for suspicion in (each for each in incident.suspicions if each.cause == "hardware"):
@@ -310,59 +315,35 @@ class Recoveries:
             raise _Suspended
         if suspicion.is_proven:
             self._restart_for(suspicion.group, messages.Failed("inquiry", incident.dead_end))
-            raise _Disturbed
+            raise Disturbed
 
     async def _emergency_checkpoint(
         self, incident: Incident, reports: dict[Trainer, messages.Report]
     ) -> None:
         """Saves what a recovery would have used, and ends the job."""
         why = incident.dead_end or next(iter(incident.homeless.values()), incident.hopeless)
-        holdings = self._referee.gates.holdings
         for member in incident.homeless:
-            point = holdings[member.number].point
+            point = self._ranks.points_of(member).point
             reports[member] = messages.Report((None,) * len(point.replicated if point else ()))
         try:
             plan = self._plan(incident, reports)
             weights: contents.Weights = {}
             if not any(restore.from_snapshot for restore in plan.restores.values()):
-                weights = await self._deposit(incident, plan, reports)
+                weights = await self._deposits.for_checkpoint(incident, plan, reports)
             await self._save(why, incident, weights)
         except MulliganError as error:
             raise MulliganError(f"{why}; {error}") from None
-
-    async def _deposit(
-        self, incident: Incident, plan: planner.Plan, reports: Mapping[Trainer, messages.Report]
-    ) -> contents.Weights:
-        sums: defaultdict[Host, dict[int, tuple[int | None, ...]]] = defaultdict(dict)
-        for member in incident.group:
-            sums[member.host][member.number] = reports[member].sums
-        held_by = {host: emergency_checkpoint.holders(plan, each) for host, each in sums.items()}
-        blocks = {
-            member: tuple(block for number, block in held_by[member.host].values() if number == member.number)
-            for member in incident.present
-        }
-        deposits = {
-            member.number: emergency_checkpoint.shares_of(member.number, each.saved)
-            for member, each in (await self._copy_out(incident, blocks)).items()
-        }
-        return {
-            m: emergency_checkpoint.weights(plan, m.number, held_by[m.host], deposits) for m in incident.group
-        }
 
     async def _restart(self, incident: Incident) -> None:
         settled = None
         while settled != self._epoch:
             settled = self._epoch
-            await self._referee.settle()
-        for member in incident.group:
-            if member.protection.unreplayable:
-                raise MulliganError(f"on rank {member.rank}, {member.protection.unreplayable}")
+            await self._settle()
+        check_replayable(incident.group)
         fresh, incident.handled = incident.failures[incident.handled :], len(incident.failures)
         for failure in fresh:
             is_damage = failure.failed.kind == "damage"
-            if is_damage and not self._referee.snapshot_policy.skip_damage(
-                failure.trainer, failure.failed.position
-            ):
+            if is_damage and not self._snapshot_policy.skip_damage(failure.trainer, failure.failed.position):
                 incident.dead_end = "no recovery point comes after the damage"
             if failure.failed.kind == "unproven":
                 if incident.plan and incident.plan.restores[failure.trainer.number].from_snapshot:
@@ -374,7 +355,7 @@ class Recoveries:
         for trainer in lost:
             trainer.host.order(orders.KillProxy(trainer.number))
         for member in incident.group:
-            point = self._referee.gates.holdings[member.number].point
+            point = self._ranks.points_of(member).point
             member.send(
                 messages.Freeze(self._epoch, point.replicated if point else (), member.devices_in_use)
             )
@@ -382,7 +363,9 @@ class Recoveries:
         strikes = {
             each: self._escalation.is_strike(lost[each]) for each in lost if each not in incident.homeless
         }
-        await self.berths.replace(incident, strikes)
+        await self._placement.replace(incident, strikes)
+        for trainer in strikes:
+            self._snapshot_policy.forget_cut(trainer)
 
     async def _escalate(
         self, incident: Incident, told: Sequence[RankFailure], reports: dict[Trainer, messages.Report]
@@ -398,94 +381,26 @@ class Recoveries:
         def loss_of(victims: Sequence[Trainer], may_copy: bool) -> Loss:
             if (loss := needs(victims)) is needs(()):
                 return Loss.NOTHING
-            has_room = all(self._referee.snapshot_policy.fits_two(each) for each in victims)
+            has_room = all(self._snapshot_policy.fits_two(each) for each in victims)
             return Loss.A_COPY if may_copy and has_room else loss
 
         if incident.is_lost:
             return
         if renewed := await self._remedies.after_waiting(incident, told, loss_of):
             if loss_of(renewed, True) is Loss.A_COPY:
-                await self._keep_weights(incident, {each: reports[each] for each in renewed})
+                await self._deposits.for_new_proxies(incident, {each: reports[each] for each in renewed})
             self._restart_for(renewed, messages.Failed("kill", f"the recovery from {told[0]}"))
 
-    async def _keep_weights(self, incident: Incident, reports: Mapping[Trainer, messages.Report]) -> None:
-        """So that the next proxies of these ranks hold what the present ones have reported."""
-        points = {each: self._referee.gates.holdings[each.number].point or Point() for each in reports}
-        blocks = {
-            each: tuple(
-                b for b, got in zip(points[each].replicated, report.sums, strict=True) if got is not None
-            )
-            for each, report in reports.items()
-        }
-        deposits = await self._copy_out(incident, blocks)
-        for each, point in points.items():
-            deposit = dataclasses.replace(deposits[each].saved, objects=point.objects)
-            each.host.order(orders.Preload(each.number, deposit))
-        incident.has_kept_weights = True
-
-    async def _copy_out(
-        self, incident: Incident, blocks: Mapping[Trainer, tuple[Block, ...]]
-    ) -> dict[Trainer, messages.Deposited]:
-        for member in incident.present:
-            snapshot = self._referee.gates.holdings[member.number].snapshot
-            order = self._referee.snapshot_policy.complete(
-                member, messages.Snapshot((snapshot,) if snapshot else ())
-            )
-            member.send(messages.Deposit(blocks.get(member, ()), order))
-        return await self._gather(incident, messages.Deposited)
-
-    def _report_deadline(self, incident: Incident) -> Callable[[], None]:
-        stuck_before = (each.trainer for each in incident.failures if each.is_stuck)
-        deadlines = ReportDeadlines(
-            incident.present, incident.restarted, stuck_before, self._referee.stalls.hang_timeout
-        )
-
-        def check() -> None:
-            if self._referee.is_blind:
-                deadlines.reset()
-            elif stuck := deadlines.overdue(self._replies[messages.Report], time.monotonic()):
-                steps = {each.trainer: each.step for each in incident.failures}
-                failed = messages.Failed("hang", "it did not come back from an abort")
-                for each in stuck:
-                    step = steps.get(each, each.shared.iteration)
-                    incident.failures.append(RankFailure(each, failed, step, is_stuck=True))
-                self._freeze(incident)
-
-        return check
-
-    async def _gather(
-        self, incident: Incident, kind: type[Reply], check: Callable[[], None] = lambda: None
-    ) -> dict[Trainer, Reply]:
-        present, checked = incident.present, time.monotonic()
-        patience = max(_PHASE_SECONDS, 2 * self._referee.stalls.hang_timeout)
-        deadline, progress = checked + patience, 0
-        while len(incident.failures) == incident.handled:
-            replies, now = self._replies[kind], time.monotonic()
-            if len(replies) >= len(present) and all(member in replies for member in present):
-                return {member: replies[member] for member in present}
-            exited = not any(member.alive for member in incident.group)
-            if exited or (incident.script_error and kind is messages.CaughtUp):
-                raise _Superseded
-            if now - checked < _CHECK_SECONDS:  # each of thousands of replies wakes us
-                await self._await_news(_CHECK_SECONDS)
-                continue
-            checked = now
-            check()
-            has_moved = progress != (progress := sum(member.shared.progress for member in incident.group))
-            if has_moved or any(member.shared.setup for member in present):  # which has its own deadline
-                deadline = now + patience
-            elif now > deadline:
-                raise MulliganError(f"the recovery made no progress for {patience:g} seconds")
-        raise _Disturbed
-
-    async def _await_news(self, seconds: float) -> None:
-        self._news.clear()
-        timer = asyncio.get_running_loop().call_later(seconds, self._news.set)
-        await self._news.wait()
-        timer.cancel()
+    def _on_stuck(self, incident: Incident, stuck: Sequence[Trainer]) -> None:
+        steps = {each.trainer: each.step for each in incident.failures}
+        failed = messages.Failed("hang", "it did not come back from an abort")
+        for each in stuck:
+            step = steps.get(each, each.shared.iteration)
+            incident.failures.append(RankFailure(each, failed, step, is_stuck=True))
+        self._freeze(incident)
 
     def _plan(self, incident: Incident, reports: dict[Trainer, messages.Report]) -> planner.Plan:
-        return incident.choose_plan(self._referee.gates.holdings, reports, self._epoch)
+        return incident.choose_plan(self._ranks, reports, self._epoch)
 
     async def _confirm(self, incident: Incident) -> None:
         """An error that may be the script's counts as recovered from only once the device has got past it.
@@ -496,19 +411,19 @@ class Recoveries:
         for failure in [each for each in incident.failures if each.may_be_a_bug]:
             trainer = failure.trainer
             while trainer.alive and trainer.shared.finished < failure.span.stop:
-                if len(incident.failures) > incident.handled:
-                    raise _Disturbed
+                if incident.is_disturbed:
+                    raise Disturbed
                 if trainer.shared.setup:
                     deadline = time.monotonic() + _CONFIRM_SECONDS
                 if incident.script_error or time.monotonic() > deadline:
                     break
-                await self._await_news(0.005)
-        while len(incident.failures) == incident.handled and (
+                await self._replies.wait(0.005)
+        while not incident.is_disturbed and (
             undecided := [suspicion for suspicion in incident.suspicions if suspicion.cause is None]
         ):
             if incident.script_error or not any(member.alive for member in incident.group):
-                raise _Superseded
-            await self._await_news(0.005)
-            self._referee.triage.review(undecided[0].group)
-        if len(incident.failures) > incident.handled:
-            raise _Disturbed
+                raise Superseded
+            await self._replies.wait(0.005)
+            self._triage.review(undecided[0].group)
+        if incident.is_disturbed:
+            raise Disturbed

@@ -106,7 +106,7 @@ class Remedies:
         self._tell(told[0], step, suspects)
         await self._pause(incident, step.pause)
         # After another fault, the suspects may be the last replica.
-        if incident.hopeless or len(incident.failures) > incident.handled:
+        if incident.hopeless or incident.is_disturbed:
             return ()
         if moves_node:
             incident.leaving, incident.destination = suspects, None

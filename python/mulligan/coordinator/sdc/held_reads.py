@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from mulligan.coordinator.groups import Numbers
+from mulligan.coordinator.ranks import Numbers
 from mulligan.coordinator.sdc.checksum_history import ChecksumHistory, Marks
 from mulligan.protocol.messages import Mark, WeightsRead
 from mulligan.protocol.trainer import Trainer
@@ -47,6 +47,6 @@ class HeldReads:
     def _is_compared(self, trainer: Trainer, group: Sequence[Trainer]) -> bool:
         """Its last update with the others', if they took it together."""
         step = trainer.shared.step - 1
-        if trainer.protection.joint_step != step + 1 or step not in self._history.marks[trainer.number]:
+        if trainer.updates.joint_step != step + 1 or step not in self._history.marks[trainer.number]:
             return True
         return self._history.finished(step, Numbers(group)) is not None

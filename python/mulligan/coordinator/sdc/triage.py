@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from mulligan.coordinator.groups import Numbers
+from mulligan.coordinator.ranks import Numbers
 from mulligan.coordinator.sdc import checksum_history
 from mulligan.coordinator.sdc.checksum_history import Anomaly, ChecksumHistory, History
 from mulligan.coordinator.sdc.held_reads import HeldReads
@@ -79,17 +79,17 @@ class Triage:
 
     def on_mark(self, trainer: Trainer, mark: messages.Mark, group: Sequence[Trainer]) -> None:
         self.history.add(trainer.number, mark)
-        if not trainer.protection.is_validating:
+        if not trainer.validation.is_validating:
             snapshot = self._gates.holdings[trainer.number].snapshot
             self.history.prune(trainer.number, (snapshot.step if snapshot else mark.step) - 1)
         marks = self.history.finished(mark.step, Numbers(group))
-        if not marks and mark.changed and trainer.protection.joint_step < mark.step:
+        if not marks and mark.changed and trainer.updates.joint_step < mark.step:
             marks = {trainer.number: replace(mark, after=None)}  # the others may never take this step
         if marks:
             self._examine(marks, group)
             suspicion = self.suspicion_of(group)
             # The script may never come to another meeting, and meanwhile it would be given wrong values.
-            if suspicion and not suspicion.first and is_exact(group) and not trainer.protection.is_validating:
+            if suspicion and not suspicion.first and is_exact(group) and not trainer.validation.is_validating:
                 self._replay(suspicion, from_snapshot=True, is_safe=True)
         self.review(group)
 
@@ -247,7 +247,7 @@ class Triage:
         if anomaly.kind == "nan":
             for member in () if is_watched else suspicion.group:
                 self.history.excuse(Anomaly("nan", anomaly.step, (member.number,)))
-            self._nan_backoff.nan(suspicion.group, max(seconds, suspicion.group[0].protection.step_seconds))
+            self._nan_backoff.nan(suspicion.group, max(seconds, suspicion.group[0].updates.step_seconds))
         self._note(
             "inquiry",
             ranks=ranks,
@@ -278,10 +278,10 @@ class Triage:
     def _obstacle(self, suspicion: Suspicion, from_snapshot: bool, is_safe: bool) -> str:
         is_safe = is_safe or is_exact(suspicion.group)
         for member in suspicion.group:
-            protection, held = member.protection, self._gates.holdings[member.number]
-            if protection.unreplayable or member.shared.script_error:
-                return protection.unreplayable
-            needs_snapshot = from_snapshot or protection.barred or not held.point
+            held = self._gates.holdings[member.number]
+            if member.unreplayable or member.shared.script_error:
+                return member.unreplayable
+            needs_snapshot = from_snapshot or member.validation.barred or not held.point
             if not needs_snapshot:
                 continue
             if held.snapshot is None or held.snapshot.step > suspicion.anomaly.step:
@@ -331,7 +331,7 @@ class Triage:
         anomaly, parted = suspicion.anomaly, checksum_history.first_difference(suspicion.first, replay)
         # A replay that parts from the first run well before the finding has only drifted.
         is_repeatable = is_exact(suspicion.group) and (parted is None or parted >= anomaly.step - 1)
-        is_varying = any(member.protection.validated == "inconclusive" for member in suspicion.group)
+        is_varying = any(member.validation.validated == "inconclusive" for member in suspicion.group)
         named = anomaly.suspects
         if not named and not is_varying:
             named = (

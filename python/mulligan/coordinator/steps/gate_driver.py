@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from mulligan._native import lib
-from mulligan.coordinator.groups import Numbers
+from mulligan.coordinator.ranks import Numbers
 from mulligan.coordinator.sdc.triage import Triage
 from mulligan.coordinator.steps.quiesce import Quiesce
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
@@ -34,11 +34,14 @@ class GateDriver:
         triage: Triage,
         validations: Validations,
         has_board: bool,
+        on_step: Callable[[Trainer, int], None],
+        on_opened: Callable[[Mapping[int, messages.Arrival], Mapping[int, messages.GateReply]], None],
     ) -> None:
-        self._has_board = has_board
-        self.on_opened: Callable[[Mapping[int, messages.Arrival], Mapping[int, messages.GateReply]], None]
-        self.on_opened = lambda arrivals, replies: None
-        """Called just before the verdicts of a meeting go out."""
+        """`on_step` is called as a rank arrives at the last update of a step, so that it can be held there.
+
+        `on_opened` is called just before the gate's replies go out.
+        """
+        self._has_board, self._on_step, self._on_opened = has_board, on_step, on_opened
         self._gates, self._snapshot_policy, self._quiesce = gates, snapshot_policy, quiesce
         self._triage, self._validations = triage, validations
         self._is_freezing = False
@@ -53,7 +56,7 @@ class GateDriver:
         return message.complete(self._approaching.pop(trainer.number))
 
     def arrive(self, trainer: Trainer, arrival: messages.Arrival, group: Sequence[Trainer]) -> None:
-        protection, iteration = trainer.protection, arrival.iteration
+        iteration = arrival.iteration
         again = functools.partial(self.arrive, trainer, arrival, group)
         if (
             arrival.at_update
@@ -61,11 +64,11 @@ class GateDriver:
             and self._quiesce.stops(trainer, iteration.is_first, again)
         ):
             return
-        protection.live_bytes = arrival.live_bytes
+        trainer.updates.live_bytes = arrival.live_bytes
         if arrival.at_update:
-            protection.note_update(arrival, time.monotonic())
+            trainer.updates.note_update(arrival, time.monotonic())
             if iteration.ending != "pending":
-                self._quiesce.on_step(trainer, iteration.number)
+                self._on_step(trainer, iteration.number)
         stragglers = self._gates.arrive(trainer.number, arrival, Numbers(group))
         if stragglers is None:
             self._open(group)
@@ -73,25 +76,23 @@ class GateDriver:
             self._let_through(member)
 
     def saved(self, trainer: Trainer, message: messages.Saved, group: Sequence[Trainer]) -> None:
-        protection = trainer.protection
-        protection.snapshot_seconds, protection.copied_bytes = message.seconds, message.copied_bytes
-        protection.copy_seconds, protection.no_snapshot = message.copy_seconds, message.obstacle
+        self._snapshot_policy.on_saved(trainer, message)
         if len(group) != len(saving := self._gates.saving[trainer.number]):
             group = _among(group, saving)
         # A rehearsal needs the new snapshot, and puts the old one back unless all is well.
-        is_suspect = bool(self._triage.suspicion_of(group)) and not protection.is_validating
+        is_suspect = bool(self._triage.suspicion_of(group)) and not trainer.validation.is_validating
         # Just before a freeze, the marks that would tell are no longer examined.
         is_suspect |= self._is_freezing and self._gates.holdings[trainer.number].snapshot is not None
         committed = self._gates.saved(trainer.number, None if is_suspect else message.snapshot)
         if committed is None:
             return
-        if committed or any(member.protection.no_snapshot for member in group):
+        if committed or any(member.snapshots.no_snapshot for member in group):
             for member in group:
-                member.protection.snapshot_time = time.monotonic()
+                self._snapshot_policy.restart_interval(member)
                 snapshot = self._gates.holdings[member.number].snapshot
-                if not protection.is_validating:
+                if not trainer.validation.is_validating:
                     member.host.order(orders.Shrink(member.number, snapshot))
-        if protection.is_validating:
+        if trainer.validation.is_validating:
             self._validations.saved(group, committed)
         else:
             self._quiesce.saved(group)
@@ -151,21 +152,21 @@ class GateDriver:
         if arrival and not arrival.at_update:
             return _CUT_PATIENCE_SECONDS
         # After two updates in a row without the others, as in some pipelines, they are unlikely to come.
-        alone = arrival.step - 1 - trainer.protection.joint_step if arrival else 0
-        return _PATIENCE_SECONDS if max(trainer.protection.timeouts, alone) < 2 else _SHORT_PATIENCE_SECONDS
+        alone = arrival.step - 1 - trainer.updates.joint_step if arrival else 0
+        return _PATIENCE_SECONDS if max(trainer.updates.timeouts, alone) < 2 else _SHORT_PATIENCE_SECONDS
 
     def _time_out(self, trainer: Trainer, waited: float) -> None:
-        trainer.protection.timeouts += 1
+        trainer.updates.timeouts += 1
         self._held_since.pop(trainer.number, None)
         self._snapshot_policy.postpone_cut(trainer, waited)
 
     def _let_through(self, trainer: Trainer) -> None:
         if (arrival := self._gates.waiting[trainer.number]).at_update:
-            trainer.protection.reason = "the ranks did not take their last optimizer step together"
-            trainer.protection.missed_snapshot = self._snapshot_policy.is_due(trainer, arrival)
+            trainer.updates.reason = "the ranks did not take their last optimizer step together"
+            self._snapshot_policy.on_let_through(trainer, arrival)
         self._held_since.pop(trainer.number, None)
         reply = self._gates.let_through(trainer.number)
-        trainer.send(dataclasses.replace(reply, just_in_time=not trainer.protection.barred))
+        trainer.send(dataclasses.replace(reply, just_in_time=not trainer.validation.barred))
 
     def _open(self, group: Sequence[Trainer]) -> None:
         arrivals = {member.number: self._gates.waiting[member.number] for member in group}
@@ -173,7 +174,7 @@ class GateDriver:
         for member in group:
             held = before[member.number]
             if held.seal and held.snapshot and held.seal.point.position == held.snapshot.position:
-                member.protection.snapshot_point = held.seal.point
+                member.updates.snapshot_point = held.seal.point
         endings = {arrival.iteration.ending for arrival in arrivals.values()}
         halting, is_certain = self._quiesce.is_demanded and "pending" not in endings, endings == {"certain"}
         sampling = wanted = False
@@ -198,14 +199,14 @@ class GateDriver:
                 replies[member.number],
                 next_turn=messages.Turn(turn, place, places) if has_board else None,
                 needs_seal=member.number in sealers,
-                just_in_time=not member.protection.barred,
+                just_in_time=not member.validation.barred,
             )
-            member.protection.timeouts, member.protection.missed_snapshot = 0, False
+            member.updates.timeouts = 0
+            self._snapshot_policy.on_opened(member, reply)
             if is_joint:
-                member.protection.joint_step = arrivals[member.number].step
+                member.updates.joint_step = arrivals[member.number].step
             self._held_since.pop(member.number, None)
             if reply.snapshot:
-                member.protection.cut = messages.FindCut(False)
                 # With no older snapshot the step would go unprotected, and a rehearsal loads this one.
                 behind = bool(reply.snapshot.kept) and not (sampling or validation or halting)
                 hold = halting and is_certain
@@ -215,7 +216,7 @@ class GateDriver:
                 reply = dataclasses.replace(reply, validate_from=validation.starts[member.number])
             replies[member.number] = reply
         if not self._is_freezing:
-            self.on_opened(arrivals, replies)
+            self._on_opened(arrivals, replies)
         for member in group:
             member.send(replies[member.number])
 

@@ -17,8 +17,6 @@ _POLL_SECONDS = 0.005
 
 class Quiesce:
     def __init__(self) -> None:
-        self.on_step: Callable[[Trainer, int], None] = lambda trainer, step: None
-        """Called as a rank arrives at the last update of a step, so that a halt can begin right there."""
         self.is_hurried = False
         """Whether any cut will do."""
         self._demands = 0
@@ -43,7 +41,7 @@ class Quiesce:
         start = time.monotonic()
         try:
             while absent := [each for each in trainers() if not self._is_at_rest(each) and each.alive]:
-                step = max(each.protection.step_seconds for each in absent)
+                step = max(each.updates.step_seconds for each in absent)
                 late = time.monotonic() - start - min(max(2 * step, _STEP_SECONDS[0]), _STEP_SECONDS[1])
                 if late > _CUT_SECONDS + 2 * step * may_wait and self._ordered.isdisjoint(absent):
                     return

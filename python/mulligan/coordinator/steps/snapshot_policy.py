@@ -26,7 +26,7 @@ _WORTH_A_LINE = GIB
 class SnapshotPolicy:
     def __init__(self, settings: Settings, gates: Gates, quiesce: Quiesce) -> None:
         self._settings, self._gates, self._quiesce = settings, gates, quiesce
-        self.interval = intervals.Interval(time.monotonic())
+        self._interval = intervals.Interval(time.monotonic())
         self._reported: set[int] = set()
 
     def is_due(self, trainer: Trainer, arrival: messages.Arrival) -> bool:
@@ -41,12 +41,12 @@ class SnapshotPolicy:
 
     def is_needed(self, trainer: Trainer) -> bool:
         """Whether the next step is to end with a snapshot, whichever it is."""
-        snapshot, protection = self._gates.holdings[trainer.number].snapshot, trainer.protection
+        snapshot, state = self._gates.holdings[trainer.number].snapshot, trainer.snapshots
         if snapshot is None or self._pressure(trainer) > _SNAPSHOT_AT:
             return True
-        if protection.warned_at > protection.snapshot_time:
+        if state.warned_at > state.snapshot_time:
             return True
-        age = time.monotonic() - protection.snapshot_time
+        age = time.monotonic() - state.snapshot_time
         is_timed = self._settings.snapshot_every is None
         return is_timed and (snapshot.step == 0 or age > self.seconds_between(trainer))
 
@@ -57,24 +57,24 @@ class SnapshotPolicy:
 
     def warn(self, trainer: Trainer) -> bool:
         """Its GPU may be about to fail. Returns whether its budget allows a snapshot for that."""
-        now, protection = time.monotonic(), trainer.protection
-        if is_heeded := now - protection.warned_at > intervals.shortest(protection.snapshot_seconds):
-            protection.warned_at = now
+        now, state = time.monotonic(), trainer.snapshots
+        if is_heeded := now - state.warned_at > intervals.shortest(state.snapshot_seconds):
+            state.warned_at = now
         return is_heeded
 
     def seconds_between(self, trainer: Trainer) -> float:
-        return self.interval.seconds(trainer.protection.snapshot_seconds, time.monotonic())
+        return self._interval.seconds(trainer.snapshots.snapshot_seconds, time.monotonic())
 
     def fits_two(self, trainer: Trainer) -> bool:
-        return self._held_bytes(trainer) + trainer.protection.live_bytes <= self._room(trainer)
+        return self._held_bytes(trainer) + trainer.updates.live_bytes <= self._room(trainer)
 
     def make_room(self, group: Sequence[Trainer]) -> bool:
         """Whether a snapshot fits. The old one stays until the new one is whole, unless both cannot fit."""
         for member in group:
-            if member.protection.live_bytes > self._room(member):
-                sizes = format_size(member.protection.live_bytes), format_size(self._room(member))
+            if member.updates.live_bytes > self._room(member):
+                sizes = format_size(member.updates.live_bytes), format_size(self._room(member))
                 for each in group:
-                    each.protection.no_snapshot = (
+                    each.snapshots.no_snapshot = (
                         "a snapshot needs {}, and --snapshot-memory and --snapshot-disk leave a rank {}"
                     ).format(*sizes)
                     self.postpone_cut(each, 1.0)
@@ -95,7 +95,7 @@ class SnapshotPolicy:
             return
         self._reported.update(member.number for member in group)
         size, on_disk = max(each.saved_bytes for each in snapshots), max(map(bytes_on_disk, snapshots))
-        seconds = max(member.protection.snapshot_seconds for member in group)
+        seconds = max(member.snapshots.snapshot_seconds for member in group)
         fits_two = all(map(self.fits_two, group))
         note(
             "first_snapshot",
@@ -129,8 +129,32 @@ class SnapshotPolicy:
             self._drop(trainer, point=None, inputs=None, seal=None)
         return True
 
+    def on_opened(self, trainer: Trainer, reply: messages.GateReply) -> None:
+        trainer.snapshots.missed_snapshot = False
+        if reply.snapshot:
+            self.forget_cut(trainer)
+
+    def on_let_through(self, trainer: Trainer, arrival: messages.Arrival) -> None:
+        trainer.snapshots.missed_snapshot = self.is_due(trainer, arrival)
+
+    def on_saved(self, trainer: Trainer, saved: messages.Saved) -> None:
+        state = trainer.snapshots
+        state.snapshot_seconds, state.copied_bytes = saved.seconds, saved.copied_bytes
+        state.copy_seconds, state.no_snapshot = saved.copy_seconds, saved.obstacle
+
+    def restart_interval(self, trainer: Trainer) -> None:
+        trainer.snapshots.snapshot_time = time.monotonic()
+
+    def on_replayed_snapshot(self) -> None:
+        """The more often faults cost steps, the more often snapshots are taken."""
+        self._interval.note_failure(time.monotonic())
+
+    def forget_cut(self, trainer: Trainer) -> None:
+        """Its proxy no longer looks for one: it takes a snapshot, or it is a new proxy."""
+        trainer.snapshots.cut = messages.FindCut(False)
+
     def postpone_cut(self, trainer: Trainer, wasted: float) -> None:
-        trainer.protection.next_cut = time.monotonic() + 20 * wasted
+        trainer.snapshots.next_cut = time.monotonic() + 20 * wasted
 
     def is_pressed(self, trainer: Trainer) -> bool:
         return bool(trainer.shared.tail - trainer.shared.head > _SNAPSHOT_AT * _budget(trainer))
@@ -138,27 +162,27 @@ class SnapshotPolicy:
     def review(self, group: Sequence[Trainer], now: float) -> None:
         """Precondition: the group is not recovering."""
         if any(
-            m.number in self._gates.saving or m.protection.is_validating or self._quiesce.holds(m)
+            m.number in self._gates.saving or m.validation.is_validating or self._quiesce.holds(m)
             for m in group
         ):
             return
-        needed = all(now >= m.protection.next_cut for m in group) and any(
+        needed = all(now >= m.snapshots.next_cut for m in group) and any(
             self._needs_cut(m, now) for m in group
         )
         hurried = self._quiesce.is_hurried
         cut = messages.FindCut((needed or hurried) and all(member.alive for member in group), hurried)
         for member in group:
-            if member.protection.cut != cut:
-                member.protection.cut = cut
+            if member.snapshots.cut != cut:
+                member.snapshots.cut = cut
                 member.send(cut)
             self.trim(member)
 
     def _needs_cut(self, trainer: Trainer, now: float) -> bool:
         """For a script with no optimizer steps, or one that is a long way from the next."""
-        protection, pressure = trainer.protection, self._pressure(trainer)
-        quiet = now - max(protection.snapshot_time, protection.update_time)
+        state, pressure = trainer.snapshots, self._pressure(trainer)
+        quiet = now - max(state.snapshot_time, trainer.updates.update_time)
         overdue = pressure > 0 and quiet > self.seconds_between(trainer) and not self._settings.snapshot_every
-        return protection.missed_snapshot or pressure > _CUT_AT or overdue
+        return state.missed_snapshot or pressure > _CUT_AT or overdue
 
     def trim(self, trainer: Trainer) -> None:
         shared, held = trainer.shared, self._gates.holdings[trainer.number]
@@ -180,8 +204,8 @@ class SnapshotPolicy:
         if shared.starved and full and self._is_stuck(trainer):
             # The job comes first: it goes on with less protection, until a snapshot can be taken.
             if held.snapshot:
-                trainer.protection.no_snapshot = (
-                    trainer.protection.no_snapshot
+                trainer.snapshots.no_snapshot = (
+                    trainer.snapshots.no_snapshot
                     or "the log outgrew --log-budget or the host's memory before a snapshot could be taken"
                 )
                 self._drop(trainer, snapshot=None)
@@ -190,15 +214,15 @@ class SnapshotPolicy:
 
     def _is_stuck(self, trainer: Trainer) -> bool:
         """Whether the proxy has run the whole log, and no snapshot is on its way to make room."""
-        shared, protection, now = trainer.shared, trainer.protection, time.monotonic()
+        shared, state, now = trainer.shared, trainer.snapshots, time.monotonic()
         mark = shared.head, shared.tail, shared.progress
         held = shared.draining or shared.activity == lib.MG_WAITING
-        if mark != protection.stuck_at or held or shared.dispatched < shared.tail:
-            protection.stuck_at, protection.stuck_since = mark, now
+        if mark != state.stuck_at or held or shared.dispatched < shared.tail:
+            state.stuck_at, state.stuck_since = mark, now
             return False
         # A busy device may be waiting for a peer that needs a call for which there is no room.
         patience = 0.0 if shared.activity == lib.MG_IDLE else _STUCK_SECONDS
-        return now - protection.stuck_since >= patience + 2 * trainer.host.lag
+        return now - state.stuck_since >= patience + 2 * trainer.host.lag
 
     def _drop(self, trainer: Trainer, **gone: None) -> None:
         self._gates.holdings[trainer.number] = dataclasses.replace(

@@ -1,7 +1,8 @@
 """Tells a hung device from a slow rank, and both from a script whose collectives do not match."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mulligan._native import lib
@@ -60,6 +61,21 @@ class Stalls:
         self._patience = 1
         self._starts_of, self._note = starts_of, note
         self._watches: dict[int, _Watch] = {}
+        self._pauses = 0
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        """Meanwhile no rank is expected to move, and afterwards the wait counts against none."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self._watches.clear()
+
+    @property
+    def is_paused(self) -> bool:
+        return self._pauses > 0
 
     @property
     def hang_timeout(self) -> float:
@@ -157,7 +173,7 @@ class Stalls:
                 )
                 say(f"rank {trainer.rank} {cause}: {explanation}. This is no fault of a GPU's.")
                 self._note("timeout", ranks=[trainer.rank], reason=explanation)
-                trainer.protection.unreplayable = "a collective timed out"
+                trainer.mark_unreplayable("a collective timed out")
                 trainer.host.order(orders.TimeOut(trainer.number, slot))
 
 

@@ -60,7 +60,7 @@ class Stragglers:
     def forget(self, trainer: Trainer) -> None:
         """For a rank that is gone, or on another GPU."""
         self._watches.pop(trainer.number, None)
-        trainer.protection.slowness = None
+        trainer.slowness = None
 
     def review(self, group: Sequence[Trainer], now: float) -> None:
         if len(group) < 2:
@@ -76,7 +76,7 @@ class Stragglers:
                 self._judge(member, watch, found.get(member.number, 1.0))
         is_unsettled = any(
             member.shared.iteration < _FIRST_STEPS
-            or (watch.fair_windows if member.protection.slowness else watch.slow_windows)
+            or (watch.fair_windows if member.slowness else watch.slow_windows)
             for member, watch in watches.items()
         )
         for member, watch in watches.items():
@@ -98,13 +98,13 @@ class Stragglers:
         return watch
 
     def _judge(self, trainer: Trainer, watch: _Watch, factor: float) -> None:
-        is_slow, protection = factor > THRESHOLD, trainer.protection
+        is_slow = factor > THRESHOLD
         weight = _WINDOWS / 2 if factor > _GLARING else 1
         watch.slow_windows = watch.slow_windows + weight if is_slow else 0
         watch.fair_windows = 0 if is_slow else watch.fair_windows + 1
         if watch.slow_windows >= _WINDOWS:
-            is_new, protection.slowness = protection.slowness is None, factor
+            is_new, trainer.slowness = trainer.slowness is None, factor
             if is_new:
                 self._on_straggler(trainer)
         elif watch.fair_windows >= _WINDOWS:
-            protection.slowness = None
+            trainer.slowness = None

@@ -15,9 +15,10 @@ from mulligan.job.settings import Settings
 from mulligan.protocol import messages
 from mulligan.protocol.gate import Gates
 from mulligan.protocol.points import Point
-from mulligan.protocol.trainer import Trainer
+from mulligan.protocol.trainer import Trainer, is_exact
 
 _GROWTH = 16
+_MODELS_VALIDATED = 16  # at once, and after that only each time that their number has doubled
 _BUDGET = 0.001
 _AGREEMENTS = 64  # of replays, before a run that differs from them is taken for the hardware's error
 _FEWEST_STEPS_APART = 512  # before the budget shortens the gaps
@@ -72,7 +73,7 @@ class Validations:
             and snapshot.position
             and snapshot.objects.lineup == arrivals[member.number].lineup
             and self._snapshot_policy.fits_two(member)
-            and not member.protection.unreplayable
+            and not member.unreplayable
             for member in group
         )
 
@@ -85,10 +86,10 @@ class Validations:
         return self._settings.validate and all(
             (arrival := arrivals[member.number]).at_update
             and arrival.iteration.ending != "pending"
-            and arrival.iteration.number >= member.protection.next_validation
+            and arrival.iteration.number >= member.validation.next_validation
             and (arrival.point or self._settings.sdc_every != "off")
             and self._snapshot_policy.fits_two(member)
-            and not member.protection.unreplayable
+            and not member.unreplayable
             for member in group
         )
 
@@ -106,7 +107,7 @@ class Validations:
 
     def due_step(self, group: Sequence[Trainer], step: int) -> int | None:
         """The next after this one at which a replay may need a snapshot."""
-        dues = [member.protection.next_validation for member in group if self._settings.validate]
+        dues = [member.validation.next_validation for member in group if self._settings.validate]
         if isinstance(every := self._settings.sdc_every, int) and self._replays_everything(group):
             dues.append((step // every + 1) * every)
         return min((due for due in dues if due > step), default=None)
@@ -124,9 +125,9 @@ class Validations:
             number = member.number
             held, arrival = self._gates.holdings[number], arrivals[number]
             assert held.snapshot
-            point, start = member.protection.snapshot_point, held.snapshot.iteration.number
+            point, start = member.updates.snapshot_point, held.snapshot.iteration.number
             starts[number] = point, held.snapshot
-            is_sample &= start == arrival.iteration.number - 1 >= member.protection.next_validation
+            is_sample &= start == arrival.iteration.number - 1 >= member.validation.next_validation
             is_lean &= bool(arrival.point and point and point.position == held.snapshot.position)
         if not (is_sample or is_pending or self._replays_everything(group)):
             return None
@@ -134,10 +135,10 @@ class Validations:
             starts = {number: (None, snapshot) for number, (_, snapshot) in starts.items()}
         validation = Validation(starts, is_sample)
         for member in group:
-            self._validations[member.number], member.protection.is_validating = validation, True
+            self._validations[member.number], member.validation.is_validating = validation, True
             if is_sample:
                 step, every = arrivals[member.number].iteration.number, self._settings.validate_every
-                member.protection.next_validation = -(-step // every) * every if every else _GROWTH * step
+                member.validation.next_validation = -(-step // every) * every if every else _GROWTH * step
         return validation
 
     def saved(self, group: Sequence[Trainer], committed: bool) -> None:
@@ -169,23 +170,46 @@ class Validations:
             max(member.shared.iteration for member in group) - 1,
         )
         for member in group:
-            member.protection.agreements += result == "passed"
+            member.validation.agreements += result == "passed"
         if not validation.is_sample and result == "passed":
             return
         for member in group:
-            protection = member.protection
+            state = member.validation
             # Kernels that have varied once may agree by chance.
-            if (protection.validated, result) != ("inconclusive", "passed"):
-                protection.validated = result
-            protection.exact_on = member.placement if protection.validated == "passed" else None
+            if (state.validated, result) != ("inconclusive", "passed"):
+                state.validated = result
+            state.exact_on = member.placement if state.validated == "passed" else None
             if result == "failed":
-                protection.barred = f"validation failed: step {step} read memory that was presumed dead"
+                state.barred = f"validation failed: step {step} read memory that was presumed dead"
             if not self._settings.validate_every:
                 # As much again for the snapshot at the start of the step.
-                affordable = 2 * (time.monotonic() - validation.started) / _BUDGET / protection.step_seconds
+                affordable = (
+                    2 * (time.monotonic() - validation.started) / _BUDGET / member.updates.step_seconds
+                )
                 soonest = step + max(int(affordable), _FEWEST_STEPS_APART)
-                protection.next_validation = min(protection.next_validation, soonest)
+                state.next_validation = min(state.next_validation, soonest)
         self._note("validated", ranks=sorted(member.rank for member in group), step=step, result=result)
+
+    def begin_model(self, trainer: Trainer, step: int) -> None:
+        """What a validation showed of the last does not hold for this one, whose first update that was."""
+        state = trainer.validation
+        state.validated, state.exact_on, state.agreements = "not yet", None, 0
+        state.models += 1
+        if state.models <= _MODELS_VALIDATED or state.models.bit_count() == 1:
+            state.next_validation = min(state.next_validation, step + 2)
+
+    def note_varying(self, group: Sequence[Trainer], step: int) -> None:
+        """A recovery's replay has shown that the kernels are not deterministic."""
+        for member in group:
+            member.validation.validated, member.validation.exact_on = "inconclusive", None
+        self._note("validated", ranks=sorted(m.rank for m in group), step=step, result="inconclusive")
+
+    def stays_exact(self, group: Sequence[Trainer], has_new_ports: bool) -> bool:
+        """On another GPU, or through other network ports, a collective may add in another order."""
+        if has_new_ports or not is_exact(group):
+            for member in group:
+                member.validation.exact_on = None
+        return is_exact(group)
 
     def abandon(self, group: Sequence[Trainer]) -> None:
         """The log that it replays is damaged, so only the later snapshot is of any use."""
@@ -195,7 +219,7 @@ class Validations:
     def freeze(self, group: Sequence[Trainer]) -> None:
         """The later snapshot has not been shown to be good, so the earlier one stands again."""
         for member in group:
-            member.protection.is_validating = False
+            member.validation.is_validating = False
             if validation := self._validations.pop(member.number, None):
                 held, snapshot = self._gates.holdings[member.number], validation.starts[member.number][1]
                 self._gates.holdings[member.number] = dataclasses.replace(held, snapshot=snapshot)
@@ -208,7 +232,7 @@ class Validations:
         classes = {member: known.class_of(member.number) for member in group}
         sizes = Counter(name for name in classes.values() if name is not None)
         lonely = [m for m, name in classes.items() if known.has_weights(m.number) and sizes[name or 0] <= 1]
-        if not lonely or any(member.protection.validated == "inconclusive" for member in group):
+        if not lonely or any(member.validation.validated == "inconclusive" for member in group):
             return False
         if not self._has_warned:
             self._has_warned = True
@@ -224,7 +248,7 @@ class Validations:
         steps = [checksum_history.first_difference(first, validation.history(turn)) for turn in range(turns)]
         bits = [steps[turn] is None and all(each[turn].same_bits for each in rounds) for turn in range(turns)]
         answers = [all(each[turn].same_answers for each in rounds) for turn in range(turns)]
-        is_varying = any(member.protection.validated == "inconclusive" for member in group)
+        is_varying = any(member.validation.validated == "inconclusive" for member in group)
         if bits[0] and answers[0]:
             self.conclude(group, "passed")
         elif turns == 1:
@@ -237,7 +261,7 @@ class Validations:
             or checksum_history.first_difference(validation.history(0), validation.history(-1)) is not None
         ):
             self.conclude(group, "inconclusive")
-        elif turns + min(member.protection.agreements for member in group) < _AGREEMENTS:
+        elif turns + min(member.validation.agreements for member in group) < _AGREEMENTS:
             return False
         else:
             self._triage.unrepeated(group, steps[1], validation.history(1))
@@ -250,5 +274,5 @@ class Validations:
             return
         for member in group:
             self._validations.pop(member.number, None)
-            member.protection.is_validating = False
+            member.validation.is_validating = False
         self._quiesce.saved(group)

@@ -1,0 +1,179 @@
+"""The job's ranks: which there are, their groups, and their recovery points.
+
+A group is the ranks that communicators tie together, however indirectly. It is gated and recovered as one.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from mulligan.errors import MulliganError
+from mulligan.protocol import messages, orders
+from mulligan.protocol.gate import Gates
+from mulligan.protocol.points import Holdings
+from mulligan.protocol.trainer import Trainer
+
+
+class Numbers(Collection[int]):
+    """Those of a group, without a list that each of thousands of arrivals would have to make."""
+
+    def __init__(self, group: Sequence[Trainer]) -> None:
+        self._group = group
+
+    def __len__(self) -> int:
+        return len(self._group)
+
+    def __iter__(self) -> Iterator[int]:
+        return (member.number for member in self._group)
+
+    def __reversed__(self) -> Iterator[int]:
+        return (member.number for member in reversed(self._group))
+
+    def __contains__(self, number: object) -> bool:
+        return any(member.number == number for member in self._group)
+
+
+class Ranks:
+    def __init__(self, gates: Gates) -> None:
+        self._gates = gates
+        self._trainers: dict[int, Trainer] = {}
+        self._groups: dict[Trainer, list[Trainer]] | None = None
+        self._unnamed: list[Trainer] = []
+        self._totals: dict[int, dict[str, int]] = {}
+        self.steps_done = 0
+        """By trainers that have exited."""
+
+    def __iter__(self) -> Iterator[Trainer]:
+        return iter(self._trainers.values())
+
+    def __len__(self) -> int:
+        return len(self._trainers)
+
+    def __getitem__(self, number: int) -> Trainer:
+        return self._trainers[number]
+
+    def get(self, number: int) -> Trainer | None:
+        return self._trainers.get(number)
+
+    def with_rank(self, rank: int) -> Trainer:
+        """For an operator's call."""
+        ranks = {trainer.rank: trainer for trainer in self}
+        if rank not in ranks:
+            known = (
+                f"its ranks are {', '.join(map(str, sorted(ranks)))}"
+                if ranks
+                else "no process is using a GPU"
+            )
+            raise MulliganError(f"there is no rank {rank} in this job; {known}")
+        return ranks[rank]
+
+    def add(self, trainer: Trainer, state: orders.PersistedRankState) -> None:
+        self._trainers[trainer.number], self._groups = trainer, None
+        self.set_points(trainer, state.holdings)
+        trainer.continue_from(state)
+        if not trainer.is_named:
+            self._unnamed.append(trainer)
+
+    def remove(self, trainer: Trainer) -> None:
+        del self._trainers[trainer.number], self._gates.holdings[trainer.number]
+        self._groups = None
+
+    def join(self, trainer: Trainer, slot: int, join: messages.Join) -> bool:
+        """Records one of the script's communicators. Returns whether that has given the trainer its rank."""
+        if (known := trainer.communicators.get(slot)) is None or known.name != join.name:
+            self._groups = None
+        trainer.communicators[slot] = join
+        if gives_rank := not trainer.is_named and join.size > 1:
+            trainer.rank, trainer.is_named, trainer.world_size = join.rank, True, join.size
+        return gives_rank
+
+    def number_the_unnamed(self) -> list[Trainer]:
+        """A process whose launcher gave it no rank takes a free number, until a communicator gives it one.
+
+        Returns those whose numbers have changed.
+        """
+        self._unnamed = [each for each in self._unnamed if not each.is_named and self.get(each.number)]
+        if not self._unnamed:
+            return []
+        taken, changed = {each.rank for each in self if each.is_named and each.alive}, []
+        for trainer in self._unnamed:
+            if trainer.rank < 0 or trainer.rank in taken:
+                changed.append(trainer)
+            elif trainer.alive:
+                taken.add(trainer.rank)
+        free = (rank for rank in itertools.count() if rank not in taken)
+        for trainer in changed:
+            trainer.rank = next(free)
+        return changed
+
+    def add_to_summary(self, trainer: Trainer) -> None:
+        totals = self._totals.setdefault(trainer.rank, {"calls": 0, "round_trips": 0})
+        totals["calls"] += trainer.shared.calls
+        totals["round_trips"] += trainer.shared.round_trips
+        self.steps_done = max(self.steps_done, trainer.shared.iterations_logged)
+
+    def summary(self) -> dict[str, Any]:
+        ranks = [{"rank": rank, **self._totals[rank]} for rank in sorted(self._totals)]
+        return {"steps": self.steps_done, "ranks": ranks}
+
+    @property
+    def have_begun(self) -> bool:
+        return bool(self._trainers or self._totals)
+
+    # Recovery points.
+
+    def points_of(self, trainer: Trainer) -> Holdings:
+        return self._gates.holdings[trainer.number]
+
+    def set_points(self, trainer: Trainer, points: Holdings) -> None:
+        """For a rank that is new, has moved to another node, or is taken over from an earlier coordinator."""
+        self._gates.holdings[trainer.number] = points
+
+    def starts_of(self, trainer: Trainer) -> tuple[tuple[int, int], ...]:
+        """The position and step of each of its points."""
+        held = self.points_of(trainer)
+        return tuple((each.position, each.iteration.number) for each in (held.point, held.snapshot) if each)
+
+    def has_moved_on(self, trainer: Trainer) -> bool:
+        """Whether it has run an update since its point. Under a lease, its agent has a newer point."""
+        point = self.points_of(trainer).point
+        return point is not None and not trainer.is_leased and trainer.shared.step > point.step
+
+    # Groups.
+
+    def groups(self) -> list[list[Trainer]]:
+        return [group for trainer, group in self._find().items() if group[0] is trainer]
+
+    def group_of(self, trainers: Iterable[Trainer]) -> list[Trainer]:
+        """The caller must not change it."""
+        known = self._find()
+        groups = {group[0]: group for each in trainers if (group := known.get(each, [each]))}
+        if len(groups) == 1:
+            return groups.popitem()[1]
+        return [member for group in groups.values() for member in group]
+
+    def _find(self) -> dict[Trainer, list[Trainer]]:
+        if self._groups is not None:
+            return self._groups
+        members: defaultdict[str, list[Trainer]] = defaultdict(list)
+        for trainer in self._trainers.values():
+            for join in trainer.communicators.values():
+                members[join.name].append(trainer)
+        groups = self._groups = {}
+        for trainer in self._trainers.values():
+            if trainer not in groups:
+                group = groups[trainer] = [trainer]
+                for member in group:
+                    for join in member.communicators.values():
+                        for other in members.pop(join.name, ()):
+                            if other not in groups:
+                                groups[other] = group
+                                group.append(other)
+        return groups
+
+
+def check_replayable(group: Iterable[Trainer]) -> None:
+    for member in group:
+        if member.unreplayable:
+            raise MulliganError(f"on rank {member.rank}, {member.unreplayable}")
