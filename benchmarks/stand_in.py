@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 
 from mulligan.job.settings import Cluster
-from mulligan.network.links import Link
-from mulligan.protocol import cluster_messages, messages, orders
-from mulligan.protocol.cluster_messages import CODEC
+from mulligan.network.link import Link
+from mulligan.protocol import cluster_messages, messages, orders, wire
 from mulligan.protocol.lease_buffer import LeaseBuffer
 from mulligan.protocol.points import (
     Communicator,
@@ -32,8 +31,8 @@ _WEIGHTS, _SAVED = (
 )
 _MEMORY = tuple(Segment((1 << 44) + (each << 30), 1 << 30, 0) for each in range(_SEGMENTS))
 _NAME = "0123456789abcdef"
-_RESTORE = CODEC.encode(messages.Restore(Point(), False, (), (), frozenset(), 0))[:4]
-_FREEZE = CODEC.encode(messages.Freeze(0, (), frozenset()))[:4]
+_RESTORE = wire.encode(messages.Restore(Point(), False, (), (), frozenset(), 0))[:4]
+_FREEZE = wire.encode(messages.Freeze(0, (), frozenset()))[:4]
 
 
 def sums_after(step: int, count: int = TENSORS) -> tuple[int, ...]:
@@ -52,17 +51,13 @@ class StandIn:
         self._lease: cluster_messages.Lease | None = None
         self._round = 0
         self._lease_report: tuple[object, ...] = ()
-        self._report = CODEC.pack(None)
+        self._report = wire.pack(None)
 
     def greet(self, link: Link) -> None:
         self._link, link.on_message = link, self._hear
         link.on_question = lambda order: orders.Replaced()
         name, room = self.cluster.name, 1 << 40
-        link.send(
-            cluster_messages.Hello(
-                cluster_messages.VERSION, name, "", self.cluster, self._port, (), (name,), 1, room, 0
-            )
-        )
+        link.send(cluster_messages.Hello(name, "", self.cluster, self._port, (), (name,), 1, room, 0))
 
     @property
     def step(self) -> int:
@@ -93,7 +88,7 @@ class StandIn:
         for message in self._after_update:
             buffer.add(message)
         lease_report = cluster_messages.LeaseReport(self._round + 1, 1, 0.0, {self._number: buffer})
-        self._lease_report = self._fenced_heartbeat(), CODEC.pack(lease_report)
+        self._lease_report = self._fenced_heartbeat(), wire.pack(lease_report)
         self._report = self._fenced_heartbeat(messages.Report(sums_after(self.step)))
 
     def fail(self) -> None:
@@ -104,14 +99,12 @@ class StandIn:
         self._link.send(self._heartbeat(self._stats, news))
 
     def _fenced_heartbeat(self, *news: object) -> Packed:
-        return CODEC.pack(
-            self._heartbeat(dataclasses.replace(self._stats, epoch=self._stats.epoch + 1), news)
-        )
+        return wire.pack(self._heartbeat(dataclasses.replace(self._stats, epoch=self._stats.epoch + 1), news))
 
     def _heartbeat(
         self, stats: cluster_messages.RankStats, news: tuple[object, ...]
     ) -> cluster_messages.Heartbeat:
-        packed = tuple((self._number, stats.epoch, CODEC.pack(each)) for each in news)
+        packed = tuple((self._number, stats.epoch, wire.pack(each)) for each in news)
         return cluster_messages.Heartbeat({self._number: stats} if self._number else {}, packed)
 
     def _take_step(self) -> messages.Arrival:
@@ -148,7 +141,7 @@ class StandIn:
             case cluster_messages.Send(_, packed) if packed.data.startswith(_FREEZE):
                 self._link.send(self._report)
             case cluster_messages.Send(_, packed):
-                self._obey(CODEC.unpack(packed))
+                self._obey(wire.unpack(packed))
             case orders.Fence(_, epoch):
                 self._stats.epoch = epoch
             case cluster_messages.Recall(round_):

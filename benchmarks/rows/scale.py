@@ -23,32 +23,37 @@ from benchmarks.stand_in import TENSORS, StandIn, sums_after
 from mulligan.agent.cluster.coordinator_supervisor import CoordinatorSupervisor
 from mulligan.job.settings import DEFAULT_NODES_PER_RELAY, Cluster, Settings
 from mulligan.network.credentials import Credentials
-from mulligan.network.links import Dialer, Link, MuxConnection, MuxStream, MuxTransport, Server
-from mulligan.network.session import parse
-from mulligan.protocol import messages
-from mulligan.protocol.cluster_messages import CODEC, PURPOSE, heartbeat_seconds
+from mulligan.network.dialer import Dialer
+from mulligan.network.link import Link, parse
+from mulligan.network.relay.mux import MuxConnection, MuxStream, MuxTransport
+from mulligan.network.server import Server
+from mulligan.network.streams import State
+from mulligan.protocol import messages, wire
+from mulligan.protocol.cluster_messages import PURPOSE, heartbeat_seconds
 from mulligan.rpc.link_pb2 import Frame, Greeting
 
 _PATIENCE_SECONDS = 120.0
 _SLICES = 100
 
 
-def _board(lane: MuxStream, on_link: Callable[[Link], None]) -> None:
+def _greet(stream: MuxStream, on_link: Callable[[Link], None]) -> None:
     def on_reply(data: bytes) -> None:
-        MuxTransport(link := Link(CODEC), lane, parse(data).received)
+        MuxTransport(link := Link(), stream, parse(data).received)
         on_link(link)
 
-    lane.on_frame = on_reply
-    lane.send(Frame(greeting=Greeting(session=os.urandom(16), attempt=1)).SerializeToString())
+    stream.on_frame = on_reply
+    stream.send(
+        Frame(version=wire.VERSION, greeting=Greeting(session=os.urandom(16), attempt=1)).SerializeToString()
+    )
 
 
 class Crowd:
     def __init__(self, cluster: Cluster, secret: bytes) -> None:
         self._cluster, self._credentials = cluster, Credentials(secret, PURPOSE)
-        self._relay = Server(self._credentials, CODEC, lambda link: link.close())
+        self._relay = Server(self._credentials, lambda link: link.close())
         self._agents: list[StandIn] = []
         self._dialers: list[Dialer] = []
-        self._trunks: list[MuxConnection] = []
+        self._muxes: list[MuxConnection] = []
         self._counts: collections.Counter[str] = collections.Counter()
         self._all: collections.defaultdict[str, asyncio.Event] = collections.defaultdict(asyncio.Event)
 
@@ -62,11 +67,11 @@ class Crowd:
             if not size or rank >= cluster.nodes - size:
                 self._dial(agent)
                 continue
-            while not rank % size and not await self._open_trunk():
+            while not rank % size and not await self._open_mux():
                 await asyncio.sleep(0.1)
-            _board(self._trunks[-1].open("127.0.0.1"), agent.greet)
+            _greet(self._muxes[-1].open("127.0.0.1"), agent.greet)
         await self._from_all("seated")
-        while size and sum(dialer.is_relayed for dialer in self._dialers) < size - 1:
+        while size and sum(dialer.state is State.RELAYED for dialer in self._dialers) < size - 1:
             await asyncio.sleep(0.1)
 
     async def keep_pulsing(self) -> None:
@@ -98,14 +103,14 @@ class Crowd:
     async def leave(self) -> None:
         for dialer in self._dialers:
             dialer.close()
-        for trunk in self._trunks:
-            trunk.close()
+        for mux in self._muxes:
+            mux.close()
         await self._relay.stop()
 
     def _check(self, victim: StandIn) -> None:
         senders = 0
         for agent in self._agents:
-            plan = agent.plan and CODEC.unpack(agent.plan)
+            plan = agent.plan and wire.unpack(agent.plan)
             assert isinstance(plan, messages.Restore)
             received = sum(len(each.items) for each in plan.transfers if not each.sending)
             senders += any(each.sending for each in plan.transfers)
@@ -119,14 +124,14 @@ class Crowd:
             raise Failed(f"{senders} replicas are to refill one rank")
 
     def _dial(self, agent: StandIn) -> None:
-        dialer = Dialer(self._credentials, CODEC, self._cluster.coordinator, agent.greet)
+        dialer = Dialer(self._credentials, self._cluster.coordinator, agent.greet)
         agent.on_beat = lambda beat: dialer.via(f"127.0.0.1:{beat.relay.port}" if beat.relay else None)
         self._dialers.append(dialer)
 
-    async def _open_trunk(self) -> bool:
-        trunk = MuxConnection(self._credentials, self._cluster.coordinator, _PATIENCE_SECONDS)
-        self._trunks.append(trunk)
-        return await trunk.connect()
+    async def _open_mux(self) -> bool:
+        mux = MuxConnection(self._credentials, self._cluster.coordinator, _PATIENCE_SECONDS)
+        self._muxes.append(mux)
+        return await mux.connect()
 
     def _count(self, news: str) -> None:
         self._counts[news] += 1

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.cluster import MULLIGAN, TIMEOUT
+from mulligan.errors import MulliganError
+from tests.harness.cluster import MULLIGAN, TIMEOUT, wait_for
 from tests.harness.nodes import nodes
 from tests.harness.tiers import variation, variations
 
@@ -20,6 +21,12 @@ WAITS = "sh", "-c", "env; echo up; until [ -e go ]; do sleep 0.05; done"
 def test_only_the_secret_lets_a_node_in_and_it_is_shown_nowhere(tmp_path):
     with nodes(tmp_path, 2) as job:
         secret = job.environment["MULLIGAN_SECRET"]
+        # A node of another job, whose node 0 is not up, must outwait the one that is refused below.
+        job.hosts[1].shell("echo 127.0.0.1 secret-host >> /etc/hosts")
+        place = "--nnodes=2", "--node-rank=1", "--coordinator=secret-host:29502", "--sim-gpus=1"
+        job.launch("early", 1, MULLIGAN, "run", f"--job-dir={tmp_path}/early", *place, "--", *WAITS)
+        early = job.processes.pop("early")
+        wait_for(lambda: [*tmp_path.glob("early/**/coordinator.sock")], "the early node")
         job.start(0, "run", *PLACE, "--", *WAITS)
         job.environment["MULLIGAN_SECRET"] = secret[::-1]
         job.start(1, "run", *PLACE, "--inject=kill:rank=0,step=1", "--", *WAITS)
@@ -35,6 +42,17 @@ def test_only_the_secret_lets_a_node_in_and_it_is_shown_nowhere(tmp_path):
         for path in (*lines, *tmp_path.rglob("*")):
             with contextlib.suppress(OSError):
                 assert not path.is_file() or secret.encode() not in path.read_bytes(), path
+
+        # Operators' calls reach the coordinator, and its successor. Its refusals come back.
+        coordinator = job.client.status()["coordinator_pid"]
+        os.kill(coordinator, signal.SIGKILL)
+        assert job.client.status()["coordinator_pid"] not in (coordinator, None)
+        with pytest.raises(MulliganError, match="rank 7"):
+            job.client.read_log(7)
+
+        assert early.poll() is None, job.said("early")
+        early.terminate()
+        early.wait(TIMEOUT)
         (tmp_path / "go").touch()
         assert job.wait() == {0: 0, 1: 0}, job
 

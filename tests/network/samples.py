@@ -1,27 +1,17 @@
-"""Random values of every kind that goes between nodes, made from the kinds' annotations."""
+"""Random values of every kind of message, made from the kinds' annotations."""
 
-import dataclasses
+import enum
 import types
 import typing
 from collections.abc import Mapping
 from pathlib import Path
 
-from mulligan.job.faults import Fault
-from mulligan.job.settings import Settings
-from mulligan.protocol import messages, points
+from mulligan.protocol import cluster_messages, points, routes, wire
+from mulligan.user import messages
 
-
-def _is_record(kind):
-    return dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
-
-
-KINDS = [Fault, Settings] + [
-    kind
-    for module in (messages, points)
-    for kind in vars(module).values()
-    if isinstance(kind, type) and kind.__module__ == module.__name__ and _is_record(kind)
-    if kind not in (messages.Load, messages.Start)
-]
+# Importing these two has registered all kinds.
+KINDS = [kind for kind in wire.KINDS.values() if kind.__module__.startswith("mulligan")]
+assert {cluster_messages.Hello, messages.Save} < set(KINDS)
 
 _LEAVES = {
     int: [0, 1, -1, 300, 2**31, -(2**63), 2**64 - 1],
@@ -32,6 +22,8 @@ _LEAVES = {
     Path: [Path("."), Path("/a b/ü"), Path("not UTF-8: \udcff")],
     range: [range(0), range(3, 9), range(9, 3, -2)],
     points.Block: [points.Block(0, 0), points.Block(2**64 - 1, 4096)],
+    routes.Endpoint: [routes.Endpoint("", 0), routes.Endpoint("::1", 65535)],
+    typing.Any: [None, 1, "not UTF-8: \udcff", [1.5, {"a": True}]],
     types.NoneType: [None],
 }
 
@@ -41,13 +33,15 @@ def sample(kind, random):
     some = range(random.randrange(3))
     if kind in _LEAVES:
         return random.choice(_LEAVES[kind])
+    if isinstance(kind, enum.EnumMeta):
+        return random.choice(list(kind))
     if origin is typing.Literal:
         return random.choice(arguments)
     if origin in (typing.Union, types.UnionType):
         return sample(random.choice(arguments), random)
-    if origin is Mapping:
+    if origin in (dict, Mapping):
         return {sample(arguments[0], random): sample(arguments[1], random) for _ in some}
-    if origin is frozenset or ... in arguments:
+    if origin in (list, frozenset) or ... in arguments:
         return origin(sample(arguments[0], random) for _ in some)
     if origin is tuple:
         return tuple(sample(each, random) for each in arguments)

@@ -10,19 +10,19 @@ import grpc
 
 from mulligan.network import streams
 from mulligan.network.credentials import SERVER_NAME, Credentials
-from mulligan.network.links import Dialer, Server
-from mulligan.protocol.wire import Codec
+from mulligan.network.dialer import Dialer
+from mulligan.network.server import Server
+from mulligan.protocol.wire import Message
 
 TIMEOUT = 20
 
 
 @dataclass(frozen=True)
-class Note:
+class Note(Message, tag=1000):
     number: int
     data: bytes = b""
 
 
-CODEC = Codec([Note])
 SECRET = b"s" * 32
 CREDENTIALS = Credentials(SECRET, "job")
 
@@ -102,14 +102,14 @@ class Stage(contextlib.AsyncExitStack):
 
     async def server(self, port=0, credentials=CREDENTIALS, host="127.0.0.1"):
         side = Side()
-        side.server = Server(credentials, CODEC, side.on_link)
+        side.server = Server(credentials, side.on_link)
         side.port = await side.server.start(host, port)
         self.push_async_callback(side.server.stop)
         return side
 
     def dialer(self, port, credentials=CREDENTIALS, host="127.0.0.1", **options):
         side = Side()
-        side.dialer = Dialer(credentials, CODEC, f"{host}:{port}", side.on_link, **options)
+        side.dialer = Dialer(credentials, f"{host}:{port}", side.on_link, **options)
         self.callback(side.dialer.close)
         return side
 
@@ -128,7 +128,7 @@ class Stage(contextlib.AsyncExitStack):
     async def bare_server(self, carry, credentials=CREDENTIALS.server):
         """For frames that no server would send. Without credentials it is plaintext. Returns the port."""
         server, address = grpc.aio.server(), "127.0.0.1:0"
-        handlers = {streams.METHOD: grpc.stream_stream_rpc_method_handler(carry)}
+        handlers = {streams.DIRECT: grpc.stream_stream_rpc_method_handler(carry)}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(streams.SERVICE, handlers)])
         port = (
             server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
@@ -137,7 +137,7 @@ class Stage(contextlib.AsyncExitStack):
         self.push_async_callback(server.stop, None)
         return port
 
-    async def call(self, port, credentials=CREDENTIALS.client, method=streams.METHOD):
+    async def call(self, port, credentials=CREDENTIALS.client, method=streams.DIRECT):
         """A bare stream, for frames that no dialer would send. Without credentials it is plaintext."""
         target = f"ipv4:127.0.0.1:{port}"
         options = [("grpc.ssl_target_name_override", SERVER_NAME), ("grpc.enable_http_proxy", 0)]

@@ -8,7 +8,8 @@ from random import Random
 
 import pytest
 
-from mulligan.network.links import LinkClosed
+from mulligan.network.link import LinkClosed
+from mulligan.network.streams import State
 from tests.harness import hosts
 from tests.harness.tiers import variation, variations
 
@@ -71,12 +72,12 @@ async def test_a_restarted_server_gives_a_new_link_and_gets_nothing_of_the_old(s
 async def test_a_dialer_waits_for_a_server_that_has_stopped(stage):
     server, dialer = await stage.pair()
     await server.server.stop()
-    await until(lambda: dialer.dialer.is_refused)
+    await until(lambda: dialer.dialer.state is State.REFUSED)
     assert dialer.reasons == ["the other side has stopped listening"]
     assert dialer.dialer.problem == f"127.0.0.1:{server.port} refuses the connection"
     await stage.server(server.port)
     await dialer.link(1)
-    assert (dialer.dialer.problem, dialer.dialer.is_refused) == ("", False)
+    assert (dialer.dialer.problem, dialer.dialer.state) == ("", State.DIRECT)
 
 
 @variation

@@ -3,24 +3,28 @@
 import asyncio
 import contextlib
 import os
+import zlib
 from random import Random
 
 import grpc
+import msgspec
 import pytest
 
 from mulligan.network import streams
-from mulligan.network.links import FRAME_BYTES
+from mulligan.network.link import FRAME_BYTES
+from mulligan.network.streams import State
+from mulligan.protocol import wire
 from mulligan.rpc.link_pb2 import Frame, Greeting, Item
 from tests.harness.tiers import variation, variations
 
 from .samples import damaged
-from .stage import CODEC, Note, staged, until
+from .stage import Note, staged, until
 
-BODY = CODEC.pack(Note(7, b"data")).data
+BODY = wire.encode(Note(7, b"data"))
 
 
 def frame(*items, **fields):
-    return Frame(items=items, **fields).SerializeToString()
+    return Frame(items=items, version=wire.VERSION, **fields).SerializeToString()
 
 
 def greeting(session=None, attempt=1, **fields):
@@ -40,7 +44,8 @@ async def greeted(method, first):
         (lambda: b"\xff" * 9, "frame is malformed"),
         (lambda: frame(received=1), "never sent"),
         (lambda: frame(Item(body=BODY), first=1), "out of order"),
-        (lambda: frame(Item(body=b"what")), "unknown kind"),
+        (lambda: frame(Item(body=BODY[:2] + b"what")), "unknown kind"),
+        (lambda: frame(Item(body=b"what")), "another version"),
         (lambda: frame(Item(body=BODY[:-1])), "Note is malformed"),
         (lambda: frame(Item(kind=9, body=BODY)), "makes no sense"),
         (lambda: frame(Item(kind=Item.ANSWER, body=BODY)), "makes no sense"),
@@ -127,3 +132,27 @@ async def test_a_stream_that_was_held_up_cannot_displace_a_later_one(stage):
     await greeted(method, greeting(b"name", attempt=3))
     assert await asyncio.wait_for(current.code(), 5) == grpc.StatusCode.OK
     assert (len(server.links), server.links[0].is_connected) == (1, True)
+
+
+@pytest.mark.parametrize("version", [0, wire.VERSION + 1], ids=["1 or 2, which send none", "later"])
+@staged
+async def test_nodes_of_different_versions_both_learn_that(stage, version):
+    async def other_server(_, context):
+        first = Frame.FromString(await context.read())
+        await context.write(Frame(version=version, greeting=first.greeting).SerializeToString())
+        await context.read()
+
+    dialer = stage.dialer(await stage.bare_server(other_server))
+    await until(lambda: dialer.dialer.state is State.OTHER_VERSION)
+    assert "another version of Mulligan" in dialer.dialer.problem and not dialer.links
+
+    server = await stage.server()
+    call = (await stage.call(server.port))()
+    await call.write(Frame(version=version, greeting=Greeting(session=b"name")).SerializeToString())
+    reply = Frame.FromString(await call.read())
+    assert (reply.version, reply.greeting.session, server.links) == (wire.VERSION, b"name", [])
+    # As versions 1 and 2 read it.
+    (item,) = Frame.FromString(await call.read()).items
+    assert item.body[:4] == zlib.crc32(b"mulligan.cluster.protocol.Dismissed").to_bytes(4, "little")
+    _, reason, status = msgspec.msgpack.decode(item.body[4:], type=tuple[bytes, bytes, int])
+    assert b"another version of Mulligan" in reason and status == 1

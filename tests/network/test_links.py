@@ -7,10 +7,12 @@ import socket
 import pytest
 
 from mulligan.errors import MulliganError
-from mulligan.network.links import FRAME_BYTES, Dialer, LinkClosed
+from mulligan.network.dialer import Dialer
+from mulligan.network.link import FRAME_BYTES, LinkClosed
+from mulligan.protocol import wire
 from tests.harness.tiers import variation, variations
 
-from .stage import CODEC, CREDENTIALS, Note, staged, until
+from .stage import CREDENTIALS, Note, staged, until
 
 
 @staged
@@ -18,13 +20,13 @@ async def test_messages_and_questions_keep_one_order_both_ways(stage):
     server, dialer = await stage.pair()
     for near, far in ((server, dialer), (dialer, server)):
         link = await near.link()
-        link.send(Note(0), CODEC.pack(Note(1)))
+        link.send(Note(0), wire.pack(Note(1)))
         answer = link.ask(Note(2))
         link.send(Note(3))
         await link.flush()
         assert far.heard == [Note(number) for number in range(4)]
         assert await answer == Note(2)
-        assert link.peer_host == "127.0.0.1"
+        assert link.remote_host == "127.0.0.1"
 
 
 @staged
@@ -145,7 +147,7 @@ async def test_a_port_in_use_is_named(stage):
 @pytest.mark.parametrize("address", ["localhost", ":80", "localhost:0", "localhost:65536", "localhost:http"])
 def test_a_bad_address_is_refused(address):
     with pytest.raises(MulliganError, match="HOST:PORT"):
-        Dialer(CREDENTIALS, CODEC, address, print)
+        Dialer(CREDENTIALS, address, print)
 
 
 @variation

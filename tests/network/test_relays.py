@@ -9,11 +9,13 @@ import grpc
 import pytest
 
 from mulligan.network import streams
+from mulligan.network.streams import State
+from mulligan.protocol import wire
 from mulligan.rpc.link_pb2 import Batch, Frame, Greeting, Item
 from tests.harness.tiers import variation, variations
 
 from .samples import damaged
-from .stage import CODEC, Cable, Note, staged, until
+from .stage import Cable, Note, staged, until
 
 
 async def relay_to(stage, port):
@@ -25,7 +27,11 @@ async def relay_to(stage, port):
 
 async def move(side, address):
     side.dialer.via(address)
-    await until(lambda: side.dialer.is_relayed == bool(address) and side.links[-1].is_connected)
+    await until(
+        lambda: (
+            side.dialer.state is (State.RELAYED if address else State.DIRECT) and side.links[-1].is_connected
+        )
+    )
 
 
 @contextlib.asynccontextmanager
@@ -87,27 +93,29 @@ async def test_dialers_share_one_connection_and_keep_their_own_links(stage):
     assert cable.open_connections == 1 and len(cable.seen) > 800_000
     dialers[0].dialer.close()
     await until(lambda: server.reasons)
-    assert await dialers[1].links[0].ask(Note(9)) == Note(9) and dialers[1].dialer.is_relayed
+    assert await dialers[1].links[0].ask(Note(9)) == Note(9) and dialers[1].dialer.state is State.RELAYED
 
 
-@pytest.mark.parametrize("how", ["stops", "loses its trunk", *variations("hangs", "has a silent trunk")])
+@pytest.mark.parametrize(
+    "how", ["stops", "loses its connection", *variations("hangs", "has a silent connection")]
+)
 @staged
 async def test_a_link_outlives_its_relay(stage, how):
     server, dialer = await stage.pair()
-    trunk = Cable(server.port)
-    relay = await relay_to(stage, await stage.listen(trunk.serve))
-    branch = Cable(relay.port)
-    await move(dialer, f"127.0.0.1:{await stage.listen(branch.serve)}")
+    upstream = Cable(server.port)
+    relay = await relay_to(stage, await stage.listen(upstream.serve))
+    downstream = Cable(relay.port)
+    await move(dialer, f"127.0.0.1:{await stage.listen(downstream.serve)}")
     async with traffic(server, dialer):
         if how == "stops":
             await relay.server.stop()
-        elif how == "loses its trunk":
-            trunk.sever()
+        elif how == "loses its connection":
+            upstream.sever()
         else:
-            cable = branch if how == "hangs" else trunk
+            cable = downstream if how == "hangs" else upstream
             cable.upward.clear()
             cable.downward.clear()
-        await until(lambda: not dialer.dialer.is_relayed)
+        await until(lambda: dialer.dialer.state is not State.RELAYED)
 
 
 @pytest.mark.parametrize("leads_to", ["another server", "a closed port", *variations("nothing")])
@@ -119,11 +127,11 @@ async def test_a_relay_that_leads_astray_is_left(stage, leads_to):
         await other.server.stop()
     if leads_to != "nothing":
         relay.server.relay_to(f"127.0.0.1:{other.port}")
-    branch = Cable(relay.port)
+    downstream = Cable(relay.port)
     async with traffic(server, dialer):
-        dialer.dialer.via(f"127.0.0.1:{await stage.listen(branch.serve)}")
-        await until(lambda: branch.connections and not branch.open_connections)
-    assert not dialer.dialer.is_relayed and other.links == relay.links == []
+        dialer.dialer.via(f"127.0.0.1:{await stage.listen(downstream.serve)}")
+        await until(lambda: downstream.connections and not downstream.open_connections)
+    assert dialer.dialer.state is not State.RELAYED and other.links == relay.links == []
 
 
 @variation
@@ -141,19 +149,21 @@ async def test_a_restarted_server_gives_a_relayed_dialer_a_new_link(stage):
 
 @pytest.mark.parametrize("seed", [0, *variations(*range(1, 10))])
 @staged
-async def test_a_damaged_batch_ends_at_most_its_own_trunk(stage, seed):
+async def test_a_damaged_batch_ends_at_most_its_own_connection(stage, seed):
     server, bystander = await stage.pair()
     await move(bystander, (await relay_to(stage, server.port)).address)
-    random, method = Random(seed), await stage.call(server.port, method=streams.TRUNK)
+    random, method = Random(seed), await stage.call(server.port, method=streams.MUX)
     for number in range(40):
         frames = (
-            Frame(greeting=Greeting(session=b"name %d" % number, attempt=1)),
-            Frame(items=[Item(kind=Item.QUESTION, body=CODEC.pack(Note(number)).data)]),
+            Frame(version=wire.VERSION, greeting=Greeting(session=b"name %d" % number, attempt=1)),
+            Frame(items=[Item(kind=Item.QUESTION, body=wire.encode(Note(number)))]),
         )
-        batch = Batch(opened={1: "host"}, lanes=[1, 1], frames=[each.SerializeToString() for each in frames])
+        batch = Batch(
+            opened={1: "host"}, streams=[1, 1], frames=[each.SerializeToString() for each in frames]
+        )
         data = damaged(batch.SerializeToString(), random)
         with contextlib.suppress(grpc.RpcError):
             async for _ in method(iter([data, data])):
                 pass
     assert len(server.links) > 1 and len(server.heard) < 40
-    assert await bystander.links[0].ask(Note(0)) == Note(0) and bystander.dialer.is_relayed
+    assert await bystander.links[0].ask(Note(0)) == Note(0) and bystander.dialer.state is State.RELAYED

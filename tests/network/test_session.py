@@ -6,11 +6,11 @@ from random import Random
 
 import pytest
 
-from mulligan.network import session
+from mulligan.network.link import Link
 from mulligan.rpc.link_pb2 import Frame
 from tests.harness.tiers import variations
 
-from .stage import CODEC, Note, Side, staged
+from .stage import Note, Side, staged
 
 
 class Wire:
@@ -30,7 +30,7 @@ class Wire:
 
 class Pair:
     def __init__(self):
-        self.sides, self.links = (Side(), Side()), (session.Link(CODEC), session.Link(CODEC))
+        self.sides, self.links = (Side(), Side()), (Link(), Link())
         for side, link in zip(self.sides, self.links, strict=True):
             side.on_link(link)
         self.reconnect()
@@ -66,7 +66,7 @@ async def test_hundreds_of_breaks_lose_and_repeat_nothing(stage, monkeypatch, se
         await pair.links[near].flush()
         assert len(pair.sides[1 - near].heard) >= count
 
-    monkeypatch.setattr(session, "FRAME_BYTES", 400)  # A backlog takes several frames.
+    monkeypatch.setattr("mulligan.network.link.FRAME_BYTES", 400)  # A backlog takes several frames.
     random, pair = Random(seed), Pair()
     sent, asked, flushes = ([], []), {}, []
     for number in range(4000):
@@ -109,7 +109,7 @@ async def test_messages_of_one_turn_share_a_frame_and_cost_no_receipt(stage):
 async def test_a_side_that_only_listens_lets_the_other_forget_now_and_then(stage):
     pair = Pair()
     for _ in range(200):
-        pair.links[0].send(Note(0, bytes(1000)))
+        pair.links[0].send(Note(0, bytes(988)))
         pair.wires[0].write()
         await pair.deliver(0)
         pair.wires[1].write()

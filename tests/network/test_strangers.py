@@ -9,9 +9,11 @@ import pytest
 
 from mulligan.network import streams
 from mulligan.network.credentials import Credentials
+from mulligan.network.streams import State
+from mulligan.protocol import wire
 from mulligan.rpc.link_pb2 import Batch, Frame, Greeting, Item
 
-from .stage import CODEC, CREDENTIALS, SECRET, Note, staged, until
+from .stage import CREDENTIALS, SECRET, Note, staged, until
 
 
 def certificates(secret, purpose="job"):
@@ -34,22 +36,22 @@ CLIENTS = {
 }
 
 
-@pytest.mark.parametrize("method", [streams.METHOD, streams.RELAY, streams.TRUNK])
+@pytest.mark.parametrize("method", [streams.DIRECT, streams.RELAY, streams.MUX])
 @pytest.mark.parametrize("who", CLIENTS)
 @staged
 async def test_only_a_member_reads_or_injects(stage, who, method):
-    server = door = await stage.server()
+    server = entry = await stage.server()
     frames = [
-        Frame(greeting=Greeting(session=b"name", attempt=1)),
-        Frame(items=[Item(kind=Item.QUESTION, body=CODEC.pack(Note(0)).data)]),
+        Frame(version=wire.VERSION, greeting=Greeting(session=b"name", attempt=1)),
+        Frame(items=[Item(kind=Item.QUESTION, body=wire.encode(Note(0)))]),
     ]
     frames = [frame.SerializeToString() for frame in frames]
     if method == streams.RELAY:
-        door = await stage.server()
-        door.server.relay_to(f"127.0.0.1:{server.port}")
-    elif method == streams.TRUNK:
-        frames = [Batch(opened={1: "host"}, lanes=[1, 1], frames=frames).SerializeToString()]
-    call, replies = (await stage.call(door.port, CLIENTS[who], method))(), []
+        entry = await stage.server()
+        entry.server.relay_to(f"127.0.0.1:{server.port}")
+    elif method == streams.MUX:
+        frames = [Batch(opened={1: "host"}, streams=[1, 1], frames=frames).SerializeToString()]
+    call, replies = (await stage.call(entry.port, CLIENTS[who], method))(), []
     with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
         for frame in frames:
             await call.write(frame)
@@ -76,7 +78,7 @@ async def test_an_impostor_that_would_take_anyone_gets_nothing(stage, identity, 
 
     port = await stage.bare_server(overhear, identity and grpc.ssl_server_credentials([identity]))
     dialer = stage.dialer(port)
-    await until(lambda: heard or "yet" not in dialer.dialer.problem)
+    await until(lambda: heard or dialer.dialer.state is not State.STARTING)
     if problem is None:
         assert Frame.FromString(heard[0]).greeting.session
     else:

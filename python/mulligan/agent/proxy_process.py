@@ -10,21 +10,23 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import _cffi_backend
+import msgspec
+
 from mulligan.host import processes
 from mulligan.host.memory import GIB
-from mulligan.protocol import messages
+from mulligan.protocol import messages, wire
 
 # Isolated, so that nothing in the job's folder or environment can be imported in place of our own modules.
 _BOOTSTRAP = "import sys; sys.path[:0] = sys.argv[2:]; from mulligan.proxy.main import main; main()"
+_IMPORT_PATHS = (
+    Path(__file__).parents[2],
+    Path(_cffi_backend.__file__).parent,
+    Path(msgspec.__file__).parents[1],
+)
 _STOP_SECONDS = 10.0
 _UNPIN_SECONDS_PER_GIB = 2.0  # ten times the usual, since all of a node's proxies may end at once
-_ALARMS = (messages.Failed, messages.Stop, messages.Struck)
-
-
-def import_paths() -> list[str]:
-    import _cffi_backend
-
-    return [str(Path(__file__).parents[2]), str(Path(_cffi_backend.__file__).parent)]
+_FAULTS = (messages.Failed, messages.Stop, messages.Struck)
 
 
 def _loader_settings(environment: Mapping[str, str]) -> dict[str, str]:
@@ -42,11 +44,19 @@ class Standby:
         self._loaded = _loader_settings(environment), libraries
         self.socket, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(theirs.fileno()), *import_paths()]
+            command = [
+                sys.executable,
+                "-I",
+                "-S",
+                "-c",
+                _BOOTSTRAP,
+                str(theirs.fileno()),
+                *map(str, _IMPORT_PATHS),
+            ]
             self.process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
-            self.socket.sendall(messages.encode(messages.Load(libraries)))
+            self.socket.sendall(wire.frame(messages.Load(libraries)))
 
     def suits(self, environment: Mapping[str, str], libraries: Mapping[str, str]) -> bool:
         return self._loaded == (_loader_settings(environment), libraries) and self.process.poll() is None
@@ -79,17 +89,17 @@ class ProxyProcess:
 
     def send(self, message: object) -> None:
         if self._socket.fileno() >= 0:
-            self._unsent += messages.encode(message)
+            self._unsent += wire.frame(message)
             self._write()
 
     def unheard(self) -> Iterator[tuple[int, object]]:
-        """Takes what it has sent so far, up to any news of a fault. That comes in its own time."""
+        """Takes what it has sent so far, up to any message about a fault. That is delivered as usual."""
         while self._socket.fileno() >= 0 and self._receive():
             pass
         self._loop.call_soon(self._deliver)
-        while (first := self._first()) and not isinstance(first[2], _ALARMS):
-            del self._received[: first[0]]
-            yield first[1:]
+        while (first := self._first()) and not isinstance(first.message, _FAULTS):
+            del self._received[: first.size]
+            yield first.epoch, first.message
 
     def kill(self) -> None:
         """Nothing more is heard from it."""
@@ -157,17 +167,10 @@ class ProxyProcess:
             self._hang_up()
             self._on_exit()
 
-    def _first(self) -> tuple[int, int, object] | None:
-        """The size, epoch and content of the next message, if all of it is here."""
-        if self._socket.fileno() < 0 or len(self._received) < messages.HEADER_BYTES:
-            return None
-        end = messages.HEADER_BYTES + messages.body_bytes(bytes(self._received[: messages.HEADER_BYTES]))
-        if len(self._received) < end:
-            return None
-        epoch, message = messages.decode(self._received[messages.HEADER_BYTES : end])
-        return end, epoch, message
+    def _first(self) -> wire.Frame | None:
+        return wire.first_frame(self._received) if self._socket.fileno() >= 0 else None
 
     def _deliver(self) -> None:
         while first := self._first():
-            del self._received[: first[0]]
-            self._on_message(*first[1:])
+            del self._received[: first.size]
+            self._on_message(first.epoch, first.message)

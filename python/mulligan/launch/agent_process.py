@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from mulligan.agent.cluster.client import Member
     from mulligan.checkpoints.store import Choice
     from mulligan.launch.single_node import Job as TransparentJob
-    from mulligan.rpc.service import ServedJob
+    from mulligan.rpc.service import Forwarder, ServedJob
     from mulligan.user.agent.job import Job as UserJob
 
 Job: TypeAlias = "TransparentJob | UserJob | Member"
@@ -214,7 +214,7 @@ class Agent:
             if service:
                 await service.stop()
 
-    def _start(self, job: Job, journal: Journal) -> "ServedJob":
+    def _start(self, job: Job, journal: Journal) -> "ServedJob | Forwarder":
         def start_command() -> None:
             self._command.start(self._settings.command, job.environment(self._environment))
 

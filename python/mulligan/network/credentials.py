@@ -1,7 +1,10 @@
 """Mutual TLS from a shared secret: every node derives the same authority, and signs its own certificates."""
 
+import asyncio
+import contextlib
 import datetime
 import hmac
+import ssl
 
 import grpc
 from cryptography import x509
@@ -11,6 +14,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 SERVER_NAME = "server.mulligan.invalid"
 """What a client expects in the certificate, whichever host it has dialled."""
+_HANDSHAKE_SECONDS = 1.0
 _AUTHORITY = "authority"
 _P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 
@@ -34,6 +38,22 @@ class Credentials:
             [identity("server", ExtendedKeyUsageOID.SERVER_AUTH)], root, require_client_auth=True
         )
         self.client = grpc.ssl_channel_credentials(root, *identity("client", ExtendedKeyUsageOID.CLIENT_AUTH))
+        self._root = root.decode()
+
+    async def is_untrusted(self, ip: str, port: int) -> bool:
+        """Whether that server's certificate is from another authority. gRPC says so only in prose."""
+        context, loop = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), asyncio.get_running_loop()
+        context.load_verify_locations(cadata=self._root)
+        context.set_alpn_protocols(["h2"])
+        handshake = loop.create_connection(
+            asyncio.Protocol, ip, port, ssl=context, server_hostname=SERVER_NAME
+        )
+        with contextlib.suppress(OSError, asyncio.TimeoutError):
+            try:
+                (await asyncio.wait_for(handshake, _HANDSHAKE_SECONDS))[0].abort()
+            except ssl.SSLCertVerificationError:
+                return True
+        return False
 
 
 def _derive_key(seed: bytes, role: str) -> ec.EllipticCurvePrivateKey:

@@ -9,23 +9,27 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import grpc
+import msgspec
 
 from mulligan.errors import MulliganError
 from mulligan.network import streams
 from mulligan.network.credentials import Credentials
+from mulligan.network.link import Link, decode_reason, encode_reason, parse
 from mulligan.network.relay.forwarder import Relay
-from mulligan.network.relay.mux import MuxEnd, MuxStream
-from mulligan.network.relay.mux_transport import MuxTransport
-from mulligan.network.session import Link, decode_reason, encode_reason, parse
-from mulligan.protocol.wire import Codec, Malformed
-from mulligan.rpc.link_pb2 import Ending, Frame
+from mulligan.network.relay.mux import Mux, MuxStream, MuxTransport
+from mulligan.protocol.wire import VERSION, Malformed
+from mulligan.rpc.link_pb2 import Ending, Frame, Item
 
 _Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _STOP_SECONDS = 0.5
-# It is for dialers to leave a silent relay. This only frees what is left of its trunk.
+# It is for dialers to leave a silent relay. This only frees what is left of its mux connection.
 _MUX_TIMEOUT_SECONDS = 30.0
 _REASONS_KEPT = 10_000
+# Versions 1 and 2 do not look at the greeting's version, and would dial for ever. This is their `Dismissed`.
+_OLD_DISMISSAL = bytes.fromhex("86bd410f") + msgspec.msgpack.encode(
+    (b'{"steps": null, "ranks": []}', b"this node has another version of Mulligan than node 0", 1)
+)
 _OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -43,25 +47,27 @@ class _Session:
 
 
 class Server:
-    def __init__(self, credentials: Credentials, codec: Codec, on_link: Callable[[Link], None]) -> None:
-        self._credentials, self._codec, self._on_link = credentials, codec, on_link
+    def __init__(self, credentials: Credentials, on_link: Callable[[Link], None]) -> None:
+        self._credentials, self._on_link = credentials, on_link
         self._server: grpc.aio.Server | None = None
         self._sessions: dict[bytes, _Session] = {}
         self._reasons: dict[bytes, str] = {}
         """Why the latest sessions ended, for dialers that were not connected then."""
-        self._mux_connections: set[MuxEnd] = set()
+        self._muxes: set[Mux] = set()
         self._relay = Relay(credentials)
 
-    async def start(self, host: str, port: int) -> int:
-        """Returns the port. An empty host means all interfaces."""
+    async def start(self, host: str, port: int, *services: grpc.GenericRpcHandler) -> int:
+        """Returns the port. An empty host means all interfaces. Only the job's nodes may call `services`."""
         server = grpc.aio.server(options=[*streams.OPTIONS, *_OPTIONS])
         methods = {
-            streams.METHOD: self._carry,
+            streams.DIRECT: self._serve_stream,
             streams.RELAY: self._forward,
-            streams.TRUNK: self._carry_mux,
+            streams.MUX: self._serve_mux,
         }
         handlers: dict[str, Any] = {name: _handler(method) for name, method in methods.items()}
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(streams.SERVICE, handlers)])
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(streams.SERVICE, handlers), *services]
+        )
         host = host.strip("[]")
         problem = f"cannot listen on port {port}" + f" of {host}" * bool(host)
         try:
@@ -84,32 +90,35 @@ class Server:
 
     def relay_to(self, address: str) -> None:
         """From now on, dialers of the server at `address` may come `via` this one."""
-        self._relay.lead_to(address)
+        self._relay.set_server(address)
 
     async def stop(self) -> None:
         """Closes every link."""
         server, self._server = self._server, None
         for session in list(self._sessions.values()):
             session.link.close("the other side has stopped listening")
-        for connection in self._mux_connections:
-            connection.finish()
-        self._relay.lead_to(None)
+        for mux in self._muxes:
+            mux.finish()
+        self._relay.set_server(None)
         if server is not None:
             await server.stop(_STOP_SECONDS)
 
-    async def _carry(self, context: _Context) -> None:
+    async def _serve_stream(self, context: _Context) -> None:
         with contextlib.suppress(Malformed, *streams.BROKEN):
             data = await context.read()
             if not isinstance(data, bytes):
                 return
             first = parse(data)
+            if first.greeting.session and first.version != VERSION:
+                await _refuse_version(first, context)
+                return
             link, is_new, reply = self._admit(first)
             if link is None:
                 if reply:
                     await context.write(reply)
                 return
-            link.peer_host = _host_of(context.peer())
-            stream = streams.Stream(link, context)
+            link.remote_host = _host_of(context.peer())
+            stream = streams.StreamTransport(link, context)
             link.attach(stream, first.received)
             if is_new:
                 link.call(self._on_link, link)
@@ -118,32 +127,32 @@ class Server:
     async def _forward(self, context: _Context) -> None:
         await self._relay.forward(context, _host_of(context.peer()))
 
-    async def _carry_mux(self, context: _Context) -> None:
-        def on_mux_stream(mux_stream: MuxStream) -> None:
-            mux_stream.on_frame = lambda data: self._carry_mux_stream(mux_stream, data)
+    async def _serve_mux(self, context: _Context) -> None:
+        def on_stream(stream: MuxStream) -> None:
+            stream.on_frame = lambda data: self._serve_mux_stream(stream, data)
 
         if self._server is not None:
-            self._mux_connections.add(connection := MuxEnd(on_mux_stream, _MUX_TIMEOUT_SECONDS))
+            self._muxes.add(mux := Mux(on_stream, _MUX_TIMEOUT_SECONDS))
             try:
-                await connection.run(context)
+                await mux.run(context)
             finally:
-                self._mux_connections.remove(connection)
+                self._muxes.remove(mux)
 
-    def _carry_mux_stream(self, mux_stream: MuxStream, data: bytes) -> None:
+    def _serve_mux_stream(self, stream: MuxStream, data: bytes) -> None:
         try:
             first = parse(data)
         except Malformed:
-            mux_stream.close()
+            stream.close()
             return
         link, is_new, reply = self._admit(first)
-        mux_stream.send(reply)
+        stream.send(reply)
         if link is None:
-            mux_stream.close()
+            stream.close()
             return
-        MuxTransport(link, mux_stream, first.received)
+        MuxTransport(link, stream, first.received)
         # A session keeps its host, since a relay may know the dialer by an address that others cannot use.
         if is_new:
-            link.peer_host = mux_stream.host
+            link.remote_host = stream.host
             link.call(self._on_link, link)
 
     def _admit(self, first: Frame) -> tuple[Link | None, bool, bytes]:
@@ -152,21 +161,31 @@ class Server:
         if previous := self._sessions.get(first.ending.session):
             previous.link.end(decode_reason(first.ending.reason))
         session = self._sessions.get(name)
-        if self._server is None or not name or (session is not None and greeting.attempt <= session.attempt):
+        is_stale = session is not None and greeting.attempt <= session.attempt
+        if self._server is None or not name or is_stale or first.version != VERSION:
             return None, False, b""
         if session is None and (greeting.resumes or name in self._reasons):
             reason = encode_reason(self._reasons.get(name, "the other side has restarted"))
-            return None, False, Frame(ending=Ending(session=name, reason=reason)).SerializeToString()
+            refusal = Frame(version=VERSION, ending=Ending(session=name, reason=reason))
+            return None, False, refusal.SerializeToString()
 
-        link = session.link if session else Link(self._codec)
+        link = session.link if session else Link()
         self._sessions[name] = _Session(link, greeting.attempt)
         link.on_over = lambda: self._forget(name)
-        return link, session is None, Frame(received=link.received, greeting=greeting).SerializeToString()
+        reply = Frame(version=VERSION, received=link.received, greeting=greeting)
+        return link, session is None, reply.SerializeToString()
 
     def _forget(self, name: bytes) -> None:
         self._reasons[name] = self._sessions.pop(name).link.close_reason or ""
         if len(self._reasons) > _REASONS_KEPT:
             del self._reasons[next(iter(self._reasons))]
+
+
+async def _refuse_version(first: Frame, context: _Context) -> None:
+    for frame in Frame(version=VERSION, greeting=first.greeting), Frame(items=[Item(body=_OLD_DISMISSAL)]):
+        await context.write(frame.SerializeToString())
+    while isinstance(await context.read(), bytes):  # until the dialer has read that, and leaves
+        pass
 
 
 def _handler(method: Callable[[_Context], Awaitable[None]]) -> Any:

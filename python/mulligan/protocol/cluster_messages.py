@@ -1,11 +1,11 @@
-"""What agents and the coordinator say to each other, besides orders and the proxies' messages."""
+"""Messages between agents and the coordinator, besides orders and the proxies'. Tags 200 to 299."""
 
 import dataclasses
+import enum
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from mulligan.errors import CriuError, Damaged, MulliganError, Unavailable
@@ -14,12 +14,9 @@ from mulligan.job.settings import DEFAULT_LOG_BUDGET, Cluster
 from mulligan.protocol import messages, orders
 from mulligan.protocol.lease_buffer import LeaseBuffer, Tally
 from mulligan.protocol.orders import Order, PersistedRankState
-from mulligan.protocol.points import Count, Point, Seal
-from mulligan.protocol.routes import Survey
-from mulligan.protocol.wire import Codec, Packed
+from mulligan.protocol.points import Count, Point
+from mulligan.protocol.wire import Message, Packed
 
-VERSION = 2
-"""All nodes of a job must have the same."""
 PURPOSE = "nodes"
 REFUSED = 3
 """The coordinator's exit status when it cannot start. It has written the reason to its standard output."""
@@ -99,7 +96,7 @@ COPIED = tuple(itertools.takewhile("proxy_pid".__ne__, (each.name for each in da
 
 
 @dataclass(frozen=True)
-class Attached:
+class Attached(Message, tag=200):
     number: int
     pid: int
     log_bytes: int
@@ -131,10 +128,9 @@ class CommandState:
 
 
 @dataclass(frozen=True)
-class Hello:
+class Hello(Message, tag=201):
     """The first message of every session."""
 
-    version: int
     identity: str
     """New for each agent, and whenever one has given up its seat for want of a coordinator."""
     run: str
@@ -159,7 +155,7 @@ class Hello:
 
 
 @dataclass(frozen=True)
-class Heartbeat:
+class Heartbeat(Message, tag=202):
     stats_by_trainer: Mapping[int, RankStats]
     news: tuple[tuple[int, int, Packed], ...] = ()
     """Each with the trainer's number and the epoch."""
@@ -169,30 +165,30 @@ class Heartbeat:
 
 
 @dataclass(frozen=True)
-class Note:
+class Note(Message, tag=203):
     event: str
     fields: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class StopJob:
+class StopJob(Message, tag=204):
     """The job must end."""
 
     reason: str
 
 
 @dataclass(frozen=True)
-class NoCriu:
+class NoCriu(Message, tag=205):
     reason: str
 
 
 @dataclass(frozen=True)
-class WantRecall:
+class WantRecall(Message, tag=206):
     lease: int
 
 
 @dataclass(frozen=True)
-class LeaseReport:
+class LeaseReport(Message, tag=207):
     """The answer to a Recall. All earlier orders have been carried out."""
 
     round: int
@@ -204,43 +200,46 @@ class LeaseReport:
 
 
 @dataclass(frozen=True)
-class Call:
-    """An operator's request, made on this node."""
+class Preempt(Message, tag=208):
+    """A question: this node has been sent the signal of --checkpoint-on."""
 
-    method: str
-    arguments: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Result:
-    fields: Mapping[str, Any]
-
-
-_ERRORS = {kind.__name__: kind for kind in (orders.Exited, Unavailable, CriuError, Damaged)}
+    signal: str
 
 
 @dataclass(frozen=True)
-class Problem:
-    """A refusal whose kind matters to the coordinator."""
+class Preempted(Message, tag=209):
+    is_suspended: bool
 
-    kind: str
+
+class ErrorKind(enum.Enum):
+    """The errors that the coordinator tells apart."""
+
+    EXITED, UNAVAILABLE, CRIU, DAMAGED, OTHER = range(5)
+
+
+_ERRORS = dict(zip(ErrorKind, (orders.Exited, Unavailable, CriuError, Damaged, MulliganError), strict=True))
+
+
+@dataclass(frozen=True)
+class Problem(Message, tag=210):
+    """The answer to an order that has failed."""
+
+    kind: ErrorKind
     text: str
 
     @staticmethod
     def of(error: MulliganError) -> "Problem":
-        return Problem(
-            next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), ""), str(error)
-        )
+        return Problem(next(kind for kind in ErrorKind if isinstance(error, _ERRORS[kind])), str(error))
 
     def error(self) -> MulliganError:
-        return _ERRORS.get(self.kind, MulliganError)(self.text)
+        return _ERRORS[self.kind](self.text)
 
 
 # From the coordinator.
 
 
 @dataclass(frozen=True)
-class Assigned:
+class Assigned(Message, tag=211):
     job: str
     run: str
     checkpoint_dir: Path
@@ -253,13 +252,13 @@ class Assigned:
 
 
 @dataclass(frozen=True)
-class Send:
+class Send(Message, tag=212):
     number: int
     message: Packed
 
 
 @dataclass(frozen=True)
-class Held:
+class Held(Message, tag=213):
     """Kept by the agent for the coordinator's successor."""
 
     number: int
@@ -267,7 +266,7 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Lease:
+class Lease(Message, tag=214):
     """The agents open the gate for these trainers among themselves, for as long as nothing is odd."""
 
     number: int
@@ -280,12 +279,12 @@ class Lease:
 
 
 @dataclass(frozen=True)
-class Recall:
+class Recall(Message, tag=215):
     round: int
 
 
 @dataclass(frozen=True)
-class Keepalive:
+class Keepalive(Message, tag=216):
     entries: tuple[str, ...] = ()
     """For the node's journal."""
     relay: Address | None = None
@@ -293,12 +292,12 @@ class Keepalive:
 
 
 @dataclass(frozen=True)
-class WantHeartbeat:
+class WantHeartbeat(Message, tag=217):
     pass
 
 
 @dataclass(frozen=True)
-class Ship(Order[None]):
+class Ship(Order[None], tag=218):
     """Copy a seat's part of a checkpoint into another node's memory."""
 
     seat: int
@@ -309,7 +308,7 @@ class Ship(Order[None]):
 
 
 @dataclass(frozen=True)
-class Dismissed:
+class Dismissed(Message, tag=219):
     summary: Mapping[str, Any]
     reason: str = ""
     status: int = 0
@@ -320,7 +319,7 @@ class Dismissed:
 
 
 @dataclass(frozen=True)
-class Summary:
+class Summary(Message, tag=220):
     """All trainers of this node and of those below it have arrived."""
 
     lease: int
@@ -331,13 +330,13 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Opened:
+class Opened(Message, tag=221):
     lease: int
     turn: int
 
 
 @dataclass(frozen=True)
-class Offer:
+class Offer(Message, tag=222):
     """The first message of a copy. Its chunks follow, in the order of the files."""
 
     seat: int
@@ -352,19 +351,5 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Chunk:
+class Chunk(Message, tag=223):
     data: bytes
-
-
-def _records(module: ModuleType) -> list[type]:
-    found = (each for each in vars(module).values() if isinstance(each, type))
-    return [each for each in found if dataclasses.is_dataclass(each) and each.__module__ == module.__name__]
-
-
-_LOCAL = messages.Load, messages.Start
-_OURS = [each for each in list(globals().values()) if isinstance(each, type) and each.__module__ == __name__]
-CODEC = Codec(
-    kind
-    for kind in (*_records(messages), *_records(orders), *_OURS, Seal, Survey)
-    if dataclasses.is_dataclass(kind) and kind not in _LOCAL
-)

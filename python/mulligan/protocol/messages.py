@@ -1,46 +1,33 @@
-"""What the agent and its proxies say to each other, over a socket pair that nobody else has."""
+"""What the agent and its proxies say to each other, over a socket pair that nobody else has. Tags 1 to 99."""
 
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mulligan.host.binding import Binding
 from mulligan.job.faults import Fault
-from mulligan.protocol.points import Block, Common, Count, Iteration, Point, Seal
+from mulligan.protocol.points import Blocks, Count, Iteration, Point, Seal
 from mulligan.protocol.pool import NO_FILE, Pool
+from mulligan.protocol.wire import Common, Message
 
-HEADER_BYTES = 4
 Inspection = Literal["off", "auto", "always"]
 """When to check the weights. With `auto`, the checks between two updates keep to a budget."""
 Leeway = Literal["none", "floats", "counts", "put_back"]
 """Which answers may come out differently in a replay: see `mg_leeway`."""
 
 
-def encode(message: object) -> bytes:
-    body = pickle.dumps(message)
-    return len(body).to_bytes(HEADER_BYTES, "little") + body
-
-
-def body_bytes(header: bytes) -> int:
-    return int.from_bytes(header, "little")
-
-
-decode = pickle.loads
-
-
 # From the agent.
 
 
 @dataclass(frozen=True)
-class Load:
+class Load(Message, tag=1):
     """The first message. The proxy may then stand by for long, with no GPU and no trainer."""
 
     libraries: Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Start:
+class Start(Message, tag=2):
     """The files come apart from it, in the order of `files`, and have other numbers in the proxy."""
 
     environment: Mapping[str, str]
@@ -71,14 +58,14 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Arm:
+class Arm(Message, tag=3):
     faults: Mapping[int, Fault]
     turn: int
     """Faults for later steps than this wait, so that a rank that runs ahead does not merge two faults."""
 
 
 @dataclass(frozen=True)
-class FindCut:
+class FindCut(Message, tag=4):
     """Arrive at the next place where a snapshot can be taken, with or without an optimizer step."""
 
     wanted: bool
@@ -87,7 +74,7 @@ class FindCut:
 
 
 @dataclass(frozen=True)
-class GiveUp:
+class GiveUp(Message, tag=5):
     """Stop draining for the gate: other ranks may be waiting for what comes after it."""
 
 
@@ -108,17 +95,17 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Proceed:
+class Proceed(Message, tag=6):
     pass
 
 
 @dataclass(frozen=True)
-class ReleaseStream:
+class ReleaseStream(Message, tag=7):
     """The answer to an Export that is held."""
 
 
 @dataclass(frozen=True)
-class Probe:
+class Probe(Message, tag=8):
     """NVML has told of an error on this GPU, and names no process. Report it if it has hit this context."""
 
 
@@ -132,7 +119,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class GateReply:
+class GateReply(Message, tag=9):
     opened: bool = False
     """Every rank has arrived, and the points that they brought replace their old ones."""
     snapshot: Snapshot | None = None
@@ -146,20 +133,20 @@ class GateReply:
 
 
 @dataclass(frozen=True)
-class ValidateAgain:
+class ValidateAgain(Message, tag=10):
     control: bool | None
     """Whether to restore everything, and not only what a recovery would. None: the rehearsal is over."""
 
 
 @dataclass(frozen=True)
-class Deliver:
+class Deliver(Message, tag=11):
     """The answer to a Doubt: hand the NaN to the script."""
 
     ticket: int
 
 
 @dataclass(frozen=True)
-class Joined:
+class Joined(Message, tag=12):
     name: str
     rank: int
     size: int
@@ -168,21 +155,21 @@ class Joined:
 
 
 @dataclass(frozen=True)
-class Freeze:
+class Freeze(Message, tag=13):
     """The channel is already frozen, on every rank: abort, drain and report."""
 
     epoch: int
-    replicated: tuple[Block, ...]
+    replicated: Blocks
     devices: frozenset[int]
     preload: Point | None = None
     """Replicated blocks that a checkpoint has brought, to put on the device first."""
 
 
 @dataclass(frozen=True)
-class Deposit:
+class Deposit(Message, tag=14):
     """In place of a Restore, when the proxy or the job is to end: copy these blocks to the pool."""
 
-    blocks: tuple[Block, ...]
+    blocks: Blocks
     order: Snapshot
 
 
@@ -196,7 +183,7 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Restore:
+class Restore(Message, tag=15):
     point: Point
     from_snapshot: bool
     sums: tuple[int, ...]
@@ -217,12 +204,12 @@ class Restore:
 
 
 @dataclass(frozen=True)
-class Replay:
+class Replay(Message, tag=16):
     pass
 
 
 @dataclass(frozen=True)
-class Release:
+class Release(Message, tag=17):
     """Every rank has confirmed its old answers: the recovery is over."""
 
 
@@ -230,19 +217,19 @@ class Release:
 
 
 @dataclass(frozen=True)
-class Struck:
+class Struck(Message, tag=18):
     fault: int
     step: int
 
 
 @dataclass(frozen=True)
-class Chose:
+class Chose(Message, tag=19):
     question: bytes
     answer: bytes
 
 
 @dataclass(frozen=True)
-class Change:
+class Change(Message, tag=20):
     """An answer that has ended a replay."""
 
     step: int
@@ -253,7 +240,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Failed:
+class Failed(Message, tag=21):
     kind: str
     """A kind of fault, or driver (a new proxy got no context), address (the arena was not to be had),
     damage (to the log), unproven (this source is not exact) or changed (with a `change`)."""
@@ -270,24 +257,24 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Stop:
+class Stop(Message, tag=22):
     reason: str
 
 
 @dataclass(frozen=True)
-class Unreplayable:
+class Unreplayable(Message, tag=23):
     reason: str
 
 
 @dataclass(frozen=True)
-class Unpinned:
+class Unpinned(Message, tag=24):
     """The driver refused to pin host memory. Copies are slower, and no less right."""
 
     reason: str
 
 
 @dataclass(frozen=True)
-class Join:
+class Join(Message, tag=25):
     """Answered once all `size` members have joined. A split is answered with the new communicator."""
 
     name: str
@@ -300,7 +287,7 @@ class Join:
 
 
 @dataclass(frozen=True)
-class Mark:
+class Mark(Message, tag=26):
     """What a rank's checksums say of one step. Digests are None where they were not taken."""
 
     step: int
@@ -319,7 +306,7 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class WeightsRead:
+class WeightsRead(Message, tag=27):
     """The weights, or something computed from them, are about to leave the GPU. That waits for the reply."""
 
     mark: Mark
@@ -332,7 +319,7 @@ class WeightsRead:
 
 
 @dataclass(frozen=True)
-class NanHeld:
+class NanHeld(Message, tag=28):
     """An answer tells of a NaN. It waits for a Deliver, or for a replay."""
 
     ticket: int
@@ -347,7 +334,7 @@ class NanHeld:
 
 
 @dataclass(frozen=True)
-class Arrival:
+class Arrival(Message, tag=29):
     """The device is idle at this position, and stays so until the verdict."""
 
     counts: Mapping[str, Count]
@@ -368,14 +355,14 @@ class Arrival:
 
 
 @dataclass(frozen=True)
-class Approach:
+class Approach(Message, tag=30):
     """The bulk of an arrival, sent while the device is still working. It counts once Arrived follows."""
 
     arrival: Arrival
 
 
 @dataclass(frozen=True)
-class Arrived:
+class Arrived(Message, tag=31):
     saved_sums: tuple[int, ...]
     inputs: int | None
     mark: Mark | None = None
@@ -387,7 +374,7 @@ class Arrived:
 
 
 @dataclass(frozen=True)
-class Sealed:
+class Sealed(Message, tag=32):
     """A skippable Seal of the point that the rank arrived with."""
 
     position: int
@@ -395,7 +382,7 @@ class Sealed:
 
 
 @dataclass(frozen=True)
-class Saved:
+class Saved(Message, tag=33):
     snapshot: Point | None
     seconds: float
     """For which it held up the device."""
@@ -406,31 +393,31 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class Deposited:
+class Deposited(Message, tag=34):
     saved: Point
 
 
 @dataclass(frozen=True)
-class Validated:
+class Validated(Message, tag=35):
     same_bits: bool
     same_answers: bool
     marks: tuple[Mark, ...]
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Message, tag=36):
     sums: Common[tuple[int | None, ...]]
     """Of the replicated blocks as they are now. None for one that is not mapped."""
     kept_lines: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
-class Restored:
+class Restored(Message, tag=37):
     phases: Mapping[str, float]
 
 
 @dataclass(frozen=True)
-class CaughtUp:
+class CaughtUp(Message, tag=38):
     drifts: int
     wrong_steps: range
     """From the first to the last that gave the script a value which the replay has corrected."""

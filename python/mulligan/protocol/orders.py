@@ -1,4 +1,4 @@
-"""What the coordinator has a node do, and the answers. Trainers are named by number."""
+"""What the coordinator has a node do, and the answers. Trainers are named by number. Tags 100 to 199."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from mulligan.errors import MulliganError
 from mulligan.protocol.points import Block, Holdings, Point
 from mulligan.protocol.routes import Endpoint, Part, Route, Survey
+from mulligan.protocol.wire import Message
 
 Answer = TypeVar("Answer")
 
@@ -16,7 +17,7 @@ class Exited(MulliganError):
     """A trainer has gone, and took its part of the job with it."""
 
 
-class Order(Generic[Answer]):
+class Order(Message, Generic[Answer]):
     pass
 
 
@@ -29,69 +30,69 @@ class ForTrainer(Order[Answer]):
 
 
 @dataclass(frozen=True)
-class Fence(ForTrainer[None]):
+class Fence(ForTrainer[None], tag=100):
     """Nothing that it computes in an earlier epoch is delivered from now on."""
 
     epoch: int
 
 
 @dataclass(frozen=True)
-class Trim(ForTrainer[None]):
+class Trim(ForTrainer[None], tag=101):
     position: int
 
 
 @dataclass(frozen=True)
-class Shrink(ForTrainer[None]):
+class Shrink(ForTrainer[None], tag=102):
     """Give back the memory of all snapshots but this one."""
 
     snapshot: Point | None
 
 
 @dataclass(frozen=True)
-class TimeCalls(ForTrainer[None]):
+class TimeCalls(ForTrainer[None], tag=103):
     is_wanted: bool
 
 
 @dataclass(frozen=True)
-class TimeOut(ForTrainer[None]):
+class TimeOut(ForTrainer[None], tag=104):
     """The script is told that a communicator has timed out."""
 
     slot: int
 
 
 @dataclass(frozen=True)
-class Blame(ForTrainer[None]):
+class Blame(ForTrainer[None], tag=105):
     """The script is given this CUDA error."""
 
     error: int
 
 
 @dataclass(frozen=True)
-class Rename(ForTrainer[None]):
+class Rename(ForTrainer[None], tag=106):
     rank: int
     is_named: bool
     world_size: int | None
 
 
 @dataclass(frozen=True)
-class Remove(ForTrainer[None]):
+class Remove(ForTrainer[None], tag=107):
     """It has exited, and nobody needs its log."""
 
 
 @dataclass(frozen=True)
-class Calls:
+class Calls(Message, tag=108):
     fields: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class ReadLog(ForTrainer[Calls]):
+class ReadLog(ForTrainer[Calls], tag=109):
     starts: tuple[tuple[int, int], ...]
     """The position and step of each of its points."""
     whole: bool
 
 
 @dataclass(frozen=True)
-class KeepCalls(ForTrainer[None]):
+class KeepCalls(ForTrainer[None], tag=110):
     """The log goes with its trainer, and its last step is the best account of what went wrong."""
 
     starts: tuple[tuple[int, int], ...]
@@ -101,12 +102,12 @@ class KeepCalls(ForTrainer[None]):
 
 
 @dataclass(frozen=True)
-class KillProxy(ForTrainer[None]):
+class KillProxy(ForTrainer[None], tag=111):
     pass
 
 
 @dataclass(frozen=True)
-class Preload(ForTrainer[None]):
+class Preload(ForTrainer[None], tag=112):
     """Until the replay begins, its proxies put these deposited blocks on the device before they report."""
 
     deposit: Point
@@ -121,14 +122,14 @@ class Change(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Replaced:
+class Replaced(Message, tag=113):
     changes: tuple[Change, ...] = ()
     homeless: str = ""
     """Why it has no GPU, and so no proxy."""
 
 
 @dataclass(frozen=True)
-class Replace(ForTrainer[Replaced]):
+class Replace(ForTrainer[Replaced], tag=114):
     """Its killed proxy gets a successor, on a GPU that works."""
 
     is_strike: bool
@@ -140,12 +141,12 @@ class Replace(ForTrainer[Replaced]):
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(Message, tag=115):
     gpu: int
 
 
 @dataclass(frozen=True)
-class FindGpu(ForTrainer[Target]):
+class FindGpu(ForTrainer[Target], tag=116):
     """A free one to move to."""
 
     wanted: int | None
@@ -153,14 +154,14 @@ class FindGpu(ForTrainer[Target]):
 
 
 @dataclass(frozen=True)
-class TakeGpu(ForTrainer[None]):
+class TakeGpu(ForTrainer[None], tag=117):
     """For its next proxy."""
 
     gpu: int
 
 
 @dataclass(frozen=True)
-class RetireGpu(Order[None]):
+class RetireGpu(Order[None], tag=118):
     gpu: int
     reason: str
 
@@ -169,25 +170,25 @@ class RetireGpu(Order[None]):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Prepared(Message, tag=119):
     number: int
     """The lowest that it has not used."""
 
 
 @dataclass(frozen=True)
-class Prepare(Order[Prepared]):
+class Prepare(Order[Prepared], tag=120):
     pass
 
 
 @dataclass(frozen=True)
-class Open(Order[None]):
+class Open(Order[None], tag=121):
     number: int | None
     is_move: bool = False
     """It is only to be handed to another node."""
 
 
 @dataclass(frozen=True)
-class Pause(Order[None]):
+class Pause(Order[None], tag=122):
     """Stop every proxy, and report nothing."""
 
 
@@ -214,7 +215,7 @@ class PersistedRankState:
 
 
 @dataclass(frozen=True)
-class Capture(Order[None]):
+class Capture(Order[None], tag=123):
     """Note the state and freeze the processes. Ranks in `weights` are saved at their just-in-time point."""
 
     standings: Mapping[int, PersistedRankState]
@@ -223,40 +224,40 @@ class Capture(Order[None]):
 
 
 @dataclass(frozen=True)
-class StandStill(Order[None]):
+class StandStill(Order[None], tag=124):
     """In place of a Capture, while another node moves."""
 
 
 @dataclass(frozen=True)
-class Look(Order[Survey]):
+class Look(Order[Survey], tag=125):
     pass
 
 
 @dataclass(frozen=True)
-class Dump(Order[None]):
+class Dump(Order[None], tag=126):
     pass
 
 
 @dataclass(frozen=True)
-class Thaw(Order[None]):
+class Thaw(Order[None], tag=127):
     pass
 
 
 @dataclass(frozen=True)
-class Written:
+class Written(Message, tag=128):
     path: Path
     number: int
     bytes: int
 
 
 @dataclass(frozen=True)
-class Write(Order[Written]):
+class Write(Order[Written], tag=129):
     reason: str
     part: Part | None
 
 
 @dataclass(frozen=True)
-class Expire(Order[None]):
+class Expire(Order[None], tag=130):
     """Older checkpoints, now that every node has written its part."""
 
     spared: frozenset[int]
@@ -264,12 +265,12 @@ class Expire(Order[None]):
 
 
 @dataclass(frozen=True)
-class Kill(Order[None]):
+class Kill(Order[None], tag=131):
     """The frozen processes."""
 
 
 @dataclass(frozen=True)
-class Close(Order[None]):
+class Close(Order[None], tag=132):
     """Ends a checkpoint or a restore at any step."""
 
 
@@ -277,17 +278,17 @@ class Close(Order[None]):
 
 
 @dataclass(frozen=True)
-class Abandon(Order[None]):
+class Abandon(Order[None], tag=133):
     """Kill the command and all its processes."""
 
 
 @dataclass(frozen=True)
-class Clear(Order[None]):
+class Clear(Order[None], tag=134):
     """Forget the trainers, and wait until their pids and GPUs are free."""
 
 
 @dataclass(frozen=True)
-class Chosen:
+class Chosen(Message, tag=135):
     path: Path
     number: int
     step: int
@@ -298,7 +299,7 @@ class Chosen:
 
 
 @dataclass(frozen=True)
-class Choose(Order[Chosen]):
+class Choose(Order[Chosen], tag=136):
     """The newest whole checkpoint."""
 
     at_most: int | None = None
@@ -306,7 +307,7 @@ class Choose(Order[Chosen]):
 
 
 @dataclass(frozen=True)
-class Load(Order[None]):
+class Load(Order[None], tag=137):
     """Make the processes of the chosen checkpoint. They do not run yet."""
 
     routes: Mapping[Route, Route] = field(default_factory=dict)
@@ -315,7 +316,7 @@ class Load(Order[None]):
 
 
 @dataclass(frozen=True)
-class Redirect(Order[None]):
+class Redirect(Order[None], tag=138):
     """Where other nodes' listeners are now, and the connections of a node that stands still."""
 
     listeners: Mapping[Endpoint, str]
@@ -323,12 +324,12 @@ class Redirect(Order[None]):
 
 
 @dataclass(frozen=True)
-class Started:
+class Started(Message, tag=139):
     numbers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Run(Order[Started]):
+class Run(Order[Started], tag=140):
     pass
 
 
@@ -336,14 +337,14 @@ class Run(Order[Started]):
 
 
 @dataclass(frozen=True)
-class Ended:
+class Ended(Message, tag=141):
     wait_status: int | None
     was_told: bool
     """The command has been given a signal to end."""
 
 
 @dataclass(frozen=True)
-class Warned:
+class Warned(Message, tag=142):
     """Its GPU may be about to fail."""
 
     gpu: int
@@ -351,5 +352,5 @@ class Warned:
 
 
 @dataclass(frozen=True)
-class GpuAvailable:
+class GpuAvailable(Message, tag=143):
     """It shares a GPU, and one is free again."""

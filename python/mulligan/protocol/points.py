@@ -1,14 +1,13 @@
 """Recovery points: places in a rank's log from which it can be replayed, and what that takes."""
 
 import functools
+import itertools
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Literal, NamedTuple
 
-_Immutable = TypeVar("_Immutable")
-Common = Annotated[_Immutable, "common"]
-"""A field that is long, and often the same on all ranks. The coordinator decodes and keeps it once."""
+from mulligan.protocol.wire import Common, Custom, Message
 
 
 class Block(NamedTuple):
@@ -19,9 +18,6 @@ class Block(NamedTuple):
 class _PackedBlocks(tuple[Block, ...]):
     packed: bytes
 
-    def __reduce__(self) -> tuple[Callable[[bytes], tuple[Block, ...]], tuple[bytes]]:
-        return unpack_blocks, (self.packed,)
-
 
 @functools.lru_cache(maxsize=32)
 def unpack_blocks(packed: bytes) -> tuple[Block, ...]:
@@ -29,6 +25,15 @@ def unpack_blocks(packed: bytes) -> tuple[Block, ...]:
     blocks = _PackedBlocks(map(functools.partial(tuple.__new__, Block), struct.iter_unpack("QQ", packed)))
     blocks.packed = packed
     return blocks
+
+
+def _pack_blocks(blocks: tuple[Block, ...]) -> bytes:
+    if isinstance(blocks, _PackedBlocks):
+        return blocks.packed
+    return struct.pack(f"{2 * len(blocks)}Q", *itertools.chain.from_iterable(blocks)) if blocks else b""
+
+
+Blocks = Annotated[tuple[Block, ...], Custom(bytes, _pack_blocks, unpack_blocks)]
 
 
 class Segment(NamedTuple):
@@ -120,16 +125,16 @@ class Point:
     step_calls: int = 0
     """`calls` as it was after the last of them."""
     objects: Objects = field(default_factory=Objects)
-    saved: tuple[Block, ...] = ()
+    saved: Blocks = ()
     saved_sums: tuple[int, ...] = ()
     store: int = 0
     """Of a just-in-time point: which of the two private stores holds the saved blocks, one after another."""
     places: tuple[int, ...] = ()
     """Of a snapshot: where each saved chunk is in the pool."""
-    replicated: tuple[Block, ...] = ()
-    resting: tuple[Block, ...] = ()
+    replicated: Blocks = ()
+    resting: Blocks = ()
     """Of a snapshot: the saved blocks that only an update is expected to change."""
-    guarded: tuple[Block, ...] = ()
+    guarded: Blocks = ()
     tensors: Common[bytes] = b""
     """What the step hooks last said of the weights and the optimizer. Empty inside an update."""
     iteration: Iteration = field(default_factory=Iteration)
@@ -140,7 +145,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Seal:
+class Seal(Message, tag=90):
     """A rank's word that it has finished the update that ends at a point."""
 
     point: Point

@@ -5,6 +5,8 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
+from mulligan.protocol.wire import Message
+
 _MAPPED = bytes(10) + b"\xff\xff"
 
 
@@ -37,7 +39,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Survey(Message, tag=190):
     routes: tuple[Route, ...]
     """The connections whose other end is not in the tree, though it may be on this host."""
     unsettled: tuple[Route, ...]

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from mulligan._native import lib
-from mulligan.protocol import messages
+from mulligan.protocol import messages, wire
 from mulligan.proxy.vendor import state
 
 _MOST_FILES = 16
@@ -23,7 +23,10 @@ class Link:
         self.inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
 
     def read(self) -> object:
-        return messages.decode(self._receive(messages.body_bytes(self._receive(messages.HEADER_BYTES))))
+        try:
+            return wire.receive(self._socket)
+        except (OSError, EOFError):
+            os._exit(0)  # the agent has gone, and with it any use for this process
 
     def read_start(self) -> messages.Start:
         files: list[int] = []
@@ -33,18 +36,8 @@ class Link:
         assert isinstance(start, messages.Start)
         return start.with_files(files)
 
-    def _receive(self, size: int) -> bytes:
-        """No more than that, or files that were sent next would be lost."""
-        data = b""
-        with contextlib.suppress(OSError):
-            while len(data) < size and (more := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
-                data += more
-        if len(data) < size:
-            os._exit(0)  # the agent has gone, and with it any use for this process
-        return data
-
-    def send(self, *news: object) -> None:
-        data = b"".join([messages.encode((state.epoch, message)) for message in news])
+    def send(self, *several: object) -> None:
+        data = b"".join([wire.frame(message, state.epoch) for message in several])
         try:
             with self._sending:
                 self._socket.sendall(data)

@@ -16,10 +16,6 @@ Record = dict[str, Any]
 _RESPONSE_BYTES = 256 * 1024
 
 
-def encode_status(status: Mapping[str, Any]) -> pb.StatusResponse:
-    return pb.StatusResponse(**status)
-
-
 def decode_status(response: pb.StatusResponse) -> Record:
     return scalars(response) | {
         name: list(map(scalars, getattr(response, name))) for name in ("ranks", "nodes")

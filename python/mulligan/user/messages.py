@@ -1,10 +1,12 @@
-"""What a trainer and the agent say to each other, over a socket in the job folder.
+"""What a trainer and the agent say to each other, over a socket in the job folder. Tags from 300.
 
 A step number names a recovery point: the state before that step's body, after the update of the one before.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
+
+from mulligan.protocol.wire import Message
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Registered:
+class Registered(Message, tag=300):
     rank: int
     world_size: int
     gpu: str
@@ -26,7 +28,7 @@ class Registered:
 
 
 @dataclass(frozen=True)
-class Reached:
+class Reached(Message, tag=301):
     """The device has finished an update, or the load."""
 
     step: int
@@ -37,7 +39,7 @@ class Reached:
 
 
 @dataclass(frozen=True)
-class Arrived:
+class Arrived(Message, tag=302):
     """The device has finished the step's body, and the trainer waits at the gate before the update."""
 
     step: int
@@ -47,24 +49,24 @@ class Arrived:
 
 
 @dataclass(frozen=True)
-class Allowed:
+class Allowed(Message, tag=303):
     seconds: float
 
 
 @dataclass(frozen=True)
-class Incompatible:
+class Incompatible(Message, tag=304):
     problem: str
     name: str
     detail: str
 
 
 @dataclass(frozen=True)
-class Left:
+class Left(Message, tag=305):
     """The loop is over, and the trainer waits for the last checkpoint."""
 
 
 @dataclass(frozen=True)
-class Interrupted:
+class Interrupted(Message, tag=306):
     """By an exception or SIGTERM, which the trainer holds back until it is released."""
 
     fault: str | None
@@ -73,17 +75,17 @@ class Interrupted:
 
 
 @dataclass(frozen=True)
-class Saving:
+class Saving(Message, tag=307):
     """A sign of life."""
 
 
 @dataclass(frozen=True)
-class Saved:
+class Saved(Message, tag=308):
     file: File
 
 
 @dataclass(frozen=True)
-class NotSaved:
+class NotSaved(Message, tag=309):
     path: Path
     reason: str
 
@@ -92,14 +94,14 @@ class NotSaved:
 
 
 @dataclass(frozen=True)
-class Load:
+class Load(Message, tag=310):
     step: int
     files: tuple[File, File] | None
     """The replicated and the private state. None at the job's beginning."""
 
 
 @dataclass(frozen=True)
-class Update:
+class Update(Message, tag=311):
     """The gate is open."""
 
     then_wait: bool
@@ -107,16 +109,16 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Continue:
+class Continue(Message, tag=312):
     pass
 
 
 @dataclass(frozen=True)
-class Save:
+class Save(Message, tag=313):
     step: int
     path: Path
 
 
 @dataclass(frozen=True)
-class Release:
+class Release(Message, tag=314):
     """There is no fault: the trainer goes on, or ends, as it would without Mulligan."""

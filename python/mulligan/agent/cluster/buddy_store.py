@@ -14,7 +14,7 @@ from mulligan.errors import MulliganError, say
 from mulligan.host import disks, linux
 from mulligan.host.memory import MIB, available_memory, format_size
 from mulligan.host.progress import Progress
-from mulligan.network.links import Link
+from mulligan.network.link import Link
 from mulligan.protocol.cluster_messages import Chunk, Offer, Ship
 
 _CHUNK_BYTES = 2 * MIB

@@ -24,15 +24,16 @@ from mulligan.job.journal import Journal
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
 from mulligan.network.credentials import Credentials
-from mulligan.network.links import Dialer, Link
-from mulligan.protocol import cluster_messages, orders
-from mulligan.protocol.cluster_messages import CODEC
+from mulligan.network.dialer import Dialer
+from mulligan.network.link import Link
+from mulligan.network.streams import State
+from mulligan.protocol import cluster_messages, orders, wire
 from mulligan.protocol.connection_map import split_address
 from mulligan.rpc.service import resolve
 
 _GATHERING_SECONDS = 600.0  # for which a node waits for node 0 to start
 _QUIET_SECONDS = 15.0
-_WRONG_SECRET_SECONDS = 3.0
+_REFUSED_SECONDS = 3.0  # in which an earlier job at that address may yet end
 _START_SECONDS = 30.0
 _LAST_WORD_SECONDS = 5.0
 _POLL_SECONDS = 0.02
@@ -76,8 +77,10 @@ class Member:
         self._uplink = Uplink(
             node.supervisor.trainers, self._peers, self._command_state, lambda: seat.progress
         )
-        self.rpc_forwarder = RpcForwarder(lambda: self._uplink.link)
-        self._dialer = Dialer(credentials, CODEC, cluster.coordinator, self._on_link)
+        self.rpc_forwarder = RpcForwarder(
+            credentials, split_address(cluster.coordinator)[1], lambda: self._uplink.link
+        )
+        self._dialer = Dialer(credentials, cluster.coordinator, self._on_link)
         self._in_background(self._watch())
         return self
 
@@ -110,7 +113,8 @@ class Member:
     def preempt(self, name: str, otherwise: Callable[[], None]) -> None:
         async def suspend() -> None:
             with contextlib.suppress(MulliganError):
-                if (await self.rpc_forwarder.call("suspend_on", name=name))["is_suspended"]:
+                link = await self.rpc_forwarder.connected_link()
+                if await link.ask(cluster_messages.Preempt(name)) == cluster_messages.Preempted(True):
                     return
             if not self.stopped.done():
                 otherwise()
@@ -154,7 +158,6 @@ class Member:
             self._in_background(self._seat.let_go())
         machine, node, seat = self._machine, self._node, self._seat
         hello = cluster_messages.Hello(
-            cluster_messages.VERSION,
             self._identity,
             self._run,
             self._cluster,
@@ -177,7 +180,7 @@ class Member:
         match message:
             case cluster_messages.Send(number, packed):
                 if trainer := self._node.supervisor.trainers.get(number):
-                    trainer.send(CODEC.unpack(packed))
+                    trainer.send(wire.unpack(packed))
             case orders.Order():
                 self._obey(message)
             case cluster_messages.Held():
@@ -264,8 +267,9 @@ class Member:
                     await self._bear_silence(link, now)
                 continue
             problem = f"cannot reach the coordinator: {self._dialer.problem}"
-            refused_at = (refused_at or now) if "secret" in problem else None
-            if now - started > _GATHERING_SECONDS or now - (refused_at or now) > _WRONG_SECRET_SECONDS:
+            is_refused = self._dialer.state in (State.WRONG_SECRET, State.OTHER_VERSION)
+            refused_at = (refused_at or now) if is_refused else None
+            if now - started > _GATHERING_SECONDS or now - (refused_at or now) > _REFUSED_SECONDS:
                 self._end(MulliganError(problem))
             elif now - started > _QUIET_SECONDS and not has_said:
                 has_said = True

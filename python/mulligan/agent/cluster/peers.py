@@ -4,13 +4,16 @@ import asyncio
 from collections.abc import Callable
 
 from mulligan.errors import MulliganError
+from mulligan.network import streams
 from mulligan.network.credentials import Credentials
-from mulligan.network.links import Dialer, Link, Server
-from mulligan.protocol.cluster_messages import CODEC, Address, Opened, Summary
+from mulligan.network.dialer import Dialer
+from mulligan.network.link import Link
+from mulligan.network.server import Server
+from mulligan.protocol.cluster_messages import Address, Opened, Summary
 from mulligan.protocol.connection_map import listening_host
 
 
-class _Line:
+class _ParentLink:
     """Keeps what is sent before there is a session."""
 
     def __init__(self) -> None:
@@ -26,8 +29,8 @@ class Peers:
         self.on_opened: Callable[[Opened], None] = lambda opened: None
         self.on_link: Callable[[Link], None] = lambda link: None
         """For one that another agent has dialled."""
-        self._server = Server(credentials, CODEC, self._accept)
-        self._parent: tuple[Address, _Line] | None = None
+        self._server = Server(credentials, self._accept)
+        self._parent: tuple[Address, _ParentLink] | None = None
 
     async def start(self, coordinator: str) -> int:
         """Returns the port. Any agent may be made a relay."""
@@ -38,33 +41,33 @@ class Peers:
         self._hang_up()
         await self._server.stop()
 
-    def connect(self, parent: Address) -> _Line:
-        """The line to any other parent is closed."""
+    def connect(self, parent: Address) -> _ParentLink:
+        """The link to any other parent is closed."""
         if self._parent and self._parent[0] == parent:
             return self._parent[1]
         self._hang_up()
-        line = _Line()
+        upward = _ParentLink()
 
         def on_link(link: Link) -> None:
-            line.link, link.on_message = link, lambda message: self._on_message(link, message)
-            link.send(*line.unsent)
-            line.unsent.clear()
+            upward.link, link.on_message = link, lambda message: self._on_message(link, message)
+            link.send(*upward.unsent)
+            upward.unsent.clear()
 
-        line.dialer = Dialer(self._credentials, CODEC, self.text(parent), on_link)
-        self._parent = parent, line
-        return line
+        upward.dialer = Dialer(self._credentials, self.text(parent), on_link)
+        self._parent = parent, upward
+        return upward
 
     def send(self, parent: Address, message: object) -> None:
-        line = self.connect(parent)
-        if line.link and line.link.close_reason is None:
-            line.link.send(message)
+        upward = self.connect(parent)
+        if upward.link and upward.link.close_reason is None:
+            upward.link.send(message)
         else:
-            line.unsent = [message]  # only the latest turn matters
+            upward.unsent = [message]  # only the latest round matters
 
     async def dial(self, address: Address, background: bool, seconds: float) -> tuple[Dialer, Link]:
         """A link of the caller's own."""
         linked: asyncio.Queue[Link] = asyncio.Queue()
-        dialer = Dialer(self._credentials, CODEC, self.text(address), linked.put_nowait, background)
+        dialer = Dialer(self._credentials, self.text(address), linked.put_nowait, background)
         try:
             return dialer, await asyncio.wait_for(linked.get(), seconds)
         except BaseException as error:
@@ -74,8 +77,7 @@ class Peers:
             raise
 
     def text(self, address: Address) -> str:
-        host = address.host or self._coordinator_host
-        return f"[{host}]:{address.port}" if ":" in host else f"{host}:{address.port}"
+        return streams.join(address.host or self._coordinator_host, address.port)
 
     def _hang_up(self) -> None:
         if self._parent:

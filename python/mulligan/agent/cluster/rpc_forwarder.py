@@ -1,58 +1,51 @@
-"""Any node takes the operator's requests, and passes them on to the coordinator."""
+"""Any node takes the operator's calls, and makes them again to the service on the coordinator's port."""
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+
+import grpc
+from google.protobuf.message import Message
 
 from mulligan.errors import MulliganError
-from mulligan.job.faults import Fault
-from mulligan.network.links import Link, LinkClosed
-from mulligan.protocol.cluster_messages import Call, Result
+from mulligan.network import streams
+from mulligan.network.credentials import Credentials
+from mulligan.network.link import Link
+from mulligan.rpc import coordinator_pb2 as pb
 
-_PATIENCE_SECONDS = 8.0
+_CONNECT_SECONDS = 8.0
 _POLL_SECONDS = 0.05
-_STARTING: Mapping[str, Any] = {"state": "starting", "recoveries": 0, "ranks": []}
+_READ_ATTEMPTS = 20  # the link may notice the coordinator's end later than the call does
+_CONNECTION_LOST = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
 
 
 class RpcForwarder:
-    def __init__(self, link: Callable[[], Link | None]) -> None:
-        self._link = link
+    def __init__(self, credentials: Credentials, port: int, link: Callable[[], Link | None]) -> None:
+        self._credentials, self._port, self._link = credentials, port, link
+        self._channel: grpc.aio.Channel | None = None
 
-    async def status(self) -> Mapping[str, Any]:
-        return await self._look("status") if self._link() else _STARTING
+    async def forward(self, path: str, request: Message) -> list[bytes]:
+        if isinstance(request, pb.StatusRequest) and not self._link():
+            return [pb.StatusResponse(state="starting").SerializeToString()]
+        # What changes nothing may be asked of the next coordinator too.
+        for _ in range(_READ_ATTEMPTS if isinstance(request, pb.StatusRequest | pb.ReadLogRequest) else 1):
+            ip = (await self.connected_link()).remote_host
+            self._channel = self._channel or streams.open_channel(self._credentials, ip, self._port)
+            method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(path)
+            try:
+                return [data async for data in method(request.SerializeToString())]
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in _CONNECTION_LOST:
+                    raise
+                self._channel = None  # it would wait ever longer before it connects again
+            await asyncio.sleep(_POLL_SECONDS)
+        raise MulliganError("the coordinator ended before it had answered; see `mulligan events`")
 
-    async def read_log(self, rank: int, whole: bool) -> Mapping[str, Any]:
-        return await self._look("read_log", rank=rank, whole=whole)
-
-    async def inject(self, fault: Fault) -> None:
-        await self.call("inject", fault=str(fault))
-
-    async def checkpoint(self, suspend: bool) -> Mapping[str, Any]:
-        return await self.call("checkpoint", suspend=suspend)
-
-    async def migrate(self, rank: int, gpu: int | None) -> Mapping[str, Any]:
-        return await self.call("migrate", rank=rank, gpu=gpu)
-
-    async def migrate_node(self, name: str, rank: int | None) -> Mapping[str, Any]:
-        return await self.call("migrate_node", name=name, rank=rank)
-
-    async def call(self, method: str, **arguments: object) -> Mapping[str, Any]:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+    async def connected_link(self) -> Link:
+        """Waits for a coordinator that is being started again."""
+        deadline = time.monotonic() + _CONNECT_SECONDS
         while not ((link := self._link()) and link.is_connected):
             if time.monotonic() > deadline:
                 raise MulliganError("this node cannot reach the coordinator")
             await asyncio.sleep(_POLL_SECONDS)
-        try:
-            result = await link.ask(Call(method, arguments))
-        except LinkClosed:
-            raise LinkClosed("the coordinator ended before it had answered; see `mulligan events`") from None
-        assert isinstance(result, Result)
-        return result.fields
-
-    async def _look(self, method: str, **arguments: object) -> Mapping[str, Any]:
-        """It changes nothing, so it may be asked of the next coordinator too."""
-        try:
-            return await self.call(method, **arguments)
-        except LinkClosed:
-            return await self.call(method, **arguments)
+        return link

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from mulligan.agent.cluster.peers import Peers
 from mulligan.agent.cluster.tree_barrier import TreeBarrier
 from mulligan.agent.trainer import LocalTrainer
-from mulligan.network.links import Link
-from mulligan.protocol import cluster_messages, messages, orders
+from mulligan.network.link import Link
+from mulligan.protocol import cluster_messages, messages, orders, wire
 from mulligan.protocol.channel import read_count
-from mulligan.protocol.cluster_messages import CODEC, CommandState, RankStats
+from mulligan.protocol.cluster_messages import CommandState, RankStats
 from mulligan.protocol.points import Holdings, Point
 from mulligan.protocol.trainer import owes_progress
 from mulligan.protocol.wire import Packed
@@ -114,7 +114,7 @@ class Uplink:
             return
         if not self._news:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._news.append((trainer.number, epoch, CODEC.pack(message)))
+        self._news.append((trainer.number, epoch, wire.pack(message)))
         if isinstance(message, messages.Struck):
             record.strikes.append(self._news[-1])
         elif isinstance(message, messages.Failed | messages.Stop):

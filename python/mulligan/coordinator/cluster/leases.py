@@ -14,7 +14,7 @@ from mulligan.coordinator.sdc.triage import Triage
 from mulligan.coordinator.steps.quiesce import Quiesce
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
 from mulligan.coordinator.steps.validation import Validations
-from mulligan.protocol import cluster_messages, messages
+from mulligan.protocol import cluster_messages, messages, wire
 from mulligan.protocol.gate import Gates
 from mulligan.protocol.lease_buffer import LeaseBuffer
 from mulligan.protocol.points import Holdings
@@ -116,7 +116,7 @@ class Leases:
         if lease:
             hosts, self._queue = {*hosts, *_hosts_of(lease.group)}, []
         self._round += 1
-        recall = cluster_messages.CODEC.pack(cluster_messages.Recall(self._round))
+        recall = wire.pack(cluster_messages.Recall(self._round))
         for host in hosts:
             self._awaited[host] = self._round
             host.link.send(recall)

@@ -17,10 +17,11 @@ from mulligan.coordinator.cluster.server import CoordinatorServer
 from mulligan.errors import MulliganError, say
 from mulligan.job.settings import Settings
 from mulligan.network.credentials import Credentials
-from mulligan.network.links import Server
+from mulligan.network.server import Server
 from mulligan.protocol import cluster_messages
 from mulligan.protocol.cluster_messages import REFUSED
 from mulligan.protocol.connection_map import listening_host, split_address
+from mulligan.rpc.service import Service
 
 _FAREWELL_SECONDS = 2.0
 
@@ -62,9 +63,11 @@ async def serve(settings: Settings, secret: bytes, wal: Path, run: str) -> None:
 
     loop.set_exception_handler(on_bug)
     loop.add_reader(sys.stdin, on_orphaned)
-    server = Server(Credentials(secret, cluster_messages.PURPOSE), cluster_messages.CODEC, head.on_link)
+    # The node that forwards a call has checked its own --allow-inject.
+    service = Service(head, head.wal, allow_inject=True, ready=head.ready)
+    server = Server(Credentials(secret, cluster_messages.PURPOSE), head.on_link)
     try:
-        await server.start(listening_host(address), split_address(address)[1])
+        await server.start(listening_host(address), split_address(address)[1], service.handler)
     except MulliganError as error:
         raise MulliganError(f"the coordinator {error}; choose another with --coordinator") from None
     if settings.metrics:
@@ -74,6 +77,7 @@ async def serve(settings: Settings, secret: bytes, wal: Path, run: str) -> None:
     endings: list[asyncio.Future[Any]] = [head.stopped, asyncio.ensure_future(head.is_over.wait())]
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     await asyncio.sleep(0.05)  # an operator who has suspended the job gets the answer first
+    await service.drain()
     head.dismiss(head.stopped.result() if head.stopped.done() else None)
     flushes = [host.link.flush() for host in head.membership.hosts.values()]
     with contextlib.suppress(asyncio.TimeoutError):

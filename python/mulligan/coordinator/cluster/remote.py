@@ -4,9 +4,9 @@ import time
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from typing import Any
 
-from mulligan.network.links import Link
-from mulligan.protocol import cluster_messages, messages, orders
-from mulligan.protocol.cluster_messages import CODEC, Hello, RankStats
+from mulligan.network.link import Link
+from mulligan.protocol import cluster_messages, messages, orders, wire
+from mulligan.protocol.cluster_messages import Hello, RankStats
 from mulligan.protocol.connection_map import is_loopback
 from mulligan.protocol.gate import Gates
 from mulligan.protocol.points import Count, Holdings, Point
@@ -40,7 +40,7 @@ class RemoteHost:
     @property
     def address(self) -> cluster_messages.Address:
         return cluster_messages.Address(
-            "" if is_loopback(self.link.peer_host) else self.link.peer_host, self.hello.port
+            "" if is_loopback(self.link.remote_host) else self.link.remote_host, self.hello.port
         )
 
     def is_silent(self, now: float) -> bool:
@@ -115,7 +115,7 @@ class RemoteTrainer(Trainer):
 
     def send(self, message: object) -> None:
         self._persist()
-        self._link.send(cluster_messages.Send(self.number, CODEC.pack(message)))
+        self._link.send(cluster_messages.Send(self.number, wire.pack(message)))
 
     def counts(self) -> Mapping[str, Count]:
         if self._counts is None or len(self._counts) != len(self.communicators):

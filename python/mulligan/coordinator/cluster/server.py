@@ -22,9 +22,9 @@ from mulligan.host.pause_detector import PauseDetector
 from mulligan.job import faults
 from mulligan.job.job_folder import JobFolder
 from mulligan.job.settings import Settings
-from mulligan.network.links import Link
-from mulligan.protocol import cluster_messages, messages, orders
-from mulligan.protocol.cluster_messages import CODEC, Hello
+from mulligan.network.link import Link
+from mulligan.protocol import cluster_messages, messages, orders, wire
+from mulligan.protocol.cluster_messages import Hello
 from mulligan.protocol.points import Holdings
 from mulligan.protocol.trainer import Host, Trainer
 
@@ -98,7 +98,7 @@ class CoordinatorServer(Coordinator):
         failed = next((host for host in self.membership.seats if host.command_state.exit_code), None)
         if failed and not error:  # for the spares, of which node 0 may be one
             reason, status = failure_of(failed), failed.command_state.exit_code or 1
-        dismissed = CODEC.pack(cluster_messages.Dismissed(self.summary(), reason, status))
+        dismissed = wire.pack(cluster_messages.Dismissed(self.summary(), reason, status))
         for host in self.membership.hosts.values():
             self._beat(host)
             host.link.send(dismissed)
@@ -190,8 +190,6 @@ class CoordinatorServer(Coordinator):
 
     def _object_to(self, hello: Hello) -> str:
         theirs, ours, holder = hello.cluster, self._cluster, self.membership.holders.get(hello.cluster.rank)
-        if hello.version != cluster_messages.VERSION:
-            return "this node has another version of Mulligan than node 0"
         if theirs.rank == 0 and hello.run != self._run:
             return f"another node 0 is listening at {theirs.coordinator}; choose another with --coordinator"
         if hello.run not in ("", self._run):
@@ -217,7 +215,7 @@ class CoordinatorServer(Coordinator):
         membership.add(host)
         host.is_retired = hello.identity in wal.retired
         link.on_message = lambda message: self._hear(host, message)
-        link.on_question = self._serve
+        link.on_question = self._on_question
         link.on_closed = lambda reason: self._lose(host, "has left")
         if self._is_returning and (seat := wal.holdings.get(hello.identity)) is not None and hello.run:
             membership.seat(host, seat)  # it may never have heard of that
@@ -295,7 +293,7 @@ class CoordinatorServer(Coordinator):
                         trainer.update(stats)
                 for number, epoch, packed in news:
                     if trainer := host.trainers.get(number):
-                        self.hear(trainer, epoch, CODEC.unpack(packed))
+                        self.hear(trainer, epoch, wire.unpack(packed))
                 if command_state:
                     host.command_state = command_state
                     self._review_endings()
@@ -320,30 +318,16 @@ class CoordinatorServer(Coordinator):
         else:
             self.admit(RemoteTrainer(host, attached, self._gates), attached.standing)
 
-    async def _serve(self, call: object) -> cluster_messages.Result:
-        if not isinstance(call, cluster_messages.Call):
-            raise MulliganError("the coordinator answers only an operator's calls")
-        while self._is_returning and call.method != "status":
+    async def _on_question(self, question: object) -> cluster_messages.Preempted:
+        if not isinstance(question, cluster_messages.Preempt):
+            raise MulliganError("the coordinator answers only a Preempt")
+        await self.ready()
+        return cluster_messages.Preempted(await asyncio.shield(self.suspend_on(question.signal)))
+
+    async def ready(self) -> None:
+        """After a restart, waits for the agents to return."""
+        while self._is_returning:
             await asyncio.sleep(_TICK_SECONDS)
-        result: Mapping[str, Any] = {}
-        match call.method, call.arguments:
-            case "status", _:
-                result = self.status()
-            case "read_log", {"rank": int(rank), "whole": bool(whole)}:
-                result = await self.read_log(rank, whole)
-            case "inject", {"fault": str(fault)}:
-                self.inject(faults.parse(fault))
-            case "checkpoint", {"suspend": bool(suspend)}:
-                result = await self.checkpoint(suspend)
-            case "suspend_on", {"name": str(name)}:
-                result = {"is_suspended": await asyncio.shield(self.suspend_on(name))}
-            case "migrate", {"rank": int(rank), "gpu": int() | None as gpu}:
-                result = await self.migrate(rank, gpu)
-            case "migrate_node", {"name": str(name), "rank": int() | None as origin}:
-                result = await self.migrate_node(name, origin)
-            case _:
-                raise MulliganError(f"the coordinator knows no call {call.method!r} with those arguments")
-        return cluster_messages.Result(result)
 
     # Agents that go.
 

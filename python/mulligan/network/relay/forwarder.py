@@ -1,4 +1,4 @@
-"""Forwards dialers' streams over one trunk. It reads no frame, so nothing is lost with it."""
+"""Forwards dialers' streams over one mux connection. It reads no frame, so nothing is lost with it."""
 
 import asyncio
 import collections
@@ -6,13 +6,11 @@ import contextlib
 
 from mulligan.network import streams
 from mulligan.network.credentials import Credentials
-from mulligan.network.relay.mux import MuxStream
-from mulligan.network.relay.mux_connection import MuxConnection
-from mulligan.network.routes import Route
-from mulligan.network.session import FRAME_BYTES
+from mulligan.network.link import FRAME_BYTES
+from mulligan.network.relay.mux import MuxConnection, MuxStream
 
 # Dialers that answer one broadcast are heard one by one. Without a pause each would get a batch of its own.
-_PACE_SECONDS = 0.004
+_GATHER_SECONDS = 0.004
 # A dialer may be told of its relay before the relay is.
 _EARLY_SECONDS = 2.0
 _BACKLOG_BYTES = 2 * FRAME_BYTES
@@ -22,57 +20,57 @@ class Relay:
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
         self._address: str | None = None
-        self._is_told = asyncio.Event()
+        self._has_server = asyncio.Event()
         self._connection: MuxConnection | None = None
 
-    def lead_to(self, address: str | None) -> None:
+    def set_server(self, address: str | None) -> None:
         """Drops the streams to any other server."""
         if address is not None:
-            Route(self._credentials, address)  # A bad address is the caller's to hear of.
+            streams.Target(self._credentials, address)  # A bad address is the caller's to hear of.
         if address != self._address and self._connection is not None:
             self._connection.close()
         self._address = address
-        self._is_told.set()
+        self._has_server.set()
 
     async def forward(self, call: streams.Call, host: str) -> None:
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._is_told.wait(), _EARLY_SECONDS)
+            await asyncio.wait_for(self._has_server.wait(), _EARLY_SECONDS)
         if self._address is None:
             return
         if self._connection is None or self._connection.is_over:
-            self._connection = MuxConnection(self._credentials, self._address, pace=_PACE_SECONDS)
+            self._connection = MuxConnection(self._credentials, self._address, gather_seconds=_GATHER_SECONDS)
         connection = self._connection
         if await connection.connect():
             with contextlib.closing(connection.open(host)) as mux_stream:
-                await _Branch(call, connection, mux_stream).run()
+                await _ForwardedStream(call, connection, mux_stream).run()
 
 
-class _Branch:
-    """One dialer's stream, joined to its lane."""
+class _ForwardedStream:
+    """Joins one dialer's gRPC stream to its stream in the mux connection."""
 
     def __init__(self, call: streams.Call, connection: MuxConnection, mux_stream: MuxStream) -> None:
         self._call, self._connection, self._mux_stream = call, connection, mux_stream
-        # The first beat tells the dialer that the trunk is up, and that it may leave the stream it has.
-        self._backlog, self._backlog_bytes = collections.deque([streams.BEAT]), 0
-        self._has_news = asyncio.Event()
-        mux_stream.on_frame, mux_stream.on_closed = self._queue, self._has_news.set
+        # The first keepalive tells the dialer that the server is reached, so it may leave its old stream.
+        self._backlog, self._backlog_bytes = collections.deque([streams.KEEPALIVE]), 0
+        self._has_changed = asyncio.Event()
+        mux_stream.on_frame, mux_stream.on_closed = self._queue, self._has_changed.set
 
     async def run(self) -> None:
-        await streams.race(self._read(), self._write(), self._beat())
+        await streams.race(self._read(), self._write(), self._keep_alive())
 
     def _queue(self, frame: bytes) -> None:
         self._backlog.append(frame)
         self._backlog_bytes += len(frame)
-        if self._backlog_bytes > _BACKLOG_BYTES:  # The trunk cannot wait for one dialer.
+        if self._backlog_bytes > _BACKLOG_BYTES:  # The others cannot wait for this dialer.
             self._backlog.clear()
             self._mux_stream.close()
-        self._has_news.set()
+        self._has_changed.set()
 
     async def _read(self) -> None:
         with contextlib.suppress(*streams.BROKEN):
             while isinstance(frame := await self._call.read(), bytes):
                 self._mux_stream.send(frame)
-                await self._connection.drain()
+                await self._connection.has_room.wait()
 
     async def _write(self) -> None:
         with contextlib.suppress(*streams.BROKEN):
@@ -82,29 +80,29 @@ class _Branch:
                     self._backlog_bytes -= len(frame)
                     await self._call.write(frame)
                 else:
-                    self._has_news.clear()
-                    await self._has_news.wait()
+                    self._has_changed.clear()
+                    await self._has_changed.wait()
 
-    async def _beat(self) -> None:
+    async def _keep_alive(self) -> None:
         while self._mux_stream.is_open:
-            await asyncio.sleep(streams.BEAT_SECONDS)
+            await asyncio.sleep(streams.KEEPALIVE_SECONDS)
             if not self._backlog:
-                self._queue(streams.BEAT)
+                self._queue(streams.KEEPALIVE)
         await asyncio.sleep(streams.LINGER_SECONDS)
 
 
 class RelayedCall:
-    """A dialer's stream to a relay, without the beats. It ends when those do."""
+    """A dialer's stream to a relay, without the keepalives. It ends when those do."""
 
     def __init__(self, call: streams.Call) -> None:
         self._call = call
         self.write = call.write
 
     async def is_ready(self) -> bool:
-        return await self._read() == streams.BEAT
+        return await self._read() == streams.KEEPALIVE
 
     async def read(self) -> object:
-        while (data := await self._read()) == streams.BEAT:
+        while (data := await self._read()) == streams.KEEPALIVE:
             pass
         return data
 
@@ -112,8 +110,8 @@ class RelayedCall:
         read = asyncio.ensure_future(self._read_or_end())
         try:
             # In steps, so that a pause of this process is not held against the relay.
-            for _ in range(round(streams.SILENCE_SECONDS / streams.BEAT_SECONDS)):
-                await asyncio.wait([read], timeout=streams.BEAT_SECONDS)
+            for _ in range(round(streams.SILENCE_SECONDS / streams.KEEPALIVE_SECONDS)):
+                await asyncio.wait([read], timeout=streams.KEEPALIVE_SECONDS)
                 if read.done():
                     return None if read.cancelled() else read.result()
             return None

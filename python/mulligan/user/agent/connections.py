@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import pickle
 import signal
 import socket
 import struct
@@ -12,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mulligan.host import linux, processes
-from mulligan.protocol import messages as framing
+from mulligan.protocol import wire
 
 _CREDENTIALS = struct.Struct("3i")
 
@@ -35,7 +34,7 @@ class Connection(asyncio.Protocol):
 
     def send(self, message: object) -> None:
         if self.is_open:
-            self._transport.write(framing.encode(message))
+            self._transport.write(wire.frame(message))
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -68,13 +67,9 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._received += data
         self.last_heard = time.monotonic()
-        start = framing.HEADER_BYTES
-        while self.is_open and len(self._received) >= (
-            end := start + framing.body_bytes(bytes(self._received[:start]))
-        ):
-            message = pickle.loads(self._received[start:end])
-            del self._received[:end]
-            self._on_message(self, message)
+        while self.is_open and (first := wire.first_frame(self._received)):
+            del self._received[: first.size]
+            self._on_message(self, first.message)
 
     def connection_lost(self, error: Exception | None) -> None:
         if self.is_open:

@@ -6,7 +6,6 @@ It also holds back SIGTERM, which is how a launcher ends healthy ranks when it h
 import contextlib
 import ctypes
 import os
-import pickle
 import queue
 import select
 import signal
@@ -15,7 +14,7 @@ import threading
 from dataclasses import dataclass
 
 from mulligan.errors import MulliganError
-from mulligan.protocol import messages as framing
+from mulligan.protocol import wire
 from mulligan.user import messages
 from mulligan.user.trainer import files
 from mulligan.user.trainer.device import Device
@@ -53,7 +52,7 @@ class Watchdog:
 
     def send(self, message: object) -> None:
         with self._sending, contextlib.suppress(OSError):  # without its agent, the job is about to be killed
-            self._socket.sendall(framing.encode(message), socket.MSG_NOSIGNAL)
+            self._socket.sendall(wire.frame(message), socket.MSG_NOSIGNAL)
 
     def await_load(self) -> messages.Load:
         while not isinstance(answer := self._answers.get(), messages.Load):
@@ -111,16 +110,8 @@ class Watchdog:
 
     def _receive(self) -> object:
         with contextlib.suppress(OSError, EOFError):
-            return pickle.loads(self._read(framing.body_bytes(self._read(framing.HEADER_BYTES))))
+            return wire.receive(self._socket)
         return None
-
-    def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (more := self._socket.recv(size - len(data))):
-                raise EOFError
-            data += more
-        return data
 
     def _save(self, request: messages.Save) -> None:
         """The agent keeps the gate shut meanwhile, so no further update can begin."""

@@ -12,14 +12,15 @@ from typing import Any, Protocol
 from google.protobuf.message import DecodeError
 
 from mulligan.errors import MulliganError
-from mulligan.protocol.wire import Codec, Malformed
+from mulligan.protocol import wire
+from mulligan.protocol.wire import Malformed
 from mulligan.rpc.link_pb2 import Frame, Item
 
 FRAME_BYTES = 64 << 20
 _ITEM_OVERHEAD = 32
 MESSAGE_BYTES = FRAME_BYTES - 2 * _ITEM_OVERHEAD
 # How much a side that only listens takes in before it sends a receipt, so that the other can forget it.
-_UNTOLD_BYTES = 64 << 10
+_UNCONFIRMED_BYTES = 64 << 10
 _REASON_CHARACTERS = 2000
 # Looking these up in protobuf's class takes as long as parsing a small frame.
 _MESSAGE, _QUESTION, _ANSWER = Item.MESSAGE, Item.QUESTION, Item.ANSWER
@@ -30,8 +31,8 @@ class LinkClosed(MulliganError):
     """The session is over for good."""
 
 
-class Carrier(Protocol):
-    """The stream that a link has at present."""
+class Transport(Protocol):
+    """What moves a link's frames at present: a gRPC stream, or a stream of a mux connection."""
 
     def wake(self) -> None:
         """There is a frame to take, in the loop's next turn."""
@@ -67,20 +68,19 @@ def _refuse(question: object) -> object:
 class Link:
     """An ordered, exactly-once session, which outlives a broken connection. Set its handlers in `on_link`."""
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self) -> None:
         self.on_message: Callable[[object], None] = lambda message: None
         self.on_question: Callable[[object], object | Awaitable[object]] = _refuse
         """Called in order. A plain result is sent at once, and an awaitable runs as a task."""
         self.on_closed: Callable[[str], None] = lambda reason: None
         """Called once, when anything but this side's `close` ends the session."""
         self.heard_at = time.monotonic()
-        self.peer_host = ""
+        self.remote_host = ""
         self.close_reason: str | None = None
         """None while the session lasts."""
 
-        self._codec = codec
         self._loop = asyncio.get_running_loop()
-        self._carrier: Carrier | None = None
+        self._transport: Transport | None = None
         self.on_over: Callable[[], None] = lambda: None
         """For the server or the dialer: the session has ended, by either side's doing."""
 
@@ -89,7 +89,7 @@ class Link:
         self._unconfirmed: collections.deque[tuple[Item.Kind, bytes, int]] = collections.deque()
         self._receipt_asked = 0
         self._received = 0
-        self._untold_bytes = 0
+        self._unconfirmed_bytes = 0
         self._owes_frame = False
 
         # An asker sees its answer before what was sent after it, which thus waits for a turn of the loop.
@@ -103,17 +103,17 @@ class Link:
 
     @property
     def is_connected(self) -> bool:
-        return self._carrier is not None and self.close_reason is None
+        return self._transport is not None and self.close_reason is None
 
     def send(self, *messages: object) -> None:
         """Never blocks. After the session's end it does nothing."""
         for message in messages:
-            self._queue(_MESSAGE, self._codec.encode(message))
+            self._queue(_MESSAGE, wire.encode(message))
 
     def ask(self, message: object) -> Coroutine[Any, Any, object]:
         """The question takes its place in the order now, and not when the result is awaited."""
         number = self._sent
-        self._queue(_QUESTION, self._codec.encode(message))
+        self._queue(_QUESTION, wire.encode(message))
         answer: asyncio.Future[object] = self._loop.create_future()
         if self.close_reason is None:
             self._asked[number] = answer
@@ -122,11 +122,11 @@ class Link:
         return self._wait(answer)
 
     async def flush(self) -> None:
-        """Returns once the peer has all that was sent so far, or raises LinkClosed if it never will."""
+        """Returns once the other side has all that was sent so far, or raises LinkClosed if it never will."""
         if self._confirmed == self._sent:
             return
         done: asyncio.Future[None] = self._loop.create_future()
-        if self.close_reason is not None and self._carrier is None:
+        if self.close_reason is not None and self._transport is None:
             self._fail(done)
         else:
             self._flushes = [flush for flush in self._flushes if not flush[1].done()]
@@ -143,10 +143,10 @@ class Link:
         for answer in self._asked.values():
             self._fail(answer)
         self._asked.clear()
-        if self._carrier is None:
+        if self._transport is None:
             self._abandon()
         else:
-            self._carrier.linger()
+            self._transport.linger()
         self.on_over()
 
     # For the server, the dialer and their streams.
@@ -169,27 +169,27 @@ class Link:
 
     @property
     def is_finished(self) -> bool:
-        """The session is over, and the peer has confirmed as much."""
+        """The session is over, and the other side has confirmed as much."""
         return self.close_reason is not None and self._confirmed == self._sent
 
-    def hand_over(self, carrier: Carrier | None) -> None:
-        """No more is taken in from the present carrier. The next must be attached before it takes a frame."""
-        self._carrier, self._held = carrier, None
+    def hand_over(self, transport: Transport | None) -> None:
+        """Takes no more from the present transport. The next must be attached before it takes a frame."""
+        self._transport, self._held = transport, None
 
-    def attach(self, carrier: Carrier, peer_received: int) -> None:
-        previous = self._carrier
-        self.hand_over(carrier)
-        if previous is not None and previous is not carrier:
+    def attach(self, transport: Transport, received_there: int) -> None:
+        previous = self._transport
+        self.hand_over(transport)
+        if previous is not None and previous is not transport:
             previous.drop()
         self.heard_at = time.monotonic()
         try:
-            self._confirm(peer_received)
+            self._confirm(received_there)
         except Malformed as error:
             self.end(str(error))
         self._written = self._receipt_asked = self._confirmed
 
-    def detach(self, carrier: Carrier) -> None:
-        if self._carrier is carrier:
+    def detach(self, transport: Transport) -> None:
+        if self._transport is transport:
             self.hand_over(None)
             if self.close_reason is not None:
                 self._abandon()
@@ -199,7 +199,7 @@ class Link:
         if not count and not self._owes_frame:
             return None
         frame = Frame(received=self._received, first=self._written)
-        self._owes_frame, self._untold_bytes = False, 0
+        self._owes_frame, self._unconfirmed_bytes = False, 0
         room = FRAME_BYTES - _ITEM_OVERHEAD
         # From the end, since thousands of items may wait for a receipt.
         unwritten = (
@@ -220,8 +220,8 @@ class Link:
             frame.wants_receipt, self._receipt_asked = True, self._written
         return frame.SerializeToString()
 
-    def receive(self, carrier: Carrier, data: bytes) -> None:
-        if self._carrier is not carrier:
+    def receive(self, transport: Transport, data: bytes) -> None:
+        if self._transport is not transport:
             return
         self.heard_at = time.monotonic()
         try:
@@ -242,14 +242,14 @@ class Link:
         except Malformed as error:
             self.end(str(error))
             return
-        self._untold_bytes += len(data)
-        if frame.wants_receipt or self._untold_bytes > _UNTOLD_BYTES:
+        self._unconfirmed_bytes += len(data)
+        if frame.wants_receipt or self._unconfirmed_bytes > _UNCONFIRMED_BYTES:
             self._owes_receipt_for_held = self._held is not None
             self._owe_frame()
 
     def _release(self, held: collections.deque[Item]) -> None:
         if held is not self._held:
-            return  # The next carrier brings these again.
+            return  # The next transport brings these again.
         self._unseen_answer = None
         try:
             while held and self._unseen_answer is None:
@@ -274,11 +274,11 @@ class Link:
         elif self.close_reason is not None:
             pass
         elif kind == _MESSAGE:
-            self.call(self.on_message, self._codec.decode(item.body))
+            self.call(self.on_message, wire.decode(item.body))
         elif kind == _QUESTION:
-            self._answer(self._received - 1, self.on_question, self._codec.decode(item.body))
+            self._answer(self._received - 1, self.on_question, wire.decode(item.body))
         elif kind in (_ANSWER, _REFUSAL) and (number := item.question) in self._asked:
-            result = self._codec.decode(item.body) if kind == _ANSWER else None
+            result = wire.decode(item.body) if kind == _ANSWER else None
             answer = self._asked.pop(number)
             if answer.cancelled():
                 return
@@ -305,7 +305,7 @@ class Link:
                 self._answering.add(task)
                 task.add_done_callback(functools.partial(self._answer, number, self._result_of))
             else:
-                self._queue(_ANSWER, self._codec.encode(answer), number)
+                self._queue(_ANSWER, wire.encode(answer), number)
         except MulliganError as error:
             self._queue(_REFUSAL, encode_reason(str(error)), number)
         except asyncio.CancelledError:
@@ -326,13 +326,13 @@ class Link:
             return
         self._unconfirmed.append((kind, body, question))
         self._sent += 1
-        if self._carrier is not None:
-            self._carrier.wake()
+        if self._transport is not None:
+            self._transport.wake()
 
     def _owe_frame(self) -> None:
         self._owes_frame = True
-        if self._carrier is not None:
-            self._carrier.wake()
+        if self._transport is not None:
+            self._transport.wake()
 
     def _confirm(self, count: int) -> None:
         if not self._confirmed <= count <= self._written:
