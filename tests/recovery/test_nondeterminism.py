@@ -1,11 +1,13 @@
 """Kernels whose low bits vary from run to run, and replays whose answers are not those of the first run."""
 
+import os
+import signal
 import subprocess
 
 import pytest
 import torch
 
-from tests.harness.cluster import MULLIGAN, Cluster, script_path
+from tests.harness.cluster import MULLIGAN, Cluster, script_path, wait_for
 from tests.harness.tiers import variation, variations
 from tests.recovery.test_weights_at_rest import is_stopped_for_a_wrong_value
 
@@ -104,6 +106,17 @@ def test_nor_are_the_decisions_that_were_made_from_it_put_back(cluster):
 def test_kernels_that_begin_to_vary_after_the_validation_stop_nothing(cluster):
     result = goes_on(cluster, "varies_later", ranks=1, faults=["kill:step=7"])
     assert [entry["result"] for entry in result.named("validated")] == ["passed", "inconclusive"]
+
+
+def test_replicas_that_a_replay_has_given_different_values_do_not_train_on(cluster):
+    run = cluster.start("scales_by_a_read", hold_after="rank 1 will read in step 4")
+    run.await_lines("rank 0 has read in step 4", 1)
+    os.kill(run.rank(1)["proxy_pid"], signal.SIGKILL)
+    (recovery,) = wait_for(lambda: run.events("recovered"), "the recovery")
+    result = run.wait()
+    assert recovery["drifted_values"] and result.codes is None and not result.named("inquiry"), str(result)
+    reason = result.named("stopped")[0]["reason"]
+    assert "came to differ in step 4" in reason and "`mulligan export`" in reason, reason
 
 
 def test_calls_that_no_longer_fit_save_the_job_and_name_the_line(cluster, tmp_path):

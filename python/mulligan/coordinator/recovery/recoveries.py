@@ -140,7 +140,12 @@ class Recoveries:
     def investigate(self, suspicion: Suspicion) -> None:
         """Replays what may have been corrupted. Nothing is said unless it turns out to have been."""
         incident = self._open()
-        if suspicion not in incident.suspicions:
+        if suspicion.is_from_drift:
+            incident.dead_end = (
+                f"{suspicion.finding} in step {suspicion.iteration}, just after a replay that drifted: one"
+                " rank may have read a value before the fault, and another after it"
+            )
+        elif suspicion not in incident.suspicions:
             incident.suspicions.append(suspicion)
         if suspicion.from_snapshot:
             incident.barred = incident.barred or "it was the last state known to be good"
@@ -175,6 +180,10 @@ class Recoveries:
         self._replies.add(trainer, message)
         if self._incident and isinstance(message, messages.CaughtUp):
             self._incident.wrong_steps.append(message.wrong_steps)
+            has_drifted = message.drifts or any(each.failed.change for each in self._incident.failures)
+            # A write that the replay is looking into may be the script's, and part the replicas by itself.
+            if has_drifted and not any(each.anomaly.blocks for each in self._incident.suspicions):
+                self._triage.note_drift(trainer)
 
     def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None:
         group = self._ranks.group_of([trainer])

@@ -41,6 +41,8 @@ class Suspicion:
     """Whether the culprits are known, and not just the ranks that it may have been."""
     is_proven: bool = False
     """Whether only the hardware can have made the replay differ. The job goes on from it in any case."""
+    is_from_drift: bool = False
+    """A replay has given replicas different values of one read-back. Another would only repeat that."""
     last_step: int = 0
     opened: float = field(default_factory=time.monotonic)
 
@@ -65,6 +67,12 @@ class Triage:
         self._suspicions: dict[int, Suspicion] = {}
         self._exports = HeldReads(self.history)
         self._nan_backoff = NanBackoff(self.history)
+        self._drifted_until: dict[int, int] = {}
+        """The last iteration in which replicas may come to differ through a replay's drift."""
+
+    def note_drift(self, trainer: Trainer) -> None:
+        """Its script keeps values of the first run. One that had yet to read them gets the replay's."""
+        self._drifted_until[trainer.number] = trainer.shared.iteration + 1
 
     def suspicion_of(self, group: Sequence[Trainer]) -> Suspicion | None:
         """While there is one, the last snapshot is the last that is known to be good."""
@@ -89,7 +97,8 @@ class Triage:
             self._examine(marks, group)
             suspicion = self.suspicion_of(group)
             # The script may never come to another meeting, and meanwhile it would be given wrong values.
-            if suspicion and not suspicion.first and is_exact(group) and not trainer.validation.is_validating:
+            is_urgent = suspicion and not suspicion.first and (suspicion.is_from_drift or is_exact(group))
+            if suspicion and is_urgent and not trainer.validation.is_validating:
                 self._replay(suspicion, from_snapshot=True, is_safe=True)
         self.review(group)
 
@@ -166,6 +175,8 @@ class Triage:
         self._examine(marks, group)
         if not (suspicion := self.suspicion_of(group)):
             return False
+        if suspicion.is_from_drift:
+            return self._replay(suspicion, from_snapshot=True, is_safe=True)
         anomaly = suspicion.anomaly
         has_donor = (
             anomaly.kind == "split"
@@ -184,7 +195,9 @@ class Triage:
     def on_validated(self, suspicion: Suspicion, replay: History) -> None:
         """A rehearsal leaves the job as it was, so corruption still takes a recovery."""
         recurs = suspicion.anomaly.recurs(replay)
-        if recurs is None:
+        if suspicion.is_from_drift:
+            self._replay(suspicion, from_snapshot=True, is_safe=True)
+        elif recurs is None:
             self.close(suspicion, "unknown", "the replay gave no checksums")
         elif recurs:
             self.close(suspicion, "script")
@@ -223,6 +236,7 @@ class Triage:
     def forget(self, trainer: Trainer) -> None:
         self.history.forget(trainer.number)
         self._suspicions.pop(trainer.number, None)
+        self._drifted_until.pop(trainer.number, None)
         self._nan_backoff.forget(trainer)
 
     def close(self, suspicion: Suspicion, cause: Cause, obstacle: str = "") -> None:
@@ -272,10 +286,18 @@ class Triage:
 
     def _open(self, anomaly: Anomaly, group: Sequence[Trainer]) -> Suspicion:
         suspicion = Suspicion(anomaly, group)
+        if anomaly.kind == "split" and any(
+            suspicion.iteration <= self._drifted_until.get(rank, -1) for rank in anomaly.ranks
+        ):
+            # Drift gives other numbers to the same code, so it has written the weights of all or of none.
+            marks = (self.history.marks[rank].get(anomaly.step) for rank in anomaly.ranks)
+            suspicion.is_from_drift = len({bool(mark and mark.changed) for mark in marks}) == 1
         self._suspicions.update((member.number, suspicion) for member in group)
         return suspicion
 
     def _obstacle(self, suspicion: Suspicion, from_snapshot: bool, is_safe: bool) -> str:
+        if suspicion.is_from_drift:
+            return ""
         is_safe = is_safe or is_exact(suspicion.group)
         for member in suspicion.group:
             held = self._gates.holdings[member.number]
