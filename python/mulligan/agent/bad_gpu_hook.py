@@ -35,7 +35,7 @@ class BadGpuHook:
             self._running.start(asyncio.to_thread(_run, self._command, facts))
 
     async def close(self) -> None:
-        """A bad GPU may be why the job is ending."""
+        """Waits for the command, since a bad GPU may be why the job is ending."""
         if self._running:
             _, unfinished = await asyncio.wait(self._running, timeout=_ENDING_SECONDS)
             if unfinished:

@@ -47,7 +47,7 @@ def for_job(base: Mapping[str, str], settings: Settings, machine: Machine) -> di
 
 
 def for_proxy(trainer: Mapping[str, str], gpus: Sequence[int], machine: Machine) -> dict[str, str]:
-    """The trainer's as it was at its first use of CUDA, without the shim."""
+    """The trainer's environment at its first use of CUDA, without the shim."""
     preloads = [path for path in re.split(r"[\s:]+", trainer.get("LD_PRELOAD", "")) if SHIM.name not in path]
     return {
         **trainer,

@@ -1,4 +1,4 @@
-"""Tells when a trainer has ended, and how, although the agent is seldom its parent."""
+"""Detects that a trainer has ended, and how, although the agent is seldom its parent."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from mulligan.host import linux, processes
 
 
 class ExitWatcher:
-    """A pipe whose only writer is the trainer. Unlike a socket, CRIU can hand it a new one."""
+    """A pipe whose only writer is the trainer. CRIU can replace a pipe at a restore, but not a socket."""
 
     def __init__(self) -> None:
         self.ours, self.theirs = os.pipe()
@@ -20,7 +20,7 @@ class ExitWatcher:
         self._on_end: Callable[[int | None], None] | None = None
 
     def watch(self, pid: int, on_end: Callable[[int | None], None]) -> None:
-        """Once the trainer has its end. `on_end` gets the wait status, if that can be had."""
+        """Call it once the trainer has the write end. `on_end` gets the wait status, if that is known."""
         os.close(self.theirs)
         self.theirs, self._pid, self._on_end = -1, pid, on_end
         with contextlib.suppress(OSError):

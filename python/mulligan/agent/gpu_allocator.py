@@ -81,7 +81,7 @@ class GpuAllocator:
         return {gpu: other.rank for other in self._trainers.values() for gpu in other.gpus_in_use}
 
     def _roomiest(self, old: int, needed: int) -> int | None:
-        """One of the same model, with no guest yet."""
+        """The GPU of the same model with the most free memory, among those that are not shared yet."""
         gpus = self._gpus
         crowded = {gpu for other in self._trainers.values() if other.is_sharing for gpu in other.gpus_in_use}
         room = {

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from mulligan.agent import health, nvml_server
 from mulligan.agent.bad_gpu_hook import BadGpuHook
-from mulligan.agent.health import Health, Reading
+from mulligan.agent.health import GpuReading, Health
 from mulligan.job.machine import Machine
 
 _IS_LOST, _NEEDS_RESET = "is lost", "needs a reset"
@@ -28,7 +28,7 @@ class Gpus:
         self._machine, self._on_trouble, self._on_warning = machine, on_trouble, on_warning
         self._bad_gpu_hook = alarm
         self._xids: dict[int, int] = {}
-        self._readings = [Reading() for _ in machine.gpus]
+        self._readings = [GpuReading() for _ in machine.gpus]
         self._reported: set[int] = set()
         self._spares = list(machine.spares)
         self.retired: dict[int, str] = {}
@@ -50,7 +50,7 @@ class Gpus:
             self._bad_gpu_hook.sound(gpu, self._xids.get(gpu), f"it {reason}", retired=True)
 
     def strike(self, gpu: int) -> None:
-        """Counts a failure of the hardware's own."""
+        """Counts a hardware fault against a GPU."""
         now = time.monotonic()
         self._strikes[gpu] = [*(t for t in self._strikes[gpu] if now - t < _STRIKE_WINDOW_SECONDS), now]
         if len(self._strikes[gpu]) >= _STRIKES:
@@ -89,7 +89,7 @@ class Gpus:
         return [self._machine.gpus[gpu] for gpu in list(self.retired)]
 
     def healthy(self) -> list[int]:
-        """Those that the job may use, with the spares last."""
+        """The GPUs that the job may use, with the spares last."""
         good = [
             gpu
             for gpu in self._machine.visible
@@ -98,7 +98,7 @@ class Gpus:
         return sorted(good, key=lambda gpu: gpu in self._spares)
 
     def note_move(self, old: int, new: int) -> None:
-        """A spare that is taken is one no longer. The GPU that was left becomes one, if it is healthy."""
+        """The new GPU is no longer a spare. The old one becomes a spare, if it is healthy."""
         if new == old and new in self._spares:
             self._spares.remove(new)
         elif new in self._spares:
@@ -111,7 +111,7 @@ class Gpus:
         self._stand_ins.pop(spare, None)
         self._stand_ins[gpu] = spare
 
-    def _on_reading(self, gpu: int, reading: Reading) -> None:
+    def _on_reading(self, gpu: int, reading: GpuReading) -> None:
         last, self._readings[gpu] = self._readings[gpu], reading
         if reading.is_lost and not last.is_lost:
             self._lose(gpu, _IS_LOST, "NVML can no longer reach it")
@@ -143,16 +143,16 @@ class Gpus:
             self.retired.setdefault(gpu, reason)
 
     def _lose(self, gpu: int, reason: str, detail: str) -> None:
-        """One failure has many signs, and is reported at the first."""
+        """One failure shows in several ways, and is reported only the first time."""
         self._rule_out(gpu, reason)
-        if gpu in self._machine.visible:  # its Xid may have come after another sign
+        if gpu in self._machine.visible:  # its Xid may arrive after another symptom
             self._bad_gpu_hook.sound(gpu, self._xids.get(gpu), detail, retired=True)
         if gpu not in self._reported:
             self._reported.add(gpu)
             self._on_trouble(gpu, "lost", detail)
 
     def _take_back(self, gpu: int) -> None:
-        """NVML reaches it again. It is used only by a rank that moves to it."""
+        """NVML can reach the GPU again. Only a rank that moves to it will use it."""
         if self.retired.get(gpu) == _IS_LOST and gpu not in self._stand_ins:
             del self.retired[gpu]
             self._reported.discard(gpu)

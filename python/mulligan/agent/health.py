@@ -1,4 +1,4 @@
-"""Asks NVML how the GPUs are, on threads that nobody need wait for: a driver in trouble may never answer."""
+"""Polls NVML for the GPUs' health on daemon threads, because a failing driver may never return."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ HARDWARE_ERRORS = frozenset({DOUBLE_BIT_ECC, 94, 74, *range(144, 151)})
 NEEDS_RESET = frozenset({46, 62, 64, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158})
 
 
-class Reading(NamedTuple):
+class GpuReading(NamedTuple):
     """Of one GPU. What NVML cannot tell is empty."""
 
     is_lost: bool = False
@@ -59,14 +59,14 @@ def _needs_reset(handle: object) -> bool:
     return bool(fields) and not fields[0].nvmlReturn and fields[0].value.uiVal in _RESETS
 
 
-def _read(uuid: str, last: Reading) -> Reading:
+def _read(uuid: str, last: GpuReading) -> GpuReading:
     """A GPU that has fallen off the bus may give any error, and a healthy one may give one now and then."""
     deadline = time.monotonic() + _LASTING_SECONDS
     while True:
         try:
             handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
             model = last.model or os.fsdecode(pynvml.nvmlDeviceGetName(handle))
-            # Some cannot tell their free memory. For one that could, not to is an error like any other.
+            # Some GPUs never report free memory. If one that did stops, that is an error like any other.
             get_memory = pynvml.nvmlDeviceGetMemoryInfo
             memory = _if_supported(get_memory, handle) if last.free_bytes is None else get_memory(handle)
         except pynvml.NVMLError as error:
@@ -78,7 +78,9 @@ def _read(uuid: str, last: Reading) -> Reading:
         else:
             kinds = pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC
             corrected = _if_supported(pynvml.nvmlDeviceGetTotalEccErrors, handle, *kinds)
-            return Reading(False, False, _needs_reset(handle), model, memory and int(memory.free), corrected)
+            return GpuReading(
+                False, False, _needs_reset(handle), model, memory and int(memory.free), corrected
+            )
 
 
 def _address(handle: Any) -> int | None:
@@ -91,7 +93,7 @@ class Health:
     def __init__(
         self,
         uuids: Sequence[str],
-        on_reading: Callable[[int, Reading], None],
+        on_reading: Callable[[int, GpuReading], None],
         on_xid: Callable[[int, int], None],
     ) -> None:
         self._uuids, self._on_reading, self._on_xid = uuids, on_reading, on_xid
@@ -106,7 +108,7 @@ class Health:
         self._closed.set()
 
     async def refresh(self, gpus: Iterable[int]) -> None:
-        """Until each has given a new reading, or has had its time. A busy driver is slow too."""
+        """Waits until each GPU has a new reading, or until a timeout. A busy driver is slow too."""
         answers = {gpu: self._loop.create_future() for gpu in gpus}
         for gpu, answer in answers.items():
             self._requests[gpu].put(answer)
@@ -122,7 +124,7 @@ class Health:
             self._loop.call_soon_threadsafe(call)
 
     def _poll(self, gpu: int) -> None:
-        reading, request = Reading(), None
+        reading, request = GpuReading(), None
         while not self._closed.is_set():
             reading = _read(self._uuids[gpu], reading)
             self._tell(self._on_reading, gpu, reading)

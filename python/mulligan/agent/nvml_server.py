@@ -1,4 +1,4 @@
-"""Answers the NVML stand-in's questions, since the real library must stay out of the trainer."""
+"""Serves the trainers' NVML queries, since the real library must stay out of the trainer."""
 
 import asyncio
 import ctypes
@@ -78,7 +78,7 @@ def answer(uuids: list[str], question: str) -> bytes:
 
 
 async def in_background(ask: Callable[[str], bytes], question: str) -> bytes:
-    """NVML may never return, so this takes no thread that others need, or that the agent's exit waits for."""
+    """Uses a daemon thread of its own, because NVML may never return."""
     answer = Future[bytes]()
     answer.set_running_or_notify_cancel()
     threading.Thread(target=lambda: answer.set_result(ask(question)), name="nvml", daemon=True).start()

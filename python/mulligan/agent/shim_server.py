@@ -1,6 +1,6 @@
-"""The socket at which shims find the agent. A request is a list of strings, each ending in a NUL.
+"""The agent's socket for shims.
 
-Whatever no shim would have sent is answered by hanging up, and leaves the job alone.
+A request is a list of strings, each ending in a NUL. A malformed request only closes its connection.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from mulligan.agent import symbols
 from mulligan.agent.nvml_server import HOW_MANY_GPUS, in_background
 from mulligan.agent.trainer import Attach
 from mulligan.errors import MulliganError
+from mulligan.host import linux
 from mulligan.host.tasks import Tasks
 from mulligan.protocol.channel import ARENA_BYTES
 
@@ -51,33 +52,26 @@ class ShimServer:
         report: Callable[[str, str, str], None],
     ) -> None:
         """`attach` is given a function that hands the shim its files."""
-        self._path, self._attach, self._stop = folder / _NAME, attach, stop
+        self._attach, self._stop = attach, stop
         self._ask_nvml, self._report = ask_nvml, report
         self._gpu_count = int.from_bytes(ask_nvml(HOW_MANY_GPUS)[1:], "little")
         self._unfinished: list[socket.socket] = []
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setblocking(False)
-        self._path.unlink(missing_ok=True)
-        descriptor = os.open(folder, os.O_PATH)
         try:
-            self._socket.bind(f"/proc/self/fd/{descriptor}/{_NAME}")
+            self._remove_file = linux.bind_unix(self._socket, folder / _NAME)
         except OSError as error:
             raise MulliganError(
                 f"cannot make a Unix socket in {folder}: {error.strerror};"
                 " choose a folder on a local disk with --job-dir"
             ) from None
-        finally:
-            os.close(descriptor)
         self._socket.listen(256)
-        self._made = self._path.stat()
         self._tasks = Tasks()
         self._tasks.start(self._accept())
 
     def close(self) -> None:
         self._tasks.cancel()
-        with contextlib.suppress(OSError):  # on a shared disk, another node may have taken the path
-            if os.path.samestat(self._made, self._path.stat()):
-                self._path.unlink()
+        self._remove_file()
 
     async def _accept(self) -> None:
         with self._socket:

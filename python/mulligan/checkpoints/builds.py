@@ -1,6 +1,6 @@
-"""The processes in a checkpoint have Mulligan and PyTorch inside them, and can go on only with the same.
+"""A checkpoint's processes have Mulligan and PyTorch loaded, and can continue only with the same builds.
 
-So a checkpoint carries its build of Mulligan, and names that of PyTorch.
+So a checkpoint includes its build of Mulligan, and records a checksum of PyTorch's.
 """
 
 import os
@@ -68,7 +68,7 @@ def unpack(checkpoint: Checkpoint) -> None:
 
 
 def check(checkpoint: Checkpoint) -> None:
-    """Raises unless this process can serve the checkpoint's."""
+    """Raises unless this process runs the builds that the checkpoint's processes have loaded."""
     manifest, own = checkpoint.manifest, build_store.pin().folder
     if not manifest.build or manifest.build.folder.name != own.name:
         raise MulliganError(
@@ -93,7 +93,7 @@ def check_torch(checkpoint: Checkpoint) -> None:
 
 
 def follow(checkpoint: Checkpoint) -> None:
-    """Goes over to the copy that its processes know: another node may have kept the same build elsewhere."""
+    """Switches to the build's path in the checkpoint. Another node may have kept the same build elsewhere."""
     assert checkpoint.manifest.build
     pinned, folder = build_store.pin(), checkpoint.manifest.build.folder
     if folder != pinned.folder:

@@ -1,4 +1,4 @@
-"""Between what the agent holds of its trainers' devices and a checkpoint's device file."""
+"""Copies saved GPU memory between the agent's pools and a checkpoint's device file."""
 
 import contextlib
 import errno
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 
 def pieces_of(point: Point, source: Pool) -> list[Piece]:
-    """Of a snapshot in its pool, or of a just-in-time point with its private store for a pool."""
+    """`source` is a snapshot's pool, or a just-in-time point's private store."""
     places = point.places or pool.one_after_another(point.saved)
     return [
         Piece(block, checksum, source, place)
@@ -55,7 +55,7 @@ class Writer:
         self._file.close()
 
     def add(self, point: Point, pieces: Sequence[Piece]) -> Point:
-        """The point, as one that has saved these pieces in the file."""
+        """Writes the pieces. Returns the point with their offsets in the file."""
         saved, sums = tuple(piece.block for piece in pieces), tuple(piece.checksum for piece in pieces)
         return replace(point, saved=saved, saved_sums=sums, places=tuple(map(self._add, pieces)))
 
@@ -68,13 +68,13 @@ class Writer:
         if digest not in self._offsets:
             self._offsets[digest] = self._file.tell()
             self._file.write(data)
-            self._progress.expect(len(data))  # for sealing, which reads it again
+            self._progress.expect(len(data))  # for the checksum, which reads it again
         self._progress.advance(len(data))
         return self._offsets[digest]
 
 
 def load_snapshot(path: Path, point: Point, target: Pool, kept: Sequence[Point], memory: int) -> Point:
-    """The point, with its places in the pool."""
+    """Copies a snapshot into the pool. Returns the point with its places there."""
     places = pool.arrange((chunk.bytes for chunk in point.saved), kept, memory)
     _copy(path, point, target, places)
     return replace(point, places=tuple(places))

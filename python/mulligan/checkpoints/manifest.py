@@ -1,4 +1,4 @@
-"""What a checkpoint says of itself. The names of these fields, and of those within them, are the format."""
+"""A checkpoint's manifest. These field names, and those of nested records, are the stored format."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,7 +27,7 @@ class SavedRank:
 
     rank: int
     step: int
-    """The script's iterations that `memory` has been through."""
+    """How many steps the state in `memory` has completed."""
     memory: tuple[Extent, ...]
     tensors: dict[str, Any] | None
     """See mulligan.checkpoints.export.description."""
@@ -54,7 +54,7 @@ class SavedTrainer:
 
     pid: int
     descriptors: tuple[int, ...]
-    """The trainer's numbers for its shared files."""
+    """The trainer's descriptors of its shared files."""
     arena: int
     device: int
     environment: dict[str, str]
@@ -69,7 +69,7 @@ class SavedTrainer:
     next_validation: int
     holdings: Holdings
     weights: Point | None
-    """The replicated blocks of the just-in-time point, if the holdings have one."""
+    """The replicated blocks of the just-in-time point, if there is one."""
     number: int = 0
     is_sharing: bool = False
     binding: Binding = field(default_factory=Binding)
@@ -89,10 +89,10 @@ def _from_hex(value: Any, name: str = "") -> Any:
 
 @dataclass(frozen=True)
 class Build:
-    """The Mulligan that the processes hold, and that the checkpoint carries. See mulligan.job.build_store."""
+    """The build of Mulligan that the processes have loaded. See mulligan.job.build_store."""
 
     folder: Path
-    """Where they know it. Its name is the digest of its files."""
+    """Its path in those processes. The folder's name is the hash of its files."""
     dependencies: dict[str, str]
     """The version of each package that it ran with."""
 

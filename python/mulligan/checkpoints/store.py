@@ -8,7 +8,6 @@ A checkpoint is written under the suffix `.unfinished` and renamed once it is co
 
 import bisect
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -146,10 +145,7 @@ class Store(BaseStore):
     def writing(self, number: int | None = None) -> Iterator[Path]:
         """`begin`, under the lock. The folder is removed unless the block commits it."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-        with open(os.open(self.path / ".mulligan-lock", flags, 0o600)) as lock:
-            with contextlib.suppress(OSError):  # some cluster file systems have no locks
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        with disks.lock(self.path):
             number = number or self.next_number()
             self._remove_leftovers()
             folder = self.begin(number)

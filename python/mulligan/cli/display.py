@@ -1,4 +1,4 @@
-"""Answers laid out for people. Everything is built as `Text`, so nothing a job says is read as markup."""
+"""Formats a job's status, log and events. All is built as `Text`, so nothing from a job is read as markup."""
 
 import collections
 import json

@@ -96,7 +96,7 @@ def resume(
     buddy_memory: nodes.BuddyMemory = None,
     nodes_per_relay: nodes.NodesPerRelay = None,
 ) -> int:
-    """Continue a job from its newest whole checkpoint, with the flags that it had unless they are given."""
+    """Continue a job from its newest intact checkpoint, with the flags that it had unless they are given."""
     # Any of these may be the job's warning of pre-emption, and must wait until that is known.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
     from mulligan.checkpoints import builds, codec
@@ -109,7 +109,7 @@ def resume(
     warning = None if checkpoint_on is None else flags.warning_signal(checkpoint_on)
     metrics = None if metrics is None else flags.metrics_address(metrics)
     store, found = _find_store(job_dir, checkpoint_dir)
-    given = nodes.Given(
+    given = nodes.NodeFlags(
         None, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory, nodes_per_relay
     )
     scheduled = scheduler.defaults(os.environ, ())
@@ -122,7 +122,7 @@ def resume(
         old = codec.decode(Settings, part.settings)
         cluster = given.settle(scheduled, old.cluster)
         found = found or (old.job_dir.parent if old.job_dir.match("node-*") else old.job_dir)
-    elif given != nodes.Given():
+    elif given != nodes.NodeFlags():
         raise UsageError("this is the checkpoint of a job of one node; leave out the flags for several")
     elif job := user_store.newest_job(store.path, _jobs_of(found, store)):
         flags.check_user_mode(context, planned)
@@ -166,7 +166,7 @@ def resume(
 
 
 def follow_live_job(job_dir: Path, node_rank: int) -> None:
-    """A node that joins late may have been upgraded, and could then take over no processes."""
+    """Switches to the running job's build. A node that joins late may have been upgraded since."""
     try:
         folder = job_folder.find_saved(job_dir)
     except MulliganError:
@@ -188,7 +188,7 @@ def export(
     job_dir: JobDir = None,
     checkpoint_dir: flags.CheckpointDir = None,
 ) -> None:
-    """Write the newest whole checkpoint's weights and optimizer state as a file for torch.load."""
+    """Write the newest intact checkpoint's weights and optimizer state as a file for torch.load."""
     from mulligan.checkpoints.export import assembly
     from mulligan.checkpoints.store import choose_parts, newest_part
     from mulligan.user.agent import user_store
@@ -244,7 +244,7 @@ def _return_to_user_job(store: "UserStore") -> object:
 
 
 def _jobs_of(job_dir: Path | None, store: "Store") -> list[str]:
-    """Those that have run in a job folder, if its checkpoints are where other jobs' may be too."""
+    """The jobs that have run in a job folder, if its store may be shared with other jobs."""
     from mulligan.job import journal
 
     if job_dir is None or store.path == job_folder.JobFolder(job_dir.resolve()).checkpoints:
@@ -254,7 +254,7 @@ def _jobs_of(job_dir: Path | None, store: "Store") -> list[str]:
 
 
 def _find_store(job_dir: Path | None, checkpoint_dir: Path | None) -> tuple["Store", Path | None]:
-    """And the job's folder, if the flags tell."""
+    """Also returns the job's folder, if the flags name one."""
     from mulligan.checkpoints.store import Store
 
     if checkpoint_dir:

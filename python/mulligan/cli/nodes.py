@@ -61,7 +61,7 @@ NodesPerRelay = Annotated[
 
 
 @dataclass(frozen=True)
-class Given:
+class NodeFlags:
     nnodes: int | None = None
     node_rank: int | None = None
     coordinator: str | None = None

@@ -83,7 +83,7 @@ def inject(
     fault: Annotated[str, typer.Argument(metavar="FAULT", help="KIND[:rank=R][,step=S][,phase=P|,call=K]")],
     job_dir: JobDir = None,
 ) -> None:
-    """Strike a job that runs with --allow-inject."""
+    """Inject a fault into a job that runs with --allow-inject."""
     parsed = faults.parse(fault)
     folder = job_folder.find(job_dir)
     client_of(folder).inject(parsed)
@@ -123,7 +123,7 @@ def _watch(folder: JobFolder) -> Iterator[Mapping[str, Any]]:
     yield current
     while current["state"] != "finished":
         time.sleep(_WATCH_SECONDS)
-        try:  # soon say that the figures are old, and then give a slow answer its time
+        try:  # say soon that the figures are stale, and after that wait longer for a reply
             current = _status(folder, _PATIENCE_SECONDS if "stale" in current else _STALE_SECONDS)
         except MulliganError as error:  # a job outlives a cut link, and that is when it is watched
             current = {**current, "stale": str(error)}

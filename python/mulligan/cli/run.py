@@ -146,7 +146,7 @@ def run(
             node_name=node_name,
         )
         return requeues.after(status, job_folder.find(job_dir))
-    given = nodes.Given(
+    given = nodes.NodeFlags(
         nnodes, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory, nodes_per_relay
     )
     cluster = None if is_user else given.settle(scheduled)

@@ -1,4 +1,4 @@
-"""Where a restore puts whatever is in its way. It destroys nothing."""
+"""Moves or copies whatever a restore would overwrite into another folder, so that nothing is lost."""
 
 import contextlib
 import errno
@@ -16,7 +16,7 @@ class Aside:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.changed: dict[Path, Path | None] = {}
-        """Each path that has been put back, and where that is which it held."""
+        """Each path that was restored, and where its later contents are now kept."""
 
     def note(self, path: Path) -> None:
         self.changed.setdefault(path, None)
@@ -28,7 +28,7 @@ class Aside:
         shutil.move(path, self._new_name(path, "", may_leave))
 
     def copy(self, path: Path, start: int) -> None:
-        """What it holds from `start` on."""
+        """Keeps the file's bytes from offset `start` on."""
         size = path.stat().st_size
         may_leave = size - start <= copies.LARGEST_COPY or disks.is_in_memory(path.parent)
         kept = self._new_name(path, f".from-{start}" if start else "", may_leave)

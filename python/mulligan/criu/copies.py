@@ -1,4 +1,4 @@
-"""Copies of the job's files: which are worth making, their form, and how to tell that a file is as it was."""
+"""Copies of the job's files: which to make, how they are stored, and how to tell that a file is unchanged."""
 
 import contextlib
 import errno
@@ -93,7 +93,7 @@ def extents(file: IO[bytes], position: int, end: int) -> Iterator[tuple[int, int
             position = min(end, file.seek(start, os.SEEK_HOLE))
             yield start, position
     except OSError as error:
-        if error.errno != errno.ENXIO:  # Which only says that the rest is a hole.
+        if error.errno != errno.ENXIO:  # ENXIO only means that the rest is a hole.
             raise
 
 
@@ -105,9 +105,10 @@ def blocks(file: IO[bytes], size: int) -> Iterator[bytes]:
 
 
 def fingerprint(path: str | Path, size: int | None = None) -> str:
-    """Of the file, or of its first `size` bytes.
+    """A hash of samples of the file, or of its first `size` bytes.
 
-    Samples, because PyTorch maps gigabytes. No times, because another host's copy has its own.
+    It reads only samples, because PyTorch maps gigabytes. It leaves out timestamps, which differ between
+    nodes.
     """
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size if size is None else size

@@ -5,12 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mulligan.criu.dump import FrozenTree, dump, freeze
+from mulligan.criu.dump import FrozenTree, freeze
 from mulligan.criu.installation import UNPACK_COMMAND, UNPACKED, Installation
 from mulligan.criu.restore import Restored, restore
 from mulligan.errors import Unavailable
@@ -26,14 +26,17 @@ class Criu:
     installation: Installation
     version: str
 
-    def dump(self, root: int, folder: Path, outside: Mapping[str, int]) -> AbstractContextManager[FrozenTree]:
-        """Dump our descendant `root` and all of its own into an empty folder, as flat files of mode 0600.
+    @contextmanager
+    def dump(self, root: int, folder: Path, outside: Mapping[str, int]) -> Iterator[FrozenTree]:
+        """Dump our descendant `root` and its descendants into an empty folder, as flat files of mode 0600.
 
         Within the block the folder is complete and the tree is frozen. Afterwards it runs on, unless it was
         killed; so it does after a CriuError. `outside` names those of our descriptors that the tree shares
         with the world. Of a pipe, either end will do.
         """
-        return dump(self.installation, root, folder, outside)
+        with self.freeze(root, folder, outside) as frozen:
+            frozen.save()
+            yield frozen
 
     def freeze(
         self, root: int, folder: Path, outside: Mapping[str, int]
@@ -65,7 +68,7 @@ class Criu:
 
 
 def candidates() -> tuple[list[str], str]:
-    """The programs to try, and what to do if none works. This much takes no time."""
+    """The programs to try, and the advice to give if none works. This runs no trial, so it is fast."""
     if not _privileged():
         raise Unavailable(
             "CRIU needs root with CAP_SYS_ADMIN, CAP_SYS_PTRACE and CAP_NET_ADMIN; "
@@ -98,7 +101,7 @@ def _privileged() -> bool:
 
 
 def _probe(installation: Installation) -> str:
-    """Returns its version."""
+    """Runs the trial dump, and returns CRIU's version."""
     command = [sys.executable, "-m", "mulligan.criu.probe", str(installation.pycriu), *installation.command]
     try:
         result = subprocess.run(

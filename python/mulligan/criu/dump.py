@@ -1,4 +1,4 @@
-"""A dump, from the freeze until the tree runs on or is killed."""
+"""One dump, from stopping the process tree until it continues or is killed."""
 
 import contextlib
 import os
@@ -14,6 +14,7 @@ from mulligan.criu.manifest import DumpManifest, SavedFile, Shared
 from mulligan.criu.tcp.socket_scan import Network
 from mulligan.criu.worker import Worker
 from mulligan.errors import CriuError
+from mulligan.host import linux
 from mulligan.protocol.routes import Survey
 
 # Memory devices such as /dev/null, terminals, and pseudo-terminals.
@@ -21,7 +22,7 @@ _DUMPABLE_MAJORS = {1, 4, 5, *range(136, 144)}
 
 
 class FrozenTree:
-    """A tree that CRIU holds still."""
+    """A process tree that CRIU has stopped."""
 
     def __init__(
         self, worker: Worker, root: int, pidfds: Mapping[int, int], folder: Path, shared: Mapping[str, int]
@@ -45,7 +46,7 @@ class FrozenTree:
                 assert held.fd is not None
                 manifest.shared.append(Shared(inner[held.pid], held.fd, name))
                 externals.add(external_fds.external(held, shared[name]))
-                manifest.paths[held.key] = held.path  # For where the tree has opened the same file itself.
+                manifest.paths[held.key] = held.path  # In case the tree has also opened the same file itself.
         for held in own:
             _refuse_undumpable(held)
         self._copier = files.FileCopier(
@@ -57,7 +58,7 @@ class FrozenTree:
         self._externals = sorted({*externals, *self._copier.externals(), *self._live.externals})
 
     def survey(self) -> Survey:
-        """It holds only for connections whose other end stands still too."""
+        """Accurate only for connections whose other end is stopped too."""
         with os_errors():
             return Network(self.held).survey()
 
@@ -67,7 +68,7 @@ class FrozenTree:
         return self._manifest.written
 
     def save(self, began: int = 0) -> None:
-        """Completes the folder. After a CriuError that is empty, and the tree is running.
+        """Writes the dump. After a CriuError the folder is empty, and the tree is running.
 
         Large files that nobody has written since `began` are not copied.
         """
@@ -102,7 +103,7 @@ class FrozenTree:
                 self._worker.run_until(None)
         else:
             for pidfd in self._pidfds.values():
-                tree.send(pidfd, signal.SIGKILL)
+                linux.send_signal(pidfd, signal.SIGKILL)
         self._worker.close()  # It holds their sockets.
         tree.kill(self._pidfds.values())
         tree.reap(pidfd for pid, pidfd in self._pidfds.items() if pid != self._root)
@@ -118,13 +119,6 @@ def freeze(criu: Installation, root: int, folder: Path, shared: Mapping[str, int
             stack.close()
             _discard(folder)
             raise
-        yield frozen
-
-
-@contextlib.contextmanager
-def dump(criu: Installation, root: int, folder: Path, shared: Mapping[str, int]) -> Iterator[FrozenTree]:
-    with freeze(criu, root, folder, shared) as frozen:
-        frozen.save()
         yield frozen
 
 
@@ -157,7 +151,7 @@ def _freeze(
 
 
 def _refuse_undumpable(held: tree.Held) -> None:
-    """CRIU would too, but without saying what it had met."""
+    """CRIU would refuse these too, but without naming the file."""
     device = stat.S_ISCHR(held.status.st_mode) and os.major(held.status.st_rdev) not in _DUMPABLE_MAJORS
     if device or held.target in ("anon_inode:[io_uring]", "anon_inode:[perf_event]"):
         raise CriuError(f"process {held.pid} uses {held.target}, which CRIU cannot save")

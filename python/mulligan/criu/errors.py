@@ -1,4 +1,4 @@
-"""What goes wrong with CRIU, and how its log becomes one line."""
+"""Turns CRIU's log and OS errors into one-line messages."""
 
 import contextlib
 import re
@@ -28,7 +28,7 @@ _PLAINLY = {
 
 
 def explain(log: str, otherwise: str) -> CriuError:
-    """The first error is the cause. Those that follow from it may say in which process."""
+    """The first error is the cause. Later ones may name the process."""
     errors = [error for error in _ERROR.findall(log) if not _HARMLESS.search(error.partition("/")[0])]
     if not errors:
         return CriuError(otherwise)

@@ -1,4 +1,4 @@
-"""Descriptors that the tree shares with the world: recognised at a dump, and exchanged at a restore.
+"""Descriptors that the tree shares with outside processes: found at a dump, replaced at a restore.
 
 CRIU opens a file or a pipe anew even when it is given one to inherit, and sets a terminal's modes. Only for
 a memfd does it take what it is given as it is. So the images are edited to call each of these a memfd.
@@ -23,13 +23,13 @@ _MAPPABLE = ("reg", "memfd")
 def name_of(held: Held, outside: Mapping[str, int]) -> str | None:
     names = [name for name, fd in outside.items() if held.is_description(fd)]
     names = names or [name for name, fd in outside.items() if _same_channel(held, fd)]
-    # Among equals, a copy under another number is most often one of standard output.
+    # If several match, a duplicate is most likely one of standard output.
     likely = (str(held.fd), *(("0",) if held.access == os.O_RDONLY else ("1", "2")))
     return next((name for name in (*likely, *names) if name in names), None)
 
 
 def external(held: Held, ours: int) -> str:
-    """The option that keeps CRIU from looking for what is behind the descriptor."""
+    """The CRIU option that marks the descriptor as external, so that CRIU does not try to dump it."""
     if stat.S_ISCHR(held.status.st_mode) and _is_terminal(ours):
         return f"tty[{held.status.st_rdev:x}:{held.status.st_dev:x}]"
     return held.key
@@ -43,7 +43,7 @@ def _same_channel(held: Held, ours: int) -> bool:
 
 
 def _is_terminal(fd: int) -> bool:
-    # One that has hung up no longer answers isatty().
+    # A terminal that has hung up fails isatty().
     return os.isatty(fd) or os.readlink(f"/proc/self/fd/{fd}").startswith("/dev/pts/")
 
 

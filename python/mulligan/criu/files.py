@@ -88,7 +88,7 @@ class FileCopier:
 
 
 def in_transit(pids: Iterable[int]) -> Iterator[Held]:
-    """Tensors on their way through a queue, which PyTorch knows by name and nobody need have open."""
+    """Shared-memory files of tensors in a queue. PyTorch finds them by name, so none need be open."""
     for pid in pids:
         for path in Path(_SHARED_MEMORY).glob(f"torch_{pid}_*"):
             yield Held(pid, None, str(path), str(path), path.stat(), 0, os.O_RDWR)
@@ -107,7 +107,7 @@ def _present_name(uses: list[Held]) -> str | None:
 
 
 def check(manifest: DumpManifest, is_skipped: Callable[[str], bool] = lambda path: False) -> None:
-    """Raises unless every file is as it was or can be made so."""
+    """Raises unless every file is unchanged or can be restored."""
     for path, fingerprint in (each for each in manifest.read if not is_skipped(each.path)):
         if not os.path.exists(path):
             raise CriuError(f"{path} is gone, and the job was using it")
@@ -135,7 +135,7 @@ def put_all_back(manifest: DumpManifest, folder: Path, spared: Collection[Inode]
 
 
 def put_back(file: SavedFile, folder: Path, aside: Aside) -> bool:
-    """Returns whether it had changed. `aside` does not hear of shared memory of which nothing was lost."""
+    """Returns whether the file had changed. Shared memory that lost nothing is not reported to `aside`."""
     path = Path(file.path)
     in_memory = file.path.startswith(_SHARED_MEMORY)
     copy = folder / file.copy if file.copy else None
@@ -169,7 +169,7 @@ def put_back(file: SavedFile, folder: Path, aside: Aside) -> bool:
 
 @contextlib.contextmanager
 def nameless(manifest: DumpManifest, folder: Path) -> Iterator[dict[str, int]]:
-    """New files for those that had no name, as the descriptors that CRIU has to inherit, by key."""
+    """Recreates the unlinked files. Returns the descriptors that CRIU has to inherit, by key."""
     with contextlib.ExitStack() as stack:
         made: dict[str | None, int] = {}
         for file in {file.copy: file for file in manifest.nameless.values()}.values():
@@ -184,7 +184,7 @@ def nameless(manifest: DumpManifest, folder: Path) -> Iterator[dict[str, int]]:
 def correct(images: Images, manifest: DumpManifest) -> None:
     with images.edit("files") as entries:
         for file in (entry.reg for entry in entries if entry.HasField("reg")):
-            file.ClearField("size")  # check() has seen to it, and knows which files may differ.
+            file.ClearField("size")  # check() has verified the files, and knows which may differ.
             if file.ext and file.name in manifest.nameless:
                 file.flags &= ~os.O_NOFOLLOW  # CRIU opens it through a link in /proc.
             elif file.ext and file.name in manifest.paths:
@@ -192,7 +192,7 @@ def correct(images: Images, manifest: DumpManifest) -> None:
 
 
 def remove_ghosts(images: Images) -> None:
-    """CRIU gives an unlinked file a name while it restores. One that it left behind would stop the next."""
+    """CRIU gives an unlinked file a temporary name. One left by an earlier restore would fail this one."""
     paths = {entry.id: entry.reg.name for entry in images.read("files")}
     for remap in images.read("remap-fpath"):
         with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ _NAME = "tree.json"
 
 
 class Shared(NamedTuple):
-    """A descriptor that the tree shares with the world. The pid is as the images have it."""
+    """A descriptor that the tree shares with outside processes. The pid is the one in the images."""
 
     pid: int
     fd: int
@@ -38,9 +38,9 @@ class SavedFile(NamedTuple):
     group: int
     copy: str | None
     extents: Sequence[Sequence[int]]
-    """The start and end of each part that is no hole. The copy holds just these, end to end."""
+    """The start and end of each part that is not a hole. The copy holds only these, concatenated."""
     modified: int | None = None
-    """When, if the tree could change it in place and only the size was kept."""
+    """Its mtime, if the tree could change it in place and only the size was kept."""
 
 
 @dataclass

@@ -27,12 +27,12 @@ _ROOM_FOR_CRIU = 64
 @dataclass(frozen=True)
 class Restored:
     child: int
-    """Our child, in the given process group. It exits as the root does, and mostly is the root."""
+    """Our child, in the given process group. It is usually the root, and exits when the root does."""
     root: int
     pids: dict[int, int]
     """From each pid as the dumper saw it to the one that we see now."""
     rewound: dict[Path, Path | None]
-    """The open files that had changed, and where that is which was cut from each."""
+    """The open files that had changed, and where the bytes that were cut from each are kept."""
 
 
 @contextlib.contextmanager
@@ -87,7 +87,7 @@ def _prepare(
 
 
 class _Attempt:
-    """Makes the processes on entry. On exit they run, or after an exception are gone."""
+    """Creates the processes on entry. On exit they run, unless an exception has them killed."""
 
     def __init__(
         self, criu: Installation, images: Images, inherited: Mapping[str, int], group: int, contain: bool

@@ -26,9 +26,9 @@ _CLOSING = (repair.FIN_WAIT1, repair.FIN_WAIT2, repair.TIME_WAIT, repair.LAST_AC
 
 
 class Live:
-    """The sockets of a frozen tree.
+    """The sockets of a stopped tree.
 
-    CRIU reads a connection in repair mode, in which it is of no use, and would leave it so if it were killed.
+    CRIU puts a connection into repair mode to read it. If CRIU is killed then, the connection stays unusable.
     """
 
     def __init__(self, descriptors: Iterable[Held]) -> None:
@@ -114,9 +114,9 @@ def route_of(end: Message) -> Route:
 
 
 def _deliver(images: Images, sender: Message, receiver: Message) -> None:
-    """Move what is on its way into the receiver's queue.
+    """Moves the bytes in flight into the receiver's queue.
 
-    CRIU would send it as soon as the sender exists, and get a reset if the receiver does not exist yet.
+    CRIU would send them as soon as the sender exists, and get a reset if the receiver does not exist yet.
     """
     with (
         images.edit_with_payload(f"tcp-stream-{sender.ino:x}") as (sending, sender_queues),
@@ -135,7 +135,7 @@ def _deliver(images: Images, sender: Message, receiver: Message) -> None:
 
 
 def _only_drain(end: Message) -> None:
-    """Its peer has finished, and what that sent may still be unread. Nothing may leave for another host."""
+    """For a connection whose peer has closed: unread bytes stay readable, and nothing is sent."""
     if _host(end.src_addr) != _host(end.dst_addr):
         for words in (end.src_addr, end.dst_addr):
             _replace(words, *_LOOPBACK)
@@ -193,12 +193,12 @@ def evict_stale(ports: Collection[int], routes: Collection[Route]) -> None:
             try:
                 netlink.destroy(listed)
             except OSError:
-                _usurp(listed.route)
+                _displace(listed.route)
 
 
-def _usurp(route: Route) -> None:
-    """On any kernel, a connection in repair mode takes the place of one that is only waiting out its time."""
-    with contextlib.suppress(OSError), socket.socket(family_of(route.source.host)) as usurper:
-        repair.switch(usurper, repair.ON)
-        usurper.bind(route.source.address)
-        usurper.connect(route.destination.address)
+def _displace(route: Route) -> None:
+    """Works on any kernel: a connection in repair mode replaces one that is in TIME_WAIT."""
+    with contextlib.suppress(OSError), socket.socket(family_of(route.source.host)) as replacement:
+        repair.switch(replacement, repair.ON)
+        replacement.bind(route.source.address)
+        replacement.connect(route.destination.address)

@@ -42,7 +42,7 @@ def mount_privately(kind: str, folder: str) -> None:
 
 
 def _become(command: list[str]) -> NoReturn:
-    # CRIU must outlive a Ctrl-C, or it would leave processes half made. Theirs come from the dump.
+    # CRIU must survive a Ctrl-C, or it would leave half-restored processes. The dump has their handlers.
     for number in _GROUP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -108,4 +108,6 @@ if __name__ == "__main__":
     try:
         main(*sys.argv[1:])
     except OSError as error:
-        sys.exit(f"Error (starter): cannot start CRIU: {error.strerror}")  # As CRIU logs its own.
+        sys.exit(
+            f"Error (starter): cannot start CRIU: {error.strerror}"
+        )  # In the format of CRIU's own errors.

@@ -1,8 +1,6 @@
-"""What /proc and the kernel say of a tree of processes that is standing still."""
+"""Reads a stopped process tree's members, descriptors and mappings from /proc."""
 
 import contextlib
-import ctypes
-import functools
 import os
 import re
 import select
@@ -11,13 +9,9 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from mulligan.host import processes
+from mulligan.host import linux, processes
 
-# Python's own functions for pidfds are missing where it was built against old headers, as conda's is.
-_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 424, 434, 438
 _P_PIDFD = 3
-_SYS_KCMP = {"x86_64": 312, "ppc64le": 354}.get(os.uname().machine, 272)
-_KCMP_FILE = 0
 _DELETED = " (deleted)"
 _DEATH_SECONDS = 30
 
@@ -55,17 +49,7 @@ class Held:
         return f"file[{self.mount:x}:{self.status.st_ino:x}]"
 
     def is_description(self, ours: int) -> bool:
-        return (
-            self.fd is not None and _syscall(_SYS_KCMP, os.getpid(), self.pid, _KCMP_FILE, ours, self.fd) == 0
-        )
-
-
-def duplicate(pid: int, fd: int) -> int:
-    process = _checked(_SYS_PIDFD_OPEN, pid, 0)
-    try:
-        return _checked(_SYS_PIDFD_GETFD, process, fd, 0)
-    finally:
-        os.close(process)
+        return self.fd is not None and linux.is_same_description(ours, self.pid, self.fd)
 
 
 def inode_of(status: os.stat_result) -> tuple[int, int]:
@@ -118,25 +102,20 @@ def mappings(pid: int) -> Iterator[Held]:
 
 @contextlib.contextmanager
 def handles(pids: Iterable[int]) -> Iterator[dict[int, int]]:
-    """A pidfd for each that exists. Unlike its pid, that never comes to mean another process."""
+    """A pidfd for each process that exists. Unlike a pid, it is never reused."""
     with contextlib.ExitStack() as stack:
         opened = {}
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
-                opened[pid] = _checked(_SYS_PIDFD_OPEN, pid, 0)
+                opened[pid] = linux.pidfd_open(pid)
                 stack.callback(os.close, opened[pid])
         yield opened
-
-
-def send(pidfd: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        _checked(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
 
 
 def kill(pidfds: Collection[int]) -> None:
     """Returns when they are dead."""
     for pidfd in pidfds:
-        send(pidfd, signal.SIGKILL)
+        linux.send_signal(pidfd, signal.SIGKILL)
     for pidfd in pidfds:
         poll = select.poll()
         poll.register(pidfd, select.POLLIN)
@@ -144,7 +123,7 @@ def kill(pidfds: Collection[int]) -> None:
 
 
 def reap(pidfds: Iterable[int]) -> None:
-    """Those that are dead and have fallen to us, so that their pids are free for a restore."""
+    """Reaps the dead ones that have become our children, so that their pids are free for a restore."""
     for pidfd in pidfds:
         with contextlib.suppress(ChildProcessError):
             os.waitid(_P_PIDFD, pidfd, os.WEXITED | os.WNOHANG)
@@ -155,18 +134,3 @@ def _details(fdinfo: str) -> tuple[int, int, int]:
     with open(fdinfo, "rb") as file:
         fields = dict(file.readline().split() for _ in range(3))
     return int(fields[b"mnt_id:"]), int(fields[b"flags:"], 8), int(fields[b"pos:"])
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
-
-
-def _checked(*words: int) -> int:
-    if (result := _syscall(*words)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
-
-
-def _syscall(*words: int) -> int:
-    return int(_libc().syscall(*map(ctypes.c_long, words)))

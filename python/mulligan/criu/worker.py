@@ -43,7 +43,7 @@ class Worker:
             self._log = stack.enter_context(open(linux.memfd_create("criu-log"), "rb"))
             self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             stack.enter_context(self._socket)
-            # Its work folder would get only statistics, so it is one that takes no files.
+            # CRIU writes only statistics to its work folder, so it gets one in which no file can be made.
             arguments = ["--no-default-config", "--work-dir", "/proc", "swrk", theirs.fileno()]
             with theirs:
                 self._process = subprocess.Popen(
@@ -69,7 +69,7 @@ class Worker:
         self._send(type=action, opts={"images_dir_fd": -1, **_COMMON_OPTIONS, **options})
 
     def run_until(self, stage: str | None) -> None:
-        """None is the end."""
+        """Lets CRIU run to that stage, or with None to the end."""
         while (reply := self._receive()).HasField("notify"):
             if reply.notify.script == stage:
                 return
@@ -89,7 +89,7 @@ class Worker:
                 self._process.wait()
 
     def forked(self, pid: int) -> bool:
-        """Whether that process is dead or is CRIU's work: until it runs, it holds CRIU's log."""
+        """Whether the process is dead or was made by CRIU, whose log it holds until it runs."""
         log = os.fstat(self._log.fileno())
         with contextlib.suppress(OSError):
             links = list(Path(f"/proc/{pid}/fd").iterdir())
@@ -111,6 +111,6 @@ class Worker:
         if data and (reply := self._reply.FromString(data)).success:
             return reply
         log = os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")
-        # What a loader or a shell had to say, as against CRIU or its code in the tree's processes.
+        # Messages of the loader or a shell, and not those of CRIU or of its code in the restored processes.
         others = [line for line in log.splitlines() if line and not line.startswith(("Error (", "pie: "))]
         raise explain(log, ": ".join(["CRIU ended without an answer", *others[-1:]]))

@@ -1,4 +1,4 @@
-"""Copies the kernels that a running trainer has used out of its catalog."""
+"""Finds real CUDA modules to test with: in a running trainer's catalog, and in PyTorch's library."""
 
 import contextlib
 import importlib.util
@@ -54,7 +54,7 @@ def _code_bytes(fatbin: bytes, architecture: int) -> list[int]:
 
 
 def pytorchs_modules(architecture: int) -> Iterator[tuple[bytes, int]]:
-    """Each that has one image for this architecture, with the size of that."""
+    """Each fatbin that has exactly one image for this architecture, with that image's size."""
     torch = importlib.util.find_spec("torch")
     assert torch and torch.origin
     with (

@@ -132,7 +132,7 @@ def _large_state(harness: Harness) -> str:
 
 
 def _default_kernels(harness: Harness) -> str:
-    """The validation that follows the warm-up takes the last snapshot before the fault."""
+    """The validation after the warm-up takes the last snapshot before the fault."""
     size, fault_step = ((64, 1, 8), 12) if harness.simulated else ((512, 2, 512), _WARM_UP + _LONG_REPLAY)
     program = Program("jobs:default_kernels", (*size, fault_step + (3 if harness.simulated else 20)))
     natives = [harness.native(program).lines() for _ in range(2)]
@@ -154,7 +154,7 @@ def _with_allocator(setting: str) -> Body:
 
 
 def _recording(harness: Harness) -> str:
-    """What the simulator has had to guess: a real job's calls, and the driver's parameter layouts."""
+    """Records what the simulator had to guess: a real job's calls, and the driver's parameter layouts."""
     run = harness.protected(_TRANSFORMER).wait()
     log = run.client.read_log(0, whole=True)
     (harness.results / "calls.json").write_text(json.dumps(log, indent=1))

@@ -59,7 +59,7 @@ class Device:
         return buffer.raw
 
     def start_checksum(self, address: int, size: int) -> int:
-        """With the proxy's own kernel. Returns where the sum will be."""
+        """Uses the proxy's own kernel. Returns where the checksum will be."""
         function = instrument("mulligan_checksum")
         expect(layout_of(function) == [(0, 8), (8, 8), (16, 8)], "cuFuncGetParamInfo gave a wrong layout")
         pieces, total = self.holding(struct.pack("4Q", address, size, 0, 0)), self.holding(bytes(16))

@@ -64,7 +64,7 @@ class Side:
                 stdout=output,
                 stderr=output,
                 cwd=self._folder,
-                # The job is none that `mulligan status` should take for the user's latest.
+                # `mulligan status` must not take this job for the user's latest.
                 env=os.environ | _ENVIRONMENT | {"XDG_RUNTIME_DIR": str(self._folder)},
                 bufsize=0,
                 start_new_session=True,
@@ -139,7 +139,7 @@ class Run:
 
     @property
     def is_tidy(self) -> bool:
-        """Whether the side can go on to another program: no rank is stuck, and no fault is yet to strike."""
+        """Whether the worker can run another program: no rank is stuck, and no injected fault is pending."""
         ended = all((self.folder / f"ended.{rank}").exists() for rank in self.ranks)
         return ended and self.side.is_alive and len(self.events("injected")) == self.injected
 

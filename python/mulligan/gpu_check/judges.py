@@ -1,4 +1,4 @@
-"""Verdicts on results that differ from run to run."""
+"""Pass or fail rules for results that differ from run to run."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from mulligan.gpu_check.harness import Failed
 
 _PROMISED_OVERHEAD = 0.01
-# Two runs are a small sample of how far runs part, hence the margin and the floor.
+# Two runs are a small sample of how much runs differ, hence the margin and the floor.
 _MARGIN, _LEAST_TOLERANCE = 5, 0.01
 
 

@@ -87,7 +87,7 @@ class _Clock:
         return quietly("cudaEventQuery", self._start) == vendor.NOT_READY
 
     def stop(self) -> tuple[float, bool]:
-        """The seconds since the hold ended, and whether it outlasted the queueing."""
+        """The seconds since the hold ended, and whether all work had been queued by then."""
         call("cudaEventRecord", self._end, self._device.stream)
         was_held, milliseconds = self.is_holding(), ctypes.c_float()
         self._device.expect_to_finish()
@@ -122,7 +122,7 @@ def _checksum(device: Device, address: int, size: int) -> _Launch:
 
 def _modules() -> None:
     modules, seconds, loaded = catalog.pytorchs_modules(architecture()), 0.0, 0
-    result("cuModuleLoadData", next(modules)[0])  # the first pays for more than itself
+    result("cuModuleLoadData", next(modules)[0])  # the first call includes one-time costs
     for image, size in modules:
         seconds += _seconds(functools.partial(result, "cuModuleLoadData", image))
         if (loaded := loaded + size) >= _MODULE_BYTES:
@@ -235,7 +235,7 @@ def device(size: int) -> None:
 
 
 def nccl(size: int, is_sharing: bool) -> None:
-    """Rank 0 speaks. It comes last to each call, so that it does not time its wait for the other."""
+    """Rank 0 prints. It makes each call last, so that it does not time its wait for the other rank."""
     rank = int(os.environ["RANK"])
     if not is_sharing:
         for name in ("NCCL_HOSTID", "NCCL_NET"):

@@ -1,4 +1,4 @@
-"""What a run of the checks leaves: a folder, and the same as one archive that is whole at every moment."""
+"""A run's results: a folder, and an archive of it that is valid at every moment."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _ASKING_SECONDS = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     name: str
     result: str
     seconds: float
@@ -73,7 +73,9 @@ def still_open(where: Path) -> set[str]:
 class Results:
     def __init__(self, harness: Harness, archive: Path, names: Sequence[str]) -> None:
         self._harness, self._folder, self._archive = harness, harness.results, archive
-        self.outcomes = {name: Outcome(name, NOT_RUN, 0, "the run was cut off before it") for name in names}
+        self.outcomes = {
+            name: CheckResult(name, NOT_RUN, 0, "the run was cut off before it") for name in names
+        }
         if archive.is_relative_to(self._folder):
             raise MulliganError(f"--archive must lie outside {self._folder}, which it holds")
         self._evidence = harness.scratch / "evidence.zip"
@@ -84,7 +86,7 @@ class Results:
         except OSError as error:
             raise MulliganError(f"cannot write {archive}: {error.strerror}") from None
 
-    def note(self, outcome: Outcome) -> None:
+    def note(self, outcome: CheckResult) -> None:
         self.outcomes[outcome.name] = outcome
         self.save()
 

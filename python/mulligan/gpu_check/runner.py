@@ -1,4 +1,4 @@
-"""Takes checks in turn, each within its deadline and all within one, and makes the table."""
+"""Runs the checks in order, each with its own deadline and all within a total, and makes the table."""
 
 import contextlib
 import signal
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from mulligan.errors import MulliganError
 from mulligan.gpu_check.harness import Failed, Harness
-from mulligan.gpu_check.results import FAILED, NOT_RUN, PASSED, SKIPPED, Outcome, Results
+from mulligan.gpu_check.results import FAILED, NOT_RUN, PASSED, SKIPPED, CheckResult, Results
 
 _RESERVED = 0.1  # of each later check's deadline, so that a row of hangs cannot starve them
 _LEAST_SHARE = 0.4  # of its own, which a check gets as long as any time is left
@@ -78,7 +78,7 @@ def _clean_up(name: str, harness: Harness, slowness: float, goes_on: bool = True
 def run(
     checks: Sequence[Check], harness: Harness, results: Results, seconds: float, slowness: float = 1
 ) -> None:
-    """`slowness` stretches every deadline. The results are saved at every turn, in case this is cut off."""
+    """`slowness` stretches every deadline. Saves the results after each check, in case it is killed."""
     end = time.monotonic() + seconds * slowness
     for index, check in enumerate(checks):
         start = time.monotonic()
@@ -86,7 +86,7 @@ def run(
         allowed = min(own, max(end - start - _RESERVED * later, _LEAST_SHARE * own), end - start)
         result, detail = NOT_RUN, "the time was used up"
         if allowed >= min(own, _LEAST_SECONDS):
-            results.note(Outcome(check.name, NOT_RUN, 0, "the run was cut off during this check"))
+            results.note(CheckResult(check.name, NOT_RUN, 0, "the run was cut off during this check"))
             try:
                 result, detail = _attempt(check, harness, allowed)
             except KeyboardInterrupt:
@@ -94,7 +94,7 @@ def run(
                 results.save()
                 raise
             _clean_up(check.name, harness, slowness)
-        outcome = Outcome(check.name, result, time.monotonic() - start, " ".join(detail.split()))
+        outcome = CheckResult(check.name, result, time.monotonic() - start, " ".join(detail.split()))
         results.note(outcome)
         print(
             f"[{index + 1}/{len(checks)}] {check.name}: {result}: {outcome.detail}",

@@ -1,6 +1,6 @@
 """The command that the check runs, once with Mulligan and once without. It starts each check's ranks.
 
-Each line of its input is a request. Ranks are forked, so that PyTorch is imported once. All news goes through
+Each line of its input is a request. Ranks are forked, so that PyTorch is imported once. Results go through
 files in the request's folder, which outlive a crash and mean the same after CRIU has rewound the processes.
 """
 
@@ -59,7 +59,7 @@ def _run(program: Program) -> None:
 
 
 def _be_rank(program: Program, rank: int) -> int:
-    """Stays until it is released, because its log goes with it."""
+    """The rank stays alive until it is released, because its log ends with it."""
     folder, failure = Path.cwd(), ""
     faulthandler.enable()
     faulthandler.register(SHOW_STACKS)

@@ -1,4 +1,4 @@
-"""What numactl, taskset and ulimit give a trainer, for its proxy: that runs NCCL and pins memory."""
+"""Gives a proxy its trainer's numactl, taskset and ulimit settings, since it runs NCCL and pins memory."""
 
 import contextlib
 import ctypes
@@ -26,7 +26,7 @@ _libc = ctypes.CDLL(None)
 
 @dataclass(frozen=True)
 class Binding:
-    """Only where it differs from the agent's, so that on another machine the rest is that machine's."""
+    """Only what differs from the agent's settings, so that another node's defaults apply to the rest."""
 
     cpus: tuple[int, ...] = ()
     memory_policy: str = ""
@@ -56,7 +56,7 @@ def restore(binding: Binding, pid: int) -> Binding:
 
 
 def adopt(binding: Binding) -> None:
-    """As far as this process may. It must do so before it starts threads, which inherit the memory policy."""
+    """Applies what it may. Call it before starting threads, which inherit the memory policy."""
     _bind_threads(os.getpid(), binding.cpus)
     if binding.memory_policy:
         _set_memory_policy(binding.memory_policy)
@@ -73,7 +73,7 @@ def _whole(pid: int) -> Binding:
 
 
 def _memory_policy(pid: int) -> str:
-    """That of its first mapping, which has none of its own. To read on would walk all its pages."""
+    """That of its first mapping, which inherits the process's. Reading further would walk all its pages."""
     try:
         with Path(f"/proc/{pid}/numa_maps").open("rb", buffering=0) as maps:
             policy = _POLICY.match(maps.read(256).decode(errors="replace").partition(" ")[2])

@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import fcntl
 import functools
 import hashlib
 import os
 import re
 import stat
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -60,7 +62,7 @@ def is_remote(path: Path) -> bool:
 
 
 def _is_local(path: Path) -> bool:
-    """Not a network's, and not a container's own storage, whose limit is hidden and ends the container."""
+    """Not a network file system, and not a container's storage, whose hidden limit can end the container."""
     mount = _mount_of(path)
     return mount.kind in _LOCAL and _POD_SCRATCH not in mount.root
 
@@ -136,3 +138,12 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Waits until no other process, on any node, holds the folder's lock."""
+    with open(os.open(folder / ".mulligan-lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)) as file:
+        with contextlib.suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -52,7 +52,7 @@ def spare_memory() -> int:
 
 
 def log_limit(spare: int, held: int, logs: int) -> int:
-    """For each of a node's logs, which hold `held` bytes now. They leave as much as they take."""
+    """The limit for each of a node's logs, which hold `held` bytes now: together, half of what is free."""
     return max((spare + held) // (2 * logs), _SMALLEST_LOG_LIMIT)
 
 

@@ -1,9 +1,9 @@
-"""Tells a peer's silence from our own absence, as when a scheduler has stopped the whole job for a while."""
+"""Detects that this process was stopped, as by a scheduler, so that other nodes are not taken for lost."""
 
 import asyncio
 import time
 
-# Shares of --node-timeout. The grace is within the margin after which a silent node's seat is given away.
+# Shares of --node-timeout. The grace period ends before a spare is given a silent node's rank.
 _PAUSE, _GRACE = 1 / 4, 1 / 8
 
 
@@ -24,5 +24,5 @@ class PauseDetector:
 
     @property
     def is_waking(self) -> bool:
-        """As of the last tick: the others have had no time to be heard."""
+        """Whether a pause ended so shortly before the last tick that no heartbeat can have arrived."""
         return self._looked_at < self._awake_at

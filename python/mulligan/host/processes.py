@@ -1,7 +1,6 @@
 """Inspects processes, and ends this one's descendants whatever session they have moved to."""
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import signal
@@ -10,6 +9,8 @@ import time
 from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
+
+from mulligan.host import linux
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -38,7 +39,7 @@ class Process(NamedTuple):
 
 def adopt_orphans() -> None:
     """Have descendants whose parent dies become our children, so that none leaves the tree."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1, "cannot become a child subreaper")
+    linux.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def start_session() -> int:
@@ -50,18 +51,13 @@ def start_session() -> int:
     if (leader := os.fork()) == 0:
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, "cannot follow the parent's death")
+            linux.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             os.closerange(0, os.sysconf("SC_OPEN_MAX"))
             signal.pause()
         finally:
             os._exit(1)
     os.setpgid(leader, leader)
     return leader
-
-
-def _prctl(option: int, value: int, failure: str) -> None:
-    if ctypes.CDLL(None, use_errno=True).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) != 0:
-        raise OSError(ctypes.get_errno(), failure)
 
 
 def exit_code(wait_status: int) -> int:
@@ -89,6 +85,14 @@ def in_our_group() -> set[int]:
 def is_stopped(pid: int) -> bool:
     process = _read(pid)
     return process is not None and process.state in "Tt"
+
+
+def has_running_thread(pid: int) -> bool:
+    """One that is neither stopped nor dead."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        stats = (_stat(f"{pid}/task/{thread}") for thread in os.listdir(f"/proc/{pid}/task"))
+        return any(fields[0] not in b"TtZX" for fields in stats if fields)
+    return False
 
 
 def stop_ancestors(pids: Collection[int]) -> None:
@@ -150,7 +154,7 @@ def _signal_until(number: int, states: str, seconds: float, spared: Collection[i
             time.sleep(_POLL_SECONDS)
 
 
-def _stat(pid: int) -> list[bytes]:
+def _stat(pid: int | str) -> list[bytes]:
     """The fields of /proc/PID/stat from the state on, or none if the process is gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:

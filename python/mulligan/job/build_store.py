@@ -1,6 +1,6 @@
 """A job runs from a copy of Mulligan, so that an upgrade changes nothing under it.
 
-A build is the files of an installation. Its copy is named by their digest, and is shared by all of a user's
+A build is the files of an installation. Its copy is named by their hash, and is shared by all of a user's
 jobs on a machine. The job's processes know it by its path, so a checkpoint puts it back at the same one.
 """
 
@@ -147,7 +147,7 @@ def _sources() -> dict[str, str]:
 
 
 def _stores() -> list[str]:
-    """First those that are on this machine, and whose paths exist on any other."""
+    """Local folders come first, and among those, paths that also exist on other nodes."""
     if named := os.environ.get(VARIABLE):
         return [os.path.realpath(named)]
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -208,7 +208,7 @@ def _expire(folder: Path) -> None:
 
 
 def _copy_bytecode(files: Mapping[str, bytes], folder: Path) -> None:
-    """Compiling takes seconds. Python takes the bytecode if its source has the time that it was made for."""
+    """Compiling takes seconds. Python accepts the copied bytecode only if the source keeps its mtime."""
     top = root()
     for name in files:
         if name.endswith(".py"):
@@ -243,7 +243,7 @@ def _make_folder(folder: Path) -> None:
 
 
 def _write(path: Path, data: bytes) -> None:
-    """Jobs that start together write the same files, and each must be whole whenever it has its name."""
+    """Atomic, because jobs that start together write the same files."""
     _make_folder(path.parent)
     draft = path.with_name(f".{os.urandom(8).hex()}")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:

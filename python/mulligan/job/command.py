@@ -31,7 +31,7 @@ class Command:
         self.helpers: Collection[int] = ()
         """Our other descendants."""
         self.ending_signal: int | None = None
-        """The signal that has told it to end, if one has."""
+        """The signal that asked it to end, if any."""
 
         # Guarded by _lock.
         self._lock = threading.Lock()
@@ -80,7 +80,7 @@ class Command:
         return {*spared, *self.helpers, *processes.in_our_group()}
 
     def send(self, number: int, sent_to_group: bool) -> None:
-        """Pass on a signal that the front received, unless the command has had its own copy."""
+        """Forwards a signal that `mulligan run` received, unless the command received it too."""
         with self._lock:
             if number in _ENDING_SIGNALS and number not in self._ignored:
                 self.ending_signal = number

@@ -1,4 +1,4 @@
-"""Tells the user, once, of each thing in a job that Mulligan does not know or does not carry out."""
+"""Reports, once each, the things in a job that Mulligan does not know or does not support."""
 
 from collections.abc import Callable
 

@@ -2,10 +2,10 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from mulligan.errors import UsageError
+from mulligan.errors import UsageError, say
 
 CORRUPTIONS = ("bitflip", "glitch", "nan")
 SILENT = (*CORRUPTIONS, "slow")
@@ -18,10 +18,10 @@ _LARGEST = 2**31 - 1  # The numbers end up in C integers.
 
 @dataclass(frozen=True)
 class Fault:
-    """What strikes, where and when. It strikes once.
+    """The kind of fault, and where and when to inject it. It is injected once.
 
     No rank means rank 0. A phase without a step means that phase's next occurrence, a call without a step
-    counts from the start of the job, and with none of the three the fault strikes now.
+    counts from the start of the job, and with none of the three the fault is injected now.
     """
 
     kind: str
@@ -83,3 +83,10 @@ def _number(fields: dict[str, str], name: str) -> int | None:
     if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) > _LARGEST:
         raise ValueError(f"{name} must be a whole number from 0 to {_LARGEST}, not {text!r}")
     return int(text)
+
+
+def report_missed(pending: Iterable[Fault], note: Callable[..., None]) -> None:
+    """At the job's end. `note` writes an event into the journal."""
+    for fault in pending:
+        note("missed", fault=str(fault))
+        say(f"the fault {fault} never struck: the job did not get there")

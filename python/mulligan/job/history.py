@@ -1,4 +1,4 @@
-"""What a journal says of a job's time. No I/O. Any field may be missing or damaged."""
+"""Works out from a journal where a job's time went. No I/O. Any field may be missing or damaged."""
 
 import itertools
 import math
@@ -105,7 +105,7 @@ class History:
         return Span(max(self.time_of(entry) - number(entry.get("seconds")), 0.0), self.time_of(entry))
 
     def _stall(self, checkpoint: Entry) -> Span:
-        """It comes first, and the files are written behind the next steps."""
+        """The stall comes first. The files are then written while training goes on."""
         seconds = number(checkpoint.get("stall_seconds"))
         start = max(min(self._span(checkpoint).start, self.time_of(checkpoint) - seconds), 0.0)
         return Span(start, start + seconds)

@@ -21,13 +21,13 @@ class Interval:
         self._failures.append(now)
 
     def between_failures(self, now: float) -> float:
-        """Only the last few count, and the quiet time since, so the estimate follows the rate both ways."""
+        """Uses only the last few failures and the time since, so it follows a rising or a falling rate."""
         if len(self._failures) < 2:  # one failure is no rate
             return (_ASSUMED_SECONDS_BETWEEN_FAILURES + now - self._start) / (1 + len(self._failures))
         return (now - self._failures[0]) / (len(self._failures) - 1)
 
     def seconds(self, cost: float, now: float) -> float:
-        """Young and Daly's optimum, unless that would overspend."""
+        """Young and Daly's optimum, unless that would exceed the budget."""
         return max(math.sqrt(2 * cost * self.between_failures(now)) - cost, shortest(cost))
 
 

@@ -26,7 +26,7 @@ _LOCK = "mulligan.lock"
 _SOCKET = "coordinator.sock"
 _CHECKPOINT_DIR = "checkpoint-dir"
 _REWOUND = "rewound"
-# A folder that holds the user's own files is neither written to nor made private: the job moves into this.
+# A folder that holds the user's own files is left as it is, and the job uses this subfolder of it.
 _SUBFOLDER = "mulligan-job"
 _NODES = "node-[0-9]*"  # in a job of several, the folders of all but node 0
 _INDEX_PATTERN = "job-" + "[0-9]" * 20
@@ -50,7 +50,7 @@ class JobFolder:
 
     @property
     def rewound(self) -> Path:
-        """Where a rewind keeps the user's files. A default folder, or one in memory, does not last."""
+        """Where a rewind keeps the user's files: never in a default job folder or in memory."""
         is_default = any(each.match(_INDEX_PATTERN) for each in (self.path, self.path.parent))
         if not (is_default or (self.path.exists() and disks.is_in_memory(self.path))):
             return self.path / _REWOUND
@@ -202,7 +202,7 @@ def _prepare(path: Path) -> Path:
     if path.stat().st_uid != os.geteuid():
         raise MulliganError(f"the job folder {path} belongs to another user; choose another with --job-dir")
     names = os.listdir(path)
-    # Another user's lock must not pass off what else they have left here as a job's files.
+    # Another user's lock file must not make their other files here count as a job's.
     locks = [*path.glob(_LOCK), *path.glob(f"{_NODES}/{_LOCK}")]
     nodes = {each.name for each in path.glob(_NODES) if each.lstat().st_uid == os.geteuid()}
     if set(names) - nodes and not (locks and locks[0].lstat().st_uid == os.geteuid()):

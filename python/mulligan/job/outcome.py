@@ -1,4 +1,4 @@
-"""What the journal and the user are told of a recovery."""
+"""Reports a finished recovery to the journal and the user."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -27,7 +27,7 @@ class Outcome:
     seconds: float
     phases: Mapping[str, float]
     affected_steps: Sequence[int] = ()
-    """Those that gave the script values which were wrong."""
+    """The steps in which the script read wrong values."""
 
     def report(self, journal: Journal) -> None:
         phases = {name: round(taken, 4) for name, taken in self.phases.items()}

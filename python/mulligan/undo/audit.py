@@ -1,8 +1,8 @@
-"""Finds the changes since a checkpoint of which the undo log has no record, and judges whose they are.
+"""Finds the files that changed since a checkpoint with no record in the undo log, and decides who did it.
 
-Linux does not tell an ordinary user who has changed a file. So a change counts as the job's if the job was
-running code that the shim cannot follow at that time, and if the job uses the file: it looks at it, or has
-given its folder to such a program. No process may find such a file after a rewind.
+Linux does not tell an ordinary user who has changed a file. So a change counts as the job's if, at that time,
+the job ran code that the shim cannot follow, and if the job uses the file: it reads it, or gave its folder to
+such a program. After a rewind, the job must not use such a file.
 """
 
 import contextlib
@@ -57,18 +57,18 @@ class _Span(NamedTuple):
 
 class Findings(NamedTuple):
     used: list[DoubtfulChange]
-    """The job's, which it has used already."""
+    """Changes that count as the job's, to files that it has used already."""
     doubts: list[DoubtfulChange]
-    """The job's, if it should ever look at them."""
+    """Changes that count as the job's if it ever uses the file."""
     left: list[str]
-    """All that have changed, whoever has changed them."""
+    """All unrecorded changes, whoever made them."""
     unfollowed: list[str]
-    """What the job has run that may have changed others still."""
+    """The programs that the shim could not follow, which may have changed other files too."""
 
 
 class Audit:
     def __init__(self, logs: Sequence[Entries], since: int, is_spared: Callable[[str], bool]) -> None:
-        """`logs` are each node's, from the checkpoint on. That was at `since`."""
+        """`logs` has each node's records since the checkpoint, which was taken at the time `since`."""
         self._since, self._is_spared = since, is_spared
         self._spans = [span for entries in logs for span in _spans(entries)]
         self._names: dict[str, Kind] = {}
@@ -80,7 +80,7 @@ class Audit:
         self._folders: list[str] = []
 
     def examine(self, records: Iterable[Record], accepted: int) -> Findings:
-        """The user has accepted the changes up to that time."""
+        """Ignores the changes up to the time at which the user accepted them."""
         self._read(records)
         written = {os.path.dirname(path) for path in self._names}
         self._scan(written)
@@ -169,7 +169,7 @@ class Audit:
                     self._add_file(path, status.st_ctime_ns, is_new=False)
 
     def _find_missing(self, folder: Given, paths: Iterable[str], is_written: bool) -> None:
-        """Nobody can look at a file that is gone. So it counts as used, if the program has deleted it."""
+        """A deleted file can never be seen to be used. So it counts as used if such a program deleted it."""
         for path in paths:
             is_made_again = self._names.get(path) == "absent"
             if is_made_again or not (is_covered(path, self._names) or _look(path)):
@@ -180,7 +180,7 @@ class Audit:
 
 
 def _spans(entries: Entries) -> Iterator[_Span]:
-    """When one node's processes ran. After a crash of the agent, that is until the next one began."""
+    """When one node's processes ran. After an agent's crash, a span lasts until the next begins."""
     starts = [index for index, (_, record) in enumerate(entries) if isinstance(record, Header)]
     for start, following in zip(starts, [*starts[1:], len(entries)], strict=True):
         interval = entries[start:following]
@@ -204,7 +204,7 @@ def _latest(changed: int) -> int:
 
 
 def _is_for_import(path: str) -> bool:
-    """Python lists its folders and reads its sources of its own accord, while their author edits them."""
+    """Python reads source files and lists their folders by itself, and users edit these while a job runs."""
     if not path.endswith("/"):
         return path.endswith(".py")
     with contextlib.suppress(OSError):

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# Their system calls are those that the shim stands in front of. hooks/saves.py does so for safetensors.
+# The shim intercepts these libraries' calls. hooks/saves.py does so for safetensors.
 _FOLLOWED = re.compile(r"/(ld-|(libc|libpthread|librt)[-.]|libmulligan_|_safetensors_)[^/]*$")
 # These leave files to libc, and are too large to read at every rewind.
 _TRUSTED = re.compile(r"-packages/(torch|triton|nvidia)/.*\.so[.0-9]*$")
@@ -17,7 +17,7 @@ _LOAD, _INTERPRETER, _EXECUTABLE_SEGMENT = 1, 3, 1
 _STORED, _EXECUTABLE_SECTION = 1, 4
 _X86 = os.uname().machine == "x86_64"
 _SYSTEM_CALL = re.compile(b"\x0f\x05" if _X86 else b"\x01\x00\x00\xd4")
-# Two bytes also turn up inside other instructions, but not straight after those that load a call's registers.
+# The instruction's two bytes also occur inside others, but not right after a call's registers are loaded.
 _OPERAND = rb"(?:[\xc0-\xff]|[\x44\x4c\x54\x74\x7c]\x24.|[\x40-\x7f].|[\x80-\xbf]..(?:\0\0|\xff\xff))"
 _CONSTANT = rb"(?<![\x48\x49])[\xb8-\xbf]..(?:\0\0|\xff\xff)|\xc7[\xc0-\xc7]...."
 _MOVE = rb"(?:[\x41-\x4d]?(?:[\x31\x63\x89\x8b\x8d]%b|%b))" % (_OPERAND, _CONSTANT)
@@ -62,7 +62,7 @@ def is_unfollowed_library(path: str) -> bool:
 
 
 def loads_no_library(path: str) -> bool:
-    """Or none that LD_PRELOAD names."""
+    """Whether the program is static, or otherwise ignores LD_PRELOAD."""
     if os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID):
         return True
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
@@ -95,7 +95,7 @@ def _has_own_calls(path: str, *version: int) -> bool:
 
 
 def _may_change_files(before: bytes) -> bool:
-    """By the code before a system call. One whose number is not in sight may be any."""
+    """Judged by the code before a system call. If the call's number is not there, it may be any call."""
     if _X86 and not _LOADS.search(before[-20:]):
         return False
     if numbers := _NUMBER.findall(before[-_NEAR:]):
@@ -104,7 +104,7 @@ def _may_change_files(before: bytes) -> bool:
 
 
 def _code(image: mmap.mmap) -> list[_Part]:
-    """By its sections if it has any, since a segment may hold data too."""
+    """Uses the file's sections if it has any, since an executable segment may hold data too."""
     sections = _parts(image, "<40xQ10xHH", "<4xIQ8xQQ")
     return [each for each in sections if each.kind == _STORED and each.flags & _EXECUTABLE_SECTION] or [
         each for each in _segments(image) if each.kind == _LOAD and each.flags & _EXECUTABLE_SEGMENT

@@ -1,7 +1,6 @@
-"""One node's undo log, from checkpoint to checkpoint and back. Every call blocks."""
+"""One node's undo log: records changes between checkpoints, and undoes them at a rewind. Calls block."""
 
 import contextlib
-import fcntl
 import heapq
 import os
 import queue
@@ -49,16 +48,16 @@ class History:
         """`stop` ends the job, from any thread."""
         self._job_folder, self._streams, self._stop = job_folder, streams, stop
         self.door = job_folder.path
-        """The job folder that the processes know."""
+        """The job folder's path as the job's processes know it."""
         self.began = time.time_ns()
         """When the job first started."""
         self._log = Log(job_folder.checkpoints / "undo")
-        self._listener: requests.Listener | None = None
+        self._listener: requests.RequestServer | None = None
         self._lock = threading.RLock()
         self._unfollowed = Unfollowed(self._write, self._lock)
         self._doubts = Doubts(())
         self._since = 0
-        """When the checkpoint was taken that the job would go back to."""
+        """The time of the checkpoint that a rewind would go back to."""
         self._recorder: Recorder | None = None
         self._unsynced: queue.SimpleQueue[Path] = queue.SimpleQueue()
         self._homes: set[Path] = set()
@@ -76,7 +75,7 @@ class History:
         self._listener = None
 
     def mark(self, checkpoint: int, frozen: criu.FrozenTree) -> None:
-        """After the dump, and before the processes go on. A dump for a move is of no checkpoint."""
+        """Starts a new interval, before the dumped processes continue. A move has no checkpoint."""
         if checkpoint != NO_CHECKPOINT or self._recorder:
             if checkpoint != NO_CHECKPOINT:
                 self._since = time.time_ns()
@@ -86,8 +85,8 @@ class History:
     def listen(self) -> None:
         """Before restored processes run."""
         if self._recorder:
-            self._listener = self._listener or requests.Listener(self.door, self._prepare)
-            self._listener.hear_of_looks(min(self._since, self._doubts.since) - SECOND)
+            self._listener = self._listener or requests.RequestServer(self.door, self._prepare)
+            self._listener.report_reads_since(min(self._since, self._doubts.since) - SECOND)
             self._unfollowed.survey()
 
     def take_over(self) -> None:
@@ -105,7 +104,7 @@ class History:
         self.close()
         aside = Aside(self._job_folder.rewound)
         try:
-            with self._turn():
+            with self._rewind_lock():
                 self._go_back(checkpoint, DumpManifest.of(images), aside)
         except OSError as error:
             raise MulliganError(f"cannot put back {error.filename}: {error.strerror}") from None
@@ -128,7 +127,7 @@ class History:
             say(f"{len(rest)} more files were put back or moved aside; {self._listing} lists them")
 
     def expire(self, checkpoints: Collection[int]) -> None:
-        """Drops what none of these needs."""
+        """Deletes the records that none of these checkpoints needs."""
         intervals = self._log.intervals()
         starts = {each.checkpoint: index for index, each in enumerate(intervals)}
         for interval in intervals[: min((starts[each] for each in checkpoints if each in starts), default=0)]:
@@ -208,7 +207,7 @@ class History:
                 file.writelines(f"{line}\n" for line in lines)
 
     def _read(self, intervals: Sequence[Interval]) -> list[Entries]:
-        """Ours, and the other nodes' of the files that we share."""
+        """This node's records, and the other nodes' records of shared files."""
         first = intervals[0]
         own = [entry for interval in intervals for entry in interval.read()]
         if any(isinstance(record, Rewound) and record.interval < first.number for _, record in own):
@@ -242,19 +241,12 @@ class History:
         folder = next(each for each in Path(record.path).parents if each.is_dir())
         return disks.is_remote(folder) or disks.mount_point(folder) == disks.mount_point(self._log.folder)
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Nodes go back one after another. The first puts back all that they share."""
-        with contextlib.ExitStack() as stack:
-            if self._other_logs():
-                path = self._log.folder.parents[1] / ".mulligan-lock"
-                file = stack.enter_context(open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)))
-                with contextlib.suppress(OSError):  # some cluster file systems have no locks
-                    fcntl.flock(file, fcntl.LOCK_EX)
-            yield
+    def _rewind_lock(self) -> contextlib.AbstractContextManager[None]:
+        """Nodes rewind one at a time. The first restores all shared files."""
+        return disks.lock(self._log.folder.parents[1]) if self._other_logs() else contextlib.nullcontext()
 
     def _continue(self, interval: Interval, doubts: Doubts | None = None) -> None:
-        """The processes are as they were when that one began."""
+        """The processes are in the state that they had when that interval began."""
         header = interval.header() or Header(FORMAT, self.began, [])
         self.began = header.began
         self._doubts = doubts or Doubts(DoubtfulChange(*each) for each in header.doubts)
@@ -280,7 +272,7 @@ class History:
         return {tree.inode_of(os.fstat(descriptor)) for descriptor in self._streams.values()}
 
     def _prepare(self, request: Sequence[str], reply: int) -> bool:
-        """The script goes on, unless it is about to use what a rewind may have left behind."""
+        """Records a change. Stops the job if it is about to use a file that a rewind could not restore."""
         with self._lock:
             if doubt := self._doubts.met_by(request):
                 self._stop(self._refusal([doubt]))
@@ -327,7 +319,7 @@ class History:
             say(f"large files that the job deletes stay in {path.parent} while a checkpoint needs them")
 
     def _sync(self) -> None:
-        """Behind the script, which would otherwise wait for the disk in every step that makes a file."""
+        """Runs in the background, or the script would wait for the disk in every step that creates a file."""
         while True:
             paths = {self._unsynced.get()}
             time.sleep(_SYNC_SECONDS)

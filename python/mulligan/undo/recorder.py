@@ -85,7 +85,7 @@ class Recorder:
         ours: Iterable[Path],
         on_written: Callable[[Path], None],
     ) -> None:
-        """`spared` are the inodes of the job's output, and `ours` Mulligan's own folders."""
+        """Ignores `spared`, the inodes of the job's output, and `ours`, Mulligan's own folders."""
         self.interval, self._spared, self._on_written = interval, spared, on_written
         self._ours = tuple(f"{folder}/" for folder in ours)
         self._allowance = copies.Allowance(began)
@@ -97,17 +97,17 @@ class Recorder:
         self._seen: set[Seen] = set()
         self._given: set[tuple[str, bool]] = set()
         self.is_at_start = True
-        """While it notes what was open or under way at the checkpoint, however lately that has changed."""
+        """True while it records the files that were open or being changed at the checkpoint."""
 
     def note_open(self, files: Iterable[SavedFile]) -> None:
-        """Those that are open for writing at the checkpoint, as its dump has them."""
+        """Records the files that are open for writing at the checkpoint, as its dump lists them."""
         for file in files:
             self._note(file.path, is_saved=bool(file.copy))
             if not file.copy and file.modified is not None and (old := self._find(file.path)):
                 self._add(old, Uncopied(old.name.identity, _DATASET))
 
     def prepare(self, request: Sequence[str], is_waiting: bool = True) -> None:
-        """Unless its process `is_waiting` for this, the change may have been made already."""
+        """Records what a change destroys. Unless its process `is_waiting`, it may be done already."""
         change, path = Change(request[0]), normal(request[1])
         if change in (Change.LOOK, Change.LIST):
             self._see(path, "/" if change is Change.LIST else "")
@@ -116,7 +116,7 @@ class Recorder:
             self._before_move(change, path, normal(request[2]))
             return
         if change not in (Change.CREATE, Change.REMOVE, Change.STATUS) and os.path.islink(path):
-            path = os.path.realpath(path)  # it leads nowhere yet
+            path = os.path.realpath(path)  # a dangling symlink
         if change is Change.CREATE and os.path.lexists(path):
             return
         self._note(path)
@@ -176,7 +176,7 @@ class Recorder:
         return self._is_noted(path) or self._is_ignored(path)
 
     def _before_move(self, change: Change, source: str, target: str) -> None:
-        """Both ways, since the two may be exchanged."""
+        """Records both paths, since a rename may exchange them."""
         for inner in ("", *_below(source), *_below(target)) if change is Change.RENAME else ("",):
             self._note(source + inner)
             self._note(target + inner)
@@ -223,7 +223,7 @@ class Recorder:
         return self._old.get(tree.inode_of(status)) if status and stat.S_ISREG(status.st_mode) else None
 
     def _keep(self, old: _Old, path: str) -> None:
-        """Before it loses its name."""
+        """Keeps a file that is about to be unlinked, by a hard link."""
         status = os.lstat(path)
         is_near = old.name.identity == identity_of(str(self.interval.records), status)
         if old.has(Moved):
@@ -253,7 +253,7 @@ class Recorder:
         return True
 
     def _swap(self, old: _Old, path: str, status: os.stat_result) -> bool:
-        """Keeps the file itself, and leaves an empty one to be truncated. Only where the job cannot tell."""
+        """Keeps the file itself, and leaves an empty one to truncate, if the job cannot notice."""
         is_own = status.st_uid == os.geteuid() and status.st_mode & stat.S_IWUSR
         is_kept = old.has(Moved)
         if not is_own or status.st_nlink > 1 + is_kept or _is_in_use(path, status):
@@ -296,7 +296,7 @@ class Recorder:
 
 
 def is_covered(path: str, names: Mapping[str, Kind]) -> bool:
-    """Nothing was below what was no folder."""
+    """Whether the path has a record, or lies below one that was not a folder."""
     if path in names:
         return True
     while path := path.rpartition("/")[0]:
@@ -311,7 +311,7 @@ def is_ignored(path: str) -> bool:
 
 
 def named_by(folder: str, arguments: Iterable[str]) -> Iterator[str]:
-    """The paths that these may mean, as a whole, as an option's value, or within a shell's command."""
+    """The paths that these arguments may name: whole, as an option's value, or within a shell command."""
     for word in dict.fromkeys(word for each in arguments for word in (each, *_WORD.findall(each))):
         if word and not word.startswith("-") and "\n" not in word:
             above, name = os.path.split(os.path.join(folder, word).rstrip("/"))
@@ -339,7 +339,7 @@ def look(path: str) -> os.stat_result | None:
 
 
 def _below(path: str) -> Iterator[str]:
-    """Everything in a folder, as what has to be added to its path. Parents come first."""
+    """Everything in a folder, as suffixes of its path. Parents come first."""
     if not os.path.islink(path):
         for folder, folders, files in os.walk(path):
             yield from (f"{folder[len(path) :]}/{name}" for name in (*folders, *files))

@@ -63,16 +63,16 @@ class Name(NamedTuple):
     modified: int = 0
     size: int = 0
     identity: str = ""
-    """Of a file, under whatever name."""
+    """Identifies a file, whatever its name."""
     detail: str = ""
     """A file's fingerprint, or a symlink's text."""
     changed: int = 0
     attributes: Mapping[str, str] | None = None
-    """The user's extended ones, in hexadecimal."""
+    """The user's extended attributes, in hexadecimal."""
 
 
 class Moved(NamedTuple):
-    """The file itself has this further name. The paths of kept files may be relative to the interval."""
+    """The file is kept under this second name, which may be relative to the interval's folder."""
 
     identity: str
     kept: str
@@ -105,13 +105,13 @@ class Lost(NamedTuple):
 
 
 class Rewound(NamedTuple):
-    """The checkpoints between that interval's and this one are of a past that was undone."""
+    """A rewind went back to that interval, so the checkpoints since then are no longer valid."""
 
     interval: int
 
 
 class Seen(NamedTuple):
-    """The job has looked at a file that has lately changed, or with a slash at the end, listed a folder."""
+    """The job has read a recently changed file. With a slash at the end, it has listed a folder."""
 
     path: str
     changed: int
@@ -141,7 +141,7 @@ class Loaded(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """The job's processes run here no more."""
+    """The job's processes on this node have ended."""
 
 
 Record = Header | Name | Moved | Copy | Uncopied | Lost | Rewound | Seen | Given | Running | Loaded | Ended
@@ -149,7 +149,7 @@ _TYPES = {kind.__name__: kind for kind in get_args(Record)}
 
 
 def identity_of(path: str, status: os.stat_result) -> str:
-    """Not by the device's number, which differs between hosts."""
+    """Uses the mount point, because device numbers differ between nodes."""
     return f"{status.st_ino}@{disks.mount_point(Path(path).parent)}"
 
 
@@ -174,7 +174,7 @@ class Interval:
         return descriptor
 
     def give_up(self) -> None:
-        """A record is missing. This takes no room on the disk."""
+        """Marks the interval as incomplete, by a rename, which needs no disk space."""
         with contextlib.suppress(FileNotFoundError):
             self.records.rename(self.folder / _INCOMPLETE)
 
@@ -232,7 +232,7 @@ class Log:
         return sorted(found, key=lambda interval: interval.number)
 
     def since(self, checkpoint: int) -> list[Interval]:
-        """A try that failed may have had the same number before."""
+        """The intervals from that checkpoint on. A failed attempt may have used its number before."""
         intervals = self.intervals()
         starts = [index for index, each in enumerate(intervals) if each.checkpoint == checkpoint]
         return intervals[starts[-1] :] if starts else []

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from mulligan.criu.tree import Held
+from mulligan.host import linux
 
 _NAME = "files.sock"
 _REQUEST = "/memfd:mulligan-change"
@@ -20,37 +21,29 @@ def _parse(data: bytes) -> Sequence[str] | None:
 
 
 def under_way(descriptors: Iterable[Held]) -> Iterator[Sequence[str]]:
-    """The requests of frozen processes that may have had their answer, and not yet made their change."""
+    """The requests of stopped processes, which may have had their reply and not yet made their change."""
     for held in descriptors:
         if held.path == _REQUEST and (request := _parse(Path(held.link).read_bytes())):
             yield request
 
 
-class Listener:
+class RequestServer:
     def __init__(self, folder: Path, prepare: Callable[[Sequence[str], int], bool]) -> None:
         """`prepare` gets a request and the pipe for its reply. Unless it returns true, there is no reply."""
         self._path, self._prepare = folder / _NAME, prepare
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._path.unlink(missing_ok=True)
-        descriptor = os.open(folder, os.O_PATH)
-        try:
-            self._socket.bind(f"/proc/self/fd/{descriptor}/{_NAME}")
-        finally:
-            os.close(descriptor)
-        self._made = self._path.stat()
+        self._remove_file = linux.bind_unix(self._socket, self._path)
         self._is_closed = False
         threading.Thread(target=self._serve, name="undo", daemon=True).start()
 
-    def hear_of_looks(self, since: int) -> None:
-        """At the files that have changed since then."""
+    def report_reads_since(self, since: int) -> None:
+        """Has the shim report every read of a file that has changed since that time."""
         with contextlib.suppress(FileNotFoundError):
             os.utime(self._path, ns=(since, since))
 
     def close(self) -> None:
         self._is_closed = True
-        with contextlib.suppress(OSError):
-            if os.path.samestat(self._made, self._path.stat()):  # or another agent has taken over the folder
-                self._path.unlink()
+        self._remove_file()
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
 

@@ -1,6 +1,6 @@
-"""Makes every path that the job has touched since a checkpoint what it was then.
+"""Restores every path that the job has changed since a checkpoint.
 
-Nothing is changed until all of it is known to be possible. A rollback that is cut short can be made again.
+It changes nothing until it knows that all can be restored. An interrupted rollback can be repeated.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ class _Wanted:
     name: Name
     copy: Copy | None = None
     doubt: Uncopied | Lost | None = None
-    """Why the file itself will do only if its time of change is the same."""
+    """Why there is no copy. The file itself can then be used only if its mtime is unchanged."""
     source: str | None = None
     """Where the file itself is, if there is no copy."""
 
@@ -41,7 +41,7 @@ class Rollback:
         self._places: dict[str, list[str]] = defaultdict(list)
         """Where each file is that is not, or may not be, at its own path."""
         self._complete: set[str] = set()
-        """Paths that have at some time been no folder. All that was below them is among the wanted."""
+        """Paths that at some time were not folders. Everything that was below them has a record."""
         self._read(records)
         self._symlinks = {
             path for path, each in self._wanted.items() if each.name.kind == "folder" and os.path.islink(path)
@@ -108,7 +108,7 @@ class Rollback:
         if self._is_file(name.path, name.identity) and _fits(wanted, name.path):
             return name.path
         self._search()
-        # At last its own path again: the user may have put it back, or this may be another host's copy.
+        # Try its own path last: the user may have put it back, or this may be another node's copy.
         for path in (*self._places[name.identity], name.path):
             if self._is_file(path) and _fits(wanted, path):
                 return path
@@ -121,7 +121,7 @@ class Rollback:
         raise MulliganError(f"{name.path} is gone or has changed, and there is no copy")
 
     def _search(self) -> None:
-        """Whatever the job has renamed is at a path that it has touched, or in a folder that it has made."""
+        """A renamed file is at a path that the job has changed, or in a folder that the job has made."""
         if self._has_searched:
             return
         self._has_searched = True
@@ -134,7 +134,7 @@ class Rollback:
                     self._places[identity_of(each, status)].append(each)
 
     def carry_out(self, interval: Interval, aside: Aside) -> None:
-        """`interval` is told of each file that is moved on the way."""
+        """Each file that is moved on the way is recorded in `interval`."""
         self._allow_access()
         kept = self._take_out(interval)
         for path, wanted in sorted(self._wanted.items()):  # folders before what is in them
@@ -165,7 +165,7 @@ class Rollback:
                     os.chmod(path, stat.S_IMODE(status.st_mode) | lost)
 
     def _take_out(self, interval: Interval) -> dict[str, str]:
-        """Each file that is under another's name leaves that first. Returns its new place by its old."""
+        """First moves away each file that is at another file's path. Returns the new paths by the old."""
         sources = {each.source: each.name.identity for each in self._files() if each.source}
         kept = {}
         for source, identity in sources.items():
@@ -178,7 +178,7 @@ class Rollback:
         return kept
 
     def _is_right(self, wanted: _Wanted) -> bool:
-        """Or else can be made so in place."""
+        """Whether the path is as it was, or can be restored in place."""
         name, status = wanted.name, look(wanted.name.path)
         if status is None:
             return name.kind in ("absent", "saved")
@@ -218,7 +218,7 @@ def _is_whole(copy: Copy) -> bool:
 
 
 def _fits(wanted: _Wanted, path: str) -> bool:
-    """Whether it starts as it did."""
+    """Whether the file still begins with the bytes that it had."""
     name, status = wanted.name, os.lstat(path)
     if wanted.doubt and status.st_mtime_ns != name.modified:
         return False

@@ -1,4 +1,4 @@
-"""Knows when the job runs a program whose changes to files the shim cannot follow, and what it has loaded."""
+"""Records when the job runs programs or loads libraries whose file changes the shim cannot follow."""
 
 import contextlib
 import math
@@ -34,7 +34,7 @@ class Unfollowed:
         self._set(None, ())
 
     def on_start(self, program: str, reply: int | None) -> None:
-        """It has started once nobody reads `reply`. Without that, it counts until the next checkpoint."""
+        """It has started once nobody reads `reply`. With no reply, it counts until the next checkpoint."""
         if reply is None:
             self._set(None, {program, *self._running.get(None, ())})
         else:
@@ -42,7 +42,7 @@ class Unfollowed:
             threading.Thread(target=self._await_start, args=(key, os.dup(reply)), daemon=True).start()
 
     def survey_soon(self) -> None:
-        """For a job that is at work on its files, and may have loaded a library for it."""
+        """Called when the job changes files, since it may have loaded a library to do so."""
         if time.monotonic() >= self._next_survey:
             self._next_survey = math.inf
             threading.Thread(target=self.survey, daemon=True).start()
@@ -75,7 +75,7 @@ class Unfollowed:
         self._write(Running(sorted({program for each in self._running.values() for program in each})))
 
     def _claim(self, key: object, unfollowed: Mapping[int, str]) -> set[int]:
-        """Those that no other thread is waiting for."""
+        """The programs that no other thread is waiting for."""
         found = {pid: program for pid, program in unfollowed.items() if pid not in self._watched}
         self._watched |= found.keys()
         if found or key in self._running:
@@ -88,7 +88,7 @@ class Unfollowed:
         self._await_end(key, set())
 
     def _await_end(self, key: object, pids: set[int]) -> None:
-        """Of these, and of any that they have started."""
+        """Waits until these programs and their descendants have ended."""
         while True:
             with tree.handles(pids) as pidfds:
                 for pidfd in pidfds.values():

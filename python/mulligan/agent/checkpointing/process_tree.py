@@ -1,4 +1,4 @@
-"""The job's processes, as checkpoints need them: the command that started them, and CRIU."""
+"""What saving and restoring share: the job's process tree, its inputs, and the thread that runs CRIU."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ class Tree(Protocol):
     exit_code: int | None
 
     def disown(self) -> None:
-        """Its coming death is not the job's end."""
+        """The tree is about to be killed on purpose, which must not end the job."""
 
     def kill(self, spared: Collection[int]) -> Callable[[], None]:
         """Returns a function that waits until their pids are free."""
@@ -43,7 +43,7 @@ class Tree(Protocol):
 
 
 class Freezer:
-    """Runs CRIU, and what else would hold up the event loop, on one thread."""
+    """Runs CRIU and other blocking calls on one thread, off the event loop."""
 
     def __init__(self, on_unavailable: Callable[[Unavailable], None], needed: bool) -> None:
         self._thread = ThreadPoolExecutor(1, "checkpoints")
@@ -87,16 +87,16 @@ class Freezer:
 
 
 class Steps:
-    """What a checkpoint or a restore holds from one order to the next. They are carried out one at a time."""
+    """What a checkpoint or a restore holds from one order to the next. Orders run one at a time."""
 
     def __init__(self) -> None:
         self.whole = contextlib.AsyncExitStack()
         self.standstill = contextlib.AsyncExitStack()
         """What keeps the processes from running."""
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def take(self, step: Callable[[Order], Awaitable[Result]], order: Order) -> Result:
-        async with self._turn:
+        async with self._lock:
             return await step(order)
 
     async def close(self) -> None:

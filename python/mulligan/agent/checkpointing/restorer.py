@@ -1,4 +1,4 @@
-"""Brings this node's processes back from a checkpoint, a step at a time."""
+"""Restores this node's processes from a checkpoint, one order at a time, and chooses their GPUs."""
 
 import contextlib
 import os
@@ -50,7 +50,7 @@ class Restorer:
         self.checked: Choice | None = None
         """The answer to the next Choose, if that is known."""
         self.find_copy: Callable[[orders.Choose, int], Choice | None] = lambda order, on_disk: None
-        """Gives a checkpoint from memory, unless the one with that number is newer. For another thread."""
+        """Returns a checkpoint from a buddy's memory, unless the numbered one on disk is newer. It blocks."""
         self._chosen: Checkpoint | None = None
         self._waits: list[Callable[[], None]] = []
         """Each returns once the pids of some killed processes are free."""
@@ -109,10 +109,10 @@ class Restorer:
         builds.follow(checkpoint)
         saved = _trainers_of(checkpoint)
         lineups = self._place(saved, self._assign(saved, checkpoint.manifest.retired))
-        tool, lifelines = await self._freezer.tool(), [ExitWatcher() for _ in saved]
+        tool, exit_watchers = await self._freezer.tool(), [ExitWatcher() for _ in saved]
         outside = {
             **self._tree.streams,
-            **{exit_pipe_name(n): each.theirs for n, each in enumerate(lifelines)},
+            **{exit_pipe_name(n): each.theirs for n, each in enumerate(exit_watchers)},
         }
         images = checkpoint.path / PROCESSES
         if order.is_move:
@@ -125,17 +125,17 @@ class Restorer:
         self._history.report(restored.rewound)
         for warning in process_tree.rewind_inputs(self._tree.streams, checkpoint.manifest.inputs):
             say(warning)
-        standings = {}
+        states = {}
         for each, gpus, exit_watcher, rank in zip(
-            saved, lineups, lifelines, checkpoint.manifest.ranks, strict=True
+            saved, lineups, exit_watchers, checkpoint.manifest.ranks, strict=True
         ):
             trainer = self._admit(each, gpus, exit_watcher, restored, each.number if order.is_move else 0)
             trainer.rank = rank.rank
             holdings = await self._freezer.call(self._fill, checkpoint, trainer, each, len(saved))
-            standings[trainer] = orders.PersistedRankState(
+            states[trainer] = orders.PersistedRankState(
                 holdings, each.barred, "", "", each.validated, each.next_validation, rank.step
             )
-        self._loaded = restored, standings
+        self._loaded = restored, states
 
     @contextlib.asynccontextmanager
     async def _hold(
@@ -152,15 +152,15 @@ class Restorer:
 
     async def _run(self) -> orders.Started:
         assert self._loaded
-        (restored, standings), self._loaded, self._is_to_run = self._loaded, None, True
+        (restored, states), self._loaded, self._is_to_run = self._loaded, None, True
         self._history.listen()
         await self._steps.standstill.aclose()
         self._tree.adopt(restored.child, restored.root)
-        for trainer, standing in standings.items():
-            self._listener.on_attach(trainer, standing)
+        for trainer, state in states.items():
+            self._listener.on_attach(trainer, state)
             self._supervisor.watch(trainer)
         await self._steps.close()
-        return orders.Started(tuple(trainer.number for trainer in standings))
+        return orders.Started(tuple(trainer.number for trainer in states))
 
     def _assign(self, saved: Sequence[SavedTrainer], retired: Sequence[str]) -> Mapping[int, int]:
         gpus = self._supervisor.gpus

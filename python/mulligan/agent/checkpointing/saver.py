@@ -1,4 +1,4 @@
-"""This node's share of a checkpoint, a step at a time.
+"""Writes this node's part of a checkpoint, one order at a time.
 
 Stopping every proxy is like killing every proxy, which a snapshot and the log can always recover from. So
 CRIU may dump the processes wherever they are. The fresh snapshot only makes that recovery short.
@@ -30,7 +30,7 @@ from mulligan.undo.records import NO_CHECKPOINT
 
 
 class Saver:
-    # Set by the steps before those that read them.
+    # Each is set by an earlier order than those that read it.
     store: Store
     job: str
     _target: Store
@@ -119,12 +119,12 @@ class Saver:
         release = self._steps.whole.enter_context(contextlib.ExitStack())
         self._capture = capture = Capture(self._supervisor, order, release)
         self._name_strays()
-        lifelines = {
+        exit_watchers = {
             exit_pipe_name(index): each.exit_watcher.ours for index, each in enumerate(capture.trainers)
         }
         tool, root = await self._freezer.tool(), self._tree.root
         assert root
-        freezing = tool.freeze(root, self._images, {**self._tree.streams, **lifelines})
+        freezing = tool.freeze(root, self._images, {**self._tree.streams, **exit_watchers})
         self._frozen = await self._steps.standstill.enter_async_context(self._freezer.enter(freezing))
 
     async def _stand_still(self) -> None:
@@ -157,7 +157,7 @@ class Saver:
 
     @contextlib.contextmanager
     def _staging(self, folder: Path) -> Iterator[Path]:
-        """The job stands still for the dump, so that goes to the job's local disk if checkpoints do not."""
+        """The job is stopped during the dump, so the dump goes to a local disk even if checkpoints do not."""
         own = self._job_folder
         local = folder.stat().st_dev != own.path.stat().st_dev and not disks.is_in_memory(own.path)
         images = own.staging if local else folder / PROCESSES

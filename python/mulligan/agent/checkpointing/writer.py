@@ -1,4 +1,4 @@
-"""What goes into a checkpoint besides the processes: noted at one instant, and written out afterwards."""
+"""What a checkpoint holds besides the processes: captured during the pause, and written afterwards."""
 
 import contextlib
 import os
@@ -102,9 +102,9 @@ class Capture:
         return [piece._replace(source=self._pools[piece.source]) for piece in pieces]
 
     def _note(
-        self, trainer: LocalTrainer, standing: orders.PersistedRankState, shares: Sequence[orders.Share]
+        self, trainer: LocalTrainer, state: orders.PersistedRankState, shares: Sequence[orders.Share]
     ) -> _Part:
-        held, shared, holders = standing.holdings, trainer.shared, self._supervisor.trainers
+        held, shared, holders = state.holdings, trainer.shared, self._supervisor.trainers
         weights = [Piece(each.block, each.checksum, holders[each.holder].pool, each.place) for each in shares]
         snapshot = private = []
         if held.snapshot:
@@ -120,7 +120,7 @@ class Capture:
             exported, tensors = describe_newest(points, trainer.channel)
             rank = SavedRank(trainer.rank, exported.iteration.number, (), tensors)
         except MulliganError as error:
-            exported, reason = points[0], standing.no_snapshot or str(error)
+            exported, reason = points[0], state.no_snapshot or str(error)
             rank = SavedRank(trainer.rank, exported.iteration.number, (), None, reason)
         is_point_exported = exported is held.point
         if is_point_exported and sum(each.block.bytes for each in shares) < sum(
@@ -142,9 +142,9 @@ class Capture:
             communicators={
                 slot: CommunicatorRank(j.name, j.rank, j.size) for slot, j in trainer.communicators.items()
             },
-            barred=standing.barred,
-            validated=standing.validated,
-            next_validation=standing.next_validation,
+            barred=state.barred,
+            validated=state.validated,
+            next_validation=state.next_validation,
             holdings=held,
             weights=None,
             number=trainer.number,

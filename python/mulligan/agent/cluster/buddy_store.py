@@ -1,4 +1,4 @@
-"""Other nodes' parts of checkpoints, in this node's memory: for a buddy, or on their way to run here."""
+"""Holds other nodes' checkpoint parts in memory: as a buddy's copy, or while their ranks move here."""
 
 import asyncio
 import contextlib
@@ -18,16 +18,16 @@ from mulligan.network.link import Link
 from mulligan.protocol.cluster_messages import Chunk, Offer, Ship
 
 _CHUNK_BYTES = 2 * MIB
-# A background copy rests for as long as each chunk took. Where the network is busy it thus backs off.
-_RESTS_PER_CHUNK = 1.0
+# A background copy sleeps after each chunk for as long as that took, so it backs off on a busy network.
+_SLEEP_FACTOR = 1.0
 
 
 class _Part:
-    """The files one after another, in memory that no exit can leave behind."""
+    """The files concatenated in a memfd, which is freed however the agent exits."""
 
     def __init__(self, offer: Offer) -> None:
         self.offer, self.size, self.received = offer, offer.size, 0
-        self._file = open(linux.memfd_create("mulligan-parcel"), "r+b", buffering=0)  # noqa: SIM115
+        self._file = open(linux.memfd_create("mulligan-part"), "r+b", buffering=0)  # noqa: SIM115
 
     def add(self, data: bytes) -> None:
         if self.received + len(data) > self.size:
@@ -47,32 +47,32 @@ def _chunks_in(folder: Path, offer: Offer) -> Iterator[bytes]:
 
 
 class BuddyStore:
-    def __init__(self, peers: Peers, budget: int, patience: float, folder: Path) -> None:
+    def __init__(self, peers: Peers, budget: int, timeout: float, folder: Path) -> None:
         """`folder` takes a copy's files, when it is to be restored."""
-        self._peers, self._budget, self._patience, self._folder = peers, budget, patience, folder
+        self._peers, self._budget, self._timeout, self._folder = peers, budget, timeout, folder
         peers.on_link = self._accept
-        self._parcels: dict[int, _Part] = {}
-        """The newest whole one of each seat."""
+        self._parts: dict[int, _Part] = {}
+        """The newest complete part of each node rank."""
         self._moving: _Part | None = None
 
     def copies(self) -> dict[int, int]:
-        return {seat: part.offer.number for seat, part in self._parcels.items()}
+        return {node_rank: part.offer.number for node_rank, part in self._parts.items()}
 
     async def ship(self, order: Ship, folder: Path | None, progress: Progress | None = None) -> None:
-        """From the folder, or else from memory."""
+        """Sends a part, from the folder or else from memory."""
         progress = progress or Progress()
         try:
             offer, chunks = self._source(order, folder)
             progress.expect(offer.size)
-            dialer, link = await self._peers.dial(order.to, not order.is_urgent, self._patience)
+            dialer, link = await self._peers.dial(order.to, not order.is_urgent, self._timeout)
             with contextlib.closing(dialer):
-                await asyncio.wait_for(link.ask(offer), self._patience)
+                await asyncio.wait_for(link.ask(offer), self._timeout)
                 while data := await asyncio.to_thread(next, chunks, b""):
                     start = time.monotonic()
-                    await asyncio.wait_for(link.ask(Chunk(data)), self._patience)
+                    await asyncio.wait_for(link.ask(Chunk(data)), self._timeout)
                     progress.advance(len(data))
                     if not order.is_urgent:
-                        await asyncio.sleep(_RESTS_PER_CHUNK * (time.monotonic() - start))
+                        await asyncio.sleep(_SLEEP_FACTOR * (time.monotonic() - start))
         except asyncio.TimeoutError:
             raise MulliganError("the other node has stopped answering") from None
         except OSError as error:
@@ -85,9 +85,9 @@ class BuddyStore:
             raise MulliganError("the processes have not arrived")
         return self._unpack(part)
 
-    def take_copy(self, seat: int, numbers: range) -> Choice | None:
+    def take_copy(self, node_rank: int, numbers: range) -> Choice | None:
         """On another thread."""
-        part = self._parcels.get(seat)
+        part = self._parts.get(node_rank)
         if part is None or part.offer.number not in numbers:
             return None
         try:
@@ -106,7 +106,7 @@ class BuddyStore:
             offer = Offer(order.seat, order.number, order.is_move, order.is_urgent, files)
             if files:
                 return offer, _chunks_in(folder, offer)
-        elif (part := self._parcels.get(order.seat)) and part.offer.number == order.number:
+        elif (part := self._parts.get(order.seat)) and part.offer.number == order.number:
             offer = Offer(order.seat, order.number, False, order.is_urgent, part.offer.files)
             return offer, part.chunks(0, part.size)
         raise MulliganError(f"{name_of(order.number)} is gone")
@@ -131,22 +131,22 @@ class BuddyStore:
             if size < 0 or PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise MulliganError(f"a copy names the file {name!r}")
         part = _Part(offer)
-        others = sum(each.size for seat, each in self._parcels.items() if seat != offer.seat)
+        others = sum(each.size for node_rank, each in self._parts.items() if node_rank != offer.seat)
         room = available_memory() if offer.is_urgent else self._budget - others
         if part.size > room:
             limit = "the free memory" if offer.is_urgent else "--buddy-memory"
             raise MulliganError(
                 f"it takes {format_size(part.size)}, and {limit} leaves {format_size(max(room, 0))}"
             )
-        if (old := self._parcels.get(offer.seat)) and not offer.is_move and old.size + part.size > room:
-            del self._parcels[offer.seat]
+        if (old := self._parts.get(offer.seat)) and not offer.is_move and old.size + part.size > room:
+            del self._parts[offer.seat]
         return part
 
     def _keep(self, part: _Part) -> None:
         if part.offer.is_move:
             self._moving = part
         else:
-            self._parcels[part.offer.seat] = part
+            self._parts[part.offer.seat] = part
 
     def _unpack(self, part: _Part) -> Choice:
         self.tidy()

@@ -1,4 +1,4 @@
-"""The node rank whose processes an agent runs, if any. A seat stays while the nodes that hold it change."""
+"""The node rank whose processes this agent runs, if any. A node rank can move from one node to another."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ class NodeRank:
         self.has_begun = self.is_torn = False
         self._store = Store(self._folder.checkpoints)
         self._homes: tuple[str, ...] = ()
-        """The addresses of the hosts that its processes have run on."""
+        """The addresses of the nodes that its processes have run on."""
         self._shipped: Progress | None = None
         """During a move."""
 
@@ -117,7 +117,7 @@ class NodeRank:
             raise MulliganError(
                 f"cannot make {chosen.part.door}, which the job knows: {error.strerror}"
             ) from None
-        if chosen.part.door.stat().st_uid != os.geteuid():  # who could then pose as the agent
+        if chosen.part.door.stat().st_uid != os.geteuid():  # that user could then pose as the agent
             raise MulliganError(f"{chosen.part.door}, which the job knows, belongs to another user here")
         self._node.door, self._homes = chosen.part.door, chosen.part.addresses
         return chosen

@@ -31,7 +31,7 @@ Model = dict[str, tuple[str, int]]
 
 
 def export(parts: Sequence[Checkpoint], rank: int | None, output: Path | None) -> tuple[Path, int, list[str]]:
-    """Takes one part for each node. Returns the file, its step, and what the user should know of it."""
+    """Writes the file from one part for each node. Returns its path, its step, and notes for the user."""
     checkpoint, everyone = parts[0], [(each, part) for part in parts for each in part.manifest.ranks]
     everyone.sort(key=lambda pair: pair[0].rank)
     ranks = [each for each, _ in everyone if rank in (None, each.rank)]
@@ -53,7 +53,7 @@ def export(parts: Sequence[Checkpoint], rank: int | None, output: Path | None) -
 
 
 def _save(contents: object, path: Path) -> None:
-    """A file that is there already stays until the new one is whole."""
+    """An existing file is replaced only once the new one is complete."""
     try:
         if path.exists() and not path.is_file():  # a pipe or a device
             with open(path, "wb") as file:
@@ -183,7 +183,7 @@ class _Assembly:
             self._notes.append(
                 "A rank's own optimizer has state only for the parameters that the rank updates."
             )
-        # Looking at a parameter's state leaves an empty entry, and one rank alone may have looked.
+        # Reading a parameter's state leaves an empty entry, which may happen on one rank only.
         states = {
             rank: {key: value for key, value in each["state"] if value != {"dict": []}}
             for rank, each in optimizers.items()
@@ -211,7 +211,7 @@ class _Assembly:
         return self._merge({rank: value}, True)
 
     def _merge(self, values: dict[int, Any], alone: bool) -> Any:
-        """The ranks' values as one. A rank that is taken alone keeps its shards."""
+        """Merges the ranks' values. A rank that is exported alone keeps its shards."""
         forms = [next(iter(value)) if isinstance(value, dict) else "" for value in values.values()]
         (rank, first), form = next(iter(values.items())), forms[0]
         if not _all_equal(forms) or (form in ("", "float") and not _all_equal(list(values.values()))):

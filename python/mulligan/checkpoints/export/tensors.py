@@ -25,7 +25,7 @@ class RankTensors(NamedTuple):
 
 
 class Conflict(Exception):
-    """The ranks' values do not make one. It holds the end of a sentence about them."""
+    """The ranks' values cannot be merged. The message is the end of a sentence about them."""
 
 
 def _dtype(tensor: dict[str, Any]) -> torch.dtype:
@@ -113,7 +113,7 @@ class Tensors:
         return self._own[rank, index]
 
     def join(self, indices: Mapping[int, int], compare: bool = True) -> torch.Tensor:
-        """The whole. Of replicas that are not to be compared, the first counts."""
+        """The whole tensor. If replicas are not to be compared, the first is used."""
         key = tuple(indices.items())
         if key not in self._joined:
             self._joined[key] = self._join(indices, compare)

@@ -24,10 +24,10 @@ class Listed(NamedTuple):
     route: Route
     state: int
     held: bool
-    """By a process. One that is not has been closed, or is yet to be accepted."""
+    """Whether a process has it open. If not, it has been closed or is not yet accepted."""
     family: int
     identity: bytes
-    """With the kernel's cookie, so it never comes to mean another socket."""
+    """Includes the kernel's cookie, so it is never reused for another socket."""
 
 
 def local_addresses() -> set[str]:

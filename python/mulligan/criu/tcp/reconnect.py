@@ -30,7 +30,7 @@ class Reconnection:
     def __init__(self, images: Images, routes: Mapping[Route, Route]) -> None:
         """Takes these connections out of the images."""
         self._streams: dict[int, tuple[repair.Stream, Route]] = {}
-        self._shields: list[RstFilter] = []
+        self._filters: list[RstFilter] = []
         missing, listeners = set(routes), set()
         with images.edit("files") as files:
             for end in (file.isk for file in files if routes and file.isk.proto == socket.IPPROTO_TCP):
@@ -47,16 +47,16 @@ class Reconnection:
         self._places = {file_id: (pid, fd) for pid, fd, file_id in holders}
 
     def connect(self, pids: Mapping[int, int]) -> None:
-        """`pids` leads from the images' to ours. The sockets then neither hear nor send anything."""
+        """`pids` maps the images' pids to ours. The sockets do not send or receive yet."""
         for file_id, (pid, fd) in self._places.items():
-            self._shields.append(shield := RstFilter(Place(pids[pid], fd)))
+            self._filters.append(shield := RstFilter(Place(pids[pid], fd)))
             if file_id in self._streams:
                 shield.connect(*self._streams.pop(file_id))
             else:
                 shield.deafen()
 
     def release(self) -> None:
-        for shield in self._shields:
+        for shield in self._filters:
             shield.lift()
 
 

@@ -19,7 +19,7 @@ from mulligan.protocol.routes import Endpoint, Route, family_of, host_of, packed
 
 ESTABLISHED, SYN_SENT, SYN_RECV, FIN_WAIT1, FIN_WAIT2, TIME_WAIT = range(1, 7)
 CLOSE, CLOSE_WAIT, LAST_ACK, LISTEN, CLOSING = range(7, 12)
-# In these a connection waits for no answer, unless it has bytes to send.
+# In these states a connection expects no reply, unless it has bytes to send.
 STEADY = (ESTABLISHED, FIN_WAIT2, CLOSE_WAIT)
 
 TCP_REPAIR, _QUEUE, _QUEUE_SEQ, _OPTIONS, _TIMESTAMP, _WINDOW = 19, 20, 21, 22, 24, 29
@@ -38,7 +38,7 @@ Socket = socket.SocketType
 
 @dataclass(frozen=True)
 class Stream:
-    """One end of a connection that has nothing on its way out."""
+    """One end of a connection that has no unacknowledged bytes."""
 
     sent: int
     received: int
@@ -76,7 +76,7 @@ def route(end: Socket) -> Route:
 
 
 def switch(end: Socket, mode: int) -> None:
-    """It overwrites SO_REUSEADDR."""
+    """Turns repair mode on or off, which overwrites SO_REUSEADDR."""
     end.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, mode)
 
 
@@ -181,7 +181,7 @@ def _queue(end: Socket, queue: int) -> Iterator[None]:
 def _room_to_receive(end: Socket) -> Iterator[None]:
     """The same bytes may take more memory than they did."""
     with contextlib.ExitStack() as stack:
-        # Setting the size ends its tuning, which Linux can begin again since 5.15.
+        # Setting the size turns off autotuning, which Linux 5.15 and later can turn on again.
         with contextlib.suppress(OSError):
             locks = end.getsockopt(socket.SOL_SOCKET, _SO_BUF_LOCK)
             stack.callback(end.setsockopt, socket.SOL_SOCKET, _SO_BUF_LOCK, locks)

@@ -1,4 +1,4 @@
-"""Keeps a connection alive while its other end is away, and its host would answer with a reset."""
+"""Drops TCP resets, to keep a connection alive while the process at its other end does not exist."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ _DROP_RESETS = ((_LOAD_BYTE, 0, 0, _FLAGS), (_JUMP_IF_ANY, 0, 1, _RST), _DROP, _
 
 
 class RstFilter:
-    """Around one socket of a tree that stands still. Until it is lifted, that hears no reset."""
+    """For one socket of a stopped tree. The socket receives no reset until the filter is lifted."""
 
     def __init__(self, place: Place) -> None:
         self._place = place
@@ -32,16 +32,16 @@ class RstFilter:
                 for option in (socket.SO_KEEPALIVE, socket.SO_REUSEADDR)
             }
             _filter(end, _DROP_RESETS)
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)  # It would give up.
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)  # The connection would time out.
 
     def deafen(self) -> None:
         with self._place.borrow() as end:
             _filter(end, _DROP_ALL)
 
     def connect(self, stream: repair.Stream, route: Route) -> None:
-        """The socket stays deaf, and silent even if it is closed.
+        """The socket still receives nothing, and sends nothing even if it is closed.
 
-        What is left of the job's last run uses the same ports, with sequence numbers that may well fit.
+        The job's old processes may still use the same ports, with sequence numbers that could be accepted.
         """
         with _named(route), self._place.borrow() as end:
             _filter(end, _DROP_ALL)

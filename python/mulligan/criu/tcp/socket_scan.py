@@ -1,4 +1,4 @@
-"""The TCP sockets of a tree that is standing still, and which of them lead out of it."""
+"""The TCP sockets of a stopped process tree, and which of them connect to other processes."""
 
 import contextlib
 import ipaddress
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from mulligan.criu import tree
 from mulligan.criu.tcp import netlink, repair
+from mulligan.host import linux
 from mulligan.protocol.routes import Endpoint, Route, Survey
 
 # An acknowledgement is delayed for up to 0.2 seconds, and so is what a cork holds.
@@ -18,14 +19,14 @@ _POLL_SECONDS = 0.005
 
 
 class Place(NamedTuple):
-    """A socket is borrowed for each use, because a store may have more of them than we may have open."""
+    """Where a socket is. We duplicate it for each use, as a TCPStore may have more than our limit allows."""
 
     pid: int
     fd: int
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[repair.Socket]:
-        with contextlib.closing(repair.Socket(fileno=tree.duplicate(self.pid, self.fd))) as end:
+        with contextlib.closing(repair.Socket(fileno=linux.duplicate(self.pid, self.fd))) as end:
             yield end
 
 
@@ -77,7 +78,7 @@ class Network:
         return Survey(tuple(sorted(routes)), tuple(sorted(unsettled)), tuple(sorted(self._listeners)))
 
     def silence(self) -> None:
-        """From now on they close without a word to their peers."""
+        """From now on the sockets close without sending anything."""
         for place in self.leaving.values():
             with contextlib.suppress(OSError), place.borrow() as end:
                 repair.switch(end, repair.ON)

@@ -1,1 +1,1 @@
-"""The part of user mode that runs in `mulligan run`: the gate, verdicts, checkpoints and restarts."""
+"""The part of user mode that runs in `mulligan run`: the gate, fault detection, checkpoints and restarts."""

@@ -1,4 +1,4 @@
-"""Has the ranks save, on a schedule or just in time, and picks what they load."""
+"""Tells the ranks to save, periodically or after a fault, and chooses the checkpoint that they load."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from mulligan.user.agent.planner import RankState
 from mulligan.user.agent.ranks import Rank, Ranks
 
 JUST_IN_TIME = "just in time"
-# A rank that gives no sign of life gets the hang timeout, or only this if others have saved all that it has.
+# A silent rank is given the hang timeout, or only this long if its replicas have saved its state.
 _SPARE_SECONDS = 2.0
 _LEAST_SECONDS = 10.0
 _POLL_SECONDS = 0.005
@@ -31,7 +31,7 @@ class Checkpointer:
         folder = settings.checkpoint_dir or JobFolder(settings.job_dir).checkpoints
         self.store = user_store.UserStore(folder, settings.job)
         self.step: int | None = None
-        """Of the newest whole checkpoint."""
+        """Of the newest complete checkpoint."""
         self.interval = Interval(time.monotonic())
         self._lock = asyncio.Lock()
         self._last, self._cost = time.monotonic(), 0.0
@@ -43,7 +43,7 @@ class Checkpointer:
         return every is not None and step % every == 0
 
     async def take(self, ranks: Ranks, reason: str) -> Path | None:
-        """Of the ranks' recovery point, unless that is on disk already. The gate must stay shut."""
+        """Saves the ranks' recovery point, unless it is on disk already. The gate must stay closed."""
         async with self._lock:
             if not ranks.step or ranks.step == self.step:
                 return None
@@ -75,7 +75,7 @@ class Checkpointer:
         return choice
 
     async def _write(self, ranks: Ranks, step: int, everyone: bool) -> tuple[Path, int]:
-        """After a fault every rank saves, since the next may strike any of them."""
+        """After a fault every rank saves, since a second fault may kill any of them."""
         writers = [rank for rank in ranks.values() if rank.connection.is_open]
         if all(rank.step == step for rank in writers):
             states = planner.states_at(step, ranks.records())
@@ -111,7 +111,7 @@ class Checkpointer:
 
 
 def _answer(rank: Rank, folder: Path) -> messages.Saved | messages.NotSaved | None:
-    """An earlier request's may come late."""
+    """The rank's reply about this folder. A reply to an earlier request may arrive late."""
     if rank.saved is None:
         return None
     path = rank.saved.file.path if isinstance(rank.saved, messages.Saved) else rank.saved.path

@@ -1,4 +1,4 @@
-"""Tells a hang by the clock. The agent sees no device in this mode, so a slow step looks the same."""
+"""Detects a hang by a timeout. The agent cannot see the GPU in this mode, so a slow step looks the same."""
 
 import math
 import os
@@ -32,7 +32,7 @@ class Hangs:
         self._allowed[rank] = self._allowed.get(rank, 0.0) + max(seconds, 0.0)
 
     def check(self, ranks: Ranks, connections: Collection[Connection]) -> tuple[list[int], str] | None:
-        """The ranks that hang, and how that shows."""
+        """The ranks that hang, and the evidence."""
         now = time.monotonic()
         gap, self._last_check = now - self._last_check, now
         # Ctrl-Z stops `mulligan run` too, and a scheduler that freezes the job stops this process.

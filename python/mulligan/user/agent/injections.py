@@ -1,6 +1,6 @@
 """Faults to inject. The agent sees no calls in this mode, so it kills a trainer at one of its messages."""
 
-from mulligan.errors import UsageError, say
+from mulligan.errors import UsageError
 from mulligan.job.faults import Fault
 from mulligan.job.journal import Journal
 from mulligan.user.agent.ranks import Rank
@@ -26,7 +26,7 @@ class Injections:
         self._journal = journal
         self.pending: list[Fault] = []
 
-    def strike(self, rank: Rank, phase: str | None) -> bool:
+    def inject_if_due(self, rank: Rank, phase: str | None) -> bool:
         """Kills the rank if a fault is due in this phase of its step, or with no phase if one is due now."""
         for fault in self.pending:
             due_in = fault.phase or (phase if fault.step is None else "forward")
@@ -36,8 +36,3 @@ class Injections:
                 rank.connection.kill()
                 return True
         return False
-
-    def report_missed(self) -> None:
-        for fault in self.pending:
-            self._journal.write("missed", fault=str(fault))
-            say(f"the fault {fault} never struck: the job did not get there")

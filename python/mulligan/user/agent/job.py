@@ -1,4 +1,4 @@
-"""The coordinator in user mode: it hears the trainers, opens the gate, and tells faults from errors."""
+"""User mode's coordinator: handles the trainers' messages, opens the gate, and tells faults from errors."""
 
 import asyncio
 import os
@@ -13,7 +13,7 @@ from mulligan.host import processes
 from mulligan.host.tasks import Tasks
 from mulligan.job.command import Command
 from mulligan.job.compatibility import Reports
-from mulligan.job.faults import Fault
+from mulligan.job.faults import Fault, report_missed
 from mulligan.job.job_folder import JobFolder
 from mulligan.job.journal import Journal
 from mulligan.job.machine import Machine
@@ -27,7 +27,7 @@ from mulligan.user.agent.ranks import Rank, Ranks
 from mulligan.user.agent.restarts import Restarts
 from mulligan.user.agent.user_store import UserCheckpoint
 
-# A rank may hear of another's death before the agent does.
+# A rank may notice another's death before the agent does.
 _GRACE_SECONDS = 0.3
 _WATCH_SECONDS = 0.1
 _UNREGISTERED = "--mode user protects a script only once it calls mulligan.user.register (see docs/modes.md)"
@@ -63,7 +63,7 @@ class Job:
         self._has_registered = self._has_succeeded = False
         self._said: set[str] = set()
         self._dead: set[int] = set()
-        """Processes whose end is no news."""
+        """Processes whose death has been handled, or was our own doing."""
         self._reset()
 
     def _reset(self) -> None:
@@ -74,10 +74,10 @@ class Job:
         self._choice: UserCheckpoint | None = None
         self._is_running = self._is_checkpoint_due = False
         self._is_released = False
-        """The script has failed by itself, so that whatever follows is no fault."""
+        """The script has failed by itself, so later failures are not faults."""
         self._has_failed_early = False
-        """The same before it registered. If all ranks register after all, that was some other program."""
-        self._is_struck = False
+        """A process failed before it registered. If all ranks still register, it was some other program."""
+        self._has_fault = False
         self._hangs.pause()
 
     async def __aenter__(self) -> "Job":
@@ -94,7 +94,7 @@ class Job:
         self._tasks.cancel()
         self._server.close()
         if not self.stopped.done():
-            self._injections.report_missed()
+            report_missed(self._injections.pending, self._journal.write)
         if self._has_succeeded and not self._has_registered:
             self._journal.write("unprotected", ranks=[], reason=_UNREGISTERED)
             say(f"this job was not protected: {_UNREGISTERED}")
@@ -109,14 +109,14 @@ class Job:
         return self._environment
 
     async def outlasts_command(self, code: int) -> bool:
-        if code == 128 + signal.SIGKILL and not self._is_struck:
+        if code == 128 + signal.SIGKILL and not self._has_fault:
             await asyncio.sleep(_GRACE_SECONDS)  # if it was a trainer, its connection says more
             if self._command.exit_code is None:
                 return True
-            if not self._is_struck:
+            if not self._has_fault:
                 self._on_fault("trainer", [], "the command was killed")
-        self._has_succeeded = code == 0 and not self._is_struck
-        return self._is_struck
+        self._has_succeeded = code == 0 and not self._has_fault
+        return self._has_fault
 
     def status(self) -> dict[str, Any]:
         state = "running" if self._is_running else "starting"
@@ -137,8 +137,8 @@ class Job:
         if fault.step is not None and fault.step < (self._ranks.step or 0):
             raise MulliganError(f"cannot inject {fault}: the job is already in step {self._ranks.step}")
         self._injections.pending.append(fault)
-        if not self._is_struck and (rank := self._ranks.get(fault.rank or 0)):
-            self._injections.strike(rank, None)
+        if not self._has_fault and (rank := self._ranks.get(fault.rank or 0)):
+            self._injections.inject_if_due(rank, None)
 
     def read_log(self, rank: int, whole: bool) -> NoReturn:
         raise MulliganError("this job runs in --mode user, which logs no calls")
@@ -153,7 +153,7 @@ class Job:
     async def migrate_node(self, name: str, rank: int | None) -> NoReturn:
         raise MulliganError("`mulligan migrate` is not for --mode user, which runs on one node")
 
-    # What the trainers say.
+    # Messages from the trainers.
 
     def _on_message(self, connection: Connection, message: object) -> None:
         if isinstance(message, messages.Registered):
@@ -169,7 +169,7 @@ class Job:
             rank.note(message)
             self._on_reached(rank)
         elif isinstance(message, messages.Arrived):
-            if self._is_struck or not self._injections.strike(rank, "backward"):
+            if self._has_fault or not self._injections.inject_if_due(rank, "backward"):
                 rank.waiting = message
                 self._on_waiting()
         elif isinstance(message, messages.Left):
@@ -184,7 +184,7 @@ class Job:
 
     def _on_registered(self, connection: Connection, message: messages.Registered) -> None:
         ranks, self._has_registered = self._ranks, True
-        if self._is_struck or connection.pid in self._dead:
+        if self._has_fault or connection.pid in self._dead:
             return
         if message.rank in ranks or ranks.world_size not in (0, message.world_size):
             self._stop(
@@ -205,7 +205,7 @@ class Job:
         for fault in self._injections.pending:
             self._check_rank(fault)
         choice = await self._checkpointer.choose()
-        if ranks is not self._ranks or self._is_struck:
+        if ranks is not self._ranks or self._has_fault:
             return
         if choice and len(choice.files) != len(ranks):
             raise MulliganError(
@@ -217,18 +217,18 @@ class Job:
             rank.connection.send(messages.Load(ranks.step, choice.files[number] if choice else None))
 
     def _on_reached(self, rank: Rank) -> None:
-        if self._is_struck:
+        if self._has_fault:
             return
         if self._ranks.have_reached and not self._is_running:
             self._is_running = True
             self._restarts.on_running(self._choice)
         elif self._ranks.have_reached and self._is_checkpoint_due:
             self._begin(self._pause_for_checkpoint(self._ranks, "periodic"))
-        self._injections.strike(rank, "forward")
+        self._injections.inject_if_due(rank, "forward")
 
     def _on_waiting(self) -> None:
         ranks = self._ranks
-        if self._is_struck or self._is_released or not ranks.is_complete:
+        if self._has_fault or self._is_released or not ranks.is_complete:
             return
         arrived = [rank for rank in ranks.values() if rank.waiting]
         left = [rank.number for rank in ranks.values() if rank.has_left]
@@ -244,7 +244,7 @@ class Job:
             self._is_checkpoint_due = self._checkpointer.is_due(ranks.step or 0)
             self._hangs.begin_step(is_first=False)
             for rank in arrived:
-                if not self._injections.strike(rank, "optimizer"):
+                if not self._injections.inject_if_due(rank, "optimizer"):
                     rank.connection.send(messages.Update(self._is_checkpoint_due))
             if flaw := ranks.flaw:
                 self._say_once(flaw)
@@ -252,21 +252,21 @@ class Job:
     async def _pause_for_checkpoint(self, ranks: Ranks, reason: str) -> None:
         self._hangs.pause()
         await self._checkpointer.take(ranks, reason)
-        if ranks is self._ranks and not self._is_struck:
+        if ranks is self._ranks and not self._has_fault:
             ranks.send(messages.Continue())
             if not ranks.have_left:
                 self._hangs.begin_step(is_first=False)
 
-    # Verdicts.
+    # Whether a failure is a fault or the script's own error.
 
     async def _judge(self, rank: Rank, interrupted: messages.Interrupted) -> None:
         if not (self._is_released or self._command.ending_signal):
             await asyncio.sleep(_GRACE_SECONDS)
-        if rank is not self._ranks.get(rank.number) or self._is_struck:
+        if rank is not self._ranks.get(rank.number) or self._has_fault:
             return
         if interrupted.fault and self._is_new_error(interrupted.fault):
             self._on_fault(interrupted.fault, [rank.number], interrupted.detail)
-        if not self._is_struck:
+        if not self._has_fault:
             self._release()
             rank.connection.send(messages.Release())
 
@@ -282,12 +282,12 @@ class Job:
             self._dead.add(connection.pid)
             self._on_fault("trainer", [connection.rank], "its process was killed")
         elif killer == signal.SIGABRT and rank and rank.gpu and self._is_new_error("sticky"):
-            # What a CUDA error comes to when a destructor is the first to see it.
+            # A CUDA error aborts the process if a destructor is the first to see it.
             self._dead.add(connection.pid)
             self._on_fault("sticky", [connection.rank], "its process aborted")
         elif rank is None:
             self._has_failed_early |= bool(status)
-        elif (status or is_in_loop) and not self._is_struck:
+        elif (status or is_in_loop) and not self._has_fault:
             self._release()
 
     async def _watch(self) -> None:
@@ -297,7 +297,7 @@ class Job:
             waited = time.monotonic() - start
             if not self._has_registered and waited > max(self._settings.hang_timeout, 60):
                 self._say_once(f"nothing has registered yet: {_UNREGISTERED}")
-            if self._is_struck or self._is_released:
+            if self._has_fault or self._is_released:
                 continue
             if hang := self._hangs.check(self._ranks, self._connections):
                 self._on_fault("hang", *hang)
@@ -312,20 +312,20 @@ class Job:
         self._is_released = True
         self._ranks.send(messages.Release())
 
-    def _on_fault(self, fault: str, struck: list[int], detail: str) -> None:
+    def _on_fault(self, fault: str, failed: list[int], detail: str) -> None:
         has_failed = self._is_released or self._has_failed_early
         if has_failed or self._command.ending_signal or self.is_ending or self.stopped.done():
             return
         ranks = self._ranks
-        if not self._is_struck:
+        if not self._has_fault:
             processes.stop_ancestors([connection.pid for connection in self._connections])
-        steps = [step for number in struck if number in ranks and (step := ranks[number].step) is not None]
-        self._restarts.note_fault(fault, struck, min(steps, default=ranks.step or 0), detail, ranks)
-        if not self._is_struck:
-            self._is_struck = True
+        steps = [step for number in failed if number in ranks and (step := ranks[number].step) is not None]
+        self._restarts.note_fault(fault, failed, min(steps, default=ranks.step or 0), detail, ranks)
+        if not self._has_fault:
+            self._has_fault = True
             for rank in ranks.values():
                 if rank.connection.is_open:
-                    self._injections.strike(rank, "recovery")
+                    self._injections.inject_if_due(rank, "recovery")
             self._begin(self._restart())
 
     async def _restart(self) -> None:

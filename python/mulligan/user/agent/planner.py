@@ -9,13 +9,13 @@ from mulligan.user.messages import Arrived, Reached
 
 @dataclass
 class RankRecord:
-    """What the agent has heard from a rank. It outlives the rank's process."""
+    """A rank's latest messages. They are kept after its process has died."""
 
     reached: Reached | None = None
     passed: Arrived | None = None
-    """What it brought to the last gate that opened."""
+    """Its message at the last gate that opened."""
     update_changes_private: bool = False
-    """Whether that has ever happened."""
+    """Whether any update has changed its private state."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def _state_of(rank: int, step: int, records: Mapping[int, RankRecord]) -> RankSt
 
     # The same update of the same state by the same gradients has the same result.
     unfinished = f"rank {rank} did not finish its update"
-    if passed.step == 0:  # ranks that are about to take a shard each are still alike
+    if passed.step == 0:  # ranks that will become shards are still equal before the first update
         raise MulliganError(f"{unfinished}, and no earlier one has shown that it has a replica")
     if any(record.update_changes_private for record in records.values()):
         raise MulliganError(f"{unfinished}, which changes private state")

@@ -1,4 +1,4 @@
-"""Keeps account of a recovery, from the fault until every rank has loaded, and bounds their number."""
+"""Times and reports a recovery, from the fault until every rank has loaded, and limits their number."""
 
 import signal
 import time
@@ -45,20 +45,20 @@ class Restarts:
         self._from_step: int | None = None
         self._repeats = self._restarts = 0
         self.count = 0
-        """Of those that got the job to run again."""
+        """The recoveries after which the job ran again."""
 
     @property
     def is_active(self) -> bool:
         return self._incident is not None
 
-    def note_fault(self, fault: str, struck: list[int], step: int, detail: str, ranks: Ranks) -> None:
+    def note_fault(self, fault: str, failed: list[int], step: int, detail: str, ranks: Ranks) -> None:
         step = self._incident.step if self._incident and ranks.step is None else step
-        self._journal.write("fault", fault=fault, ranks=struck, step=step, detail=detail)
-        who = f" on {name_ranks(struck)}" if struck else ""
+        self._journal.write("fault", fault=fault, ranks=failed, step=step, detail=detail)
+        who = f" on {name_ranks(failed)}" if failed else ""
         say(f"a {fault} fault{who} in step {step} ({detail})")
         if self._incident is None:
             self._incident = _Incident(fault, [], step, ranks.step is not None and not ranks.have_left)
-        self._incident.ranks = sorted({*self._incident.ranks, *struck})
+        self._incident.ranks = sorted({*self._incident.ranks, *failed})
 
     async def save(self, ranks: Ranks) -> None:
         incident = self._incident
@@ -91,7 +91,7 @@ class Restarts:
             say(f"resumed in step {first} from {choice.path}")
 
     def check_bounds(self) -> None:
-        """Counts a restart, or raises if there is to be none."""
+        """Counts a restart, or raises if none is allowed."""
         step, most = self._checkpointer.step, self._settings.max_recoveries
         self._repeats = self._repeats + 1 if step == self._from_step else 1
         self._from_step = step

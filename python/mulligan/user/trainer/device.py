@@ -1,4 +1,4 @@
-"""The two ways from a rank's GPU to the host: in the script's stream order, and around it."""
+"""Copies from a rank's GPU to the host, either in the script's stream or in a separate one."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -61,7 +61,7 @@ def _pinned(size: int) -> Tensor:
 
 
 def _new_stream(gpu: torch.device) -> Any:
-    """PyTorch deals its streams from a small pool, so one of those may be the very stream that is stuck."""
+    """PyTorch takes streams from a small pool, so one of those may be the very stream that is stuck."""
     streams: Any = torch.cuda
     create, handle = getattr(ctypes.CDLL(None), "cudaStreamCreateWithFlags", None), ctypes.c_void_p()
     with torch.cuda.device(gpu):

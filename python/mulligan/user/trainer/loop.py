@@ -17,12 +17,11 @@ import torch.distributed as dist
 
 from mulligan.errors import MulliganError
 from mulligan.job.torch_names import USER_MODE, Feature, Probe
-from mulligan.user import messages
+from mulligan.user import Registrable, Training, messages
 from mulligan.user.trainer import checksums, files, packing
 from mulligan.user.trainer.device import Device
 from mulligan.user.trainer.state import State
 from mulligan.user.trainer.watchdog import Point, Watchdog
-from mulligan.user.training import Registrable, Training
 
 _SCRIPTS_OWN = re.compile(r"out of memory|device-side assert|invalid usage|invalid argument", re.IGNORECASE)
 _OF_A_COLLECTIVE = re.compile(r"NCCL|gloo/|[Cc]onnection (closed|reset) by peer")
@@ -110,7 +109,7 @@ class ProtectedTraining(Training):
             )
 
     def _run(self, watchdog: Watchdog, stop: int, update: Callable[[], object]) -> Iterator[int]:
-        # What the script has drawn since the load, it drew before its first step when nothing failed.
+        # Undo the script's random draws since the load. The checkpoint's state already includes them.
         self._state.restore_generators()
         self._reach(watchdog, self._first, None)
         for step in range(self._first, stop):

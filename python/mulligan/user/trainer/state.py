@@ -13,10 +13,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.optim.swa_utils import AveragedModel
 
 from mulligan.errors import MulliganError, say
+from mulligan.user import Registrable
 from mulligan.user.trainer import packing
 from mulligan.user.trainer.buckets import Buckets
 from mulligan.user.trainer.packing import Packed
-from mulligan.user.training import Registrable
 
 
 class State:
@@ -153,7 +153,7 @@ def _private_part(item: Registrable) -> Any:
 
 
 def _entries(module: nn.Module, replicated: bool) -> dict[str, Tensor]:
-    """Buffers are private, but for the count that PyTorch's moving average keeps of its updates."""
+    """Buffers are private, except for the update count of PyTorch's AveragedModel."""
     counts = {id(part.n_averaged) for part in module.modules() if isinstance(part, AveragedModel)}
     return {
         name: value
@@ -163,7 +163,7 @@ def _entries(module: nn.Module, replicated: bool) -> dict[str, Tensor]:
 
 
 def _whole(module: nn.Module, entries: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With the modules' versions, without which they would take it for an old format and convert it."""
+    """Adds the modules' versions, without which load_state_dict would convert it as an old format."""
     state: Any = OrderedDict(entries)
     state._metadata = getattr(module.state_dict(), "_metadata", None)
     return dict(entries) if state._metadata is None else state
