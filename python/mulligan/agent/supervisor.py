@@ -1,11 +1,12 @@
 """This node's trainers and their proxies."""
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from mulligan._native import lib
@@ -16,11 +17,11 @@ from mulligan.agent.checkpointing.process_tree import Tree
 from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.gpu_allocator import GpuAllocator
 from mulligan.agent.gpus import Gpus
-from mulligan.agent.log_limits import LogLimits
-from mulligan.agent.proxy_process import ProxyProcess
-from mulligan.agent.standby import StandbyPool
+from mulligan.agent.proxy_process import ProxyProcess, Standby
 from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles, memory_file, new_files
-from mulligan.errors import MulliganError
+from mulligan.errors import MulliganError, say
+from mulligan.host import memory
+from mulligan.host.tasks import Tasks
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
@@ -45,6 +46,34 @@ class Listener(Protocol):
     def on_news(self, trainer: LocalTrainer, epoch: int, message: object) -> None: ...
 
 
+class StandbyPool:
+    """Keeps one proxy ready, so that a recovery does not wait for Python and the libraries to load."""
+
+    def __init__(self) -> None:
+        self._standby: Standby | None = None
+        self._wanted: tuple[Mapping[str, str], Mapping[str, str]] | None = None
+
+    def take(self, environment: Mapping[str, str], libraries: Mapping[str, str]) -> Standby:
+        """A new one, if the one that waits has loaded something else."""
+        self._wanted = environment, libraries
+        if self._standby and not self._standby.suits(environment, libraries):
+            self.close()
+        standby, self._standby = self._standby, None
+        return standby or Standby(environment, libraries)
+
+    def refill(self) -> None:
+        """For a moment when no recovery needs the CPU."""
+        wanted, self._wanted = self._wanted, None
+        if wanted:
+            with contextlib.suppress(OSError):  # a recovery tries again, and reports it
+                self._standby = Standby(*wanted)
+
+    def close(self) -> None:
+        if self._standby:
+            self._standby.dismiss()
+            self._standby = None
+
+
 class Supervisor:
     def __init__(
         self, settings: Settings, machine: Machine, tree: Tree, host: Host, listener: Listener
@@ -58,14 +87,13 @@ class Supervisor:
         self.gpu_allocator = GpuAllocator(self.gpus, self.trainers)
         self.pauses = Pauses()
         self._standby = StandbyPool()
-        self._log_limits = LogLimits(listener.note)
+        self._has_told_of_low_memory = False
         self._choices: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
         self._board = memory_file("board", BOARD_BYTES)
         self._recovering: set[LocalTrainer] = set()
         self._offered: set[LocalTrainer] = set()
-        self._endings: set[asyncio.Task[None]] = set()
-        self._upkeep = asyncio.create_task(self._keep_up())
-        self._upkeep.add_done_callback(lambda task: task.cancelled() or task.result())
+        self._endings = Tasks()
+        self._upkeep = Tasks().start(self._keep_up())
 
     async def close(self) -> None:
         self._upkeep.cancel()
@@ -116,7 +144,7 @@ class Supervisor:
         return trainer
 
     def watch(self, trainer: LocalTrainer) -> None:
-        """Once the trainer holds its lifeline."""
+        """Once the trainer holds its end of the exit watcher's pipe."""
 
         def on_end(wait_status: int | None) -> None:
             trainer.alive, trainer.wait_status = False, wait_status
@@ -233,8 +261,8 @@ class Supervisor:
         self._end_proxy(trainer)
         self._start_proxy(trainer, is_replacement or trainer.freeze is not None)
 
-    def _report(self, trainer: LocalTrainer, news: object) -> None:
-        self._listener.on_news(trainer, trainer.shared.epoch, news)
+    def _report(self, trainer: LocalTrainer, message: object) -> None:
+        self._listener.on_news(trainer, trainer.shared.epoch, message)
 
     def _users_of(self, gpu: int) -> list[LocalTrainer]:
         return [trainer for trainer in self.trainers.values() if gpu in trainer.gpus_in_use]
@@ -260,14 +288,31 @@ class Supervisor:
                 continue
             for trainer in list(self.trainers.values()):
                 self._check_start(trainer)
-            self._log_limits.update(self.trainers.values())
+            self._limit_logs()
             if not self._recovering and any(each.shared.step for each in self.trainers.values()):
                 self._standby.refill()
-            guests = {each for each in self.trainers.values() if each.is_sharing}
-            due = guests if guests and not self._recovering and self.gpu_allocator.free() else set()
+            sharing = {each for each in self.trainers.values() if each.is_sharing}
+            due = sharing if sharing and not self._recovering and self.gpu_allocator.free() else set()
             due, self._offered = due - self._offered, due
             for trainer in due:
                 self._report(trainer, orders.GpuAvailable())
+
+    def _limit_logs(self) -> None:
+        """To what the host can spare. A log at its limit waits, and is trimmed."""
+        if not (trainers := self.trainers.values()):
+            return
+        spare = memory.spare_memory()
+        held = sum(min(each.shared.tail - each.shared.head, each.log_bytes) for each in trainers)
+        limit = memory.log_limit(spare, held, len(trainers))
+        for trainer in trainers:
+            trainer.limit_log(limit)
+        if spare < 0 and not self._has_told_of_low_memory:
+            self._has_told_of_low_memory, available = True, memory.available_memory()
+            self._listener.note("low_memory", available_bytes=available)
+            say(
+                f"only {memory.format_size(available)} of host memory is available;"
+                " while that lasts, logs are kept short and snapshots take no more of it"
+            )
 
     def _check_start(self, trainer: LocalTrainer) -> None:
         if trainer.started is None:
@@ -286,6 +331,4 @@ class Supervisor:
 
         if trainer.proxy:
             trainer.proxy.kill()
-            task = asyncio.create_task(reap(trainer.proxy))
-            self._endings.add(task)
-            task.add_done_callback(self._endings.discard)
+            self._endings.start(reap(trainer.proxy))

@@ -13,7 +13,7 @@ from mulligan._native import lib
 from mulligan.agent import log_reader
 from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.proxy_process import ProxyProcess
-from mulligan.host import binding, linux
+from mulligan.host import binding, linux, processes
 from mulligan.host.memory import spare_memory
 from mulligan.protocol import messages, orders
 from mulligan.protocol.channel import ARENA_BYTES, CHANNEL_BYTES, Channel, DamagedLog, read_count
@@ -68,13 +68,6 @@ def _spill_file(folder: Path | None) -> int:
         return os.dup(file.fileno())
 
 
-def _parent_of(pid: int) -> int | None:
-    try:
-        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-    except OSError:
-        return None
-
-
 class LiveFields(ChannelFields, Protocol):
     """With those that only the agent uses."""
 
@@ -110,7 +103,7 @@ class LocalTrainer(Trainer):
         if variables.get("LOCAL_WORLD_SIZE", "").isdecimal():
             self.local_size = int(variables["LOCAL_WORLD_SIZE"])
         self.binding = binding.read(self.pid, variables)
-        self.is_the_command = _parent_of(self.pid) == os.getpid()
+        self.is_the_command = processes.parent_of(self.pid) == os.getpid()
         self.is_sharing = False
         """It has moved in with another rank, for want of a GPU."""
         self.started: tuple[float, int] | None = None
@@ -179,7 +172,8 @@ class LocalTrainer(Trainer):
         return False
 
     def unheard(self) -> Iterable[tuple[int, object]]:
-        return self.proxy.unheard() if self.proxy and not self.proxy.is_paused else ()
+        sent = self.proxy.unheard() if self.proxy and not self.proxy.is_paused else ()
+        return (each for each in sent if not isinstance(each[1], messages.Chose | messages.Unpinned))
 
     def send(self, message: object) -> None:
         match message:
