@@ -80,12 +80,12 @@ class Saving(Message, tag=307):
 
 
 @dataclass(frozen=True)
-class Saved(Message, tag=308):
+class StateSaved(Message, tag=308):
     file: File
 
 
 @dataclass(frozen=True)
-class NotSaved(Message, tag=309):
+class SaveFailed(Message, tag=309):
     path: Path
     reason: str
 
@@ -94,7 +94,7 @@ class NotSaved(Message, tag=309):
 
 
 @dataclass(frozen=True)
-class Load(Message, tag=310):
+class LoadState(Message, tag=310):
     step: int
     files: tuple[File, File] | None
     """The replicated and the private state. None at the job's beginning."""
@@ -114,7 +114,7 @@ class Continue(Message, tag=312):
 
 
 @dataclass(frozen=True)
-class Save(Message, tag=313):
+class SaveState(Message, tag=313):
     step: int
     path: Path
 

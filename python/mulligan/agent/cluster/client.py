@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mulligan import criu
@@ -20,6 +20,7 @@ from mulligan.agent.node import Node
 from mulligan.agent.trainer import LocalTrainer
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.host.pause_detector import PauseDetector
+from mulligan.host.tasks import Tasks
 from mulligan.job.journal import Journal
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
@@ -63,7 +64,7 @@ class Member:
         self._has_checkpoint = self._cluster.is_resuming
         self._dismissal: cluster_messages.Dismissed | None = None
         self._coordinator_supervisor: CoordinatorSupervisor | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     async def __aenter__(self) -> "Member":
         settings, cluster = self._settings, self._cluster
@@ -81,12 +82,11 @@ class Member:
             credentials, split_address(cluster.coordinator)[1], lambda: self._uplink.link
         )
         self._dialer = Dialer(credentials, cluster.coordinator, self._on_link)
-        self._in_background(self._watch())
+        self._tasks.start(self._watch())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
         link = self._uplink.link
         self._dialer.close()
         if link and link.close_reason is not None and not self._dismissal:
@@ -119,7 +119,7 @@ class Member:
             if not self.stopped.done():
                 otherwise()
 
-        self._in_background(suspend())
+        self._tasks.start(suspend())
 
     async def outlasts_command(self, code: int) -> bool:
         """The other nodes may still need this one's logs, or may rewind it."""
@@ -155,7 +155,7 @@ class Member:
     def _on_link(self, link: Link) -> None:
         link.on_message, link.on_question = self._on_message, self._on_question
         if self._uplink.link:  # its predecessor may have been in the middle of a checkpoint
-            self._in_background(self._seat.let_go())
+            self._tasks.start(self._seat.let_go())
         machine, node, seat = self._machine, self._node, self._seat
         hello = cluster_messages.Hello(
             self._identity,
@@ -301,9 +301,3 @@ class Member:
     def _end(self, error: MulliganError) -> None:
         if not self.stopped.done():
             self.stopped.set_result(error)
-
-    def _in_background(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda task: task.cancelled() or task.result())

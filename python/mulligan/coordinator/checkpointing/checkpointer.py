@@ -16,6 +16,7 @@ from mulligan.coordinator.recovery.recoveries import Recoveries
 from mulligan.coordinator.steps.quiesce import Quiesce
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import CriuError, MulliganError, Suspended, say
+from mulligan.host.tasks import Tasks
 from mulligan.job import intervals
 from mulligan.job.journal import Journal
 from mulligan.job.settings import Settings
@@ -67,7 +68,7 @@ class Checkpointer:
         self.is_writing = self.has_suspended = self._is_unavailable = False
         self.lock = asyncio.Lock()
         """Held for the whole of a checkpoint, and by whatever must not meet one."""
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._last_time, self._stall = -float("inf"), 0.0
         self._warned = False
         self._clock = asyncio.create_task(self._tick())
@@ -101,8 +102,7 @@ class Checkpointer:
         return is_new
 
     def drop_pending(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
 
     def cancel(self) -> None:
         self.drop_pending()
@@ -152,11 +152,8 @@ class Checkpointer:
         self._warned = False
         demand = contextlib.ExitStack()
         demand.enter_context(self._quiesce.demand())
-        task = asyncio.create_task(self._take_periodic(demand))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task = self._tasks.start(self._take_periodic(demand))
         task.add_done_callback(lambda _: demand.close())  # even if it is cancelled before it starts
-        task.add_done_callback(lambda task: task.cancelled() or task.result())
 
     async def _take_periodic(self, demand: contextlib.ExitStack) -> None:
         try:

@@ -1,6 +1,5 @@
 """Goes back to the last checkpoint when a trainer has been killed, or a node is lost."""
 
-import asyncio
 import os
 import signal
 import time
@@ -14,6 +13,7 @@ from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery.recoveries import Recoveries, Relaunch
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import MulliganError, Suspended, say
+from mulligan.host.tasks import Tasks
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome
 from mulligan.protocol import orders
@@ -47,7 +47,7 @@ class Rewinds:
         self._ranks, self._hosts, self._journal, self._stalls = ranks, hosts, journal, stalls
         self._recoveries, self._checkpointer = recoveries, checkpointer
         self._discard_ranks, self._stop = discard_ranks, stop
-        self._task: asyncio.Task[None] | None = None
+        self._tasks = Tasks()
         self.is_restoring = False
         """From the loss of the processes until they run again."""
         self._steps: list[int] = []
@@ -62,8 +62,7 @@ class Rewinds:
         return self._checkpointer.step is not None or self._checkpointer.is_writing
 
     def cancel(self) -> None:
-        if self._task:
-            self._task.cancel()
+        self._tasks.cancel()
 
     def resume(self) -> None:
         self._begin(self._resume())
@@ -116,8 +115,7 @@ class Rewinds:
                 self._stop(error)
 
         self.is_restoring = True
-        self._task = asyncio.create_task(guarded())
-        self._task.add_done_callback(lambda task: task.cancelled() or task.result())
+        self._tasks.start(guarded())
 
     async def _resume(self) -> None:
         start = time.monotonic()

@@ -8,9 +8,10 @@ from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery import planner
 from mulligan.coordinator.recovery.attribution import RankFailure, worst_for_each, worst_of
 from mulligan.coordinator.recovery.replays import Next, Replays
-from mulligan.coordinator.sdc.triage import VARYING, Suspicion, name_ranks
+from mulligan.coordinator.sdc.triage import VARYING, Suspicion
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError, say
+from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome
 from mulligan.protocol.messages import CaughtUp, Change, Report

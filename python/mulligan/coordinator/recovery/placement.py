@@ -6,8 +6,8 @@ from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.hosts import Hosts, answers
 from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery.incident import Incident
-from mulligan.coordinator.sdc.triage import name_ranks
 from mulligan.errors import MulliganError, say
+from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.job.settings import Settings
 from mulligan.protocol import orders

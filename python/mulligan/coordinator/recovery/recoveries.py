@@ -14,13 +14,14 @@ from mulligan.coordinator.recovery.deposits import Deposits
 from mulligan.coordinator.recovery.escalation import Escalation
 from mulligan.coordinator.recovery.incident import Incident, has_misled, undoing
 from mulligan.coordinator.recovery.placement import Placement
-from mulligan.coordinator.recovery.remedies import Loss, Remedies
+from mulligan.coordinator.recovery.remedies import Cost, Remedies
 from mulligan.coordinator.recovery.replies import Disturbed, Replies, Superseded
 from mulligan.coordinator.sdc.triage import Suspicion, Triage
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError
+from mulligan.host.tasks import Tasks
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome
 from mulligan.job.settings import Settings
@@ -72,7 +73,7 @@ class Recoveries:
         self._begun = 0
         self._epoch = 0
         self._incident: Incident | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._tasks = Tasks()
         self._frozen: frozenset[Trainer] = frozenset()
         self._is_aborting = False
 
@@ -88,8 +89,7 @@ class Recoveries:
         return self._is_aborting and self.covers(group)
 
     def cancel(self) -> None:
-        if self._task:
-            self._task.cancel()
+        self._tasks.cancel()
 
     def abandon(self) -> None:
         """The trainers are gone."""
@@ -214,8 +214,7 @@ class Recoveries:
     def _open(self) -> Incident:
         if self._incident is None:
             self._incident = Incident()
-            self._task = asyncio.create_task(self._lead(self._incident))
-            self._task.add_done_callback(lambda task: task.cancelled() or task.result())
+            self._tasks.start(self._lead(self._incident))
         return self._incident
 
     def _freeze(self, incident: Incident) -> None:
@@ -379,24 +378,24 @@ class Recoveries:
     async def _escalate(
         self, incident: Incident, told: Sequence[RankFailure], reports: dict[Trainer, messages.Report]
     ) -> None:
-        def needs(victims: Sequence[Trainer]) -> Loss:
+        def needs(victims: Sequence[Trainer]) -> Cost:
             blank = {each: messages.Report((None,) * len(reports[each].sums)) for each in victims}
             try:
                 restores = self._plan(incident, reports | blank).restores.values()
             except MulliganError:
-                return Loss.THE_JOB
-            return Loss.STEPS if any(each.from_snapshot for each in restores) else Loss.NOTHING
+                return Cost.THE_JOB
+            return Cost.STEPS if any(each.from_snapshot for each in restores) else Cost.NOTHING
 
-        def loss_of(victims: Sequence[Trainer], may_copy: bool) -> Loss:
-            if (loss := needs(victims)) is needs(()):
-                return Loss.NOTHING
+        def cost_of(victims: Sequence[Trainer], may_copy: bool) -> Cost:
+            if (cost := needs(victims)) is needs(()):
+                return Cost.NOTHING
             has_room = all(self._snapshot_policy.fits_two(each) for each in victims)
-            return Loss.A_COPY if may_copy and has_room else loss
+            return Cost.A_COPY if may_copy and has_room else cost
 
         if incident.is_lost:
             return
-        if renewed := await self._remedies.after_waiting(incident, told, loss_of):
-            if loss_of(renewed, True) is Loss.A_COPY:
+        if renewed := await self._remedies.after_waiting(incident, told, cost_of):
+            if cost_of(renewed, True) is Cost.A_COPY:
                 await self._deposits.for_new_proxies(incident, {each: reports[each] for each in renewed})
             self._restart_for(renewed, messages.Failed("kill", f"the recovery from {told[0]}"))
 

@@ -10,9 +10,9 @@ from mulligan.coordinator.hosts import Hosts
 from mulligan.coordinator.recovery.attribution import RankFailure
 from mulligan.coordinator.recovery.escalation import Escalation, Remedy, Step
 from mulligan.coordinator.recovery.incident import Incident
-from mulligan.coordinator.sdc.triage import name_ranks
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import say
+from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.protocol.trainer import Trainer
 
@@ -27,7 +27,7 @@ _PLANS = {
 _DESPERATE_RETURNS = 7
 
 
-class Loss(enum.Enum):
+class Cost(enum.Enum):
     """What it costs to end some proxies that work."""
 
     NOTHING = enum.auto()
@@ -82,11 +82,11 @@ class Remedies:
         self,
         incident: Incident,
         told: Sequence[RankFailure],
-        loss_of: Callable[[Sequence[Trainer], bool], Loss],
+        cost_of: Callable[[Sequence[Trainer], bool], Cost],
     ) -> Sequence[Trainer]:
         """For network errors and stalls, once the reports show no lost context behind them.
 
-        Returns the ranks whose proxies are to be replaced. `loss_of` is also told if their node stays.
+        Returns the ranks whose proxies are to be replaced. `cost_of` is also told if their node stays.
         """
         if not told or (kind := told[0].failed.kind) not in ("nccl", "hang"):
             return ()
@@ -100,8 +100,8 @@ class Remedies:
         suspects = self._suspects(incident, told, step.remedy)
         moves_node = step.remedy is Remedy.MOVE and self._hosts.has_spare
         if step.remedy not in (Remedy.COMMUNICATORS, Remedy.SAVE):
-            loss = loss_of(suspects, not moves_node)
-            if loss is Loss.THE_JOB or (loss is Loss.STEPS and step.returns < _DESPERATE_RETURNS):
+            cost = cost_of(suspects, not moves_node)
+            if cost is Cost.THE_JOB or (cost is Cost.STEPS and step.returns < _DESPERATE_RETURNS):
                 step, moves_node = dataclasses.replace(step, remedy=Remedy.COMMUNICATORS), False
         self._tell(told[0], step, suspects)
         await self._pause(incident, step.pause)

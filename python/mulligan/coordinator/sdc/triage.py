@@ -11,6 +11,7 @@ from mulligan.coordinator.sdc.checksum_history import Anomaly, ChecksumHistory, 
 from mulligan.coordinator.sdc.held_reads import HeldReads
 from mulligan.coordinator.sdc.nan_backoff import NanBackoff
 from mulligan.errors import say
+from mulligan.job.history import name_ranks
 from mulligan.protocol import messages
 from mulligan.protocol.gate import Gates
 from mulligan.protocol.trainer import Trainer, is_exact
@@ -370,7 +371,3 @@ class Triage:
         )
         suspicion.culprits = [member for member in suspicion.group if member.number in possible]
         self.close(suspicion, "hardware")
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

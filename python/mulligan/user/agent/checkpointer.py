@@ -88,7 +88,7 @@ class Checkpointer:
         folder, start = self.store.begin(), time.monotonic()
         for rank in writers:
             rank.saved = None
-            rank.connection.send(messages.Save(step, folder / user_store.replicated_name(rank.number)))
+            rank.connection.send(messages.SaveState(step, folder / user_store.replicated_name(rank.number)))
 
         while waiting := [
             rank
@@ -110,11 +110,11 @@ class Checkpointer:
         return await asyncio.to_thread(self.store.finish, folder, step, states, files, settings)
 
 
-def _answer(rank: Rank, folder: Path) -> messages.Saved | messages.NotSaved | None:
+def _answer(rank: Rank, folder: Path) -> messages.StateSaved | messages.SaveFailed | None:
     """The rank's reply about this folder. A reply to an earlier request may arrive late."""
     if rank.saved is None:
         return None
-    path = rank.saved.file.path if isinstance(rank.saved, messages.Saved) else rank.saved.path
+    path = rank.saved.file.path if isinstance(rank.saved, messages.StateSaved) else rank.saved.path
     return rank.saved if path.parent == folder else None
 
 
@@ -122,7 +122,7 @@ def _covered(ranks: Ranks, step: int, folder: Path) -> tuple[dict[int, RankState
     """Raises unless every rank's state is known, and is in a file."""
     states = planner.states_at(step, ranks.records())
     answers = {number: _answer(rank, folder) for number, rank in ranks.items()}
-    files = {number: each.file for number, each in answers.items() if isinstance(each, messages.Saved)}
+    files = {number: each.file for number, each in answers.items() if isinstance(each, messages.StateSaved)}
     saved = {states[number].checksum for number in files}
     for number, state in states.items():
         if state.checksum not in saved:
@@ -131,5 +131,5 @@ def _covered(ranks: Ranks, step: int, folder: Path) -> tuple[dict[int, RankState
 
 
 def _refusals(answers: Mapping[int, object]) -> str:
-    refused = ((number, each) for number, each in answers.items() if isinstance(each, messages.NotSaved))
+    refused = ((number, each) for number, each in answers.items() if isinstance(each, messages.SaveFailed))
     return "".join(f"; rank {number}: {each.reason}" for number, each in refused)

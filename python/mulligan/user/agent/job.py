@@ -175,7 +175,7 @@ class Job:
         elif isinstance(message, messages.Left):
             rank.has_left = True
             self._on_waiting()
-        elif isinstance(message, messages.Saved | messages.NotSaved):
+        elif isinstance(message, messages.StateSaved | messages.SaveFailed):
             rank.saved = message
         elif isinstance(message, messages.Allowed):
             self._hangs.allow(rank.number, message.seconds)
@@ -214,7 +214,7 @@ class Job:
         self._choice, ranks.step = choice, choice.manifest.step if choice else 0
         self._hangs.begin_step(is_first=True)
         for number, rank in ranks.items():
-            rank.connection.send(messages.Load(ranks.step, choice.files[number] if choice else None))
+            rank.connection.send(messages.LoadState(ranks.step, choice.files[number] if choice else None))
 
     def _on_reached(self, rank: Rank) -> None:
         if self._has_fault:

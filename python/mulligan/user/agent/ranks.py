@@ -21,7 +21,7 @@ class Rank:
     waiting: messages.Arrived | None = None
     """At the gate."""
     has_left: bool = False
-    saved: messages.Saved | messages.NotSaved | None = None
+    saved: messages.StateSaved | messages.SaveFailed | None = None
 
     @property
     def step(self) -> int | None:

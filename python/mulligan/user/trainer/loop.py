@@ -21,7 +21,7 @@ from mulligan.user import Registrable, Training, messages
 from mulligan.user.trainer import checksums, files, packing
 from mulligan.user.trainer.device import Device
 from mulligan.user.trainer.state import State
-from mulligan.user.trainer.watchdog import Point, Watchdog
+from mulligan.user.trainer.watchdog import ReplicatedState, Watchdog
 
 _SCRIPTS_OWN = re.compile(r"out of memory|device-side assert|invalid usage|invalid argument", re.IGNORECASE)
 _OF_A_COLLECTIVE = re.compile(r"NCCL|gloo/|[Cc]onnection (closed|reset) by peer")
@@ -132,7 +132,7 @@ class ProtectedTraining(Training):
 
     def _reach(self, watchdog: Watchdog, step: int, at_gate: bytes | None) -> None:
         state = self._state.replicated()
-        self._point = Point(step, state, checksums.of_state(state, self._device.fetch))
+        self._point = ReplicatedState(step, state, checksums.of_state(state, self._device.fetch))
         self._versions = self._versions_of(state)
         private = self._private()
         watchdog.send(messages.Reached(step, self._point.checksum, None if private == at_gate else private))

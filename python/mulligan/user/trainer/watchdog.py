@@ -22,7 +22,7 @@ from mulligan.user.trainer.packing import Packed
 
 
 @dataclass(frozen=True)
-class Point:
+class ReplicatedState:
     """The replicated state between two updates. The device has finished one and been given no other."""
 
     step: int
@@ -43,7 +43,7 @@ class Watchdog:
 
         # Guarded by _changed.
         self._changed = threading.Condition()
-        self._point: Point | None = None
+        self._point: ReplicatedState | None = None
         self._is_updating = self._has_given_up = False
 
         os.register_at_fork(after_in_child=self._leave_to_parent)
@@ -54,8 +54,8 @@ class Watchdog:
         with self._sending, contextlib.suppress(OSError):  # without its agent, the job is about to be killed
             self._socket.sendall(wire.frame(message), socket.MSG_NOSIGNAL)
 
-    def await_load(self) -> messages.Load:
-        while not isinstance(answer := self._answers.get(), messages.Load):
+    def await_load(self) -> messages.LoadState:
+        while not isinstance(answer := self._answers.get(), messages.LoadState):
             pass
         return answer
 
@@ -65,7 +65,7 @@ class Watchdog:
     def await_release(self) -> None:
         self._released.wait()
 
-    def set_point(self, point: Point | None) -> None:
+    def set_point(self, point: ReplicatedState | None) -> None:
         with self._changed:
             self._point, self._is_updating = point, False
             self._changed.notify_all()
@@ -94,7 +94,7 @@ class Watchdog:
                     self.send(messages.Interrupted(None, "SIGTERM"))
             elif (message := self._receive()) is None:
                 return
-            elif isinstance(message, messages.Save):
+            elif isinstance(message, messages.SaveState):
                 self._save(message)
             else:
                 if isinstance(message, messages.Release):
@@ -113,7 +113,7 @@ class Watchdog:
             return wire.receive(self._socket)
         return None
 
-    def _save(self, request: messages.Save) -> None:
+    def _save(self, request: messages.SaveState) -> None:
         """The agent keeps the gate shut meanwhile, so no further update can begin."""
         with self._changed:
             self._changed.wait_for(lambda: self._has_given_up or not self._is_updating)
@@ -125,9 +125,9 @@ class Watchdog:
                 request.path, point.state, point.checksum, self._device, lambda: self.send(messages.Saving())
             )
         except Exception as error:
-            self.send(messages.NotSaved(request.path, str(error).partition("\n")[0]))
+            self.send(messages.SaveFailed(request.path, str(error).partition("\n")[0]))
         else:
-            self.send(messages.Saved(file))
+            self.send(messages.StateSaved(file))
 
     def _hold_sigterm(self) -> None:
         """Unless the script has its own use for the signal, or for the descriptor."""
