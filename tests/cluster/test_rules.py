@@ -10,7 +10,7 @@ from mulligan.checkpoints.store import name_of
 from mulligan.coordinator.cluster import buddies
 from mulligan.coordinator.cluster.wal import WriteAheadLog
 from mulligan.protocol import connection_map
-from mulligan.protocol.lease_buffer import NeedsCoordinator, Tally, add_up
+from mulligan.protocol.gate import NeedsCoordinator, Tally, add_up
 from mulligan.protocol.routes import Endpoint, Part, Route
 
 

@@ -1,12 +1,13 @@
-"""Puts the real `Gates` and the real planner behind hashable values, so that states can be compared."""
+"""Puts the real `GateState` and the real planner behind hashable values, so that states can be compared."""
 
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from mulligan.coordinator.recovery import planner
 from mulligan.protocol import messages
-from mulligan.protocol.gate import Gates
+from mulligan.protocol.gate import GateState
 from mulligan.protocol.points import Block, Communicator, Count, Holdings, Objects, Point, Seal
 
 from .state import NO_STORE, GateReply, Job, Message, Violation
@@ -23,56 +24,70 @@ class Outcome(NamedTuple):
 
 
 class Ledger:
-    """A page is the number of one rank's entries in all of `Gates`' tables. Page 0 is a new rank's."""
+    """A page is the number of one rank's entries in all of the gate's tables. Page 0 is a new rank's."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._group = job, range(job.ranks)
         self._entries: list[tuple[tuple[str, object], ...]] = []
         self._numbers: dict[str, int] = {}
-        gates = job.gates()
-        gates.holdings = {number: Holdings() for number in self._group}
-        self._pages(gates)
+        gate = job.gate()
+        for number in self._group:
+            gate.admit(number, Holdings())
+        self.pages(gate)
         # The same few questions come up in a great many states.
-        for name in ("receive", "let_through", "freeze", "plans", "holdings", "waits_at"):
+        for name in ("receive", "let_through", "freeze", "plans", "points", "waits_at", "is_saving", "real"):
             setattr(self, name, functools.cache(getattr(self, name)))
 
-    def holdings(self, page: int) -> Holdings:
-        return dict(self._entries[page])["holdings"]
+    def points(self, page: int) -> Holdings:
+        return dict(self._entries[page])["_points"]
 
     def waits_at(self, page: int) -> int | None:
         arrival = dict(self._entries[page]).get("waiting")
         return arrival and arrival.step
 
-    def receive(self, pages: Pages, number: int, message: Message) -> list[Outcome]:
-        """As `Node._on_message` and `GateDriver` do it."""
-        gates = self._gates(pages)
+    def is_saving(self, page: int) -> bool:
+        return "saving" in dict(self._entries[page])
+
+    def real(self, message: Message) -> object:
+        """As the product has it, if the gate has to do with it."""
         if message.kind == "Seal":
-            gates.seal(number, Seal(self._point(message), (message.value,), self._job.skippable))
-        elif message.kind == "Saved":
-            gates.saved(number, self._snapshot(message))
-        elif (stragglers := gates.arrive(number, self._arrival(message), self._group)) is None:
-            return [self._open(self._pages(gates), snapshot) for snapshot in self._job.snapshots]
-        else:
-            replies = tuple((each, _verdict(gates.let_through(each))) for each in stragglers)
-            return [Outcome("", self._pages(gates), replies)]
-        return [Outcome("", self._pages(gates))]
+            return Seal(self._point(message), (message.value,), self._job.skippable)
+        if message.kind == "Saved":
+            return messages.Saved(self._snapshot(message), 0.0)
+        return self._arrival(message) if message.kind == "Arrival" else message
+
+    def receive(self, pages: Pages, number: int, message: Message) -> list[Outcome]:
+        """One for each decision about a snapshot that makes a difference."""
+        outcomes = {}
+        for snapshot in self._job.snapshots:
+            gate = self.gate(pages)
+            replies = tuple(self._hear(gate, number, self.real(message), snapshot))
+            label = f", and the gate opens{' for a snapshot' * snapshot}" * (len(replies) == len(pages))
+            outcomes.setdefault((self.pages(gate), replies), label)
+        return [Outcome(label, *outcome) for outcome, label in outcomes.items()]
 
     def let_through(self, pages: Pages, number: int) -> Outcome:
-        gates = self._gates(pages)
-        reply = _verdict(gates.let_through(number))
-        return Outcome("", self._pages(gates), ((number, reply),))
+        gate = self.gate(pages)
+        reply = modelled(gate.let_through(number))
+        return Outcome("", self.pages(gate), ((number, reply),))
 
-    def freeze(self, pages: Pages) -> Pages:
-        gates = self._gates(pages)
-        gates.freeze(self._group)
-        return self._pages(gates)
+    def freeze(self, pages: Pages, unheard: tuple[tuple[Message, ...], ...]) -> Outcome:
+        """What is `unheard` is of the epoch that ends here."""
+        gate, replies = self.gate(pages), []
+
+        def hear(number: int, epoch: int, message: object) -> None:
+            if epoch == 1 or isinstance(message, Seal):
+                replies.extend(self._hear(gate, number, message, max(self._job.snapshots)))
+
+        gate.freeze(dict.fromkeys(self._group, 0), 1, lambda n: [(0, self.real(m)) for m in unheard[n]], hear)
+        return Outcome("", self.pages(gate), tuple(replies))
 
     def plans(
         self, pages: Pages, sums: tuple[int, ...], restarted: tuple[bool, ...], barred: bool
     ) -> list[planner.Plan]:
-        """One for each order of the ranks: the choice of donors depends on it, and sorting hides it."""
+        """One for each order of the ranks: the choice of replicas depends on it, and sorting hides it."""
         reports = [
-            (number, planner.RankReport(number, self.holdings(page), (sums[number],), restarted[number]))
+            (number, planner.RankReport(number, self.points(page), (sums[number],), restarted[number]))
             for number, page in enumerate(pages)
         ]
         why = "a refill had the wrong checksum" if barred else ""
@@ -81,23 +96,33 @@ class Ledger:
         except planner.Impossible as error:
             raise Violation(f"no source is left: {error}") from None
 
-    def _open(self, pages: Pages, snapshot: bool) -> Outcome:
-        gates = self._gates(pages)
-        replies = tuple((each, _verdict(said)) for each, said in gates.open(self._group, snapshot).items())
-        return Outcome(f", and all have met{' for a snapshot' * snapshot}", self._pages(gates), replies)
+    def _hear(
+        self, gate: GateState, number: int, message: object, snapshot: bool
+    ) -> Iterable[tuple[int, GateReply]]:
+        """As `GateDriver` does it. Returns the replies."""
+        if isinstance(message, Seal):
+            gate.seal(number, message)
+        elif isinstance(message, messages.Saved):
+            gate.saved(number, message.snapshot)
+        elif (behind := gate.arrive(number, message, self._group)) is None:
+            next_round = message.step if self._job.board else 0
+            return [(n, modelled(reply, next_round)) for n, reply in gate.open(self._group, snapshot).items()]
+        else:
+            return [(each, modelled(gate.let_through(each))) for each in behind]
+        return ()
 
-    def _gates(self, pages: Pages) -> Gates:
-        gates = self._job.gates()
+    def gate(self, pages: Pages) -> GateState:
+        gate = self._job.gate()
         for number, page in enumerate(pages):
             for table, entry in self._entries[page]:
-                getattr(gates, table)[number] = entry
-        return gates
+                getattr(gate, table)[number] = entry
+        return gate
 
-    def _pages(self, gates: Gates) -> Pages:
-        pages = []
+    def pages(self, gate: GateState) -> Pages:
+        pages, tables = [], {name: table for name, table in vars(gate).items() if isinstance(table, dict)}
         for number in self._group:
-            _check_commits(gates.holdings[number])
-            entries = tuple((name, table[number]) for name, table in vars(gates).items() if number in table)
+            _check_commits(gate.points[number])
+            entries = tuple((name, table[number]) for name, table in tables.items() if number in table)
             key = repr(entries)  # points hold dictionaries, and so have no hash
             if key not in self._numbers:
                 self._numbers[key] = len(self._entries)
@@ -114,7 +139,7 @@ class Ledger:
         return Point(step, step=step, objects=objects, saved=(_PRIVATE,), store=store, replicated=(_WEIGHTS,))
 
     def _snapshot(self, message: Message) -> Point:
-        _, step, store, value = message
+        _, step, store, value, _ = message
         objects = self._objects(step)
         return Point(step, step=step, objects=objects, saved=(_WEIGHTS,), saved_sums=(value,), store=store)
 
@@ -126,11 +151,11 @@ class Ledger:
         return messages.Arrival(counts, message.step, 0, True, point, inputs, seal)
 
 
-def _verdict(reply: messages.GateReply) -> GateReply:
+def modelled(reply: messages.GateReply, next_round: int = 0) -> GateReply:
     if reply.snapshot is None:
-        return GateReply(reply.opened, NO_STORE)
+        return GateReply(reply.opened, NO_STORE, next_round)
     # The model's pool has two places, and a snapshot takes one that it was not told to keep.
-    return GateReply(reply.opened, min({0, 1} - {kept.store for kept in reply.snapshot.kept}))
+    return GateReply(reply.opened, min({0, 1} - {kept.store for kept in reply.snapshot.kept}), next_round)
 
 
 def _check_commits(held: Holdings) -> None:

@@ -1,4 +1,4 @@
-"""A model of one proxy and its device: `proxy/gate.py`, `proxy/recovery.py` and `retire_slot`.
+"""A model of one proxy and its device: `proxy/gate.py`, `proxy/held_update.py` and `proxy/recovery.py`.
 
 A step is a forward pass, an all-reduce, a loss that is read back, and an update. The whole log is there from
 the start, as with a host that runs far ahead. A rank has one all-reduce on its device at a time.
@@ -6,6 +6,8 @@ the start, as with a host that runs far ahead. A rank has one all-reduce on its 
 
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from mulligan.protocol import messages
 
 from . import state
 from .state import GARBAGE, NO_STORE, Job, Message, Rank, Violation
@@ -17,6 +19,10 @@ class Peers(NamedTuple):
     reduced: int
     broken: bool
     aborting: bool
+    board: int = 0
+    """The round that all places show, if they show the same."""
+    is_any_absent: bool = False
+    """Only for a check: whether a rank is still on its way to a gate."""
 
 
 class Move(NamedTuple):
@@ -34,7 +40,11 @@ def moves(job: Job, rank: Rank, peers: Peers) -> Iterator[Move]:
 
 
 def needs_nobody(job: Job, rank: Rank) -> bool:
-    """Whether its next move is possible now, and is the same whatever the others and the agent do first."""
+    """Whether its next move is possible now, and is the same whatever the others do first."""
+    # With a board, a freeze hears an arrival that was sent before it, and not one that is sent later.
+    races_a_freeze = job.board and (rank.is_still_heard or not rank.frozen)
+    if races_a_freeze and rank.at in (state.SECURING, state.SAVING):
+        return False
     return (
         rank.at in (state.SECURING, state.UPDATING, state.SAVING)
         or bool(rank.reply)
@@ -45,12 +55,13 @@ def needs_nobody(job: Job, rank: Rank) -> bool:
 
 def can_feel_a_freeze(rank: Rank) -> bool:
     """If not, it makes no difference when in a freeze its flag is set."""
-    idle = rank.at in (state.DEAD, state.STOPPED, state.WAITING, state.REPORTED, state.RESTORED)
+    idle = rank.at in (state.DEAD, state.STOPPED, state.PASSED, state.REPORTED, state.RESTORED)
+    idle |= rank.at == state.WAITING and not rank.next_round
     return not rank.frozen and (not idle or bool(rank.reply))
 
 
 def _work(job: Job, rank: Rank, peers: Peers) -> Iterator[Move]:
-    # A freeze does not cut these short, and a verdict that was sent before it still counts.
+    # A freeze does not cut these short, and a reply that was sent before it still counts.
     if rank.at == state.SECURING:
         yield Move("secures its private memory and arrives", _arrive(job, rank))
     elif rank.at == state.UPDATING:
@@ -65,15 +76,20 @@ def _work(job: Job, rank: Rank, peers: Peers) -> Iterator[Move]:
         yield Move(f"starts the all-reduce of step {rank.step}", started)
     elif rank.told_to_abort:
         for weights in _weights_once_drained(job, rank):
-            yield Move(f"aborts, drains and reports weights {weights}", _report(rank, weights))
+            yield Move(f"aborts, drains and reports weights {weights}", _report(job, rank, weights))
     elif rank.frozen:
         return
     elif rank.at == state.REDUCING:
         yield from _reduce(job, rank, peers)
+    elif rank.at == state.WAITING and peers.board == rank.next_round != 0:
+        if peers.is_any_absent:
+            raise Violation("an update begins on the board's word although a rank has not arrived")
+        passed = rank._replace(at=state.PASSED, met=rank.step + 1, next_round=0)
+        yield Move("sees all on the board and begins its update", passed)
     elif rank.at == state.RESTORING:
         yield Move(f"restores step {rank.order.step}", _restore(rank))
         if rank.order.from_peer and peers.broken:
-            yield from _fail(job, rank, "loses its donor", 0)
+            yield from _fail(job, rank, "loses the replica that refills it", 0)
 
 
 def _reduce(job: Job, rank: Rank, peers: Peers) -> Iterator[Move]:
@@ -101,14 +117,26 @@ def _retire(job: Job, rank: Rank) -> Rank:
         caught_up=rank.replaying and done >= rank.delivered,
         weights=done if _update_is_queued(job, rank) else rank.weights,
     )
-    return rank._replace(at=state.READY, step=done) if rank.met >= done else rank._replace(at=state.SECURING)
+    if rank.met < done:
+        return rank._replace(at=state.SECURING)
+    return rank._replace(at=state.READY, step=done, next_round=_round_after(job, rank, updates=1))
+
+
+def _round_after(job: Job, rank: Rank, updates: int = 0, recoveries: int = 0) -> int:
+    """What the real `BoardRounds` leaves of the round that the rank was given."""
+    if not rank.next_round:
+        return 0
+    rounds = job.board_rounds()
+    rounds.expect(messages.GateReply(next_turn=messages.Turn(rank.next_round, 0, ())), 0)
+    left = [rounds.take(recoveries) for _ in range(updates + 1)][-1]
+    return left.number if left else 0
 
 
 def _send(rank: Rank, message: Message) -> Rank:
-    # The agent drops all but a Seal from an old epoch.
-    if rank.frozen and message.kind != "Seal":
+    # The coordinator drops all but a Seal from an old epoch.
+    if rank.frozen and not rank.is_still_heard and message.kind != "Seal":
         return rank
-    return rank._replace(outbox=(*rank.outbox, message))
+    return rank._replace(outbox=(*rank.outbox, message._replace(epoch=rank.epoch)))
 
 
 def _written(stores: tuple[int, ...], store: int, value: int) -> tuple[int, ...]:
@@ -129,12 +157,14 @@ def _arrive(job: Job, rank: Rank) -> Rank:
         # Copied before an update that changes it, private memory is not what the point needs.
         rank = _write_private(rank, step if job.skippable or not job.held else GARBAGE)
         store = 1 - rank.kept_store
-    return _send(rank._replace(at=state.WAITING), Message("Arrival", step, store, rank.weights))
+    round_ = _round_after(job, rank) if job.held and job.just_in_time else 0
+    rank = rank._replace(at=state.WAITING, next_round=round_, posted=round_ or rank.posted)
+    return _send(rank, Message("Arrival", step, store, rank.weights))
 
 
 def _take_reply(job: Job, rank: Rank) -> Rank:
     kept_store = 1 - rank.kept_store if rank.reply.opened else rank.kept_store
-    rank = rank._replace(met=rank.step + 1, kept_store=kept_store)
+    rank = rank._replace(met=rank.step + 1, kept_store=kept_store, next_round=rank.reply.next_round)
     return rank._replace(at=state.UPDATING) if job.held else _follow(rank)
 
 
@@ -163,6 +193,8 @@ def _weights_once_drained(job: Job, rank: Rank) -> list[int]:
     if rank.at == state.REDUCING and _update_is_queued(job, rank):
         # Abort is not cancel: the update, if it was dispatched, runs on whatever it finds.
         return [rank.weights, rank.step + 1, GARBAGE]
+    if rank.at == state.PASSED:
+        return [rank.step + 1]
     if rank.at == state.RESTORING and rank.order.overwrites:
         return sorted({rank.weights, GARBAGE})
     return [rank.weights]
@@ -170,11 +202,13 @@ def _weights_once_drained(job: Job, rank: Rank) -> list[int]:
 
 def _halted(rank: Rank, at: str, weights: int) -> Rank:
     """Forgets what a Restore will set again, so that more histories meet in one state."""
-    return rank._replace(at=at, weights=weights, step=0, kept_store=0, reply=(), order=())
+    return rank._replace(at=at, weights=weights, step=0, kept_store=0, next_round=0, reply=(), order=())
 
 
-def _report(rank: Rank, weights: int) -> Rank:
+def _report(job: Job, rank: Rank, weights: int) -> Rank:
+    next_round = 0 if rank.at == state.WAITING else _round_after(job, rank, recoveries=1)
     rank = _halted(rank, state.REPORTED, weights)
+    rank = rank._replace(next_round=next_round, epoch=rank.node.epoch if rank.node else 0)
     rank = rank._replace(frozen=False, told_to_abort=False, replaying=False, reduced=0)
     return _send(rank, Message("Report", value=weights))
 

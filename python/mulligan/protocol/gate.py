@@ -1,25 +1,118 @@
-"""The gate and the snapshot commit, as a state machine with no I/O. Ranks are named by trainer number."""
+"""The gate: when an optimizer update may begin, and which recovery points count from then on. No I/O.
 
-import dataclasses
-from collections.abc import Collection, Mapping
+The rule is that every rank has arrived, and that their tallies add up (`tally`, `add_up`). The commit is
+`GateState.commit`. A rank's update can begin in three ways:
 
-from mulligan.protocol.messages import Arrival, GateReply, Snapshot
-from mulligan.protocol.points import Frontier, Holdings, Point, Seal, is_consistent
+- The coordinator applies the rule, commits and replies (`GateState.arrive`, `GateState.open`).
+- The ranks of one node see on the board that all have arrived (`BoardRounds`), and begin ahead of that reply.
+- Under a lease, the agents apply the rule among themselves (`LeaseBuffer`), and the recall commits.
+
+The last two are for updates whose marks are routine (`is_routine`). Ranks are named by trainer number.
+"""
+
+import types
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from mulligan.protocol import messages
+from mulligan.protocol.messages import Arrival, GateReply, Mark
+from mulligan.protocol.points import Common, Count, Frontier, Holdings, Point, Seal
 
 # In a larger group, a rank that is behind is found by the next review and not by every arrival.
 _FEW_RANKS = 64
+_MAY_START_A_RECOVERY = Mark, messages.WeightsRead, messages.NanHeld, messages.Validated
+Routine = messages.Approach | messages.Arrived | Arrival | messages.Sealed | Seal | Mark
+Buffered = Routine | messages.WeightsRead | messages.NanHeld | messages.Join | messages.Saved
+"""What an agent keeps back under a lease, so that the coordinator hears it in order."""
 
 
-class Gates:
+class NeedsCoordinator(Exception):
+    """The ranks disagree, or the update is not routine, so the agents may not open the gate."""
+
+
+class Tally(NamedTuple):
+    """Of the members of a communicator, or of a set of replicas, that have arrived so far."""
+
+    size: int
+    members: int
+    value: tuple[int | None, ...]
+    """What all must agree on."""
+    balance: int = 0
+
+
+def tally(counts: Mapping[str, Count]) -> dict[str, Tally]:
+    return {name: Tally(count.size, 1, (count.collectives,), count.balance) for name, count in counts.items()}
+
+
+def add_up(parts: Iterable[Mapping[str, Tally]]) -> dict[str, Tally]:
+    """Returns the tallies that still lack members, so a sum stays small however many nodes it covers."""
+    by_name: defaultdict[str, list[Tally]] = defaultdict(list)
+    for tallies in parts:
+        for name, each in tallies.items():
+            by_name[name].append(each)
+    incomplete = {}
+    for name, same_name in by_name.items():
+        sizes, members, values, balances = zip(*same_name, strict=True)
+        total = Tally(sizes[0], sum(members), values[0], sum(balances) % 2**64)
+        if len(set(sizes)) > 1 or len(set(values)) > 1:
+            raise NeedsCoordinator
+        if total.members != total.size:
+            incomplete[name] = total
+        elif total.balance:
+            raise NeedsCoordinator
+    return incomplete
+
+
+def is_consistent(ranks: Iterable[Mapping[str, Count]]) -> bool:
+    """Whether no collective, message or communicator is half done across these ranks' counts."""
+    try:
+        return not add_up(map(tally, ranks))
+    except NeedsCoordinator:
+        return False
+
+
+def is_routine(mark: Mark | None, is_compared: bool = False) -> bool:
+    """Whether the update may begin before the coordinator has seen this mark.
+
+    If it `is_compared` with its replicas', a write between updates that left them equal is the script's.
+    """
+    if mark is None:
+        return True
+    return not mark.has_nan and (not mark.changed or (is_compared and mark.before is not None))
+
+
+class GateState:
+    """The coordinator's side of the gate. It alone changes the ranks' recovery points."""
+
     def __init__(self) -> None:
-        self.holdings: dict[int, Holdings] = {}
+        self._points: dict[int, Holdings] = {}
         self.waiting: dict[int, Arrival] = {}
         self.saving: dict[int, frozenset[int]] = {}
         """For each rank that was told to take a snapshot, all that were told with it."""
         self._saved: dict[int, Point | None] = {}
+        self.is_freezing = False
+        """While `freeze` hears the last messages."""
+
+    @property
+    def points(self) -> Mapping[int, Holdings]:
+        return types.MappingProxyType(self._points)
+
+    @property
+    def holdings(self) -> dict[int, Holdings]:
+        return self._points
+
+    def admit(self, rank: int, points: Holdings) -> None:
+        """A rank is new, or comes with the points of a checkpoint or of an earlier coordinator."""
+        self._points[rank] = points
+
+    def forget(self, rank: int) -> None:
+        self.cancel([rank])
+        del self._points[rank]
 
     def arrive(self, rank: int, arrival: Arrival, group: Collection[int]) -> list[int] | None:
-        """None if the group has met. Otherwise the ranks to let through, which would wait for ever."""
+        """None if the gate may open. Otherwise the ranks to let through, which would wait for ever."""
         self.waiting[rank] = arrival
         if len(group) > max(len(self.waiting), _FEW_RANKS):
             return []
@@ -32,34 +125,48 @@ class Gates:
         return behind or (list(counts) if everyone else [])
 
     def open(self, group: Collection[int], snapshot: bool) -> Mapping[int, GateReply]:
-        """Precondition: the group has met. Its new points count from now, because an update may run."""
+        """Precondition: `arrive` has allowed it."""
         arrivals = {member: self.waiting.pop(member) for member in group}
         opened = all(arrival.point for arrival in arrivals.values())
+        # A freeze would cancel the snapshot, which might have pushed the old one out by then.
+        snapshot = snapshot and not self.is_freezing
         replies, everyone = {}, frozenset(group)
         for member, arrival in arrivals.items():
-            held = self.holdings[member]
-            if opened:
-                self.holdings[member] = Holdings(held.snapshot, arrival.point, arrival.inputs, arrival.seal)
             if snapshot:
                 self.saving[member] = everyone
-            kept = (held.snapshot,) if held.snapshot else ()
-            replies[member] = GateReply(opened, Snapshot(kept) if snapshot else None)
+            old = self._points[member].snapshot
+            replies[member] = GateReply(
+                opened, messages.Snapshot((old,) if old else ()) if snapshot else None
+            )
+            self.commit(member, arrival, replies[member])
         return replies
+
+    def commit(self, rank: int, arrival: Arrival, reply: GateReply) -> None:
+        """The point that the rank brought replaces its old one, because its update may run from now on."""
+        if reply.opened:
+            snapshot = self._points[rank].snapshot
+            self._points[rank] = Holdings(snapshot, arrival.point, arrival.inputs, arrival.seal)
 
     def let_through(self, rank: int) -> GateReply:
         """The old point stays. If this rank's update overwrites it, the checksums will say so."""
         del self.waiting[rank]
         return GateReply()
 
-    def seal(self, rank: int, seal: Seal) -> None:
+    def seal(self, rank: int, seal: Seal | messages.Sealed) -> None:
         """Counts even after a freeze: finishing the update is a healthy rank's first duty."""
-        held = self.holdings[rank]
-        if held.point and held.point.position == seal.point.position:
-            self.holdings[rank] = dataclasses.replace(held, point=seal.point, seal=seal)
+        if (point := self._points[rank].point) is None:
+            return
+        if isinstance(seal, messages.Sealed):
+            if seal.position != point.position:
+                return
+            seal = Seal(point, seal.sums, True)
+        if seal.point.position == point.position:
+            self._points[rank] = replace(self._points[rank], point=seal.point, seal=seal)
 
     def saved(self, rank: int, snapshot: Point | None) -> bool | None:
         """Whether the group's snapshot was committed, once that is known. Until then the old one stands."""
-        self._saved[rank] = snapshot
+        # In a freeze, the marks that would show it to be corrupt are no longer examined.
+        self._saved[rank] = None if self.is_freezing and self._points[rank].snapshot else snapshot
         group = self.saving[rank]
         if not group <= self._saved.keys():
             return None
@@ -68,12 +175,123 @@ class Gates:
         for member in group:
             del self.saving[member]
             if whole:
-                self.holdings[member] = dataclasses.replace(self.holdings[member], snapshot=snapshots[member])
+                self.set_snapshot(member, snapshots[member])
         return whole
 
-    def freeze(self, group: Collection[int]) -> None:
+    def set_snapshot(self, rank: int, snapshot: Point | None) -> None:
+        self._points[rank] = replace(self._points[rank], snapshot=snapshot)
+
+    def drop_point(self, rank: int) -> None:
+        self._points[rank] = Holdings(self._points[rank].snapshot)
+
+    def freeze(
+        self,
+        old_epochs: Mapping[int, int],
+        epoch: int,
+        unheard: Callable[[int], Iterable[tuple[int, object]]],
+        hear: Callable[[int, int, object], None],
+    ) -> None:
+        """Precondition: every rank's channel has the new `epoch`, so none passes the board any more.
+
+        A rank that has seen every arrival on the board has begun its update, so that gate must still open.
+        So what the ranks have sent, and is `unheard`, goes to `hear` as if it were of the new epoch.
+        """
+        self.is_freezing = True
+        try:
+            for rank, old_epoch in old_epochs.items():
+                for sent_in, message in unheard(rank):
+                    counts = sent_in == old_epoch and not isinstance(message, _MAY_START_A_RECOVERY)
+                    hear(rank, epoch if counts else sent_in, message)
+        finally:
+            self.is_freezing = False
+        self.cancel(old_epochs)
+
+    def cancel(self, group: Iterable[int]) -> None:
         """No gate opens and no snapshot commits for what these ranks began before now."""
         for member in group:
             self.waiting.pop(member, None)
             self.saving.pop(member, None)
             self._saved.pop(member, None)
+
+
+class Gates(GateState):
+    def freeze(self, group: Collection[int]) -> None:  # type: ignore[override]
+        self.cancel(group)
+
+
+class BoardRounds:
+    """A proxy's side of the board. The reply at each gate names the round of the board for the next."""
+
+    def __init__(self) -> None:
+        self._next: messages.Turn | None = None
+        self._epoch = 0
+
+    def expect(self, reply: GateReply, epoch: int) -> None:
+        self._next, self._epoch = reply.next_turn, epoch
+
+    def take(self, epoch: int) -> messages.Turn | None:
+        """At every update. A round serves only one, and none outlives a recovery: old posts stay up."""
+        taken, self._next = self._next, None
+        return taken if epoch == self._epoch else None
+
+
+@dataclass
+class LeaseBuffer:
+    """An agent's side of a lease: what one rank has sent since the lease began."""
+
+    epoch: int
+    reply: Common[GateReply]
+    """The rank gets this at every gate."""
+    opened: Arrival | None = None
+    """At the last gate that has opened."""
+    marks: list[Mark] = field(default_factory=list)
+    """Up to that gate. All were routine."""
+    said: list[Buffered] = field(default_factory=list)
+    """Since that gate."""
+
+    def add(self, message: Buffered) -> None:
+        """Raises NeedsCoordinator, but keeps the message, if the coordinator must hear it now."""
+        if isinstance(message, messages.Arrived) and (approach := self._take_approach()):
+            message = message.complete(approach.arrival)
+        self.said.append(message)
+        is_urgent = isinstance(message, Mark) and (message.has_nan or message.is_new_model)
+        if is_urgent or not isinstance(message, Routine):
+            raise NeedsCoordinator
+
+    @property
+    def arrival(self) -> Arrival | None:
+        return next((each for each in self.said if isinstance(each, Arrival)), None)
+
+    def tallies(self, replicas: tuple[int, int] | None) -> dict[str, Tally]:
+        """Precondition: it has arrived. `replicas` names the set that it is in, and gives that one's size."""
+        arrival, marks = self.arrival, self._new_marks()
+        assert arrival
+        is_as_leased = arrival.at_update and bool(arrival.point) == self.reply.opened
+        if not (is_as_leased and all(is_routine(mark, replicas is not None) for mark in marks)):
+            raise NeedsCoordinator
+        tallies = tally(arrival.counts)
+        if replicas:
+            checksums = tuple(each for mark in marks for each in (mark.step, mark.before, mark.after))
+            tallies[f"replicas {replicas[0]}"] = Tally(replicas[1], 1, checksums)
+        return tallies
+
+    def open(self) -> None:
+        """Every rank has arrived."""
+        self.marks += self._new_marks()
+        self.opened = self.arrival
+        del self.said[: self._through_arrival()]
+
+    def _through_arrival(self) -> int:
+        return next(at for at, each in enumerate(self.said, 1) if isinstance(each, Arrival))
+
+    def _new_marks(self) -> list[Mark]:
+        before_gate = self.said[: self._through_arrival()]
+        marks = (each.mark if isinstance(each, Arrival) else each for each in before_gate)
+        return [mark for mark in marks if isinstance(mark, Mark)]
+
+    def _take_approach(self) -> messages.Approach | None:
+        for at in reversed(range(len(self.said))):
+            if isinstance(message := self.said[at], messages.Approach):
+                del self.said[at]
+                return message
+        return None

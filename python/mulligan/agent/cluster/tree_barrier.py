@@ -1,13 +1,13 @@
-"""Opens the gate without the coordinator. Arrivals go up a tree of agents, and the answer comes down."""
+"""Opens the gate under a lease. Tallies go up a tree of agents, and the root's word to open comes down."""
 
 import time
 from collections.abc import Callable, Mapping
 
 from mulligan.agent.cluster.peers import Peers
 from mulligan.network.links import Link
-from mulligan.protocol import cluster_messages, lease_buffer
+from mulligan.protocol import cluster_messages
 from mulligan.protocol.cluster_messages import Opened, Summary
-from mulligan.protocol.lease_buffer import LeaseBuffer, NeedsCoordinator
+from mulligan.protocol.gate import Buffered, LeaseBuffer, NeedsCoordinator, add_up
 from mulligan.protocol.trainer import Trainer
 
 _PATIENCE_SECONDS = 1.0
@@ -18,19 +18,19 @@ class TreeBarrier:
     def __init__(self, trainers: Mapping[int, Trainer], peers: Peers, tell: Callable[[object], None]) -> None:
         """`tell` sends to the coordinator."""
         self._trainers, self._peers, self._tell = trainers, peers, tell
-        peers.on_summary, peers.on_opened = self._on_summary, self._on_opened
+        peers.on_summary, peers.on_opened = self.on_summary, self.on_opened
         self.lease: cluster_messages.Lease | None = None
         self.buffers: dict[int, LeaseBuffer] = {}
-        self._below: dict[Link, Summary] = {}
+        self._summaries: dict[Link, Summary] = {}
         """A child may have its lease, and arrive, before we have ours."""
-        self._turn = 0
-        self._has_reported = self._is_stopped = self._has_complained = False
+        self._gates_opened = 0
+        self._has_reported = self._is_stopped = self._wants_recall = False
         self._opened_at = self._step_seconds = 0.0
         self._held_since: float | None = None
 
     def begin(self, lease: cluster_messages.Lease) -> None:
-        self.lease, self._turn, self._opened_at, self._held_since = lease, 0, time.monotonic(), None
-        self._has_reported = self._is_stopped = self._has_complained = False
+        self.lease, self._gates_opened, self._opened_at, self._held_since = lease, 0, time.monotonic(), None
+        self._has_reported = self._is_stopped = self._wants_recall = False
         self.buffers = {
             number: LeaseBuffer(self._trainers[number].shared.epoch, reply)
             for number, reply in lease.replies.items()
@@ -44,22 +44,23 @@ class TreeBarrier:
     def stop(self) -> None:
         """No further gate opens here under this lease."""
         self._is_stopped = True
-        self._complain()
+        self._ask_for_recall()
 
     def fence(self, number: int) -> None:
+        """The rank is being frozen. The recall follows unasked."""
         self._is_stopped |= number in self.buffers
 
     def end(self, round_: int) -> cluster_messages.LeaseReport:
         report = cluster_messages.LeaseReport(
-            round_, self._turn, time.monotonic() - self._opened_at, self.buffers
+            round_, self._gates_opened, time.monotonic() - self._opened_at, self.buffers
         )
-        self.lease, self.buffers, self._turn = None, {}, 0
+        self.lease, self.buffers, self._gates_opened = None, {}, 0
         return report
 
     def take(self, number: int, epoch: int, message: object) -> bool:
         """False if the message is for the coordinator right away."""
         buffer = self.buffers.get(number)
-        if buffer is None or epoch != buffer.epoch or not isinstance(message, lease_buffer.Said):
+        if buffer is None or epoch != buffer.epoch or not isinstance(message, Buffered):
             return False
         try:
             buffer.add(message)
@@ -69,23 +70,23 @@ class TreeBarrier:
         return True
 
     def review(self, now: float) -> None:
-        """Ranks that are held for long may wait for one that will not come. The referee can tell."""
+        """Ranks that are held for long may wait for one that will not come. The coordinator can tell."""
         trainers = (self._trainers[number] for number in self.buffers if number in self._trainers)
         if not any(self.buffers[each.number].arrival or each.shared.draining for each in trainers):
             self._held_since = None
         elif self._held_since is None:
             self._held_since = now
         elif now - self._held_since > max(_PATIENCE_SECONDS, _PATIENCE_STEPS * self._step_seconds):
-            self._complain()
+            self._ask_for_recall()
 
-    def _complain(self) -> None:
-        if self.lease and not self._has_complained:
-            self._has_complained = True
+    def _ask_for_recall(self) -> None:
+        if self.lease and not self._wants_recall:
+            self._wants_recall = True
             self._tell(cluster_messages.WantRecall(self.lease.number))
 
     def _children(self, lease: cluster_messages.Lease) -> dict[Link, Summary]:
-        awaited = lease.number, self._turn + 1
-        return {link: each for link, each in self._below.items() if (each.lease, each.turn) == awaited}
+        awaited = lease.number, self._gates_opened + 1
+        return {link: each for link, each in self._summaries.items() if (each.lease, each.turn) == awaited}
 
     def _advance(self) -> None:
         lease = self.lease
@@ -102,7 +103,7 @@ class TreeBarrier:
             if None in steps or len(children) < lease.children:
                 return
             step, *others = {*filter(None, steps), *(child.step for child in children)} or {0}
-            tallies = lease_buffer.add_up([*own, *(child.tallies for child in children)])
+            tallies = add_up([*own, *(child.tallies for child in children)])
             if others or step >= (lease.until_step or step + 1) or (tallies and lease.parent is None):
                 raise NeedsCoordinator
         except NeedsCoordinator:
@@ -110,24 +111,28 @@ class TreeBarrier:
             return
         self._has_reported = True
         if lease.parent:
-            self._peers.send(lease.parent, Summary(lease.number, self._turn + 1, step, tallies))
+            self._peers.send(lease.parent, Summary(lease.number, self._gates_opened + 1, step, tallies))
         else:
-            self._on_opened(Opened(lease.number, self._turn + 1))
+            self.on_opened(Opened(lease.number, self._gates_opened + 1))
 
-    def _on_summary(self, link: Link, summary: Summary) -> None:
-        self._below = {each: old for each, old in self._below.items() if old.lease >= summary.lease}
-        self._below[link] = summary
+    def on_summary(self, link: Link, summary: Summary) -> None:
+        self._summaries = {each: old for each, old in self._summaries.items() if old.lease >= summary.lease}
+        self._summaries[link] = summary
         self._advance()
 
-    def _on_opened(self, opened: Opened) -> None:
+    def on_opened(self, opened: Opened) -> None:
         """A node that has stopped leaves it to the coordinator, which learns of it from the others."""
         lease = self.lease
-        if lease is None or self._is_stopped or (opened.lease, opened.turn) != (lease.number, self._turn + 1):
+        if (
+            lease is None
+            or self._is_stopped
+            or (opened.lease, opened.turn) != (lease.number, self._gates_opened + 1)
+        ):
             return
         for link in self._children(lease):
             link.send(opened)
         now = time.monotonic()
-        self._turn, self._has_reported, self._held_since = opened.turn, False, None
+        self._gates_opened, self._has_reported, self._held_since = opened.turn, False, None
         self._step_seconds, self._opened_at = now - self._opened_at, now
         for number, buffer in self.buffers.items():
             buffer.open()

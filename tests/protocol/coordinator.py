@@ -1,5 +1,6 @@
-"""A model of what surrounds `Gates` and the planner: `Node`, `GateDriver` and `Recoveries`."""
+"""A model of what surrounds `GateState` and the planner on one node: `GateDriver` and `Recoveries`."""
 
+import itertools
 from collections.abc import Iterator
 
 from mulligan.coordinator.recovery.planner import Plan
@@ -7,80 +8,115 @@ from mulligan.protocol.messages import Restore
 
 from . import proxies, state
 from .ledger import Ledger, Outcome, Pages
-from .state import GARBAGE, Job, Order, Rank, Violation, World
+from .state import GARBAGE, GateReply, Job, Message, Order, Rank, Violation, World
 
 Event = tuple[int | None, str, World]
 """The rank that it concerns, what happens, and the world after it."""
 
 
-class Agent:
+class Coordinator:
     def __init__(self, job: Job) -> None:
         self._job, self._ledger = job, Ledger(job)
         self.sources: set[str] = set()
         """Of all plans so far, to show that the exploration got to each."""
 
+    def start(self) -> World:
+        return World((Rank(),) * self._job.ranks, self._job.faults, self._job.give_ups)
+
     def events(self, world: World) -> Iterator[Event]:
-        # The agent has one thread: between two flags the proxies go on, but it hears nothing.
+        # It has one thread: between the freezes of two ranks the proxies go on, but it hears nothing.
         if world.phase == state.FREEZING:
             for number, rank in enumerate(world.ranks):
                 if rank.to_freeze:
-                    yield number, "is frozen", self._abort(world.with_rank(number, self._flag(rank)))
+                    yield number, "is frozen", self._end_freeze(world.with_rank(number, self._fence(rank)))
             return
         for number, rank in enumerate(world.ranks):
             if rank.at == state.DEAD:
-                # NVML may tell of it ahead of the proxy's last messages, which are then never read.
-                fresh = rank._replace(at=state.STOPPED, outbox=(), frozen=True, restarted=True)
-                yield number, "is found dead and replaced", self._freeze(world.with_rank(number, fresh))
-            if rank.outbox:
-                yield from self._receive(world, number)
-            if (step := self._ledger.waits_at(rank.page)) is not None:
-                yield from self._review(world, number, step)
+                # NVML may tell of it ahead of the proxy's last messages, which only a freeze can then hear.
+                fresh = rank._replace(at=state.STOPPED, outbox=rank.outbox * self._job.board, restarted=True)
+                yield (
+                    number,
+                    "is found dead and replaced",
+                    self._freeze(world.with_rank(number, fresh), number),
+                )
+            # These two are only gathered, so they are read once all are there.
+            if rank.outbox and rank.outbox[0].kind not in ("Report", "Restored"):
+                heard = world.with_rank(number, rank._replace(outbox=rank.outbox[1:]))
+                for label, after in self._hear(heard, number, rank.outbox[0]):
+                    yield number, f"is heard: {rank.outbox[0].kind}{label}", after
+            yield from self._review(world, number)
         if world.phase != state.RUNNING:
             yield from self._lead(world)
 
-    def _receive(self, world: World, number: int) -> Iterator[Event]:
-        rank = world.ranks[number]
-        message = rank.outbox[0]
-        if message.kind in ("Report", "Restored"):
-            return  # these are only gathered, so they are read once all are there
-        world = world.with_rank(number, rank._replace(outbox=rank.outbox[1:]))
-        label = f"is heard: {message.kind}"
-        if message.kind == "Failed(unproven)":
-            yield number, label, self._freeze(world._replace(barred=True))
-        elif message.kind == "Failed(nccl)":
-            yield number, label, self._freeze(world)
+    def _hear(self, world: World, number: int, message: Message) -> Iterator[tuple[str, World]]:
+        if message.kind.startswith("Failed"):
+            yield "", self._freeze(world._replace(barred=world.barred or message.kind == "Failed(unproven)"))
         else:
-            for outcome in self._ledger.receive(_pages(world), number, message):
-                yield number, label + outcome.label, _apply(world, outcome)
+            for outcome in self._ledger.receive(pages_of(world), number, message):
+                yield outcome.label, self._apply(world, outcome)
 
-    def _review(self, world: World, number: int, step: int) -> Iterator[Event]:
+    def _review(self, world: World, number: int) -> Iterator[Event]:
+        if (step := self._ledger.waits_at(world.ranks[number].page)) is None:
+            return
         # Patience is rationed, or it would hide every deadlock at the gate.
-        if any(other.met >= step for other in world.ranks):
+        if any(other.met >= step and not self._awaits_reply(other, step) for other in world.ranks):
             label = "is let through, as another has passed"
         elif world.give_ups:
             label = "is let through, out of patience"
             world = world._replace(give_ups=world.give_ups - 1, guarded=False)
         else:
             return
-        yield number, label, _apply(world, self._ledger.let_through(_pages(world), number))
+        yield number, label, self._apply(world, self._ledger.let_through(pages_of(world), number))
 
-    def _freeze(self, world: World) -> World:
+    def _awaits_reply(self, rank: Rank, step: int) -> bool:
+        """As one does that has passed the gate on the board."""
+        is_unheard = any((each.kind, each.step) == ("Arrival", step) for each in rank.outbox)
+        return is_unheard or self._ledger.waits_at(rank.page) == step
+
+    def _apply(self, world: World, outcome: Outcome) -> World:
+        ranks = [
+            rank if rank.page == page else rank._replace(page=page)
+            for rank, page in zip(world.ranks, outcome.pages, strict=True)
+        ]
+        for number, reply in outcome.replies:
+            ranks[number] = self._send(ranks[number], reply)
+        opened = any(reply.opened for _, reply in outcome.replies)
+        return world._replace(ranks=tuple(ranks), guarded=world.guarded or opened)
+
+    def _send(self, rank: Rank, reply: GateReply) -> Rank:
+        return given(rank, reply)
+
+    def _freeze(self, world: World, replaced: int | None = None) -> World:
         ranks = []
-        for rank, page in zip(world.ranks, self._ledger.freeze(_pages(world)), strict=True):
-            rank = rank._replace(page=page, to_freeze=True)
-            ranks.append(rank if proxies.can_feel_a_freeze(rank) else self._flag(rank))
-        return self._abort(world._replace(ranks=tuple(ranks), phase=state.FREEZING))
+        for number, rank in enumerate(world.ranks):
+            rank = rank._replace(to_freeze=True, is_still_heard=self._job.board and not rank.frozen)
+            ranks.append(
+                rank if number != replaced and proxies.can_feel_a_freeze(rank) else self._fence(rank)
+            )
+        world = world._replace(ranks=tuple(ranks), phase=state.FREEZING)
+        # With no last messages to hear, the order makes no difference, and more histories meet this way.
+        return self._end_freeze(world if self._job.board else self._hear_last(world))
 
-    def _flag(self, rank: Rank) -> Rank:
-        seals = tuple(message for message in rank.outbox if message.kind == "Seal")
+    def _fence(self, rank: Rank) -> Rank:
+        outbox = rank.outbox if rank.is_still_heard else tuple(m for m in rank.outbox if m.kind == "Seal")
         at_once = not self._job.freeze_first and rank.at != state.DEAD
         return rank._replace(
-            frozen=True, to_freeze=False, outbox=seals, caught_up=False, told_to_abort=at_once
+            frozen=True, to_freeze=False, outbox=outbox, caught_up=False, told_to_abort=at_once
         )
 
-    def _abort(self, world: World) -> World:
+    def _hear_last(self, world: World) -> World:
+        unheard = tuple(_last_messages(rank) if self._job.board else () for rank in world.ranks)
+        if self._job.board:
+            world = world._replace(
+                ranks=tuple(r._replace(outbox=(), is_still_heard=False) for r in world.ranks)
+            )
+        return self._apply(world, self._ledger.freeze(pages_of(world), unheard))
+
+    def _end_freeze(self, world: World) -> World:
         if any(rank.to_freeze for rank in world.ranks):
             return world
+        if self._job.board:
+            world = self._hear_last(world)
         ranks = (r._replace(told_to_abort=r.frozen and r.at != state.DEAD) for r in world.ranks)
         return world._replace(ranks=tuple(ranks), phase=state.AWAITING_REPORTS)
 
@@ -98,7 +134,7 @@ class Agent:
     def _plan(self, world: World) -> Iterator[Event]:
         sums = tuple(rank.outbox[0].value for rank in world.ranks)
         restarted = tuple(rank.restarted for rank in world.ranks)
-        for plan in self._ledger.plans(_pages(world), sums, restarted, world.barred):
+        for plan in self._ledger.plans(pages_of(world), sums, restarted, world.barred):
             self._check(world, plan)
             ranks = tuple(self._order(rank, number, plan, sums) for number, rank in enumerate(world.ranks))
             label = f"plans {plan.source} ({plan.reason})"
@@ -125,17 +161,17 @@ class Agent:
 
     def _order(self, rank: Rank, number: int, plan: Plan, sums: tuple[int, ...]) -> Rank:
         restore = plan.restores[number]
-        point, donor = restore.point, _donor(plan, restore)
+        point, replica = restore.point, _replica(plan, restore)
         if restore.from_snapshot:
             weights = private = rank.snapshot_stores[point.store] if point.saved else 0
         else:
-            weights, private = sums[number if donor is None else donor], rank.private_stores[point.store]
+            weights, private = sums[number if replica is None else replica], rank.private_stores[point.store]
         # The proxy's checksums would catch this, but the protocol is not meant to need them.
         if (weights, private) != (point.step, point.step):
             raise Violation(f"step {point.step} is restored from weights {weights} and a store of {private}")
-        from_peer = donor is not None
+        from_peer = replica is not None
         order = Order(point.step, weights, restore.from_snapshot or from_peer, from_peer, restore.kept_store)
-        held = self._ledger.holdings(rank.page)
+        held = self._ledger.points(rank.page)
         rank = rank._replace(
             outbox=rank.outbox[1:],
             private_stores=_only(rank.private_stores, held.point and held.point.store),
@@ -144,24 +180,23 @@ class Agent:
         return rank._replace(at=state.RESTORING, order=order) if rank.at == state.REPORTED else rank
 
 
-def _pages(world: World) -> Pages:
+def pages_of(world: World) -> Pages:
     return tuple([rank.page for rank in world.ranks])
 
 
-def _apply(world: World, outcome: Outcome) -> World:
-    ranks = [
-        rank if rank.page == page else rank._replace(page=page)
-        for rank, page in zip(world.ranks, outcome.pages, strict=True)
-    ]
-    for number, reply in outcome.replies:
-        if ranks[number].at == state.WAITING:  # one that has failed meanwhile never reads it
-            ranks[number] = ranks[number]._replace(reply=reply)
-    opened = any(reply.opened for _, reply in outcome.replies)
-    return world._replace(ranks=tuple(ranks), guarded=world.guarded or opened)
+def given(rank: Rank, reply: GateReply) -> Rank:
+    """One that has failed meanwhile never reads it."""
+    return rank._replace(reply=reply) if rank.at in (state.WAITING, state.PASSED) else rank
+
+
+def _last_messages(rank: Rank) -> tuple[Message, ...]:
+    before_fault = itertools.takewhile(lambda message: not message.kind.startswith("Failed"), rank.outbox)
+    return tuple(message for message in before_fault if message.kind not in ("Report", "Restored"))
 
 
 def _all_said(world: World, kind: str) -> bool:
-    return all(rank.outbox and rank.outbox[0].kind == kind for rank in world.ranks)
+    epoch = world.leasing.epoch if world.leasing else 0
+    return all(r.outbox and (r.outbox[0].kind, r.outbox[0].epoch) == (kind, epoch) for r in world.ranks)
 
 
 def _replaying(rank: Rank) -> Rank:
@@ -171,7 +206,7 @@ def _replaying(rank: Rank) -> Rank:
     return rank._replace(at=state.READY, replaying=True, caught_up=rank.step >= rank.delivered)
 
 
-def _donor(plan: Plan, restore: Restore) -> int | None:
+def _replica(plan: Plan, restore: Restore) -> int | None:
     for transfer in restore.transfers:
         ends = [n for n, other in plan.restores.items() for t in other.transfers if t.name == transfer.name]
         if len(ends) != 2:
