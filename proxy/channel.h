@@ -190,7 +190,7 @@ typedef struct {
 enum { MG_BOARD_PLACES = 4096 };
 typedef struct {
     uint32_t news, gap;
-    uint64_t turns[MG_BOARD_PLACES];
+    uint64_t rounds[MG_BOARD_PLACES];
 } mg_board;
 
 typedef enum { MG_AWAKE, MG_NAPPING, MG_ASLEEP } mg_sleep;
@@ -300,6 +300,7 @@ typedef struct {
     uint32_t issuing;      // the NCCL group at the cursor is counted, and not yet on its streams
     uint32_t draining;     // at a gate, waiting for its own device
     int32_t script_error;  // the script broke its context: every call fails
+    uint32_t spin, gap6;   // short waits are to spin, in the proxy and in the shim
     double restored_at;    // stands in for the time of events that a recovery skipped
     int32_t reply_status;
     uint32_t reply_bytes;

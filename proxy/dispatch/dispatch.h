@@ -104,7 +104,6 @@ typedef struct {
     uint64_t cursor, calls;
     uint64_t seen;
     uint32_t epoch;
-    bool spin;
     bool validating;  // count answers that diverge, and go on: other ranks need the collectives
     bool catching_up; // MG_CAUGHT_UP is still to come
     bool amending;    // the first run may have been corrupt, so the log takes the replay's answers
@@ -191,9 +190,10 @@ void mg_learn_calls(void); // once every changed block has been noted
 void mg_begin_update(void);
 bool mg_has_freed_state(
     void); // a tensor of the model or the optimizer, between the last update and the cursor
-void mg_post_turn(mg_board *board, uint32_t place, uint64_t turn);
+void mg_post_round(mg_board *board, uint32_t place, uint64_t number);
 // Whether all these places have come to the turn, with this proxy not yet frozen.
-bool mg_await_turn(mg_board *board, const uint32_t *places, size_t count, uint64_t turn, int64_t timeout_ns);
+bool mg_await_round(mg_board *board, const uint32_t *places, size_t count, uint64_t number,
+                    int64_t timeout_ns);
 void mg_set_function(uint32_t kernel, int device, void *function, const mg_kernel_layout *layout);
 void mg_set_variable(uint32_t variable, int device, uint64_t address, uint64_t initial_copy);
 void mg_set_comm(uint32_t comm, void *real);

@@ -202,11 +202,11 @@ static bool prepare_log(uint64_t tail) {
 static void rest(uint64_t limit, unsigned mode, uint32_t seen, uint64_t tail, int64_t now, int64_t deadline) {
     mg_channel *channel = state.channel;
     int64_t quiet = now - last_progress;
-    if (prepare_log(tail) || (state.spin && quiet < SPIN_TIME))
+    if (prepare_log(tail) || (state.channel->spin && quiet < SPIN_TIME))
         return;
     bool watching = has_fences() || has_unfenced_work();
     bool napping = watching || quiet < 2 * MILLISECONDS;
-    int64_t longest = state.spin && quiet < SECONDS ? 200 * MICROSECONDS : 2 * MILLISECONDS;
+    int64_t longest = state.channel->spin && quiet < SECONDS ? 200 * MICROSECONDS : 2 * MILLISECONDS;
     int64_t length = napping ? 40 * MICROSECONDS + quiet / 8 : SECONDS;
     length = napping && length > longest ? longest : length;
     length = deadline - now < length ? deadline - now : length;

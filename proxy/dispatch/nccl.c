@@ -135,7 +135,7 @@ static outcome await_enqueued(void) {
             if (mg_device_is_idle() || state.doubt.ticket)
                 begin_connecting();
         }
-        if (!state.spin || waited > MILLISECONDS)
+        if (!state.channel->spin || waited > MILLISECONDS)
             usleep(waited > 10 * MILLISECONDS ? 1000 : 20);
     }
 }

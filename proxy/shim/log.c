@@ -1,7 +1,6 @@
 // Appending to the redo log, and waiting for the proxy.
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <sys/prctl.h>
 
 #include "graphs.h"
@@ -56,12 +55,7 @@ static void wake_proxy(mg_sleep at_least) {
 }
 
 static cudaError_t wait_until(const uint64_t *counter, uint64_t target) {
-    // Going to sleep costs more than a short wait, but only where a core is free to spin.
-    static int64_t spin = -1;
-    if (spin < 0) {
-        cpu_set_t cores; // the proxy has the same ones; the call fails on a machine with very many
-        spin = sched_getaffinity(0, sizeof cores, &cores) || CPU_COUNT(&cores) >= 8 ? 200 * MICROSECONDS : 0;
-    }
+    int64_t spin = LOAD(attachment.channel->spin) ? 200 * MICROSECONDS : 0;
     FULL_FENCE();
     wake_proxy(MG_NAPPING);
     for (int64_t start = now_ns(); LOAD(*counter) < target;) {

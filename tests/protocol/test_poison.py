@@ -1,7 +1,7 @@
 """Validation overlooks bytes that a step never wrote, and no others."""
 
 from mulligan.protocol.points import Block
-from mulligan.proxy.poison import is_merely_unwritten
+from mulligan.proxy.validation import is_merely_unwritten
 
 TRUE = b"lossjunk"
 

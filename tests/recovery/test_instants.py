@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.harness.cluster import Cluster, wait_for
+from tests.harness.logs import channel_of
 from tests.harness.tiers import variation, variations
 
 
@@ -31,6 +32,18 @@ def test_a_fault_in_each_phase_costs_one_step(cluster, kind, source):
     result = cluster.survives("plain", faults=faults, ranks=3)
     assert summary(result) == [(kind, [turn % 3], source, 1) for turn in range(4)]
     assert [entry["step"] for entry in result.recoveries] == [3, 4, 5, 6]
+
+
+def test_a_job_whose_waits_spin_as_on_a_large_machine_recovers_too(cluster):
+    expected, faults = cluster.clean("plain"), ["sticky:rank=1,step=3,phase=collective"]
+    run = cluster.start("plain", faults=faults, environment={"MULLIGAN_SPIN": "1"}, hold_after="step 5")
+    run.await_lines("step 5")
+    for pid in run.pids:
+        with channel_of(pid) as channel:
+            assert channel.fields.spin
+    result = run.wait()
+    assert summary(result) == [("sticky", [1], "peer", 1)]
+    assert result.succeeded and result.lines == expected, str(result)
 
 
 def test_a_hang_is_blamed_on_its_rank(cluster):

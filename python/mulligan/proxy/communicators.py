@@ -17,11 +17,36 @@ from mulligan.protocol.points import Communicator, Count
 from mulligan.proxy import vendor
 from mulligan.proxy.device_kernels import DeviceKernels
 from mulligan.proxy.loop import Loop
-from mulligan.proxy.nccl_config import config_of, roots_of
 from mulligan.proxy.vendor import Failure, Frozen, VendorError, call, patience, result, state
 
 _ABORT_GRACE_SECONDS = 1.0
 _POLL_SECONDS = 0.02
+_configs: dict[tuple[str | None, ...], Any] = {}  # NCCL may keep the pointers
+_CONFIG_KEYS = "config.bytes", "config.netName", "config.commName"
+
+
+def _config_of(options: Mapping[str, str]) -> Any:
+    """As the script gave it, but non-blocking, which aborts need. Its size is that of the job's NCCL."""
+    key = text, *names = tuple(map(options.get, _CONFIG_KEYS))
+    if key not in _configs:
+        given = bytes.fromhex(text or "")
+        memory = ffi.new("char[]", max(len(given), ffi.sizeof("ncclConfig_t")))
+        config = ffi.cast("ncclConfig_t *", memory)
+        config[0] = lib.mg_default_config
+        # An older library takes the newer struct only if it is not told of a version that it does not know.
+        config.version = min(config.version, result("int", "ncclGetVersion"))
+        ffi.memmove(memory, given, len(given))
+        config.size, config.blocking = len(given) or config.size, 0
+        strings = [ffi.NULL if name is None else ffi.new("char[]", name.encode()) for name in names]
+        config.netName, config.commName = strings
+        _configs[key] = config, memory, strings
+    return _configs[key][0]
+
+
+def _roots_of(options: Mapping[str, str], size: int) -> list[int]:
+    """The ranks that make a unique id. NCCL gives each id a run of ranks, and these are the runs' first."""
+    count = int(options.get("config.roots", 1))
+    return [root * (size // count) + min(root, size % count) for root in range(count)]
 
 
 @contextlib.contextmanager
@@ -167,13 +192,13 @@ class Communicators:
     ) -> int:
         options = _apply(settings)
         vendor.use_device(device)
-        roots, own_id = roots_of(options, size), b""
+        roots, own_id = _roots_of(options, size), b""
         if rank in roots:
             with nccl(), patience():
                 call("ncclGetUniqueId", made := ffi.new("ncclUniqueId *"))
             own_id = bytes(ffi.buffer(made))
         self._loop.link.send(messages.Join(name, rank, size, own_id, None, slot))
-        ids, config = ffi.new("ncclUniqueId[]", len(roots)), config_of(options)
+        ids, config = ffi.new("ncclUniqueId[]", len(roots)), _config_of(options)
         ffi.buffer(ids)[:] = self._loop.reply(messages.Joined).unique_id
         vendor.use_device(device)
         with nccl(), patience():
@@ -319,7 +344,7 @@ class Communicators:
             try:
                 for slot, known in members.items():
                     vendor.use_device(known.device)
-                    size, config = len(members), config_of(options)
+                    size, config = len(members), _config_of(options)
                     call("ncclCommInitRankConfig", handles[slot], size, unique_id[0], known.rank, config)
             finally:
                 call("ncclGroupEnd")

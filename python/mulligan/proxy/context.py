@@ -22,6 +22,7 @@ from mulligan.proxy.vendor import Failure, patience, state
 from mulligan.proxy.weight_monitor import WeightMonitor
 
 _CORES_TO_SPIN = 8
+"""Going to sleep costs more than a short wait, but only where there are cores to spare."""
 
 
 class Context:
@@ -31,7 +32,9 @@ class Context:
         state.channel, state.log = self.channel.fields, ffi.cast("char *", self.channel.log)
         state.log_file, state.catalog, state.pinned_file = start.log, start.catalog, start.pinned
         state.log_bytes, state.arena = self.channel.log_bytes, state.channel.arena
-        state.spin = len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN
+        # For the shim too. The proxy has the trainer's cores, and is new after a move to another machine.
+        has_cores = len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN
+        state.channel.spin = has_cores or os.environ.get("MULLIGAN_SPIN") == "1"
         self.memory = Memory(start.pinned)
         self.device_kernels = DeviceKernels(self.memory)
         self.loop = Loop(self.channel, link, self.memory, self.device_kernels)
@@ -50,7 +53,7 @@ class Context:
         self.point_to_renew = 0
         """Its position. It may have no seal, and a replay that drifts leaves other weights there."""
         self.unsettled: Point | None = None
-        """A snapshot that holds the true state, while a rehearsal has put another on the device."""
+        """A snapshot that holds the true state, while a validation has put another on the device."""
 
     def objects(self, allocated: Iterable[Segment] = ()) -> Objects:
         segments = (*self.memory.segments.values(), *allocated)

@@ -1,26 +1,29 @@
-"""Injected faults. They strike the real path: an illegal access, a kill, a kernel that never ends.
+"""Injected faults. They take the real path: an illegal access, a kill, a kernel that never ends, a wrong bit.
 
-Only the journal hears of a strike. It is noticed and judged like any other fault.
+Only the journal hears of an injection. The fault is noticed and judged like any other fault.
 """
 
 import dataclasses
 import os
+import random
 import signal
 import time
 
 from mulligan._native import lib
 from mulligan.job.faults import CORRUPTIONS, OUTSIDE_STEPS, SILENT, Fault
 from mulligan.protocol import messages
+from mulligan.protocol.points import Block
 from mulligan.proxy.device_kernels import DeviceKernels
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.memory import Memory
-from mulligan.proxy.mischief import SilentFaults
 from mulligan.proxy.vendor import Failure, state
 from mulligan.proxy.weight_monitor import WeightMonitor
 
 _PATIENCE_SECONDS = 5.0
 _AGENT_SECONDS = 1.0
 _PASSING = ("glitch", "nan")  # they end before the update, and one that comes later waits for the next step
+_NAN = 0x7FFFFFFF  # as a float, as two of either 16-bit kind, and twice over as a double
+_FRACTION_BITS = range(16, 23)  # lower ones may be rounded away at once
 _PHASE_TRAPS = {
     "forward": (lib.MG_OP_launch, 0),
     "backward": (lib.MG_OP_launch, lib.MG_BACKWARD),
@@ -35,23 +38,25 @@ def _placed(fault: Fault) -> Fault:
 
 
 class FaultInjector:
-    """One at a time: after a strike the others wait until the recovery is over."""
+    """One at a time: after an injection the others wait until the recovery is over."""
 
     def __init__(
         self, loop: Loop, memory: Memory, device_kernels: DeviceKernels, weight_monitor: WeightMonitor
     ) -> None:
-        self._weight_monitor, self._silent_faults = weight_monitor, SilentFaults(device_kernels)
+        self._weight_monitor = weight_monitor
+        self._true_words: dict[int, int] = {}
+        """By address, while a glitch has put wrong ones there."""
         self._loop, self._memory, self._device_kernels = loop, memory, device_kernels
         self._faults: dict[int, Fault] = {}
         self._spent: set[int] = set()
         self._armed = False
-        self._step = self._step_calls = self._turn = 0
+        self._step = self._step_calls = self._latest_due = 0
         self._update_call: int | None = None
         self._by_call = self._by_phase = 0
         self._weightless = 0
         """A step in which no weights are known, so that a corruption must wait for the next."""
         loop.handlers[messages.Arm] = self._receive
-        loop.on_trap = self._spring
+        loop.on_trap = self._on_trap
 
     def begin_step(self, step: int, step_calls: int) -> None:
         """Here a step is the script's iteration. This is called again after each of its updates."""
@@ -59,9 +64,11 @@ class FaultInjector:
         self._set_traps()
 
     def end_glitch(self) -> None:
-        if self._silent_faults.is_glitching:
+        if state.is_glitching:
             self._await_device()
-            self._silent_faults.end_glitch()
+            while self._true_words:
+                self._write(*self._true_words.popitem())
+            state.is_glitching = False
 
     def begin_update(self, calls: int) -> None:
         """The update is about to run, and has this many calls if that is known."""
@@ -87,7 +94,7 @@ class FaultInjector:
         self._set_traps()
 
     def _receive(self, message: messages.Arm) -> None:
-        self._turn = message.turn
+        self._latest_due = message.turn
         self._faults = {
             number: _placed(fault) for number, fault in message.faults.items() if number not in self._spent
         }
@@ -128,7 +135,7 @@ class FaultInjector:
                 if fault.phase == phase:
                     (state.trap_op, state.trap_flags), self._by_phase = trap, number
 
-    def _spring(self) -> None:
+    def _on_trap(self) -> None:
         by_call = state.trap_call and state.calls + 1 >= state.trap_call
         number = self._by_call if by_call else self._by_phase
         if self._faults[number].phase == "collective":
@@ -149,7 +156,7 @@ class FaultInjector:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         fault = self._faults[number]
         step = 0 if fault.phase in OUTSIDE_STEPS else fault.step or 0
-        while (self._loop.replaying or step > self._turn) and time.monotonic() < deadline:
+        while (self._loop.replaying or step > self._latest_due) and time.monotonic() < deadline:
             self._loop.pause(0.1)
         # An illegal access that comes back at the same place is the script's, and one in a validation is the
         # poison's. So here it strikes with none of the script's work on the device.
@@ -183,10 +190,23 @@ class FaultInjector:
             self._device_kernels.slow_down(device)
             return
         self._await_device()
-        if kind == "bitflip":
-            self._silent_faults.flip_bit(self._weight_monitor.blocks, self._step)
-        else:
-            self._silent_faults.glitch(self._weight_monitor.blocks, nan=kind == "nan")
+        weights = self._weight_monitor.blocks
+        if kind == "bitflip":  # in the first block, which is a parameter
+            dice, block = random.Random(self._step), next(each for each in weights if each.bytes >= 4)
+            address = block.address + 4 * dice.randrange(block.bytes // 4)
+            self._write(address, self._read(address) ^ 1 << dice.choice(_FRACTION_BITS))
+            return
+        # Kernels read wrong values until `end_glitch`, and memory keeps no trace but what they computed.
+        offsets, state.is_glitching = (0, 4) if kind == "nan" else (0,), True
+        for address in (block.address + at for block in weights for at in offsets if block.bytes >= at + 4):
+            word = self._true_words.setdefault(address, self._read(address))
+            self._write(address, _NAN if kind == "nan" else word ^ 1 << _FRACTION_BITS[-1])
+
+    def _read(self, address: int) -> int:
+        return int.from_bytes(self._device_kernels.read(Block(address, 4)), "little")
+
+    def _write(self, address: int, word: int) -> None:
+        self._device_kernels.write(address, word.to_bytes(4, "little"))
 
     def _await_device(self) -> None:
         """Not for ever: its work may be waiting for a rank that needs this one's next call."""

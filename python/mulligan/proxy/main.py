@@ -5,24 +5,50 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Mapping
 from typing import NoReturn
 
-from mulligan._native import lib
+from mulligan._native import ffi, lib
 from mulligan.host import binding
+from mulligan.job.machine import LIBRARIES
 from mulligan.protocol import messages
 from mulligan.protocol.channel import DamagedLog
-from mulligan.proxy import libraries, vendor
+from mulligan.proxy import vendor
 from mulligan.proxy.context import Context
 from mulligan.proxy.gate import Gate
+from mulligan.proxy.held_update import HeldUpdates
 from mulligan.proxy.link import Link
 from mulligan.proxy.loop import END
 from mulligan.proxy.recovery import recover
 from mulligan.proxy.vendor import Failure, Fatal, Frozen, VendorError, patience, state
 
 _REST_SECONDS = 0.5
+_REQUIRED = ("libcuda.so.1", "libcudart.so.13")
+# cuBLASLt and cuDNN compile some kernels at run time, and open the compiler by its bare name.
+_OPTIONAL = ("libnvrtc.so.13", "libcublasLt.so.13", "libcublas.so.13", "libnccl.so.2")
+# These are large, and many jobs never call them. Each is given with the one that must be loaded before it.
+_ON_DEMAND = {
+    "libcudnn.so.9": "",
+    "libcufft.so.12": "",
+    "libcusolver.so.12": "libcusparse.so.12",
+    "libcusparse.so.12": "",
+}
 
 
-def _dispatch(context: Context, gate: Gate) -> NoReturn:
+def _load_libraries(libraries: Mapping[str, str]) -> None:
+    """Each name is to mean the file that it means in the trainer, also for what LIBRARIES open by name."""
+    companions = [name for name in libraries if name not in LIBRARIES]
+    for soname in (*_REQUIRED, *_OPTIONAL, *companions):
+        complaint = lib.mg_load_library(soname.encode(), libraries[soname].encode())
+        # A program that is not PyTorch may have no use for the others, and is told if it does.
+        if complaint and soname in _REQUIRED:
+            raise Fatal(f"the proxy cannot load {soname}: {ffi.string(complaint).decode()}")
+    for soname, needed in _ON_DEMAND.items():
+        first = libraries[needed].encode() if needed else ffi.NULL
+        lib.mg_offer_library(soname.encode(), libraries[soname].encode(), first)
+
+
+def _dispatch(context: Context, gate: Gate, held_updates: HeldUpdates) -> NoReturn:
     while True:
         cut, cursor = gate.cut, state.cursor
         mode = lib.MG_SERVE | (lib.MG_FIND_CUT if cut.wanted else 0)
@@ -30,21 +56,21 @@ def _dispatch(context: Context, gate: Gate) -> NoReturn:
         if stop == lib.MG_AT_CUT or (stop == lib.MG_TIMED_OUT and cursor == state.channel.tail):
             gate.at_cut()
         elif stop == lib.MG_EXPORT:
-            gate.at_export()
+            gate.at_read()
         elif stop == lib.MG_MANUAL:
             operation = context.channel.record(state.cursor).op
             if operation == lib.MG_OP_update_begin:
-                gate.at_begin()
+                held_updates.at_begin()
             elif operation == lib.MG_OP_update_end:
                 gate.at_end()
             else:
                 context.apply()
 
 
-def _dispatch_until_damage(context: Context, gate: Gate) -> None:
+def _dispatch_until_damage(context: Context, gate: Gate, held_updates: HeldUpdates) -> None:
     """A recovery may be able to start after it."""
     try:
-        _dispatch(context, gate)
+        _dispatch(context, gate, held_updates)
     except DamagedLog as error:
         context.injector.arm(False)
         context.link.send(messages.Failed("damage", str(error), position=error.position))
@@ -53,7 +79,7 @@ def _dispatch_until_damage(context: Context, gate: Gate) -> None:
 def _stand_by(link: Link) -> messages.Start:
     load = link.read()
     assert isinstance(load, messages.Load)
-    libraries.load(load.libraries)
+    _load_libraries(load.libraries)
     gc.freeze()
     start = link.read_start()
     binding.adopt(start.binding)
@@ -79,7 +105,8 @@ def _start_driver(is_replacement: bool) -> None:
 
 def _serve(start: messages.Start, link: Link) -> NoReturn:
     context = Context(start, link)
-    gate = Gate(context, start.board)
+    gate = Gate(context)
+    held_updates = HeldUpdates(context, gate, start.board)
     link.listen(context.communicators.abort_all)
     started, recovering = False, start.replacement
     while True:
@@ -93,7 +120,7 @@ def _serve(start: messages.Start, link: Link) -> NoReturn:
             else:
                 context.loop.read_inbox()
                 context.injector.arm(True)
-            _dispatch_until_damage(context, gate)
+            _dispatch_until_damage(context, gate, held_updates)
         except Frozen:
             pass
         except (Failure, VendorError) as error:

@@ -1,6 +1,6 @@
 """Replays from a snapshot to the present, to see whether the same comes out.
 
-A validation restores only what a just-in-time recovery would. A rehearsal runs between two snapshots and ends
+Its first round restores only what a just-in-time recovery would. It runs between two snapshots and ends
 by loading the later one, so whatever it finds, the job is unharmed.
 """
 
@@ -11,22 +11,27 @@ from mulligan.protocol import messages
 from mulligan.protocol.channel import pointer
 from mulligan.protocol.points import Block, Point, Seal
 from mulligan.protocol.pool import chunks
-from mulligan.proxy import poison, vendor
+from mulligan.proxy import vendor
 from mulligan.proxy.context import Context
 from mulligan.proxy.vendor import call, state
+
+# The poison: what the device is filled with, where a replay is not meant to read.
+DEAD = 0xFF  # NaN in every float type, and -1 in every signed integer
+FREE = 0xFE  # another, so that a copy of dead memory does not pass for unwritten
+_PAGE = 4096
 
 
 def validate(
     context: Context, point: Point | None, before: Point, after: Point | None, seal: Seal | None
 ) -> None:
-    """The agent says each time whether to go on, because every rank must replay or none."""
+    """The coordinator says each time whether to go on, because every rank must replay or none."""
     rounds = 0
     while (order := context.loop.reply(messages.ValidateAgain)).control is not None:
         assert after
         context.unsettled = after
         context.injector.arm(False)
         # Two replays must not agree merely because they read the same unwritten memory.
-        free = poison.FREE - rounds
+        free = FREE - rounds
         dead = _prepare(context, None if order.control else point, before, free)
         marks = _replay(context, after.position)
         same_bits = not (point and seal) or _has_same_bits(context, seal, dead, free)
@@ -51,7 +56,7 @@ def _prepare(context: Context, point: Point | None, before: Point, free: int) ->
     restored = set(chunks(point.replicated + point.saved) if point else before.saved)
     dead = [chunk for chunk in before.saved if chunk not in restored]
     _fill(context, [Block(each.address, each.bytes) for each in before.objects.segments], free)
-    _fill(context, dead, poison.DEAD)
+    _fill(context, dead, DEAD)
     context.snapshots.load(before, restored)
     context.weight_monitor.rest_as_found(before.resting)
     return dead
@@ -98,4 +103,30 @@ def _is_unwritten(context: Context, point: Point, block: Block, dead: Collection
     if block not in point.saved:
         return False
     true = context.private_stores[point.store].read(point.saved, block)
-    return poison.is_merely_unwritten(block.address, true, context.device_kernels.read(block), dead, free)
+    return is_merely_unwritten(block.address, true, context.device_kernels.read(block), dead, free)
+
+
+def _poison_at(address: int, size: int, dead: Collection[Block], free: int) -> bytearray:
+    fill = bytearray([free]) * size
+    for block in dead:
+        start, end = max(block.address - address, 0), min(block.address + block.bytes - address, size)
+        if start < end:
+            fill[start:end] = bytes([DEAD]) * (end - start)
+    return fill
+
+
+def is_merely_unwritten(
+    address: int, true: bytes, replayed: bytes, dead: Collection[Block], free: int = FREE
+) -> bool:
+    """Whether a block differs only where it still holds the poison that was put there.
+
+    A tensor need not fill its block: `mse_loss` returns one number in a block as large as its input.
+    """
+    fill = _poison_at(address, len(true), dead, free)
+    for start in range(0, len(true), _PAGE):
+        wanted, found, poison = (each[start : start + _PAGE] for each in (true, replayed, fill))
+        if found not in (wanted, poison) and any(
+            byte not in allowed for byte, *allowed in zip(found, wanted, poison, strict=True)
+        ):
+            return False
+    return True
