@@ -8,14 +8,14 @@ from collections.abc import Callable
 from mulligan.job.settings import Cluster
 from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages, messages, orders, wire
-from mulligan.protocol.lease_buffer import LeaseBuffer
+from mulligan.protocol.gate import LeaseBuffer
 from mulligan.protocol.points import (
     Communicator,
     Count,
-    Holdings,
     Iteration,
     Objects,
     Point,
+    RecoveryPoints,
     Seal,
     Segment,
     unpack_blocks,
@@ -123,7 +123,9 @@ class StandIn:
         """As a rank that has been resumed, has a snapshot and has passed its validation."""
         self._number, rank, nodes = seated.first_number + 1, self.cluster.rank, self.cluster.nodes
         point = self.point()
-        held = Holdings(dataclasses.replace(point, replicated=()), point, 2, Seal(point, sums_after(2), True))
+        held = RecoveryPoints(
+            dataclasses.replace(point, replicated=()), point, 2, Seal(point, sums_after(2), True)
+        )
         standing = orders.PersistedRankState(held, validated="passed", next_validation=1 << 30)
         joins = {0: messages.Join(_NAME, rank, nodes, slot=0)}
         self._link.send(

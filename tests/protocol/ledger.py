@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mulligan.coordinator.recovery import planner
 from mulligan.protocol import messages
 from mulligan.protocol.gate import GateState
-from mulligan.protocol.points import Block, Communicator, Count, Holdings, Objects, Point, Seal
+from mulligan.protocol.points import Block, Communicator, Count, Objects, Point, RecoveryPoints, Seal
 
 from .state import NO_STORE, GateReply, Job, Message, Violation
 
@@ -32,13 +32,13 @@ class Ledger:
         self._numbers: dict[str, int] = {}
         gate = job.gate()
         for number in self._group:
-            gate.admit(number, Holdings())
+            gate.admit(number, RecoveryPoints())
         self.pages(gate)
         # The same few questions come up in a great many states.
         for name in ("receive", "let_through", "freeze", "plans", "points", "waits_at", "is_saving", "real"):
             setattr(self, name, functools.cache(getattr(self, name)))
 
-    def points(self, page: int) -> Holdings:
+    def points(self, page: int) -> RecoveryPoints:
         return dict(self._entries[page])["_points"]
 
     def waits_at(self, page: int) -> int | None:
@@ -158,7 +158,7 @@ def modelled(reply: messages.GateReply, next_round: int = 0) -> GateReply:
     return GateReply(reply.opened, min({0, 1} - {kept.store for kept in reply.snapshot.kept}), next_round)
 
 
-def _check_commits(held: Holdings) -> None:
+def _check_commits(held: RecoveryPoints) -> None:
     if held.seal and held.seal.sums != (held.point.step,):
         raise Violation("a point is committed with the wrong weights")
     if held.snapshot.saved and held.snapshot.saved_sums != (held.snapshot.step,):

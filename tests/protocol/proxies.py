@@ -127,7 +127,7 @@ def _round_after(job: Job, rank: Rank, updates: int = 0, recoveries: int = 0) ->
     if not rank.next_round:
         return 0
     rounds = job.board_rounds()
-    rounds.expect(messages.GateReply(next_turn=messages.Turn(rank.next_round, 0, ())), 0)
+    rounds.expect(messages.GateReply(next_round=messages.BoardRound(rank.next_round, 0, ())), 0)
     left = [rounds.take(recoveries) for _ in range(updates + 1)][-1]
     return left.number if left else 0
 

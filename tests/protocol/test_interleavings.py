@@ -81,7 +81,7 @@ class _KeepsItsRoundThroughARecovery(BoardRounds):
 
 class _ForgetsAGateThatOpenedOnOneNode(Recalls):
     def finish(self, gate):
-        self._reports = [dataclasses.replace(report, turn=0) for report in self._reports]
+        self._reports = [dataclasses.replace(report, gate=0) for report in self._reports]
         return super().finish(gate)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mulligan.coordinator.recovery.planner import Impossible, Plan, RankReport, has_replica, plan
-from mulligan.protocol.points import Block, Communicator, Count, Holdings, Objects, Point, Seal
+from mulligan.protocol.points import Block, Communicator, Count, Objects, Point, RecoveryPoints, Seal
 
 _OLD, _NEW, _GARBAGE = (10, 20), (11, 21), (98, 99)
 _UNMAPPED = (None, None)
@@ -16,16 +16,16 @@ def _point(step: int, size: int = 2, ended: bool = False) -> Point:
     return Point(step, step=step, objects=objects, store=1, replicated=(Block(0, 64), Block(64, 32)))
 
 
-def _sealed(size: int = 2, skippable: bool = True, ended: bool = False) -> Holdings:
+def _sealed(size: int = 2, skippable: bool = True, ended: bool = False) -> RecoveryPoints:
     point = _point(5, size, ended)
-    return Holdings(replace(_point(2, size), store=0), point, 1234, Seal(point, _NEW, skippable))
+    return RecoveryPoints(replace(_point(2, size), store=0), point, 1234, Seal(point, _NEW, skippable))
 
 
-def _unsealed(size: int = 2) -> Holdings:
+def _unsealed(size: int = 2) -> RecoveryPoints:
     return replace(_sealed(size), seal=None)
 
 
-def _plan(*ranks: tuple[Holdings, tuple], epoch: int = 1, barred: str = "") -> Plan:
+def _plan(*ranks: tuple[RecoveryPoints, tuple], epoch: int = 1, barred: str = "") -> Plan:
     reports = {n: RankReport(n, held, sums, sums == _UNMAPPED) for n, (held, sums) in enumerate(ranks)}
     return plan(reports, epoch, barred)
 
@@ -114,7 +114,7 @@ def test_losing_every_replica_goes_to_the_snapshot_and_keeps_the_points_store():
 
 
 def test_a_fault_before_the_first_gate_replays_from_the_empty_device():
-    made = _plan((Holdings(), ()), (Holdings(), ()))
+    made = _plan((RecoveryPoints(), ()), (RecoveryPoints(), ()))
     _assert_snapshot(made, "there is no just-in-time point")
     assert made.restores[0].point == Point()
 

@@ -1,6 +1,7 @@
 """Which cuts across ranks can be replayed from."""
 
-from mulligan.protocol.points import Count, is_behind, is_consistent
+from mulligan.protocol.gate import is_consistent
+from mulligan.protocol.points import Count, is_behind
 
 
 def _world(collectives: int, balance: int = 0) -> dict[str, Count]:

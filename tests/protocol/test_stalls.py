@@ -101,7 +101,7 @@ def test_the_scripts_timeout_counts_only_the_scripts_own_delay(late, is_recoveri
 def test_a_long_kernel_that_has_once_ended_by_itself_is_waited_for_from_then_on():
     watched = Watched({})
     assert watched.hung_within(TIMEOUT) == [0]
-    watched.stalls.excuse(watched.group, watched.now)
+    watched.stalls.ignore(watched.group, watched.now)
     assert watched.hung_within(4 * TIMEOUT) == []
     watched.group[0].shared.progress += 1
     assert watched.hung_within(5 * TIMEOUT) == [] and watched.hung_within(6 * TIMEOUT) == [0]

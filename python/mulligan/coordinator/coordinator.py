@@ -32,14 +32,14 @@ from mulligan.job.faults import Fault
 from mulligan.job.journal import Journal
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
-from mulligan.protocol.gate import Gates
+from mulligan.protocol.gate import GateState
 from mulligan.protocol.points import Seal
 from mulligan.protocol.trainer import Host, Trainer
 
 _PROTECTION_SECONDS = 0.5
 _TICK_SECONDS, _QUICK_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.005, 0.5
 _RESTS_PER_REVIEW = 9  # so that reviews of thousands of ranks leave most of the time to their messages
-_MAY_START_A_RECOVERY = (messages.Mark, messages.WeightsRead, messages.NanHeld, messages.Validated)
+
 
 Handler = Callable[[Trainer, Any], None]
 
@@ -58,13 +58,13 @@ class Coordinator:
         self._tasks = Tasks()
         self._review_wanted = asyncio.Event()
 
-        self._gates = gates = Gates()
-        self._ranks = ranks = Ranks(gates)
+        self._gate = gate = GateState()
+        self._ranks = ranks = Ranks(gate)
         self._injections, self._rendezvous = Injections(gpus, ranks), Rendezvous()
         self._quiesce = quiesce = Quiesce()
-        self._snapshot_policy = policy = SnapshotPolicy(settings, gates, quiesce)
-        self._triage = triage = Triage(gates, journal.write, self._on_suspicion)
-        self._validations = validations = Validations(settings, gates, policy, quiesce, triage, journal.write)
+        self._snapshot_policy = policy = SnapshotPolicy(settings, gate, quiesce)
+        self._triage = triage = Triage(gate, journal.write, self._on_suspicion)
+        self._validations = validations = Validations(settings, gate, policy, quiesce, triage, journal.write)
         self._stalls = stalls = Stalls(settings.hang_timeout, ranks.starts_of, journal.write)
         self._stragglers = stragglers = Stragglers(self._on_straggler)
         self._recoveries = recoveries = Recoveries(
@@ -92,7 +92,7 @@ class Coordinator:
         )
         self._migrations = Migrations(ranks, journal, quiesce, stragglers, recoveries, checkpointer.lock)
         self._gate_driver = GateDriver(
-            gates,
+            gate,
             policy,
             quiesce,
             triage,
@@ -122,7 +122,7 @@ class Coordinator:
             messages.Arrived: (self._on_arrived, None),
             messages.Arrival: (self._on_arrival, None),
             Seal: always(self._on_seal),
-            messages.Sealed: always(self._on_sealed),
+            messages.Sealed: always(self._on_seal),
             messages.Saved: (self._on_saved, None),
             messages.Validated: (with_group(self._validations.on_validated), None),
             # Silent corruption.
@@ -260,19 +260,15 @@ class Coordinator:
             self._check_injections()
         self._check_protection([trainer])
         self._gate_driver.arrive(trainer, arrival, group)
-        if trainer.number in self._gates.waiting:
+        if trainer.number in self._gate.waiting:
             self._review_wanted.set()
 
-    def _on_seal(self, trainer: Trainer, seal: Seal) -> None:
-        self._gates.seal(trainer.number, seal)
-
-    def _on_sealed(self, trainer: Trainer, sealed: messages.Sealed) -> None:
-        if (point := self._ranks.points_of(trainer).point) and point.position == sealed.position:
-            self._gates.seal(trainer.number, Seal(point, sealed.sums, True))
+    def _on_seal(self, trainer: Trainer, seal: Seal | messages.Sealed) -> None:
+        self._gate.seal(trainer.number, seal)
 
     def _on_saved(self, trainer: Trainer, saved: messages.Saved) -> None:
         self._gate_driver.saved(trainer, saved, group := self._ranks.group_of([trainer]))
-        if trainer.number not in self._gates.saving:
+        if trainer.number not in self._gate.saving:
             self._snapshot_policy.report(group, self.note)
 
     def _on_mark(self, trainer: Trainer, mark: messages.Mark) -> None:
@@ -323,17 +319,9 @@ class Coordinator:
 
     def _freeze(self, group: Sequence[Trainer], epoch: int) -> None:
         """Once `_settle` has returned, nothing that these ranks compute is delivered or committed."""
-        before = [member.shared.epoch for member in group]
         for member in group:
-            member.host.order(orders.Fence(member.number, epoch))
             self._stalls.reset(member)
-        # A rank that has seen every arrival on the board has begun its update, so the gate must open.
-        with self._gate_driver.last_arrivals():
-            for member, current in zip(group, before, strict=True):
-                for sent_in, message in member.unheard():
-                    counts = sent_in == current and not isinstance(message, _MAY_START_A_RECOVERY)
-                    self.hear(member, epoch if counts else sent_in, message)
-        self._gate_driver.freeze(group)
+        self._gate_driver.freeze(group, epoch, self.hear)
         self._rendezvous.withdraw({member.number for member in group})
 
     async def _settle(self) -> None:
@@ -398,7 +386,7 @@ class Coordinator:
             tick = min(1.25 * tick, _IDLE_TICK_SECONDS) if is_idle else _TICK_SECONDS
             for group in self._ranks.groups():
                 hurry |= any(
-                    m.number in self._gates.waiting or self._snapshot_policy.is_pressed(m) for m in group
+                    m.number in self._gate.waiting or self._snapshot_policy.is_pressed(m) for m in group
                 )
                 if not (self._stalls.is_paused or self._recoveries.is_aborting(group)):
                     self._review(group, now)
@@ -425,7 +413,7 @@ class Coordinator:
 
     def _find_hangs(self, group: Sequence[Trainer], now: float) -> None:
         for member, timeout in self._stalls.hung(group, now, self._recoveries.covers(group)).items():
-            if not self._stalls.is_excused(member):  # along with the rank before it
+            if not self._stalls.is_ignored(member):  # along with the rank before it
                 self._on_failed(member, messages.Failed("hang", f"no progress for {timeout:g} s"))
 
     async def _watch_protection(self) -> None:
@@ -471,7 +459,7 @@ class Coordinator:
         trainer.host.order(orders.Remove(trainer.number))
 
     def _forget(self, trainer: Trainer) -> None:
-        self._gate_driver.freeze([trainer])
+        self._gate_driver.cancel([trainer])
         self._rendezvous.withdraw([trainer.number])
         self._stalls.reset(trainer)
         self._triage.forget(trainer)

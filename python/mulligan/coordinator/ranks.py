@@ -10,8 +10,8 @@ from typing import Any
 
 from mulligan.errors import MulliganError
 from mulligan.protocol import messages, orders
-from mulligan.protocol.gate import Gates
-from mulligan.protocol.points import Holdings
+from mulligan.protocol.gate import GateState
+from mulligan.protocol.points import RecoveryPoints
 from mulligan.protocol.trainer import Trainer
 
 
@@ -35,8 +35,8 @@ class Numbers(Collection[int]):
 
 
 class Ranks:
-    def __init__(self, gates: Gates) -> None:
-        self._gates = gates
+    def __init__(self, gate: GateState) -> None:
+        self._gate = gate
         self._trainers: dict[int, Trainer] = {}
         self._groups: dict[Trainer, list[Trainer]] | None = None
         self._unnamed: list[Trainer] = []
@@ -76,7 +76,8 @@ class Ranks:
             self._unnamed.append(trainer)
 
     def remove(self, trainer: Trainer) -> None:
-        del self._trainers[trainer.number], self._gates.holdings[trainer.number]
+        del self._trainers[trainer.number]
+        self._gate.forget(trainer.number)
         self._groups = None
 
     def join(self, trainer: Trainer, slot: int, join: messages.Join) -> bool:
@@ -123,12 +124,12 @@ class Ranks:
 
     # Recovery points.
 
-    def points_of(self, trainer: Trainer) -> Holdings:
-        return self._gates.holdings[trainer.number]
+    def points_of(self, trainer: Trainer) -> RecoveryPoints:
+        return self._gate.points[trainer.number]
 
-    def set_points(self, trainer: Trainer, points: Holdings) -> None:
+    def set_points(self, trainer: Trainer, points: RecoveryPoints) -> None:
         """For a rank that is new, has moved to another node, or is taken over from an earlier coordinator."""
-        self._gates.holdings[trainer.number] = points
+        self._gate.admit(trainer.number, points)
 
     def starts_of(self, trainer: Trainer) -> tuple[tuple[int, int], ...]:
         """The position and step of each of its points."""

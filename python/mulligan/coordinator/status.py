@@ -5,7 +5,7 @@ from typing import Any
 from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery import planner
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
-from mulligan.protocol.points import Holdings
+from mulligan.protocol.points import RecoveryPoints
 from mulligan.protocol.pool import bytes_on_disk
 from mulligan.protocol.trainer import Trainer
 
@@ -56,7 +56,9 @@ def ranks_status(ranks: Ranks, snapshot_policy: SnapshotPolicy) -> list[dict[str
     return rows
 
 
-def _row(trainer: Trainer, held: Holdings, interval: float, protection: str, reason: str) -> dict[str, Any]:
+def _row(
+    trainer: Trainer, held: RecoveryPoints, interval: float, protection: str, reason: str
+) -> dict[str, Any]:
     shared = trainer.shared
     return {
         "rank": trainer.rank,

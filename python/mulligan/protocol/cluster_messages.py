@@ -12,7 +12,7 @@ from mulligan.errors import CriuError, Damaged, MulliganError, Unavailable
 from mulligan.job.faults import Fault
 from mulligan.job.settings import DEFAULT_LOG_BUDGET, Cluster
 from mulligan.protocol import messages, orders
-from mulligan.protocol.lease_buffer import LeaseBuffer, Tally
+from mulligan.protocol.gate import LeaseBuffer, Tally
 from mulligan.protocol.orders import Order, PersistedRankState
 from mulligan.protocol.points import Count, Point
 from mulligan.protocol.wire import Message, Packed
@@ -192,7 +192,7 @@ class LeaseReport(Message, tag=207):
     """The answer to a Recall. All earlier orders have been carried out."""
 
     round: int
-    turn: int = 0
+    gate: int = 0
     """How many gates it has opened under the lease."""
     age: float = 0.0
     """Seconds since the last."""
@@ -271,8 +271,8 @@ class Lease(Message, tag=214):
 
     number: int
     replies: Mapping[int, messages.GateReply]
-    twins: Mapping[int, tuple[int, int]]
-    """For a trainer that has any: a name for its class of twins, and how many are in it."""
+    replicas: Mapping[int, tuple[int, int]]
+    """For a trainer that has any: a name for its set of replicas, and how many are in it."""
     until_step: int | None
     parent: Address | None
     children: int
@@ -323,16 +323,16 @@ class Summary(Message, tag=220):
     """All trainers of this node and of those below it have arrived."""
 
     lease: int
-    turn: int
+    gate: int
     step: int
     tallies: Mapping[str, Tally]
-    """Of the communicators and twins that have members elsewhere."""
+    """Of the communicators and sets of replicas that have members elsewhere."""
 
 
 @dataclass(frozen=True)
 class Opened(Message, tag=221):
     lease: int
-    turn: int
+    gate: int
 
 
 @dataclass(frozen=True)

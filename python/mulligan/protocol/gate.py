@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 from mulligan.protocol import messages
 from mulligan.protocol.messages import Arrival, GateReply, Mark
-from mulligan.protocol.points import Common, Count, Frontier, Holdings, Point, Seal
+from mulligan.protocol.points import Count, Frontier, Point, RecoveryPoints, Seal
+from mulligan.protocol.wire import Common
 
 # In a larger group, a rank that is behind is found by the next review and not by every arrival.
 _FEW_RANKS = 64
@@ -87,7 +88,8 @@ class GateState:
     """The coordinator's side of the gate. It alone changes the ranks' recovery points."""
 
     def __init__(self) -> None:
-        self._points: dict[int, Holdings] = {}
+        self._points: dict[int, RecoveryPoints] = {}
+        self.points: Mapping[int, RecoveryPoints] = types.MappingProxyType(self._points)
         self.waiting: dict[int, Arrival] = {}
         self.saving: dict[int, frozenset[int]] = {}
         """For each rank that was told to take a snapshot, all that were told with it."""
@@ -96,14 +98,10 @@ class GateState:
         """While `freeze` hears the last messages."""
 
     @property
-    def points(self) -> Mapping[int, Holdings]:
-        return types.MappingProxyType(self._points)
-
-    @property
-    def holdings(self) -> dict[int, Holdings]:
+    def holdings(self) -> Mapping[int, RecoveryPoints]:
         return self._points
 
-    def admit(self, rank: int, points: Holdings) -> None:
+    def admit(self, rank: int, points: RecoveryPoints) -> None:
         """A rank is new, or comes with the points of a checkpoint or of an earlier coordinator."""
         self._points[rank] = points
 
@@ -145,7 +143,7 @@ class GateState:
         """The point that the rank brought replaces its old one, because its update may run from now on."""
         if reply.opened:
             snapshot = self._points[rank].snapshot
-            self._points[rank] = Holdings(snapshot, arrival.point, arrival.inputs, arrival.seal)
+            self._points[rank] = RecoveryPoints(snapshot, arrival.point, arrival.inputs, arrival.seal)
 
     def let_through(self, rank: int) -> GateReply:
         """The old point stays. If this rank's update overwrites it, the checksums will say so."""
@@ -182,7 +180,7 @@ class GateState:
         self._points[rank] = replace(self._points[rank], snapshot=snapshot)
 
     def drop_point(self, rank: int) -> None:
-        self._points[rank] = Holdings(self._points[rank].snapshot)
+        self._points[rank] = RecoveryPoints(self._points[rank].snapshot)
 
     def freeze(
         self,
@@ -214,22 +212,20 @@ class GateState:
             self._saved.pop(member, None)
 
 
-class Gates(GateState):
-    def freeze(self, group: Collection[int]) -> None:  # type: ignore[override]
-        self.cancel(group)
+Gates = GateState
 
 
 class BoardRounds:
     """A proxy's side of the board. The reply at each gate names the round of the board for the next."""
 
     def __init__(self) -> None:
-        self._next: messages.Turn | None = None
+        self._next: messages.BoardRound | None = None
         self._epoch = 0
 
     def expect(self, reply: GateReply, epoch: int) -> None:
-        self._next, self._epoch = reply.next_turn, epoch
+        self._next, self._epoch = reply.next_round, epoch
 
-    def take(self, epoch: int) -> messages.Turn | None:
+    def take(self, epoch: int) -> messages.BoardRound | None:
         """At every update. A round serves only one, and none outlives a recovery: old posts stay up."""
         taken, self._next = self._next, None
         return taken if epoch == self._epoch else None
@@ -246,21 +242,21 @@ class LeaseBuffer:
     """At the last gate that has opened."""
     marks: list[Mark] = field(default_factory=list)
     """Up to that gate. All were routine."""
-    said: list[Buffered] = field(default_factory=list)
+    pending: list[Buffered] = field(default_factory=list)
     """Since that gate."""
 
     def add(self, message: Buffered) -> None:
         """Raises NeedsCoordinator, but keeps the message, if the coordinator must hear it now."""
         if isinstance(message, messages.Arrived) and (approach := self._take_approach()):
             message = message.complete(approach.arrival)
-        self.said.append(message)
+        self.pending.append(message)
         is_urgent = isinstance(message, Mark) and (message.has_nan or message.is_new_model)
         if is_urgent or not isinstance(message, Routine):
             raise NeedsCoordinator
 
     @property
     def arrival(self) -> Arrival | None:
-        return next((each for each in self.said if isinstance(each, Arrival)), None)
+        return next((each for each in self.pending if isinstance(each, Arrival)), None)
 
     def tallies(self, replicas: tuple[int, int] | None) -> dict[str, Tally]:
         """Precondition: it has arrived. `replicas` names the set that it is in, and gives that one's size."""
@@ -279,19 +275,19 @@ class LeaseBuffer:
         """Every rank has arrived."""
         self.marks += self._new_marks()
         self.opened = self.arrival
-        del self.said[: self._through_arrival()]
+        del self.pending[: self._through_arrival()]
 
     def _through_arrival(self) -> int:
-        return next(at for at, each in enumerate(self.said, 1) if isinstance(each, Arrival))
+        return next(at for at, each in enumerate(self.pending, 1) if isinstance(each, Arrival))
 
     def _new_marks(self) -> list[Mark]:
-        before_gate = self.said[: self._through_arrival()]
+        before_gate = self.pending[: self._through_arrival()]
         marks = (each.mark if isinstance(each, Arrival) else each for each in before_gate)
         return [mark for mark in marks if isinstance(mark, Mark)]
 
     def _take_approach(self) -> messages.Approach | None:
-        for at in reversed(range(len(self.said))):
-            if isinstance(message := self.said[at], messages.Approach):
-                del self.said[at]
+        for at in reversed(range(len(self.pending))):
+            if isinstance(message := self.pending[at], messages.Approach):
+                del self.pending[at]
                 return message
         return None

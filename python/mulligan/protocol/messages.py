@@ -60,7 +60,7 @@ class Start(Message, tag=2):
 @dataclass(frozen=True)
 class Arm(Message, tag=3):
     faults: Mapping[int, Fault]
-    turn: int
+    latest_step: int
     """Faults for later steps than this wait, so that a rank that runs ahead does not merge two faults."""
 
 
@@ -110,7 +110,7 @@ class Probe(Message, tag=8):
 
 
 @dataclass(frozen=True)
-class Turn:
+class BoardRound:
     """Once all the places on the board show its number, every rank has arrived, and its update may begin."""
 
     number: int
@@ -127,7 +127,7 @@ class GateReply(Message, tag=9):
     """Replay from a snapshot to here. To validate, it comes after its just-in-time point."""
     just_in_time: bool = True
     """Whether to bring a point to the next gate."""
-    next_turn: Turn | None = None
+    next_round: BoardRound | None = None
     needs_seal: bool = False
     """A replica has the weights, but could not stand in for this rank's seal."""
 

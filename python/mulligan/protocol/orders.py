@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from mulligan.errors import MulliganError
-from mulligan.protocol.points import Block, Holdings, Point
+from mulligan.protocol.points import Block, Point, RecoveryPoints
 from mulligan.protocol.routes import Endpoint, Part, Route, Survey
 from mulligan.protocol.wire import Message
 
@@ -205,7 +205,7 @@ class Share(NamedTuple):
 class PersistedRankState:
     """What the referee knows of a rank, and must not forget."""
 
-    holdings: Holdings
+    holdings: RecoveryPoints
     barred: str = ""
     unreplayable: str = ""
     no_snapshot: str = ""

@@ -156,13 +156,13 @@ class Seal(Message, tag=90):
 
 
 @dataclass(frozen=True)
-class Holdings:
-    """What the agent has of one rank to recover it from. The empty device at the start is a snapshot too."""
+class RecoveryPoints:
+    """What one rank can be recovered from. The empty device at the start is a snapshot too."""
 
     snapshot: Point | None = field(default_factory=Point)
     point: Point | None = None
     inputs: int | None = None
-    """A digest of the update before `point`: its kernels and all that it read. None matches no other."""
+    """A checksum of the update before `point`: its kernels and all that it read. None matches no other."""
     seal: Seal | None = None
 
     @property
@@ -172,18 +172,7 @@ class Holdings:
         return max((sum(each.bytes for each in point.objects.segments) for point in points), default=0)
 
 
-def is_consistent(ranks: Iterable[Mapping[str, Count]]) -> bool:
-    """Whether no collective, message or communicator is half done across these ranks' counts."""
-    members: dict[str, list[Count]] = {}
-    for counts in ranks:
-        for name, count in counts.items():
-            members.setdefault(name, []).append(count)
-    return all(
-        len(counts) == counts[0].size
-        and len({count.collectives for count in counts}) == 1
-        and sum(count.balance for count in counts) % 2**64 == 0
-        for counts in members.values()
-    )
+Holdings = RecoveryPoints
 
 
 def is_behind(mine: Mapping[str, Count], theirs: Mapping[str, Count]) -> bool:

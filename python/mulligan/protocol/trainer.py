@@ -10,7 +10,7 @@ from typing import Protocol
 from mulligan._native import lib
 from mulligan.protocol import messages
 from mulligan.protocol.orders import Answer, Order, PersistedRankState
-from mulligan.protocol.points import Count, Holdings, Point
+from mulligan.protocol.points import Count, Point, RecoveryPoints
 
 _UPDATES_REMEMBERED = 4096
 
@@ -196,7 +196,7 @@ class Trainer(abc.ABC):
     def mark_unreplayable(self, reason: str) -> None:
         self._unreplayable = reason
 
-    def persisted(self, holdings: Holdings) -> PersistedRankState:
+    def persisted(self, holdings: RecoveryPoints) -> PersistedRankState:
         return PersistedRankState(
             holdings,
             self.validation.barred,

@@ -50,7 +50,7 @@ class FaultInjector:
         self._faults: dict[int, Fault] = {}
         self._spent: set[int] = set()
         self._armed = False
-        self._step = self._step_calls = self._latest_due = 0
+        self._step = self._step_calls = self._latest_step = 0
         self._update_call: int | None = None
         self._by_call = self._by_phase = 0
         self._weightless = 0
@@ -94,7 +94,7 @@ class FaultInjector:
         self._set_traps()
 
     def _receive(self, message: messages.Arm) -> None:
-        self._latest_due = message.turn
+        self._latest_step = message.latest_step
         self._faults = {
             number: _placed(fault) for number, fault in message.faults.items() if number not in self._spent
         }
@@ -156,7 +156,7 @@ class FaultInjector:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         fault = self._faults[number]
         step = 0 if fault.phase in OUTSIDE_STEPS else fault.step or 0
-        while (self._loop.replaying or step > self._latest_due) and time.monotonic() < deadline:
+        while (self._loop.replaying or step > self._latest_step) and time.monotonic() < deadline:
             self._loop.pause(0.1)
         # An illegal access that comes back at the same place is the script's, and one in a validation is the
         # poison's. So here it strikes with none of the script's work on the device.

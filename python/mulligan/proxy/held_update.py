@@ -85,7 +85,7 @@ class HeldUpdates:
             else:
                 self._hold(self._describe(update), board_round)
 
-    def _hold(self, held: _Held, board_round: messages.Turn | None) -> None:
+    def _hold(self, held: _Held, board_round: messages.BoardRound | None) -> None:
         if not self._arrive(held):
             self._begin(held)
             return
@@ -154,7 +154,7 @@ class HeldUpdates:
         held.point = replace(point, saved_sums=sums[:saved])
         return True
 
-    def _passes_board(self, held: _Held, board_round: messages.Turn | None) -> bool:
+    def _passes_board(self, held: _Held, board_round: messages.BoardRound | None) -> bool:
         """Whether the board shows that all ranks have arrived, before the coordinator says so."""
         # While this rank's place is empty, no rank begins its update ahead of the coordinator's reply.
         if not (board_round and held.point and is_routine(held.mark)):

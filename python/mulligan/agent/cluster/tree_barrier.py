@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from mulligan.agent.cluster.peers import Peers
-from mulligan.network.links import Link
+from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages
 from mulligan.protocol.cluster_messages import Opened, Summary
 from mulligan.protocol.gate import Buffered, LeaseBuffer, NeedsCoordinator, add_up
@@ -86,7 +86,7 @@ class TreeBarrier:
 
     def _children(self, lease: cluster_messages.Lease) -> dict[Link, Summary]:
         awaited = lease.number, self._gates_opened + 1
-        return {link: each for link, each in self._summaries.items() if (each.lease, each.turn) == awaited}
+        return {link: each for link, each in self._summaries.items() if (each.lease, each.gate) == awaited}
 
     def _advance(self) -> None:
         lease = self.lease
@@ -96,7 +96,7 @@ class TreeBarrier:
         children = self._children(lease).values()
         try:
             own = [
-                buffer.tallies(lease.twins.get(number))
+                buffer.tallies(lease.replicas.get(number))
                 for number, buffer in self.buffers.items()
                 if buffer.arrival
             ]
@@ -126,13 +126,13 @@ class TreeBarrier:
         if (
             lease is None
             or self._is_stopped
-            or (opened.lease, opened.turn) != (lease.number, self._gates_opened + 1)
+            or (opened.lease, opened.gate) != (lease.number, self._gates_opened + 1)
         ):
             return
         for link in self._children(lease):
             link.send(opened)
         now = time.monotonic()
-        self._gates_opened, self._has_reported, self._held_since = opened.turn, False, None
+        self._gates_opened, self._has_reported, self._held_since = opened.gate, False, None
         self._step_seconds, self._opened_at = now - self._opened_at, now
         for number, buffer in self.buffers.items():
             buffer.open()

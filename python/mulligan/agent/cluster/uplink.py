@@ -13,7 +13,7 @@ from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages, messages, orders, wire
 from mulligan.protocol.channel import read_count
 from mulligan.protocol.cluster_messages import CommandState, RankStats
-from mulligan.protocol.points import Holdings, Point
+from mulligan.protocol.points import Point, RecoveryPoints
 from mulligan.protocol.trainer import owes_progress
 from mulligan.protocol.wire import Packed
 
@@ -93,7 +93,7 @@ class Uplink:
     def on_attach(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None:
         record = self._records[trainer.number] = _Record(standing)
         self.tell(self._describe(trainer))
-        record.standing = dataclasses.replace(standing, holdings=Holdings(standing.holdings.snapshot))
+        record.standing = dataclasses.replace(standing, holdings=RecoveryPoints(standing.holdings.snapshot))
 
     def on_news(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
         if (record := self._records.get(trainer.number)) is None:

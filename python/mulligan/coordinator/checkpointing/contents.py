@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from mulligan.coordinator.ranks import Ranks, check_replayable
 from mulligan.errors import MulliganError
 from mulligan.protocol import orders
-from mulligan.protocol.points import Holdings, is_consistent
+from mulligan.protocol.gate import is_consistent
+from mulligan.protocol.points import RecoveryPoints
 from mulligan.protocol.trainer import Host, Trainer
 
 Weights = Mapping[Trainer, Sequence[orders.Share]]
@@ -36,7 +37,7 @@ def orders_for(ranks: Ranks, hosts: Collection[Host], weights: Weights) -> dict[
         if trainer in weights:
             shares[trainer.host][number] = tuple(weights[trainer])
         else:
-            held = Holdings(held.snapshot)
+            held = RecoveryPoints(held.snapshot)
         if not (newest := held.point or held.snapshot):
             raise MulliganError(f"rank {trainer.rank} has no snapshot: {trainer.snapshots.no_snapshot}")
         states[trainer.host][number] = trainer.persisted(held)

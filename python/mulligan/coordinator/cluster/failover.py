@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from mulligan.coordinator.ranks import Ranks
 from mulligan.protocol.cluster_messages import Attached
-from mulligan.protocol.points import Holdings, Point, is_consistent
+from mulligan.protocol.gate import is_consistent
+from mulligan.protocol.points import Point, RecoveryPoints
 from mulligan.protocol.trainer import Trainer
 
 
@@ -19,7 +20,7 @@ def take_over(ranks: Ranks, known: Mapping[int, Attached]) -> tuple[list[Trainer
             continue  # they have attached since
         kept = [known[member.number] for member in group if member.number in known]
         for each, snapshot in zip(kept, _snapshots(kept), strict=True):
-            ranks.set_points(ranks[each.number], Holdings(snapshot))
+            ranks.set_points(ranks[each.number], RecoveryPoints(snapshot))
         leases = {each.lease for each in kept}
         if len(kept) == len(group) and len(leases) == 1 and 0 not in leases:
             leased += group

@@ -4,20 +4,20 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
+from mulligan.coordinator.cluster.recall import Recalls
 from mulligan.coordinator.cluster.remote import RemoteHost
 from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.sdc.triage import Triage
+from mulligan.coordinator.steps.gate_driver import GateDriver
 from mulligan.coordinator.steps.quiesce import Quiesce
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.protocol import cluster_messages, messages, wire
-from mulligan.protocol.gate import Gates
-from mulligan.protocol.lease_buffer import LeaseBuffer
-from mulligan.protocol.points import Holdings
+from mulligan.protocol.gate import GateState
 from mulligan.protocol.trainer import Trainer
 
 FAN_OUT = 16
@@ -42,7 +42,8 @@ class Leases:
     def __init__(
         self,
         ranks: Ranks,
-        gates: Gates,
+        gate: GateState,
+        gate_driver: GateDriver,
         quiesce: Quiesce,
         snapshot_policy: SnapshotPolicy,
         validations: Validations,
@@ -50,33 +51,27 @@ class Leases:
         checkpointer: Checkpointer,
         hear: Callable[[Trainer, int, object], None],
     ) -> None:
-        self._ranks, self._gates, self._quiesce, self._triage = ranks, gates, quiesce, triage
+        self._ranks, self._gate, self._quiesce, self._triage = ranks, gate, quiesce, triage
         self._snapshot_policy, self._validations = snapshot_policy, validations
-        self._checkpointer, self._hear = checkpointer, hear
+        self._gate_driver, self._checkpointer, self._hear = gate_driver, checkpointer, hear
         self._lease: _Lease | None = None
-        self._last_lease = self._round = 0
-        self._awaited: dict[RemoteHost, int] = {}
-        """The round of the last Recall that each has been sent, until it has answered that."""
-        self._accounts: list[cluster_messages.LeaseReport] = []
-        self._queue: list[tuple[Trainer, int, object]] | None = None
-        """News that must wait until the accounts of a lease are in."""
+        self._last_lease = 0
+        self._recalls = Recalls[RemoteHost]()
         self._is_catching_up = False
         self._settled = asyncio.Event()
-        self._settled.set()
 
     @property
     def is_deferring(self) -> bool:
-        return self._queue is not None
+        return self._recalls.is_holding
 
     def discard(self) -> None:
-        self._lease, self._queue, self._accounts, self._awaited = None, None, [], {}
+        self._lease = None
+        self._recalls.discard()
         self._settled.set()
 
     def defers(self, trainer: Trainer, epoch: int, message: object) -> bool:
         """Whether it has taken the message, for the coordinator to hear once the recall is over."""
-        if self._queue is not None:
-            self._queue.append((trainer, epoch, message))
-        return self._queue is not None
+        return self._recalls.holds((trainer.number, epoch, message))
 
     def on_freeze(self, group: Sequence[Trainer]) -> None:
         self._recall(_hosts_of(group))
@@ -84,86 +79,53 @@ class Leases:
     async def settle(self) -> None:
         if self._lease:
             self._recall(())
-        while self._awaited:
+        while not self._recalls.is_settled:
             await self._settled.wait()
 
     def defer_messages(self) -> None:
         """Until `take_over`."""
-        self._queue = []
+        self._recalls.start_holding()
 
     def take_over(self, leased: Sequence[Trainer]) -> None:
         """From a coordinator that has died. Every node is recalled, whatever it holds."""
-        self._queue = self._queue or []
+        self._recalls.start_holding()
         for trainer in leased:
             trainer.is_leased = True
         self._recall(_hosts_of(self._ranks))
 
-    def on_complaint(self, lease: int) -> None:
+    def on_want_recall(self, lease: int) -> None:
         if self._lease and self._lease.number == lease:
             self._recall(())
 
     def on_lease_report(self, host: RemoteHost, report: cluster_messages.LeaseReport) -> None:
-        if host not in self._awaited:
-            return
-        if report.buffers:
-            self._accounts.append(report)
-        if self._awaited[host] == report.round:
-            del self._awaited[host]
-            self._finish_recall()
+        if self._recalls.on_report(host, report):
+            self._catch_up()
 
     def _recall(self, hosts: Collection[RemoteHost]) -> None:
         lease, self._lease = self._lease, None
         if lease:
-            hosts, self._queue = {*hosts, *_hosts_of(lease.group)}, []
-        self._round += 1
-        recall = wire.pack(cluster_messages.Recall(self._round))
+            hosts = {*hosts, *_hosts_of(lease.group)}
+            self._recalls.start_holding()
+        recall = wire.pack(self._recalls.begin(hosts))
         for host in hosts:
-            self._awaited[host] = self._round
             host.link.send(recall)
         self._settled.clear()
-        self._finish_recall()
+        if self._recalls.is_settled:
+            self._catch_up()
 
-    def _finish_recall(self) -> None:
-        if self._awaited:
-            return
-        accounts, queue, self._accounts, self._queue = self._accounts, self._queue or [], [], None
+    def _catch_up(self) -> None:
+        recalled = self._recalls.finish(self._gate)
         self._settled.set()
-        turn, said = max((report.turn for report in accounts), default=0), []
-        for report in accounts:
-            for number, buffer in report.buffers.items():
-                if trainer := self._ranks.get(number):
-                    self._fold(trainer, buffer, report, is_behind=report.turn < turn)
-                    said += [(trainer, buffer.epoch, message) for message in buffer.said]
-        # Arrivals last: a gate opens only on the marks and seals of all ranks, and may lend itself again.
-        said.sort(key=lambda news: isinstance(news[2], messages.Arrival))
-        self._is_catching_up = True
-        for news in (*said, *queue):
-            self._hear(*news)
+        for number, reply in recalled.replies.items():
+            self._ranks[number].send(reply)
+        for number, (buffer, age) in recalled.buffers.items():
+            self._ranks[number].is_leased = False
+            self._gate_driver.note_leased_gates(self._ranks[number], buffer, age)
+        self._is_catching_up = True  # a gate that opens meanwhile must not begin the next lease
+        for number, epoch, message in recalled.unheard:
+            if trainer := self._ranks.get(number):
+                self._hear(trainer, epoch, message)
         self._is_catching_up = False
-
-    def _fold(
-        self, trainer: Trainer, buffer: LeaseBuffer, report: cluster_messages.LeaseReport, is_behind: bool
-    ) -> None:
-        """As if the coordinator had opened those gates. One that has opened anywhere opens everywhere."""
-        trainer.is_leased = False
-        if is_behind:
-            buffer.open()
-            trainer.send(buffer.reply)
-        if (arrival := buffer.opened) is None:
-            return
-        updates, number = trainer.updates, trainer.number
-        updates.live_bytes, updates.reason = arrival.live_bytes, arrival.reason
-        updates.joint_step, updates.update_time = arrival.step, time.monotonic() - report.age
-        if buffer.reply.opened:
-            snapshot = self._gates.holdings[number].snapshot
-            self._gates.holdings[number] = Holdings(snapshot, arrival.point, arrival.inputs, arrival.seal)
-        if buffer.epoch == trainer.shared.epoch:
-            for mark in buffer.marks:
-                self._triage.history.add(number, mark)
-            if not self._triage.history.has_weights(number):  # a new coordinator knows no twins
-                finished = [mark for mark in buffer.marks if mark.after is not None]
-                if finished:
-                    self._triage.history.accept({number: finished[-1]})
 
     def consider(
         self, arrivals: Mapping[int, messages.Arrival], replies: Mapping[int, messages.GateReply]
@@ -172,7 +134,7 @@ class Leases:
         kinds = {(each.at_update, each.step, bool(each.point)) for each in arrivals.values()}
         (at_update, step, _), *others = kinds
         is_routine = at_update and not others and not any(reply.snapshot for reply in replies.values())
-        is_busy = self._lease or self._awaited or self._is_catching_up or self._gates.saving
+        is_busy = self._lease or not self._recalls.is_settled or self._is_catching_up or self._gate.saving
         if not is_routine or is_busy or len(group) < 2 or self._triage.suspicion_of(group):
             return
         now = max(each.iteration.number for each in arrivals.values())
@@ -194,7 +156,7 @@ class Leases:
     def _grant(self, lease: _Lease, replies: Mapping[int, messages.GateReply], until: int | None) -> None:
         classes = {member.number: self._triage.history.class_of(member.number) for member in lease.group}
         sizes = Counter(classes.values())
-        twins = {
+        replicas = {
             n: (name, sizes[name]) for n, name in classes.items() if name is not None and sizes[name] > 1
         }
         members = _hosts_of(lease.group)
@@ -206,8 +168,8 @@ class Leases:
             host.link.send(
                 cluster_messages.Lease(
                     lease.number,
-                    {number: replace(replies[number], next_turn=None) for number in numbers},
-                    {number: twins[number] for number in numbers if number in twins},
+                    {number: replies[number] for number in numbers},
+                    {number: replicas[number] for number in numbers if number in replicas},
                     until,
                     hosts[(index - 1) // FAN_OUT].address if index else None,
                     len(range(FAN_OUT * index + 1, min(FAN_OUT * (index + 1) + 1, len(hosts)))),

@@ -68,18 +68,18 @@ class Recalls(Generic[Node]):
 
     def finish(self, gate: GateState) -> Recalled:
         """Commits the last gate that has opened on any node: a rank there may have begun its update."""
-        recalled, last_gate = Recalled(), max((report.turn for report in self._reports), default=0)
+        recalled, last_gate = Recalled(), max((report.gate for report in self._reports), default=0)
         for report in self._reports:
             for rank, buffer in report.buffers.items():
                 if rank not in gate.points:  # it has been removed since
                     continue
-                if report.turn < last_gate:
+                if report.gate < last_gate:
                     buffer.open()
                     recalled.replies[rank] = buffer.reply
                 if buffer.opened:
                     gate.commit(rank, buffer.opened, buffer.reply)
                 recalled.buffers[rank] = buffer, report.age
-                recalled.unheard += [(rank, buffer.epoch, message) for message in buffer.said]
+                recalled.unheard += [(rank, buffer.epoch, message) for message in buffer.pending]
         # Arrivals last: the next gate may open only once the marks and seals of all ranks have been heard.
         recalled.unheard.sort(key=lambda each: isinstance(each[2], messages.Arrival))
         recalled.unheard += self._held or ()

@@ -8,8 +8,8 @@ from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages, messages, orders, wire
 from mulligan.protocol.cluster_messages import Hello, RankStats
 from mulligan.protocol.connection_map import is_loopback
-from mulligan.protocol.gate import Gates
-from mulligan.protocol.points import Count, Holdings, Point
+from mulligan.protocol.gate import GateState
+from mulligan.protocol.points import Count, Point, RecoveryPoints
 from mulligan.protocol.trainer import Trainer
 
 _SILENT_PULSES, _SILENT_SECONDS = 3, 1.0
@@ -71,11 +71,11 @@ class RemoteHost:
 class RemoteTrainer(Trainer):
     shared: RankStats
 
-    def __init__(self, host: RemoteHost, attached: cluster_messages.Attached, gates: Gates) -> None:
+    def __init__(self, host: RemoteHost, attached: cluster_messages.Attached, gate: GateState) -> None:
         super().__init__(attached.number, host, attached.pid, attached.stats.gpus, attached.log_bytes)
         self.rank, self.is_named, self.world_size = attached.rank, attached.is_named, attached.world_size
         self.communicators = dict(attached.communicators)
-        self._gates = gates
+        self._gate = gate
         self._counts: dict[str, Count] | None = None
         self._timings: dict[int, float] = {}
         self._timed_out: set[int] = set()
@@ -137,7 +137,7 @@ class RemoteTrainer(Trainer):
 
     def _persist(self) -> None:
         """Before any order by which the chunks or the log of the agent's recorded snapshot could go."""
-        held, validation = self._gates.holdings.get(self.number), self.validation
+        held, validation = self._gate.points.get(self.number), self.validation
         if held is None or validation.is_validating:  # its snapshot has yet to be found good
             return
         now = (
@@ -150,4 +150,4 @@ class RemoteTrainer(Trainer):
         )
         if now != self._held:
             self._held = now
-            self._link.send(cluster_messages.Held(self.number, self.persisted(Holdings(held.snapshot))))
+            self._link.send(cluster_messages.Held(self.number, self.persisted(RecoveryPoints(held.snapshot))))

@@ -25,7 +25,7 @@ from mulligan.job.settings import Settings
 from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages, messages, orders, wire
 from mulligan.protocol.cluster_messages import Hello
-from mulligan.protocol.points import Holdings
+from mulligan.protocol.points import RecoveryPoints
 from mulligan.protocol.trainer import Host, Trainer
 
 _TICK_SECONDS = 0.1
@@ -45,7 +45,8 @@ class CoordinatorServer(Coordinator):
         super().__init__(settings, wal, membership, gpus=2**31)  # until all nodes have joined
         self._leases = Leases(
             self._ranks,
-            self._gates,
+            self._gate,
+            self._gate_driver,
             self._quiesce,
             self._snapshot_policy,
             self._validations,
@@ -220,8 +221,8 @@ class CoordinatorServer(Coordinator):
         if self._is_returning and (seat := wal.holdings.get(hello.identity)) is not None and hello.run:
             membership.seat(host, seat)  # it may never have heard of that
             for each in hello.trainers:
-                state = replace(each.standing, holdings=Holdings(each.standing.holdings.snapshot))
-                self.admit(RemoteTrainer(host, each, self._gates), state)
+                state = replace(each.standing, holdings=RecoveryPoints(each.standing.holdings.snapshot))
+                self.admit(RemoteTrainer(host, each, self._gate), state)
         elif not self._has_begun and rank < self._cluster.nodes:
             self._add_faults(hello)
             membership.seat(host, rank, starts=not self._cluster.is_resuming)
@@ -300,7 +301,7 @@ class CoordinatorServer(Coordinator):
             case cluster_messages.LeaseReport():
                 self._leases.on_lease_report(host, message)
             case cluster_messages.WantRecall(lease):
-                self._leases.on_complaint(lease)
+                self._leases.on_want_recall(lease)
             case cluster_messages.Attached() if host.seat is not None:
                 self._on_attached(host, message)
             case cluster_messages.Note(event, fields):
@@ -316,7 +317,7 @@ class CoordinatorServer(Coordinator):
             self._ranks.set_points(moved, attached.standing.holdings)
             self._arm(moved)
         else:
-            self.admit(RemoteTrainer(host, attached, self._gates), attached.standing)
+            self.admit(RemoteTrainer(host, attached, self._gate), attached.standing)
 
     async def _on_question(self, question: object) -> cluster_messages.Preempted:
         if not isinstance(question, cluster_messages.Preempt):

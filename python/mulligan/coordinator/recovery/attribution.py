@@ -121,5 +121,5 @@ class Attribution:
             rank, self._stalled_step = failure.trainer.rank, failure.step
             say(f"rank {rank} stalls at the same place after a replay, so the stall is the script's")
             self._journal.write("script_stall", ranks=[rank], step=failure.step)
-        self._stalls.excuse(group, time.monotonic())
+        self._stalls.ignore(group, time.monotonic())
         return True

@@ -5,15 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+from mulligan.protocol.gate import is_consistent
 from mulligan.protocol.messages import Restore, Transfer
-from mulligan.protocol.points import Holdings, Point, Seal, is_consistent
+from mulligan.protocol.points import Point, RecoveryPoints, Seal
 
 
 @dataclass(frozen=True)
 class RankReport:
     rank: int
     """For the reasons only."""
-    holdings: Holdings
+    holdings: RecoveryPoints
     sums: tuple[int | None, ...]
     """Of the point's replicated blocks, as they are on its device now."""
     context_lost: bool
@@ -41,7 +42,7 @@ def plan(reports: Mapping[int, RankReport], epoch: int, barred: str = "") -> Pla
         return _from_snapshots(reports, str(why_not))
 
 
-def has_replica(holdings: Mapping[int, Holdings], moved_on: Collection[int], lost: int) -> bool:
+def has_replica(holdings: Mapping[int, RecoveryPoints], moved_on: Collection[int], lost: int) -> bool:
     """Whether the plan would be `peer` if one rank lost its context now.
 
     Those that have `moved_on` have run an update since their point, and no longer hold its weights.

@@ -1,12 +1,11 @@
 """Runs the gate for live ranks: when to wait, and when to take a snapshot."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from mulligan._native import lib
 from mulligan.coordinator.ranks import Numbers
@@ -15,8 +14,8 @@ from mulligan.coordinator.steps.quiesce import Quiesce
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.protocol import messages, orders
-from mulligan.protocol.gate import Gates
-from mulligan.protocol.points import Frontier, Holdings, is_consistent
+from mulligan.protocol.gate import GateState, LeaseBuffer, is_consistent
+from mulligan.protocol.points import Frontier, RecoveryPoints
 from mulligan.protocol.trainer import Trainer
 
 # How long a rank is held for one that is busy on the host, which might be waiting for the held one.
@@ -28,7 +27,7 @@ _CUT_PATIENCE_SECONDS = 1.0
 class GateDriver:
     def __init__(
         self,
-        gates: Gates,
+        gate: GateState,
         snapshot_policy: SnapshotPolicy,
         quiesce: Quiesce,
         triage: Triage,
@@ -42,10 +41,9 @@ class GateDriver:
         `on_opened` is called just before the gate's replies go out.
         """
         self._has_board, self._on_step, self._on_opened = has_board, on_step, on_opened
-        self._gates, self._snapshot_policy, self._quiesce = gates, snapshot_policy, quiesce
+        self._gate, self._snapshot_policy, self._quiesce = gate, snapshot_policy, quiesce
         self._triage, self._validations = triage, validations
-        self._is_freezing = False
-        self._turns = itertools.count(1)
+        self._board_rounds = itertools.count(1)
         self._approaching: dict[int, messages.Arrival] = {}
         self._held_since: dict[int, float] = {}
 
@@ -60,7 +58,7 @@ class GateDriver:
         again = functools.partial(self.arrive, trainer, arrival, group)
         if (
             arrival.at_update
-            and not self._is_freezing
+            and not self._gate.is_freezing
             and self._quiesce.stops(trainer, iteration.is_first, again)
         ):
             return
@@ -69,27 +67,25 @@ class GateDriver:
             trainer.updates.note_update(arrival, time.monotonic())
             if iteration.ending != "pending":
                 self._on_step(trainer, iteration.number)
-        stragglers = self._gates.arrive(trainer.number, arrival, Numbers(group))
-        if stragglers is None:
+        behind = self._gate.arrive(trainer.number, arrival, Numbers(group))
+        if behind is None:
             self._open(group)
-        for member in _among(group, set(stragglers)) if stragglers else ():
+        for member in _among(group, set(behind)) if behind else ():
             self._let_through(member)
 
     def saved(self, trainer: Trainer, message: messages.Saved, group: Sequence[Trainer]) -> None:
         self._snapshot_policy.on_saved(trainer, message)
-        if len(group) != len(saving := self._gates.saving[trainer.number]):
+        if len(group) != len(saving := self._gate.saving[trainer.number]):
             group = _among(group, saving)
-        # A rehearsal needs the new snapshot, and puts the old one back unless all is well.
+        # A validation needs the new snapshot, and puts the old one back unless all is well.
         is_suspect = bool(self._triage.suspicion_of(group)) and not trainer.validation.is_validating
-        # Just before a freeze, the marks that would tell are no longer examined.
-        is_suspect |= self._is_freezing and self._gates.holdings[trainer.number].snapshot is not None
-        committed = self._gates.saved(trainer.number, None if is_suspect else message.snapshot)
+        committed = self._gate.saved(trainer.number, None if is_suspect else message.snapshot)
         if committed is None:
             return
         if committed or any(member.snapshots.no_snapshot for member in group):
             for member in group:
                 self._snapshot_policy.restart_interval(member)
-                snapshot = self._gates.holdings[member.number].snapshot
+                snapshot = self._gate.points[member.number].snapshot
                 if not trainer.validation.is_validating:
                     member.host.order(orders.Shrink(member.number, snapshot))
         if trainer.validation.is_validating:
@@ -97,17 +93,38 @@ class GateDriver:
         else:
             self._quiesce.saved(group)
 
-    @contextlib.contextmanager
-    def last_arrivals(self) -> Iterator[None]:
-        """Just before a freeze. A snapshot would be cancelled, and might have pushed the old one out."""
-        self._is_freezing = True
-        try:
-            yield
-        finally:
-            self._is_freezing = False
+    def note_leased_gates(self, trainer: Trainer, buffer: LeaseBuffer, age: float) -> None:
+        """The agents have opened them, the last `age` seconds ago. Its point has been committed."""
+        if (arrival := buffer.opened) is None:
+            return
+        updates, history = trainer.updates, self._triage.history
+        updates.live_bytes, updates.reason = arrival.live_bytes, arrival.reason
+        updates.joint_step, updates.update_time = arrival.step, time.monotonic() - age
+        if buffer.epoch == trainer.shared.epoch:
+            for mark in buffer.marks:
+                history.add(trainer.number, mark)
+            finished = [mark for mark in buffer.marks if mark.after is not None]
+            if finished and not history.has_weights(trainer.number):  # a new coordinator knows no replicas
+                history.accept({trainer.number: finished[-1]})
 
-    def freeze(self, group: Sequence[Trainer]) -> None:
-        self._gates.freeze([member.number for member in group])
+    def freeze(
+        self, group: Sequence[Trainer], epoch: int, hear: Callable[[Trainer, int, object], None]
+    ) -> None:
+        """Puts the ranks' channels in a new epoch, and then has their last messages heard."""
+        members = {member.number: member for member in group}
+        old_epochs = {member.number: member.shared.epoch for member in group}
+        for member in group:
+            member.host.order(orders.Fence(member.number, epoch))
+        self._gate.freeze(
+            old_epochs,
+            epoch,
+            lambda number: members[number].unheard(),
+            lambda number, sent_in, message: hear(members[number], sent_in, message),
+        )
+        self.cancel(group)
+
+    def cancel(self, group: Sequence[Trainer]) -> None:
+        """Whatever waits for these ranks, which are frozen or gone."""
         self._quiesce.freeze(group)
         self._validations.freeze(group)
         self._triage.freeze(group)
@@ -117,7 +134,7 @@ class GateDriver:
 
     def review(self, group: Sequence[Trainer], now: float) -> None:
         """Lets go of ranks that are held for others who will not come."""
-        waiting = self._gates.waiting
+        waiting = self._gate.waiting
         held = [m for m in group if m.number in waiting or m.shared.draining]
         absent = _among(group, {m.number for m in group} - {m.number for m in held})
         for member in absent:
@@ -128,9 +145,7 @@ class GateDriver:
         frontier, is_whole = Frontier(counts.values()), is_consistent(counts.values())
         finished = [member for member in group if _has_finished(member)][:2]
         # A rank whose device is working, or hung, is worth the wait: it arrives, or starts a recovery.
-        is_worthwhile = any(
-            m.shared.activity == lib.MG_BUSY or m.number in self._gates.saving for m in absent
-        )
+        is_worthwhile = any(m.shared.activity == lib.MG_BUSY or m.number in self._gate.saving for m in absent)
         for member in held:
             if is_worthwhile:
                 self._held_since[member.number] = now
@@ -161,43 +176,47 @@ class GateDriver:
         self._snapshot_policy.postpone_cut(trainer, waited)
 
     def _let_through(self, trainer: Trainer) -> None:
-        if (arrival := self._gates.waiting[trainer.number]).at_update:
+        if (arrival := self._gate.waiting[trainer.number]).at_update:
             trainer.updates.reason = "the ranks did not take their last optimizer step together"
             self._snapshot_policy.on_let_through(trainer, arrival)
         self._held_since.pop(trainer.number, None)
-        reply = self._gates.let_through(trainer.number)
+        reply = self._gate.let_through(trainer.number)
         trainer.send(dataclasses.replace(reply, just_in_time=not trainer.validation.barred))
 
     def _open(self, group: Sequence[Trainer]) -> None:
-        arrivals = {member.number: self._gates.waiting[member.number] for member in group}
-        before = {member.number: self._gates.holdings[member.number] for member in group}
+        """Decides on a snapshot and a validation, commits the new points, and replies."""
+        arrivals = {member.number: self._gate.waiting[member.number] for member in group}
+        before = {member.number: self._gate.points[member.number] for member in group}
         for member in group:
             held = before[member.number]
             if held.seal and held.snapshot and held.seal.point.position == held.snapshot.position:
                 member.updates.snapshot_point = held.seal.point
         endings = {arrival.iteration.ending for arrival in arrivals.values()}
-        halting, is_certain = self._quiesce.is_demanded and "pending" not in endings, endings == {"certain"}
+        quiescing, is_certain = self._quiesce.is_demanded and "pending" not in endings, endings == {"certain"}
         sampling = wanted = False
-        if not self._is_freezing:
+        if not self._gate.is_freezing:
             if self._triage.at_gate(group, arrivals, lambda: self._validations.is_possible(group, arrivals)):
                 return
             sampling = self._validations.is_sampling(group, arrivals)
-            wanted = sampling or halting or self._validations.is_due(group, arrivals)
+            wanted = sampling or quiescing or self._validations.is_due(group, arrivals)
             wanted = wanted or any(self._snapshot_policy.is_due(m, arrivals[m.number]) for m in group)
             wanted = wanted and self._snapshot_policy.make_room(group)
         validation = self._validations.plan(group, arrivals, sampling) if wanted else None
-        replies = dict(self._gates.open(list(arrivals), wanted))
-        if wanted and halting:
+        replies = dict(self._gate.open(list(arrivals), wanted))
+        if wanted and quiescing:
             self._quiesce.ordered(group, is_certain)
-        turn, places = next(self._turns), tuple(member.number % lib.MG_BOARD_PLACES for member in group)
+        round_, places = (
+            next(self._board_rounds),
+            tuple(member.number % lib.MG_BOARD_PLACES for member in group),
+        )
         # A rank that is to stop at its next update must not begin it on the board's word.
-        has_board = self._has_board and (is_certain or not halting)
+        has_board = self._has_board and (is_certain or not quiescing)
         sealers = _must_seal(arrivals, before)
         is_joint = all(arrival.at_update for arrival in arrivals.values())
         for member, place in zip(group, places, strict=True):
             reply = dataclasses.replace(
                 replies[member.number],
-                next_turn=messages.Turn(turn, place, places) if has_board else None,
+                next_round=messages.BoardRound(round_, place, places) if has_board else None,
                 needs_seal=member.number in sealers,
                 just_in_time=not member.validation.barred,
             )
@@ -207,15 +226,15 @@ class GateDriver:
                 member.updates.joint_step = arrivals[member.number].step
             self._held_since.pop(member.number, None)
             if reply.snapshot:
-                # With no older snapshot the step would go unprotected, and a rehearsal loads this one.
-                behind = bool(reply.snapshot.kept) and not (sampling or validation or halting)
-                hold = halting and is_certain
+                # With no older snapshot the step would go unprotected, and a validation loads this one.
+                behind = bool(reply.snapshot.kept) and not (sampling or validation or quiescing)
+                hold = quiescing and is_certain
                 order = dataclasses.replace(reply.snapshot, behind=behind, lean=not sampling, hold=hold)
                 reply = dataclasses.replace(reply, snapshot=self._snapshot_policy.complete(member, order))
             if validation:
                 reply = dataclasses.replace(reply, validate_from=validation.starts[member.number])
             replies[member.number] = reply
-        if not self._is_freezing:
+        if not self._gate.is_freezing:
             self._on_opened(arrivals, replies)
         for member in group:
             member.send(replies[member.number])
@@ -225,7 +244,7 @@ def _among(group: Sequence[Trainer], numbers: Collection[int]) -> list[Trainer]:
     return [member for member in group if member.number in numbers]
 
 
-def _must_seal(arrivals: Mapping[int, messages.Arrival], before: Mapping[int, Holdings]) -> set[int]:
+def _must_seal(arrivals: Mapping[int, messages.Arrival], before: Mapping[int, RecoveryPoints]) -> set[int]:
     """Ranks whose update fewer than two others repeat, unless no other had their weights either."""
     inputs = Counter(arrival.inputs for arrival in arrivals.values() if arrival.inputs is not None)
     alone = [number for number, each in arrivals.items() if each.inputs is None or inputs[each.inputs] < 3]

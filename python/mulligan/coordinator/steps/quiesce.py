@@ -28,7 +28,7 @@ class Quiesce:
 
     @contextlib.contextmanager
     def demand(self) -> Iterator[None]:
-        """Meanwhile, every group that meets takes a snapshot and stays there."""
+        """Meanwhile, every group whose gate opens takes a snapshot and stays there."""
         self._demands += 1
         try:
             yield

@@ -12,7 +12,7 @@ from mulligan.host.memory import GIB, format_size
 from mulligan.job import intervals
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
-from mulligan.protocol.gate import Gates
+from mulligan.protocol.gate import GateState
 from mulligan.protocol.pool import bytes_on_disk
 from mulligan.protocol.trainer import Trainer
 
@@ -24,8 +24,8 @@ _WORTH_A_LINE = GIB
 
 
 class SnapshotPolicy:
-    def __init__(self, settings: Settings, gates: Gates, quiesce: Quiesce) -> None:
-        self._settings, self._gates, self._quiesce = settings, gates, quiesce
+    def __init__(self, settings: Settings, gate: GateState, quiesce: Quiesce) -> None:
+        self._settings, self._gate, self._quiesce = settings, gate, quiesce
         self._interval = intervals.Interval(time.monotonic())
         self._reported: set[int] = set()
 
@@ -41,7 +41,7 @@ class SnapshotPolicy:
 
     def is_needed(self, trainer: Trainer) -> bool:
         """Whether the next step is to end with a snapshot, whichever it is."""
-        snapshot, state = self._gates.holdings[trainer.number].snapshot, trainer.snapshots
+        snapshot, state = self._gate.points[trainer.number].snapshot, trainer.snapshots
         if snapshot is None or self._pressure(trainer) > _SNAPSHOT_AT:
             return True
         if state.warned_at > state.snapshot_time:
@@ -52,7 +52,7 @@ class SnapshotPolicy:
 
     def due_step(self, trainer: Trainer) -> int | None:
         """By --snapshot-every."""
-        snapshot, every = self._gates.holdings[trainer.number].snapshot, self._settings.snapshot_every
+        snapshot, every = self._gate.points[trainer.number].snapshot, self._settings.snapshot_every
         return (snapshot.iteration.number // every + 1) * every if snapshot and every else None
 
     def warn(self, trainer: Trainer) -> bool:
@@ -81,16 +81,14 @@ class SnapshotPolicy:
                 return False
         for member in group:
             if not self.fits_two(member):
-                self._drop(member, snapshot=None)
+                self._gate.set_snapshot(member.number, None)
         return True
 
     def report(self, group: Sequence[Trainer], note: Callable[..., None]) -> None:
         """Tells what the group's first snapshot has cost, and where it is."""
         if group[0].number in self._reported:
             return
-        snapshots = [
-            each for m in group if (each := self._gates.holdings[m.number].snapshot) and each.position
-        ]
+        snapshots = [each for m in group if (each := self._gate.points[m.number].snapshot) and each.position]
         if len(snapshots) < len(group):
             return
         self._reported.update(member.number for member in group)
@@ -122,11 +120,11 @@ class SnapshotPolicy:
 
     def skip_damage(self, trainer: Trainer, position: int | None) -> bool:
         """Whether its snapshot comes after a damaged record. If so, a point that does not is dropped."""
-        held = self._gates.holdings[trainer.number]
+        held = self._gate.points[trainer.number]
         if position is None or held.snapshot is None or held.snapshot.position <= position:
             return False
         if held.point and held.point.position <= position:
-            self._drop(trainer, point=None, inputs=None, seal=None)
+            self._gate.drop_point(trainer.number)
         return True
 
     def on_opened(self, trainer: Trainer, reply: messages.GateReply) -> None:
@@ -162,7 +160,7 @@ class SnapshotPolicy:
     def review(self, group: Sequence[Trainer], now: float) -> None:
         """Precondition: the group is not recovering."""
         if any(
-            m.number in self._gates.saving or m.validation.is_validating or self._quiesce.holds(m)
+            m.number in self._gate.saving or m.validation.is_validating or self._quiesce.holds(m)
             for m in group
         ):
             return
@@ -185,17 +183,17 @@ class SnapshotPolicy:
         return state.missed_snapshot or pressure > _CUT_AT or overdue
 
     def trim(self, trainer: Trainer) -> None:
-        shared, held = trainer.shared, self._gates.holdings[trainer.number]
+        shared, held = trainer.shared, self._gate.points[trainer.number]
         if (
             held.point
             and held.snapshot
             and held.point.position < held.snapshot.position
             and self.is_pressed(trainer)
         ):
-            self._drop(trainer, point=None, inputs=None, seal=None)
+            self._gate.drop_point(trainer.number)
         # The last whole step stays for `mulligan log`, while there is room.
         wanted = [shared.needed] if self.is_pressed(trainer) else [shared.needed, shared.previous_step_start]
-        held = self._gates.holdings[trainer.number]
+        held = self._gate.points[trainer.number]
         position = min(wanted + [point.position for point in (held.snapshot, held.point) if point])
         if position - shared.head >= lib.MG_LOG_CHUNK:
             trainer.host.order(orders.Trim(trainer.number, position))
@@ -208,9 +206,9 @@ class SnapshotPolicy:
                     trainer.snapshots.no_snapshot
                     or "the log outgrew --log-budget or the host's memory before a snapshot could be taken"
                 )
-                self._drop(trainer, snapshot=None)
+                self._gate.set_snapshot(trainer.number, None)
             elif held.point:
-                self._drop(trainer, point=None, inputs=None, seal=None)
+                self._gate.drop_point(trainer.number)
 
     def _is_stuck(self, trainer: Trainer) -> bool:
         """Whether the proxy has run the whole log, and no snapshot is on its way to make room."""
@@ -224,17 +222,12 @@ class SnapshotPolicy:
         patience = 0.0 if shared.activity == lib.MG_IDLE else _STUCK_SECONDS
         return now - state.stuck_since >= patience + 2 * trainer.host.lag
 
-    def _drop(self, trainer: Trainer, **gone: None) -> None:
-        self._gates.holdings[trainer.number] = dataclasses.replace(
-            self._gates.holdings[trainer.number], **gone
-        )
-
     def _pressure(self, trainer: Trainer) -> float:
-        snapshot = self._gates.holdings[trainer.number].snapshot
+        snapshot = self._gate.points[trainer.number].snapshot
         return float((trainer.shared.tail - snapshot.position) / _budget(trainer)) if snapshot else 1.0
 
     def _held_bytes(self, trainer: Trainer) -> int:
-        snapshot = self._gates.holdings[trainer.number].snapshot
+        snapshot = self._gate.points[trainer.number].snapshot
         return snapshot.saved_bytes if snapshot else 0
 
     def _room(self, trainer: Trainer) -> int:

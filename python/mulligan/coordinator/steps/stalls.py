@@ -24,9 +24,10 @@ class _Watch:
     since: float
     explanation: str | None = None
     """How the collectives of the group differ, once that has been looked into."""
-    excused: bool = False
+    ignored: bool = False
+    """It starts no recovery, because none could cure it."""
     has_returned: bool = False
-    """It is excused because no replay has cured it."""
+    """It has come back in every replay."""
     # When it was last seen waiting for another rank, setting up, and with the script's timeouts held.
     explained_at: float = 0.0
     setup_at: float = 0.0
@@ -91,16 +92,16 @@ class Stalls:
     def be_as_patient_as_before(self) -> None:
         self._patience = 1
 
-    def excuse(self, group: Sequence[Trainer], now: float) -> None:
+    def ignore(self, group: Sequence[Trainer], now: float) -> None:
         """This stall keeps coming back. It starts no more recoveries until something moves."""
         for member in group:
             since = now - self.hang_timeout
             self._watches[member.number] = _Watch(
-                member.shared.progress, since, excused=True, has_returned=True
+                member.shared.progress, since, ignored=True, has_returned=True
             )
 
-    def is_excused(self, trainer: Trainer) -> bool:
-        return (watch := self._watches.get(trainer.number)) is not None and watch.excused
+    def is_ignored(self, trainer: Trainer) -> bool:
+        return (watch := self._watches.get(trainer.number)) is not None and watch.ignored
 
     def hung(self, group: Sequence[Trainer], now: float, is_recovering: bool) -> dict[Trainer, float]:
         """The ranks whose lack of progress nothing explains, each with its timeout.
@@ -123,8 +124,8 @@ class Stalls:
         for member, watch in stalled.items():
             if watch.explanation is None and len(group) > 1:
                 watch.explanation, hopeless = mismatch = mismatch or _mismatch(group, self._starts_of)
-                watch.excused |= hopeless
-            if is_spared and not watch.excused:
+                watch.ignored |= hopeless
+            if is_spared and not watch.ignored:
                 watch.spared_at = now
             quiet_since, timeout = max(watch.since, watch.explained_at), self.hang_timeout
             if member.shared.setup:
@@ -134,7 +135,7 @@ class Stalls:
                 )
             else:
                 quiet_since = max(quiet_since, watch.setup_at)
-            if watch.excused or member in slowed:
+            if watch.ignored or member in slowed:
                 self._enforce_timeout(member, group, now - max(watch.since, watch.spared_at), has_exits)
                 watch.explained_at = now
             elif now - quiet_since > _MARGIN * timeout:
@@ -162,7 +163,7 @@ class Stalls:
                 continue
             members = [m for m in group if m is not trainer and join.name in m.counts()]
             behind = [m for m in members if m.counts()[join.name].is_behind(mine[join.name])]
-            involved = behind or self._watches[trainer.number].excused
+            involved = behind or self._watches[trainer.number].ignored
             gone = any(not m.alive and m.shared.dispatched == m.shared.tail for m in behind)
             if involved and (gone or is_late):
                 explanation = _mismatch(group, self._starts_of)[0] or "a send or a receive has no partner"
@@ -202,7 +203,7 @@ def _is_connecting(counts: Counts) -> bool:
 def _slowed(counts: Counts, stalled: Collection[Trainer]) -> set[Trainer]:
     """The stalled ranks that wait, however indirectly, for one that is working or is busy on its host.
 
-    Ranks that only wait for each other are not excused by a third that happens to be idle.
+    Ranks that only wait for each other are not explained by a third that happens to be idle.
     """
     left = set(stalled)
     causes = [member for member in counts if member not in left]

@@ -1,4 +1,4 @@
-"""Names a rank whose GPU takes steadily longer than its peers' over the same work."""
+"""Names a rank whose GPU takes steadily longer than the others' over the same work."""
 
 import statistics
 from collections import defaultdict

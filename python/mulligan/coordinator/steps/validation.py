@@ -1,6 +1,5 @@
 """Decides when the ranks replay from their last snapshot without a fault, and what the result means."""
 
-import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,7 @@ from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
 from mulligan.errors import say
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages
-from mulligan.protocol.gate import Gates
+from mulligan.protocol.gate import GateState
 from mulligan.protocol.points import Point
 from mulligan.protocol.trainer import Trainer, is_exact
 
@@ -29,7 +28,7 @@ Arrivals = Mapping[int, messages.Arrival]
 @dataclass
 class Validation:
     starts: dict[int, tuple[Point | None, Point]]
-    """For each rank's `Verdict.rehearse_from`."""
+    """For each rank's `GateReply.validate_from`."""
     is_sample: bool
     """It is the step's validation, and not only part of replaying every step."""
     rounds: dict[int, list[messages.Validated]] = field(default_factory=dict)
@@ -42,23 +41,23 @@ class Validation:
         """Whether its first round restores only what a just-in-time recovery would."""
         return all(point for point, _ in self.starts.values())
 
-    def history(self, turn: int) -> checksum_history.History:
-        return {number: {m.step: m for m in each[turn].marks} for number, each in self.rounds.items()}
+    def history(self, replay: int) -> checksum_history.History:
+        return {number: {m.step: m for m in each[replay].marks} for number, each in self.rounds.items()}
 
 
 class Validations:
     def __init__(
         self,
         settings: Settings,
-        gates: Gates,
+        gate: GateState,
         snapshot_policy: SnapshotPolicy,
         quiesce: Quiesce,
         triage: Triage,
         note: Callable[..., None],
     ) -> None:
-        self._settings, self._gates, self._snapshot_policy, self._quiesce = (
+        self._settings, self._gate, self._snapshot_policy, self._quiesce = (
             settings,
-            gates,
+            gate,
             snapshot_policy,
             quiesce,
         )
@@ -69,7 +68,7 @@ class Validations:
     def is_possible(self, group: Sequence[Trainer], arrivals: Arrivals) -> bool:
         """It takes room for a second snapshot, and the communicators of the first."""
         return all(
-            (snapshot := self._gates.holdings[member.number].snapshot)
+            (snapshot := self._gate.points[member.number].snapshot)
             and snapshot.position
             and snapshot.objects.lineup == arrivals[member.number].lineup
             and self._snapshot_policy.fits_two(member)
@@ -99,7 +98,7 @@ class Validations:
         every = self._settings.sdc_every
         if not isinstance(every, int) or not self._replays_everything(group):
             return False
-        snapshots = [self._gates.holdings[member.number].snapshot for member in group]
+        snapshots = [self._gate.points[member.number].snapshot for member in group]
         steps = zip((arrivals[member.number].iteration.number for member in group), snapshots, strict=True)
         return any(
             snapshot and step // every > snapshot.iteration.number // every for step, snapshot in steps
@@ -113,7 +112,7 @@ class Validations:
         return min((due for due in dues if due > step), default=None)
 
     def plan(self, group: Sequence[Trainer], arrivals: Arrivals, sampling: bool) -> Validation | None:
-        """For a meeting at which a snapshot is to be taken, before the gate opens."""
+        """For a gate at which a snapshot is to be taken, before it opens."""
         is_pending = self._triage.suspicion_of(group) is not None
         if not (sampling or is_pending or self._replays_everything(group)) or not self.is_possible(
             group, arrivals
@@ -123,7 +122,7 @@ class Validations:
         is_sample = is_lean = sampling and not is_pending
         for member in group:
             number = member.number
-            held, arrival = self._gates.holdings[number], arrivals[number]
+            held, arrival = self._gate.points[number], arrivals[number]
             assert held.snapshot
             point, start = member.updates.snapshot_point, held.snapshot.iteration.number
             starts[number] = point, held.snapshot
@@ -151,13 +150,13 @@ class Validations:
         validation.rounds.setdefault(trainer.number, []).append(message)
         if len({len(validation.rounds.get(number, ())) for number in validation.starts}) > 1:
             return
-        turns = len(validation.rounds[trainer.number])
+        replays = len(validation.rounds[trainer.number])
         if suspicion := self._triage.suspicion_of(group):
-            if validation.is_lean and turns == 1:
+            if validation.is_lean and replays == 1:
                 self._order(group, True)
                 return
             self._triage.on_validated(suspicion, validation.history(-1))
-        elif not self._judge(validation, group, turns):
+        elif not self._judge(validation, group, replays):
             self._order(group, True)
             return
         if trainer.number in self._validations:  # or else a recovery has taken over
@@ -221,8 +220,7 @@ class Validations:
         for member in group:
             member.validation.is_validating = False
             if validation := self._validations.pop(member.number, None):
-                held, snapshot = self._gates.holdings[member.number], validation.starts[member.number][1]
-                self._gates.holdings[member.number] = dataclasses.replace(held, snapshot=snapshot)
+                self._gate.set_snapshot(member.number, validation.starts[member.number][1])
 
     def _replays_everything(self, group: Sequence[Trainer]) -> bool:
         """A number for --sdc-every asks that every update be checked: with no replica, by a replay."""
@@ -242,16 +240,16 @@ class Validations:
             )
         return True
 
-    def _judge(self, validation: Validation, group: Sequence[Trainer], turns: int) -> bool:
+    def _judge(self, validation: Validation, group: Sequence[Trainer], replays: int) -> bool:
         """False if it takes another control replay to tell."""
         first, rounds = self._triage.marks_of(group), validation.rounds.values()
-        steps = [checksum_history.first_difference(first, validation.history(turn)) for turn in range(turns)]
-        bits = [steps[turn] is None and all(each[turn].same_bits for each in rounds) for turn in range(turns)]
-        answers = [all(each[turn].same_answers for each in rounds) for turn in range(turns)]
+        steps = [checksum_history.first_difference(first, validation.history(n)) for n in range(replays)]
+        bits = [steps[n] is None and all(each[n].same_bits for each in rounds) for n in range(replays)]
+        answers = [all(each[n].same_answers for each in rounds) for n in range(replays)]
         is_varying = any(member.validation.validated == "inconclusive" for member in group)
         if bits[0] and answers[0]:
             self.conclude(group, "passed")
-        elif turns == 1:
+        elif replays == 1:
             return False
         elif validation.is_lean and ((bits[1] and not bits[0]) or (answers[1] and not answers[0])):
             self.conclude(group, "failed")
@@ -261,7 +259,7 @@ class Validations:
             or checksum_history.first_difference(validation.history(0), validation.history(-1)) is not None
         ):
             self.conclude(group, "inconclusive")
-        elif turns + min(member.validation.agreements for member in group) < _AGREEMENTS:
+        elif replays + min(member.validation.agreements for member in group) < _AGREEMENTS:
             return False
         else:
             self._triage.unrepeated(group, steps[1], validation.history(1))

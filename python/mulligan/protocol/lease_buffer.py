@@ -1,3 +1,0 @@
-from mulligan.protocol.gate import LeaseBuffer, Tally
-
-__all__ = ["LeaseBuffer", "Tally"]
