@@ -32,7 +32,8 @@ _BY_LIBRARY = re.compile(
 _MEASURED = re.compile(
     r"(nonzero|masked_select|_?unique\w*|equal|isin|bincount|histc|mode|repeat_interleave|_fft_r2c"
     r"|_?linalg_(?!vector_norm|cross|_powsum)\w+|cholesky\w*|_cholesky_solve_helper|geqrf|ormqr"
-    r"|triangular_solve|_embedding_bag\w*|_ctc_loss\w*|segment_reduce|_segment_reduce_backward)$"
+    r"|triangular_solve|_embedding_bag\w*|_ctc_loss\w*|segment_reduce|_segment_reduce_backward)(\.|$)"
+    r"|(nan)?median$"  # of a whole tensor
 )
 # These have no CUDA kernel to their name, and launch one all the same.
 _COMPOSITES = ("aten::copy_", "aten::ldexp.out", "aten::ldexp.Tensor", "aten::ldexp_")
@@ -112,7 +113,7 @@ class _Wrapper:
         self._schema = schema
         self._original = torch.library.get_kernel(operator, "CUDA")
         self._random = torch.Tag.nondeterministic_seeded in operator.tags
-        self._measured = bool(_MEASURED.match(name.partition(".")[0]))
+        self._measured = bool(_MEASURED.match(name))
         self._number_on_device = _NUMBERS_ON_DEVICE.get(name.removesuffix("_out"))
         self._tensors = [i for i, argument in enumerate(schema.arguments) if str(argument.type) == "Tensor"]
         self._allocates = any(result.alias_info is None for result in schema.returns)
