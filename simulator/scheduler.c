@@ -205,7 +205,8 @@ static void run_first(Stream *stream) {
         run_jobs(stream);
         stream->running = false;
     } else if (run_work(stream)) {
-        stream->clock_ns += later(stream->first->cost_ns, 1);
+        /* So that two events in a row differ, in a float that counts up to a second. */
+        stream->clock_ns += later(stream->first->cost_ns, 125);
         finish_first(stream);
     }
     announce_change();

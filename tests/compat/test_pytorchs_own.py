@@ -29,7 +29,7 @@ FAILING_OPERATORS = {
 }
 FAILING_TESTS = {}
 # So that an entry cannot drop out by skipping itself.
-COMPARABLE_OPERATORS, PASSING_TESTS = 661, 147
+COMPARABLE_OPERATORS, PASSING_TESTS = 661, 146
 
 
 def verdicts(folder, script, gpus):

@@ -3,7 +3,9 @@
 Each line of input is a request. Its ranks are forked, with what torchrun would put in their environment.
 """
 
+import functools
 import gc
+import importlib.metadata
 import json
 import os
 import runpy
@@ -70,8 +72,17 @@ def start_store():
     return pid, port
 
 
+def do_once_for_all_ranks():
+    """What would otherwise take a quarter of a short script's time."""
+    importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)
+    importlib.metadata.entry_points(group="torch.distributed.backends")
+    if probe := sys.modules.get("mulligan.hooks.probe"):
+        probe.PROBE.allows(probe.torch_names.Feature.STEPS)
+
+
 def main():
     torch.set_num_threads(1)
+    do_once_for_all_ranks()
     gc.freeze()  # or each rank would copy every page of PyTorch's objects
     gc.enable()
     for line in sys.stdin:

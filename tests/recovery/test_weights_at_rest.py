@@ -19,6 +19,12 @@ def test_a_job_of_one_rank_is_checked_at_every_step(cluster):
     assert findings(result) == [("bitflip", [0], 45, "memory")], str(result)
 
 
+def test_so_are_its_frozen_weights(cluster):
+    """The injection strikes the first block, which is then a frozen one."""
+    result = cluster.survives("frozen_weights", "nudged", ranks=1, faults=["bitflip:step=6"])
+    assert causes(result) == ["script", "hardware"], str(result)
+
+
 @pytest.mark.parametrize(
     ("arguments", "ranks", "source"), [((), 1, "memory"), ((), 2, "peer"), (("sharded",), 2, "memory")]
 )

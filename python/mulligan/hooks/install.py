@@ -36,9 +36,9 @@ def _install_steps() -> None:
     from mulligan.hooks.state_metadata import StateMetadata
     from mulligan.hooks.steps import Steps
 
-    frees = Frees()
+    frees, metadata = Frees(), StateMetadata(lib.mulligan_add_template)
     frees.install()
-    memory_map = MemoryMap(int(os.environ["MULLIGAN_COPY_BUDGET"]), frees)
+    memory_map = MemoryMap(int(os.environ["MULLIGAN_COPY_BUDGET"]), frees, metadata.frozen_parameters)
     if PROBE.allows(Feature.MEMORY_MAP):
         memory_map.install()
-    Steps(memory_map, StateMetadata(lib.mulligan_add_template), frees).install()
+    Steps(memory_map, metadata, frees).install()

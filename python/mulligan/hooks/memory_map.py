@@ -6,10 +6,11 @@ reach. Whatever is not recognised is private, which is always right and merely c
 
 import weakref
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from mulligan.hooks.ddp import DataParallelModels
 from mulligan.hooks.frees import Frees
@@ -33,8 +34,8 @@ def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
 
 
 class MemoryMap:
-    def __init__(self, copy_budget: int, frees: Frees) -> None:
-        self._frees = frees
+    def __init__(self, copy_budget: int, frees: Frees, frozen: Callable[[], Iterable[Any]]) -> None:
+        self._frees, self._frozen = frees, frozen
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self._workspaces: set[Range] = set()
         self._outputs = Outputs()
@@ -44,7 +45,7 @@ class MemoryMap:
         self._opacity = 0, False
 
     def install(self) -> None:
-        if torch.distributed.is_available() and PROBE.allows(Feature.DDP):
+        if dist.is_available() and PROBE.allows(Feature.DDP):
             self._ddp.install()
         wrap(torch.optim.Optimizer, "add_param_group", self._around_new_parameters)
         wrap(torch.optim.Optimizer, "zero_grad", self._around_zero_grad)
@@ -130,6 +131,9 @@ class MemoryMap:
 
     def _replicated(self) -> Iterator[Any]:
         """In an order that does not depend on addresses, which differ between replicas."""
+        # Among several ranks, only DDP and FSDP know which frozen weights are the same on others.
+        if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+            yield from self._frozen()
         for optimizer in filter(None, (known() for known in self._optimizers)):
             for parameter in _parameters(optimizer):
                 yield parameter

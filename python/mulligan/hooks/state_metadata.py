@@ -43,6 +43,8 @@ class StateMetadata:
         self._add_to_catalog, self._device_type = add_to_catalog, device_type
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._roots: list[weakref.ref[nn.Module]] = []
+        self._frozen: list[tuple[weakref.ref[nn.Module], str]] = []
+        """By owner and name, because `swap_tensors` refuses a tensor that has a weak reference."""
         self._searched_for: list[int] = []
         self._steps = self._searches = self._next_search = self._template_bytes = self._last_published = 0
         self._templates: dict[Outline, Place] = {}
@@ -52,6 +54,10 @@ class StateMetadata:
 
     def include(self, optimizer: Optimizer) -> None:
         self._optimizers.setdefault(id(optimizer), optimizer)
+
+    def frozen_parameters(self) -> list[Any]:
+        """Of the modules that are being trained. One that has since been deleted is None."""
+        return [getattr(module(), name, None) for module, name in self._frozen]
 
     def describe(self, stepped: Optimizer) -> Described:
         """All optimizers that have ever stepped, and their modules. It does not raise."""
@@ -104,6 +110,13 @@ class StateMetadata:
             self._next_search = self._steps + 2 ** max(0, self._searches - _FREE_SEARCHES)
             roots = find_roots(parameters, self._device_type)
             self._roots, self._searched_for = list(map(weakref.ref, roots)), parameters
+            self._frozen = [
+                (weakref.ref(module), name)
+                for root in roots
+                for module in root.modules()
+                for name, parameter in module.named_parameters(recurse=False)
+                if not parameter.requires_grad
+            ]
         return roots
 
     def excuse(self, reason: str) -> Described:
