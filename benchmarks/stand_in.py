@@ -5,6 +5,7 @@ import struct
 import time
 from collections.abc import Callable
 
+from mulligan.job.faults import FaultKind
 from mulligan.job.settings import Cluster
 from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages, messages, orders, wire
@@ -93,7 +94,7 @@ class StandIn:
 
     def fail(self) -> None:
         self._report = self._fenced_heartbeat(messages.Report((None,) * TENSORS))
-        self.heartbeat(messages.Failed("kill", "its proxy has died"))
+        self.heartbeat(messages.Failed(FaultKind.KILL, "its proxy has died"))
 
     def heartbeat(self, *news: object) -> None:
         self._link.send(self._heartbeat(self._stats, news))

@@ -16,7 +16,8 @@ from mulligan.errors import MulliganError
 class Job:
     may_outlast_command = False
 
-    def __init__(self, settings, machine, journal, tree):
+    def __init__(self, settings, machine, journal, command, resumed):
+        self.command, self.served = command, self
         self.settings, self.machine, self.journal = settings, machine, journal
         self.flaw = os.environ.get("FAKE_JOB")
 
@@ -38,9 +39,11 @@ class Job:
             self.proxy.terminate()
             self.proxy.wait()
 
-    def environment(self, base):
+    def start(self):
         self.proxy = subprocess.Popen(["sleep", "600"])
-        return {**base, **self.machine.trainer_environment}
+        self.command.start(
+            self.settings.command, {**self.command.environment, **self.machine.trainer_environment}
+        )
 
     def status(self):
         rank = dict.fromkeys(
@@ -83,7 +86,7 @@ class Job:
 
 
 if __name__ == "__main__":
-    sys.modules["mulligan.launch.single_node"] = types.SimpleNamespace(Job=Job)
+    sys.modules["mulligan.launch.single_node"] = types.SimpleNamespace(SingleNodeJob=Job)
     sys.modules["pynvml"] = types.SimpleNamespace(
         NVMLError=LookupError,
         nvmlInit=lambda: None,

@@ -11,7 +11,7 @@ from tests.soak.loops.generator import flags_of, generate
 
 # An ordinary loop, a kept bucket, slices of a rank's own in the update, and a factor of its own.
 # Choose them again when the generator's draws change.
-SEEDS = [10, 109, 128, 178]
+SEEDS = [10, 37, 109, 128, 178]
 if chosen := os.environ.get("MULLIGAN_SOAK_LOOP"):
     SEEDS = [int(chosen)]
 elif os.environ.get("MULLIGAN_SOAK"):

@@ -18,14 +18,14 @@ class Gpus:
         self,
         machine: Machine,
         alarm: BadGpuHook,
-        on_trouble: Callable[[int, str, str], None],
+        on_lost: Callable[[int, str], None],
         on_warning: Callable[[int, str], None],
     ) -> None:
-        """`on_trouble` is given the GPU, the kind of fault and what NVML said; `on_warning` has no kind.
+        """`on_lost` and `on_warning` are given the GPU and what NVML said.
 
         After a warning, a context on that GPU may be broken.
         """
-        self._machine, self._on_trouble, self._on_warning = machine, on_trouble, on_warning
+        self._machine, self._on_lost, self._on_warning = machine, on_lost, on_warning
         self._bad_gpu_hook = alarm
         self._xids: dict[int, int] = {}
         self._readings = [GpuReading() for _ in machine.gpus]
@@ -149,7 +149,7 @@ class Gpus:
             self._bad_gpu_hook.sound(gpu, self._xids.get(gpu), detail, retired=True)
         if gpu not in self._reported:
             self._reported.add(gpu)
-            self._on_trouble(gpu, "lost", detail)
+            self._on_lost(gpu, detail)
 
     def _take_back(self, gpu: int) -> None:
         """NVML can reach the GPU again. Only a rank that moves to it will use it."""

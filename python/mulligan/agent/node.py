@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from mulligan import criu
-from mulligan.agent import log_reader
-from mulligan.agent.checkpointing.process_tree import Freezer, Steps, Tree
+from mulligan.agent import environment, log_reader
+from mulligan.agent.checkpointing.process_tree import Freezer, Steps
 from mulligan.agent.checkpointing.restorer import Restorer
 from mulligan.agent.checkpointing.saver import Saver
 from mulligan.agent.shim_server import ShimServer
@@ -17,6 +17,7 @@ from mulligan.agent.supervisor import Listener, Supervisor
 from mulligan.agent.trainer import LocalTrainer
 from mulligan.checkpoints.store import Store
 from mulligan.errors import MulliganError
+from mulligan.job.command import Command
 from mulligan.job.compatibility import Reports
 from mulligan.job.job_folder import JobFolder
 from mulligan.job.machine import Machine
@@ -29,25 +30,25 @@ from mulligan.undo.history import History
 class Node:
     lag = 0.0
 
-    def __init__(self, settings: Settings, machine: Machine, tree: Tree, listener: Listener) -> None:
-        self._settings, self._tree = settings, tree
+    def __init__(self, settings: Settings, machine: Machine, command: Command, listener: Listener) -> None:
+        self._settings, self._machine, self._command = settings, machine, command
         self.name = settings.cluster.name if settings.cluster else ""
         self.uuids: Sequence[str] = machine.gpus
         self.snapshot_memory = settings.snapshot_memory
         self.snapshot_disk = settings.snapshot_disk if settings.spill_dir else 0
-        self.supervisor = supervisor = Supervisor(settings, machine, tree, self, listener)
+        self.supervisor = supervisor = Supervisor(settings, machine, command, self, listener)
         is_needed = bool(settings.checkpoint_every or settings.checkpoint_on)
         self._freezer = Freezer(lambda error: listener.on_no_criu(str(error)), is_needed)
         self.steps = Steps()
         loop = asyncio.get_running_loop()
         self._history = history = History(
             JobFolder(settings.job_dir),
-            tree.streams,
+            command.streams,
             lambda reason: loop.call_soon_threadsafe(listener.stop, reason),
         )
-        self.saver = Saver(settings, supervisor, tree, self._freezer, self.steps, history)
+        self.saver = Saver(settings, supervisor, command, self._freezer, self.steps, history)
         self.restorer = Restorer(
-            settings, machine, supervisor, tree, self._freezer, self.steps, listener, history
+            settings, machine, supervisor, command, self._freezer, self.steps, listener, history
         )
         self._shim_server: ShimServer | None = None
         self._reports = Reports(listener.note)
@@ -59,6 +60,15 @@ class Node:
         self.saver.store = self.restorer.store = store
         self.saver.job = self.restorer.job = job
         self._history.keep_in(store.path, job)
+
+    def start_command(self) -> None:
+        variables = environment.for_job(self._command.environment, self._settings, self._machine)
+        self._command.start(self._settings.command, variables)
+
+    def report_exits(self) -> None:
+        """The coordinator must hear of a trainer's exit before it hears of the command's."""
+        for trainer in list(self.supervisor.trainers.values()):
+            trainer.exit_watcher.check()
 
     def listen_for_shims(self) -> None:
         self.stop_listening_for_shims()
@@ -81,7 +91,7 @@ class Node:
 
     @property
     def is_running(self) -> bool:
-        return self._tree.root is not None
+        return self._command.root is not None
 
     @property
     def trainer_count(self) -> int:

@@ -26,7 +26,7 @@ _IMPORT_PATHS = (
 )
 _STOP_SECONDS = 10.0
 _UNPIN_SECONDS_PER_GIB = 2.0  # ten times the usual, since all of a node's proxies may end at once
-_FAULTS = (messages.Failed, messages.Stop, messages.Struck)
+_FAULTS = messages.Interruption | messages.Stop | messages.Struck
 
 
 def _loader_settings(environment: Mapping[str, str]) -> dict[str, str]:
@@ -99,7 +99,10 @@ class ProxyProcess:
         self._loop.call_soon(self._deliver)
         while (first := self._first()) and not isinstance(first.message, _FAULTS):
             del self._received[: first.size]
-            yield first.epoch, first.message
+            if isinstance(first.message, messages.Chose | messages.Unpinned):  # which are for the agent
+                self._on_message(first.epoch, first.message)
+            else:
+                yield first.epoch, first.message
 
     def kill(self) -> None:
         """Nothing more is heard from it."""

@@ -13,7 +13,6 @@ from mulligan._native import lib
 from mulligan.agent import environment
 from mulligan.agent.bad_gpu_hook import BadGpuHook
 from mulligan.agent.checkpointing.pauses import Pauses
-from mulligan.agent.checkpointing.process_tree import Tree
 from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.gpu_allocator import GpuAllocator
 from mulligan.agent.gpus import Gpus
@@ -22,11 +21,13 @@ from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles, memory_fil
 from mulligan.errors import MulliganError, say
 from mulligan.host import memory
 from mulligan.host.tasks import Tasks
+from mulligan.job.command import Command
+from mulligan.job.faults import FaultKind
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
 from mulligan.protocol.channel import BOARD_BYTES
-from mulligan.protocol.points import Holdings
+from mulligan.protocol.points import RecoveryPoints
 from mulligan.protocol.trainer import Host
 
 _TICK_SECONDS, _PAUSE_POLL_SECONDS = 0.25, 0.005
@@ -42,8 +43,8 @@ class Listener(Protocol):
     def note(self, event: str, **fields: object) -> None: ...
     def stop(self, reason: str) -> None: ...
     def on_no_criu(self, reason: str) -> None: ...
-    def on_attach(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None: ...
-    def on_news(self, trainer: LocalTrainer, epoch: int, message: object) -> None: ...
+    def admit(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None: ...
+    def hear(self, trainer: LocalTrainer, epoch: int, message: object) -> None: ...
 
 
 class StandbyPool:
@@ -76,14 +77,14 @@ class StandbyPool:
 
 class Supervisor:
     def __init__(
-        self, settings: Settings, machine: Machine, tree: Tree, host: Host, listener: Listener
+        self, settings: Settings, machine: Machine, command: Command, host: Host, listener: Listener
     ) -> None:
-        self._settings, self._machine, self._tree = settings, machine, tree
+        self._settings, self._machine, self._command = settings, machine, command
         self._host, self._listener = host, listener
         self.trainers: dict[int, LocalTrainer] = {}
         self.last_number = 0
         self._bad_gpu_hook = BadGpuHook(settings.on_bad_gpu, machine.gpus, listener.note)
-        self.gpus = Gpus(machine, self._bad_gpu_hook, self._on_gpu_trouble, self._on_gpu_warning)
+        self.gpus = Gpus(machine, self._bad_gpu_hook, self._on_gpu_lost, self._on_gpu_warning)
         self.gpu_allocator = GpuAllocator(self.gpus, self.trainers)
         self.pauses = Pauses()
         self._standby = StandbyPool()
@@ -122,7 +123,7 @@ class Supervisor:
         await asyncio.gather(*self._endings)
 
     def check_running(self) -> None:
-        if self._tree.root is None:
+        if self._command.root is None:
             raise orders.Exited("the job's command is not running")
         for trainer in list(self.trainers.values()):
             trainer.exit_watcher.check()
@@ -148,7 +149,7 @@ class Supervisor:
 
         def on_end(wait_status: int | None) -> None:
             trainer.alive, trainer.wait_status = False, wait_status
-            self._report(trainer, orders.Ended(wait_status, self._tree.ending_signal is not None))
+            self._report(trainer, orders.Ended(wait_status, self._command.ending_signal is not None))
 
         trainer.exit_watcher.watch(trainer.pid, on_end)
 
@@ -159,7 +160,7 @@ class Supervisor:
         except OSError as error:
             raise MulliganError(f"cannot make a log for process {attach.pid}: {error.strerror}") from None
         trainer.gpus = [self.gpus.stand_in(gpu) for gpu in trainer.gpus]
-        self._listener.on_attach(trainer, orders.PersistedRankState(Holdings()))
+        self._listener.admit(trainer, orders.PersistedRankState(RecoveryPoints()))
         await trainer.is_armed.wait()  # by which time it has its rank
         await self._await_no_pause()
         if self.trainers.get(trainer.number) is trainer:
@@ -196,7 +197,7 @@ class Supervisor:
             self.pauses.outside(lambda: self._on_message(trainer, epoch, message, replacement))
 
         def on_exit() -> None:
-            on_message(trainer.shared.epoch, messages.Failed("kill", "its proxy died"))
+            on_message(trainer.shared.epoch, messages.Failed(FaultKind.KILL, "its proxy died"))
 
         shared = trainer.shared
         shared.activity, shared.draining, shared.issuing, shared.setup = lib.MG_WAITING, 0, 0, 0
@@ -226,11 +227,9 @@ class Supervisor:
             case messages.Unpinned(reason):
                 self._listener.note("unpinned", ranks=[trainer.rank], reason=reason)
                 return
-            case messages.Failed("address", detail):
+            case messages.AddressRefused(detail):
                 self._try_another_proxy(trainer, detail, is_replacement)
                 return
-            case messages.Join(slot=int(slot)) if epoch == trainer.shared.epoch and self._settings.cluster:
-                trainer.communicators[slot] = message  # on one node the coordinator does, in the same record
             case messages.Report() if epoch == trainer.shared.epoch:
                 trainer.freeze = None
             case messages.CaughtUp():
@@ -238,17 +237,17 @@ class Supervisor:
             case messages.Struck():
                 self._on_struck(trainer, epoch, message)
                 return
-        self._listener.on_news(trainer, epoch, message)
+        self._listener.hear(trainer, epoch, message)
 
     def _on_struck(self, trainer: LocalTrainer, epoch: int, struck: messages.Struck) -> None:
         faults = dict(trainer.armed.faults)
         fault = faults.pop(struck.fault, None)
         trainer.struck.add(struck.fault)
         trainer.armed = dataclasses.replace(trainer.armed, faults=faults)
-        self._listener.on_news(trainer, epoch, struck)
+        self._listener.hear(trainer, epoch, struck)
         if fault and fault.kind == "lost":
             self.gpus.retire(gpu := trainer.gpus_in_use[0], "is lost")
-            self._on_gpu_trouble(gpu, "lost", "NVML can no longer reach it")
+            self._on_gpu_lost(gpu, "NVML can no longer reach it")
         elif fault and fault.kind == "trainer":
             trainer.exit_watcher.kill()
 
@@ -262,17 +261,17 @@ class Supervisor:
         self._start_proxy(trainer, is_replacement or trainer.freeze is not None)
 
     def _report(self, trainer: LocalTrainer, message: object) -> None:
-        self._listener.on_news(trainer, trainer.shared.epoch, message)
+        self._listener.hear(trainer, trainer.shared.epoch, message)
 
     def _users_of(self, gpu: int) -> list[LocalTrainer]:
         return [trainer for trainer in self.trainers.values() if gpu in trainer.gpus_in_use]
 
-    def _on_gpu_trouble(self, gpu: int, kind: str, detail: str) -> None:
+    def _on_gpu_lost(self, gpu: int, detail: str) -> None:
         def report() -> None:
             for trainer in self._users_of(gpu):
                 # One whose proxy is being replaced is yet to be given a GPU.
                 if not (trainer.proxy and trainer.proxy.is_killed):
-                    self._report(trainer, messages.Failed(kind, detail))
+                    self._report(trainer, messages.Failed(FaultKind.LOST, detail))
 
         self.pauses.outside(report)
 
@@ -323,7 +322,9 @@ class Supervisor:
         elif time.monotonic() - started > _START_SECONDS and shared.activity == lib.MG_WAITING:
             trainer.started = None
             if trainer not in self._recovering:  # a recovery has its own deadline
-                self._report(trainer, messages.Failed("hang", f"no progress for {_START_SECONDS:g} s"))
+                self._report(
+                    trainer, messages.Failed(FaultKind.HANG, f"no progress for {_START_SECONDS:g} s")
+                )
 
     def _end_proxy(self, trainer: LocalTrainer) -> None:
         async def reap(proxy: ProxyProcess) -> None:

@@ -172,8 +172,7 @@ class LocalTrainer(Trainer):
         return False
 
     def unheard(self) -> Iterable[tuple[int, object]]:
-        sent = self.proxy.unheard() if self.proxy and not self.proxy.is_paused else ()
-        return (each for each in sent if not isinstance(each[1], messages.Chose | messages.Unpinned))
+        return self.proxy.unheard() if self.proxy and not self.proxy.is_paused else ()
 
     def send(self, message: object) -> None:
         match message:

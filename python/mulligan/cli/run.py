@@ -19,7 +19,7 @@ from mulligan.job.settings import (
     Settings,
     new_job_name,
 )
-from mulligan.launch import preflight, requeues, scheduler, wrapper
+from mulligan.launch import preflight, scheduler, wrapper
 
 _SMALLEST_LOG_BUDGET = 4 * MIB
 
@@ -136,7 +136,7 @@ def run(
     checkpoint_dir = checkpoint_dir and flags.writable_folder("--checkpoint-dir", checkpoint_dir)
 
     scheduled = scheduler.defaults(os.environ, resolved)
-    if scheduled.is_requeued and job_dir and requeues.has_checkpoint(job_dir, scheduled.job):
+    if scheduled.is_requeued and job_dir and scheduler.has_checkpoint(job_dir, scheduled.job):
         status = move.resume(
             context,
             job_dir,
@@ -145,7 +145,7 @@ def run(
             secret_file=secret_file,
             node_name=node_name,
         )
-        return requeues.after(status, job_folder.find(job_dir))
+        return scheduler.requeue_if_warned(status, job_folder.find(job_dir))
     given = nodes.NodeFlags(
         nnodes, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory, nodes_per_relay
     )
@@ -197,4 +197,4 @@ def run(
     ):
         say(f"{checkpoint_dir or folder.path} is in memory, which a reboot empties; see --checkpoint-dir")
     status = wrapper.run(settings, folder, log_bytes, secret=secret)
-    return requeues.after(status, folder) if scheduled.job else status
+    return scheduler.requeue_if_warned(status, folder) if scheduled.job else status

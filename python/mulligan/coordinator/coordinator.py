@@ -28,7 +28,7 @@ from mulligan.coordinator.steps.stragglers import Stragglers
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError, say
 from mulligan.host.tasks import Tasks
-from mulligan.job.faults import Fault
+from mulligan.job.faults import Fault, FaultKind
 from mulligan.job.journal import Journal
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
@@ -132,6 +132,8 @@ class Coordinator:
             # A fault, and the replies in its recovery.
             messages.Struck: always(self._on_struck),
             messages.Failed: (self._on_failed, self._on_late_failure),
+            messages.Unproven: (self._on_interruption, None),
+            messages.Change: (self._on_interruption, None),
             messages.Report: (self._recoveries.on_reply, None),
             messages.Deposited: (self._recoveries.on_reply, None),
             messages.Restored: (self._recoveries.on_reply, None),
@@ -281,16 +283,21 @@ class Coordinator:
             self.note("injected", fault=str(fault), ranks=[trainer.rank], step=struck.step)
 
     def _on_failed(self, trainer: Trainer, failed: messages.Failed) -> None:
-        if failed.kind == "damage" and not self._triage.suspicion_of(
+        if failed.kind is FaultKind.DAMAGE and not self._triage.suspicion_of(
             group := self._ranks.group_of([trainer])
         ):
             self._validations.abandon(group)
+        self._on_interruption(trainer, failed)
+
+    def _on_interruption(
+        self, trainer: Trainer, cause: messages.Failed | messages.Unproven | messages.Change
+    ) -> None:
         if self._is_recoverable:
-            self._recoveries.on_fault(trainer, failed)
+            self._recoveries.on_interruption(trainer, cause)
 
     def _on_late_failure(self, trainer: Trainer, failed: messages.Failed) -> None:
         """The recovery that has begun since then cures any other."""
-        if failed.kind in ("sticky", "kill", "lost", "driver"):
+        if failed.kind.loses_context:
             self._on_failed(trainer, failed)
 
     def _on_unreplayable(self, trainer: Trainer, message: messages.Unreplayable) -> None:
@@ -363,11 +370,7 @@ class Coordinator:
             )
 
     def _rewind(self, incident: Incident) -> bool:
-        last, why = incident.failures[-1], incident.dead_end
-        loss = Loss(
-            "damage" if last.failed.kind == "damage" else "unproven", [last.trainer.rank], last.step, why, why
-        )
-        return self._rewinds.is_possible and self._rewinds.go_back(loss)
+        return self._rewinds.is_possible and self._rewinds.go_back(Loss.of(incident))
 
     def _discard_ranks(self) -> None:
         """For a rewind, in which the nodes end every process by themselves."""
@@ -414,7 +417,7 @@ class Coordinator:
     def _find_hangs(self, group: Sequence[Trainer], now: float) -> None:
         for member, timeout in self._stalls.hung(group, now, self._recoveries.covers(group)).items():
             if not self._stalls.is_ignored(member):  # along with the rank before it
-                self._on_failed(member, messages.Failed("hang", f"no progress for {timeout:g} s"))
+                self._on_failed(member, messages.Failed(FaultKind.HANG, f"no progress for {timeout:g} s"))
 
     async def _watch_protection(self) -> None:
         """For the time between updates."""

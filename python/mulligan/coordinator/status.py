@@ -5,33 +5,34 @@ from typing import Any
 from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery import planner
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
+from mulligan.job.outcome import Source
 from mulligan.protocol.points import RecoveryPoints
 from mulligan.protocol.pool import bytes_on_disk
 from mulligan.protocol.trainer import Trainer
 
 
-def protection_of(ranks: Ranks, trainer: Trainer) -> tuple[str, str]:
+def protection_of(ranks: Ranks, trainer: Trainer) -> tuple[Source | None, str]:
     """The source that would serve if this rank lost its GPU context now, and why it is not a replica."""
     group = ranks.group_of([trainer])
     held = {member.number: ranks.points_of(member) for member in group}
     for member in group:
         if member.unreplayable:
-            return "none", f"on rank {member.rank}, {member.unreplayable}"
+            return None, f"on rank {member.rank}, {member.unreplayable}"
     reason = next((text for m in group if (text := m.validation.barred)), "")
     if not reason and all(each.point for each in held.values()):
         moved_on = [member.number for member in group if ranks.has_moved_on(member)]
         if planner.has_replica(held, moved_on, trainer.number):
             caveat = trainer.updates.reason
-            return "peer", caveat and f"but not during an optimizer step: {caveat}"
+            return Source.PEER, caveat and f"but not during an optimizer step: {caveat}"
         if planner.has_replica(held, (), trainer.number):
             reason = "some ranks have taken an optimizer step without the others"
         else:
             reason = "no other rank holds the same weights and optimizer state"
     reason = reason or next((text for m in (trainer, *group) if (text := m.updates.reason)), "")
     if all(each.snapshot for each in held.values()):
-        return "memory", reason
+        return Source.MEMORY, reason
     missing = next((text for m in group if (text := m.snapshots.no_snapshot)), "a snapshot is being taken")
-    return "none", f"{reason}, and {missing}"
+    return None, f"{reason}, and {missing}"
 
 
 def lapse_of(ranks: Ranks, trainer: Trainer) -> str:
@@ -40,11 +41,11 @@ def lapse_of(ranks: Ranks, trainer: Trainer) -> str:
     if any(m.unreplayable for m in group) or not any(m.snapshots.no_snapshot for m in group):
         return ""
     protection, reason = protection_of(ranks, trainer)
-    return reason if protection == "none" else ""
+    return reason if protection is None else ""
 
 
 def ranks_status(ranks: Ranks, snapshot_policy: SnapshotPolicy) -> list[dict[str, Any]]:
-    known: dict[object, tuple[str, str]] = {}
+    known: dict[object, tuple[Source | None, str]] = {}
     rows = []
     for trainer in sorted(ranks, key=lambda trainer: trainer.rank):
         held, first = ranks.points_of(trainer), ranks.group_of([trainer])[0]
@@ -57,7 +58,7 @@ def ranks_status(ranks: Ranks, snapshot_policy: SnapshotPolicy) -> list[dict[str
 
 
 def _row(
-    trainer: Trainer, held: RecoveryPoints, interval: float, protection: str, reason: str
+    trainer: Trainer, held: RecoveryPoints, interval: float, protection: Source | None, reason: str
 ) -> dict[str, Any]:
     shared = trainer.shared
     return {
@@ -68,7 +69,7 @@ def _row(
         "gpu_uuid": trainer.host.uuids[trainer.gpus_in_use[0]],
         "trainer_pid": trainer.pid,
         "proxy_pid": trainer.proxy_pid,
-        "protection": protection,
+        "protection": protection.value if protection else "none",
         "protection_reason": reason,
         "slowness": trainer.slowness,
         "calls": shared.calls,

@@ -28,6 +28,8 @@ class Command:
     def __init__(self, group: int, ignored: Collection[int], on_exit: Callable[[int], None]) -> None:
         self.group, self._ignored, self._on_exit = group, ignored, on_exit
         self.streams: Mapping[str, int] = inherited_descriptors()
+        self.environment = dict(os.environ)
+        """As the user gave it."""
         self.helpers: Collection[int] = ()
         """Our other descendants."""
         self.ending_signal: int | None = None
@@ -57,10 +59,12 @@ class Command:
             self._watch(child, root)
 
     def disown(self) -> None:
+        """It is about to be killed on purpose, which must not end the job."""
         with self._lock:
             self.root = self.child = self.exit_code = None
 
     def kill(self, spared: Collection[int]) -> Callable[[], None]:
+        """Returns a function that waits until their pids are free."""
         with self._lock:
             child = self.child
             if self.root:  # first, because a launcher that saw a worker die would say so
@@ -73,6 +77,7 @@ class Command:
         return lambda: processes.await_removal(doomed, child)
 
     def strays(self) -> list[int]:
+        """Its processes whose parents have exited."""
         found = processes.descendants({*self._others(()), *filter(None, [self.child])})
         return [process.pid for process in found if not process.dead]
 

@@ -1,12 +1,44 @@
-"""Faults to inject, and their notation: `KIND[:rank=R][,step=S][,phase=P | ,call=K]`."""
+"""The kinds of fault, and the notation to inject one: `KIND[:rank=R][,step=S][,phase=P | ,call=K]`."""
 
 import difflib
+import enum
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from mulligan.errors import UsageError, say
 
+
+class FaultKind(enum.Enum):
+    """What a rank can fail of, by its name in the journal. A proxy or an agent reports it in a `Failed`.
+
+    The most telling comes first: a dead proxy also shows as a network error or a hang on the other ranks.
+    """
+
+    DAMAGE = "damage"
+    """To the log."""
+    LOST = "lost"
+    """NVML can no longer reach the GPU."""
+    KILL = "kill"
+    """The proxy has died."""
+    STICKY = "sticky"
+    """A CUDA error has broken the context."""
+    HANG = "hang"
+    NCCL = "nccl"
+    DRIVER = "driver"
+    """A new proxy got no context."""
+
+    @property
+    def loses_context(self) -> bool:
+        """The rank needs a new proxy, even if a recovery has begun since. Other kinds need only a replay."""
+        return self in (FaultKind.LOST, FaultKind.KILL, FaultKind.STICKY, FaultKind.DRIVER)
+
+    @property
+    def counts_against_gpu(self) -> bool:
+        return self in (FaultKind.STICKY, FaultKind.DRIVER)
+
+
+# What can be injected. proxy/fault_injection.py causes each, and it is then found like a real one.
 CORRUPTIONS = ("bitflip", "glitch", "nan")
 SILENT = (*CORRUPTIONS, "slow")
 KINDS = ("sticky", "kill", "hang", "nccl", "lost", "trainer", *SILENT)

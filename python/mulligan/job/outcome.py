@@ -1,17 +1,32 @@
 """Reports a finished recovery to the journal and the user."""
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from mulligan.errors import say
 from mulligan.job.journal import Journal
 
+
+class Source(str, enum.Enum):
+    """Where a recovery gets the ranks' state from, the fastest first.
+
+    recovery/planner.py chooses among the first three, and checkpointing/rewinds.py between the others.
+    """
+
+    OWN = "own"
+    PEER = "peer"
+    MEMORY = "memory"
+    BUDDY = "buddy"
+    DISK = "disk"
+
+
 _SOURCES = {
-    "own": "their own GPUs",
-    "peer": "a replica",
-    "memory": "host memory",
-    "disk": "a checkpoint",
-    "buddy": "a checkpoint in a buddy node's memory",
+    Source.OWN: "their own GPUs",
+    Source.PEER: "a replica",
+    Source.MEMORY: "host memory",
+    Source.BUDDY: "a checkpoint in a buddy node's memory",
+    Source.DISK: "a checkpoint",
 }
 
 
@@ -20,7 +35,7 @@ class Outcome:
     fault: str
     ranks: list[int]
     step: int
-    source: str
+    source: Source
     reason: str
     steps_replayed: int
     drifted_values: int
@@ -32,7 +47,7 @@ class Outcome:
     def report(self, journal: Journal) -> None:
         phases = {name: round(taken, 4) for name, taken in self.phases.items()}
         journal.write("recovered", **asdict(self) | {"seconds": round(self.seconds, 4), "phases": phases})
-        why = f" ({self.reason})" if self.source in ("memory", "disk", "buddy") else ""
+        why = "" if self.source in (Source.OWN, Source.PEER) else f" ({self.reason})"
         steps = "1 step" if self.steps_replayed == 1 else f"{self.steps_replayed} steps"
         say(f"recovered in {self.seconds:.2f} s from {_SOURCES[self.source]}{why}; {steps} replayed")
         if self.affected_steps:

@@ -1,6 +1,6 @@
 """The agent's process: runs the job on an event loop, and sees to it that the job ends, whatever happens.
 
-The front and the command are watched from threads, and a deadline covers the ending, so that a stuck event
+The wrapper and the command are watched from threads, and a deadline covers the ending, so that a stuck event
 loop can neither swallow a signal nor keep the job alive.
 """
 
@@ -14,7 +14,8 @@ import signal
 import threading
 import time
 import traceback
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, cast
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.host import processes
@@ -27,13 +28,9 @@ from mulligan.job.settings import Settings
 from mulligan.launch import gpus, preflight
 
 if TYPE_CHECKING:
-    from mulligan.agent.cluster.client import Member
     from mulligan.checkpoints.store import Choice
-    from mulligan.launch.single_node import Job as TransparentJob
     from mulligan.rpc.service import Forwarder, ServedJob
-    from mulligan.user.agent.job import Job as UserJob
 
-Job: TypeAlias = "TransparentJob | UserJob | Member"
 ENDING_SECONDS = 20.0
 # What the command leaves behind gets this long to go by itself: a `tee` has output to write, and
 # multiprocessing's resource tracker has shared memory to remove.
@@ -49,14 +46,48 @@ _TERMINAL_SIGNALS = (
 )
 
 
+class Job(Protocol):
+    """What this process runs: a job of one node, one node of a cluster, or a job in user mode."""
+
+    stopped: asyncio.Future[MulliganError]
+    """The reason, once the job must end."""
+    is_ending: bool
+    """Set before the command's processes are killed."""
+
+    @property
+    def served(self) -> "ServedJob | Forwarder":
+        """What takes an operator's calls."""
+
+    @property
+    def may_outlast_command(self) -> bool:
+        """Whether to ask `outlasts_command`. For any thread."""
+
+    async def __aenter__(self) -> object: ...
+
+    async def __aexit__(self, *_: object) -> None:
+        """Ends the job's own processes."""
+
+    def start(self) -> None:
+        """Starts the command, or restores it."""
+
+    def preempt(self, name: str, otherwise: Callable[[], None]) -> None:
+        """Suspends the job for a signal. `otherwise` passes the signal on."""
+
+    async def outlasts_command(self, code: int) -> bool:
+        """The command has exited. Returns whether it is started again."""
+
+    def status(self) -> dict[str, Any]: ...
+    def summary(self) -> Mapping[str, Any]: ...
+
+
 class Wrapper(NamedTuple):
     pid: int
     group: int
     """The command's process group."""
     apart: bool
-    """Whether that is in another session than the front, so that the terminal's signals miss it."""
+    """Whether that is in another session than the wrapper, so that the terminal's signals miss it."""
     pipe: int
-    """Two bytes for each signal: its number, and whether the group got it. It ends with the front."""
+    """Two bytes for each signal: its number, and whether the group got it. It ends with the wrapper."""
 
 
 class Ending(NamedTuple):
@@ -82,7 +113,6 @@ class Agent:
         self._folder = folder
         self._log_budget = log_budget
         self._wrapper = wrapper
-        self._environment = dict(os.environ)
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         # The command must live through a warning that is sent to every process, if it has no use for it.
         self._warnings = {settings.checkpoint_on} & {signal.SIGUSR1, signal.SIGUSR2}
@@ -132,7 +162,7 @@ class Agent:
         os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         threading.excepthook = lambda failure: self._fail(failure.exc_value or failure.exc_type())
-        threading.Thread(target=self._watch_wrapper, name="front", daemon=True).start()
+        threading.Thread(target=self._watch_wrapper, name="wrapper", daemon=True).start()
         threading.Thread(target=self._enforce_deadline, name="deadline", daemon=True).start()
 
     def _begin(self, machine: Machine) -> None:
@@ -169,34 +199,35 @@ class Agent:
         names = [entry.get("job") for entry in entries if entry["event"] in ("started", "joined")]
         return self._settings.job in names
 
-    def _make_job(self, machine: Machine, journal: Journal) -> Job:
+    def _build_job(self, machine: Machine, journal: Journal) -> Job:
+        """Each kind is imported only if it is used, because a job's start would wait for all three."""
         if self._settings.mode == "user":
             from mulligan.user.agent.job import Job as UserJob
 
             return UserJob(self._settings, machine, journal, self._command)
         if self._settings.cluster:
-            from mulligan.agent.cluster.client import Member
+            from mulligan.agent.cluster.client import ClusterJob
 
-            return Member(self._settings, machine, journal, self._command, self._secret)
-        from mulligan.launch.single_node import Job as TransparentJob
+            return ClusterJob(self._settings, machine, journal, self._command, self._secret)
+        from mulligan.launch.single_node import SingleNodeJob
 
-        return TransparentJob(self._settings, machine, journal, self._command)
+        return SingleNodeJob(self._settings, machine, journal, self._command, self._resumed)
 
     async def _serve(self, machine: Machine) -> None:
         assert self._journal is not None
         service = None
         self._command.helpers = {process.pid for process in processes.descendants()}
         with self._folder.address() as address:
-            job = self._make_job(machine, self._journal)
+            job = self._build_job(machine, self._journal)
             try:
                 async with job:
                     self._running = job, asyncio.get_running_loop()
                     try:
-                        served = self._start(job, self._journal)
+                        self._start(job, self._journal)
                         # Only now, so that gRPC loads while the command does.
                         from mulligan.rpc.service import Service
 
-                        service = Service(served, self._journal, self._settings.allow_inject)
+                        service = Service(job.served, self._journal, self._settings.allow_inject)
                         await service.start(address)
                         await self._wait_for_ending(job)
                     except Exception as error:
@@ -214,25 +245,13 @@ class Agent:
             if service:
                 await service.stop()
 
-    def _start(self, job: Job, journal: Journal) -> "ServedJob | Forwarder":
-        def start_command() -> None:
-            self._command.start(self._settings.command, job.environment(self._environment))
-
-        if self._settings.cluster:  # the coordinator says when, and serves the metrics
-            member = cast("Member", job)
-            member.start_command = start_command
-            return member.rpc_forwarder
-        if self._settings.metrics:
+    def _start(self, job: Job, journal: Journal) -> None:
+        if self._settings.metrics and not self._settings.cluster:  # whose coordinator serves them
             from mulligan.rpc import metrics
 
             metrics.serve(self._settings.metrics, job.status, journal)
-        if job.stopped.done() or self._ended.done():
-            pass
-        elif self._resumed:
-            cast("TransparentJob", job).resume(self._resumed)
-        else:
-            start_command()
-        return cast("ServedJob", job)
+        if not (job.stopped.done() or self._ended.done()):
+            job.start()
 
     async def _wait_for_ending(self, job: Job) -> None:
         ended = asyncio.wrap_future(self._ended)
@@ -291,8 +310,7 @@ class Agent:
                 self._end(Ending(self._command.exit_code))
             elif number == self._settings.checkpoint_on and self._running:
                 job, loop = self._running
-                preempt = cast("TransparentJob", job).preempt
-                loop.call_soon_threadsafe(preempt, signal.Signals(number).name, pass_on)
+                loop.call_soon_threadsafe(job.preempt, signal.Signals(number).name, pass_on)
             elif number == self._settings.checkpoint_on and self._resumed:
                 self._fail(Suspended(f"the job stays suspended in {self._resumed.checkpoint.path}"))
             elif number == self._settings.checkpoint_on and self._is_resuming:

@@ -1,14 +1,17 @@
 """What Slurm's and torchrun's variables say about a job. One `mulligan run` counts as one node."""
 
 import hashlib
+import os
 import re
 import signal
 import subprocess
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from mulligan.errors import UsageError
+from mulligan.errors import MulliganError, Suspended, UsageError, say
+from mulligan.job import job_folder
 
 # Below torchrun's 29400 and 29500, Kubernetes' node ports and Linux's ephemeral ones.
 _PORTS = range(20000, 29000)
@@ -170,3 +173,29 @@ def _parse(name: str, text: str, least: int, most: int = 2**32 - 1) -> int:
     if not (re.fullmatch(r"[0-9]{1,10}", text.strip()) and least <= int(text) <= most):
         raise UsageError(f"{name} must be a whole number from {least} to {most}, not {text!r}")
     return int(text)
+
+
+def has_checkpoint(job_dir: Path, job: str | None) -> bool:
+    """For a job that is requeued. Every node reads node 0's journal, so that all resume or none does."""
+    from mulligan.job import journal
+
+    try:
+        entries = journal.read(job_folder.find(job_dir).journal)
+    except (MulliganError, OSError):
+        return False
+    return any(entry["event"] == "checkpoint" for entry in entries) and entries[0].get("job") == job
+
+
+def requeue_if_warned(status: int, folder: job_folder.JobFolder) -> int:
+    """Slurm takes the status of a suspended job for a failure, and would not start it again."""
+    if status == Suspended.status and _was_warned(folder) and (reason := requeue(os.environ)):
+        say(f"the job is not requeued: {reason}")
+    return status
+
+
+def _was_warned(folder: job_folder.JobFolder) -> bool:
+    """One that `mulligan suspend` ended is meant to stay so."""
+    from mulligan.job import journal
+
+    entries = journal.last_run(journal.read(folder.journal))
+    return any(entry["event"] == "suspended" and entry["reason"].startswith("on SIG") for entry in entries)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +9,12 @@ from typing import Any, NamedTuple
 
 from mulligan.errors import CriuError, Damaged, MulliganError, Unavailable
 from mulligan.job.faults import Fault
-from mulligan.job.settings import DEFAULT_LOG_BUDGET, Cluster
+from mulligan.job.settings import Cluster
 from mulligan.protocol import messages, orders
 from mulligan.protocol.gate import LeaseBuffer, Tally
 from mulligan.protocol.orders import Order, PersistedRankState
 from mulligan.protocol.points import Count, Point
+from mulligan.protocol.trainer import ChannelFields
 from mulligan.protocol.wire import Message, Packed
 
 PURPOSE = "nodes"
@@ -50,37 +50,9 @@ class Comm(NamedTuple):
 
 
 @dataclass(slots=True)
-class RankStats:
-    """A copy of what the referee reads in a trainer's channel, under the same names."""
+class RankStats(ChannelFields):
+    """A copy of a rank's channel fields, with what else its agent knows."""
 
-    epoch: int = 0
-    step: int = 0
-    steps_logged: int = 0
-    iteration: int = 0
-    iterations_logged: int = 0
-    calls: int = 0
-    round_trips: int = 0
-    head: int = 0
-    tail: int = 0
-    log_limit: int = DEFAULT_LOG_BUDGET
-    dispatched: int = 0
-    needed: int = 0
-    finished: int = 0
-    step_start: int = 0
-    previous_step_start: int = 0
-    last_binding: int = 0
-    mask_lines: int = 0
-    progress: int = 0
-    activity: int = 0
-    setup: int = 0
-    draining: int = 0
-    starved: int = 0
-    asked: int = 0
-    served: int = 0
-    script_error: int = 0
-    devices_used: int = 0
-    first_device: int = 0
-    # The rest is not copied field by field.
     proxy_pid: int = 0
     gpus: tuple[int, ...] = ()
     comms: dict[int, Comm] = field(default_factory=dict)
@@ -92,7 +64,7 @@ class RankStats:
     """While it seems to be stalled."""
 
 
-COPIED = tuple(itertools.takewhile("proxy_pid".__ne__, (each.name for each in dataclasses.fields(RankStats))))
+COPIED = tuple(each.name for each in dataclasses.fields(ChannelFields))
 
 
 @dataclass(frozen=True)

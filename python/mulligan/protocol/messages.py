@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mulligan.host.binding import Binding
-from mulligan.job.faults import Fault
+from mulligan.job.faults import Fault, FaultKind
 from mulligan.protocol.points import Blocks, Count, Iteration, Point, Seal
 from mulligan.protocol.pool import NO_FILE, Pool
 from mulligan.protocol.wire import Common, Message
@@ -230,7 +230,7 @@ class Chose(Message, tag=19):
 
 @dataclass(frozen=True)
 class Change(Message, tag=20):
-    """An answer that has ended a replay."""
+    """No fault: a replay has ended, because a read-back differs from the one that the script was given."""
 
     step: int
     line: str
@@ -241,9 +241,7 @@ class Change(Message, tag=20):
 
 @dataclass(frozen=True)
 class Failed(Message, tag=21):
-    kind: str
-    """A kind of fault, or driver (a new proxy got no context), address (the arena was not to be had),
-    damage (to the log), unproven (this source is not exact) or changed (with a `change`)."""
+    kind: FaultKind
     detail: str
     script_error: int = 0
     """The CUDA error, if it is of a kind that a bug in a kernel gives."""
@@ -253,7 +251,24 @@ class Failed(Message, tag=21):
     """In which the proxy met it. A network error is reported only once an update has finished."""
     position: int | None = None
     """Of the damage, if it is in a record."""
-    change: Change | None = None
+
+
+@dataclass(frozen=True)
+class Unproven(Message, tag=39):
+    """No fault: the last recovery's source may not have been exact, so it must go on from the snapshot."""
+
+    detail: str
+
+
+@dataclass(frozen=True)
+class AddressRefused(Message, tag=40):
+    """No fault: the driver did not grant the trainer's device addresses. The agent tries another proxy."""
+
+    detail: str
+
+
+Interruption = Failed | Change | Unproven | AddressRefused
+"""After any of these a proxy dispatches nothing, until a recovery or its end."""
 
 
 @dataclass(frozen=True)

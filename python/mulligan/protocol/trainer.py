@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from mulligan._native import lib
+from mulligan.job.settings import DEFAULT_LOG_BUDGET
 from mulligan.protocol import messages
 from mulligan.protocol.orders import Answer, Order, PersistedRankState
 from mulligan.protocol.points import Count, Point, RecoveryPoints
@@ -49,39 +50,40 @@ class CommunicatorFields(Protocol):
     def error(self) -> int: ...
 
 
+@dataclass(slots=True)
 class ChannelFields(Protocol):
     """What the coordinator reads of a rank's channel. proxy/channel.h says what each field means.
 
-    On one node this is the shared memory itself. In a cluster it is a copy, up to `Host.lag` seconds old.
+    On one node this is the shared memory itself. In a cluster it is `RankStats`, a recent copy.
     """
 
-    epoch: int
-    step: int
-    steps_logged: int
-    iteration: int
-    iterations_logged: int
-    calls: int
-    round_trips: int
-    head: int
-    tail: int
-    log_limit: int
-    dispatched: int
-    needed: int
-    finished: int
-    step_start: int
-    previous_step_start: int
-    last_binding: int
-    mask_lines: int
-    progress: int
-    activity: int
-    setup: int
-    draining: int
-    starved: int
-    asked: int
-    served: int
-    script_error: int
-    devices_used: int
-    first_device: int
+    epoch: int = 0
+    step: int = 0
+    steps_logged: int = 0
+    iteration: int = 0
+    iterations_logged: int = 0
+    calls: int = 0
+    round_trips: int = 0
+    head: int = 0
+    tail: int = 0
+    log_limit: int = DEFAULT_LOG_BUDGET
+    dispatched: int = 0
+    needed: int = 0
+    finished: int = 0
+    step_start: int = 0
+    previous_step_start: int = 0
+    last_binding: int = 0
+    mask_lines: int = 0
+    progress: int = 0
+    activity: int = 0
+    setup: int = 0
+    draining: int = 0
+    starved: int = 0
+    asked: int = 0
+    served: int = 0
+    script_error: int = 0
+    devices_used: int = 0
+    first_device: int = 0
 
     @property
     def comms(self) -> Mapping[int, CommunicatorFields]: ...

@@ -8,6 +8,7 @@ import mmap
 from collections.abc import Iterator
 
 from mulligan._native import ffi, lib
+from mulligan.protocol import messages
 from mulligan.protocol.channel import ARENA_BYTES, DamagedLog, address_of, map_file, pointer, unmap
 from mulligan.proxy.vendor import Failure, VendorError, call, result, state
 
@@ -50,7 +51,7 @@ def _choose() -> tuple[int, int]:
         if not (reason := _take(base, size)):
             return base, size
         reasons.append(reason)
-    raise Failure("address", f"{reasons[0]}, and no other address or smaller range was granted")
+    raise Failure(messages.AddressRefused(f"{reasons[0]}, and no other address or smaller range was granted"))
 
 
 def reserve(pinned_file: int) -> None:
@@ -63,6 +64,6 @@ def reserve(pinned_file: int) -> None:
     elif base % ARENA_BYTES or shared.pinned != base + ARENA_BYTES or size not in _SIZES:
         raise DamagedLog(None, "its device addresses are not the trainer's")
     elif reason := _take(base, size):
-        raise Failure("address", reason)
+        raise Failure(messages.AddressRefused(reason))
     state.pinned = ffi.cast("char *", map_file(pinned_file, ARENA_BYTES))
     shared.arena_bytes = size  # last, because the shim goes on when it sees this

@@ -11,6 +11,7 @@ from typing import Any
 
 from mulligan._native import ffi, lib
 from mulligan.errors import say
+from mulligan.job.faults import FaultKind
 from mulligan.protocol import messages
 from mulligan.protocol.channel import DamagedLog, address_of, pointer, read_count, trailer
 from mulligan.protocol.points import Communicator, Count
@@ -238,8 +239,8 @@ class Communicators:
             while _is_pending(real):
                 waited = time.monotonic() - start
                 if waited > lib.MG_SETUP_SECONDS:
-                    raise Failure(
-                        "nccl", f"a communicator was not ready after {lib.MG_SETUP_SECONDS} seconds"
+                    raise Failure.of_fault(
+                        FaultKind.NCCL, f"a communicator was not ready after {lib.MG_SETUP_SECONDS} seconds"
                     )
                 self._loop.pause(min(0.0002 + waited / 10, 0.01))
 

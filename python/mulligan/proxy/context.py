@@ -166,5 +166,7 @@ class Context:
     def verify(self, blocks: tuple[Block, ...], sums: tuple[int, ...]) -> None:
         if self.device_kernels.checksums(blocks) != sums:
             raise Failure(
-                "unproven", "restored memory does not have the checksum that it had at the recovery point"
+                messages.Unproven(
+                    "restored memory does not have the checksum that it had at the recovery point"
+                )
             )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mulligan._native import ffi, lib
+from mulligan.job.faults import FaultKind
 from mulligan.protocol.channel import ARENA_BYTES, address_of, pointer
 from mulligan.protocol.points import Block
 from mulligan.protocol.pool import CHUNK_BYTES
@@ -69,7 +70,9 @@ class Device:
         _finish_copy(stream)
         has_nan = any(word & 0x7FFFFFFF > 0x7F800000 for word in array("I", pattern))
         if sums.read() != [host_checksum(pattern)] or sums.has_nan() != has_nan:
-            raise Failure("sticky", "the GPU failed its health check: it computed a wrong checksum")
+            raise Failure.of_fault(
+                FaultKind.STICKY, "the GPU failed its health check: it computed a wrong checksum"
+            )
 
 
 class Tally:

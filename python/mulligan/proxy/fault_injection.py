@@ -10,7 +10,7 @@ import signal
 import time
 
 from mulligan._native import lib
-from mulligan.job.faults import CORRUPTIONS, OUTSIDE_STEPS, SILENT, Fault
+from mulligan.job.faults import CORRUPTIONS, OUTSIDE_STEPS, SILENT, Fault, FaultKind
 from mulligan.protocol import messages
 from mulligan.protocol.points import Block
 from mulligan.proxy.device_kernels import DeviceKernels
@@ -179,7 +179,9 @@ class FaultInjector:
         elif fault.kind == "hang":
             self._device_kernels.hang(device)
         elif fault.kind == "nccl":
-            self._loop.network_error = Failure("nccl", "a communicator reported a network error")
+            self._loop.network_error = Failure.of_fault(
+                FaultKind.NCCL, "a communicator reported a network error"
+            )
         elif fault.kind in ("trainer", "lost"):
             self._loop.pause(_AGENT_SECONDS)  # the agent does these, and this is how far the device gets
         else:

@@ -99,7 +99,9 @@ class Loop:
                 raise Frozen
             elif stop == lib.MG_TAINTED:
                 raise Failure(
-                    "unproven", f"the script may use memory at {state.address:#x} that was presumed dead"
+                    messages.Unproven(
+                        f"the script may use memory at {state.address:#x} that was presumed dead"
+                    )
                 )
             elif stop == lib.MG_DIVERGED:
                 raise self._changed()
@@ -204,8 +206,7 @@ class Loop:
         reading, line = state.change.reading, ""
         if reading.line_bytes:
             line = self.channel.read_catalog(reading.line_at, reading.line_bytes).decode(errors="replace")
-        change = messages.Change(state.change.step, line, state.changes)
-        return Failure("changed", "a replay gave another value than the script had read", change=change)
+        return Failure(messages.Change(state.change.step, line, state.changes))
 
     def begin_replay(self, order: messages.Restore) -> None:
         state.drifts = state.divergences = 0

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from mulligan._native import ffi, lib
 from mulligan.host import binding
+from mulligan.job.faults import FaultKind
 from mulligan.job.machine import LIBRARIES
 from mulligan.protocol import messages
 from mulligan.protocol.channel import DamagedLog
@@ -73,7 +74,7 @@ def _dispatch_until_damage(context: Context, gate: Gate, held_updates: HeldUpdat
         _dispatch(context, gate, held_updates)
     except DamagedLog as error:
         context.injector.arm(False)
-        context.link.send(messages.Failed("damage", str(error), position=error.position))
+        context.link.send(messages.Failed(FaultKind.DAMAGE, str(error), position=error.position))
 
 
 def _stand_by(link: Link) -> messages.Start:
@@ -124,11 +125,13 @@ def _serve(start: messages.Start, link: Link) -> NoReturn:
         except Frozen:
             pass
         except (Failure, VendorError) as error:
-            failed = (error.failure() if isinstance(error, VendorError) else error).message
+            message = (error.failure() if isinstance(error, VendorError) else error).message
             context.injector.arm(False)
             context.loop.output.flush()  # it may be killed next
-            link.send(failed)
-            if failed.kind in ("sticky", "driver", "address"):
+            link.send(message)
+            if isinstance(message, messages.AddressRefused) or (
+                isinstance(message, messages.Failed) and message.kind.loses_context
+            ):
                 _await_end(link)
         recovering = True
 

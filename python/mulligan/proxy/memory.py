@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mulligan._native import ffi, lib
+from mulligan.protocol import messages
 from mulligan.protocol.channel import ARENA_BYTES, map_file, pointer, reserve
 from mulligan.protocol.points import Block, Objects, Segment
 from mulligan.proxy import arena, vendor
@@ -43,7 +44,7 @@ class Memory:
     def device_of(self, block: Block) -> int:
         segment = self.segment_of(block)
         if segment is None:
-            raise Failure("unproven", f"the memory at {block.address:#x} is not mapped")
+            raise Failure(messages.Unproven(f"the memory at {block.address:#x} is not mapped"))
         return segment.device
 
     def devices_of(self, blocks: Iterable[Block]) -> list[int]:

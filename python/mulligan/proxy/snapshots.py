@@ -64,7 +64,7 @@ class Snapshots:
         # The script may yet use what a recovery has left out, and only the old snapshot leads back to it.
         if not released.issuperset(here.guarded) and any(not old.guarded for old in order.kept):
             raise Failure(
-                "unproven", "a snapshot is due, and the script still has memory that was presumed dead"
+                messages.Unproven("a snapshot is due, and the script still has memory that was presumed dead")
             )
         if order.lean:
             live = [block for block in live if block not in released]

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from mulligan._native import ffi, lib
+from mulligan.job.faults import FaultKind
 from mulligan.protocol.channel import DamagedLog
-from mulligan.protocol.messages import Change, Failed
+from mulligan.protocol.messages import Failed, Interruption
 
 state = lib.state
 THREADS = 256
@@ -37,10 +38,13 @@ class Fatal(Exception):
 class Failure(Exception):
     """Something that the agent must hear of, and that only a recovery can mend."""
 
-    def __init__(self, kind: str, detail: str, script_error: int = 0, change: Change | None = None) -> None:
-        super().__init__(detail)
-        step = state.channel.iteration if kind == "nccl" else None
-        self.message = Failed(kind, detail, script_error, bool(lib.mg_script_has_work()), step, change=change)
+    def __init__(self, message: Interruption) -> None:
+        self.message = message
+
+    @classmethod
+    def of_fault(cls, kind: FaultKind, detail: str, script_error: int = 0) -> "Failure":
+        step = state.channel.iteration if kind is FaultKind.NCCL else None
+        return cls(Failed(kind, detail, script_error, bool(lib.mg_script_has_work()), step))
 
 
 class VendorError(Exception):
@@ -77,15 +81,15 @@ class VendorError(Exception):
 
     def failure(self) -> Failure:
         if not lib.mg_has_context():
-            return Failure("driver", str(self))
+            return Failure.of_fault(FaultKind.DRIVER, str(self))
         sticky = context_error()
         if not sticky and self.domain == lib.MG_NCCL:
             cause = os.fsdecode(ffi.string(lib.mg_call_ncclGetLastError(ffi.NULL))).strip()
-            return Failure("nccl", f"{self}: {cause}" if cause else str(self))
+            return Failure.of_fault(FaultKind.NCCL, f"{self}: {cause}" if cause else str(self))
         if sticky:  # a failed assert prints its message only at a synchronize, and a query is none
             lib.mg_call_cudaStreamSynchronize(ffi.NULL)
         detail = _error_text(lib.MG_RUNTIME, sticky) if sticky else str(self)
-        return Failure("sticky", detail, sticky if sticky in _SCRIPT_ERRORS else 0)
+        return Failure.of_fault(FaultKind.STICKY, detail, sticky if sticky in _SCRIPT_ERRORS else 0)
 
 
 def _error_text(domain: int, code: int) -> str:

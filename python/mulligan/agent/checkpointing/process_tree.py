@@ -5,10 +5,10 @@ import contextlib
 import fcntl
 import os
 import stat
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from mulligan import criu
 from mulligan.checkpoints.manifest import Input
@@ -18,28 +18,6 @@ Order = TypeVar("Order")
 Result = TypeVar("Result")
 # A trial dump takes a second, which a job that has no use for CRIU yet should not pay as it starts.
 _TRIAL_DELAY_SECONDS = 60.0
-
-
-class Tree(Protocol):
-    """The user's command and its descendants."""
-
-    group: int
-    streams: Mapping[str, int]
-    """The descriptors that it inherited, by number."""
-    root: int | None
-    ending_signal: int | None
-    exit_code: int | None
-
-    def disown(self) -> None:
-        """The tree is about to be killed on purpose, which must not end the job."""
-
-    def kill(self, spared: Collection[int]) -> Callable[[], None]:
-        """Returns a function that waits until their pids are free."""
-
-    def strays(self) -> list[int]:
-        """Its processes whose parents have exited."""
-
-    def adopt(self, child: int, root: int) -> None: ...
 
 
 class Freezer:

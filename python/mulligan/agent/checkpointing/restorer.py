@@ -8,7 +8,7 @@ from typing import Any
 
 from mulligan import criu
 from mulligan.agent.checkpointing import process_tree
-from mulligan.agent.checkpointing.process_tree import Freezer, Steps, Tree, exit_pipe_name
+from mulligan.agent.checkpointing.process_tree import Freezer, Steps, exit_pipe_name
 from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.supervisor import Listener, Supervisor
 from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles
@@ -17,11 +17,12 @@ from mulligan.checkpoints.manifest import DEVICE, PROCESSES, SavedTrainer
 from mulligan.checkpoints.store import Checkpoint, Choice, Store, number_of
 from mulligan.errors import MulliganError, say
 from mulligan.host import binding, disks
+from mulligan.job.command import Command
 from mulligan.job.job_folder import JobFolder
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
-from mulligan.protocol.points import Holdings
+from mulligan.protocol.points import RecoveryPoints
 from mulligan.undo.history import History
 
 
@@ -38,19 +39,20 @@ class Restorer:
         settings: Settings,
         machine: Machine,
         supervisor: Supervisor,
-        tree: Tree,
+        command: Command,
         freezer: Freezer,
         steps: Steps,
         listener: Listener,
         history: History,
     ) -> None:
-        self._settings, self._machine, self._supervisor, self._tree = settings, machine, supervisor, tree
+        self._settings, self._machine = settings, machine
+        self._supervisor, self._command = supervisor, command
         self._freezer, self._steps, self._listener = freezer, steps, listener
         self._history, self._aside = history, JobFolder(settings.job_dir).rewound
         self.checked: Choice | None = None
         """The answer to the next Choose, if that is known."""
-        self.find_copy: Callable[[orders.Choose, int], Choice | None] = lambda order, on_disk: None
-        """Returns a checkpoint from a buddy's memory, unless the numbered one on disk is newer. It blocks."""
+        self.find_copy: Callable[[orders.Choose], Choice | None] = lambda order: None
+        """Returns a checkpoint from a buddy's memory, unless the one on disk is newer. It blocks."""
         self._chosen: Checkpoint | None = None
         self._waits: list[Callable[[], None]] = []
         """Each returns once the pids of some killed processes are free."""
@@ -59,7 +61,7 @@ class Restorer:
 
     def abandon(self) -> None:
         proxies = {each.proxy_pid for each in self._supervisor.trainers.values()}
-        self._waits.append(self._tree.kill(proxies))
+        self._waits.append(self._command.kill(proxies))
 
     async def obey(self, order: orders.Order[Any]) -> object:
         if isinstance(order, orders.Clear):
@@ -91,11 +93,7 @@ class Restorer:
 
     def _choose(self, order: orders.Choose) -> orders.Chosen:
         choice, self.checked = self.checked, None
-        numbers = map(
-            number_of, self.store.checkpoints() if self._settings.cluster and not order.is_move else ()
-        )
-        on_disk = max((each for each in numbers if order.at_most is None or each <= order.at_most), default=0)
-        copy = None if choice else self.find_copy(order, on_disk)
+        copy = None if choice else self.find_copy(order)
         choice = choice or copy or self.store.choose([self.job], at_most=order.at_most)
         self._chosen = choice.checkpoint
         path, manifest = choice.checkpoint.path, choice.checkpoint.manifest
@@ -111,7 +109,7 @@ class Restorer:
         lineups = self._place(saved, self._assign(saved, checkpoint.manifest.retired))
         tool, exit_watchers = await self._freezer.tool(), [ExitWatcher() for _ in saved]
         outside = {
-            **self._tree.streams,
+            **self._command.streams,
             **{exit_pipe_name(n): each.theirs for n, each in enumerate(exit_watchers)},
         }
         images = checkpoint.path / PROCESSES
@@ -119,11 +117,11 @@ class Restorer:
             await self._freezer.call(self._history.take_over)
         else:
             await self._freezer.call(self._history.go_back, number_of(checkpoint.path), images)
-        restoring = tool.restore(images, outside, self._tree.group, self._aside, order.routes)
+        restoring = tool.restore(images, outside, self._command.group, self._aside, order.routes)
         await self._steps.whole.enter_async_context(self._supervisor.pauses.pause(()))
         restored = await self._steps.standstill.enter_async_context(self._hold(restoring))
         self._history.report(restored.rewound)
-        for warning in process_tree.rewind_inputs(self._tree.streams, checkpoint.manifest.inputs):
+        for warning in process_tree.rewind_inputs(self._command.streams, checkpoint.manifest.inputs):
             say(warning)
         states = {}
         for each, gpus, exit_watcher, rank in zip(
@@ -155,9 +153,9 @@ class Restorer:
         (restored, states), self._loaded, self._is_to_run = self._loaded, None, True
         self._history.listen()
         await self._steps.standstill.aclose()
-        self._tree.adopt(restored.child, restored.root)
+        self._command.adopt(restored.child, restored.root)
         for trainer, state in states.items():
-            self._listener.on_attach(trainer, state)
+            self._listener.admit(trainer, state)
             self._supervisor.watch(trainer)
         await self._steps.close()
         return orders.Started(tuple(trainer.number for trainer in states))
@@ -196,7 +194,7 @@ class Restorer:
 
     def _fill(
         self, checkpoint: Checkpoint, trainer: LocalTrainer, saved: SavedTrainer, trainers: int
-    ) -> Holdings:
+    ) -> RecoveryPoints:
         path, held = checkpoint.path / DEVICE, saved.holdings
         memory = self._settings.snapshot_memory // trainers
         if held.snapshot:

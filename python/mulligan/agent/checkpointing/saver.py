@@ -13,7 +13,7 @@ from typing import Any
 
 from mulligan import criu
 from mulligan.agent.checkpointing import process_tree
-from mulligan.agent.checkpointing.process_tree import Freezer, Steps, Tree, exit_pipe_name
+from mulligan.agent.checkpointing.process_tree import Freezer, Steps, exit_pipe_name
 from mulligan.agent.checkpointing.writer import Capture
 from mulligan.agent.supervisor import Supervisor
 from mulligan.checkpoints.manifest import PROCESSES
@@ -21,6 +21,7 @@ from mulligan.checkpoints.store import Store, number_of, write_manifest
 from mulligan.errors import CriuError, MulliganError, say
 from mulligan.host import disks
 from mulligan.host.progress import Progress
+from mulligan.job.command import Command
 from mulligan.job.job_folder import JobFolder
 from mulligan.job.settings import Settings
 from mulligan.protocol import orders
@@ -43,12 +44,12 @@ class Saver:
         self,
         settings: Settings,
         supervisor: Supervisor,
-        tree: Tree,
+        command: Command,
         freezer: Freezer,
         steps: Steps,
         history: History,
     ) -> None:
-        self._settings, self._supervisor, self._tree = settings, supervisor, tree
+        self._settings, self._supervisor, self._command = settings, supervisor, command
         self._freezer, self._steps, self._history = freezer, steps, history
         self._job_folder = JobFolder(settings.job_dir)
         self.progress = Progress()
@@ -98,7 +99,7 @@ class Saver:
             case orders.Expire(spared):
                 await self._freezer.call(self._expire, spared)
             case orders.Kill():
-                self._tree.disown()
+                self._command.disown()
                 await self._freezer.call(self._frozen.kill)
         return None
 
@@ -122,16 +123,18 @@ class Saver:
         exit_watchers = {
             exit_pipe_name(index): each.exit_watcher.ours for index, each in enumerate(capture.trainers)
         }
-        tool, root = await self._freezer.tool(), self._tree.root
+        tool, root = await self._freezer.tool(), self._command.root
         assert root
-        freezing = tool.freeze(root, self._images, {**self._tree.streams, **exit_watchers})
+        freezing = tool.freeze(root, self._images, {**self._command.streams, **exit_watchers})
         self._frozen = await self._steps.standstill.enter_async_context(self._freezer.enter(freezing))
 
     async def _stand_still(self) -> None:
-        if self._tree.root is None:
+        if self._command.root is None:
             raise orders.Exited("the job's command is not running")
         stack = self._steps.standstill
-        self._still = await stack.enter_async_context(self._freezer.enter(criu.standstill(self._tree.root)))
+        self._still = await stack.enter_async_context(
+            self._freezer.enter(criu.standstill(self._command.root))
+        )
         stack.callback(setattr, self, "_still", None)
 
     async def _dump(self) -> None:
@@ -142,14 +145,14 @@ class Saver:
         for trainer in self._capture.trainers:
             if trainer.pid not in self._frozen.pids:
                 raise MulliganError(f"rank {trainer.rank} is no longer a descendant of the job's command")
-        self._capture.inputs = process_tree.note_inputs(self._tree.streams)
+        self._capture.inputs = process_tree.note_inputs(self._command.streams)
 
     def _expire(self, damaged: Collection[int]) -> None:
         self.store.expire(self.job, self._settings.checkpoints_kept, damaged)
         self._history.expire(set(map(number_of, self.store.checkpoints())).difference(damaged))
 
     def _name_strays(self) -> None:
-        for pid in set(self._tree.strays()) - self._strays:
+        for pid in set(self._command.strays()) - self._strays:
             self._strays.add(pid)
             with contextlib.suppress(OSError):
                 name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()

@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mulligan import criu
-from mulligan.agent import environment
-from mulligan.agent.checkpointing.process_tree import Tree
 from mulligan.agent.cluster.coordinator_supervisor import CoordinatorSupervisor
 from mulligan.agent.cluster.node_rank import NodeRank
 from mulligan.agent.cluster.peers import Peers
@@ -21,6 +19,7 @@ from mulligan.agent.trainer import LocalTrainer
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.host.pause_detector import PauseDetector
 from mulligan.host.tasks import Tasks
+from mulligan.job.command import Command
 from mulligan.job.journal import Journal
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
@@ -44,20 +43,19 @@ class _Released(MulliganError):
     """The job is over. It has no text if nothing went wrong."""
 
 
-class Member:
+class ClusterJob:
     """Leaving `async with` ends every proxy, and on node 0 the coordinator."""
 
     may_outlast_command = True
 
     def __init__(
-        self, settings: Settings, machine: Machine, journal: Journal, tree: Tree, secret: bytes
+        self, settings: Settings, machine: Machine, journal: Journal, command: Command, secret: bytes
     ) -> None:
         assert settings.cluster
         self._settings, self._cluster, self._machine = settings, settings.cluster, machine
-        self._journal, self._tree, self._secret = journal, tree, secret
+        self._journal, self._command, self._secret = journal, command, secret
         self.stopped: asyncio.Future[MulliganError] = asyncio.get_running_loop().create_future()
         self.is_ending = False
-        self.start_command: Callable[[], None] = lambda: None
         self._identity = os.urandom(8).hex()
         self._run = "" if self._cluster.rank else self._identity
         self._entries = 0
@@ -66,24 +64,23 @@ class Member:
         self._coordinator_supervisor: CoordinatorSupervisor | None = None
         self._tasks = Tasks()
 
-    async def __aenter__(self) -> "Member":
+    async def __aenter__(self) -> None:
         settings, cluster = self._settings, self._cluster
         if cluster.rank == 0:
             self._coordinator_supervisor = CoordinatorSupervisor(settings, self._secret, self._end, self._run)
         credentials = Credentials(self._secret, cluster_messages.PURPOSE)
         self._peers = Peers(credentials, split_address(cluster.coordinator)[0])
         self._port = await self._peers.start(cluster.coordinator)
-        self._node = node = Node(settings, self._machine, self._tree, self)
+        self._node = node = Node(settings, self._machine, self._command, self)
         self._seat = seat = NodeRank(settings, node, self._peers)
         self._uplink = Uplink(
             node.supervisor.trainers, self._peers, self._command_state, lambda: seat.progress
         )
-        self.rpc_forwarder = RpcForwarder(
+        self.served = RpcForwarder(
             credentials, split_address(cluster.coordinator)[1], lambda: self._uplink.link
         )
         self._dialer = Dialer(credentials, cluster.coordinator, self._on_link)
         self._tasks.start(self._watch())
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         self._tasks.cancel()
@@ -98,8 +95,8 @@ class Member:
             *filter(None, [self._coordinator_supervisor and self._coordinator_supervisor.close()]),
         )
 
-    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
-        return environment.for_job(base, self._settings, self._machine)
+    def start(self) -> None:
+        """The coordinator says when, and whether this node is a spare."""
 
     def status(self) -> dict[str, Any]:
         """Only what tells this node's own processes from the command's."""
@@ -113,7 +110,7 @@ class Member:
     def preempt(self, name: str, otherwise: Callable[[], None]) -> None:
         async def suspend() -> None:
             with contextlib.suppress(MulliganError):
-                link = await self.rpc_forwarder.connected_link()
+                link = await self.served.connected_link()
                 if await link.ask(cluster_messages.Preempt(name)) == cluster_messages.Preempted(True):
                     return
             if not self.stopped.done():
@@ -123,12 +120,11 @@ class Member:
 
     async def outlasts_command(self, code: int) -> bool:
         """The other nodes may still need this one's logs, or may rewind it."""
-        for trainer in list(self._node.supervisor.trainers.values()):
-            trainer.exit_watcher.check()
+        self._node.report_exits()
         self._uplink.heartbeat()
-        while self._tree.exit_code is not None and not (self._dismissal or self.stopped.done()):
+        while self._command.exit_code is not None and not (self._dismissal or self.stopped.done()):
             await asyncio.sleep(_POLL_SECONDS)
-        return self._tree.exit_code is None
+        return self._command.exit_code is None
 
     # What the node has to say.
 
@@ -143,12 +139,12 @@ class Member:
         self._seat.no_criu = reason
         self._uplink.tell(cluster_messages.NoCriu(reason))
 
-    def on_attach(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None:
-        self._uplink.on_attach(trainer, standing)
+    def admit(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None:
+        self._uplink.admit(trainer, standing)
 
-    def on_news(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
+    def hear(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
         if not self.is_ending:
-            self._uplink.on_news(trainer, epoch, message)
+            self._uplink.hear(trainer, epoch, message)
 
     # What the coordinator says.
 
@@ -201,7 +197,7 @@ class Member:
                 self._take_seat(message)
             case cluster_messages.Dismissed():
                 self._dismissal = message
-                if self._tree.exit_code is None:
+                if self._command.exit_code is None:
                     released = _Released(message.reason)
                     released.status = message.status or int(self._seat.number is not None)
                     self._end(released)
@@ -215,7 +211,7 @@ class Member:
         self._run = seated.run
         try:
             if self._seat.take(seated):
-                self.start_command()
+                self._node.start_command()
         except MulliganError as error:
             self._uplink.tell(cluster_messages.StopJob(f"on {self._cluster.name}, {error}"))
             self._end(error)
@@ -278,7 +274,7 @@ class Member:
     async def _bear_silence(self, link: Link, now: float) -> None:
         """The coordinator gives a seat away only after its holder must have done this."""
         silence, timeout = now - link.heard_at, self._cluster.timeout
-        if silence > timeout and self._tree.exit_code == 0:
+        if silence > timeout and self._command.exit_code == 0:
             self._dismissal = cluster_messages.Dismissed(self.summary())
         elif silence > timeout and self._seat.number is not None:
             say(f"the coordinator has been silent for {timeout:g} s, so this node ends its processes")
@@ -293,9 +289,9 @@ class Member:
             self._end(Suspended(resume) if self._has_checkpoint else MulliganError(problem))
 
     def _command_state(self) -> cluster_messages.CommandState:
-        tree = self._tree
+        command = self._command
         return cluster_messages.CommandState(
-            tree.root is not None, tree.exit_code, tree.ending_signal is not None
+            command.root is not None, command.exit_code, command.ending_signal is not None
         )
 
     def _end(self, error: MulliganError) -> None:

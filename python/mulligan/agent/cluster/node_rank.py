@@ -10,7 +10,7 @@ from mulligan import criu
 from mulligan.agent.cluster.buddy_store import BuddyStore
 from mulligan.agent.cluster.peers import Peers
 from mulligan.agent.node import Node
-from mulligan.checkpoints.store import Choice, Store, name_of, part_store
+from mulligan.checkpoints.store import Choice, Store, name_of, number_of, part_store
 from mulligan.errors import MulliganError
 from mulligan.host.progress import Progress
 from mulligan.job.job_folder import JobFolder
@@ -97,15 +97,14 @@ class NodeRank:
             return None
         return (self._folder.moving if order.is_move else self._store.path) / name_of(order.number)
 
-    def _find_copy(self, order: orders.Choose, on_disk: int) -> Choice | None:
+    def _find_copy(self, order: orders.Choose) -> Choice | None:
         if order.is_move:
             return self.buddy_store.take_move()
+        if self.number is None:
+            return None
         at_most = 2**63 if order.at_most is None else order.at_most
-        return (
-            None
-            if self.number is None
-            else self.buddy_store.take_copy(self.number, range(on_disk, at_most + 1))
-        )
+        on_disk = max((n for n in map(number_of, self._store.checkpoints()) if n <= at_most), default=0)
+        return self.buddy_store.take_copy(self.number, range(on_disk, at_most + 1))
 
     async def _choose(self, order: orders.Choose) -> orders.Chosen:
         chosen = await self._node.ask(order)

@@ -90,17 +90,19 @@ class Uplink:
         if record := self._records.get(held.number):
             record.standing = held.standing
 
-    def on_attach(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None:
+    def admit(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None:
         record = self._records[trainer.number] = _Record(standing)
         self.tell(self._describe(trainer))
         record.standing = dataclasses.replace(standing, holdings=RecoveryPoints(standing.holdings.snapshot))
 
-    def on_news(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
+    def hear(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
         if (record := self._records.get(trainer.number)) is None:
             return
         match message:
             case messages.Saved(snapshot=Point() as snapshot):
                 record.offered = snapshot
+            case messages.Join(slot=int(slot)) if epoch == trainer.shared.epoch:
+                trainer.communicators[slot] = message
             case messages.Unreplayable(reason):
                 record.standing = dataclasses.replace(record.standing, unreplayable=reason)
             case messages.NanHeld():
@@ -117,7 +119,7 @@ class Uplink:
         self._news.append((trainer.number, epoch, wire.pack(message)))
         if isinstance(message, messages.Struck):
             record.strikes.append(self._news[-1])
-        elif isinstance(message, messages.Failed | messages.Stop):
+        elif isinstance(message, messages.Interruption | messages.Stop):
             record.alarms.append(self._news[-1])
 
     def _flush(self) -> None:

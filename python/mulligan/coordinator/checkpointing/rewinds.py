@@ -10,12 +10,15 @@ from mulligan.checkpoints.store import number_of
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
 from mulligan.coordinator.hosts import Hosts, answers
 from mulligan.coordinator.ranks import Ranks
+from mulligan.coordinator.recovery.attribution import UNPROVEN
+from mulligan.coordinator.recovery.incident import Incident
 from mulligan.coordinator.recovery.recoveries import Recoveries, Relaunch
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.host.tasks import Tasks
+from mulligan.job.faults import FaultKind
 from mulligan.job.journal import Journal
-from mulligan.job.outcome import Outcome
+from mulligan.job.outcome import Outcome, Source
 from mulligan.protocol import orders
 from mulligan.protocol.trainer import Trainer
 
@@ -30,6 +33,13 @@ class Loss:
     step: int
     detail: str
     told: str
+
+    @classmethod
+    def of(cls, incident: Incident) -> "Loss":
+        """For one that no replay can end."""
+        last, why = incident.failures[-1], incident.dead_end
+        name = last.name if last.kind is FaultKind.DAMAGE else UNPROVEN
+        return cls(name, [last.trainer.rank], last.step, why, why)
 
 
 class Rewinds:
@@ -124,7 +134,9 @@ class Rewinds:
             relaunch = await self._restore(chosen)
         await relaunch
         path, step, seconds = self._hosts.path_of(chosen[0].path), chosen[0].step, time.monotonic() - start
-        self._journal.write("resumed", path=str(path), step=step, source="disk", seconds=round(seconds, 4))
+        self._journal.write(
+            "resumed", path=str(path), step=step, source=Source.DISK, seconds=round(seconds, 4)
+        )
         say(f"resumed in step {step} from {path} in {seconds:.2f} s")
 
     async def _rewind(self, loss: Loss) -> None:
@@ -154,7 +166,7 @@ class Rewinds:
         phases = {"restore": restored, **await relaunch}
         copies = [each for each in chosen if each.is_copy]
         source, reason = (
-            ("buddy", f"step {first}") if copies else ("disk", self._hosts.path_of(chosen[0].path))
+            (Source.BUDDY, f"step {first}") if copies else (Source.DISK, self._hosts.path_of(chosen[0].path))
         )
         replayed, seconds = max(loss.step - first + 1, 1), time.monotonic() - start
         self._recoveries.note_recovered(

@@ -13,6 +13,7 @@ from mulligan.coordinator.hosts import Hosts
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.job.job_folder import JobFolder
 from mulligan.job.settings import Settings
+from mulligan.network.streams import SILENCE_SECONDS
 from mulligan.protocol import cluster_messages, connection_map, orders
 from mulligan.protocol.routes import Endpoint, Part, Route
 from mulligan.protocol.trainer import Host
@@ -61,6 +62,24 @@ class Membership(Hosts):
     @property
     def has_spare(self) -> bool:
         return bool(self.spares())
+
+    def assign_relays(self, now: float) -> dict[RemoteHost, RemoteHost]:
+        """Which node passes on whose messages, so that the coordinator writes to few connections.
+
+        Neighbours in node rank, which tend to share a rack, have the first of them that answers.
+        """
+        size = self._cluster.nodes_per_relay
+        # Those behind a relay that hangs must have left it long before they would count as lost.
+        if not 0 < size < self._cluster.nodes or self._cluster.timeout < 3 * SILENCE_SECONDS:
+            return {}
+        racks: dict[int, list[RemoteHost]] = {}
+        for host in self.hosts.values():
+            racks.setdefault(host.hello.cluster.rank // size, []).append(host)
+        relays: dict[RemoteHost, RemoteHost] = {}
+        for rack in racks.values():
+            relay = min(rack, key=lambda host: (host.is_silent(now), host.hello.cluster.rank))
+            relays |= {host: relay for host in rack if host is not relay}
+        return relays
 
     def add(self, host: RemoteHost) -> None:
         """Of nodes with one name, the lowest keeps it, in whatever order they come. The others are NAME/K."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mulligan.coordinator.checkpointing.rewinds import Loss
-from mulligan.coordinator.cluster import failover, node_migration, relays
+from mulligan.coordinator.cluster import failover, node_migration
 from mulligan.coordinator.cluster.exit_policy import ExitPolicy, failure_of
 from mulligan.coordinator.cluster.leases import Leases
 from mulligan.coordinator.cluster.membership import Membership
@@ -345,7 +345,7 @@ class CoordinatorServer(Coordinator):
                 pause.enter_context(self._stalls.pause())
             was_silent = is_silent
             if now - beaten_at > cluster_messages.beat_seconds(cluster):
-                beaten_at, self._relays = now, relays.assign(hosts, cluster, now)
+                beaten_at, self._relays = now, self.membership.assign_relays(now)
                 for host in hosts:
                     self._beat(host)
             if pause_detector.is_waking:

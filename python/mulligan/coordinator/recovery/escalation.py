@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from mulligan.coordinator.recovery.attribution import RankFailure
+from mulligan.job.faults import FaultKind
 from mulligan.protocol.trainer import Trainer
 
 _LONGEST_PAUSE_SECONDS = 60.0
@@ -30,14 +31,14 @@ class Remedy(enum.Enum):
 # given time first: most pass by themselves, and ending every proxy of a node may cost the last replica.
 _CONTEXT = {3: Remedy.MOVE, 10: Remedy.SAVE}
 _HUNG_DEVICE = {2: Remedy.MOVE, 10: Remedy.SAVE}  # before the stall is left to the script
-_LADDERS: Mapping[str, Mapping[int, Remedy]] = {
-    "nccl": {
+LADDERS: Mapping[FaultKind, Mapping[int, Remedy]] = {
+    FaultKind.NCCL: {
         0: Remedy.COMMUNICATORS,
         **dict.fromkeys((4, 7, 9), Remedy.NODE_PROXIES),
         **dict.fromkeys((6, 8), Remedy.MOVE),
         10: Remedy.SAVE,
     },
-    "hang": {0: Remedy.COMMUNICATORS, 1: Remedy.COMMUNICATORS, 3: Remedy.MOVE, 4: Remedy.SAVE},
+    FaultKind.HANG: {0: Remedy.COMMUNICATORS, 1: Remedy.COMMUNICATORS, 3: Remedy.MOVE, 4: Remedy.SAVE},
 }
 
 
@@ -54,13 +55,13 @@ class Escalation:
         self._longest_pause = min(hang_timeout, _LONGEST_PAUSE_SECONDS)
         self._interrupted: dict[Trainer, int] = {}
         """How far each rank must get."""
-        self._counts: Counter[Trainer | str] = Counter()
+        self._counts: Counter[Trainer | FaultKind] = Counter()
         self._reports: Counter[Trainer] = Counter()
         self._struck: set[Trainer] = set()
 
     @property
     def hangs(self) -> int:
-        return self._counts["hang"]
+        return self._counts[FaultKind.HANG]
 
     def reset(self) -> None:
         for record in (self._interrupted, self._counts, self._reports, self._struck):
@@ -82,10 +83,10 @@ class Escalation:
     def after_lost_context(self, failure: RankFailure) -> Step:
         return self._next(failure.trainer, _HUNG_DEVICE if failure.is_stuck else _CONTEXT)
 
-    def after_waiting(self, kind: str, reporters: Iterable[Trainer]) -> Step:
+    def after_waiting(self, kind: FaultKind, reporters: Iterable[Trainer]) -> Step:
         """For a network error or a stall, either of which any rank may be the first to meet."""
         self._reports.update(reporters)
-        return self._next(kind, _LADDERS[kind])
+        return self._next(kind, LADDERS[kind])
 
     def take_suspect(self) -> Trainer:
         """The rank that has reported most, since it was last the suspect."""
@@ -95,14 +96,14 @@ class Escalation:
 
     def is_strike(self, failure: RankFailure) -> bool:
         """Whether it counts against the GPU. A driver that needs time after a fault is the same fault."""
-        failed, trainer = failure.failed, failure.trainer
-        if failure.blameless or failed.script_error:
+        kind, trainer = failure.kind, failure.trainer
+        if failure.blameless or failure.script_error or not (kind and kind.counts_against_gpu):
             return False
-        if is_strike := failed.kind == "sticky" or (failed.kind == "driver" and trainer not in self._struck):
-            self._struck.add(trainer)
+        is_strike = kind is not FaultKind.DRIVER or trainer not in self._struck
+        self._struck.add(trainer)
         return is_strike
 
-    def _next(self, key: Trainer | str, ladder: Mapping[int, Remedy]) -> Step:
+    def _next(self, key: Trainer | FaultKind, ladder: Mapping[int, Remedy]) -> Step:
         returns = self._counts[key]
         self._counts[key] += 1
         remedy = ladder.get(min(returns, max(ladder)), Remedy.PROXY)

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field, replace
 
 from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery import planner
-from mulligan.coordinator.recovery.attribution import RankFailure, worst_for_each, worst_of
+from mulligan.coordinator.recovery.attribution import Planned, RankFailure, worst_for_each, worst_of
 from mulligan.coordinator.recovery.replays import Next, Replays
 from mulligan.coordinator.sdc.triage import VARYING, Suspicion
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError, say
+from mulligan.job.faults import FaultKind
 from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
-from mulligan.job.outcome import Outcome
-from mulligan.protocol.messages import CaughtUp, Change, Report
+from mulligan.job.outcome import Outcome, Source
+from mulligan.protocol.messages import CaughtUp, Change, Report, Unproven
 from mulligan.protocol.trainer import Host, Trainer, is_exact
 
 
@@ -35,6 +36,8 @@ class Incident:
     script_error: bool = False
     homeless: dict[Trainer, str] = field(default_factory=dict)
     """Those for which there is no GPU, and why."""
+    has_changed_value: bool = False
+    """Whether a replay has ended in a `Change`."""
     has_kept_weights: bool = False
     """In host memory, while a proxy that worked was replaced."""
     hopeless: str = ""
@@ -77,14 +80,14 @@ class Incident:
     @property
     def task(self) -> str:
         worst = worst_of(self.failures)[0]
-        if self.suspicions and (self.dead_end or worst.failed.kind == "unproven"):
+        if self.suspicions and (self.dead_end or isinstance(worst.cause, Unproven)):
             first = self.suspicions[0]
             return f"undo what looks like the hardware's error in step {first.iteration} ({first.finding})"
-        return f"{'finish' if self.is_planned else 'recover from'} {worst}"
+        return f"{'finish' if isinstance(worst.cause, Planned) else 'recover from'} {worst}"
 
     @property
     def has_new_ports(self) -> bool:
-        return bool(self.restarted) and any(each.failed.kind == "nccl" for each in self.failures)
+        return bool(self.restarted) and any(each.kind is FaultKind.NCCL for each in self.failures)
 
     def choose_plan(self, ranks: Ranks, reports: Mapping[Trainer, Report], epoch: int) -> planner.Plan:
         by_number = {
@@ -99,6 +102,7 @@ class Incident:
             raise MulliganError(f"{error} ({why})" if why else str(error)) from None
 
     def note_change(self, trainer: Trainer, change: Change, validations: Validations) -> None:
+        self.has_changed_value = True
         where = f"at {change.line}" if change.line else "in native code"
         step = trainer.iteration_of(change.step)
         value = f"a value that rank {trainer.rank} read in step {step}, {where}, came out differently"
@@ -123,27 +127,21 @@ class Incident:
         """Returns the faults that it has told of, and not those that follow from them."""
         fresh, self.announced = self.failures[self.announced :], len(self.failures)
         fresh = [each for each in fresh if not each.planned]
-        causes = [each for each in fresh if each.has_lost_context] or worst_of(fresh)
+        causes = [each for each in fresh if each.needs_proxy] or worst_of(fresh)
         told = list(worst_for_each(causes).values())
         for failure in told:
-            failed = failure.failed
-            journal.write(
-                "fault",
-                fault=failed.kind,
-                ranks=[failure.trainer.rank],
-                step=failure.step,
-                detail=failed.detail,
-            )
+            ranks, detail = [failure.trainer.rank], failure.cause.detail
+            journal.write("fault", fault=failure.name, ranks=ranks, step=failure.step, detail=detail)
             say(str(failure))
         return told
 
     def outcome(self, plan: planner.Plan, seconds: float, drifts: int) -> Outcome:
         worst = worst_of(self.failures)
         first = min(restore.point.iteration.number for restore in plan.restores.values())
-        if self.has_kept_weights and plan.source == "peer":
-            plan = replace(plan, source="memory", reason="the weights waited there for a new proxy")
+        if self.has_kept_weights and plan.source == Source.PEER:
+            plan = replace(plan, source=Source.MEMORY, reason="the weights waited there for a new proxy")
         return Outcome(
-            fault=worst[0].failed.kind,
+            fault=worst[0].name,
             ranks=sorted({each.rank for each in self.restarted} or {each.trainer.rank for each in worst}),
             step=min(failure.step for failure in worst),
             source=plan.source,

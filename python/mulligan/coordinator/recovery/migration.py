@@ -108,5 +108,5 @@ class Migrations:
             raise MulliganError("the job is recovering from a fault; try again when it has")
         self._check_movable(trainers)
         for protection, reason in (protection_of(self._ranks, trainer) for trainer in trainers):
-            if protection == "none":
+            if protection is None:
                 raise MulliganError(reason)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+from mulligan.job.outcome import Source
 from mulligan.protocol.gate import is_consistent
 from mulligan.protocol.messages import Restore, Transfer
 from mulligan.protocol.points import Point, RecoveryPoints, Seal
@@ -22,8 +23,8 @@ class RankReport:
 
 @dataclass(frozen=True)
 class Plan:
-    source: str
-    """own, peer or memory: the slowest that any rank needs."""
+    source: Source
+    """The slowest that any rank needs."""
     reason: str
     restores: Mapping[int, Restore]
 
@@ -57,7 +58,7 @@ def has_replica(holdings: Mapping[int, RecoveryPoints], moved_on: Collection[int
         gone = number == lost or number in moved_on
         reports[number] = RankReport(number, held, (None,) * len(sums) if gone else sums, number == lost)
     try:
-        return _just_in_time(reports, 0).source == "peer"
+        return _just_in_time(reports, 0).source == Source.PEER
     except Impossible:
         return False
 
@@ -89,7 +90,7 @@ def _from_snapshots(reports: Mapping[int, RankReport], why: str) -> Plan:
     for number, snapshot in snapshots.items():
         point = reports[number].holdings.point or Point()
         restores[number] = Restore(snapshot, True, (), (), in_use, point.store, point.position)
-    return Plan("memory", why, restores)
+    return Plan(Source.MEMORY, why, restores)
 
 
 def _results(reports: Mapping[int, RankReport]) -> dict[int | None, Counter[tuple[int, ...]]]:
@@ -167,7 +168,7 @@ def _just_in_time(reports: Mapping[int, RankReport], epoch: int) -> Plan:
     }
     # A rank that lost its context and needs nothing was refilled by an attempt that was then cut short.
     if moves or any(report.context_lost and report.sums for report in reports.values()):
-        return Plan("peer", "a replica holds the same weights", restores)
+        return Plan(Source.PEER, "a replica holds the same weights", restores)
     if any(report.context_lost for report in reports.values()):
-        return Plan("memory", "all of the lost state was in the per-step copy", restores)
-    return Plan("own", "every rank still holds its weights", restores)
+        return Plan(Source.MEMORY, "all of the lost state was in the per-step copy", restores)
+    return Plan(Source.OWN, "every rank still holds its weights", restores)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
@@ -9,7 +10,7 @@ from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.hosts import Hosts
 from mulligan.coordinator.ranks import Ranks, check_replayable
 from mulligan.coordinator.recovery import planner
-from mulligan.coordinator.recovery.attribution import Attribution, RankFailure, worst_for_each
+from mulligan.coordinator.recovery.attribution import Attribution, Planned, RankFailure, worst_for_each
 from mulligan.coordinator.recovery.deposits import Deposits
 from mulligan.coordinator.recovery.escalation import Escalation
 from mulligan.coordinator.recovery.incident import Incident, has_misled, undoing
@@ -22,8 +23,9 @@ from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError
 from mulligan.host.tasks import Tasks
+from mulligan.job.faults import FaultKind
 from mulligan.job.journal import Journal
-from mulligan.job.outcome import Outcome
+from mulligan.job.outcome import Outcome, Source
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
 from mulligan.protocol.trainer import Host, Trainer
@@ -76,6 +78,7 @@ class Recoveries:
         self._tasks = Tasks()
         self._frozen: frozenset[Trainer] = frozenset()
         self._is_aborting = False
+        self._silent: dict[Trainer, bool] = {}
 
     @property
     def is_active(self) -> bool:
@@ -100,6 +103,7 @@ class Recoveries:
     def forget(self, trainer: Trainer) -> None:
         self._attribution.forget(trainer)
         self._escalation.forget(trainer)
+        self._silent.pop(trainer, None)
 
     async def calm(self) -> None:
         while self.is_active:
@@ -112,7 +116,7 @@ class Recoveries:
 
     def relaunch(self, trainers: Sequence[Trainer], purpose: str) -> Relaunch:
         """Gives these ranks new proxies, on the GPUs that they name. Precondition: no recovery is active."""
-        incident = self._restart_for(trainers, messages.Failed("kill", purpose)) if trainers else Incident()
+        incident = self._restart_for(trainers, Planned(purpose, needs_proxy=True)) if trainers else Incident()
 
         async def phases() -> Mapping[str, float]:
             await self.calm()
@@ -121,12 +125,12 @@ class Recoveries:
         return phases()
 
     def relaunch_soon(self, trainers: Sequence[Trainer], purpose: str) -> None:
-        self._restart_for(trainers, messages.Failed("kill", purpose))
+        self._restart_for(trainers, Planned(purpose, needs_proxy=True))
 
     def depart(self, trainers: Sequence[Trainer], target: Host) -> Awaitable[None]:
         """Moves these ranks' node to a spare. Precondition: no recovery is active."""
         incident = self._restart_for(
-            trainers, messages.Failed("inquiry", f"the move of {trainers[0].host.name}")
+            trainers, Planned(f"the move of {trainers[0].host.name}", needs_proxy=False)
         )
         incident.leaving, incident.destination = list(trainers), target
 
@@ -150,9 +154,9 @@ class Recoveries:
         if suspicion.from_snapshot:
             incident.barred = incident.barred or "it was the last state known to be good"
         purpose = f"the replay of step {suspicion.iteration}, in which {suspicion.finding}"
-        self._restart_for(suspicion.group, messages.Failed("inquiry", purpose))
+        self._restart_for(suspicion.group, Planned(purpose, needs_proxy=False))
 
-    def _restart_for(self, trainers: Sequence[Trainer], purpose: messages.Failed) -> Incident:
+    def _restart_for(self, trainers: Sequence[Trainer], purpose: Planned) -> Incident:
         incident = self._open()
         incident.failures += [
             RankFailure(each, purpose, each.shared.iteration, blameless=True, planned=True)
@@ -172,7 +176,7 @@ class Recoveries:
 
     def note_recovered(self, outcome: Outcome) -> None:
         self.count += 1
-        if outcome.source == "memory":
+        if outcome.source == Source.MEMORY:
             self._snapshot_policy.on_replayed_snapshot()
         outcome.report(self._journal)
 
@@ -180,19 +184,24 @@ class Recoveries:
         self._replies.add(trainer, message)
         if self._incident and isinstance(message, messages.CaughtUp):
             self._incident.wrong_steps.append(message.wrong_steps)
-            has_drifted = message.drifts or any(each.failed.change for each in self._incident.failures)
+            has_drifted = message.drifts or self._incident.has_changed_value
             # A write that the replay is looking into may be the script's, and part the replicas by itself.
             if has_drifted and not any(each.anomaly.blocks for each in self._incident.suspicions):
                 self._triage.note_drift(trainer)
 
-    def on_fault(self, trainer: Trainer, failed: messages.Failed) -> None:
+    def on_interruption(
+        self, trainer: Trainer, cause: messages.Failed | messages.Unproven | messages.Change
+    ) -> None:
         group = self._ranks.group_of([trainer])
         if trainer.shared.script_error or not any(member.alive for member in group):
             return
-        if failed.change:
-            self._restart_for([trainer], failed).note_change(trainer, failed.change, self._validations)
+        if isinstance(cause, messages.Change):
+            purpose = Planned("a replay gave another value than the script had read", needs_proxy=False)
+            self._restart_for([trainer], purpose).note_change(trainer, cause, self._validations)
             return
-        failure = self._attribution.identify(trainer, failed, group)
+        failure = self._attribution.identify(trainer, cause, group)
+        if isinstance(cause, messages.Unproven) and self._was_silent(trainer):
+            failure = dataclasses.replace(failure, planned=True)
         if not self.is_active:
             if self._escalation.reset_if_past():
                 self._stalls.be_as_patient_as_before()
@@ -206,10 +215,16 @@ class Recoveries:
         incident = self._open()
         incident.failures.append(failure)
         self._escalation.note(failure)
-        if failed.kind == "hang":  # which rank is to blame shows only after the aborts
+        if failure.kind is FaultKind.HANG:  # which rank is to blame shows only after the aborts
             self._journal.write("stalled", ranks=[trainer.rank], step=failure.step)
         # At once, not when the task next runs.
         self._freeze(incident)
+
+    def _was_silent(self, trainer: Trainer) -> bool:
+        """Whether the user knows nothing of the rank's latest recovery, which an `Unproven` continues."""
+        if self._incident and trainer in self._frozen:
+            return self._incident.is_planned
+        return self._silent.get(trainer, False)
 
     def _open(self) -> Incident:
         if self._incident is None:
@@ -243,6 +258,8 @@ class Recoveries:
             return  # frozen for good
         except _Suspended:
             return
+        was_silent = incident.is_planned and all(each.cause != "hardware" for each in incident.suspicions)
+        self._silent |= dict.fromkeys(incident.group, was_silent)
         self._clear()
         self._retire_corrupters(incident)
 
@@ -256,7 +273,7 @@ class Recoveries:
         ]
         if evicted := [member for member in culprits if self._placement.convict(member)]:
             self._restart_for(
-                evicted, messages.Failed("kill", f"the move of rank {evicted[0].rank} off its GPU")
+                evicted, Planned(f"the move of rank {evicted[0].rank} off its GPU", needs_proxy=True)
             )
 
     def _clear(self) -> None:
@@ -270,7 +287,7 @@ class Recoveries:
         reports = await self._replies.gather_reports(incident, self._on_stuck)
         await self._escalate(incident, incident.announce(self._journal), reports)
         if moved := await self._placement.move_node(incident):
-            self._restart_for(moved, messages.Failed("kill", f"the move to {moved[0].host.name}"))
+            self._restart_for(moved, Planned(f"the move to {moved[0].host.name}", needs_proxy=True))
         if incident.is_disturbed:
             raise Disturbed
         if incident.is_lost:
@@ -322,7 +339,7 @@ class Recoveries:
         if self._rewind(incident):
             raise _Suspended
         if suspicion.is_proven:
-            self._restart_for(suspicion.group, messages.Failed("inquiry", incident.dead_end))
+            self._restart_for(suspicion.group, Planned(incident.dead_end, needs_proxy=False))
             raise Disturbed
 
     async def _emergency_checkpoint(
@@ -350,15 +367,19 @@ class Recoveries:
         check_replayable(incident.group)
         fresh, incident.handled = incident.failures[incident.handled :], len(incident.failures)
         for failure in fresh:
-            is_damage = failure.failed.kind == "damage"
-            if is_damage and not self._snapshot_policy.skip_damage(failure.trainer, failure.failed.position):
+            trainer, cause = failure.trainer, failure.cause
+            if (
+                isinstance(cause, messages.Failed)
+                and cause.kind is FaultKind.DAMAGE
+                and not self._snapshot_policy.skip_damage(trainer, cause.position)
+            ):
                 incident.dead_end = "no recovery point comes after the damage"
-            if failure.failed.kind == "unproven":
-                if incident.plan and incident.plan.restores[failure.trainer.number].from_snapshot:
-                    raise MulliganError(f"on rank {failure.trainer.rank}, {failure.failed.detail}")
-                incident.barred = failure.failed.detail
+            if isinstance(cause, messages.Unproven):
+                if incident.plan and incident.plan.restores[trainer.number].from_snapshot:
+                    raise MulliganError(f"on rank {trainer.rank}, {cause.detail}")
+                incident.barred = cause.detail
         lost = worst_for_each(
-            each for each in fresh if each.has_lost_context and each.trainer not in incident.homeless
+            each for each in fresh if each.needs_proxy and each.trainer not in incident.homeless
         )
         for trainer in lost:
             trainer.host.order(orders.KillProxy(trainer.number))
@@ -397,11 +418,11 @@ class Recoveries:
         if renewed := await self._remedies.after_waiting(incident, told, cost_of):
             if cost_of(renewed, True) is Cost.A_COPY:
                 await self._deposits.for_new_proxies(incident, {each: reports[each] for each in renewed})
-            self._restart_for(renewed, messages.Failed("kill", f"the recovery from {told[0]}"))
+            self._restart_for(renewed, Planned(f"the recovery from {told[0]}", needs_proxy=True))
 
     def _on_stuck(self, incident: Incident, stuck: Sequence[Trainer]) -> None:
         steps = {each.trainer: each.step for each in incident.failures}
-        failed = messages.Failed("hang", "it did not come back from an abort")
+        failed = messages.Failed(FaultKind.HANG, "it did not come back from an abort")
         for each in stuck:
             step = steps.get(each, each.shared.iteration)
             incident.failures.append(RankFailure(each, failed, step, is_stuck=True))

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mulligan.coordinator.hosts import Hosts
 from mulligan.coordinator.recovery.attribution import RankFailure
-from mulligan.coordinator.recovery.escalation import Escalation, Remedy, Step
+from mulligan.coordinator.recovery.escalation import LADDERS, Escalation, Remedy, Step
 from mulligan.coordinator.recovery.incident import Incident
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import say
+from mulligan.job.faults import FaultKind
 from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.protocol.trainer import Trainer
@@ -88,10 +89,10 @@ class Remedies:
 
         Returns the ranks whose proxies are to be replaced. `cost_of` is also told if their node stays.
         """
-        if not told or (kind := told[0].failed.kind) not in ("nccl", "hang"):
+        if not told or (kind := told[0].kind) is None or kind not in LADDERS:
             return ()
         step = self._escalation.after_waiting(kind, [each.trainer for each in told])
-        if kind == "hang" and step.returns:
+        if kind is FaultKind.HANG and step.returns:
             self._stalls.be_more_patient()
         if step.remedy is Remedy.SAVE:
             incident.hopeless = _reason(told[0], step)
@@ -126,12 +127,12 @@ class Remedies:
     def _tell(self, failure: RankFailure, step: Step, trainers: Sequence[Trainer]) -> None:
         if not step.returns:
             return
-        ranks, kind = sorted(each.rank for each in trainers), failure.failed.kind
+        ranks, kind = sorted(each.rank for each in trainers), failure.kind
         details = {"returns": step.returns, "remedy": step.remedy.value, "pause": round(step.pause, 3)}
-        self._journal.write("escalated", fault=kind, ranks=ranks, **details)
+        self._journal.write("escalated", fault=failure.name, ranks=ranks, **details)
         if step.remedy is not Remedy.SAVE:
             plan = _PLANS[step.remedy].format(name_ranks(ranks))
-            is_rerouted = kind == "nccl" and step.remedy is not Remedy.COMMUNICATORS
+            is_rerouted = kind is FaultKind.NCCL and step.remedy is not Remedy.COMMUNICATORS
             note = "; if NCCL then takes other ports, sums may round differently" * is_rerouted
-            what = failure if failure.has_lost_context else "the fault"  # which has just had its line
+            what = failure if failure.needs_proxy else "the fault"  # which has just had its line
             say(f"{what} has returned: {plan} in {step.pause:.2g} s{note}")

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -49,7 +49,7 @@ class Job:
     def __init__(self, settings: Settings, machine: Machine, journal: Journal, command: Command) -> None:
         self._settings, self._machine, self._journal, self._command = settings, machine, journal, command
         self.stopped: asyncio.Future[MulliganError] = asyncio.get_running_loop().create_future()
-        self.is_ending = False
+        self.is_ending, self.served = False, self
         self._checkpointer = Checkpointer(settings, journal)
         self._reports = Reports(journal.write)
         self._restarts = Restarts(settings, journal, command, self._checkpointer)
@@ -101,12 +101,15 @@ class Job:
         elif self._has_succeeded and self._ranks.have_left and not self._settings.checkpoint_dir:
             self._checkpointer.store.expire(0)
 
-    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+    def start(self) -> None:
         added = {**self._machine.trainer_environment, **_NO_TEARDOWN, SOCKET_VARIABLE: self._address}
-        self._environment = {**base, **added}
+        self._environment = {**self._command.environment, **added}
         path = filter(None, [str(_SITE), self._environment.get("PYTHONPATH")])
         self._environment["PYTHONPATH"] = ":".join(path)
-        return self._environment
+        self._command.start(self._settings.command, self._environment)
+
+    def preempt(self, name: str, otherwise: Callable[[], None]) -> None:
+        otherwise()
 
     async def outlasts_command(self, code: int) -> bool:
         if code == 128 + signal.SIGKILL and not self._has_fault:

@@ -9,7 +9,7 @@ from mulligan.errors import MulliganError, say
 from mulligan.job.command import Command
 from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
-from mulligan.job.outcome import Outcome
+from mulligan.job.outcome import Outcome, Source
 from mulligan.job.settings import Settings
 from mulligan.user.agent.checkpointer import JUST_IN_TIME, Checkpointer
 from mulligan.user.agent.ranks import Ranks
@@ -78,16 +78,19 @@ class Restarts:
             self._incident = None
             self.count += 1
             incident.end_phase("load")
-            source, reason = "disk", str(choice.path) if choice else "there is none, so from the beginning"
+            source, reason = (
+                Source.DISK,
+                str(choice.path) if choice else "there is none, so from the beginning",
+            )
             if choice and choice.path == incident.saved:
-                source = "peer" if choice.borrowers else "own"
+                source = Source.PEER if choice.borrowers else Source.OWN
             replayed = max(incident.step - first + incident.was_in_step, 0)
             seconds = time.monotonic() - incident.start
             fault, ranks, step = incident.fault, incident.ranks, incident.step
             outcome = Outcome(fault, ranks, step, source, reason, replayed, 0, seconds, incident.phases)
             outcome.report(self._journal)
         elif choice:
-            self._journal.write("resumed", path=choice.path, step=first, source="disk")
+            self._journal.write("resumed", path=choice.path, step=first, source=Source.DISK)
             say(f"resumed in step {first} from {choice.path}")
 
     def check_bounds(self) -> None:
