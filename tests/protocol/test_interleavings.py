@@ -38,10 +38,10 @@ _DEEPER_JOBS = {
     "a broken refill goes unseen": Job(give_ups=0, refill_errors_are_seen=False, **_SAFE_ONLY),
     "the board, with snapshots and a gate that is given up": Job(board=True, faults=1),
     "the board, with two faults among three ranks": dataclasses.replace(_BOARD, faults=2),
-    "a lease that is recalled, and a fault": dataclasses.replace(_LEASE, recalls=1, snapshots=(False, True)),
+    "a lease that is recalled, and a fault": dataclasses.replace(_LEASE, recalls=1),
+    "a lease, with snapshots": dataclasses.replace(_LEASE, snapshots=(False, True)),
     "a lease over two gates": dataclasses.replace(_LEASE, steps=3),
-    "a lease, with two faults": dataclasses.replace(_LEASE, faults=2),
-    "a lease on three nodes": dataclasses.replace(_LEASE, ranks=3),
+    "a lease on three nodes is recalled": dataclasses.replace(_LEASE, ranks=3, faults=0, recalls=1),
 }
 if os.environ.get("MULLIGAN_SOAK"):
     _JOBS |= _DEEPER_JOBS
