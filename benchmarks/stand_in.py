@@ -41,10 +41,10 @@ def sums_after(step: int, count: int = TENSORS) -> tuple[int, ...]:
 
 
 class StandIn:
-    def __init__(self, cluster: Cluster, port: int, on_news: Callable[[str], None]) -> None:
-        """`on_news` is told "seated", "leased", "planned" or "released"."""
-        self.cluster, self._port, self._on_news = cluster, port, on_news
-        self.on_beat: Callable[[cluster_messages.Keepalive], None] = lambda beat: None
+    def __init__(self, cluster: Cluster, port: int, on_event: Callable[[str], None]) -> None:
+        """`on_event` is told "seated", "leased", "planned" or "released"."""
+        self.cluster, self._port, self._on_event = cluster, port, on_event
+        self.on_keepalive: Callable[[cluster_messages.Keepalive], None] = lambda keepalive: None
         self.plan: Packed | None = None
         self.planned_at = 0.0
         self._number = 0
@@ -96,16 +96,16 @@ class StandIn:
         self._report = self._fenced_heartbeat(messages.Report((None,) * TENSORS))
         self.heartbeat(messages.Failed(FaultKind.KILL, "its proxy has died"))
 
-    def heartbeat(self, *news: object) -> None:
-        self._link.send(self._heartbeat(self._stats, news))
+    def heartbeat(self, *sent: object) -> None:
+        self._link.send(self._heartbeat(self._stats, sent))
 
-    def _fenced_heartbeat(self, *news: object) -> Packed:
-        return wire.pack(self._heartbeat(dataclasses.replace(self._stats, epoch=self._stats.epoch + 1), news))
+    def _fenced_heartbeat(self, *sent: object) -> Packed:
+        return wire.pack(self._heartbeat(dataclasses.replace(self._stats, epoch=self._stats.epoch + 1), sent))
 
     def _heartbeat(
-        self, stats: cluster_messages.RankStats, news: tuple[object, ...]
+        self, stats: cluster_messages.RankStats, sent: tuple[object, ...]
     ) -> cluster_messages.Heartbeat:
-        packed = tuple((self._number, stats.epoch, wire.pack(each)) for each in news)
+        packed = tuple((self._number, stats.epoch, wire.pack(each)) for each in sent)
         return cluster_messages.Heartbeat({self._number: stats} if self._number else {}, packed)
 
     def _take_step(self) -> messages.Arrival:
@@ -127,20 +127,18 @@ class StandIn:
         held = RecoveryPoints(
             dataclasses.replace(point, replicated=()), point, 2, Seal(point, sums_after(2), True)
         )
-        standing = orders.PersistedRankState(held, validated="passed", next_validation=1 << 30)
+        state = orders.PersistedRankState(held, validated="passed", next_validation=1 << 30)
         joins = {0: messages.Join(_NAME, rank, nodes, slot=0)}
         self._link.send(
             cluster_messages.Heartbeat({}, command_state=cluster_messages.CommandState(is_running=True)),
-            cluster_messages.Attached(
-                self._number, 1, 1 << 30, rank, True, nodes, joins, self._stats, standing
-            ),
+            cluster_messages.Attached(self._number, 1, 1 << 30, rank, True, nodes, joins, self._stats, state),
         )
 
     def _hear(self, message: object) -> None:
         match message:
             case cluster_messages.Send(_, packed) if packed.data.startswith(_RESTORE):
                 self.plan, self.planned_at = packed, time.monotonic()
-                self._on_news("planned")
+                self._on_event("planned")
             case cluster_messages.Send(_, packed) if packed.data.startswith(_FREEZE):
                 self._link.send(self._report)
             case cluster_messages.Send(_, packed):
@@ -152,18 +150,18 @@ class StandIn:
                 self._link.send(*self._lease_report or [cluster_messages.LeaseReport(round_)])
                 self._round, self._lease_report, self._lease = round_, (), None
             case cluster_messages.Keepalive():
-                self.on_beat(message)
+                self.on_keepalive(message)
             case cluster_messages.Lease():
                 self._lease = message
-                self._on_news("leased")
+                self._on_event("leased")
             case cluster_messages.Assigned():
                 self._attach(message)
             case orders.Rename():
-                self._on_news("seated")
+                self._on_event("seated")
 
     def _obey(self, message: object) -> None:
         match message:
             case messages.Replay():
                 self.heartbeat(messages.CaughtUp(0, range(0)))
             case messages.Release():
-                self._on_news("released")
+                self._on_event("released")

@@ -125,7 +125,7 @@ class Crowd:
 
     def _dial(self, agent: StandIn) -> None:
         dialer = Dialer(self._credentials, self._cluster.coordinator, agent.greet)
-        agent.on_beat = lambda beat: dialer.via(f"127.0.0.1:{beat.relay.port}" if beat.relay else None)
+        agent.on_keepalive = lambda sent: dialer.via(f"127.0.0.1:{sent.relay.port}" if sent.relay else None)
         self._dialers.append(dialer)
 
     async def _open_mux(self) -> bool:
@@ -133,14 +133,14 @@ class Crowd:
         self._muxes.append(mux)
         return await mux.connect()
 
-    def _count(self, news: str) -> None:
-        self._counts[news] += 1
-        if self._counts[news] % self._cluster.nodes == 0:
-            self._all[news].set()
+    def _count(self, event: str) -> None:
+        self._counts[event] += 1
+        if self._counts[event] % self._cluster.nodes == 0:
+            self._all[event].set()
 
-    async def _from_all(self, news: str) -> None:
-        await self._all[news].wait()
-        self._all[news].clear()
+    async def _from_all(self, event: str) -> None:
+        await self._all[event].wait()
+        self._all[event].clear()
 
 
 async def _time(nodes: int, per_relay: int, faults: int, folder: Path) -> list[float]:

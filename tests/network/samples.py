@@ -11,7 +11,7 @@ from mulligan.user import messages
 
 # Importing these two has registered all kinds.
 KINDS = [kind for kind in wire.KINDS.values() if kind.__module__.startswith("mulligan")]
-assert {cluster_messages.Hello, messages.Save} < set(KINDS)
+assert {cluster_messages.Hello, messages.Release} < set(KINDS)
 
 _LEAVES = {
     int: [0, 1, -1, 300, 2**31, -(2**63), 2**64 - 1],

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import inspect
-from dataclasses import dataclass
 
 import grpc
 
@@ -17,7 +16,6 @@ from mulligan.protocol.wire import Message
 TIMEOUT = 20
 
 
-@dataclass(frozen=True)
 class Note(Message, tag=1000):
     number: int
     data: bytes = b""

@@ -38,7 +38,6 @@ def test_blocks_are_passed_on_packed_and_decoded_once():
     assert wire.decode(data).blocks is wire.decode(data).blocks
 
 
-@dataclasses.dataclass(frozen=True)
 class Envelope(Message, tag=1001):
     either: Stop | Deliver | None
 

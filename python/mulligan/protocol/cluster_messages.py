@@ -21,16 +21,16 @@ PURPOSE = "nodes"
 REFUSED = 3
 """The coordinator's exit status when it cannot start. It has written the reason to its standard output."""
 _HEARTBEATS_PER_SECOND = 200  # that the coordinator hears from all nodes together
-_BEATS_PER_TIMEOUT = 6
+_KEEPALIVES_PER_TIMEOUT = 6
 
 
 def beat_seconds(cluster: Cluster) -> float:
-    """Between the coordinator's signs of life."""
-    return cluster.timeout / _BEATS_PER_TIMEOUT
+    """Between the coordinator's keepalives."""
+    return cluster.timeout / _KEEPALIVES_PER_TIMEOUT
 
 
 def heartbeat_seconds(cluster: Cluster) -> float:
-    """Between an agent's reports, when it has no news."""
+    """Between an agent's heartbeats, when it has nothing else to send."""
     return min(max(0.05, cluster.nodes / _HEARTBEATS_PER_SECOND), beat_seconds(cluster))
 
 
@@ -44,7 +44,7 @@ class Address(NamedTuple):
 
 
 class Comm(NamedTuple):
-    tally: Count
+    progress: Count
     timeout_ms: int
     error: int
 
@@ -57,7 +57,7 @@ class RankStats(ChannelFields):
     gpus: tuple[int, ...] = ()
     comms: dict[int, Comm] = field(default_factory=dict)
     done: dict[int, int] = field(default_factory=dict)
-    """Only of streams on which there has been a Doubt."""
+    """Only of streams on which there has been a NanHeld."""
     is_nan_saved: bool = False
     timings: tuple[tuple[int, float], ...] = ()
     collectives: Mapping[str, Mapping[int, str]] | None = None
@@ -67,7 +67,6 @@ class RankStats(ChannelFields):
 COPIED = tuple(each.name for each in dataclasses.fields(ChannelFields))
 
 
-@dataclass(frozen=True)
 class Attached(Message, tag=200):
     number: int
     pid: int
@@ -99,14 +98,13 @@ class CommandState:
         return self.is_running or self.exit_code is not None
 
 
-@dataclass(frozen=True)
 class Hello(Message, tag=201):
     """The first message of every session."""
 
     identity: str
-    """New for each agent, and whenever one has given up its seat for want of a coordinator."""
+    """New for each agent, and whenever one has given up its node rank for want of a coordinator."""
     run: str
-    """Names this start of node 0. Other nodes have none until they are seated."""
+    """Names this start of node 0. Other nodes have none until they are assigned a node rank."""
     cluster: Cluster
     port: int
     addresses: tuple[str, ...]
@@ -123,43 +121,37 @@ class Hello(Message, tag=201):
     """Its processes have been killed, and not restored."""
     trainers: tuple[Attached, ...] = ()
     copies: Mapping[int, int] = field(default_factory=dict)
-    """For each seat of which it has a checkpoint in memory, that one's number."""
+    """For each node rank of which it has a checkpoint in memory, that one's number."""
 
 
-@dataclass(frozen=True)
 class Heartbeat(Message, tag=202):
     stats_by_trainer: Mapping[int, RankStats]
-    news: tuple[tuple[int, int, Packed], ...] = ()
-    """Each with the trainer's number and the epoch."""
+    from_trainers: tuple[tuple[int, int, Packed], ...] = ()
+    """Their messages, each with the trainer's number and the epoch."""
     command_state: CommandState | None = None
     """If it has changed."""
     progress: float | None = None
 
 
-@dataclass(frozen=True)
 class Note(Message, tag=203):
     event: str
     fields: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
 class StopJob(Message, tag=204):
     """The job must end."""
 
     reason: str
 
 
-@dataclass(frozen=True)
 class NoCriu(Message, tag=205):
     reason: str
 
 
-@dataclass(frozen=True)
 class WantRecall(Message, tag=206):
     lease: int
 
 
-@dataclass(frozen=True)
 class LeaseReport(Message, tag=207):
     """The answer to a Recall. All earlier orders have been carried out."""
 
@@ -171,14 +163,12 @@ class LeaseReport(Message, tag=207):
     buffers: Mapping[int, LeaseBuffer] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
 class Preempt(Message, tag=208):
     """A question: this node has been sent the signal of --checkpoint-on."""
 
     signal: str
 
 
-@dataclass(frozen=True)
 class Preempted(Message, tag=209):
     is_suspended: bool
 
@@ -192,7 +182,6 @@ class ErrorKind(enum.Enum):
 _ERRORS = dict(zip(ErrorKind, (orders.Exited, Unavailable, CriuError, Damaged, MulliganError), strict=True))
 
 
-@dataclass(frozen=True)
 class Problem(Message, tag=210):
     """The answer to an order that has failed."""
 
@@ -210,7 +199,6 @@ class Problem(Message, tag=210):
 # From the coordinator.
 
 
-@dataclass(frozen=True)
 class Assigned(Message, tag=211):
     job: str
     run: str
@@ -223,13 +211,11 @@ class Assigned(Message, tag=211):
     """It is to start its command."""
 
 
-@dataclass(frozen=True)
 class Send(Message, tag=212):
     number: int
     message: Packed
 
 
-@dataclass(frozen=True)
 class Held(Message, tag=213):
     """Kept by the agent for the coordinator's successor."""
 
@@ -237,7 +223,6 @@ class Held(Message, tag=213):
     standing: PersistedRankState
 
 
-@dataclass(frozen=True)
 class Lease(Message, tag=214):
     """The agents open the gate for these trainers among themselves, for as long as nothing is odd."""
 
@@ -250,12 +235,10 @@ class Lease(Message, tag=214):
     children: int
 
 
-@dataclass(frozen=True)
 class Recall(Message, tag=215):
     round: int
 
 
-@dataclass(frozen=True)
 class Keepalive(Message, tag=216):
     entries: tuple[str, ...] = ()
     """For the node's journal."""
@@ -263,14 +246,12 @@ class Keepalive(Message, tag=216):
     """The agent through which to reach the coordinator, for as long as that works."""
 
 
-@dataclass(frozen=True)
 class WantHeartbeat(Message, tag=217):
     pass
 
 
-@dataclass(frozen=True)
 class Ship(Order[None], tag=218):
-    """Copy a seat's part of a checkpoint into another node's memory."""
+    """Copy a node rank's part of a checkpoint into another node's memory."""
 
     seat: int
     number: int
@@ -279,7 +260,6 @@ class Ship(Order[None], tag=218):
     is_move: bool = False
 
 
-@dataclass(frozen=True)
 class Dismissed(Message, tag=219):
     summary: Mapping[str, Any]
     reason: str = ""
@@ -290,7 +270,6 @@ class Dismissed(Message, tag=219):
 # Between agents.
 
 
-@dataclass(frozen=True)
 class Summary(Message, tag=220):
     """All trainers of this node and of those below it have arrived."""
 
@@ -298,16 +277,14 @@ class Summary(Message, tag=220):
     gate: int
     step: int
     tallies: Mapping[str, Tally]
-    """Of the communicators and sets of replicas that have members elsewhere."""
+    """Of the communicators and sets of replicas that have ranks on other nodes."""
 
 
-@dataclass(frozen=True)
 class Opened(Message, tag=221):
     lease: int
     gate: int
 
 
-@dataclass(frozen=True)
 class Offer(Message, tag=222):
     """The first message of a copy. Its chunks follow, in the order of the files."""
 
@@ -322,6 +299,5 @@ class Offer(Message, tag=222):
         return sum(size for _, size in self.files)
 
 
-@dataclass(frozen=True)
 class Chunk(Message, tag=223):
     data: bytes

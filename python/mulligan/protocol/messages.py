@@ -13,20 +13,18 @@ from mulligan.protocol.wire import Common, Message
 Inspection = Literal["off", "auto", "always"]
 """When to check the weights. With `auto`, the checks between two updates keep to a budget."""
 Leeway = Literal["none", "floats", "counts", "put_back"]
-"""Which answers may come out differently in a replay: see `mg_leeway`."""
+"""Which read-backs may come out differently in a replay: see `mg_leeway`."""
 
 
 # From the agent.
 
 
-@dataclass(frozen=True)
 class Load(Message, tag=1):
     """The first message. The proxy may then stand by for long, with no GPU and no trainer."""
 
     libraries: Mapping[str, str]
 
 
-@dataclass(frozen=True)
 class Start(Message, tag=2):
     """The files come apart from it, in the order of `files`, and have other numbers in the proxy."""
 
@@ -57,14 +55,12 @@ class Start(Message, tag=2):
         return Start(self.environment, channel, log, catalog, pinned, *stores, *rest, binding=self.binding)
 
 
-@dataclass(frozen=True)
 class Arm(Message, tag=3):
     faults: Mapping[int, Fault]
     latest_step: int
     """Faults for later steps than this wait, so that a rank that runs ahead does not merge two faults."""
 
 
-@dataclass(frozen=True)
 class FindCut(Message, tag=4):
     """Arrive at the next place where a snapshot can be taken, with or without an optimizer step."""
 
@@ -73,7 +69,6 @@ class FindCut(Message, tag=4):
     """Also wherever the log has come to rest."""
 
 
-@dataclass(frozen=True)
 class GiveUp(Message, tag=5):
     """Stop draining for the gate: other ranks may be waiting for what comes after it."""
 
@@ -94,17 +89,14 @@ class Snapshot:
     """Afterwards, wait for a Proceed."""
 
 
-@dataclass(frozen=True)
 class Proceed(Message, tag=6):
     pass
 
 
-@dataclass(frozen=True)
 class ReleaseStream(Message, tag=7):
-    """The answer to an Export that is held."""
+    """The reply to a WeightsRead that is held."""
 
 
-@dataclass(frozen=True)
 class Probe(Message, tag=8):
     """NVML has told of an error on this GPU, and names no process. Report it if it has hit this context."""
 
@@ -118,7 +110,6 @@ class BoardRound:
     places: tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class GateReply(Message, tag=9):
     opened: bool = False
     """Every rank has arrived, and the points that they brought replace their old ones."""
@@ -132,20 +123,17 @@ class GateReply(Message, tag=9):
     """A replica has the weights, but could not stand in for this rank's seal."""
 
 
-@dataclass(frozen=True)
 class ValidateAgain(Message, tag=10):
     control: bool | None
-    """Whether to restore everything, and not only what a recovery would. None: the rehearsal is over."""
+    """Whether to restore everything, and not only what a recovery would. None: the validation is over."""
 
 
-@dataclass(frozen=True)
 class Deliver(Message, tag=11):
-    """The answer to a Doubt: hand the NaN to the script."""
+    """The reply to a NanHeld: hand the NaN to the script."""
 
     ticket: int
 
 
-@dataclass(frozen=True)
 class Joined(Message, tag=12):
     name: str
     rank: int
@@ -154,7 +142,6 @@ class Joined(Message, tag=12):
     """Those of all the roots, in the order of their ranks."""
 
 
-@dataclass(frozen=True)
 class Freeze(Message, tag=13):
     """The channel is already frozen, on every rank: abort, drain and report."""
 
@@ -165,7 +152,6 @@ class Freeze(Message, tag=13):
     """Replicated blocks that a checkpoint has brought, to put on the device first."""
 
 
-@dataclass(frozen=True)
 class Deposit(Message, tag=14):
     """In place of a Restore, when the proxy or the job is to end: copy these blocks to the pool."""
 
@@ -175,21 +161,20 @@ class Deposit(Message, tag=14):
 
 @dataclass(frozen=True)
 class Transfer:
-    """Replicated blocks, by index, between a donor (rank 0 of the communicator) and a receiver."""
+    """Replicated blocks, by index, from the replica that is rank 0 of the communicator to a receiver."""
 
     name: str
     sending: bool
     items: tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class Restore(Message, tag=15):
     point: Point
     from_snapshot: bool
     sums: tuple[int, ...]
     transfers: tuple[Transfer, ...]
     communicators: frozenset[str]
-    """Those that no member has ended."""
+    """Those that no rank has ended."""
     kept_store: int
     """The private store that must not be overwritten."""
     point_to_renew: int = 0
@@ -203,32 +188,27 @@ class Restore(Message, tag=15):
     """From there on counts may change, and none of the first run's is put back."""
 
 
-@dataclass(frozen=True)
 class Replay(Message, tag=16):
     pass
 
 
-@dataclass(frozen=True)
 class Release(Message, tag=17):
-    """Every rank has confirmed its old answers: the recovery is over."""
+    """Every rank has confirmed its old read-backs: the recovery is over."""
 
 
 # From a proxy, each sent with the epoch that it is in.
 
 
-@dataclass(frozen=True)
 class Struck(Message, tag=18):
     fault: int
     step: int
 
 
-@dataclass(frozen=True)
 class Chose(Message, tag=19):
     question: bytes
     answer: bytes
 
 
-@dataclass(frozen=True)
 class Change(Message, tag=20):
     """No fault: a replay has ended, because a read-back differs from the one that the script was given."""
 
@@ -236,10 +216,9 @@ class Change(Message, tag=20):
     line: str
     """Of the script, if the hooks saw it read."""
     digest: int
-    """Of every answer that has changed in this replay."""
+    """A checksum of every read-back that has changed in this replay."""
 
 
-@dataclass(frozen=True)
 class Failed(Message, tag=21):
     kind: FaultKind
     detail: str
@@ -253,14 +232,12 @@ class Failed(Message, tag=21):
     """Of the damage, if it is in a record."""
 
 
-@dataclass(frozen=True)
 class Unproven(Message, tag=39):
     """No fault: the last recovery's source may not have been exact, so it must go on from the snapshot."""
 
     detail: str
 
 
-@dataclass(frozen=True)
 class AddressRefused(Message, tag=40):
     """No fault: the driver did not grant the trainer's device addresses. The agent tries another proxy."""
 
@@ -271,26 +248,22 @@ Interruption = Failed | Change | Unproven | AddressRefused
 """After any of these a proxy dispatches nothing, until a recovery or its end."""
 
 
-@dataclass(frozen=True)
 class Stop(Message, tag=22):
     reason: str
 
 
-@dataclass(frozen=True)
 class Unreplayable(Message, tag=23):
     reason: str
 
 
-@dataclass(frozen=True)
 class Unpinned(Message, tag=24):
     """The driver refused to pin host memory. Copies are slower, and no less right."""
 
     reason: str
 
 
-@dataclass(frozen=True)
 class Join(Message, tag=25):
-    """Answered once all `size` members have joined. A split is answered with the new communicator."""
+    """Answered once all `size` ranks have joined. A split is answered with the new communicator."""
 
     name: str
     rank: int
@@ -301,18 +274,17 @@ class Join(Message, tag=25):
     """Its number in the channel, if it is the script's."""
 
 
-@dataclass(frozen=True)
 class Mark(Message, tag=26):
-    """What a rank's checksums say of one step. Digests are None where they were not taken."""
+    """What a rank's checksums say of one step. Those that were not taken are None."""
 
     step: int
     changed: tuple[int, ...] = ()
     """Replicated blocks, by index, that were written between the last update and this one."""
     before: int | None = None
-    """A digest of the replicated blocks as the update found them."""
+    """A checksum of the replicated blocks as the update found them."""
     after: int | None = None
     private: int | None = None
-    """A digest of what this rank computed alone, such as its loss."""
+    """A checksum of what this rank computed alone, such as its loss."""
     has_nan: bool = False
     unexplained: tuple[int, ...] = ()
     """Those of `changed` that no call has named, or only calls that have left them unchanged before."""
@@ -320,7 +292,6 @@ class Mark(Message, tag=26):
     """The update was the first of another model or optimizer."""
 
 
-@dataclass(frozen=True)
 class WeightsRead(Message, tag=27):
     """The weights, or something computed from them, are about to leave the GPU. That waits for the reply."""
 
@@ -333,9 +304,8 @@ class WeightsRead(Message, tag=27):
         return ReleaseStream() if self.is_held else Proceed()
 
 
-@dataclass(frozen=True)
 class NanHeld(Message, tag=28):
-    """An answer tells of a NaN. It waits for a Deliver, or for a replay."""
+    """A read-back tells of a NaN. It waits for a Deliver, or for a replay."""
 
     ticket: int
     slot: int
@@ -348,9 +318,8 @@ class NanHeld(Message, tag=28):
     """It is a flag that may tell of another rank's NaN, or of something else."""
 
 
-@dataclass(frozen=True)
 class Arrival(Message, tag=29):
-    """The device is idle at this position, and stays so until the verdict."""
+    """The device is idle at this position, and stays so until the GateReply."""
 
     counts: Mapping[str, Count]
     step: int
@@ -358,7 +327,7 @@ class Arrival(Message, tag=29):
     at_update: bool
     point: Point | None = None
     inputs: int | None = None
-    """A digest of all that the update will read, if it is being held and could be skipped."""
+    """A checksum of all that the update will read, if it is being held and could be skipped."""
     seal: Seal | None = None
     """If the update could not be held, and has run."""
     reason: str = ""
@@ -369,14 +338,12 @@ class Arrival(Message, tag=29):
     iteration: Iteration = field(default_factory=Iteration)
 
 
-@dataclass(frozen=True)
 class Approach(Message, tag=30):
     """The bulk of an arrival, sent while the device is still working. It counts once Arrived follows."""
 
     arrival: Arrival
 
 
-@dataclass(frozen=True)
 class Arrived(Message, tag=31):
     saved_sums: tuple[int, ...]
     inputs: int | None
@@ -388,7 +355,6 @@ class Arrived(Message, tag=31):
         return replace(approach, point=point, inputs=self.inputs, mark=self.mark)
 
 
-@dataclass(frozen=True)
 class Sealed(Message, tag=32):
     """A skippable Seal of the point that the rank arrived with."""
 
@@ -396,7 +362,6 @@ class Sealed(Message, tag=32):
     sums: Common[tuple[int, ...]]
 
 
-@dataclass(frozen=True)
 class Saved(Message, tag=33):
     snapshot: Point | None
     seconds: float
@@ -407,31 +372,26 @@ class Saved(Message, tag=33):
     """Why there is none, unless the next try will do better."""
 
 
-@dataclass(frozen=True)
 class Deposited(Message, tag=34):
     saved: Point
 
 
-@dataclass(frozen=True)
 class Validated(Message, tag=35):
     same_bits: bool
     same_answers: bool
     marks: tuple[Mark, ...]
 
 
-@dataclass(frozen=True)
 class Report(Message, tag=36):
     sums: Common[tuple[int | None, ...]]
     """Of the replicated blocks as they are now. None for one that is not mapped."""
     kept_lines: frozenset[int] = frozenset()
 
 
-@dataclass(frozen=True)
 class Restored(Message, tag=37):
     phases: Mapping[str, float]
 
 
-@dataclass(frozen=True)
 class CaughtUp(Message, tag=38):
     drifts: int
     wrong_steps: range

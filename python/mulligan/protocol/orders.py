@@ -21,7 +21,6 @@ class Order(Message, Generic[Answer]):
     pass
 
 
-@dataclass(frozen=True)
 class ForTrainer(Order[Answer]):
     number: int
 
@@ -29,69 +28,58 @@ class ForTrainer(Order[Answer]):
 # For a trainer's channel and memory.
 
 
-@dataclass(frozen=True)
 class Fence(ForTrainer[None], tag=100):
     """Nothing that it computes in an earlier epoch is delivered from now on."""
 
     epoch: int
 
 
-@dataclass(frozen=True)
 class Trim(ForTrainer[None], tag=101):
     position: int
 
 
-@dataclass(frozen=True)
 class Shrink(ForTrainer[None], tag=102):
     """Give back the memory of all snapshots but this one."""
 
     snapshot: Point | None
 
 
-@dataclass(frozen=True)
 class TimeCalls(ForTrainer[None], tag=103):
     is_wanted: bool
 
 
-@dataclass(frozen=True)
 class TimeOut(ForTrainer[None], tag=104):
     """The script is told that a communicator has timed out."""
 
     slot: int
 
 
-@dataclass(frozen=True)
 class Blame(ForTrainer[None], tag=105):
     """The script is given this CUDA error."""
 
     error: int
 
 
-@dataclass(frozen=True)
 class Rename(ForTrainer[None], tag=106):
     rank: int
     is_named: bool
     world_size: int | None
 
 
-@dataclass(frozen=True)
 class Remove(ForTrainer[None], tag=107):
     """It has exited, and nobody needs its log."""
 
 
-@dataclass(frozen=True)
 class Calls(Message, tag=108):
     fields: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
 class ReadLog(ForTrainer[Calls], tag=109):
     starts: tuple[tuple[int, int], ...]
     """The position and step of each of its points."""
     whole: bool
 
 
-@dataclass(frozen=True)
 class KeepCalls(ForTrainer[None], tag=110):
     """The log goes with its trainer, and its last step is the best account of what went wrong."""
 
@@ -101,12 +89,10 @@ class KeepCalls(ForTrainer[None], tag=110):
 # For its proxy and its GPU.
 
 
-@dataclass(frozen=True)
 class KillProxy(ForTrainer[None], tag=111):
     pass
 
 
-@dataclass(frozen=True)
 class Preload(ForTrainer[None], tag=112):
     """Until the replay begins, its proxies put these deposited blocks on the device before they report."""
 
@@ -121,14 +107,12 @@ class Change(NamedTuple):
     is_shared: bool = False
 
 
-@dataclass(frozen=True)
 class Replaced(Message, tag=113):
     changes: tuple[Change, ...] = ()
     homeless: str = ""
     """Why it has no GPU, and so no proxy."""
 
 
-@dataclass(frozen=True)
 class Replace(ForTrainer[Replaced], tag=114):
     """Its killed proxy gets a successor, on a GPU that works."""
 
@@ -140,12 +124,10 @@ class Replace(ForTrainer[Replaced], tag=114):
     """It is to try a free GPU that has this many bytes, though its own is not retired."""
 
 
-@dataclass(frozen=True)
 class Target(Message, tag=115):
     gpu: int
 
 
-@dataclass(frozen=True)
 class FindGpu(ForTrainer[Target], tag=116):
     """A free one to move to."""
 
@@ -153,14 +135,12 @@ class FindGpu(ForTrainer[Target], tag=116):
     needed_bytes: int
 
 
-@dataclass(frozen=True)
 class TakeGpu(ForTrainer[None], tag=117):
     """For its next proxy."""
 
     gpu: int
 
 
-@dataclass(frozen=True)
 class RetireGpu(Order[None], tag=118):
     gpu: int
     reason: str
@@ -169,25 +149,21 @@ class RetireGpu(Order[None], tag=118):
 # The steps of a checkpoint, in their order. Every node finishes one before any begins the next.
 
 
-@dataclass(frozen=True)
 class Prepared(Message, tag=119):
     number: int
     """The lowest that it has not used."""
 
 
-@dataclass(frozen=True)
 class Prepare(Order[Prepared], tag=120):
     pass
 
 
-@dataclass(frozen=True)
 class Open(Order[None], tag=121):
     number: int | None
     is_move: bool = False
     """It is only to be handed to another node."""
 
 
-@dataclass(frozen=True)
 class Pause(Order[None], tag=122):
     """Stop every proxy, and report nothing."""
 
@@ -203,7 +179,7 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class PersistedRankState:
-    """What the referee knows of a rank, and must not forget."""
+    """What the coordinator knows of a rank, and must not forget."""
 
     holdings: RecoveryPoints
     barred: str = ""
@@ -214,49 +190,41 @@ class PersistedRankState:
     checkpoint_step: int = 0
 
 
-@dataclass(frozen=True)
 class Capture(Order[None], tag=123):
     """Note the state and freeze the processes. Ranks in `weights` are saved at their just-in-time point."""
 
-    standings: Mapping[int, PersistedRankState]
+    states: Mapping[int, PersistedRankState]
     weights: Mapping[int, tuple[Share, ...]]
     step: int
 
 
-@dataclass(frozen=True)
 class StandStill(Order[None], tag=124):
     """In place of a Capture, while another node moves."""
 
 
-@dataclass(frozen=True)
 class Look(Order[Survey], tag=125):
     pass
 
 
-@dataclass(frozen=True)
 class Dump(Order[None], tag=126):
     pass
 
 
-@dataclass(frozen=True)
 class Thaw(Order[None], tag=127):
     pass
 
 
-@dataclass(frozen=True)
 class Written(Message, tag=128):
     path: Path
     number: int
     bytes: int
 
 
-@dataclass(frozen=True)
 class Write(Order[Written], tag=129):
     reason: str
     part: Part | None
 
 
-@dataclass(frozen=True)
 class Expire(Order[None], tag=130):
     """Older checkpoints, now that every node has written its part."""
 
@@ -264,12 +232,10 @@ class Expire(Order[None], tag=130):
     """The numbers of those that some node lacks. They do not count among the kept."""
 
 
-@dataclass(frozen=True)
 class Kill(Order[None], tag=131):
     """The frozen processes."""
 
 
-@dataclass(frozen=True)
 class Close(Order[None], tag=132):
     """Ends a checkpoint or a restore at any step."""
 
@@ -277,17 +243,14 @@ class Close(Order[None], tag=132):
 # The steps of a restore.
 
 
-@dataclass(frozen=True)
 class Abandon(Order[None], tag=133):
     """Kill the command and all its processes."""
 
 
-@dataclass(frozen=True)
 class Clear(Order[None], tag=134):
     """Forget the trainers, and wait until their pids and GPUs are free."""
 
 
-@dataclass(frozen=True)
 class Chosen(Message, tag=135):
     path: Path
     number: int
@@ -298,7 +261,6 @@ class Chosen(Message, tag=135):
     """It came from another node's memory."""
 
 
-@dataclass(frozen=True)
 class Choose(Order[Chosen], tag=136):
     """The newest whole checkpoint."""
 
@@ -306,7 +268,6 @@ class Choose(Order[Chosen], tag=136):
     is_move: bool = False
 
 
-@dataclass(frozen=True)
 class Load(Order[None], tag=137):
     """Make the processes of the chosen checkpoint. They do not run yet."""
 
@@ -315,7 +276,6 @@ class Load(Order[None], tag=137):
     """The trainers keep their numbers."""
 
 
-@dataclass(frozen=True)
 class Redirect(Order[None], tag=138):
     """Where other nodes' listeners are now, and the connections of a node that stands still."""
 
@@ -323,27 +283,23 @@ class Redirect(Order[None], tag=138):
     routes: Mapping[Route, Route] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
 class Started(Message, tag=139):
     numbers: tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class Run(Order[Started], tag=140):
     pass
 
 
-# What a node reports of a trainer, besides its proxy's messages.
+# What an agent reports of a trainer, besides its proxy's messages.
 
 
-@dataclass(frozen=True)
 class Ended(Message, tag=141):
     wait_status: int | None
     was_told: bool
     """The command has been given a signal to end."""
 
 
-@dataclass(frozen=True)
 class Warned(Message, tag=142):
     """Its GPU may be about to fail."""
 
@@ -351,6 +307,5 @@ class Warned(Message, tag=142):
     detail: str
 
 
-@dataclass(frozen=True)
 class GpuAvailable(Message, tag=143):
     """It shares a GPU, and one is free again."""

@@ -144,7 +144,6 @@ class Point:
         return sum(block.bytes for block in self.saved)
 
 
-@dataclass(frozen=True)
 class Seal(Message, tag=90):
     """A rank's word that it has finished the update that ends at a point."""
 

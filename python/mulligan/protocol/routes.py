@@ -38,7 +38,6 @@ class Route:
         return f"from {self.source} to {self.destination}"
 
 
-@dataclass(frozen=True)
 class Survey(Message, tag=190):
     routes: tuple[Route, ...]
     """The connections whose other end is not in the tree, though it may be on this host."""

@@ -14,11 +14,19 @@ import typing
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import GenericAlias, NoneType, UnionType
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
 from mulligan.errors import MulliganError
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # it is only for mypy, and Python 3.10 lacks it
+
+    def dataclass_transform(**_):
+        return lambda kind: kind
+
 
 VERSION = 3
 """All processes of a job must have the same. Raise it with any change to a message."""
@@ -41,11 +49,13 @@ class Malformed(MulliganError):
     """These bytes are no message of this version."""
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Message:
-    """A dataclass that can be sent: `class Stop(Message, tag=1)`. Give each a number that no other has."""
+    """`class Stop(Message, tag=1)` makes a frozen dataclass that can be sent. Each needs a tag of its own."""
 
     def __init_subclass__(cls, tag: int | None = None) -> None:
         super().__init_subclass__()
+        dataclasses.dataclass(frozen=True)(cls)
         if tag is not None:
             if KINDS.setdefault(tag, cls) is not cls:
                 raise TypeError(f"{cls.__name__} and {KINDS[tag].__name__} both have the tag {tag}")

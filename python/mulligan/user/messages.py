@@ -19,7 +19,6 @@ class File:
 # From a trainer.
 
 
-@dataclass(frozen=True)
 class Registered(Message, tag=300):
     rank: int
     world_size: int
@@ -27,7 +26,6 @@ class Registered(Message, tag=300):
     """Its UUID, or nothing."""
 
 
-@dataclass(frozen=True)
 class Reached(Message, tag=301):
     """The device has finished an update, or the load."""
 
@@ -38,7 +36,6 @@ class Reached(Message, tag=301):
     """None if it is as it was at the gate."""
 
 
-@dataclass(frozen=True)
 class Arrived(Message, tag=302):
     """The device has finished the step's body, and the trainer waits at the gate before the update."""
 
@@ -48,24 +45,20 @@ class Arrived(Message, tag=302):
     private: bytes
 
 
-@dataclass(frozen=True)
 class Allowed(Message, tag=303):
     seconds: float
 
 
-@dataclass(frozen=True)
 class Incompatible(Message, tag=304):
     problem: str
     name: str
     detail: str
 
 
-@dataclass(frozen=True)
 class Left(Message, tag=305):
     """The loop is over, and the trainer waits for the last checkpoint."""
 
 
-@dataclass(frozen=True)
 class Interrupted(Message, tag=306):
     """By an exception or SIGTERM, which the trainer holds back until it is released."""
 
@@ -74,17 +67,14 @@ class Interrupted(Message, tag=306):
     detail: str
 
 
-@dataclass(frozen=True)
 class Saving(Message, tag=307):
     """A sign of life."""
 
 
-@dataclass(frozen=True)
 class StateSaved(Message, tag=308):
     file: File
 
 
-@dataclass(frozen=True)
 class SaveFailed(Message, tag=309):
     path: Path
     reason: str
@@ -93,14 +83,12 @@ class SaveFailed(Message, tag=309):
 # From the agent.
 
 
-@dataclass(frozen=True)
 class LoadState(Message, tag=310):
     step: int
     files: tuple[File, File] | None
     """The replicated and the private state. None at the job's beginning."""
 
 
-@dataclass(frozen=True)
 class Update(Message, tag=311):
     """The gate is open."""
 
@@ -108,17 +96,14 @@ class Update(Message, tag=311):
     """For a Continue, so that a checkpoint can be taken."""
 
 
-@dataclass(frozen=True)
 class Continue(Message, tag=312):
     pass
 
 
-@dataclass(frozen=True)
 class SaveState(Message, tag=313):
     step: int
     path: Path
 
 
-@dataclass(frozen=True)
 class Release(Message, tag=314):
     """There is no fault: the trainer goes on, or ends, as it would without Mulligan."""

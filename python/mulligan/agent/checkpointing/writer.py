@@ -64,10 +64,10 @@ class Capture:
         self._supervisor, self._release, self.step = supervisor, release, order.step
         self._pools: dict[Pool, Pool] = {}
         self.trainers = sorted(supervisor.trainers.values(), key=lambda trainer: trainer.rank)
-        if supervisor.trainers.keys() != order.standings.keys():
+        if supervisor.trainers.keys() != order.states.keys():
             raise CriuError("a process is just beginning or ceasing to use a GPU")
         self._parts = [
-            self._note(each, order.standings[each.number], order.weights.get(each.number, ()))
+            self._note(each, order.states[each.number], order.weights.get(each.number, ()))
             for each in self.trainers
         ]
         self._retired = supervisor.gpus.retired_uuids()

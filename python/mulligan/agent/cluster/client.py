@@ -31,11 +31,11 @@ from mulligan.protocol import cluster_messages, orders, wire
 from mulligan.protocol.connection_map import split_address
 from mulligan.rpc.service import resolve
 
-_GATHERING_SECONDS = 600.0  # for which a node waits for node 0 to start
+_JOIN_SECONDS = 600.0  # for which a node waits for node 0 to start
 _QUIET_SECONDS = 15.0
 _REFUSED_SECONDS = 3.0  # in which an earlier job at that address may yet end
 _START_SECONDS = 30.0
-_LAST_WORD_SECONDS = 5.0
+_STOP_SECONDS = 5.0
 _POLL_SECONDS = 0.02
 
 
@@ -72,9 +72,9 @@ class ClusterJob:
         self._peers = Peers(credentials, split_address(cluster.coordinator)[0])
         self._port = await self._peers.start(cluster.coordinator)
         self._node = node = Node(settings, self._machine, self._command, self)
-        self._seat = seat = NodeRank(settings, node, self._peers)
+        self._node_rank = node_rank = NodeRank(settings, node, self._peers)
         self._uplink = Uplink(
-            node.supervisor.trainers, self._peers, self._command_state, lambda: seat.progress
+            node.supervisor.trainers, self._peers, self._command_state, lambda: node_rank.progress
         )
         self.served = RpcForwarder(
             credentials, split_address(cluster.coordinator)[1], lambda: self._uplink.link
@@ -126,33 +126,33 @@ class ClusterJob:
             await asyncio.sleep(_POLL_SECONDS)
         return self._command.exit_code is None
 
-    # What the node has to say.
+    # To the coordinator.
 
     def note(self, event: str, **fields: object) -> None:
         self._uplink.tell(cluster_messages.Note(event, fields))
 
     def stop(self, reason: str) -> None:
         self._uplink.tell(cluster_messages.StopJob(reason))
-        asyncio.get_running_loop().call_later(_LAST_WORD_SECONDS, self._end, MulliganError(reason))
+        asyncio.get_running_loop().call_later(_STOP_SECONDS, self._end, MulliganError(reason))
 
     def on_no_criu(self, reason: str) -> None:
-        self._seat.no_criu = reason
+        self._node_rank.no_criu = reason
         self._uplink.tell(cluster_messages.NoCriu(reason))
 
-    def admit(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None:
-        self._uplink.admit(trainer, standing)
+    def admit(self, trainer: LocalTrainer, state: orders.PersistedRankState) -> None:
+        self._uplink.admit(trainer, state)
 
     def hear(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
         if not self.is_ending:
             self._uplink.hear(trainer, epoch, message)
 
-    # What the coordinator says.
+    # From the coordinator.
 
     def _on_link(self, link: Link) -> None:
         link.on_message, link.on_question = self._on_message, self._on_question
         if self._uplink.link:  # its predecessor may have been in the middle of a checkpoint
-            self._tasks.start(self._seat.let_go())
-        machine, node, seat = self._machine, self._node, self._seat
+            self._tasks.start(self._node_rank.let_go())
+        machine, node, node_rank = self._machine, self._node, self._node_rank
         hello = cluster_messages.Hello(
             self._identity,
             self._run,
@@ -165,12 +165,12 @@ class ClusterJob:
             node.snapshot_disk,
             self._settings.faults,
             self._entries,
-            is_torn=seat.is_torn,
-            copies=seat.buddy_store.copies(),
+            is_torn=node_rank.is_torn,
+            copies=node_rank.buddy_store.copies(),
         )
         self._uplink.greet(link, hello)
-        if seat.no_criu:
-            self._uplink.tell(cluster_messages.NoCriu(seat.no_criu))
+        if node_rank.no_criu:
+            self._uplink.tell(cluster_messages.NoCriu(node_rank.no_criu))
 
     def _on_message(self, message: object) -> None:
         match message:
@@ -194,23 +194,23 @@ class ClusterJob:
             case cluster_messages.WantHeartbeat():
                 self._uplink.heartbeat()
             case cluster_messages.Assigned():
-                self._take_seat(message)
+                self._on_assigned(message)
             case cluster_messages.Dismissed():
                 self._dismissal = message
                 if self._command.exit_code is None:
                     released = _Released(message.reason)
-                    released.status = message.status or int(self._seat.number is not None)
+                    released.status = message.status or int(self._node_rank.number is not None)
                     self._end(released)
 
-    def _take_seat(self, seated: cluster_messages.Assigned) -> None:
+    def _on_assigned(self, assigned: cluster_messages.Assigned) -> None:
         cluster = self._cluster
         if not self._run:
-            if seated.seat is None and cluster.rank < cluster.nodes:
+            if assigned.seat is None and cluster.rank < cluster.nodes:
                 say(f"the job at {cluster.coordinator} has begun already, so this node stands by as a spare")
-            self._journal.write("joined", job=seated.job)
-        self._run = seated.run
+            self._journal.write("joined", job=assigned.job)
+        self._run = assigned.run
         try:
-            if self._seat.take(seated):
+            if self._node_rank.take(assigned):
                 self._node.start_command()
         except MulliganError as error:
             self._uplink.tell(cluster_messages.StopJob(f"on {self._cluster.name}, {error}"))
@@ -222,7 +222,7 @@ class ClusterJob:
             self._uplink.fence(order.number)
         elif isinstance(order, orders.Abandon | orders.Clear):
             self._uplink.tree_barrier.end(0)
-        return self._seat.obey(order)
+        return self._node_rank.obey(order)
 
     def _on_question(self, question: object) -> object:
         async def answer(result: object) -> object:
@@ -240,11 +240,11 @@ class ClusterJob:
         except MulliganError as error:
             return cluster_messages.Problem.of(error)
 
-    # When it says nothing.
+    # When the coordinator is silent.
 
     async def _watch(self) -> None:
         cluster, started, has_said = self._cluster, time.monotonic(), False
-        refused_at, pulsed_at, pause_detector = None, 0.0, PauseDetector(cluster.timeout)
+        refused_at, heartbeat_at, pause_detector = None, 0.0, PauseDetector(cluster.timeout)
         while True:
             now = await pause_detector.tick(min(cluster_messages.heartbeat_seconds(cluster), 0.1))
             if self.stopped.done() or self._dismissal:  # and so the coordinator's exit is no death
@@ -256,33 +256,33 @@ class ClusterJob:
                 self._coordinator_supervisor.review(limit, link.heard_at if link else 0.0)
             if link:
                 self._uplink.tree_barrier.review(now)
-                if now - pulsed_at >= cluster_messages.heartbeat_seconds(cluster):
+                if now - heartbeat_at >= cluster_messages.heartbeat_seconds(cluster):
                     self._uplink.heartbeat()
-                    pulsed_at = now
+                    heartbeat_at = now
                 if not (self._coordinator_supervisor or pause_detector.is_waking):
-                    await self._bear_silence(link, now)
+                    await self._check_silence(link, now)
                 continue
             problem = f"cannot reach the coordinator: {self._dialer.problem}"
             is_refused = self._dialer.state in (State.WRONG_SECRET, State.OTHER_VERSION)
             refused_at = (refused_at or now) if is_refused else None
-            if now - started > _GATHERING_SECONDS or now - (refused_at or now) > _REFUSED_SECONDS:
+            if now - started > _JOIN_SECONDS or now - (refused_at or now) > _REFUSED_SECONDS:
                 self._end(MulliganError(problem))
             elif now - started > _QUIET_SECONDS and not has_said:
                 has_said = True
-                say(f"{problem}; this node keeps trying for {_GATHERING_SECONDS / 60:g} minutes")
+                say(f"{problem}; this node keeps trying for {_JOIN_SECONDS / 60:g} minutes")
 
-    async def _bear_silence(self, link: Link, now: float) -> None:
-        """The coordinator gives a seat away only after its holder must have done this."""
+    async def _check_silence(self, link: Link, now: float) -> None:
+        """The coordinator gives a node rank away only after its holder must have done this."""
         silence, timeout = now - link.heard_at, self._cluster.timeout
         if silence > timeout and self._command.exit_code == 0:
             self._dismissal = cluster_messages.Dismissed(self.summary())
-        elif silence > timeout and self._seat.number is not None:
+        elif silence > timeout and self._node_rank.number is not None:
             say(f"the coordinator has been silent for {timeout:g} s, so this node ends its processes")
             self._journal.write("cut_off", node=self._cluster.name, seconds=timeout)
             self._identity = os.urandom(8).hex()
             self._obey(orders.Abandon())
-            link.close("it has given up its seat")
-            await self._seat.give_up()
+            link.close("it has given up its node rank")
+            await self._node_rank.give_up()
         elif silence > 3 * timeout:
             problem = f"cannot reach the coordinator: {self._dialer.problem or 'it is silent'}"
             resume = f"{problem}; if the job has ended, continue it with `mulligan resume` on every node"

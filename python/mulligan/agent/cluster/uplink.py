@@ -26,10 +26,10 @@ class _Record:
     standing: orders.PersistedRankState
     offered: Point | None = None
     ended: orders.Ended | None = None
-    doubted: set[int] = dataclasses.field(default_factory=set)
+    nan_slots: set[int] = dataclasses.field(default_factory=set)
     is_nan_saved: bool = False
-    strikes: list[tuple[int, int, Packed]] = dataclasses.field(default_factory=list)
-    alarms: list[tuple[int, int, Packed]] = dataclasses.field(default_factory=list)
+    injected: list[tuple[int, int, Packed]] = dataclasses.field(default_factory=list)
+    unhandled: list[tuple[int, int, Packed]] = dataclasses.field(default_factory=list)
     """Faults that no coordinator has acted on. The one that was told may have died."""
     progress: int = -1
     progress_at: float = 0.0
@@ -48,7 +48,7 @@ class Uplink:
         self.tree_barrier = TreeBarrier(trainers, peers, self.tell)
         self.link: Link | None = None
         self._records: dict[int, _Record] = {}
-        self._news: list[tuple[int, int, Packed]] = []
+        self._unsent: list[tuple[int, int, Packed]] = []
         self._told_command_state = CommandState()
 
     def greet(self, link: Link, hello: cluster_messages.Hello) -> None:
@@ -57,11 +57,13 @@ class Uplink:
             self._describe(trainer) for trainer in self._trainers.values() if trainer.number in self._records
         )
         link.send(dataclasses.replace(hello, command_state=self._told_command_state, trainers=known))
-        self._news = [news for record in self._records.values() for news in (*record.strikes, *record.alarms)]
+        self._unsent = [
+            each for record in self._records.values() for each in (*record.injected, *record.unhandled)
+        ]
         self.heartbeat()
 
     def tell(self, message: object) -> None:
-        """After the news so far."""
+        """After the trainers' messages so far."""
         self._flush()
         if self.link:
             self.link.send(message)
@@ -72,13 +74,13 @@ class Uplink:
 
     def begin_lease(self, lease: cluster_messages.Lease) -> None:
         for record in self._records.values():
-            record.alarms.clear()
+            record.unhandled.clear()
         self.tree_barrier.begin(lease)
 
     def fence(self, number: int) -> None:
         self.tree_barrier.fence(number)
         if record := self._records.get(number):
-            record.alarms.clear()
+            record.unhandled.clear()
 
     def recall(self, round_: int) -> None:
         report = self.tree_barrier.end(round_)
@@ -106,31 +108,31 @@ class Uplink:
             case messages.Unreplayable(reason):
                 record.standing = dataclasses.replace(record.standing, unreplayable=reason)
             case messages.NanHeld():
-                record.doubted.add(message.slot)
+                record.nan_slots.add(message.slot)
                 record.is_nan_saved = bool(trainer.restored and trainer.has_saved(trainer.restored, message))
             case messages.CaughtUp():
-                record.alarms.clear()
+                record.unhandled.clear()
             case orders.Ended():
                 record.ended = message
         if self.tree_barrier.take(trainer.number, epoch, message):
             return
-        if not self._news:
+        if not self._unsent:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._news.append((trainer.number, epoch, wire.pack(message)))
+        self._unsent.append((trainer.number, epoch, wire.pack(message)))
         if isinstance(message, messages.Struck):
-            record.strikes.append(self._news[-1])
+            record.injected.append(self._unsent[-1])
         elif isinstance(message, messages.Interruption | messages.Stop):
-            record.alarms.append(self._news[-1])
+            record.unhandled.append(self._unsent[-1])
 
     def _flush(self) -> None:
-        if self._news:
-            self._send_heartbeat({number for number, _, _ in self._news})
+        if self._unsent:
+            self._send_heartbeat({number for number, _, _ in self._unsent})
 
     def _send_heartbeat(self, numbers: Iterable[int]) -> None:
-        news, self._news = tuple(self._news), []
+        unsent, self._unsent = tuple(self._unsent), []
         # With no connection, only what must not be lost is queued.
         command_state = self._command_state()
-        if self.link and (news or command_state != self._told_command_state or self.link.is_connected):
+        if self.link and (unsent or command_state != self._told_command_state or self.link.is_connected):
             stats_by_trainer = {
                 n: self._stats(self._trainers[n])
                 for n in numbers
@@ -139,7 +141,7 @@ class Uplink:
             self.link.send(
                 cluster_messages.Heartbeat(
                     stats_by_trainer,
-                    news,
+                    unsent,
                     None if command_state == self._told_command_state else command_state,
                     self._progress(),
                 )
@@ -170,7 +172,7 @@ class Uplink:
         for slot in trainer.communicators:
             comm = shared.comms[slot]
             stats.comms[slot] = cluster_messages.Comm(read_count(comm), comm.timeout_ms, comm.error)
-        stats.done = {slot: shared.done[slot] for slot in record.doubted}
+        stats.done = {slot: shared.done[slot] for slot in record.nan_slots}
         stats.is_nan_saved, stats.timings = record.is_nan_saved, tuple(trainer.take_timings())
         if record.progress != stats.progress:
             record.progress, record.progress_at, record.collectives = stats.progress, now, None
