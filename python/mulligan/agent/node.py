@@ -9,7 +9,7 @@ from typing import Any
 
 from mulligan import criu
 from mulligan.agent import environment, log_reader
-from mulligan.agent.checkpointing.process_tree import Freezer, Steps
+from mulligan.agent.checkpointing.process_tree import CriuThread, Operation
 from mulligan.agent.checkpointing.restorer import Restorer
 from mulligan.agent.checkpointing.saver import Saver
 from mulligan.agent.shim_server import ShimServer
@@ -18,8 +18,8 @@ from mulligan.agent.trainer import LocalTrainer
 from mulligan.checkpoints.store import Store
 from mulligan.errors import MulliganError
 from mulligan.job.command import Command
-from mulligan.job.compatibility import Reports
 from mulligan.job.job_folder import JobFolder
+from mulligan.job.journal import CompatibilityReports
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
 from mulligan.protocol import orders
@@ -38,21 +38,21 @@ class Node:
         self.snapshot_disk = settings.snapshot_disk if settings.spill_dir else 0
         self.supervisor = supervisor = Supervisor(settings, machine, command, self, listener)
         is_needed = bool(settings.checkpoint_every or settings.checkpoint_on)
-        self._freezer = Freezer(lambda error: listener.on_no_criu(str(error)), is_needed)
-        self.steps = Steps()
+        self._criu_thread = CriuThread(lambda error: listener.on_no_criu(str(error)), is_needed)
+        self.operation = Operation()
         loop = asyncio.get_running_loop()
         self._history = history = History(
             JobFolder(settings.job_dir),
             command.streams,
             lambda reason: loop.call_soon_threadsafe(listener.stop, reason),
         )
-        self.saver = Saver(settings, supervisor, command, self._freezer, self.steps, history)
+        self.saver = Saver(settings, supervisor, command, self._criu_thread, self.operation, history)
         self.restorer = Restorer(
-            settings, machine, supervisor, command, self._freezer, self.steps, listener, history
+            settings, machine, supervisor, command, self._criu_thread, self.operation, listener, history
         )
         self._shim_server: ShimServer | None = None
-        self._reports = Reports(listener.note)
-        self.door = settings.job_dir
+        self._reports = CompatibilityReports(listener.note)
+        self.known_job_dir = settings.job_dir
         """The job folder that its trainers know."""
         self._redirects: dict[Endpoint, str] = {}
 
@@ -72,11 +72,15 @@ class Node:
 
     def listen_for_shims(self) -> None:
         self.stop_listening_for_shims()
-        supervisor, self._history.door = self.supervisor, self.door
+        supervisor, self._history.known_job_dir = self.supervisor, self.known_job_dir
         self._shim_server = ShimServer(
-            self.door, supervisor.attach, supervisor.stop_for, supervisor.gpus.answer, self._reports.add
+            self.known_job_dir,
+            supervisor.attach,
+            supervisor.stop_for,
+            supervisor.gpus.answer,
+            self._reports.add,
         )
-        criu.redirect(self.door, self._redirects)
+        criu.redirect(self.known_job_dir, self._redirects)
 
     def stop_listening_for_shims(self) -> None:
         self._history.close()
@@ -85,7 +89,7 @@ class Node:
             self._shim_server = None
 
     async def close(self) -> None:
-        self._freezer.close()
+        self._criu_thread.close()
         self.stop_listening_for_shims()
         await self.supervisor.close()
 
@@ -126,17 +130,17 @@ class Node:
             case orders.Abandon():
                 self.restorer.abandon()
                 return None
-        return self.steps.take(self._take_step, order)
+        return self.operation.take(self._obey_in_operation, order)
 
-    async def _take_step(self, order: orders.Order[Any]) -> object:
+    async def _obey_in_operation(self, order: orders.Order[Any]) -> object:
         match order:
             case orders.Close():
-                await self.steps.close()
+                await self.operation.close()
             case orders.Redirect(listeners, routes):
                 await self.saver.retarget(routes)
                 self._redirects |= listeners
                 if self._shim_server:
-                    criu.redirect(self.door, self._redirects)
+                    criu.redirect(self.known_job_dir, self._redirects)
             case orders.Clear() | orders.Choose() | orders.Load() | orders.Run():
                 return await self.restorer.obey(order)
             case _:

@@ -137,7 +137,7 @@ class Store(BaseStore):
             except Damaged as error:
                 passed_over[path] = str(error)
         if passed_over:
-            raise Damaged(f"there is no whole checkpoint: {'; '.join(passed_over.values())}")
+            raise Damaged(f"there is no intact checkpoint: {'; '.join(passed_over.values())}")
         what = "from while this job used a GPU" if weights_only else "of this job"
         raise MulliganError(f"there is no checkpoint {what} in {self.path}")
 

@@ -234,7 +234,7 @@ def _return_to_user_job(store: "UserStore") -> object:
     """Enters the folder that its command ran in, and returns its settings. It starts like a new job."""
     choice = store.choose()
     if choice is None:
-        raise MulliganError(f"there is no whole checkpoint: {'; '.join(store.damaged.values())}")
+        raise MulliganError(f"there is no intact checkpoint: {'; '.join(store.damaged.values())}")
     try:
         os.chdir(choice.manifest.working_folder)
     except OSError as error:

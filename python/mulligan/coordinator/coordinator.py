@@ -28,7 +28,7 @@ from mulligan.coordinator.steps.stragglers import Stragglers
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError, say
 from mulligan.host.tasks import Tasks
-from mulligan.job.faults import Fault, FaultKind
+from mulligan.job.faults import Fault, FaultKind, report_missed
 from mulligan.job.journal import Journal
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
@@ -152,9 +152,7 @@ class Coordinator:
         for trainer in list(self._ranks):
             self._retire(trainer)
         if not self.stopped.done():
-            for fault in self._injections.pending.values():
-                self.note("missed", fault=str(fault))
-                say(f"the fault {fault} never struck: the job did not get there")
+            report_missed(self._injections.pending.values(), self.note)
 
     def summary(self) -> dict[str, Any]:
         return self._ranks.summary()

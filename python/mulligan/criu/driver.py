@@ -59,7 +59,7 @@ class Criu:
         `outside`, or /dev/null. What has to be cut from files is first saved in `aside`.
 
         `routes` leads from old to new for the connections to other trees, which must have been settled.
-        Within the block they send and hear nothing. Their other ends must exist when it ends.
+        Within the block they neither send nor receive. Their other ends must exist when it ends.
 
         If a pid is taken, the tree gets a PID namespace and a session of its own. The child that stands in
         for it in `group` then passes on the signals that it receives.

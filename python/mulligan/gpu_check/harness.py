@@ -156,7 +156,7 @@ class Run:
     def gather_evidence(self) -> None:
         """Into the run's folder, which already holds what the ranks wrote."""
         for rank in self.ranks:
-            if not any((self.folder / f"{news}.{rank}").exists() for news in ("ended", "exit")):
+            if not any((self.folder / f"{kind}.{rank}").exists() for kind in ("ended", "exit")):
                 with contextlib.suppress(OSError):
                     os.kill(int((self.folder / f"pid.{rank}").read_bytes()), worker.SHOW_STACKS)
         self._copy_journal()

@@ -16,6 +16,8 @@ FORMAT = 1
 _END_OF_TIME = 1e11  # any later, and it may have no date
 Entry = dict[str, Any]
 
+_MOST_REPORTS = 256
+
 
 class Journal:
     """Writes a journal, from any thread, and serves it to followers from memory.
@@ -139,3 +141,18 @@ def _is_entry(entry: object) -> bool:
 def last_run(entries: list[Entry]) -> list[Entry]:
     """A resumed job continues its journal. These are the entries since it was last started or resumed."""
     return entries[max((at for at, entry in enumerate(entries) if entry["event"] == "resuming"), default=0) :]
+
+
+class CompatibilityReports:
+    """Reports, once each, the things in a job that Mulligan does not know or does not support."""
+
+    def __init__(self, note: Callable[..., None]) -> None:
+        """`note` writes an event into the journal."""
+        self._note = note
+        self._made: set[tuple[str, str]] = set()
+
+    def add(self, problem: str, name: str, detail: str) -> None:
+        if (name, detail) not in self._made and len(self._made) < _MOST_REPORTS:
+            self._made.add((name, detail))
+            say(detail)
+            self._note("compatibility", problem=problem, name=name, detail=detail)

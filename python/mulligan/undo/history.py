@@ -47,7 +47,7 @@ class History:
     ) -> None:
         """`stop` ends the job, from any thread."""
         self._job_folder, self._streams, self._stop = job_folder, streams, stop
-        self.door = job_folder.path
+        self.known_job_dir = job_folder.path
         """The job folder's path as the job's processes know it."""
         self.began = time.time_ns()
         """When the job first started."""
@@ -85,7 +85,7 @@ class History:
     def listen(self) -> None:
         """Before restored processes run."""
         if self._recorder:
-            self._listener = self._listener or requests.RequestServer(self.door, self._prepare)
+            self._listener = self._listener or requests.RequestServer(self.known_job_dir, self._prepare)
             self._listener.report_reads_since(min(self._since, self._doubts.since) - SECOND)
             self._unfollowed.survey()
 
@@ -167,7 +167,7 @@ class History:
     def _audit(self, first: Interval, logs: Sequence[Entries]) -> tuple[Doubts, Findings]:
         """Raises if the job has used a file that it may have changed with no record."""
         header, spared = first.header(), self._spared()
-        ours = tuple(f"{path}/" for path in (self._job_folder.path, self._listing.parent, self.door))
+        ours = tuple(f"{path}/" for path in (self._job_folder.path, self._listing.parent, self.known_job_dir))
         checkpoints = (f"{self._log.folder.parent}/checkpoint-", f"{self._log.folder}")
 
         def is_spared(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""What saving and restoring share: the job's process tree, its inputs, and the thread that runs CRIU."""
+"""What saving and restoring share: the thread that runs CRIU, the operation in progress, the inputs."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 _TRIAL_DELAY_SECONDS = 60.0
 
 
-class Freezer:
+class CriuThread:
     """Runs CRIU and other blocking calls on one thread, off the event loop."""
 
     def __init__(self, on_unavailable: Callable[[Unavailable], None], needed: bool) -> None:
@@ -64,8 +64,8 @@ class Freezer:
         await self.call(manager.__exit__, None, None, None)
 
 
-class Steps:
-    """What a checkpoint or a restore holds from one order to the next. Orders run one at a time."""
+class Operation:
+    """A checkpoint or a restore in progress: what it holds between its orders, which run one at a time."""
 
     def __init__(self) -> None:
         self.whole = contextlib.AsyncExitStack()
@@ -73,9 +73,9 @@ class Steps:
         """What keeps the processes from running."""
         self._lock = asyncio.Lock()
 
-    async def take(self, step: Callable[[Order], Awaitable[Result]], order: Order) -> Result:
+    async def take(self, obey: Callable[[Order], Awaitable[Result]], order: Order) -> Result:
         async with self._lock:
-            return await step(order)
+            return await obey(order)
 
     async def close(self) -> None:
         try:

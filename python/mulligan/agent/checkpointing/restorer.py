@@ -8,7 +8,7 @@ from typing import Any
 
 from mulligan import criu
 from mulligan.agent.checkpointing import process_tree
-from mulligan.agent.checkpointing.process_tree import Freezer, Steps, exit_pipe_name
+from mulligan.agent.checkpointing.process_tree import CriuThread, Operation, exit_pipe_name
 from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.supervisor import Listener, Supervisor
 from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles
@@ -40,14 +40,14 @@ class Restorer:
         machine: Machine,
         supervisor: Supervisor,
         command: Command,
-        freezer: Freezer,
-        steps: Steps,
+        criu_thread: CriuThread,
+        operation: Operation,
         listener: Listener,
         history: History,
     ) -> None:
         self._settings, self._machine = settings, machine
         self._supervisor, self._command = supervisor, command
-        self._freezer, self._steps, self._listener = freezer, steps, listener
+        self._criu_thread, self._operation, self._listener = criu_thread, operation, listener
         self._history, self._aside = history, JobFolder(settings.job_dir).rewound
         self.checked: Choice | None = None
         """The answer to the next Choose, if that is known."""
@@ -67,12 +67,12 @@ class Restorer:
         if isinstance(order, orders.Clear):
             self._supervisor.discard()
             while self._waits:
-                await self._freezer.call(self._waits.pop(0))
+                await self._criu_thread.call(self._waits.pop(0))
             await self._supervisor.await_proxies()
             return None
         if isinstance(order, orders.Choose):
             await self._supervisor.gpus.examine()
-            chosen = await self._freezer.call(self._choose, order)
+            chosen = await self._criu_thread.call(self._choose, order)
             if order.is_move and self._chosen:  # while the move can still be called off
                 builds.check(self._chosen)
                 builds.follow(self._chosen)
@@ -86,7 +86,7 @@ class Restorer:
                 return None
             return await self._run()
         except (OSError, MulliganError) as error:
-            await self._steps.close()
+            await self._operation.close()
             self._supervisor.discard()
             cause = error.strerror if isinstance(error, OSError) else error
             raise MulliganError(f"cannot resume {self._chosen.path}: {cause}") from None
@@ -107,19 +107,19 @@ class Restorer:
         builds.follow(checkpoint)
         saved = _trainers_of(checkpoint)
         lineups = self._place(saved, self._assign(saved, checkpoint.manifest.retired))
-        tool, exit_watchers = await self._freezer.tool(), [ExitWatcher() for _ in saved]
+        tool, exit_watchers = await self._criu_thread.tool(), [ExitWatcher() for _ in saved]
         outside = {
             **self._command.streams,
             **{exit_pipe_name(n): each.theirs for n, each in enumerate(exit_watchers)},
         }
         images = checkpoint.path / PROCESSES
         if order.is_move:
-            await self._freezer.call(self._history.take_over)
+            await self._criu_thread.call(self._history.take_over)
         else:
-            await self._freezer.call(self._history.go_back, number_of(checkpoint.path), images)
+            await self._criu_thread.call(self._history.go_back, number_of(checkpoint.path), images)
         restoring = tool.restore(images, outside, self._command.group, self._aside, order.routes)
-        await self._steps.whole.enter_async_context(self._supervisor.pauses.pause(()))
-        restored = await self._steps.standstill.enter_async_context(self._hold(restoring))
+        await self._operation.whole.enter_async_context(self._supervisor.pauses.pause(()))
+        restored = await self._operation.standstill.enter_async_context(self._hold(restoring))
         self._history.report(restored.rewound)
         for warning in process_tree.rewind_inputs(self._command.streams, checkpoint.manifest.inputs):
             say(warning)
@@ -129,7 +129,7 @@ class Restorer:
         ):
             trainer = self._admit(each, gpus, exit_watcher, restored, each.number if order.is_move else 0)
             trainer.rank = rank.rank
-            holdings = await self._freezer.call(self._fill, checkpoint, trainer, each, len(saved))
+            holdings = await self._criu_thread.call(self._fill, checkpoint, trainer, each, len(saved))
             states[trainer] = orders.PersistedRankState(
                 holdings, each.barred, "", "", each.validated, each.next_validation, rank.step
             )
@@ -142,7 +142,7 @@ class Restorer:
         """The processes are killed unless they were told to run."""
         self._is_to_run = False
         with contextlib.suppress(_Withdrawn):
-            async with self._freezer.enter(restoring) as restored:
+            async with self._criu_thread.enter(restoring) as restored:
                 yield restored
                 if not self._is_to_run:
                     self._supervisor.discard()
@@ -152,12 +152,12 @@ class Restorer:
         assert self._loaded
         (restored, states), self._loaded, self._is_to_run = self._loaded, None, True
         self._history.listen()
-        await self._steps.standstill.aclose()
+        await self._operation.standstill.aclose()
         self._command.adopt(restored.child, restored.root)
         for trainer, state in states.items():
             self._listener.admit(trainer, state)
             self._supervisor.watch(trainer)
-        await self._steps.close()
+        await self._operation.close()
         return orders.Started(tuple(trainer.number for trainer in states))
 
     def _assign(self, saved: Sequence[SavedTrainer], retired: Sequence[str]) -> Mapping[int, int]:

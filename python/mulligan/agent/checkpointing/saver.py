@@ -13,7 +13,7 @@ from typing import Any
 
 from mulligan import criu
 from mulligan.agent.checkpointing import process_tree
-from mulligan.agent.checkpointing.process_tree import Freezer, Steps, exit_pipe_name
+from mulligan.agent.checkpointing.process_tree import CriuThread, Operation, exit_pipe_name
 from mulligan.agent.checkpointing.writer import Capture
 from mulligan.agent.supervisor import Supervisor
 from mulligan.checkpoints.manifest import PROCESSES
@@ -45,12 +45,12 @@ class Saver:
         settings: Settings,
         supervisor: Supervisor,
         command: Command,
-        freezer: Freezer,
-        steps: Steps,
+        criu_thread: CriuThread,
+        operation: Operation,
         history: History,
     ) -> None:
         self._settings, self._supervisor, self._command = settings, supervisor, command
-        self._freezer, self._steps, self._history = freezer, steps, history
+        self._criu_thread, self._operation, self._history = criu_thread, operation, history
         self._job_folder = JobFolder(settings.job_dir)
         self.progress = Progress()
         self._still: criu.Standstill | None = None
@@ -70,17 +70,17 @@ class Saver:
 
     async def retarget(self, routes: Mapping[Route, Route]) -> None:
         if self._still:
-            await self._freezer.call(self._still.retarget, routes)
+            await self._criu_thread.call(self._still.retarget, routes)
 
     async def _obey(self, order: orders.Order[Any]) -> object:
         match order:
             case orders.Prepare():
-                await self._freezer.tool()
-                return orders.Prepared(await self._freezer.call(self.store.next_number))
+                await self._criu_thread.tool()
+                return orders.Prepared(await self._criu_thread.call(self.store.next_number))
             case orders.Open():
                 await self._open(order)
             case orders.Pause():
-                await self._steps.standstill.enter_async_context(
+                await self._operation.standstill.enter_async_context(
                     self._supervisor.pauses.pause(self._supervisor.trainers.values())
                 )
                 self._supervisor.check_running()
@@ -89,58 +89,58 @@ class Saver:
             case orders.StandStill():
                 await self._stand_still()
             case orders.Look():
-                return await self._freezer.call((self._still or self._frozen).survey)
+                return await self._criu_thread.call((self._still or self._frozen).survey)
             case orders.Dump():
                 await self._dump()
             case orders.Thaw():
-                await self._steps.standstill.aclose()
+                await self._operation.standstill.aclose()
             case orders.Write():
-                return await self._freezer.call(self._write, order)
+                return await self._criu_thread.call(self._write, order)
             case orders.Expire(spared):
-                await self._freezer.call(self._expire, spared)
+                await self._criu_thread.call(self._expire, spared)
             case orders.Kill():
                 self._command.disown()
-                await self._freezer.call(self._frozen.kill)
+                await self._criu_thread.call(self._frozen.kill)
         return None
 
     async def _open(self, order: orders.Open) -> None:
-        whole = self._steps.whole
+        whole = self._operation.whole
         whole.callback(setattr, self, "progress", Progress())
         self._target = self.store
         if order.is_move:
             self._target = Store(self._job_folder.moving)
             whole.callback(shutil.rmtree, self._target.path, ignore_errors=True)
         self._folder = await whole.enter_async_context(
-            self._freezer.enter(self._target.writing(order.number))
+            self._criu_thread.enter(self._target.writing(order.number))
         )
-        self._images = await whole.enter_async_context(self._freezer.enter(self._staging(self._folder)))
+        self._images = await whole.enter_async_context(self._criu_thread.enter(self._staging(self._folder)))
 
     async def _freeze(self, order: orders.Capture) -> None:
         self._supervisor.check_running()
-        release = self._steps.whole.enter_context(contextlib.ExitStack())
+        release = self._operation.whole.enter_context(contextlib.ExitStack())
         self._capture = capture = Capture(self._supervisor, order, release)
         self._name_strays()
         exit_watchers = {
             exit_pipe_name(index): each.exit_watcher.ours for index, each in enumerate(capture.trainers)
         }
-        tool, root = await self._freezer.tool(), self._command.root
+        tool, root = await self._criu_thread.tool(), self._command.root
         assert root
         freezing = tool.freeze(root, self._images, {**self._command.streams, **exit_watchers})
-        self._frozen = await self._steps.standstill.enter_async_context(self._freezer.enter(freezing))
+        self._frozen = await self._operation.standstill.enter_async_context(self._criu_thread.enter(freezing))
 
     async def _stand_still(self) -> None:
         if self._command.root is None:
             raise orders.Exited("the job's command is not running")
-        stack = self._steps.standstill
+        stack = self._operation.standstill
         self._still = await stack.enter_async_context(
-            self._freezer.enter(criu.standstill(self._command.root))
+            self._criu_thread.enter(criu.standstill(self._command.root))
         )
         stack.callback(setattr, self, "_still", None)
 
     async def _dump(self) -> None:
-        await self._freezer.call(self._frozen.save, self._history.began)
+        await self._criu_thread.call(self._frozen.save, self._history.began)
         number = number_of(self._folder) if self._target is self.store else NO_CHECKPOINT
-        await self._freezer.call(self._history.mark, number, self._frozen)
+        await self._criu_thread.call(self._history.mark, number, self._frozen)
         self._supervisor.check_running()
         for trainer in self._capture.trainers:
             if trainer.pid not in self._frozen.pids:

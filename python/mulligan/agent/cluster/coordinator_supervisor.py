@@ -25,8 +25,8 @@ class CoordinatorSupervisor:
     ) -> None:
         """`run` is as in the agents' greetings."""
         # Here no full disk and no stray write can change what the next coordinator believes.
-        self._wal = linux.memfd_create("mulligan-memoirs")
-        given = {"settings": codec.encode(settings), "secret": secret.hex(), "memoirs": self._wal}
+        self._wal = linux.memfd_create("mulligan-wal")
+        given = {"settings": codec.encode(settings), "secret": secret.hex(), "wal": self._wal}
         self._orders = json.dumps({**given, "run": run}).encode() + b"\n"
         self._fail = fail
         self._deaths: list[float] = []

@@ -30,7 +30,7 @@ class NodeRank:
         self.no_criu = ""
         self.has_begun = self.is_torn = False
         self._store = Store(self._folder.checkpoints)
-        self._homes: tuple[str, ...] = ()
+        self._addresses: tuple[str, ...] = ()
         """The addresses of the nodes that its processes have run on."""
         self._shipped: Progress | None = None
         """During a move."""
@@ -82,9 +82,9 @@ class NodeRank:
             case orders.Abandon() | orders.Kill():
                 self.is_torn = True
             case orders.Write(part=part) if part:
-                addresses = tuple(sorted({*self._homes, *criu.local_addresses()}))
+                addresses = tuple(sorted({*self._addresses, *criu.local_addresses()}))
                 order = dataclasses.replace(
-                    order, part=dataclasses.replace(part, door=self._node.door, addresses=addresses)
+                    order, part=dataclasses.replace(part, door=self._node.known_job_dir, addresses=addresses)
                 )
             case orders.Choose():
                 return self._choose(order)
@@ -118,7 +118,7 @@ class NodeRank:
             ) from None
         if chosen.part.door.stat().st_uid != os.geteuid():  # that user could then pose as the agent
             raise MulliganError(f"{chosen.part.door}, which the job knows, belongs to another user here")
-        self._node.door, self._homes = chosen.part.door, chosen.part.addresses
+        self._node.known_job_dir, self._addresses = chosen.part.door, chosen.part.addresses
         return chosen
 
     async def _run(self, order: orders.Run) -> orders.Started:

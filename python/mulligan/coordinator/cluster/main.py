@@ -39,7 +39,7 @@ def main() -> NoReturn:
     asyncio.set_event_loop(loop)
     try:
         settings = codec.decode(Settings, given["settings"])
-        wal = Path(f"/proc/self/fd/{given['memoirs']}")
+        wal = Path(f"/proc/self/fd/{given['wal']}")
         loop.run_until_complete(serve(settings, bytes.fromhex(given["secret"]), wal, given["run"]))
     except MulliganError as error:
         os.write(1, str(error).encode(errors="backslashreplace"))

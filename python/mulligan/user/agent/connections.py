@@ -41,7 +41,7 @@ class Connection(asyncio.Protocol):
             os.kill(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        """Nothing more is heard of it."""
+        """No callback follows."""
         if self.is_open:
             self.is_open = False
             self._everyone.discard(self)

@@ -12,10 +12,9 @@ from mulligan.errors import MulliganError, say
 from mulligan.host import processes
 from mulligan.host.tasks import Tasks
 from mulligan.job.command import Command
-from mulligan.job.compatibility import Reports
 from mulligan.job.faults import Fault, report_missed
 from mulligan.job.job_folder import JobFolder
-from mulligan.job.journal import Journal
+from mulligan.job.journal import CompatibilityReports, Journal
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
 from mulligan.user import SOCKET_VARIABLE, messages
@@ -51,7 +50,7 @@ class Job:
         self.stopped: asyncio.Future[MulliganError] = asyncio.get_running_loop().create_future()
         self.is_ending, self.served = False, self
         self._checkpointer = Checkpointer(settings, journal)
-        self._reports = Reports(journal.write)
+        self._reports = CompatibilityReports(journal.write)
         self._restarts = Restarts(settings, journal, command, self._checkpointer)
         self._injections = injections.Injections(journal)
         self._injections.pending += settings.faults
