@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mulligan.checkpoints import codec
 from mulligan.host.binding import Binding
-from mulligan.protocol.points import Holdings, Point
+from mulligan.protocol.points import Point, RecoveryPoints
 from mulligan.protocol.routes import Part
 
 FORMAT = 2
@@ -67,7 +67,7 @@ class SavedTrainer:
     barred: str
     validated: str
     next_validation: int
-    holdings: Holdings
+    holdings: RecoveryPoints
     weights: Point | None
     """The replicated blocks of the just-in-time point, if there is one."""
     number: int = 0

@@ -90,16 +90,13 @@ class GateState:
     def __init__(self) -> None:
         self._points: dict[int, RecoveryPoints] = {}
         self.points: Mapping[int, RecoveryPoints] = types.MappingProxyType(self._points)
+        """Of each rank, for all to read."""
         self.waiting: dict[int, Arrival] = {}
         self.saving: dict[int, frozenset[int]] = {}
         """For each rank that was told to take a snapshot, all that were told with it."""
         self._saved: dict[int, Point | None] = {}
         self.is_freezing = False
         """While `freeze` hears the last messages."""
-
-    @property
-    def holdings(self) -> Mapping[int, RecoveryPoints]:
-        return self._points
 
     def admit(self, rank: int, points: RecoveryPoints) -> None:
         """A rank is new, or comes with the points of a checkpoint or of an earlier coordinator."""
@@ -210,9 +207,6 @@ class GateState:
             self.waiting.pop(member, None)
             self.saving.pop(member, None)
             self._saved.pop(member, None)
-
-
-Gates = GateState
 
 
 class BoardRounds:

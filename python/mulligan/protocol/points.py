@@ -171,9 +171,6 @@ class RecoveryPoints:
         return max((sum(each.bytes for each in point.objects.segments) for point in points), default=0)
 
 
-Holdings = RecoveryPoints
-
-
 def is_behind(mine: Mapping[str, Count], theirs: Mapping[str, Count]) -> bool:
     """Whether the other rank has issued a collective, a send or a receive that awaits this one's part."""
     return any(name in mine and mine[name].is_behind(count) for name, count in theirs.items())

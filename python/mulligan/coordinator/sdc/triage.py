@@ -13,7 +13,7 @@ from mulligan.coordinator.sdc.nan_backoff import NanBackoff
 from mulligan.errors import say
 from mulligan.job.history import name_ranks
 from mulligan.protocol import messages
-from mulligan.protocol.gate import Gates
+from mulligan.protocol.gate import GateState
 from mulligan.protocol.trainer import Trainer, is_exact
 
 Cause = Literal["hardware", "script", "unknown"]
@@ -61,9 +61,11 @@ class Suspicion:
 
 
 class Triage:
-    def __init__(self, gates: Gates, note: Callable[..., None], replay: Callable[[Suspicion], None]) -> None:
+    def __init__(
+        self, gate: GateState, note: Callable[..., None], replay: Callable[[Suspicion], None]
+    ) -> None:
         """`replay` starts a recovery, which lasts until the case has its cause."""
-        self._gates, self._note, self._start_recovery = gates, note, replay
+        self._gate, self._note, self._start_recovery = gate, note, replay
         self.history = ChecksumHistory()
         self._suspicions: dict[int, Suspicion] = {}
         self._exports = HeldReads(self.history)
@@ -89,7 +91,7 @@ class Triage:
     def on_mark(self, trainer: Trainer, mark: messages.Mark, group: Sequence[Trainer]) -> None:
         self.history.add(trainer.number, mark)
         if not trainer.validation.is_validating:
-            snapshot = self._gates.holdings[trainer.number].snapshot
+            snapshot = self._gate.points[trainer.number].snapshot
             self.history.prune(trainer.number, (snapshot.step if snapshot else mark.step) - 1)
         marks = self.history.finished(mark.step, Numbers(group))
         if not marks and mark.changed and trainer.updates.joint_step < mark.step:
@@ -124,7 +126,7 @@ class Triage:
             if is_back and self._go_further_back(suspicion, trainer, doubt):
                 return
         elif suspicion or self._nan_backoff.wants_replay(trainer, doubt, group):
-            point = self._gates.holdings[trainer.number].point
+            point = self._gate.points[trainer.number].point
             is_updated = doubt.step < trainer.shared.step or self._is_ruined(trainer)
             is_recent = not (suspicion or is_updated) and point is not None and point.step <= doubt.step
             # After a collective, the NaN may be any rank's.
@@ -145,7 +147,7 @@ class Triage:
 
     def _go_further_back(self, suspicion: Suspicion, trainer: Trainer, doubt: messages.NanHeld) -> bool:
         """A NaN has come back, but may be older than the replay's start. Otherwise this closes the case."""
-        held = self._gates.holdings[trainer.number]
+        held = self._gate.points[trainer.number]
         origin = held.snapshot if suspicion.from_snapshot else held.point
         if not doubt.is_overflow and origin and origin.step >= doubt.step:
             is_older = not suspicion.from_snapshot and held.snapshot and held.snapshot.step < origin.step
@@ -183,7 +185,7 @@ class Triage:
             anomaly.kind == "split"
             and anomaly.blocks
             and all(
-                rank in marks and marks[rank].step == anomaly.step and self._gates.holdings[rank].seal
+                rank in marks and marks[rank].step == anomaly.step and self._gate.points[rank].seal
                 for rank in anomaly.ranks
             )
         )
@@ -220,7 +222,7 @@ class Triage:
 
     def _replay_before(self, export: messages.WeightsRead, suspicion: Suspicion) -> bool:
         anomaly, numbers = suspicion.anomaly, Numbers(suspicion.group)
-        held = self._gates.holdings[anomaly.ranks[0]]
+        held = self._gate.points[anomaly.ranks[0]]
         has_donor = anomaly.kind == "changed" and len(self.history.twins(anomaly.ranks[0], numbers)) > 1
         is_recent = has_donor and held.seal is not None and held.seal.point.step == anomaly.step
         is_safe = is_recent or anomaly.kind == "nan"
@@ -301,7 +303,7 @@ class Triage:
             return ""
         is_safe = is_safe or is_exact(suspicion.group)
         for member in suspicion.group:
-            held = self._gates.holdings[member.number]
+            held = self._gate.points[member.number]
             if member.unreplayable or member.shared.script_error:
                 return member.unreplayable
             needs_snapshot = from_snapshot or member.validation.barred or not held.point
