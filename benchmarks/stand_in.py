@@ -120,9 +120,9 @@ class StandIn:
             point.objects.counts, step, TENSORS * _MIB, True, point, step, iteration=point.iteration
         )
 
-    def _attach(self, seated: cluster_messages.Assigned) -> None:
+    def _attach(self, assigned: cluster_messages.Assigned) -> None:
         """As a rank that has been resumed, has a snapshot and has passed its validation."""
-        self._number, rank, nodes = seated.first_number + 1, self.cluster.rank, self.cluster.nodes
+        self._number, rank, nodes = assigned.first_number + 1, self.cluster.rank, self.cluster.nodes
         point = self.point()
         held = RecoveryPoints(
             dataclasses.replace(point, replicated=()), point, 2, Seal(point, sums_after(2), True)

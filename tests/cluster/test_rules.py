@@ -22,7 +22,7 @@ def test_each_machine_keeps_one_copy_and_few_double_failures_lose_one(count):
     assert len(fatal) == (count + 3) // 2 if count % 2 else len(fatal) == count // 2
 
 
-def test_seats_on_one_machine_are_not_each_others_buddies():
+def test_nodes_on_one_machine_are_not_each_others_buddies():
     machines = "aabbbc"
     assert all(machines[buddy] != own for own, buddy in zip(machines, buddies.choose(machines), strict=True))
 
@@ -57,14 +57,14 @@ def test_both_ends_of_a_connection_follow_a_node_to_its_new_network():
     assert first == {route: moved} and second == {route.reverse(): moved.reverse()}
 
 
-def test_a_successor_knows_one_holder_of_each_seat(tmp_path):
+def test_a_successor_knows_one_holder_of_each_node_rank(tmp_path):
     first = WriteAheadLog(tmp_path / "journal", tmp_path / "copy")
     for identity, seat in [("a", 0), ("b", 1), ("spare", None), ("spare", 1)]:
         first.write("seated", identity=identity, seat=seat, retired=False)
     first.write("redirected", listeners=[("10.0.0.1", 29500, "10.0.0.9")])
     (tmp_path / "copy").write_text("damaged")
     second = WriteAheadLog(tmp_path / "journal", tmp_path / "copy")
-    assert second.holdings == {"a": 0, "spare": 1}
+    assert second.node_ranks == {"a": 0, "spare": 1}
     assert second.listeners == {Endpoint("10.0.0.1", 29500): "10.0.0.9"}
 
 

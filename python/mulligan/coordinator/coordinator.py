@@ -161,7 +161,7 @@ class Coordinator:
 
     def status(self) -> dict[str, Any]:
         state = "running" if self._ranks.have_begun else "starting"
-        shares = [host.progress for host in self._hosts.seats if self._checkpointer.is_writing]
+        shares = [host.progress for host in self._hosts.nodes if self._checkpointer.is_writing]
         return {
             "state": "recovering" if self._is_recovering else state,
             "checkpoint_step": self._checkpointer.step,
@@ -281,9 +281,8 @@ class Coordinator:
             self.note("injected", fault=str(fault), ranks=[trainer.rank], step=struck.step)
 
     def _on_failed(self, trainer: Trainer, failed: messages.Failed) -> None:
-        if failed.kind is FaultKind.DAMAGE and not self._triage.suspicion_of(
-            group := self._ranks.group_of([trainer])
-        ):
+        group = self._ranks.group_of([trainer])
+        if failed.kind is FaultKind.DAMAGE and not self._triage.suspicion_of(group):
             self._validations.abandon(group)
         self._on_interruption(trainer, failed)
 

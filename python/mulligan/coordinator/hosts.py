@@ -34,16 +34,16 @@ class Hosts:
         self._hosts = hosts
 
     @property
-    def seats(self) -> Sequence[Host]:
+    def nodes(self) -> Sequence[Host]:
         """Those that run the command, by node rank."""
         return self._hosts
 
     async def ask(self, order: Order[Answer]) -> list[Answer]:
-        return await answers((host, order) for host in self.seats)
+        return await answers((host, order) for host in self.nodes)
 
     @property
     def is_running(self) -> bool:
-        return all(host.is_running for host in self.seats)
+        return all(host.is_running for host in self.nodes)
 
     @property
     def has_spare(self) -> bool:
@@ -68,8 +68,8 @@ class Hosts:
     def on_checkpoint(self, number: int, step: int) -> None:
         return None
 
-    async def fill_seats(self) -> None:
-        """Before a restore: lost nodes get successors, and those get what buddies have kept."""
+    async def replace_lost_nodes(self) -> None:
+        """Before a restore: lost nodes are replaced, and the new ones get what buddies have kept."""
         return None
 
     async def rewire(self, chosen: Sequence[orders.Chosen]) -> Sequence[Mapping[Route, Route]]:

@@ -76,7 +76,7 @@ class Attached(Message, tag=200):
     world_size: int | None
     communicators: Mapping[int, messages.Join]
     stats: RankStats
-    standing: PersistedRankState
+    persisted: PersistedRankState
     # For a coordinator that has been started again.
     offered: Point | None = None
     """Its last snapshot, which may not have been committed."""
@@ -203,7 +203,7 @@ class Assigned(Message, tag=211):
     job: str
     run: str
     checkpoint_dir: Path
-    seat: int | None
+    node_rank: int | None
     """None for a spare."""
     first_number: int = 0
     """For its trainers."""
@@ -220,7 +220,7 @@ class Held(Message, tag=213):
     """Kept by the agent for the coordinator's successor."""
 
     number: int
-    standing: PersistedRankState
+    persisted: PersistedRankState
 
 
 class Lease(Message, tag=214):
@@ -253,7 +253,7 @@ class WantHeartbeat(Message, tag=217):
 class Ship(Order[None], tag=218):
     """Copy a node rank's part of a checkpoint into another node's memory."""
 
-    seat: int
+    node_rank: int
     number: int
     to: Address
     is_urgent: bool
@@ -288,7 +288,7 @@ class Opened(Message, tag=221):
 class Offer(Message, tag=222):
     """The first message of a copy. Its chunks follow, in the order of the files."""
 
-    seat: int
+    node_rank: int
     number: int
     is_move: bool
     is_urgent: bool

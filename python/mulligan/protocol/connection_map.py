@@ -31,11 +31,11 @@ def pair(surveys: Sequence[Survey]) -> list[Part]:
     """Each node fills in its door and its addresses. Connections that leave the job are not kept."""
     token, known = os.urandom(8).hex(), {route for survey in surveys for route in survey.routes}
     parts = []
-    for seat, survey in enumerate(surveys):
+    for node_rank, survey in enumerate(surveys):
         inner = tuple(route for route in survey.routes if route.reverse() in known)
         for route in set(inner).intersection(survey.unsettled):
             raise CriuError(f"the connection {route} has data on its way")
-        parts.append(Part(seat, len(surveys), token, Path(), (), inner, survey.listeners))
+        parts.append(Part(node_rank, len(surveys), token, Path(), (), inner, survey.listeners))
     return parts
 
 
@@ -56,10 +56,10 @@ def nearest(old: str, addresses: Collection[str]) -> str:
 
 def reroute(parts: Sequence[Part], hosts: Sequence[Collection[str]]) -> list[dict[Route, Route]]:
     """`hosts` has the addresses of the host that each part is to run on."""
-    seats = {route: part.seat for part in parts for route in part.routes}
+    node_ranks = {route: part.seat for part in parts for route in part.routes}
 
     def source_of(route: Route) -> Endpoint:
-        own, other = hosts[seats[route]], hosts[seats[route.reverse()]]
+        own, other = hosts[node_ranks[route]], hosts[node_ranks[route.reverse()]]
         if is_loopback(route.source.host) and own == other:
             return route.source
         return Endpoint(nearest(route.source.host, own), route.source.port)

@@ -109,7 +109,7 @@ class Change(NamedTuple):
 
 class Replaced(Message, tag=113):
     changes: tuple[Change, ...] = ()
-    homeless: str = ""
+    why_no_gpu: str = ""
     """Why it has no GPU, and so no proxy."""
 
 

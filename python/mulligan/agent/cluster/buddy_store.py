@@ -103,11 +103,11 @@ class BuddyStore:
         if folder:
             paths = sorted(path for path in folder.rglob("*") if path.is_file())
             files = tuple((str(path.relative_to(folder)), path.stat().st_size) for path in paths)
-            offer = Offer(order.seat, order.number, order.is_move, order.is_urgent, files)
+            offer = Offer(order.node_rank, order.number, order.is_move, order.is_urgent, files)
             if files:
                 return offer, _chunks_in(folder, offer)
-        elif (part := self._parts.get(order.seat)) and part.offer.number == order.number:
-            offer = Offer(order.seat, order.number, False, order.is_urgent, part.offer.files)
+        elif (part := self._parts.get(order.node_rank)) and part.offer.number == order.number:
+            offer = Offer(order.node_rank, order.number, False, order.is_urgent, part.offer.files)
             return offer, part.chunks(0, part.size)
         raise MulliganError(f"{name_of(order.number)} is gone")
 
@@ -131,22 +131,22 @@ class BuddyStore:
             if size < 0 or PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise MulliganError(f"a copy names the file {name!r}")
         part = _Part(offer)
-        others = sum(each.size for node_rank, each in self._parts.items() if node_rank != offer.seat)
+        others = sum(each.size for node_rank, each in self._parts.items() if node_rank != offer.node_rank)
         room = available_memory() if offer.is_urgent else self._budget - others
         if part.size > room:
             limit = "the free memory" if offer.is_urgent else "--buddy-memory"
             raise MulliganError(
                 f"it takes {format_size(part.size)}, and {limit} leaves {format_size(max(room, 0))}"
             )
-        if (old := self._parts.get(offer.seat)) and not offer.is_move and old.size + part.size > room:
-            del self._parts[offer.seat]
+        if (old := self._parts.get(offer.node_rank)) and not offer.is_move and old.size + part.size > room:
+            del self._parts[offer.node_rank]
         return part
 
     def _keep(self, part: _Part) -> None:
         if part.offer.is_move:
             self._moving = part
         else:
-            self._parts[part.offer.seat] = part
+            self._parts[part.offer.node_rank] = part
 
     def _unpack(self, part: _Part) -> Choice:
         self.tidy()

@@ -205,7 +205,7 @@ class ClusterJob:
     def _on_assigned(self, assigned: cluster_messages.Assigned) -> None:
         cluster = self._cluster
         if not self._run:
-            if assigned.seat is None and cluster.rank < cluster.nodes:
+            if assigned.node_rank is None and cluster.rank < cluster.nodes:
                 say(f"the job at {cluster.coordinator} has begun already, so this node stands by as a spare")
             self._journal.write("joined", job=assigned.job)
         self._run = assigned.run

@@ -43,19 +43,19 @@ class NodeRank:
             return written
         return (written + (self._shipped.share() or 0)) / 2
 
-    def take(self, seated: cluster_messages.Assigned) -> bool:
+    def take(self, assigned: cluster_messages.Assigned) -> bool:
         """Returns whether the command is to be started now."""
-        self.number = seated.seat
-        self._store = part_store(seated.checkpoint_dir, seated.seat or 0)
+        self.number = assigned.node_rank
+        self._store = part_store(assigned.checkpoint_dir, assigned.node_rank or 0)
         if self._rank:  # it may have been given a job folder of its own, where `resume` will look
             with contextlib.suppress(OSError):
-                self._folder.note_checkpoints(seated.checkpoint_dir)
-        self._node.keep_in(self._store, seated.job)
-        self._node.supervisor.last_number = seated.first_number
-        if seated.seat is None:
+                self._folder.note_checkpoints(assigned.checkpoint_dir)
+        self._node.keep_in(self._store, assigned.job)
+        self._node.supervisor.last_number = assigned.first_number
+        if assigned.node_rank is None:
             self._node.stop_listening_for_shims()
             self.is_torn = False
-        if starts := seated.starts and not self.has_begun:
+        if starts := assigned.starts and not self.has_begun:
             self._node.listen_for_shims()
             self.has_begun = True
         return starts
@@ -93,7 +93,7 @@ class NodeRank:
         return self._node.obey(order)
 
     def _source(self, order: cluster_messages.Ship) -> Path | None:
-        if order.seat != self.number:
+        if order.node_rank != self.number:
             return None
         return (self._folder.moving if order.is_move else self._store.path) / name_of(order.number)
 

@@ -23,7 +23,7 @@ _copy = operator.attrgetter(*cluster_messages.COPIED)
 
 @dataclasses.dataclass
 class _Record:
-    standing: orders.PersistedRankState
+    persisted: orders.PersistedRankState
     offered: Point | None = None
     ended: orders.Ended | None = None
     nan_slots: set[int] = dataclasses.field(default_factory=set)
@@ -90,12 +90,14 @@ class Uplink:
 
     def hold(self, held: cluster_messages.Held) -> None:
         if record := self._records.get(held.number):
-            record.standing = held.standing
+            record.persisted = held.persisted
 
-    def admit(self, trainer: LocalTrainer, standing: orders.PersistedRankState) -> None:
-        record = self._records[trainer.number] = _Record(standing)
+    def admit(self, trainer: LocalTrainer, persisted: orders.PersistedRankState) -> None:
+        record = self._records[trainer.number] = _Record(persisted)
         self.tell(self._describe(trainer))
-        record.standing = dataclasses.replace(standing, holdings=RecoveryPoints(standing.holdings.snapshot))
+        record.persisted = dataclasses.replace(
+            persisted, holdings=RecoveryPoints(persisted.holdings.snapshot)
+        )
 
     def hear(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
         if (record := self._records.get(trainer.number)) is None:
@@ -106,7 +108,7 @@ class Uplink:
             case messages.Join(slot=int(slot)) if epoch == trainer.shared.epoch:
                 trainer.communicators[slot] = message
             case messages.Unreplayable(reason):
-                record.standing = dataclasses.replace(record.standing, unreplayable=reason)
+                record.persisted = dataclasses.replace(record.persisted, unreplayable=reason)
             case messages.NanHeld():
                 record.nan_slots.add(message.slot)
                 record.is_nan_saved = bool(trainer.restored and trainer.has_saved(trainer.restored, message))
@@ -159,7 +161,7 @@ class Uplink:
             trainer.world_size,
             trainer.communicators,
             self._stats(trainer),
-            record.standing,
+            record.persisted,
             record.offered,
             lease.number if lease and trainer.number in self.tree_barrier.buffers else 0,
             record.ended,
@@ -181,7 +183,7 @@ class Uplink:
             and now - record.progress_at > _STALL_SECONDS
             and owes_progress(trainer)
         ):
-            snapshot = record.standing.holdings.snapshot
+            snapshot = record.persisted.holdings.snapshot
             record.collectives = trainer.latest_collectives([snapshot.position] if snapshot else [])
         stats.collectives = record.collectives
         return stats

@@ -208,12 +208,12 @@ class Checkpointer:
             await hosts.ask(orders.Pause())
             self._running(request)
             contents.check(ranks, request.weights)
-            seats = hosts.seats  # as they are now: one that is lost must fail the checkpoint
-            plans = contents.orders_for(ranks, seats, request.weights)
+            nodes = hosts.nodes  # as they are now: one that is lost must fail the checkpoint
+            plans = contents.orders_for(ranks, nodes, request.weights)
             await answers(plans.items())
             parts = await hosts.survey()
             await hosts.ask(orders.Dump())
-            self.is_writing, step = True, plans[seats[0]].step
+            self.is_writing, step = True, plans[nodes[0]].step
             whole.callback(setattr, self, "is_writing", False)
             if not request.suspend:
                 await hosts.ask(orders.Thaw())
@@ -221,7 +221,7 @@ class Checkpointer:
                 saving = max((each.snapshots.snapshot_seconds for each in ranks), default=0)
                 self._stall = time.monotonic() - stalled + saving
             writes = (orders.Write(request.reason, part) for part in parts)
-            written = await answers(zip(seats, writes, strict=True))
+            written = await answers(zip(nodes, writes, strict=True))
             self._damaged.discard(written[0].number)
             await hosts.ask(orders.Expire(frozenset(self._damaged)))
             self.step, seconds, path = (

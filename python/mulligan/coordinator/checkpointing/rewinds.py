@@ -102,7 +102,7 @@ class Rewinds:
         say(f"{loss.told}; the job goes back to its last checkpoint")
         self.cancel()
         self.is_restoring = True
-        for host in self._hosts.seats:  # at once, before the launcher has seen it
+        for host in self._hosts.nodes:  # at once, before the launcher has seen it
             host.order(orders.Abandon())
         self._recoveries.abandon()
         self._checkpointer.on_rewind()
@@ -147,7 +147,7 @@ class Rewinds:
                     self._checkpointer.drop_pending()
                     self._discard_ranks()
                     self._recoveries.count_one()
-                    await self._hosts.fill_seats()
+                    await self._hosts.replace_lost_nodes()
                     for order in (orders.Close(), orders.Clear()):
                         await self._hosts.ask(order)
                     self._discard_ranks()  # any that attached as they were killed
@@ -193,7 +193,7 @@ class Rewinds:
         hosts = self._hosts
         with self._stalls.pause():
             loads = map(orders.Load, await hosts.rewire(chosen))
-            await answers(zip(hosts.seats, loads, strict=True))
+            await answers(zip(hosts.nodes, loads, strict=True))
             started = await hosts.ask(orders.Run())
         self._checkpointer.continue_from(chosen[0].step)
         self.is_restoring = False

@@ -22,15 +22,17 @@ def place(count: int) -> list[int]:
 
 
 def choose(machines: Sequence[Hashable]) -> list[int]:
-    """The buddy of each seat, given what it runs on. Seats that share a machine are lost together."""
+    """The buddy of each node, given what it runs on. Nodes that share a machine are lost together."""
     sharing: dict[Hashable, list[int]] = {}
-    for seat, machine in enumerate(machines):
-        sharing.setdefault(machine, []).append(seat)
-    groups = list(sharing.values()) if len(sharing) > 1 else [[seat] for seat in range(len(machines))]
+    for node_rank, machine in enumerate(machines):
+        sharing.setdefault(machine, []).append(node_rank)
+    groups = (
+        list(sharing.values()) if len(sharing) > 1 else [[node_rank] for node_rank in range(len(machines))]
+    )
     buddies: dict[int, int] = {}
-    for seats, buddy in zip(groups, place(len(groups)), strict=True):
-        buddies |= {seat: groups[buddy][at % len(groups[buddy])] for at, seat in enumerate(seats)}
-    return [buddies[seat] for seat in range(len(machines))]
+    for nodes, buddy in zip(groups, place(len(groups)), strict=True):
+        buddies |= {node_rank: groups[buddy][at % len(groups[buddy])] for at, node_rank in enumerate(nodes)}
+    return [buddies[node_rank] for node_rank in range(len(machines))]
 
 
 class Buddies:
@@ -42,30 +44,33 @@ class Buddies:
         self._next: tuple[Sequence[RemoteHost], int] | None = None
         self._has_warned = False
 
-    def copy(self, seats: Sequence[RemoteHost], number: int, step: int) -> None:
+    def copy(self, nodes: Sequence[RemoteHost], number: int, step: int) -> None:
         """One that is overtaken before its turn is left out."""
         self.steps[number] = step
-        if len(seats) > 1 and all(host.hello.cluster.buddy_memory for host in seats):
-            self._next = list(seats), number
+        if len(nodes) > 1 and all(host.hello.cluster.buddy_memory for host in nodes):
+            self._next = list(nodes), number
             if self._task is None or self._task.done():
                 self._task = asyncio.create_task(self._work())
 
     async def _work(self) -> None:
         while self._next:
-            (seats, number), self._next = self._next, None
-            buddies = [seats[buddy] for buddy in choose([host.hello.addresses for host in seats])]
-            copies = (self._copy(seat, host, buddies[seat], number) for seat, host in enumerate(seats))
+            (nodes, number), self._next = self._next, None
+            buddies = [nodes[buddy] for buddy in choose([host.hello.addresses for host in nodes])]
+            copies = (
+                self._copy(node_rank, host, buddies[node_rank], number)
+                for node_rank, host in enumerate(nodes)
+            )
             if all(await asyncio.gather(*copies)):
                 self._note("buddy_copies", step=self.steps[number])
 
-    async def _copy(self, seat: int, host: RemoteHost, buddy: RemoteHost, number: int) -> bool:
+    async def _copy(self, node_rank: int, host: RemoteHost, buddy: RemoteHost, number: int) -> bool:
         try:
-            await host.ask(Ship(seat, number, buddy.address, is_urgent=False))
+            await host.ask(Ship(node_rank, number, buddy.address, is_urgent=False))
         except MulliganError as error:
             self._note("buddy_failed", node=host.name, buddy=buddy.name, reason=str(error))
             if not self._has_warned and host.link.is_connected and buddy.link.is_connected:
                 self._has_warned = True
                 say(f"{buddy.name} keeps no copy of {host.name}'s checkpoint: {error}; it is on the disk")
             return False
-        buddy.copies[seat] = number
+        buddy.copies[node_rank] = number
         return True

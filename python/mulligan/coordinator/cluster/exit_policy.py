@@ -34,8 +34,8 @@ class ExitPolicy:
 
     def review(self) -> bool:
         """Whether every command has exited, and nothing is left to do."""
-        seats = self._membership.holders.values()
-        failed = [host for host in seats if host.command_state.exit_code]
+        nodes = self._membership.holders.values()
+        failed = [host for host in nodes if host.command_state.exit_code]
         if self._rewinds.is_restoring or not failed:
             self._failed_at = None
         elif self._failed_at is None:
@@ -43,11 +43,11 @@ class ExitPolicy:
             for host in failed:
                 if host.command_state.exit_code and not host.command_state.was_told:
                     self._rewinds.on_command_exit(host.command_state.exit_code)
-            for host in seats:
+            for host in nodes:
                 host.link.send(WantHeartbeat())
         if self._rewinds.is_restoring or self._checkpointer.lock.locked():
             return False
-        running = [host for host in seats if host.command_state.exit_code is None]
+        running = [host for host in nodes if host.command_state.exit_code is None]
         if not running and self._membership.is_full:
             return True
         if self._failed_at is not None:

@@ -160,7 +160,7 @@ class Leases:
             n: (name, sizes[name]) for n, name in classes.items() if name is not None and sizes[name] > 1
         }
         members = _hosts_of(lease.group)
-        hosts = sorted(members, key=lambda host: host.seat or 0)
+        hosts = sorted(members, key=lambda host: host.node_rank or 0)
         for index, host in enumerate(hosts):
             numbers = [member.number for member in members[host]]
             for member in members[host]:

@@ -1,7 +1,6 @@
 """The coordinator's process. Its settings and the secret come on standard input, whose end is the job's."""
 
 import asyncio
-import contextlib
 import gc
 import json
 import os
@@ -22,8 +21,6 @@ from mulligan.protocol import cluster_messages
 from mulligan.protocol.cluster_messages import REFUSED
 from mulligan.protocol.connection_map import listening_host, split_address
 from mulligan.rpc.service import Service
-
-_FAREWELL_SECONDS = 2.0
 
 
 def main() -> NoReturn:
@@ -50,22 +47,22 @@ def main() -> NoReturn:
 async def serve(settings: Settings, secret: bytes, wal: Path, run: str) -> None:
     assert settings.cluster
     loop, address = asyncio.get_running_loop(), settings.cluster.coordinator
-    head = CoordinatorServer(settings, wal, run)
+    coordinator = CoordinatorServer(settings, wal, run)
 
     def on_bug(_: object, context: dict[str, Any]) -> None:
         if error := context.get("exception"):
             say("this is a bug in Mulligan:\n" + "".join(traceback.format_exception(error)).rstrip())
-            head.stop(MulliganError(f"internal error in the coordinator: {error!r}"))
+            coordinator.stop(MulliganError(f"internal error in the coordinator: {error!r}"))
 
     def on_orphaned() -> None:
         loop.remove_reader(sys.stdin)
-        head.on_first_node_gone()
+        coordinator.on_first_node_gone()
 
     loop.set_exception_handler(on_bug)
     loop.add_reader(sys.stdin, on_orphaned)
     # The node that forwards a call has checked its own --allow-inject.
-    service = Service(head, head.wal, allow_inject=True, ready=head.ready)
-    server = Server(Credentials(secret, cluster_messages.PURPOSE), head.on_link)
+    service = Service(coordinator, coordinator.wal, allow_inject=True, ready=coordinator.ready)
+    server = Server(Credentials(secret, cluster_messages.PURPOSE), coordinator.on_link)
     try:
         await server.start(listening_host(address), split_address(address)[1], service.handler)
     except MulliganError as error:
@@ -73,12 +70,12 @@ async def serve(settings: Settings, secret: bytes, wal: Path, run: str) -> None:
     if settings.metrics:
         from mulligan.rpc import metrics
 
-        metrics.serve(settings.metrics, head.status, head.wal)
-    endings: list[asyncio.Future[Any]] = [head.stopped, asyncio.ensure_future(head.is_over.wait())]
+        metrics.serve(settings.metrics, coordinator.status, coordinator.wal)
+    endings: list[asyncio.Future[Any]] = [
+        coordinator.stopped,
+        asyncio.ensure_future(coordinator.is_over.wait()),
+    ]
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     await asyncio.sleep(0.05)  # an operator who has suspended the job gets the answer first
     await service.drain()
-    head.dismiss(head.stopped.result() if head.stopped.done() else None)
-    flushes = [host.link.flush() for host in head.membership.hosts.values()]
-    with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*flushes, return_exceptions=True), _FAREWELL_SECONDS)
+    await coordinator.dismiss()

@@ -1,10 +1,11 @@
-"""Which agent holds which seat, and what a checkpoint or a restore needs from the nodes as a whole."""
+"""Which agent runs which node rank, and what a checkpoint or a restore needs from the nodes as a whole."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from mulligan.coordinator.cluster.buddies import Buddies
 from mulligan.coordinator.cluster.remote import RemoteHost
@@ -18,7 +19,7 @@ from mulligan.protocol import cluster_messages, connection_map, orders
 from mulligan.protocol.routes import Endpoint, Part, Route
 from mulligan.protocol.trainer import Host
 
-_NUMBERS_PER_SEATING = 1 << 24
+_NUMBERS_PER_ASSIGNMENT = 1 << 24
 _POLL_SECONDS = 0.05
 
 
@@ -35,15 +36,15 @@ class Membership(Hosts):
         """By identity, those whose sessions last."""
         self.holders: dict[int, RemoteHost] = {}
         self._namesakes: dict[str, RemoteHost] = {}
-        self.seatings = journal.seatings
-        self.buddies = Buddies(journal.write, journal.steps)
+        self.assignments = journal.assignments
+        self._buddies = Buddies(journal.write, journal.steps)
         self.listeners = journal.listeners
         """Where those of moved nodes are now."""
 
     @property
-    def seats(self) -> list[RemoteHost]:
+    def nodes(self) -> list[RemoteHost]:
         """Without those that are vacant."""
-        return [self.holders[seat] for seat in sorted(self.holders)]
+        return [self.holders[node_rank] for node_rank in sorted(self.holders)]
 
     @property
     def is_full(self) -> bool:
@@ -54,14 +55,29 @@ class Membership(Hosts):
         return self.is_full and all(host.is_running for host in self.holders.values())
 
     def spares(self) -> list[RemoteHost]:
-        """Those that have never held a seat come first."""
+        """Those that have never run a node rank come first."""
         now = time.monotonic()
-        free = (host for host in self.hosts.values() if host.seat is None and not host.is_retired)
+        free = (host for host in self.hosts.values() if host.node_rank is None and not host.is_retired)
         return sorted((host for host in free if not host.is_silent(now)), key=lambda host: host.has_served)
 
     @property
     def has_spare(self) -> bool:
         return bool(self.spares())
+
+    def status(self) -> list[dict[str, Any]]:
+        now, hosts = time.monotonic(), self.hosts.values()
+        copies: dict[int | None, int] = {}
+        for node_rank, number in (each for host in hosts for each in host.copies.items()):
+            copies[node_rank] = max(number, copies.get(node_rank, 0))
+        return [
+            {
+                "name": host.name,
+                "seat": host.node_rank,
+                "state": host.state(now),
+                "buddy_step": self._buddies.steps.get(copies.get(host.node_rank, 0)),
+            }
+            for host in sorted(hosts, key=lambda host: (host.node_rank is None, host.node_rank, host.name))
+        ]
 
     def assign_relays(self, now: float) -> dict[RemoteHost, RemoteHost]:
         """Which node passes on whose messages, so that the coordinator writes to few connections.
@@ -89,33 +105,33 @@ class Membership(Hosts):
         if other.hello.cluster.rank > self._namesakes[name].hello.cluster.rank:
             other.name = f"{name}/{other.hello.cluster.rank}"
 
-    def seat(self, host: RemoteHost, seat: int | None, starts: bool = False) -> None:
-        """The journal first, so that no two agents can ever claim one seat."""
-        self.seatings += 1
-        self._journal.write("seated", identity=host.hello.identity, seat=seat, retired=host.is_retired)
-        self.reseat(host, seat)
-        first = self.seatings * _NUMBERS_PER_SEATING
+    def assign(self, host: RemoteHost, node_rank: int | None, starts: bool = False) -> None:
+        """The journal first, so that no two agents can ever claim one node rank."""
+        self.assignments += 1
+        self._journal.write("seated", identity=host.hello.identity, seat=node_rank, retired=host.is_retired)
+        self.record(host, node_rank)
+        first = self.assignments * _NUMBERS_PER_ASSIGNMENT
         host.link.send(
             cluster_messages.Assigned(
-                self._settings.job, self._run, self._checkpoint_dir, seat, first, starts
+                self._settings.job, self._run, self._checkpoint_dir, node_rank, first, starts
             )
         )
 
-    def reseat(self, host: RemoteHost, seat: int | None) -> None:
+    def record(self, host: RemoteHost, node_rank: int | None) -> None:
         """Only in our own records."""
-        if host.seat is not None and self.holders.get(host.seat) is host:
-            del self.holders[host.seat]
-        host.seat = seat
-        if seat is not None:
-            self.holders[seat], host.has_served = host, True
+        if host.node_rank is not None and self.holders.get(host.node_rank) is host:
+            del self.holders[host.node_rank]
+        host.node_rank = node_rank
+        if node_rank is not None:
+            self.holders[node_rank], host.has_served = host, True
 
     def drop(self, host: RemoteHost) -> None:
         self.hosts.pop(host.hello.identity, None)
         self._journal.write("seated", identity=host.hello.identity, seat=None, retired=host.is_retired)
-        self.reseat(host, None)
+        self.record(host, None)
 
     def redirect(self, listeners: Mapping[Endpoint, str]) -> None:
-        """Nodes that are seated later must learn of these too."""
+        """Nodes that are given a node rank later must learn of these too."""
         if listeners:
             self.listeners |= listeners
             self._journal.write(
@@ -129,7 +145,7 @@ class Membership(Hosts):
             raise MulliganError(f"there is no node {name}; the job's are {', '.join(names[:16])}")
         spares = self.spares()
         if origin is None or origin is named:
-            if named.seat is None:
+            if named.node_rank is None:
                 raise MulliganError(
                     f"{name} runs no rank; to move a node there, name one of its ranks with --rank"
                 )
@@ -152,17 +168,19 @@ class Membership(Hosts):
         return connection_map.pair(await self.ask(orders.Look()))
 
     def on_checkpoint(self, number: int, step: int) -> None:
-        self.buddies.copy(self.seats, number, step)
+        self._buddies.copy(self.nodes, number, step)
 
-    async def fill_seats(self) -> None:
+    async def replace_lost_nodes(self) -> None:
         deadline, has_said = time.monotonic() + self._cluster.timeout, False
-        while vacant := [seat for seat in range(self._cluster.nodes) if seat not in self.holders]:
+        while vacant := [
+            node_rank for node_rank in range(self._cluster.nodes) if node_rank not in self.holders
+        ]:
             if spares := self.spares():
-                seat = vacant[0]
-                host = next((each for each in spares if each.hello.cluster.rank == seat), spares[0])
-                self.seat(host, seat)
-                self._journal.write("node_replaced", seat=seat, node=host.name)
-                await self._bring_copy(seat, host)
+                node_rank = vacant[0]
+                host = next((each for each in spares if each.hello.cluster.rank == node_rank), spares[0])
+                self.assign(host, node_rank)
+                self._journal.write("node_replaced", seat=node_rank, node=host.name)
+                await self._bring_copy(node_rank, host)
             elif time.monotonic() > deadline:
                 raise Suspended("no spare node has come; continue with `mulligan resume` on every node")
             else:
@@ -177,17 +195,17 @@ class Membership(Hosts):
             raise MulliganError(
                 f"the checkpoint is of {parts[0].nodes} nodes, and this job has {len(chosen)}"
             )
-        addresses = [host.hello.addresses for host in self.seats]
+        addresses = [host.hello.addresses for host in self.nodes]
         for part, own in zip(parts, addresses, strict=True):
             self.redirect(connection_map.redirects(part, own))
         await self.ask(orders.Redirect(self.listeners))
         return connection_map.reroute(parts, addresses)
 
-    async def _bring_copy(self, seat: int, host: RemoteHost) -> None:
-        keepers = [each for each in self.hosts.values() if seat in each.copies]
-        keeper = max(keepers, key=lambda each: each.copies[seat], default=host)
+    async def _bring_copy(self, node_rank: int, host: RemoteHost) -> None:
+        keepers = [each for each in self.hosts.values() if node_rank in each.copies]
+        keeper = max(keepers, key=lambda each: each.copies[node_rank], default=host)
         if keeper is not host:
             with contextlib.suppress(MulliganError):  # there is still the disk
                 await keeper.ask(
-                    cluster_messages.Ship(seat, keeper.copies[seat], host.address, is_urgent=True)
+                    cluster_messages.Ship(node_rank, keeper.copies[node_rank], host.address, is_urgent=True)
                 )

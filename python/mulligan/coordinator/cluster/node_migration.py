@@ -34,7 +34,7 @@ async def move_node(
     if not membership.is_running:
         raise orders.Exited("the job's command is not running on every node")
     await answers((host, orders.Prepare()) for host in (old, new))
-    involved = [*membership.seats, new]
+    involved = [*membership.nodes, new]
     for tries_left in reversed(range(_TRIES)):
         try:
             try:
@@ -61,20 +61,20 @@ def _is_same_host(old: RemoteHost, new: RemoteHost) -> bool:
 async def _copy(
     membership: Membership, old: RemoteHost, new: RemoteHost, capture: Callable[[], orders.Capture]
 ) -> tuple[Sequence[Routes], Mapping[Endpoint, str]]:
-    seat, seats = old.seat, membership.seats
-    assert seat is not None
+    node_rank, nodes = old.node_rank, membership.nodes
+    assert node_rank is not None
     for order in (orders.Open(_NUMBER, is_move=True), orders.Pause()):
         await answers([(old, order)])
-    await answers([(host, capture() if host is old else orders.StandStill()) for host in seats])
+    await answers([(host, capture() if host is old else orders.StandStill()) for host in nodes])
     parts = await membership.survey()
     await answers([(old, orders.Dump())])
-    await answers([(old, orders.Write("a move", parts[seat]))])
-    await answers([(old, Ship(seat, _NUMBER, new.address, is_urgent=True, is_move=True))])
+    await answers([(old, orders.Write("a move", parts[node_rank]))])
+    await answers([(old, Ship(node_rank, _NUMBER, new.address, is_urgent=True, is_move=True))])
     (chosen,) = await answers([(new, orders.Choose(is_move=True))])
     assert chosen.part
-    routes = connection_map.reroute(parts, [(new if host is old else host).hello.addresses for host in seats])
+    routes = connection_map.reroute(parts, [(new if host is old else host).hello.addresses for host in nodes])
     if not _is_same_host(old, new):
-        await answers([(new, orders.Load(routes[seat], is_move=True))])
+        await answers([(new, orders.Load(routes[node_rank], is_move=True))])
     return routes, connection_map.redirects(chosen.part, new.hello.addresses)
 
 
@@ -84,22 +84,22 @@ async def _switch(
     new: RemoteHost,
     wires: tuple[Sequence[Routes], Mapping[Endpoint, str]],
 ) -> None:
-    (routes, listeners), seat = wires, old.seat
-    assert seat is not None
-    old.trainers.clear()  # their deaths are no news
+    (routes, listeners), node_rank = wires, old.node_rank
+    assert node_rank is not None
+    old.trainers.clear()  # their deaths are expected
     try:
         await answers([(old, orders.Kill())])
         if _is_same_host(old, new):
-            await answers([(new, orders.Load(routes[seat], is_move=True))])
-        membership.reseat(old, None)
-        membership.seat(new, seat)
+            await answers([(new, orders.Load(routes[node_rank], is_move=True))])
+        membership.record(old, None)
+        membership.assign(new, node_rank)
         membership.redirect(listeners)
         redirects = (orders.Redirect(membership.listeners, own) for own in routes)
-        await answers(zip(membership.seats, redirects, strict=True))
+        await answers(zip(membership.nodes, redirects, strict=True))
         await answers([(new, orders.Run())])
     except MulliganError as error:
         raise Torn(str(error)) from None
-    membership.seat(old, None)
+    membership.assign(old, None)
     with contextlib.suppress(MulliganError):  # it is a spare now
         for order in (orders.Close(), orders.Clear()):
             await old.ask(order)

@@ -22,7 +22,7 @@ class RemoteHost:
         self.snapshot_memory, self.snapshot_disk = hello.snapshot_memory, hello.snapshot_disk
         self.command_state, self.entries = hello.command_state, hello.entries
         self.progress: float | None = None
-        self.seat: int | None = None
+        self.node_rank: int | None = None
         self.is_retired = False
         """It has lost a GPU, and is no spare."""
         self.has_served = False
@@ -48,7 +48,7 @@ class RemoteHost:
 
     def state(self, now: float) -> str:
         idle = "retired" if self.is_retired else "spare"
-        return "silent" if self.is_silent(now) else idle if self.seat is None else "running"
+        return "silent" if self.is_silent(now) else idle if self.node_rank is None else "running"
 
     def order(self, order: orders.Order[None]) -> None:
         if isinstance(order, orders.ForTrainer) and (trainer := self.trainers.get(order.number)):

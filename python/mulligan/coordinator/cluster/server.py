@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mulligan.coordinator.checkpointing.rewinds import Loss
-from mulligan.coordinator.cluster import failover, node_migration
+from mulligan.coordinator.cluster import node_migration
 from mulligan.coordinator.cluster.exit_policy import ExitPolicy, failure_of
 from mulligan.coordinator.cluster.leases import Leases
 from mulligan.coordinator.cluster.membership import Membership
@@ -24,14 +24,16 @@ from mulligan.job.job_folder import JobFolder
 from mulligan.job.settings import Settings
 from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages, messages, orders, wire
-from mulligan.protocol.cluster_messages import Hello
-from mulligan.protocol.points import RecoveryPoints
+from mulligan.protocol.cluster_messages import Attached, Hello
+from mulligan.protocol.gate import is_consistent
+from mulligan.protocol.points import Point, RecoveryPoints
 from mulligan.protocol.trainer import Host, Trainer
 
 _TICK_SECONDS = 0.1
 _LOOKS_PER_SECOND = 4096  # at all nodes together, for one that has fallen silent
 _GATHERING_SECONDS = 600.0
-# A node that is cut off ends its processes after the timeout. Its seat is given away this much later.
+_FLUSH_SECONDS = 2.0
+# A node that is cut off ends its processes after the timeout. Its node rank is given away this much later.
 _FENCE_MARGIN = 1.25
 
 
@@ -41,7 +43,7 @@ class CoordinatorServer(Coordinator):
         self._cluster, self._run = settings.cluster, run
         copy = JobFolder(settings.job_dir).coordinator_journal
         self.wal = wal = WriteAheadLog(wal_path, copy, self._publish_soon)
-        self.membership = membership = Membership(settings, wal, run)
+        self._membership = membership = Membership(settings, wal, run)
         super().__init__(settings, wal, membership, gpus=2**31)  # until all nodes have joined
         self._leases = Leases(
             self._ranks,
@@ -54,11 +56,11 @@ class CoordinatorServer(Coordinator):
             self._checkpointer,
             self.hear,
         )
-        self._endings = ExitPolicy(membership, self._rewinds, self._checkpointer, self._lose, self.stop)
+        self._exit_policy = ExitPolicy(membership, self._rewinds, self._checkpointer, self._lose, self.stop)
         self.is_over = asyncio.Event()
         self._started = time.monotonic()
         self._has_begun = wal.has_begun
-        """Every seat has been taken."""
+        """Every node rank has had an agent."""
         self._is_returning = wal.is_continued
         self._relays: dict[RemoteHost, RemoteHost] = {}
         self._moving: RemoteHost | None = None
@@ -75,34 +77,34 @@ class CoordinatorServer(Coordinator):
 
     def on_link(self, link: Link) -> None:
         def greet(hello: object) -> None:
-            if self.is_ending and isinstance(hello, Hello) and not hello.run:
-                link.on_message = lambda message: None  # it may be early for the next job at this address
-                return
-            problem = (
-                self._object_to(hello)
-                if isinstance(hello, Hello)
-                else "an agent must begin with its greeting"
-            )
-            if problem:
-                link.send(cluster_messages.Dismissed({"steps": None, "ranks": []}, problem, 1))
-                link.on_message = lambda message: None
-            else:
-                assert isinstance(hello, Hello)
-                self._welcome(link, hello)
+            link.on_message = lambda message: None  # unless it is welcome
+            problem = "an agent must begin with its greeting"
+            if isinstance(hello, Hello):
+                if self.is_ending and not hello.run:  # it may be early for the next job at this address
+                    return
+                if not (problem := self._object_to(hello)):
+                    self._welcome(link, hello)
+                    return
+            link.send(cluster_messages.Dismissed({"steps": None, "ranks": []}, problem, 1))
 
         link.on_message = greet
 
-    def dismiss(self, error: MulliganError | None) -> None:
+    async def dismiss(self) -> None:
+        """Ends the job, and tells every agent how it has ended."""
+        error = self.stopped.result() if self.stopped.done() else None
         self.end()
         self.is_ending = True
         reason, status = (str(error), error.status) if error else ("", 0)
-        failed = next((host for host in self.membership.seats if host.command_state.exit_code), None)
+        failed = next((host for host in self._membership.nodes if host.command_state.exit_code), None)
         if failed and not error:  # for the spares, of which node 0 may be one
             reason, status = failure_of(failed), failed.command_state.exit_code or 1
         dismissed = wire.pack(cluster_messages.Dismissed(self.summary(), reason, status))
-        for host in self.membership.hosts.values():
-            self._beat(host)
+        for host in self._membership.hosts.values():
+            self._send_keepalive(host)
             host.link.send(dismissed)
+        flushes = [host.link.flush() for host in self._membership.hosts.values()]
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*flushes, return_exceptions=True), _FLUSH_SECONDS)
 
     def on_first_node_gone(self) -> None:
         told = "node 0 has ended, and the coordinator with it"
@@ -110,19 +112,7 @@ class CoordinatorServer(Coordinator):
         self.stop(resume if self._rewinds.is_possible else MulliganError(told))
 
     def status(self) -> dict[str, Any]:
-        now, hosts = time.monotonic(), self.membership.hosts.values()
-        copies: dict[int | None, int] = {}
-        for seat, number in (each for host in hosts for each in host.copies.items()):
-            copies[seat] = max(number, copies.get(seat, 0))
-        nodes = [
-            {
-                "name": host.name,
-                "seat": host.seat,
-                "state": host.state(now),
-                "buddy_step": self.membership.buddies.steps.get(copies.get(host.seat, 0)),
-            }
-            for host in sorted(hosts, key=lambda host: (host.seat is None, host.seat, host.name))
-        ]
+        nodes = self._membership.status()
         moved = self._moving.progress if self._moving else None
         return {**super().status(), "nodes": nodes, "coordinator_pid": os.getpid(), "move_progress": moved}
 
@@ -139,13 +129,13 @@ class CoordinatorServer(Coordinator):
         assert isinstance(host, RemoteHost)
         with self._stalls.pause():
             async with self._checkpointer.lock:
-                spares, moved = self.membership.spares(), list[Trainer](host.trainers.values())
+                spares, moved = self._membership.spares(), list[Trainer](host.trainers.values())
                 new = next((spare for spare in spares if target in (None, spare)), None)
                 if new is None:
                     raise MulliganError("the spare node has gone")
                 host.is_retired, self._moving = target is None, host
                 try:
-                    await node_migration.move_node(self.membership, host, new, capture)
+                    await node_migration.move_node(self._membership, host, new, capture)
                 except node_migration.Torn as error:
                     self._rewind_or_stop(moved, f"the move of {host.name} has failed ({error})", str(error))
                     raise asyncio.CancelledError from None
@@ -190,7 +180,7 @@ class CoordinatorServer(Coordinator):
     # Agents that come.
 
     def _object_to(self, hello: Hello) -> str:
-        theirs, ours, holder = hello.cluster, self._cluster, self.membership.holders.get(hello.cluster.rank)
+        theirs, ours, holder = hello.cluster, self._cluster, self._membership.holders.get(hello.cluster.rank)
         if theirs.rank == 0 and hello.run != self._run:
             return f"another node 0 is listening at {theirs.coordinator}; choose another with --coordinator"
         if hello.run not in ("", self._run):
@@ -209,7 +199,7 @@ class CoordinatorServer(Coordinator):
         return "the job is ending" if self.is_ending else ""
 
     def _welcome(self, link: Link, hello: Hello) -> None:
-        membership, wal, rank = self.membership, self.wal, hello.cluster.rank
+        membership, wal, rank = self._membership, self.wal, hello.cluster.rank
         if earlier := membership.hosts.get(hello.identity):
             self._lose(earlier, "has lost its session")
         host = RemoteHost(link, hello, cluster_messages.heartbeat_seconds(self._cluster))
@@ -218,20 +208,20 @@ class CoordinatorServer(Coordinator):
         link.on_message = lambda message: self._hear(host, message)
         link.on_question = self._on_question
         link.on_closed = lambda reason: self._lose(host, "has left")
-        if self._is_returning and (seat := wal.holdings.get(hello.identity)) is not None and hello.run:
-            membership.seat(host, seat)  # it may never have heard of that
+        if self._is_returning and (node_rank := wal.node_ranks.get(hello.identity)) is not None and hello.run:
+            membership.assign(host, node_rank)  # it may never have heard of that
             for each in hello.trainers:
-                state = replace(each.standing, holdings=RecoveryPoints(each.standing.holdings.snapshot))
+                state = replace(each.persisted, holdings=RecoveryPoints(each.persisted.holdings.snapshot))
                 self.admit(RemoteTrainer(host, each, self._gate), state)
         elif not self._has_begun and rank < self._cluster.nodes:
             self._add_faults(hello)
-            membership.seat(host, rank, starts=not self._cluster.is_resuming)
+            membership.assign(host, rank, starts=not self._cluster.is_resuming)
         else:
-            if hello.command_state.is_running or hello.trainers:  # its seat has been given away
+            if hello.command_state.is_running or hello.trainers:  # its node rank has been given away
                 host.order(orders.Abandon())
                 self._tasks.start(_clear(host))
-            membership.seat(host, None)
-        self._beat(host)
+            membership.assign(host, None)
+        self._send_keepalive(host)
         self._go_on()
 
     def _add_faults(self, hello: Hello) -> None:
@@ -247,14 +237,14 @@ class CoordinatorServer(Coordinator):
                 self.stop(error)
 
     def _go_on(self, has_waited: bool = False) -> None:
-        membership = self.membership
+        membership = self._membership
         if self._is_returning:
-            if len(membership.holders) < len(self.wal.holdings) and not has_waited:
+            if len(membership.holders) < len(self.wal.node_ranks) and not has_waited:
                 return
             self._is_returning = False
             self.note("coordinator_restarted", nodes=len(membership.hosts))
             is_torn = any(
-                host.hello.is_torn or not host.hello.command_state.has_begun for host in membership.seats
+                host.hello.is_torn or not host.hello.command_state.has_begun for host in membership.nodes
             )
             if self._has_begun and (is_torn or not membership.is_full):
                 what = "was restoring the job" if membership.is_full else "had lost a node"
@@ -267,13 +257,25 @@ class CoordinatorServer(Coordinator):
         if membership.is_full and not self._has_begun:
             self._has_begun = True
             self._journal.write("begun")
-            self._check_injections(sum(host.hello.gpus for host in membership.seats))
+            self._check_injections(sum(host.hello.gpus for host in membership.nodes))
             if self._cluster.is_resuming:
                 self._rewinds.resume()
 
     def _take_over(self) -> None:
-        known = {each.number: each for host in self.membership.seats for each in host.hello.trainers}
-        leased, lost = failover.take_over(self._ranks, known)
+        """Ranks under a lease just go on. Any other may wait for a reply that is lost, so it is replayed."""
+        known = {each.number: each for host in self._membership.nodes for each in host.hello.trainers}
+        leased, lost = list[Trainer](), list[Trainer]()
+        for group in self._ranks.groups():
+            if not any(member.number in known for member in group):
+                continue  # they have attached since
+            kept = [known[member.number] for member in group if member.number in known]
+            for each, snapshot in zip(kept, _snapshots(kept), strict=True):
+                self._ranks.set_points(self._ranks[each.number], RecoveryPoints(snapshot))
+            leases = {each.lease for each in kept}
+            if len(kept) == len(group) and len(leases) == 1 and 0 not in leases:
+                leased += group
+            elif any(each.ended is None for each in kept):
+                lost += group
         self._leases.take_over(leased)
         for each in known.values():
             if each.ended:
@@ -287,22 +289,22 @@ class CoordinatorServer(Coordinator):
         if self.is_ending:
             return
         match message:
-            case cluster_messages.Heartbeat(stats_by_trainer, news, command_state, progress):
+            case cluster_messages.Heartbeat(stats_by_trainer, sent, command_state, progress):
                 host.progress = progress
                 for number, stats in stats_by_trainer.items():
                     if trainer := host.trainers.get(number):
                         trainer.update(stats)
-                for number, epoch, packed in news:
+                for number, epoch, packed in sent:
                     if trainer := host.trainers.get(number):
                         self.hear(trainer, epoch, wire.unpack(packed))
                 if command_state:
                     host.command_state = command_state
-                    self._review_endings()
+                    self._review_exits()
             case cluster_messages.LeaseReport():
                 self._leases.on_lease_report(host, message)
             case cluster_messages.WantRecall(lease):
                 self._leases.on_want_recall(lease)
-            case cluster_messages.Attached() if host.seat is not None:
+            case Attached():
                 self._on_attached(host, message)
             case cluster_messages.Note(event, fields):
                 self.note(event, **{**fields, "node": host.name})
@@ -310,14 +312,18 @@ class CoordinatorServer(Coordinator):
                 self.stop(reason)
             case cluster_messages.NoCriu(reason):
                 self.on_no_criu(f"on {host.name}, {reason}")
+            case _:
+                raise TypeError(f"the coordinator has no handler for {type(message).__name__}")
 
-    def _on_attached(self, host: RemoteHost, attached: cluster_messages.Attached) -> None:
+    def _on_attached(self, host: RemoteHost, attached: Attached) -> None:
+        if host.node_rank is None:
+            return
         if isinstance(moved := self._ranks.get(attached.number), RemoteTrainer):
             moved.move_to(host, attached)
-            self._ranks.set_points(moved, attached.standing.holdings)
+            self._ranks.set_points(moved, attached.persisted.holdings)
             self._arm(moved)
         else:
-            self.admit(RemoteTrainer(host, attached, self._gate), attached.standing)
+            self.admit(RemoteTrainer(host, attached, self._gate), attached.persisted)
 
     async def _on_question(self, question: object) -> cluster_messages.Preempted:
         if not isinstance(question, cluster_messages.Preempt):
@@ -333,21 +339,21 @@ class CoordinatorServer(Coordinator):
     # Agents that go.
 
     async def _watch(self) -> None:
-        cluster, beaten_at, pause_detector = self._cluster, 0.0, PauseDetector(self._cluster.timeout)
+        cluster, sent_at, pause_detector = self._cluster, 0.0, PauseDetector(self._cluster.timeout)
         pause, was_silent = contextlib.ExitStack(), False
         while not self.is_ending:
             now = await pause_detector.tick(max(_TICK_SECONDS, cluster.nodes / _LOOKS_PER_SECOND))
-            hosts = list(self.membership.hosts.values())
-            is_silent = any(host.is_silent(now) for host in self.membership.holders.values())
+            hosts = list(self._membership.hosts.values())
+            is_silent = any(host.is_silent(now) for host in self._membership.holders.values())
             if not is_silent:
                 pause.close()
             elif not was_silent:  # the others may be waiting for it, through no fault of their own
                 pause.enter_context(self._stalls.pause())
             was_silent = is_silent
-            if now - beaten_at > cluster_messages.beat_seconds(cluster):
-                beaten_at, self._relays = now, self.membership.assign_relays(now)
+            if now - sent_at > cluster_messages.beat_seconds(cluster):
+                sent_at, self._relays = now, self._membership.assign_relays(now)
                 for host in hosts:
-                    self._beat(host)
+                    self._send_keepalive(host)
             if pause_detector.is_waking:
                 continue
             for host in hosts:
@@ -356,31 +362,31 @@ class CoordinatorServer(Coordinator):
             if self._is_returning and now - self._started > _FENCE_MARGIN * cluster.timeout:
                 self._go_on(has_waited=True)
             elif not self._has_begun and now - self._started > _GATHERING_SECONDS:
-                absent = min(set(range(cluster.nodes)) - self.membership.holders.keys())
+                absent = min(set(range(cluster.nodes)) - self._membership.holders.keys())
                 self.stop(f"node {absent} has not joined within {_GATHERING_SECONDS / 60:g} minutes")
-            self._review_endings()
+            self._review_exits()
 
-    def _review_endings(self) -> None:
-        if not self._is_returning and self._endings.review():
+    def _review_exits(self) -> None:
+        if not self._is_returning and self._exit_policy.review():
             self.is_over.set()
 
     def _lose(self, host: RemoteHost, what: str) -> None:
-        if self.membership.hosts.get(host.hello.identity) is not host or self.is_ending:
+        if self._membership.hosts.get(host.hello.identity) is not host or self.is_ending:
             return
         if host is self._first:
             self.on_first_node_gone()
             return
         trainers = list[Trainer](host.trainers.values())
-        if host.seat is not None and host.command_state.exit_code == 0 and not trainers:
-            self.membership.hosts.pop(host.hello.identity)  # its part is done, and it stays in its seat
+        if host.node_rank is not None and host.command_state.exit_code == 0 and not trainers:
+            self._membership.hosts.pop(host.hello.identity)  # its part is done, and it keeps its node rank
             return
-        was_seated = host.seat is not None
-        self.membership.drop(host)
+        had_node_rank = host.node_rank is not None
+        self._membership.drop(host)
         host.link.close(f"the coordinator has given up on {host.name}")
         self.note(
             "node_lost", node=host.name, ranks=sorted(each.rank for each in trainers), reason=f"it {what}"
         )
-        if not was_seated:
+        if not had_node_rank:
             say(f"the spare node {host.name} {what}")
         elif self._is_returning:
             pass
@@ -397,18 +403,18 @@ class CoordinatorServer(Coordinator):
             self.stop(f"{told}, and there is no checkpoint to go back to (see --checkpoint-every)")
 
     def _publish_soon(self) -> None:
-        """Node 0's journal is the one that people follow. The others get their entries with the next beat."""
+        """Node 0's journal is the one that people follow. The others get their entries with a keepalive."""
 
         def publish() -> None:
             self._is_publishing = False
             if self._first and not self.is_ending:
-                self._beat(self._first)
+                self._send_keepalive(self._first)
 
         if not self._is_publishing:
             self._is_publishing = True
             asyncio.get_running_loop().call_soon(publish)
 
-    def _beat(self, host: RemoteHost) -> None:
+    def _send_keepalive(self, host: RemoteHost) -> None:
         if host.hello.cluster.rank == 0:
             self._first = host
         entries, host.entries = self.wal.public[host.entries :], len(self.wal.public)
@@ -419,3 +425,20 @@ class CoordinatorServer(Coordinator):
 async def _clear(host: RemoteHost) -> None:
     with contextlib.suppress(MulliganError):
         await host.ask(orders.Clear())
+
+
+def _snapshots(kept: Sequence[Attached]) -> list[Point | None]:
+    """The last coordinator may have died as it told the agents of a commit, which all had then offered."""
+    confirmed = [each.persisted.holdings.snapshot for each in kept]
+    if _are_one(confirmed):
+        return confirmed
+    offered = [each.offered for each in kept]
+    is_committed = any(
+        one and other and one.position == other.position
+        for one, other in zip(confirmed, offered, strict=True)
+    )
+    return offered if is_committed and all(confirmed) and _are_one(offered) else [None] * len(kept)
+
+
+def _are_one(snapshots: Sequence[Point | None]) -> bool:
+    return all(snapshots) and is_consistent(each.objects.counts for each in snapshots if each)

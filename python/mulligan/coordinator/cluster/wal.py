@@ -31,25 +31,25 @@ class WriteAheadLog(Journal):
         self.has_begun = False
         self.retired: set[str] = set()
         self.pending: dict[int, faults.Fault] = {}
-        self.seatings = self.armed = self.recoveries = 0
+        self.assignments = self.armed = self.recoveries = 0
         self.checkpoint_step: int | None = None
         self.steps: dict[int, int] = {}
         """Of each checkpoint, by its number."""
         self.uncopied: int | None = None
         """The newest checkpoint, unless all buddies have it."""
-        self.holdings: dict[str, int] = {}
-        """Seats, by the identity of their agents."""
+        self.node_ranks: dict[str, int] = {}
+        """Node ranks, by the identity of their agents."""
         self.listeners: dict[Endpoint, str] = {}
         holders: dict[int, str] = {}
         for entry in entries:
             match entry:
-                case {"event": "seated", "identity": str(identity), "seat": int() | None as seat}:
-                    self.seatings += 1
-                    self.holdings.pop(identity, None)
-                    if seat is not None:
-                        if self.holdings.get(holders.get(seat, "")) == seat:
-                            del self.holdings[holders[seat]]
-                        self.holdings[identity], holders[seat] = seat, identity
+                case {"event": "seated", "identity": str(identity), "seat": int() | None as node_rank}:
+                    self.assignments += 1
+                    self.node_ranks.pop(identity, None)
+                    if node_rank is not None:
+                        if self.node_ranks.get(holders.get(node_rank, "")) == node_rank:
+                            del self.node_ranks[holders[node_rank]]
+                        self.node_ranks[identity], holders[node_rank] = node_rank, identity
                     if entry.get("retired"):
                         self.retired.add(identity)
                 case {"event": "armed", "number": int(number), "fault": str(fault)}:

@@ -34,7 +34,7 @@ class Incident:
     phases: dict[str, float] = field(default_factory=dict)
     is_counted: bool = False
     script_error: bool = False
-    homeless: dict[Trainer, str] = field(default_factory=dict)
+    without_gpu: dict[Trainer, str] = field(default_factory=dict)
     """Those for which there is no GPU, and why."""
     has_changed_value: bool = False
     """Whether a replay has ended in a `Change`."""
@@ -58,7 +58,7 @@ class Incident:
 
     @property
     def present(self) -> list[Trainer]:
-        return [member for member in self.group if member not in self.homeless]
+        return [member for member in self.group if member not in self.without_gpu]
 
     @property
     def is_disturbed(self) -> bool:
@@ -67,7 +67,7 @@ class Incident:
 
     @property
     def is_lost(self) -> bool:
-        return bool(self.homeless or self.hopeless or self.dead_end)
+        return bool(self.without_gpu or self.hopeless or self.dead_end)
 
     @property
     def suspect_steps(self) -> list[int]:

@@ -44,17 +44,17 @@ class Placement:
         for trainer, replaced in zip(lost, await answers(questions), strict=True):
             for change in replaced.changes:
                 self._announce(trainer, change)
-            if replaced.homeless:
-                incident.homeless[trainer] = replaced.homeless
+            if replaced.why_no_gpu:
+                incident.without_gpu[trainer] = replaced.why_no_gpu
             else:
                 incident.restarted.add(trainer)
 
     async def move_node(self, incident: Incident) -> list[Trainer]:
         """Moves a node that is asked to, or has a rank with no GPU. Returns the trainers that moved."""
-        first = next(iter([*incident.homeless, *incident.leaving]), None)
-        if first is None or incident.hopeless or (incident.homeless and not self._hosts.has_spare):
+        first = next(iter([*incident.without_gpu, *incident.leaving]), None)
+        if first is None or incident.hopeless or (incident.without_gpu and not self._hosts.has_spare):
             return []
-        old, why = first.host, incident.homeless.get(first, "")
+        old, why = first.host, incident.without_gpu.get(first, "")
         # Replicas on the other nodes have the weights. If not, there is the snapshot.
         weights: contents.Weights = {member: () for member in incident.group if member.host is old}
 
@@ -66,11 +66,11 @@ class Placement:
         except MulliganError as error:
             incident.leaving, incident.refusal = [], str(error)
             if why:
-                incident.homeless[first] = f"{why}, nor could {old.name} move to a spare node ({error})"
+                incident.without_gpu[first] = f"{why}, nor could {old.name} move to a spare node ({error})"
             return []
         incident.leaving = [each for each in incident.leaving if each not in moved]
         for trainer in moved:
-            incident.homeless.pop(trainer, None)
+            incident.without_gpu.pop(trainer, None)
         ranks, new = sorted(trainer.rank for trainer in moved), first.host.name
         why = why or incident.why_leaving
         self._journal.write(

@@ -346,8 +346,8 @@ class Recoveries:
         self, incident: Incident, reports: dict[Trainer, messages.Report]
     ) -> None:
         """Saves what a recovery would have used, and ends the job."""
-        why = incident.dead_end or next(iter(incident.homeless.values()), incident.hopeless)
-        for member in incident.homeless:
+        why = incident.dead_end or next(iter(incident.without_gpu.values()), incident.hopeless)
+        for member in incident.without_gpu:
             point = self._ranks.points_of(member).point
             reports[member] = messages.Report((None,) * len(point.replicated if point else ()))
         try:
@@ -379,7 +379,7 @@ class Recoveries:
                     raise MulliganError(f"on rank {trainer.rank}, {cause.detail}")
                 incident.barred = cause.detail
         lost = worst_for_each(
-            each for each in fresh if each.needs_proxy and each.trainer not in incident.homeless
+            each for each in fresh if each.needs_proxy and each.trainer not in incident.without_gpu
         )
         for trainer in lost:
             trainer.host.order(orders.KillProxy(trainer.number))
@@ -390,7 +390,7 @@ class Recoveries:
             )
         await self._remedies.after_losses(incident, [each for each in lost.values() if not each.blameless])
         strikes = {
-            each: self._escalation.is_strike(lost[each]) for each in lost if each not in incident.homeless
+            each: self._escalation.is_strike(lost[each]) for each in lost if each not in incident.without_gpu
         }
         await self._placement.replace(incident, strikes)
         for trainer in strikes:

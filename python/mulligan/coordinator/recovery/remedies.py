@@ -74,10 +74,10 @@ class Remedies:
             if step.remedy is Remedy.MOVE:
                 incident.moving.add(failure.trainer)
             elif step.remedy is Remedy.SAVE:  # unless there is a spare node
-                incident.homeless[failure.trainer] = _reason(failure, step)
+                incident.without_gpu[failure.trainer] = _reason(failure, step)
         await self._pause(incident, pause)
         if incident.hopeless:
-            incident.homeless |= {failure.trainer: incident.hopeless for failure in losses}
+            incident.without_gpu |= {failure.trainer: incident.hopeless for failure in losses}
 
     async def after_waiting(
         self,
