@@ -114,7 +114,7 @@ class StandIn:
         stats.tail = stats.dispatched = step * _STEP_BYTES
         point = self.point()
         stats.comms = {0: cluster_messages.Comm(point.objects.counts[_NAME], 600_000, 0)}
-        mark = messages.Mark(step - 1, (), step - 1, step, self.cluster.rank)
+        mark = messages.ChecksumReport(step - 1, (), step - 1, step, self.cluster.rank)
         self._after_update = messages.Sealed(point.position, sums_after(step)), mark
         return messages.Arrival(
             point.objects.counts, step, TENSORS * _MIB, True, point, step, iteration=point.iteration

@@ -3,21 +3,21 @@
 from mulligan.coordinator.sdc import checksum_history
 from mulligan.coordinator.sdc.checksum_history import ChecksumHistory
 from mulligan.coordinator.steps import stragglers
-from mulligan.protocol.messages import Mark
+from mulligan.protocol.messages import ChecksumReport
 
 
-def after(*digests, step=1):
-    return {rank: Mark(step, after=digest) for rank, digest in enumerate(digests)}
+def after(*checksums, step=1):
+    return {rank: ChecksumReport(step, after=checksum) for rank, checksum in enumerate(checksums)}
 
 
-def trained(*digests):
+def trained(*checksums):
     known = ChecksumHistory()
-    assert known.examine(after(*digests, step=0)) is None
+    assert known.examine(after(*checksums, step=0)) is None
     return known
 
 
 def written(*blocks):
-    return {rank: Mark(1, each, before=rank) for rank, each in enumerate(blocks)}
+    return {rank: ChecksumReport(1, each, before=rank) for rank, each in enumerate(blocks)}
 
 
 def test_the_odd_replica_out_is_named_only_by_a_majority():
@@ -42,37 +42,39 @@ def test_a_write_that_a_replay_repeated_is_not_looked_into_again():
     known = trained(1, 2)
     found = known.examine(written((3,), ()))
     assert found.recurs({0: {}}) is None
-    assert found.recurs({0: {1: Mark(1)}}) is False
-    assert found.recurs({0: {1: Mark(1, (3,))}}) is True
-    known.excuse(found)
+    assert found.recurs({0: {1: ChecksumReport(1)}}) is False
+    assert found.recurs({0: {1: ChecksumReport(1, (3,))}}) is True
+    known.attribute_to_script(found)
     assert known.examine(written((3,), ())) is None
     assert known.examine(written((3, 4), ())).blocks == {4}
 
 
 def test_a_change_that_no_call_explains_is_odd_however_large_and_whatever_came_before():
     known, blocks = trained(1, 2), (0, 1, 2, 3, 4)
-    known.excuse(known.examine(written((3,), ())))
-    assert known.examine({0: Mark(1, (3,), unexplained=(3,))}).blocks == {3}
-    assert known.examine({0: Mark(1, blocks), 1: Mark(1, blocks, unexplained=(2,))}).blocks == {2}
+    known.attribute_to_script(known.examine(written((3,), ())))
+    assert known.examine({0: ChecksumReport(1, (3,), unexplained=(3,))}).blocks == {3}
+    assert known.examine(
+        {0: ChecksumReport(1, blocks), 1: ChecksumReport(1, blocks, unexplained=(2,))}
+    ).blocks == {2}
     for _ in range(4):
-        found = known.examine({0: Mark(1, blocks, unexplained=blocks)})
+        found = known.examine({0: ChecksumReport(1, blocks, unexplained=blocks)})
         assert found.blocks == set(blocks)
-        known.excuse(found)
-    assert known.examine({0: Mark(1, blocks, unexplained=blocks)}) is None
+        known.attribute_to_script(found)
+    assert known.examine({0: ChecksumReport(1, blocks, unexplained=blocks)}) is None
 
 
 def test_nothing_that_the_script_did_to_one_model_excuses_the_next():
     known = trained(1, 1)
-    known.excuse(known.examine(written((3,), ())))
-    assert known.examine({rank: Mark(1, after=5, is_new_model=True) for rank in (0, 1)}) is None
-    assert known.examine({0: Mark(2, (3,))}).blocks == {3}
+    known.attribute_to_script(known.examine(written((3,), ())))
+    assert known.examine({rank: ChecksumReport(1, after=5, is_new_model=True) for rank in (0, 1)}) is None
+    assert known.examine({0: ChecksumReport(2, (3,))}).blocks == {3}
     assert known.examine(after(6, 7, step=2)).kind == "split"
 
 
 def test_replicas_that_have_long_been_equal_again_are_compared_again():
     known = trained(1, 1)
     for steps in (4, 16):
-        known.excuse(known.examine(after(2, 3)))
+        known.attribute_to_script(known.examine(after(2, 3)))
         for equal_steps in (steps - 1, steps):
             assert known.examine(after(4, 5)) is None
             assert not any(known.examine(after(6, 6)) for _ in range(equal_steps))
@@ -83,10 +85,15 @@ def test_the_culprit_is_the_rank_that_differed_first():
     def run(*marks):
         return {rank: {1: mark} for rank, mark in enumerate(marks)}
 
-    true = run(Mark(1, (), 1, 2, 3), Mark(1, (), 1, 2, 4))
-    assert checksum_history.culprits(run(Mark(1, (), 1, 9, 3), Mark(1, (), 1, 9, 8)), true) == (1,)
-    assert checksum_history.culprits(run(Mark(1, (), 1, 9, 3), Mark(1, (), 1, 9, 4)), true) == ()
-    assert checksum_history.culprits(run(Mark(1, (), 1, 9, 7), Mark(1)), true) == ()
+    true = run(ChecksumReport(1, (), 1, 2, 3), ChecksumReport(1, (), 1, 2, 4))
+    assert checksum_history.culprits(
+        run(ChecksumReport(1, (), 1, 9, 3), ChecksumReport(1, (), 1, 9, 8)), true
+    ) == (1,)
+    assert (
+        checksum_history.culprits(run(ChecksumReport(1, (), 1, 9, 3), ChecksumReport(1, (), 1, 9, 4)), true)
+        == ()
+    )
+    assert checksum_history.culprits(run(ChecksumReport(1, (), 1, 9, 7), ChecksumReport(1)), true) == ()
 
 
 def test_slowness_is_judged_by_the_work_that_takes_the_time():

@@ -140,7 +140,7 @@ def test_a_nan_that_does_not_come_back_never_reaches_the_script(cluster, script,
     result = cluster.survives(script, ranks=ranks, faults=[f"nan:rank={ranks - 1},step=4,phase={phase}"])
     ((fault, named, step, used),) = findings(result)
     assert (fault, step, used, causes(result)) == ("nan", 4, source, ["hardware"]), str(result)
-    assert ranks - 1 in named and "so it is the hardware's" in result.said
+    assert ranks - 1 in named and "so the GPU is at fault" in result.said
 
 
 @pytest.mark.parametrize(("arguments", "ranks", "step"), [(("total",), 2, 4), *variations(((), 1, 45))])
@@ -172,7 +172,7 @@ def test_nor_does_a_flag_that_tells_of_it(cluster, check, ranks, phase):
 def test_a_flag_for_the_scripts_own_nan_reaches_it(cluster, check):
     result = cluster.run("checks_for_nan", check, "own")
     assert result.succeeded == (check != "assert") and not result.recoveries, str(result)
-    assert causes(result) == ["script"] and "the model's own" in result.said, str(result)
+    assert causes(result) == ["script"] and "the model produced it" in result.said, str(result)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_flag_for_the_scripts_own_nan_reaches_it(cluster, check):
 def test_a_nan_of_the_scripts_own_is_left_alone(cluster, where, ranks):
     result = cluster.run("own_nan", *where, ranks=ranks)
     assert result.succeeded and not result.recoveries and causes(result) == ["script"], str(result)
-    assert result.named("inquiry")[0]["step"] == 4 and "the model's own" in result.said
+    assert result.named("inquiry")[0]["step"] == 4 and "the model produced it" in result.said
     assert any("nan" in line for line in result.lines)
 
 

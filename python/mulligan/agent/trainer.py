@@ -162,8 +162,8 @@ class LocalTrainer(Trainer):
         timings = (self.shared.timings[index % lib.MG_TIMINGS] for index in range(first, count))
         return [(timing.key, timing.milliseconds) for timing in timings]
 
-    def has_saved(self, point: Point, doubt: messages.NanHeld) -> bool:
-        address, value = doubt.address, doubt.value
+    def has_saved(self, point: Point, held_nan: messages.NanHeld) -> bool:
+        address, value = held_nan.address, held_nan.value
         source = self.pool if point.places else Pool(self.private_stores[point.store], NO_FILE)
         for block, place in zip(point.saved, point.places or one_after_another(point.saved), strict=True):
             if 0 <= (offset := address - block.address) <= block.bytes - len(value):

@@ -126,7 +126,7 @@ class Coordinator:
             messages.Saved: (self._on_saved, None),
             messages.Validated: (with_group(self._validations.on_validated), None),
             # Silent corruption.
-            messages.Mark: (self._on_mark, self._triage.on_late_mark),
+            messages.ChecksumReport: (self._on_checksums, self._triage.on_late_checksums),
             messages.WeightsRead: (with_group(self._triage.on_weights_read), None),
             messages.NanHeld: (with_group(self._triage.on_nan_held), None),
             # A fault, and the replies in its recovery.
@@ -271,10 +271,10 @@ class Coordinator:
         if trainer.number not in self._gate.saving:
             self._snapshot_policy.report(group, self.note)
 
-    def _on_mark(self, trainer: Trainer, mark: messages.Mark) -> None:
-        if mark.is_new_model:
-            self._validations.begin_model(trainer, mark.step)
-        self._triage.on_mark(trainer, mark, self._ranks.group_of([trainer]))
+    def _on_checksums(self, trainer: Trainer, report: messages.ChecksumReport) -> None:
+        if report.is_new_model:
+            self._validations.begin_model(trainer, report.step)
+        self._triage.on_checksums(trainer, report, self._ranks.group_of([trainer]))
 
     def _on_struck(self, trainer: Trainer, struck: messages.Struck) -> None:
         if fault := self._injections.struck(struck.fault):
@@ -377,12 +377,12 @@ class Coordinator:
     # What no message tells: hangs, stragglers, full logs, and ranks that will not come to the gate.
 
     async def _monitor_groups(self) -> None:
-        tick, marks = _TICK_SECONDS, list[int]()
+        tick, positions = _TICK_SECONDS, list[int]()
         while True:
             now, hurry = time.monotonic(), False
             shared = [trainer.shared for trainer in self._ranks]
-            before, marks = marks, [each.tail + each.progress for each in shared]
-            is_idle = marks == before and all(each.activity == lib.MG_IDLE for each in shared)
+            before, positions = positions, [each.tail + each.progress for each in shared]
+            is_idle = positions == before and all(each.activity == lib.MG_IDLE for each in shared)
             tick = min(1.25 * tick, _IDLE_TICK_SECONDS) if is_idle else _TICK_SECONDS
             for group in self._ranks.groups():
                 hurry |= any(

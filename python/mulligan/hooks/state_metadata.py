@@ -50,7 +50,7 @@ class StateMetadata:
         self._templates: dict[Outline, Place] = {}
         self._template: Place = 0, 0
         self._cache: StateCache | None = None
-        self._excuses: dict[str, Place] = {}
+        self._unavailable: dict[str, Place] = {}
 
     def include(self, optimizer: Optimizer) -> None:
         self._optimizers.setdefault(id(optimizer), optimizer)
@@ -66,7 +66,7 @@ class StateMetadata:
             with torch._C.DisableTorchFunction():
                 return self._describe(stepped)
         except Exception as error:  # the script's objects can do anything, and training matters more
-            return self.excuse(f"reading its modules and optimizers raised {type(error).__name__}")
+            return self.unavailable(f"reading its modules and optimizers raised {type(error).__name__}")
 
     def _describe(self, stepped: Optimizer) -> Described:
         self.include(stepped)
@@ -74,7 +74,7 @@ class StateMetadata:
         roots = self._find_roots(optimizers)
         words = self._use_cache(roots, optimizers) or self._read(roots, optimizers)
         if words is None:
-            return self.excuse("the shapes in its model or optimizer have changed too often")
+            return self.unavailable("the shapes in its model or optimizer have changed too often")
         return Described(self._template, words.packed(), words.tensors, words.addresses)
 
     def _use_cache(self, roots: list[nn.Module], optimizers: list[Optimizer]) -> Words | None:
@@ -119,11 +119,11 @@ class StateMetadata:
             ]
         return roots
 
-    def excuse(self, reason: str) -> Described:
+    def unavailable(self, reason: str) -> Described:
         """Says why there is no description."""
-        if reason not in self._excuses:
-            self._excuses[reason] = self._publish({"unavailable": reason})
-        return Described(self._excuses[reason], b"", [], [])
+        if reason not in self._unavailable:
+            self._unavailable[reason] = self._publish({"unavailable": reason})
+        return Described(self._unavailable[reason], b"", [], [])
 
     def _publish(self, template: dict[str, Any]) -> Place:
         text = json.dumps(template, separators=(",", ":")).encode()

@@ -124,12 +124,12 @@ class Steps:
             lib.mulligan_check_libraries()  # the script may have loaded more since its first use of CUDA
         update, ending = self._place(optimizer), self._iterations.end()
         if ending == lib.MG_END_PENDING:
-            described = self._metadata.excuse("it was saved between two optimizers of one step")
+            described = self._metadata.unavailable("it was saved between two optimizers of one step")
         elif PROBE.allows(Feature.EXPORT):
             described = self._metadata.describe(optimizer)
             self._frees.watch(described.tensors, described.addresses)
         else:
-            described = self._metadata.excuse("its PyTorch lacks a name that Mulligan needs")
+            described = self._metadata.unavailable("its PyTorch lacks a name that Mulligan needs")
         blanks = ffi.from_buffer("uint64_t[]", described.words)
         state = ffi.new("mg_state *", (*described.template, blanks, len(blanks)))
         # The list of live blocks is true at the mark only if no other thread logged a call in between.

@@ -7,7 +7,7 @@ The rule is that every rank has arrived, and that their tallies add up (`tally`,
 - The ranks of one node see on the board that all have arrived (`BoardRounds`), and begin ahead of that reply.
 - Under a lease, the agents apply the rule among themselves (`LeaseBuffer`), and the recall commits.
 
-The last two are for updates whose marks are routine (`is_routine`). Ranks are named by trainer number.
+The last two are for updates whose reports are routine (`is_routine`). Ranks are named by trainer number.
 """
 
 import types
@@ -17,14 +17,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mulligan.protocol import messages
-from mulligan.protocol.messages import Arrival, GateReply, Mark
+from mulligan.protocol.messages import Arrival, ChecksumReport, GateReply
 from mulligan.protocol.points import Count, Frontier, Point, RecoveryPoints, Seal
 from mulligan.protocol.wire import Common
 
 # In a larger group, a rank that is behind is found by the next review and not by every arrival.
 _FEW_RANKS = 64
-_MAY_START_A_RECOVERY = Mark, messages.WeightsRead, messages.NanHeld, messages.Validated
-Routine = messages.Approach | messages.Arrived | Arrival | messages.Sealed | Seal | Mark
+_MAY_START_A_RECOVERY = ChecksumReport, messages.WeightsRead, messages.NanHeld, messages.Validated
+Routine = messages.Approach | messages.Arrived | Arrival | messages.Sealed | Seal | ChecksumReport
 Buffered = Routine | messages.WeightsRead | messages.NanHeld | messages.Join | messages.Saved
 """What an agent keeps back under a lease, so that the coordinator hears it in order."""
 
@@ -74,14 +74,14 @@ def is_consistent(ranks: Iterable[Mapping[str, Count]]) -> bool:
         return False
 
 
-def is_routine(mark: Mark | None, is_compared: bool = False) -> bool:
-    """Whether the update may begin before the coordinator has seen this mark.
+def is_routine(report: ChecksumReport | None, is_compared: bool = False) -> bool:
+    """Whether the update may begin before the coordinator has seen this report.
 
     If it `is_compared` with its replicas', a write between updates that left them equal is the script's.
     """
-    if mark is None:
+    if report is None:
         return True
-    return not mark.has_nan and (not mark.changed or (is_compared and mark.before is not None))
+    return not report.has_nan and (not report.changed or (is_compared and report.before is not None))
 
 
 class GateState:
@@ -160,7 +160,7 @@ class GateState:
 
     def saved(self, rank: int, snapshot: Point | None) -> bool | None:
         """Whether the group's snapshot was committed, once that is known. Until then the old one stands."""
-        # In a freeze, the marks that would show it to be corrupt are no longer examined.
+        # In a freeze, the reports that would show it to be corrupt are no longer examined.
         self._saved[rank] = None if self.is_freezing and self._points[rank].snapshot else snapshot
         group = self.saving[rank]
         if not group <= self._saved.keys():
@@ -234,7 +234,7 @@ class LeaseBuffer:
     """The rank gets this at every gate."""
     opened: Arrival | None = None
     """At the last gate that has opened."""
-    marks: list[Mark] = field(default_factory=list)
+    reports: list[ChecksumReport] = field(default_factory=list)
     """Up to that gate. All were routine."""
     pending: list[Buffered] = field(default_factory=list)
     """Since that gate."""
@@ -244,7 +244,7 @@ class LeaseBuffer:
         if isinstance(message, messages.Arrived) and (approach := self._take_approach()):
             message = message.complete(approach.arrival)
         self.pending.append(message)
-        is_urgent = isinstance(message, Mark) and (message.has_nan or message.is_new_model)
+        is_urgent = isinstance(message, ChecksumReport) and (message.has_nan or message.is_new_model)
         if is_urgent or not isinstance(message, Routine):
             raise NeedsCoordinator
 
@@ -254,30 +254,32 @@ class LeaseBuffer:
 
     def tallies(self, replicas: tuple[int, int] | None) -> dict[str, Tally]:
         """Precondition: it has arrived. `replicas` names the set that it is in, and gives that one's size."""
-        arrival, marks = self.arrival, self._new_marks()
+        arrival, reports = self.arrival, self._new_reports()
         assert arrival
         is_as_leased = arrival.at_update and bool(arrival.point) == self.reply.opened
-        if not (is_as_leased and all(is_routine(mark, replicas is not None) for mark in marks)):
+        if not (is_as_leased and all(is_routine(report, replicas is not None) for report in reports)):
             raise NeedsCoordinator
         tallies = tally(arrival.counts)
         if replicas:
-            checksums = tuple(each for mark in marks for each in (mark.step, mark.before, mark.after))
+            checksums = tuple(
+                each for report in reports for each in (report.step, report.before, report.after)
+            )
             tallies[f"replicas {replicas[0]}"] = Tally(replicas[1], 1, checksums)
         return tallies
 
     def open(self) -> None:
         """Every rank has arrived."""
-        self.marks += self._new_marks()
+        self.reports += self._new_reports()
         self.opened = self.arrival
         del self.pending[: self._through_arrival()]
 
     def _through_arrival(self) -> int:
         return next(at for at, each in enumerate(self.pending, 1) if isinstance(each, Arrival))
 
-    def _new_marks(self) -> list[Mark]:
+    def _new_reports(self) -> list[ChecksumReport]:
         before_gate = self.pending[: self._through_arrival()]
-        marks = (each.mark if isinstance(each, Arrival) else each for each in before_gate)
-        return [mark for mark in marks if isinstance(mark, Mark)]
+        reports = (each.report if isinstance(each, Arrival) else each for each in before_gate)
+        return [report for report in reports if isinstance(report, ChecksumReport)]
 
     def _take_approach(self) -> messages.Approach | None:
         for at in reversed(range(len(self.pending))):

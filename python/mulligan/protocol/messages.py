@@ -180,7 +180,7 @@ class Restore(Message, tag=15):
     point_to_renew: int = 0
     """The position of the just-in-time point, if the replay comes past it."""
     amending: bool = False
-    """The first run is suspect: report a Mark for every step, and let the values that it gave be wrong."""
+    """The first run is suspect: report every step's checksums, and let its read-backs be wrong."""
     leeway: Leeway = "floats"
     common_lines: frozenset[int] = frozenset()
     """The keys of the script's lines at which every rank has read integers or masks."""
@@ -274,7 +274,7 @@ class Join(Message, tag=25):
     """Its number in the channel, if it is the script's."""
 
 
-class Mark(Message, tag=26):
+class ChecksumReport(Message, tag=26):
     """What a rank's checksums say of one step. Those that were not taken are None."""
 
     step: int
@@ -295,7 +295,7 @@ class Mark(Message, tag=26):
 class WeightsRead(Message, tag=27):
     """The weights, or something computed from them, are about to leave the GPU. That waits for the reply."""
 
-    mark: Mark
+    report: ChecksumReport
     is_held: bool = False
     """A check holds its stream, and the proxy has gone on."""
 
@@ -332,7 +332,7 @@ class Arrival(Message, tag=29):
     """If the update could not be held, and has run."""
     reason: str = ""
     """Why there is no point, or why the update could not be held."""
-    mark: Mark | None = None
+    report: ChecksumReport | None = None
     """Of a step whose update is still to come."""
     lineup: tuple[int, int] = (0, 0)
     iteration: Iteration = field(default_factory=Iteration)
@@ -347,12 +347,12 @@ class Approach(Message, tag=30):
 class Arrived(Message, tag=31):
     saved_sums: tuple[int, ...]
     inputs: int | None
-    mark: Mark | None = None
+    report: ChecksumReport | None = None
 
     def complete(self, approach: Arrival) -> Arrival:
         assert approach.point
         point = replace(approach.point, saved_sums=self.saved_sums)
-        return replace(approach, point=point, inputs=self.inputs, mark=self.mark)
+        return replace(approach, point=point, inputs=self.inputs, report=self.report)
 
 
 class Sealed(Message, tag=32):
@@ -379,7 +379,7 @@ class Deposited(Message, tag=34):
 class Validated(Message, tag=35):
     same_bits: bool
     same_answers: bool
-    marks: tuple[Mark, ...]
+    reports: tuple[ChecksumReport, ...]
 
 
 class Report(Message, tag=36):

@@ -267,7 +267,7 @@ class Trainer(abc.ABC):
         """Each call's key and milliseconds, since this was last asked."""
 
     @abc.abstractmethod
-    def has_saved(self, point: Point, doubt: messages.NanHeld) -> bool:
+    def has_saved(self, point: Point, held_nan: messages.NanHeld) -> bool:
         """Whether device memory held the doubted value at the point that it was last restored to."""
 
 

@@ -134,7 +134,7 @@ class Gate:
         weight_monitor, inspected = self._weight_monitor, memory_map if self._weight_monitor.is_on else None
         if inspected:
             self._await_own_work()
-            arrival = dataclasses.replace(arrival, mark=weight_monitor.findings(step))
+            arrival = dataclasses.replace(arrival, report=weight_monitor.findings(step))
             weight_monitor.queue_after(inspected)
         self._context.link.send(arrival)
         if self.drain(step) and inspected:
@@ -161,7 +161,7 @@ class Gate:
         if self.drain():
             here = self.here(context.objects())
             arrival = arrival_at(here, None, "", at_update=False)
-            context.link.send(dataclasses.replace(arrival, mark=self._weight_monitor.look(here.step)))
+            context.link.send(dataclasses.replace(arrival, report=self._weight_monitor.look(here.step)))
             self.take_snapshot(self.await_reply(None, state.channel.met), here, None, None)
 
     def at_read(self) -> None:
@@ -171,9 +171,9 @@ class Gate:
             self._await_own_work()
         elif not self.drain():
             return
-        mark = self._weight_monitor.look(self._context.step)
-        if mark.changed or not is_inside:  # they may be going to a file
-            self._context.link.send(messages.WeightsRead(mark))
+        report = self._weight_monitor.look(self._context.step)
+        if report.changed or not is_inside:  # they may be going to a file
+            self._context.link.send(messages.WeightsRead(report))
             self._loop.reply(messages.Proceed, lib.MG_SERVE_EARLY)
 
     def wants_point(self) -> bool:

@@ -38,7 +38,7 @@ class _Held:
     arrival: messages.Arrival
     point: Point | None
     """The just-in-time point at its end, if one can be made."""
-    mark: messages.Mark | None = None
+    report: messages.ChecksumReport | None = None
     """What the checksums before it have found."""
 
 
@@ -98,9 +98,9 @@ class HeldUpdates:
         # Once one rank may have overwritten the old weights, every healthy rank must reach the new ones.
         with self._loop.settling():
             here, reply = self._run(held, reply)
-            seal, mark = self._seal(held, reply)
+            seal, report = self._seal(held, reply)
         if seal:
-            self._send_seal(seal, mark, reply)
+            self._send_seal(seal, report, reply)
         if reply.snapshot:
             with self._loop.settling():
                 self._loop.drain()
@@ -127,8 +127,8 @@ class HeldUpdates:
         if not self._gate.drain():
             return False
         self._weight_monitor.before_update(held.step)
-        mark = self._weight_monitor.findings(held.step) if held.memory_map else None
-        self._context.link.send(replace(held.arrival, mark=mark))
+        report = self._weight_monitor.findings(held.step) if held.memory_map else None
+        self._context.link.send(replace(held.arrival, report=report))
         return True
 
     def _arrive_with_point(self, held: _Held, point: Point, memory_map: MemoryMap) -> bool:
@@ -147,17 +147,17 @@ class HeldUpdates:
         if not self._gate.drain():
             return False
         sums, weights, saved = self._before.read(), self._weights.read(), len(point.saved)
-        held.mark = self._weight_monitor.found(held.step, point.replicated, weights)
+        held.report = self._weight_monitor.found(held.step, point.replicated, weights)
         may_skip = memory_map.settings and shape and not self._unskippable_until
         inputs = hash((memory_map.settings, shape, weights, sums[saved:])) if may_skip else None
-        link.send(messages.Arrived(sums[:saved], inputs, held.mark))
+        link.send(messages.Arrived(sums[:saved], inputs, held.report))
         held.point = replace(point, saved_sums=sums[:saved])
         return True
 
     def _passes_board(self, held: _Held, board_round: messages.BoardRound | None) -> bool:
         """Whether the board shows that all ranks have arrived, before the coordinator says so."""
         # While this rank's place is empty, no rank begins its update ahead of the coordinator's reply.
-        if not (board_round and held.point and is_routine(held.mark)):
+        if not (board_round and held.point and is_routine(held.report)):
             return False
         places, number = board_round.places, board_round.number
         lib.mg_post_round(self._board, board_round.place, number)
@@ -188,13 +188,15 @@ class HeldUpdates:
         mode = lib.MG_READS_ONLY if reads_go_ahead else 0
         return here, reply or self._gate.await_reply(held.point, held.end, mode)
 
-    def _seal(self, held: _Held, reply: messages.GateReply) -> tuple[Seal | None, messages.Mark | None]:
+    def _seal(
+        self, held: _Held, reply: messages.GateReply
+    ) -> tuple[Seal | None, messages.ChecksumReport | None]:
         """Reads the checksums of the result. There is no seal unless the point has been committed."""
-        context, point, seal, mark = self._context, held.point, None, None
+        context, point, seal, report = self._context, held.point, None, None
         if point and held.memory_map and reply.opened:
             sums, saved_sums = self._weights.read(), self._after.read()
             has_nan = self._weights.has_nan()
-            mark = self._weight_monitor.left(held.step, held.memory_map, sums, saved_sums, has_nan)
+            report = self._weight_monitor.left(held.step, held.memory_map, sums, saved_sums, has_nan)
             self._unskippable_until = 0
             if not (is_skippable := saved_sums == point.saved_sums):
                 point = replace(point, store=1 - context.kept_store, saved_sums=saved_sums)
@@ -207,15 +209,17 @@ class HeldUpdates:
             self._loop.drain()
             self._gate.inspect_after(held.step, held.memory_map, True)
         self._is_steady = point is not None
-        return seal, mark
+        return seal, report
 
-    def _send_seal(self, seal: Seal, mark: messages.Mark | None, reply: messages.GateReply) -> None:
+    def _send_seal(
+        self, seal: Seal, report: messages.ChecksumReport | None, reply: messages.GateReply
+    ) -> None:
         """If replicas can stand in for the seal, the device gets its next few calls first."""
         self._may_hurry = seal.skippable and not reply.needs_seal
-        must_rest = reply.snapshot or self._gate.cut.wanted or (mark and mark.has_nan)
+        must_rest = reply.snapshot or self._gate.cut.wanted or (report and report.has_nan)
         try:
             if self._may_hurry and not must_rest and self._loop.run(END, 0, 0) == lib.MG_INTERRUPTED:
                 self._loop.run(END, 0, 0)
         finally:
             sealed = messages.Sealed(seal.point.position, seal.sums) if seal.skippable else seal
-            self._context.link.send(sealed, *filter(None, [mark]))
+            self._context.link.send(sealed, *filter(None, [report]))

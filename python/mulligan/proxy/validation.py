@@ -33,9 +33,9 @@ def validate(
         # Two replays must not agree merely because they read the same unwritten memory.
         free = FREE - rounds
         dead = _prepare(context, None if order.control else point, before, free)
-        marks = _replay(context, after.position)
+        reports = _replay(context, after.position)
         same_bits = not (point and seal) or _has_same_bits(context, seal, dead, free)
-        context.link.send(messages.Validated(same_bits, not state.divergences, marks))
+        context.link.send(messages.Validated(same_bits, not state.divergences, reports))
         rounds += 1
     settle(context)
     context.injector.arm(True)
@@ -62,10 +62,10 @@ def _prepare(context: Context, point: Point | None, before: Point, free: int) ->
     return dead
 
 
-def _replay(context: Context, end: int) -> tuple[messages.Mark, ...]:
+def _replay(context: Context, end: int) -> tuple[messages.ChecksumReport, ...]:
     context.injector.during("validation")
-    weight_monitor, marks = context.weight_monitor, list[messages.Mark]()
-    report, weight_monitor.report = weight_monitor.report, marks.append
+    weight_monitor, reports = context.weight_monitor, list[messages.ChecksumReport]()
+    report, weight_monitor.report = weight_monitor.report, reports.append
     drifts, state.divergences, state.validating = state.drifts, 0, True
     try:
         while state.cursor < end:
@@ -76,7 +76,7 @@ def _replay(context: Context, end: int) -> tuple[messages.Mark, ...]:
             else:
                 context.apply()
         context.loop.drain()
-        return *marks, weight_monitor.look(context.step)
+        return *reports, weight_monitor.look(context.step)
     finally:
         state.drifts, state.validating, weight_monitor.report = drifts, False, report
 

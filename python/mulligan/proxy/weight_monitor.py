@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from mulligan._native import ffi, lib
-from mulligan.protocol.messages import Inspection, Mark, WeightsRead
+from mulligan.protocol.messages import ChecksumReport, Inspection, WeightsRead
 from mulligan.protocol.points import Block, Segment
 from mulligan.proxy import vendor
 from mulligan.proxy.device_kernels import DeviceKernels
@@ -29,7 +29,11 @@ class WeightMonitor:
     """Whatever takes checksums needs an idle device. The `queue` methods put them behind its work instead."""
 
     def __init__(
-        self, memory: Memory, device_kernels: DeviceKernels, mode: Inspection, report: Callable[[Mark], None]
+        self,
+        memory: Memory,
+        device_kernels: DeviceKernels,
+        mode: Inspection,
+        report: Callable[[ChecksumReport], None],
     ) -> None:
         self._memory, self.is_on = memory, mode != "off"
         self._weights, self._private = device_kernels.tally(), device_kernels.tally()
@@ -39,7 +43,7 @@ class WeightMonitor:
         self.undrained: deque[int] = deque(maxlen=_STEPS_REMEMBERED)
         """Steps in which the device could not be drained for a check, and will not be in a replay either."""
         self._sums: tuple[int, ...] | None = None
-        self._found: Mark | None = None
+        self._found: ChecksumReport | None = None
         """Of this step's update, if that has begun."""
         self._queued: tuple[int, tuple[int, ...]] | None = None
         """The step whose first checksums are still to be read, and what they should be."""
@@ -98,14 +102,14 @@ class WeightMonitor:
     def is_intact(self) -> bool:
         return self._sums is None or self._weights.take(self.blocks) == self._sums
 
-    def look(self, step: int) -> Mark:
+    def look(self, step: int) -> ChecksumReport:
         """What it finds changed will not be found again. Inside an update, it gives that one's findings."""
         if self._sums is None:
             return self.findings(step)
         sums = self._weights.take(self.blocks)
-        mark, self._sums = self._compare(step, self._sums, self.blocks, sums), sums
+        report, self._sums = self._compare(step, self._sums, self.blocks, sums), sums
         lib.mg_expect_sums(sums, False)
-        return mark
+        return report
 
     def before_update(self, step: int) -> None:
         if self._sums is not None:
@@ -119,7 +123,7 @@ class WeightMonitor:
             for device in self._weights.devices:
                 vendor.lead_streams(device)
 
-    def found(self, step: int, blocks: tuple[Block, ...], sums: tuple[int, ...]) -> Mark | None:
+    def found(self, step: int, blocks: tuple[Block, ...], sums: tuple[int, ...]) -> ChecksumReport | None:
         """From checksums that the gate has taken before an update."""
         if not self.is_on:
             return None
@@ -127,17 +131,17 @@ class WeightMonitor:
         # State that this update will make has not been written yet.
         old = set(self.blocks) if blocks != self.blocks else None
         known = sums if old is None else tuple(s for b, s in zip(blocks, sums, strict=True) if b in old)
-        mark = Mark(step) if self._sums is None else self._compare(step, self._sums, blocks, sums)
-        self._found = dataclasses.replace(mark, before=hash(known))
+        report = ChecksumReport(step) if self._sums is None else self._compare(step, self._sums, blocks, sums)
+        self._found = dataclasses.replace(report, before=hash(known))
         return self.findings(step)
 
-    def findings(self, step: int) -> Mark:
+    def findings(self, step: int) -> ChecksumReport:
         """What the update found as it began."""
         if self._queued:
             (begun, expected), sums, self._queued = self._queued, self._weights.read(), None
-            mark = self._compare(begun, expected, self.blocks, sums)
-            self._found = dataclasses.replace(mark, before=hash(sums))
-        return self._found or Mark(step)
+            report = self._compare(begun, expected, self.blocks, sums)
+            self._found = dataclasses.replace(report, before=hash(sums))
+        return self._found or ChecksumReport(step)
 
     def begin_update(self) -> None:
         self._sums, self._has_freed = None, lib.mg_has_freed_state()
@@ -148,8 +152,8 @@ class WeightMonitor:
         self.findings(step)
         sums = self._weights.take(memory_map.replicated)
         private = self._private.take(memory_map.private)
-        if mark := self.left(step, memory_map, sums, private, self._weights.has_nan()):
-            self.report(mark)
+        if report := self.left(step, memory_map, sums, private, self._weights.has_nan()):
+            self.report(report)
         return sums, private
 
     def queue_after(self, memory_map: MemoryMap) -> None:
@@ -157,8 +161,8 @@ class WeightMonitor:
         self._queue(memory_map.replicated)
 
     def read_after(self, step: int, memory_map: MemoryMap) -> None:
-        if mark := self.left(step, memory_map, self._weights.read(), None, self._weights.has_nan()):
-            self.report(mark)
+        if report := self.left(step, memory_map, self._weights.read(), None, self._weights.has_nan()):
+            self.report(report)
 
     def left(
         self,
@@ -167,7 +171,7 @@ class WeightMonitor:
         sums: tuple[int, ...],
         private: tuple[int, ...] | None,
         nan: bool,
-    ) -> Mark | None:
+    ) -> ChecksumReport | None:
         """From checksums that the gate has taken after an update. The caller reports the result."""
         blocks, old = memory_map.replicated, self.blocks
         found = self.findings(step)
@@ -205,19 +209,19 @@ class WeightMonitor:
 
     def _compare(
         self, step: int, expected: tuple[int, ...], blocks: tuple[Block, ...], sums: tuple[int, ...]
-    ) -> Mark:
+    ) -> ChecksumReport:
         """With what the checks since the last update have seen, even if it has been changed back."""
         if sums != expected or blocks != self.blocks:
             now = dict(zip(blocks, sums, strict=True))
             for index, (block, was) in enumerate(zip(self.blocks, expected, strict=True)):
                 if now.get(block, was) != was:
                     lib.mg_note_change(index, now[block])
-        mark = self._changes(step)
+        report = self._changes(step)
         lib.mg_learn_calls()
-        return mark
+        return report
 
-    def _changes(self, step: int) -> Mark:
+    def _changes(self, step: int) -> ChecksumReport:
         room = ffi.new("mg_change[]", len(self.blocks))
         changes = list(room[0 : lib.mg_list_changes(room, len(room))])
         unexplained = tuple(each.index for each in changes if not each.is_explained)
-        return Mark(step, tuple(each.index for each in changes), unexplained=unexplained)
+        return ChecksumReport(step, tuple(each.index for each in changes), unexplained=unexplained)

@@ -80,7 +80,7 @@ class Recalls(Generic[Node]):
                     gate.commit(rank, buffer.opened, buffer.reply)
                 recalled.buffers[rank] = buffer, report.age
                 recalled.unheard += [(rank, buffer.epoch, message) for message in buffer.pending]
-        # Arrivals last: the next gate may open only once the marks and seals of all ranks have been heard.
+        # Arrivals last: the next gate may open only once the reports and seals of all ranks have been heard.
         recalled.unheard.sort(key=lambda each: isinstance(each[2], messages.Arrival))
         recalled.unheard += self._held or ()
         self._reports, self._held = [], None

@@ -132,7 +132,7 @@ class RemoteTrainer(Trainer):
         timings, self._timings = self._timings, {}
         return timings.items()
 
-    def has_saved(self, point: Point, doubt: messages.NanHeld) -> bool:
+    def has_saved(self, point: Point, held_nan: messages.NanHeld) -> bool:
         return self.shared.is_nan_saved
 
     def _persist(self) -> None:

@@ -82,7 +82,7 @@ class Incident:
         worst = worst_of(self.failures)[0]
         if self.suspicions and (self.dead_end or isinstance(worst.cause, Unproven)):
             first = self.suspicions[0]
-            return f"undo what looks like the hardware's error in step {first.iteration} ({first.finding})"
+            return f"undo a suspected GPU error in step {first.iteration} ({first.finding})"
         return f"{'finish' if isinstance(worst.cause, Planned) else 'recover from'} {worst}"
 
     @property
@@ -179,11 +179,11 @@ def undoing(
         "fault", fault=suspicion.fault, **found, detail=suspicion.finding, certain=suspicion.is_certain
     )
     where = name_ranks(ranks) if len(ranks) == 1 or suspicion.is_certain else f"one of {name_ranks(ranks)}"
-    verdict = "" if suspicion.fault == "glitch" else ", and not again in a replay"
+    verdict = "" if suspicion.fault == "glitch" else ". A replay did not repeat that"
     if suspicion.is_proven:
         say(
             f"silent corruption on {where} in step {step}: {suspicion.finding}{verdict},"
-            " so it is the hardware's"
+            " so the GPU is at fault"
         )
     else:
         say(f"on {where} in step {step}, {suspicion.finding}{verdict}; no GPU is blamed, because {VARYING}")

@@ -121,7 +121,7 @@ def _expected(report: RankReport, known: Mapping[int | None, Counter[tuple[int, 
 def _refills(
     reports: Mapping[int, RankReport], points: Mapping[int, Point], expected: Mapping[int, tuple[int, ...]]
 ) -> dict[tuple[int, int], list[int]]:
-    """The indices of the blocks that go from each donor to each receiver."""
+    """The indices of the blocks that go from each sender to each receiver."""
     moves: dict[tuple[int, int], list[int]] = {}
     alike: dict[tuple[int, ...], list[int]] = {}
     layouts: dict[int, tuple[int, ...]] = {}  # by the identity of the blocks, which equal ranks share
@@ -129,21 +129,21 @@ def _refills(
         if id(blocks := points[number].replicated) not in layouts:
             layouts[id(blocks)] = tuple(block.bytes for block in blocks)
         alike.setdefault(layouts[id(blocks)], []).append(number)
-    for turn, (number, report) in enumerate(reports.items()):
+    for index, (number, report) in enumerate(reports.items()):
         if report.sums == expected[number]:
             continue
-        donors = alike[layouts[id(points[number].replicated)]]
+        senders = alike[layouts[id(points[number].replicated)]]
         for item, wanted in enumerate(expected[number]):
             if report.sums[item] == wanted:
                 continue
-            # Each receiver starts with another donor, so that several refills do not queue up at one.
-            indices = itertools.chain(range(turn % len(donors), len(donors)), range(len(donors)))
-            donor = next((donors[at] for at in indices if reports[donors[at]].sums[item] == wanted), None)
-            if donor is None:
+            # Each receiver starts with another sender, so that several refills do not queue up at one.
+            indices = itertools.chain(range(index % len(senders), len(senders)), range(len(senders)))
+            sender = next((senders[at] for at in indices if reports[senders[at]].sums[item] == wanted), None)
+            if sender is None:
                 raise Impossible(
                     f"no rank still holds rank {report.rank}'s weights as they were at the last step"
                 )
-            moves.setdefault((donor, number), []).append(item)
+            moves.setdefault((sender, number), []).append(item)
     return moves
 
 
@@ -156,10 +156,10 @@ def _just_in_time(reports: Mapping[int, RankReport], epoch: int) -> Plan:
     moves = _refills(reports, points, expected)
     transfers: defaultdict[int, list[Transfer]] = defaultdict(list)
     # In one order on all ranks, because each transfer waits for its other end.
-    for (donor, receiver), items in sorted(moves.items()):
-        for number in (donor, receiver):
+    for (sender, receiver), items in sorted(moves.items()):
+        for number in (sender, receiver):
             transfers[number].append(
-                Transfer(f"refill/{epoch}/{donor}/{receiver}", donor == number, tuple(items))
+                Transfer(f"refill/{epoch}/{sender}/{receiver}", sender == number, tuple(items))
             )
     in_use = _in_use(points)
     restores = {

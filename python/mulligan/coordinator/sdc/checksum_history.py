@@ -1,6 +1,6 @@
-"""What the ranks' checksums say, step by step, and what in them is odd. No I/O.
+"""What the ranks' checksums say, step by step, and the anomalies in them. No I/O.
 
-Ranks are named by trainer number. Twins are ranks whose weights were equal after the last update.
+Ranks are named by trainer number. Replicas are ranks whose weights were equal after the last update.
 """
 
 from collections import Counter, defaultdict
@@ -8,15 +8,15 @@ from collections.abc import Iterable, Mapping, Reversible, Set
 from dataclasses import dataclass
 from typing import Literal
 
-from mulligan.protocol.messages import Mark
+from mulligan.protocol.messages import ChecksumReport
 
-Marks = Mapping[int, Mark]
+Reports = Mapping[int, ChecksumReport]
 """Of one step, by rank."""
-History = Mapping[int, Mapping[int, Mark]]
+History = Mapping[int, Mapping[int, ChecksumReport]]
 """By rank, and then by step."""
 
 _FEW_BLOCKS = 4  # a script that loads or swaps its weights changes more, and a failing memory cell does not
-_PROBATION_GROWTH = 4
+_COOLDOWN_GROWTH = 4
 _MOST_FALSE_ALARMS = 4
 
 
@@ -27,7 +27,7 @@ class Anomaly:
     kind: Literal["changed", "split", "nan", "unrepeated"]
     step: int
     ranks: tuple[int, ...]
-    """Those whose marks show it."""
+    """Those whose reports show it."""
     suspects: tuple[int, ...] = ()
     """Those that are to blame if the hardware is. Empty if only a replay can tell."""
     blocks: frozenset[int] = frozenset()
@@ -36,34 +36,34 @@ class Anomaly:
 
     def recurs(self, history: History) -> bool | None:
         """None until the replay has shown."""
-        marks = [mark for rank in self.ranks if (mark := history[rank].get(self.step))]
-        if len(marks) < len(self.ranks):
+        reports = [report for rank in self.ranks if (report := history[rank].get(self.step))]
+        if len(reports) < len(self.ranks):
             return None
         if self.kind == "changed":
-            return any(self.blocks.intersection(mark.changed) for mark in marks)
-        digests = [mark.before if self.blocks else mark.after for mark in marks]
-        if None in digests:
+            return any(self.blocks.intersection(report.changed) for report in reports)
+        checksums = [report.before if self.blocks else report.after for report in reports]
+        if None in checksums:
             return None
-        return any(mark.has_nan for mark in marks) if self.kind == "nan" else len(set(digests)) > 1
+        return any(report.has_nan for report in reports) if self.kind == "nan" else len(set(checksums)) > 1
 
 
 class ChecksumHistory:
     def __init__(self) -> None:
-        self.marks: defaultdict[int, dict[int, Mark]] = defaultdict(dict)
+        self.reports: defaultdict[int, dict[int, ChecksumReport]] = defaultdict(dict)
         """Since the last snapshot."""
         self._weights: dict[int, int | None] = {}
-        """A digest, as of the last step that the whole group has reported."""
-        self._restless: defaultdict[int, set[int]] = defaultdict(set)
+        """A checksum, as of the last step that the whole group has reported."""
+        self._script_written: defaultdict[int, set[int]] = defaultdict(set)
         """Blocks that the script writes between updates."""
         self._false_alarms = Counter[int]()
         """How often the script has changed a block with no call, or with one that seemed only to read."""
         self._independent: dict[int, int] = {}
-        """Ranks that the script has made differ from their twins, and for how many more steps they must
+        """Ranks that the script has made differ from their replicas, and for how many more steps they must
         equal another rank before they are compared again."""
         self._splits = Counter[int]()
         self._finite: set[int] = set()
 
-    def twins(self, rank: int, group: Iterable[int]) -> list[int]:
+    def replicas(self, rank: int, group: Iterable[int]) -> list[int]:
         """With the rank itself."""
         mine = self._weights.get(rank)
         if mine is None or rank in self._independent:
@@ -71,7 +71,7 @@ class ChecksumHistory:
         return [other for other in group if self._weights.get(other) == mine]
 
     def class_of(self, rank: int) -> int | None:
-        """The same for twins."""
+        """The same for replicas."""
         return None if rank in self._independent else self._weights.get(rank)
 
     def has_weights(self, rank: int) -> bool:
@@ -80,124 +80,131 @@ class ChecksumHistory:
     def is_finite(self, rank: int) -> bool:
         return rank in self._finite
 
-    def add(self, rank: int, mark: Mark) -> None:
-        self.marks[rank][mark.step] = mark
+    def add(self, rank: int, report: ChecksumReport) -> None:
+        self.reports[rank][report.step] = report
 
-    def finished(self, step: int, group: Reversible[int]) -> Marks | None:
+    def finished(self, step: int, group: Reversible[int]) -> Reports | None:
         """If every rank has reported the step's update."""
-        marks = {}
+        reports = {}
         for rank in reversed(group):  # from those that are likely to report last
-            if (mark := self.marks[rank].get(step)) is None or mark.after is None:
+            if (report := self.reports[rank].get(step)) is None or report.after is None:
                 return None
-            marks[rank] = mark
-        return dict(reversed(marks.items()))
+            reports[rank] = report
+        return dict(reversed(reports.items()))
 
-    def examine(self, marks: Marks) -> Anomaly | None:
-        """`marks` may be from before the update, or of one rank alone."""
-        found = self._find_writes(marks)
-        if all(mark.after is not None for mark in marks.values()):
-            found = found or self._find_split(marks) or self._find_nan(marks)
-            self.accept(marks)
+    def examine(self, reports: Reports) -> Anomaly | None:
+        """`reports` may be from before the update, or of one rank alone."""
+        found = self._find_writes(reports)
+        if all(report.after is not None for report in reports.values()):
+            found = found or self._find_split(reports) or self._find_nan(reports)
+            self.accept(reports)
         return found
 
-    def accept(self, marks: Marks) -> None:
+    def accept(self, reports: Reports) -> None:
         """Of a finished step."""
-        results = Counter(mark.after for mark in marks.values()) if self._independent else Counter()
-        for rank, mark in marks.items():
-            self._weights[rank] = mark.after
-            (self._finite.discard if mark.has_nan else self._finite.add)(rank)
-            if mark.is_new_model:
+        results = Counter(report.after for report in reports.values()) if self._independent else Counter()
+        for rank, report in reports.items():
+            self._weights[rank] = report.after
+            (self._finite.discard if report.has_nan else self._finite.add)(rank)
+            if report.is_new_model:
                 self._forget_script(rank)
             elif rank in self._independent:
-                steps = self._independent.pop(rank) - 1 if results[mark.after] > 1 else self._probation(rank)
+                steps = self._independent.pop(rank) - 1 if results[report.after] > 1 else self._cooldown(rank)
                 if steps:
                     self._independent[rank] = steps
 
-    def excuse(self, anomaly: Anomaly) -> None:
+    def attribute_to_script(self, anomaly: Anomaly) -> None:
         for rank in anomaly.ranks:
             if anomaly.kind == "nan":
                 self._finite.discard(rank)
             elif anomaly.kind == "split":
                 self._splits[rank] += 1
-                self._independent[rank] = self._probation(rank)
-            self._restless[rank] |= anomaly.blocks
+                self._independent[rank] = self._cooldown(rank)
+            self._script_written[rank] |= anomaly.blocks
             self._false_alarms[rank] += anomaly.is_unexplained
 
-    def odd_writes(
+    def suspicious_writes(
         self,
         rank: int,
-        mark: Mark,
+        report: ChecksumReport,
         everywhere: Set[int] = frozenset(),
         unexplained_everywhere: Set[int] = frozenset(),
     ) -> frozenset[int]:
         """The changed blocks that the script is not taken to have written."""
-        unexplained = frozenset(mark.unexplained) - unexplained_everywhere
+        unexplained = frozenset(report.unexplained) - unexplained_everywhere
         if unexplained and self._false_alarms[rank] < _MOST_FALSE_ALARMS:
             return unexplained
-        changed = frozenset(mark.changed) - everywhere
-        return changed - self._restless[rank] if len(changed) <= _FEW_BLOCKS else frozenset()
+        changed = frozenset(report.changed) - everywhere
+        return changed - self._script_written[rank] if len(changed) <= _FEW_BLOCKS else frozenset()
 
     def prune(self, rank: int, step: int) -> None:
-        trail = self.marks[rank]
-        while (oldest := next(iter(trail), step)) < step:
-            del trail[oldest]
+        by_step = self.reports[rank]
+        while (oldest := next(iter(by_step), step)) < step:
+            del by_step[oldest]
 
     def forget(self, rank: int) -> None:
-        for table in (self.marks, self._weights):
+        for table in (self.reports, self._weights):
             table.pop(rank, None)
         self._finite.discard(rank)
         self._forget_script(rank)
 
     def _forget_script(self, rank: int) -> None:
-        for table in (self._restless, self._independent, self._splits, self._false_alarms):
+        for table in (self._script_written, self._independent, self._splits, self._false_alarms):
             table.pop(rank, None)
 
-    def _probation(self, rank: int) -> int:
+    def _cooldown(self, rank: int) -> int:
         """It grows, or a script that lets its replicas differ now and then would be replayed each time."""
-        return int(_PROBATION_GROWTH ** self._splits[rank])
+        return int(_COOLDOWN_GROWTH ** self._splits[rank])
 
-    def _find_writes(self, marks: Marks) -> Anomaly | None:
-        if not any(mark.changed for mark in marks.values()):
+    def _find_writes(self, reports: Reports) -> Anomaly | None:
+        if not any(report.changed for report in reports.values()):
             return None
         # No fault strikes the same block of every rank at once.
-        everywhere = _common([mark.changed for mark in marks.values()])
-        unexplained_everywhere = _common([mark.unexplained for mark in marks.values()])
-        for rank, mark in marks.items():
-            twins = {twin: marks[twin].before for twin in self.twins(rank, marks)}
-            if len(twins) > 1 and None not in twins.values():
-                if mark.changed and len(set(twins.values())) > 1:
-                    written = tuple(twin for twin in twins if marks[twin].changed)
-                    suspects = written if len(written) < len(twins) else _minority(twins)
-                    return Anomaly("split", mark.step, tuple(twins), suspects, frozenset(mark.changed))
-            elif odd := self.odd_writes(rank, mark, everywhere, unexplained_everywhere):
-                return Anomaly("changed", mark.step, (rank,), (rank,), odd, odd.issubset(mark.unexplained))
+        everywhere = _common([report.changed for report in reports.values()])
+        unexplained_everywhere = _common([report.unexplained for report in reports.values()])
+        for rank, report in reports.items():
+            replicas = {replica: reports[replica].before for replica in self.replicas(rank, reports)}
+            if len(replicas) > 1 and None not in replicas.values():
+                if report.changed and len(set(replicas.values())) > 1:
+                    written = tuple(replica for replica in replicas if reports[replica].changed)
+                    suspects = written if len(written) < len(replicas) else _minority(replicas)
+                    return Anomaly("split", report.step, tuple(replicas), suspects, frozenset(report.changed))
+            elif differing := self.suspicious_writes(rank, report, everywhere, unexplained_everywhere):
+                return Anomaly(
+                    "changed",
+                    report.step,
+                    (rank,),
+                    (rank,),
+                    differing,
+                    differing.issubset(report.unexplained),
+                )
             if len(everywhere) <= _FEW_BLOCKS:
-                self._restless[rank] |= everywhere
+                self._script_written[rank] |= everywhere
         return None
 
-    def _find_split(self, marks: Marks) -> Anomaly | None:
+    def _find_split(self, reports: Reports) -> Anomaly | None:
         results: defaultdict[int | None, dict[int, int | None]] = defaultdict(dict)
-        for rank, mark in marks.items():
+        for rank, report in reports.items():
             if rank not in self._independent:
-                results[self._weights.get(rank)][rank] = mark.after
-        for weights, twins in results.items():
-            if weights is not None and len(set(twins.values())) > 1:
-                return Anomaly("split", marks[min(twins)].step, tuple(twins), _minority(twins))
+                results[self._weights.get(rank)][rank] = report.after
+        for weights, replicas in results.items():
+            if weights is not None and len(set(replicas.values())) > 1:
+                return Anomaly("split", reports[min(replicas)].step, tuple(replicas), _minority(replicas))
         return None
 
-    def _find_nan(self, marks: Marks) -> Anomaly | None:
-        ranks = tuple(rank for rank, mark in marks.items() if mark.has_nan and rank in self._finite)
-        return Anomaly("nan", marks[ranks[0]].step, ranks) if ranks else None
+    def _find_nan(self, reports: Reports) -> Anomaly | None:
+        ranks = tuple(rank for rank, report in reports.items() if report.has_nan and rank in self._finite)
+        return Anomaly("nan", reports[ranks[0]].step, ranks) if ranks else None
 
 
 def _common(blocks: list[tuple[int, ...]]) -> set[int]:
     return set(blocks[0]).intersection(*blocks[1:]) if len(blocks) > 1 else set()
 
 
-def _minority(digests: Mapping[int, int | None]) -> tuple[int, ...]:
-    ((commonest, votes),) = Counter(digests.values()).most_common(1)
-    odd = tuple(rank for rank, digest in digests.items() if digest != commonest)
-    return odd if 2 * votes > len(digests) else ()
+def _minority(checksums: Mapping[int, int | None]) -> tuple[int, ...]:
+    ((commonest, votes),) = Counter(checksums.values()).most_common(1)
+    differing = tuple(rank for rank, checksum in checksums.items() if checksum != commonest)
+    return differing if 2 * votes > len(checksums) else ()
 
 
 def _differing(one: History, other: History, step: int, field: str) -> list[int]:
@@ -210,7 +217,7 @@ def _differing(one: History, other: History, step: int, field: str) -> list[int]
 
 def first_difference(one: History, other: History) -> int | None:
     """The first step whose update found or left other weights in one run than in the other."""
-    steps = sorted({step for trail in one.values() for step in trail})
+    steps = sorted({step for by_step in one.values() for step in by_step})
     return next((s for s in steps for field in ("before", "after") if _differing(one, other, s, field)), None)
 
 

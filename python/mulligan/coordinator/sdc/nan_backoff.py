@@ -26,21 +26,21 @@ class NanBackoff:
         self._history = history
         self._records: defaultdict[int, _Record] = defaultdict(_Record)
 
-    def wants_replay(self, trainer: Trainer, doubt: NanHeld, group: Sequence[Trainer]) -> bool:
-        """If not, the answer is delivered."""
+    def wants_replay(self, trainer: Trainer, held_nan: NanHeld, group: Sequence[Trainer]) -> bool:
+        """If not, the read-back is delivered."""
         record, now = self._records[trainer.number], time.monotonic()
-        if not doubt.is_overflow:
-            if doubt.step <= record.skipped_step:  # a replay might take the update that the script skipped
+        if not held_nan.is_overflow:
+            if held_nan.step <= record.skipped_step:  # a replay might take the update that the script skipped
                 return False
             is_finite = self._history.is_finite(trainer.number)
             return record.nans_until is None or (is_finite and now >= record.nans_until)
-        if doubt.step == record.confirmed_step:
+        if held_nan.step == record.confirmed_step:
             return False
         # Healthy jobs overflow too, so only where a replay is known to be exact, and can do no harm.
         if now >= record.overflows_until and is_exact(group):
             return True
         for member in group:
-            self._records[member.number].skipped_step = doubt.step
+            self._records[member.number].skipped_step = held_nan.step
         return False
 
     def nan(self, group: Sequence[Trainer], seconds: float) -> None:

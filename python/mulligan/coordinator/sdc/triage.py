@@ -1,4 +1,4 @@
-"""Has a replay decide whether what looks like corruption is the hardware's doing or the script's."""
+"""Uses a replay to decide whether what looks like corruption was caused by the hardware or by the script."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -20,10 +20,10 @@ Cause = Literal["hardware", "script", "unknown"]
 
 _FAULTS = {"changed": "bitflip", "split": "bitflip", "nan": "nan", "unrepeated": "glitch"}
 _FINDINGS = {
-    "changed": "weights changed between two updates",
-    "split": "replicas that were equal came to differ",
+    "changed": "the weights changed without an update",
+    "split": "the replicas' weights stopped matching",
     "nan": "a NaN appeared",
-    "unrepeated": "its replays agree with each other and not with the first run",
+    "unrepeated": "the replays agree with each other, but not with the first run",
 }
 VARYING = "the kernels are not known to be deterministic"
 
@@ -32,10 +32,10 @@ VARYING = "the kernels are not known to be deterministic"
 class Suspicion:
     anomaly: Anomaly
     group: Sequence[Trainer]
-    first: dict[int, dict[int, messages.Mark]] = field(default_factory=dict)
-    """The marks of the run that is in question, once a recovery is replaying it."""
+    first: dict[int, dict[int, messages.ChecksumReport]] = field(default_factory=dict)
+    """The reports of the run that is in question, once a recovery is replaying it."""
     from_snapshot: bool = True
-    doubt: tuple[Trainer, messages.NanHeld] | None = None
+    held_nan: tuple[Trainer, messages.NanHeld] | None = None
     cause: Cause | None = None
     culprits: Sequence[Trainer] = ()
     is_certain: bool = False
@@ -64,11 +64,11 @@ class Triage:
     def __init__(
         self, gate: GateState, note: Callable[..., None], replay: Callable[[Suspicion], None]
     ) -> None:
-        """`replay` starts a recovery, which lasts until the case has its cause."""
+        """`replay` starts a recovery, which lasts until the suspicion has its cause."""
         self._gate, self._note, self._start_recovery = gate, note, replay
         self.history = ChecksumHistory()
         self._suspicions: dict[int, Suspicion] = {}
-        self._exports = HeldReads(self.history)
+        self._held_reads = HeldReads(self.history)
         self._nan_backoff = NanBackoff(self.history)
         self._drifted_until: dict[int, int] = {}
         """The last iteration in which replicas may come to differ through a replay's drift."""
@@ -85,77 +85,77 @@ class Triage:
             else None
         )
 
-    def marks_of(self, group: Sequence[Trainer]) -> dict[int, dict[int, messages.Mark]]:
-        return {member.number: dict(self.history.marks[member.number]) for member in group}
+    def reports_of(self, group: Sequence[Trainer]) -> dict[int, dict[int, messages.ChecksumReport]]:
+        return {member.number: dict(self.history.reports[member.number]) for member in group}
 
-    def on_mark(self, trainer: Trainer, mark: messages.Mark, group: Sequence[Trainer]) -> None:
-        self.history.add(trainer.number, mark)
+    def on_checksums(
+        self, trainer: Trainer, report: messages.ChecksumReport, group: Sequence[Trainer]
+    ) -> None:
+        self.history.add(trainer.number, report)
         if not trainer.validation.is_validating:
             snapshot = self._gate.points[trainer.number].snapshot
-            self.history.prune(trainer.number, (snapshot.step if snapshot else mark.step) - 1)
-        marks = self.history.finished(mark.step, Numbers(group))
-        if not marks and mark.changed and trainer.updates.joint_step < mark.step:
-            marks = {trainer.number: replace(mark, after=None)}  # the others may never take this step
-        if marks:
-            self._examine(marks, group)
+            self.history.prune(trainer.number, (snapshot.step if snapshot else report.step) - 1)
+        reports = self.history.finished(report.step, Numbers(group))
+        if not reports and report.changed and trainer.updates.joint_step < report.step:
+            reports = {trainer.number: replace(report, after=None)}  # the others may never take this step
+        if reports:
+            self._examine(reports, group)
             suspicion = self.suspicion_of(group)
-            # The script may never come to another meeting, and meanwhile it would be given wrong values.
+            # The script may never come to another gate, and meanwhile it would be given wrong values.
             is_urgent = suspicion and not suspicion.first and (suspicion.is_from_drift or is_exact(group))
             if suspicion and is_urgent and not trainer.validation.is_validating:
                 self._replay(suspicion, from_snapshot=True, is_safe=True)
         self.review(group)
 
-    def on_late_mark(self, trainer: Trainer, mark: messages.Mark) -> None:
+    def on_late_checksums(self, trainer: Trainer, report: messages.ChecksumReport) -> None:
         """From before a freeze."""
         if (suspicion := self._suspicions.get(trainer.number)) and trainer.number in suspicion.first:
-            known = suspicion.first[trainer.number].get(mark.step)
+            known = suspicion.first[trainer.number].get(report.step)
             if known is None or known.after is None:
-                suspicion.first[trainer.number][mark.step] = mark
+                suspicion.first[trainer.number][report.step] = report
 
-    def on_weights_read(
-        self, trainer: Trainer, export: messages.WeightsRead, group: Sequence[Trainer]
-    ) -> None:
-        self.history.add(trainer.number, export.mark)
-        self._exports.add(trainer, export)
+    def on_weights_read(self, trainer: Trainer, read: messages.WeightsRead, group: Sequence[Trainer]) -> None:
+        self.history.add(trainer.number, read.report)
+        self._held_reads.add(trainer, read)
         self.review(group)
 
-    def on_nan_held(self, trainer: Trainer, doubt: messages.NanHeld, group: Sequence[Trainer]) -> None:
+    def on_nan_held(self, trainer: Trainer, held_nan: messages.NanHeld, group: Sequence[Trainer]) -> None:
         suspicion = self.suspicion_of(group)
         if suspicion and suspicion.first:
-            is_back = suspicion.doubt and suspicion.doubt[1].is_overflow == doubt.is_overflow
-            if is_back and self._go_further_back(suspicion, trainer, doubt):
+            is_back = suspicion.held_nan and suspicion.held_nan[1].is_overflow == held_nan.is_overflow
+            if is_back and self._go_further_back(suspicion, trainer, held_nan):
                 return
-        elif suspicion or self._nan_backoff.wants_replay(trainer, doubt, group):
+        elif suspicion or self._nan_backoff.wants_replay(trainer, held_nan, group):
             point = self._gate.points[trainer.number].point
-            is_updated = doubt.step < trainer.shared.step or self._is_ruined(trainer)
-            is_recent = not (suspicion or is_updated) and point is not None and point.step <= doubt.step
+            is_updated = held_nan.step < trainer.shared.step or self._is_ruined(trainer)
+            is_recent = not (suspicion or is_updated) and point is not None and point.step <= held_nan.step
             # After a collective, the NaN may be any rank's.
             is_local = is_recent and point is not None and point.objects.counts == trainer.counts()
             ranks = (trainer.number,)
             suspicion = suspicion or self._open(
-                Anomaly("nan", doubt.step, ranks, ranks if is_local else ()), group
+                Anomaly("nan", held_nan.step, ranks, ranks if is_local else ()), group
             )
-            suspicion.doubt = trainer, doubt
+            suspicion.held_nan = trainer, held_nan
             if self._replay(suspicion, not is_recent, is_safe=self._is_ruined(trainer)):
                 return
-        trainer.send(messages.Deliver(doubt.ticket))
+        trainer.send(messages.Deliver(held_nan.ticket))
 
     def _is_ruined(self, trainer: Trainer) -> bool:
-        """With NaN weights there is nothing left to lose. By its own mark, since others' may be to come."""
-        mark = self.history.marks[trainer.number].get(trainer.shared.step - 1)
-        return bool(mark and mark.has_nan)
+        """With NaN weights there is nothing left to lose. By its own report, since others' may be to come."""
+        report = self.history.reports[trainer.number].get(trainer.shared.step - 1)
+        return bool(report and report.has_nan)
 
-    def _go_further_back(self, suspicion: Suspicion, trainer: Trainer, doubt: messages.NanHeld) -> bool:
-        """A NaN has come back, but may be older than the replay's start. Otherwise this closes the case."""
+    def _go_further_back(self, suspicion: Suspicion, trainer: Trainer, held_nan: messages.NanHeld) -> bool:
+        """A NaN has come back, but may be older than the replay's start. If not, the script made it."""
         held = self._gate.points[trainer.number]
         origin = held.snapshot if suspicion.from_snapshot else held.point
-        if not doubt.is_overflow and origin and origin.step >= doubt.step:
+        if not held_nan.is_overflow and origin and origin.step >= held_nan.step:
             is_older = not suspicion.from_snapshot and held.snapshot and held.snapshot.step < origin.step
             if is_older and not self._obstacle(suspicion, True, self._is_ruined(trainer)):
                 suspicion.from_snapshot, suspicion.anomaly = True, replace(suspicion.anomaly, suspects=())
                 self._start_recovery(suspicion)
                 return True
-            if origin.step > doubt.step or trainer.has_saved(origin, doubt):
+            if origin.step > held_nan.step or trainer.has_saved(origin, held_nan):
                 self.close(suspicion, "unknown", "it may be older than the state that the replay began with")
                 return False
         self.close(suspicion, "script")
@@ -167,36 +167,36 @@ class Triage:
         arrivals: Mapping[int, messages.Arrival],
         can_validate: Callable[[], bool],
     ) -> bool:
-        """Whether a recovery has taken over. If a case stays open, the ranks must rehearse."""
-        marks = {number: arrival.mark for number, arrival in arrivals.items() if arrival.mark}
-        for number, mark in marks.items():
-            self.history.add(number, mark)
+        """Whether a recovery has taken over. If a suspicion stays open, the ranks must validate."""
+        reports = {number: arrival.report for number, arrival in arrivals.items() if arrival.report}
+        for number, report in reports.items():
+            self.history.add(number, report)
         if (suspicion := self.suspicion_of(group)) and suspicion.first:
             self.review(group)
             if suspicion.cause is None:
                 self.close(suspicion, "unknown", "the replay gave no checksums")
-        self._examine(marks, group)
+        self._examine(reports, group)
         if not (suspicion := self.suspicion_of(group)):
             return False
         if suspicion.is_from_drift:
             return self._replay(suspicion, from_snapshot=True, is_safe=True)
         anomaly = suspicion.anomaly
-        has_donor = (
+        has_replica = (
             anomaly.kind == "split"
             and anomaly.blocks
             and all(
-                rank in marks and marks[rank].step == anomaly.step and self._gate.points[rank].seal
+                rank in reports and reports[rank].step == anomaly.step and self._gate.points[rank].seal
                 for rank in anomaly.ranks
             )
         )
-        if has_donor and not all(marks[rank].changed for rank in anomaly.ranks):
+        if has_replica and not all(reports[rank].changed for rank in anomaly.ranks):
             return self._replay(suspicion, from_snapshot=False, is_safe=True)
         return not can_validate() and self._replay(
             suspicion, from_snapshot=True, is_safe=anomaly.kind == "nan"
         )
 
     def on_validated(self, suspicion: Suspicion, replay: History) -> None:
-        """A rehearsal leaves the job as it was, so corruption still takes a recovery."""
+        """A validation leaves the job as it was, so corruption still takes a recovery."""
         recurs = suspicion.anomaly.recurs(replay)
         if suspicion.is_from_drift:
             self._replay(suspicion, from_snapshot=True, is_safe=True)
@@ -214,27 +214,27 @@ class Triage:
     def review(self, group: Sequence[Trainer]) -> None:
         if (suspicion := self.suspicion_of(group)) and suspicion.first:
             self._follow_replay(suspicion)
-        for member, export, marks in self._exports.take_ready(group):
-            self._examine(marks, group)
+        for member, read, reports in self._held_reads.take_ready(group):
+            self._examine(reports, group)
             suspicion = self.suspicion_of(group)
-            if not suspicion or suspicion.first or not self._replay_before(export, suspicion):
-                member.send(export.reply)
+            if not suspicion or suspicion.first or not self._replay_before(read, suspicion):
+                member.send(read.reply)
 
-    def _replay_before(self, export: messages.WeightsRead, suspicion: Suspicion) -> bool:
+    def _replay_before(self, read: messages.WeightsRead, suspicion: Suspicion) -> bool:
         anomaly, numbers = suspicion.anomaly, Numbers(suspicion.group)
         held = self._gate.points[anomaly.ranks[0]]
-        has_donor = anomaly.kind == "changed" and len(self.history.twins(anomaly.ranks[0], numbers)) > 1
-        is_recent = has_donor and held.seal is not None and held.seal.point.step == anomaly.step
+        has_replica = anomaly.kind == "changed" and len(self.history.replicas(anomaly.ranks[0], numbers)) > 1
+        is_recent = has_replica and held.seal is not None and held.seal.point.step == anomaly.step
         is_safe = is_recent or anomaly.kind == "nan"
-        if export.is_held and self._obstacle(suspicion, not is_recent, is_safe) == VARYING:
-            return False  # the next meeting may rehearse it
+        if read.is_held and self._obstacle(suspicion, not is_recent, is_safe) == VARYING:
+            return False  # a validation at the next gate may decide it
         return self._replay(suspicion, not is_recent, is_safe)
 
     def freeze(self, group: Sequence[Trainer]) -> None:
-        """A replay's marks must not be compared with another run's."""
+        """A replay's reports must not be compared with another run's."""
         for member in group:
-            self.history.marks[member.number].clear()
-            self._exports.withdraw(member)
+            self.history.reports[member.number].clear()
+            self._held_reads.withdraw(member)
 
     def forget(self, trainer: Trainer) -> None:
         self.history.forget(trainer.number)
@@ -249,21 +249,23 @@ class Triage:
         if cause == "hardware":
             return
         anomaly, seconds = suspicion.anomaly, time.monotonic() - suspicion.opened
-        if suspicion.doubt and suspicion.doubt[1].is_overflow and anomaly.kind == "nan":  # which is no news
+        if (
+            suspicion.held_nan and suspicion.held_nan[1].is_overflow and anomaly.kind == "nan"
+        ):  # which healthy jobs have too
             self._nan_backoff.overflow(suspicion.group, anomaly.step, seconds, is_confirmed=cause == "script")
             return
-        if suspicion.doubt and suspicion.doubt[1].is_unseen and anomaly.kind == "nan":
+        if suspicion.held_nan and suspicion.held_nan[1].is_unseen and anomaly.kind == "nan":
             self._nan_backoff.nan(suspicion.group, seconds)
             return
         # A NaN that was not looked into may yet ruin the weights, which is then worth any replay.
         is_watched = anomaly.kind == "nan" and obstacle == VARYING
         if not is_watched:
-            self.history.excuse(anomaly)
+            self.history.attribute_to_script(anomaly)
         ranks = sorted(member.rank for member in suspicion.group if member.number in anomaly.ranks)
         where = f"in step {suspicion.iteration} on {name_ranks(ranks)}"
         if anomaly.kind == "nan":
             for member in () if is_watched else suspicion.group:
-                self.history.excuse(Anomaly("nan", anomaly.step, (member.number,)))
+                self.history.attribute_to_script(Anomaly("nan", anomaly.step, (member.number,)))
             self._nan_backoff.nan(suspicion.group, max(seconds, suspicion.group[0].updates.step_seconds))
         self._note(
             "inquiry",
@@ -275,16 +277,16 @@ class Triage:
         )
         if cause == "unknown":
             say(
-                f"{suspicion.finding} {where}, and no replay can tell if the hardware is to blame: {obstacle}"
+                f"{suspicion.finding} {where}, and no replay can tell whether the GPU is at fault: {obstacle}"
             )
         elif anomaly.kind == "nan":
-            say(f"the NaN {where} came back in a replay, so it is the model's own and not the hardware's")
+            say(f"the NaN {where} came back in a replay, so the model produced it, and not the GPU")
 
-    def _examine(self, marks: checksum_history.Marks, group: Sequence[Trainer]) -> None:
+    def _examine(self, reports: checksum_history.Reports, group: Sequence[Trainer]) -> None:
         if self.suspicion_of(group):
-            if marks and all(mark.after is not None for mark in marks.values()):
-                self.history.accept(marks)
-        elif marks and (anomaly := self.history.examine(marks)):
+            if reports and all(report.after is not None for report in reports.values()):
+                self.history.accept(reports)
+        elif reports and (anomaly := self.history.examine(reports)):
             self._open(anomaly, group)
 
     def _open(self, anomaly: Anomaly, group: Sequence[Trainer]) -> Suspicion:
@@ -293,8 +295,8 @@ class Triage:
             suspicion.iteration <= self._drifted_until.get(rank, -1) for rank in anomaly.ranks
         ):
             # Drift gives other numbers to the same code, so it has written the weights of all or of none.
-            marks = (self.history.marks[rank].get(anomaly.step) for rank in anomaly.ranks)
-            suspicion.is_from_drift = len({bool(mark and mark.changed) for mark in marks}) == 1
+            reports = (self.history.reports[rank].get(anomaly.step) for rank in anomaly.ranks)
+            suspicion.is_from_drift = len({bool(report and report.changed) for report in reports}) == 1
         self._suspicions.update((member.number, suspicion) for member in group)
         return suspicion
 
@@ -321,38 +323,38 @@ class Triage:
         if obstacle := self._obstacle(suspicion, from_snapshot, is_safe):
             self.close(suspicion, "unknown", obstacle)
             return False
-        suspicion.first, suspicion.from_snapshot = self.marks_of(suspicion.group), from_snapshot
+        suspicion.first, suspicion.from_snapshot = self.reports_of(suspicion.group), from_snapshot
         suspicion.last_step = max(member.shared.step for member in suspicion.group)
         self._start_recovery(suspicion)
         return True
 
     def _repair(self, suspicion: Suspicion, replay: History) -> None:
-        suspicion.first = self.marks_of(suspicion.group)
-        self._convict(suspicion, replay)
+        suspicion.first = self.reports_of(suspicion.group)
+        self._blame_hardware(suspicion, replay)
         self._start_recovery(suspicion)
 
     def _follow_replay(self, suspicion: Suspicion) -> None:
-        history = self.marks_of(suspicion.group)
-        if suspicion.doubt:
-            trainer, doubt = suspicion.doubt
-            # Other ranks' marks of the step that computed it may say whose numbers went wrong first.
+        history = self.reports_of(suspicion.group)
+        if suspicion.held_nan:
+            trainer, held_nan = suspicion.held_nan
+            # Other ranks' reports of the step that computed it may say whose numbers went wrong first.
             awaited = [
                 rank
-                for rank, trail in suspicion.first.items()
-                if suspicion.from_snapshot and doubt.step in trail
+                for rank, by_step in suspicion.first.items()
+                if suspicion.from_snapshot and held_nan.step in by_step
             ]
-            is_reported = all(doubt.step in history[rank] for rank in awaited)
-            recurs = False if trainer.shared.done[doubt.slot] >= doubt.ticket and is_reported else None
+            is_reported = all(held_nan.step in history[rank] for rank in awaited)
+            recurs = False if trainer.shared.done[held_nan.slot] >= held_nan.ticket and is_reported else None
         else:
             recurs = suspicion.anomaly.recurs(history)
         if recurs:
             self.close(suspicion, "script")
         elif recurs is not None:
-            self._convict(suspicion, history)
+            self._blame_hardware(suspicion, history)
         elif all(member.shared.step > suspicion.last_step + 1 for member in suspicion.group):
             self.close(suspicion, "unknown", "the replay gave no checksums")
 
-    def _convict(self, suspicion: Suspicion, replay: History) -> None:
+    def _blame_hardware(self, suspicion: Suspicion, replay: History) -> None:
         anomaly, parted = suspicion.anomaly, checksum_history.first_difference(suspicion.first, replay)
         # A replay that parts from the first run well before the finding has only drifted.
         is_repeatable = is_exact(suspicion.group) and (parted is None or parted >= anomaly.step - 1)

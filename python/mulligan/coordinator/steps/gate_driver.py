@@ -101,9 +101,9 @@ class GateDriver:
         updates.live_bytes, updates.reason = arrival.live_bytes, arrival.reason
         updates.joint_step, updates.update_time = arrival.step, time.monotonic() - age
         if buffer.epoch == trainer.shared.epoch:
-            for mark in buffer.marks:
-                history.add(trainer.number, mark)
-            finished = [mark for mark in buffer.marks if mark.after is not None]
+            for report in buffer.reports:
+                history.add(trainer.number, report)
+            finished = [report for report in buffer.reports if report.after is not None]
             if finished and not history.has_weights(trainer.number):  # a new coordinator knows no replicas
                 history.accept({trainer.number: finished[-1]})
 

@@ -213,10 +213,10 @@ class SnapshotPolicy:
     def _is_stuck(self, trainer: Trainer) -> bool:
         """Whether the proxy has run the whole log, and no snapshot is on its way to make room."""
         shared, state, now = trainer.shared, trainer.snapshots, time.monotonic()
-        mark = shared.head, shared.tail, shared.progress
+        position = shared.head, shared.tail, shared.progress
         held = shared.draining or shared.activity == lib.MG_WAITING
-        if mark != state.stuck_at or held or shared.dispatched < shared.tail:
-            state.stuck_at, state.stuck_since = mark, now
+        if position != state.stuck_at or held or shared.dispatched < shared.tail:
+            state.stuck_at, state.stuck_since = position, now
             return False
         # A busy device may be waiting for a peer that needs a call for which there is no room.
         patience = 0.0 if shared.activity == lib.MG_IDLE else _STUCK_SECONDS

@@ -42,7 +42,7 @@ class Validation:
         return all(point for point, _ in self.starts.values())
 
     def history(self, replay: int) -> checksum_history.History:
-        return {number: {m.step: m for m in each[replay].marks} for number, each in self.rounds.items()}
+        return {number: {m.step: m for m in each[replay].reports} for number, each in self.rounds.items()}
 
 
 class Validations:
@@ -242,7 +242,7 @@ class Validations:
 
     def _judge(self, validation: Validation, group: Sequence[Trainer], replays: int) -> bool:
         """False if it takes another control replay to tell."""
-        first, rounds = self._triage.marks_of(group), validation.rounds.values()
+        first, rounds = self._triage.reports_of(group), validation.rounds.values()
         steps = [checksum_history.first_difference(first, validation.history(n)) for n in range(replays)]
         bits = [steps[n] is None and all(each[n].same_bits for each in rounds) for n in range(replays)]
         answers = [all(each[n].same_answers for each in rounds) for n in range(replays)]
