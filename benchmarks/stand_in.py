@@ -33,7 +33,7 @@ _WEIGHTS, _SAVED = (
 _MEMORY = tuple(Segment((1 << 44) + (each << 30), 1 << 30, 0) for each in range(_SEGMENTS))
 _NAME = "0123456789abcdef"
 _RESTORE = wire.encode(messages.Restore(Point(), False, (), (), frozenset(), 0))[:4]
-_FREEZE = wire.encode(messages.Freeze(0, (), frozenset()))[:4]
+_ABORT = wire.encode(messages.Abort(0, (), frozenset()))[:4]
 
 
 def sums_after(step: int, count: int = TENSORS) -> tuple[int, ...]:
@@ -139,11 +139,11 @@ class StandIn:
             case cluster_messages.Send(_, packed) if packed.data.startswith(_RESTORE):
                 self.plan, self.planned_at = packed, time.monotonic()
                 self._on_event("planned")
-            case cluster_messages.Send(_, packed) if packed.data.startswith(_FREEZE):
+            case cluster_messages.Send(_, packed) if packed.data.startswith(_ABORT):
                 self._link.send(self._report)
             case cluster_messages.Send(_, packed):
                 self._obey(wire.unpack(packed))
-            case orders.Fence(_, epoch):
+            case orders.Freeze(_, epoch):
                 self._stats.epoch = epoch
             case cluster_messages.Recall(round_):
                 assert round_ == self._round + 1 or not self._lease_report

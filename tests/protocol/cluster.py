@@ -136,7 +136,7 @@ class Cluster(Coordinator):
             return world.with_rank(number, given(rank, order))
         if isinstance(order, Message) and order.kind == "Abort":
             return world.with_rank(number, rank._replace(told_to_abort=rank.at != state.DEAD))
-        if isinstance(order, Message):  # a Fence
+        if isinstance(order, Message):  # a Freeze
             node = rank.node._replace(epoch=order.epoch)
             world = world.with_rank(
                 number, rank._replace(frozen=True, caught_up=False, told_to_abort=False, node=node)
@@ -170,7 +170,7 @@ class Cluster(Coordinator):
                 barrier.on_summary(self._ports[child], summary)
             case cluster_messages.Opened() as opened:
                 barrier.on_opened(opened)
-            case Message("Fence"):
+            case Message("Freeze"):
                 barrier.fence(number)
             case message:
                 real = self._ledger.real(message)
@@ -228,7 +228,7 @@ class Cluster(Coordinator):
 
     def _freeze(self, world: World) -> World:
         epoch = world.leasing.epoch + 1
-        world = _to_all(_with_leasing(world, epoch=epoch), Message("Fence", epoch=epoch))
+        world = _to_all(_with_leasing(world, epoch=epoch), Message("Freeze", epoch=epoch))
         return self._recall(self._hear_last(world._replace(phase=state.FREEZING)))
 
     def _recall(self, world: World) -> World:

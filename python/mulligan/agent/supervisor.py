@@ -214,7 +214,7 @@ class Supervisor:
         standby = self._standby.take(variables, trainer.libraries)
         trainer.proxy = proxy = ProxyProcess(standby, start, on_message, on_exit)
         trainer.proxy_pid = proxy.pid
-        for message in filter(None, (trainer.armed, trainer.freeze)):
+        for message in filter(None, (trainer.armed, trainer.abort)):
             proxy.send(message)
 
     def _on_message(self, trainer: LocalTrainer, epoch: int, message: object, is_replacement: bool) -> None:
@@ -231,7 +231,7 @@ class Supervisor:
                 self._try_another_proxy(trainer, detail, is_replacement)
                 return
             case messages.Report() if epoch == trainer.shared.epoch:
-                trainer.freeze = None
+                trainer.abort = None
             case messages.CaughtUp():
                 self._recovering.discard(trainer)
             case messages.Struck():
@@ -258,7 +258,7 @@ class Supervisor:
             self.stop_for(trainer.pid, f"no proxy could reserve the device addresses: {detail}")
             return
         self._end_proxy(trainer)
-        self._start_proxy(trainer, is_replacement or trainer.freeze is not None)
+        self._start_proxy(trainer, is_replacement or trainer.abort is not None)
 
     def _report(self, trainer: LocalTrainer, message: object) -> None:
         self._listener.hear(trainer, trainer.shared.epoch, message)

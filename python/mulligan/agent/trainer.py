@@ -123,7 +123,7 @@ class LocalTrainer(Trainer):
         self.struck: set[int] = set()
         """A new coordinator arms these again before it has heard of them."""
         self.is_armed = asyncio.Event()
-        self.freeze: messages.Freeze | None = None
+        self.abort: messages.Abort | None = None
 
         self.shared_files, self.exit_watcher = files, exit_watcher
         self.private_stores = memory_file("private"), memory_file("private")
@@ -186,8 +186,8 @@ class LocalTrainer(Trainer):
                 }
                 message = self.armed = replace(message, faults=faults)
                 self.is_armed.set()
-            case messages.Freeze():
-                message = self.freeze = replace(message, preload=self.preload)
+            case messages.Abort():
+                message = self.abort = replace(message, preload=self.preload)
             case messages.Restore(point):
                 self.restored = point
             case messages.Replay():
@@ -197,8 +197,8 @@ class LocalTrainer(Trainer):
 
     def obey(self, order: orders.ForTrainer[Any]) -> None:
         match order:
-            case orders.Fence(epoch=epoch):
-                self.freeze = None
+            case orders.Freeze(epoch=epoch):
+                self.abort = None
                 lib.mg_freeze(self.shared, epoch)
             case orders.Trim(position=position):
                 self._trim_log(position)

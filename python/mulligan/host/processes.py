@@ -16,7 +16,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # A process inside a hung driver cannot die, and must not keep us from exiting.
 _KILL_SECONDS = 10.0
-_FREEZE_SECONDS = 0.5
+_ABORT_SECONDS = 0.5
 _POLL_SECONDS = 0.002
 
 # PIDFD_GET_INFO, and its `struct pidfd_info` with all but the mask and the exit status skipped.
@@ -111,7 +111,7 @@ def kill_descendants(spared: Collection[int] = ()) -> None:
 
     All are stopped first: a launcher or a peer that saw another die would print a traceback.
     """
-    _signal_until(signal.SIGSTOP, "Tt", _FREEZE_SECONDS, spared)
+    _signal_until(signal.SIGSTOP, "Tt", _ABORT_SECONDS, spared)
     _signal_until(signal.SIGKILL, "", _KILL_SECONDS, spared)
 
 

@@ -37,7 +37,7 @@ class Start(Message, tag=2):
     pool: Pool
     board: int
     replacement: bool
-    """Wait for a Freeze, in place of starting at the beginning of the log."""
+    """Wait for an Abort, in place of starting at the beginning of the log."""
     choices: Mapping[bytes, bytes]
     """The algorithms that this rank was given. A rewound trainer has forgotten some, and asks again."""
     inspection: Inspection = "auto"
@@ -142,7 +142,7 @@ class Joined(Message, tag=12):
     """Those of all the roots, in the order of their ranks."""
 
 
-class Freeze(Message, tag=13):
+class Abort(Message, tag=13):
     """The channel is already frozen, on every rank: abort, drain and report."""
 
     epoch: int

@@ -28,7 +28,7 @@ class ForTrainer(Order[Answer]):
 # For a trainer's channel and memory.
 
 
-class Fence(ForTrainer[None], tag=100):
+class Freeze(ForTrainer[None], tag=100):
     """Nothing that it computes in an earlier epoch is delivered from now on."""
 
     epoch: int

@@ -15,8 +15,8 @@ from mulligan.proxy.fault_injection import FaultInjector
 from mulligan.proxy.link import Link
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.memory import Memory
+from mulligan.proxy.private_stores import Store
 from mulligan.proxy.snapshots import Snapshots
-from mulligan.proxy.stores import Store
 from mulligan.proxy.updates import read_map, read_state
 from mulligan.proxy.vendor import Failure, patience, state
 from mulligan.proxy.weight_monitor import WeightMonitor

@@ -184,8 +184,10 @@ class FaultInjector:
             )
         elif fault.kind in ("trainer", "lost"):
             self._loop.pause(_AGENT_SECONDS)  # the agent does these, and this is how far the device gets
-        else:
+        elif fault.kind == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        else:
+            raise NotImplementedError(fault.kind)
 
     def _inject_silently(self, kind: str, device: int) -> None:
         if kind == "slow":

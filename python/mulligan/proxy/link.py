@@ -53,7 +53,7 @@ class Link:
         def forward() -> None:
             while True:
                 message = self.read()
-                if isinstance(message, messages.Freeze):
+                if isinstance(message, messages.Abort):
                     on_freeze()
                 if isinstance(message, messages.ReleaseStream):
                     lib.mg_release_checks()

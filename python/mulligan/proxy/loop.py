@@ -12,7 +12,7 @@ from mulligan.errors import say
 from mulligan.protocol import messages
 from mulligan.protocol.channel import Channel
 from mulligan.protocol.points import Block, Segment
-from mulligan.proxy import engines
+from mulligan.proxy import cudnn_engines
 from mulligan.proxy.device_kernels import DeviceKernels
 from mulligan.proxy.kernels import Kernels
 from mulligan.proxy.link import Link
@@ -63,7 +63,7 @@ class Loop:
         self.replaying = False
         self.recovered_step = -1
         """The step that the last recovery interrupted."""
-        self.freeze: messages.Freeze | None = None
+        self.abort: messages.Abort | None = None
         self.network_error: Failure | None = None
         """Like a real one, an injected one shows at the next look at the communicators."""
         self._memory, self._device_kernels, self._kernels = memory, device_kernels, Kernels(channel)
@@ -130,11 +130,11 @@ class Loop:
         """Waits for the agent. A reply that was sent before a freeze still counts."""
         try:
             while not self._replies:
-                if self._settling and self.freeze:
+                if self._settling and self.abort:
                     raise Frozen
                 self.run(END if mode & lib.MG_READS_ONLY else state.cursor, mode)
         except Frozen:
-            self.await_freeze()
+            self.await_abort()
             if not self._replies:
                 raise
         message = self._replies.popleft()
@@ -144,26 +144,26 @@ class Loop:
     @property
     def has_news(self) -> bool:
         """Whether the agent has replied, or has begun a recovery."""
-        return bool(self._replies or self.freeze)
+        return bool(self._replies or self.abort)
 
     def read_inbox(self) -> None:
         while not self.link.inbox.empty():
             self._take(self.link.inbox.get())
 
-    def await_freeze(self) -> messages.Freeze:
-        while self.freeze is None:
+    def await_abort(self) -> messages.Abort:
+        while self.abort is None:
             state.channel.activity = lib.MG_WAITING
             self._take(self.link.inbox.get())
-        return self.freeze
+        return self.abort
 
-    def begin_epoch(self) -> messages.Freeze:
+    def begin_epoch(self) -> messages.Abort:
         """Takes the pending freeze. What the agent said before it is void."""
-        freeze, self.freeze = self.await_freeze(), None
+        abort, self.abort = self.await_abort(), None
         self._replies.clear()
         self.network_error, self.recovered_step = None, state.channel.step
         self.replaying = state.catching_up = state.amending = False
         state.doubt.ticket = 0
-        return freeze
+        return abort
 
     @contextlib.contextmanager
     def settling(self) -> Iterator[None]:
@@ -188,8 +188,8 @@ class Loop:
         state.guard_count = len(blocks)
 
     def _take(self, message: object) -> None:
-        if isinstance(message, messages.Freeze):
-            self.freeze = message
+        if isinstance(message, messages.Abort):
+            self.abort = message
         elif type(message) in self.handlers:
             self.handlers[type(message)](message)
         else:
@@ -246,7 +246,7 @@ class Loop:
         answer = self.choices.get(question)
         if answer is None:
             if request.op == lib.MG_OP_engines:
-                answer = engines.chosen(ffi.cast("mg_engines *", request))
+                answer = cudnn_engines.chosen(ffi.cast("mg_engines *", request))
             elif size := lib.mg_serve_heuristic(ffi.cast("mg_heuristic *", request)):
                 answer = bytes(ffi.buffer(state.channel.reply, size))
             else:

@@ -29,7 +29,7 @@ def recover(context: Context) -> None:
 
 def _report(context: Context) -> None:
     loop = context.loop
-    freeze = loop.begin_epoch()
+    abort = loop.begin_epoch()
     context.injector.arm(False)
     with loop.settling():
         # Work that was queued behind an aborted collective now runs on garbage. None of it is delivered.
@@ -42,17 +42,17 @@ def _report(context: Context) -> None:
         context.injector.end_glitch()
         validation.settle(context)
         with patience():
-            for device in freeze.devices:
+            for device in abort.devices:
                 context.device_kernels.prepare(device)
-        if freeze.preload:
-            context.memory.restore(freeze.preload.objects)
-            context.snapshots.load(freeze.preload)
-        mapped = [block for block in freeze.replicated if context.memory.segment_of(block)]
+        if abort.preload:
+            context.memory.restore(abort.preload.objects)
+            context.snapshots.load(abort.preload)
+        mapped = [block for block in abort.replicated if context.memory.segment_of(block)]
         sums = dict(zip(mapped, context.device_kernels.checksums(mapped), strict=True))
         loop.drain()
-    state.epoch = freeze.epoch
+    state.epoch = abort.epoch
     lines = frozenset(key for key, is_kept in enumerate(state.channel.kept_lines) if is_kept)
-    context.link.send(messages.Report(tuple(sums.get(block) for block in freeze.replicated), lines))
+    context.link.send(messages.Report(tuple(sums.get(block) for block in abort.replicated), lines))
 
 
 def _deposit(context: Context, deposit: messages.Deposit) -> None:

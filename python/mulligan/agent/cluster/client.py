@@ -218,7 +218,7 @@ class ClusterJob:
         self._uplink.heartbeat()
 
     def _obey(self, order: orders.Order[Any]) -> object:
-        if isinstance(order, orders.Fence):
+        if isinstance(order, orders.Freeze):
             self._uplink.fence(order.number)
         elif isinstance(order, orders.Abandon | orders.Clear):
             self._uplink.tree_barrier.end(0)

@@ -102,7 +102,7 @@ class RemoteTrainer(Trainer):
 
     def anticipate(self, order: orders.ForTrainer[Any]) -> None:
         match order:
-            case orders.Fence(epoch=epoch):
+            case orders.Freeze(epoch=epoch):
                 self.shared.epoch = epoch
             case orders.Blame(error=error):
                 self.shared.script_error = error

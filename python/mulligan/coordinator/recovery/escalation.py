@@ -43,7 +43,7 @@ LADDERS: Mapping[FaultKind, Mapping[int, Remedy]] = {
 
 
 @dataclass(frozen=True)
-class Step:
+class Rung:
     returns: int
     remedy: Remedy
     pause: float
@@ -80,10 +80,10 @@ class Escalation:
     def note(self, failure: RankFailure) -> None:
         self._interrupted[failure.trainer] = failure.span.stop
 
-    def after_lost_context(self, failure: RankFailure) -> Step:
+    def after_lost_context(self, failure: RankFailure) -> Rung:
         return self._next(failure.trainer, _HUNG_DEVICE if failure.is_stuck else _CONTEXT)
 
-    def after_waiting(self, kind: FaultKind, reporters: Iterable[Trainer]) -> Step:
+    def after_waiting(self, kind: FaultKind, reporters: Iterable[Trainer]) -> Rung:
         """For a network error or a stall, either of which any rank may be the first to meet."""
         self._reports.update(reporters)
         return self._next(kind, LADDERS[kind])
@@ -103,10 +103,10 @@ class Escalation:
         self._struck.add(trainer)
         return is_strike
 
-    def _next(self, key: Trainer | FaultKind, ladder: Mapping[int, Remedy]) -> Step:
+    def _next(self, key: Trainer | FaultKind, ladder: Mapping[int, Remedy]) -> Rung:
         returns = self._counts[key]
         self._counts[key] += 1
         remedy = ladder.get(min(returns, max(ladder)), Remedy.PROXY)
         is_paused = returns and remedy is not Remedy.SAVE
         pause = self._longest_pause * min(_FIRST_PAUSE * 2 ** (returns - 1), 1) if is_paused else 0.0
-        return Step(returns, remedy, pause)
+        return Rung(returns, remedy, pause)

@@ -385,9 +385,7 @@ class Recoveries:
             trainer.host.order(orders.KillProxy(trainer.number))
         for member in incident.group:
             point = self._ranks.points_of(member).point
-            member.send(
-                messages.Freeze(self._epoch, point.replicated if point else (), member.devices_in_use)
-            )
+            member.send(messages.Abort(self._epoch, point.replicated if point else (), member.devices_in_use))
         await self._remedies.after_losses(incident, [each for each in lost.values() if not each.blameless])
         strikes = {
             each: self._escalation.is_strike(lost[each]) for each in lost if each not in incident.without_gpu

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mulligan.coordinator.hosts import Hosts
 from mulligan.coordinator.recovery.attribution import RankFailure
-from mulligan.coordinator.recovery.escalation import LADDERS, Escalation, Remedy, Step
+from mulligan.coordinator.recovery.escalation import LADDERS, Escalation, Remedy, Rung
 from mulligan.coordinator.recovery.incident import Incident
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import say
@@ -39,7 +39,7 @@ class Cost(enum.Enum):
     THE_JOB = enum.auto()
 
 
-def _reason(failure: RankFailure, step: Step) -> str:
+def _reason(failure: RankFailure, step: Rung) -> str:
     return f"{failure} has returned {step.returns} times"
 
 
@@ -124,7 +124,7 @@ class Remedies:
             return [member for member in incident.present if member.host in hosts]
         return suspects
 
-    def _tell(self, failure: RankFailure, step: Step, trainers: Sequence[Trainer]) -> None:
+    def _tell(self, failure: RankFailure, step: Rung, trainers: Sequence[Trainer]) -> None:
         if not step.returns:
             return
         ranks, kind = sorted(each.rank for each in trainers), failure.kind

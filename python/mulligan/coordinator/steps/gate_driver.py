@@ -114,7 +114,7 @@ class GateDriver:
         members = {member.number: member for member in group}
         old_epochs = {member.number: member.shared.epoch for member in group}
         for member in group:
-            member.host.order(orders.Fence(member.number, epoch))
+            member.host.order(orders.Freeze(member.number, epoch))
         self._gate.freeze(
             old_epochs,
             epoch,
