@@ -95,7 +95,7 @@ def test_a_fault_during_a_recovery_starts_it_again(cluster, second):
 
 def test_two_ranks_at_once_share_the_third(cluster):
     result = cluster.survives_kill("plain", "step 4", victims=[0, 2], ranks=3)
-    assert {source for _, _, source, _ in summary(result)} == {"peer"}
+    assert {source for _, _, source, _ in summary(result)} == {"peer"}, str(result)
 
 
 def test_all_replicas_at_once_fall_back_on_the_snapshot(cluster):
