@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mulligan.job import journal
-from mulligan.job.job_folder import JobFolder
+from mulligan.job_folder import JobFolder
 from mulligan.rpc.client import Client
 
 ROOT = Path(__file__).parents[1]

@@ -5,7 +5,7 @@ import struct
 import time
 from collections.abc import Callable
 
-from mulligan.job.faults import FaultKind
+from mulligan.faults import FaultKind
 from mulligan.job.settings import Cluster
 from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages, messages, orders, wire

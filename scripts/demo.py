@@ -11,7 +11,8 @@ import pynvml
 from rich.console import Console
 from rich.table import Table
 
-from mulligan.job import job_folder, journal
+from mulligan import job_folder
+from mulligan.job import journal
 from mulligan.launch.gpus import visible_gpus
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples/gpt.py"

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from mulligan.job.job_folder import JobFolder
+from mulligan.job_folder import JobFolder
 from tests.harness.cluster import Cluster, wait_for
 from tests.harness.tiers import variation
 

@@ -16,8 +16,8 @@ from mulligan.checkpoints.store import Checkpoint, Store, number_of, read_manife
 from mulligan.cli import move
 from mulligan.errors import MulliganError
 from mulligan.host import disks
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.journal import Journal
+from mulligan.job_folder import JobFolder
 from tests.checkpoints.formats import OWN_WEIGHTS, fixture
 
 FORMAT_1 = fixture(1)

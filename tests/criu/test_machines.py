@@ -43,7 +43,8 @@ def test_a_broken_criu_is_passed_over_unless_it_was_asked_for(tmp_path, monkeypa
 
 def test_an_unprivileged_user_is_told_what_is_needed():
     said = python("""
-        from mulligan.criu import Unavailable, find
+        from mulligan.criu import find
+        from mulligan.errors import Unavailable
         os.setuid(65534)
         try:
             find()
@@ -66,7 +67,7 @@ def test_set_up_goes_on_without_apt(tmp_path):
 
 def test_a_full_disk_leaves_the_tree_running(tmp_path):
     said = python(f"""
-        from mulligan.criu import CriuError
+        from mulligan.errors import CriuError
         from mulligan.criu.starter import mount_privately
         with new_job('{tmp_path}') as job:
             small = job.new_folder()

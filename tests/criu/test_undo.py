@@ -14,7 +14,7 @@ import pytest
 from mulligan.criu import copies
 from mulligan.errors import CriuError, MulliganError
 from mulligan.host.memory import GIB, MIB
-from mulligan.job.job_folder import JobFolder
+from mulligan.job_folder import JobFolder
 from mulligan.undo import recorder, rollback
 from mulligan.undo.history import History
 from tests.criu.conftest import Job

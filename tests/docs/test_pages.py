@@ -26,6 +26,13 @@ def test_every_flag_is_documented_and_every_documented_flag_exists():
         assert set(re.findall(r"--[a-z-]+", rest.partition(" -- ")[0])) <= flags_of(COMMANDS[name]), rest
 
 
+def test_every_documented_import_works():
+    imports = re.findall(r"^from mulligan\S* import .*", TEXT, re.MULTILINE)
+    assert "from mulligan import faults, job_folder" in imports
+    for line in imports:
+        exec(line, {})
+
+
 def test_every_link_leads_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):

@@ -13,9 +13,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from mulligan.job import faults as fault_notation
+from mulligan import faults as fault_notation
 from mulligan.job import journal
-from mulligan.job.job_folder import JobFolder
+from mulligan.job_folder import JobFolder
 from mulligan.rpc.client import Client
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 
 from mulligan.job import journal
-from mulligan.job.job_folder import JobFolder
+from mulligan.job_folder import JobFolder
 from mulligan.rpc.client import Client
 
 from .cluster import GPT, MULLIGAN, TIMEOUT, wait_for

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.job.job_folder import JobFolder
+from mulligan.job_folder import JobFolder
 from mulligan.rpc.client import Client
 from tests.harness.cluster import TIMEOUT, script_path
 from tests.harness.shell import Shell

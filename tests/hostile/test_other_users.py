@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from mulligan import job_folder
 from mulligan.checkpoints.manifest import Manifest
 from mulligan.checkpoints.store import Store, write_manifest
 from mulligan.errors import MulliganError
-from mulligan.job import job_folder
 from mulligan.user.agent import user_store
 from tests.harness.cluster import TIMEOUT
 from tests.harness.tiers import variations

@@ -8,9 +8,9 @@ import random
 import grpc
 import pytest
 
+from mulligan import job_folder
 from mulligan.cli import observe
 from mulligan.errors import MulliganError
-from mulligan.job import job_folder
 from mulligan.rpc import coordinator_pb2 as pb
 from mulligan.rpc.client import Client
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from mulligan import job_folder
 from mulligan.criu.aside import Aside
 from mulligan.errors import MulliganError
-from mulligan.job import job_folder
 
 
 @pytest.fixture(autouse=True)

@@ -2,9 +2,9 @@
 
 import pytest
 
+from mulligan import faults
 from mulligan.errors import MulliganError
 from mulligan.host import memory
-from mulligan.job import faults
 
 
 @pytest.mark.parametrize("text", ["kill", "sticky:rank=1,step=5,phase=backward", "hang:rank=0,call=0"])

@@ -10,10 +10,10 @@ from unittest.mock import Mock
 import pytest
 from rich.console import Console
 
+from mulligan import job_folder
 from mulligan.cli import display, observe
 from mulligan.errors import MulliganError
-from mulligan.job import job_folder
-from mulligan.job.faults import Fault
+from mulligan.faults import Fault
 from mulligan.job.journal import Journal
 from mulligan.rpc.client import Client, JobElsewhere
 from mulligan.rpc.service import Service

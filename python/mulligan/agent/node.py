@@ -18,10 +18,10 @@ from mulligan.agent.trainer import LocalTrainer
 from mulligan.checkpoints.store import Store
 from mulligan.errors import MulliganError
 from mulligan.job.command import Command
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.journal import CompatibilityReports
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 from mulligan.protocol import orders
 from mulligan.protocol.routes import Endpoint
 from mulligan.undo.history import History

@@ -19,10 +19,10 @@ from mulligan.agent.gpus import Gpus
 from mulligan.agent.proxy_process import ProxyProcess, Standby
 from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles, memory_file, new_files
 from mulligan.errors import MulliganError, say
+from mulligan.faults import FaultKind
 from mulligan.host import memory
 from mulligan.host.tasks import Tasks
 from mulligan.job.command import Command
-from mulligan.job.faults import FaultKind
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from mulligan import job_folder
 from mulligan.cli import flags, observe, waste
 from mulligan.cli.flags import format_duration
 from mulligan.cli.observe import JobDir, Json
 from mulligan.errors import MulliganError, UsageError, say
-from mulligan.job import job_folder
 
 _SIZES = (8, 64, 512, 4096, 16_384, waste.MOST_GPUS)
 

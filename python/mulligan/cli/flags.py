@@ -11,9 +11,9 @@ from typing import Annotated, Literal
 import typer
 
 from mulligan.errors import UsageError
+from mulligan.faults import Fault
 from mulligan.host import disks
 from mulligan.host.memory import format_size, parse_size
-from mulligan.job.faults import Fault
 from mulligan.job.settings import default_snapshot_memory
 
 MOST_SIMULATED_GPUS = 16

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from mulligan import faults, job_folder
 from mulligan.cli import flags, nodes
 from mulligan.cli.observe import JobDir, Json, client_of
 from mulligan.errors import MulliganError, UsageError, say
 from mulligan.host import progress
 from mulligan.host.memory import format_size
-from mulligan.job import build_store, faults, job_folder
+from mulligan.job import build_store
 from mulligan.job.settings import Settings
 from mulligan.launch import scheduler, wrapper
 

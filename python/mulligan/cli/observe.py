@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mulligan import faults, job_folder
 from mulligan.errors import JobEnded, MulliganError, say
-from mulligan.job import faults, job_folder
-from mulligan.job.job_folder import JobFolder
+from mulligan.job_folder import JobFolder
 
 if TYPE_CHECKING:
     from mulligan.rpc.client import Client

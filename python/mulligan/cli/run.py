@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
+from mulligan import faults, job_folder
 from mulligan.cli import flags, move, nodes
 from mulligan.errors import UsageError, say
 from mulligan.host import disks
 from mulligan.host.memory import MIB, format_size
-from mulligan.job import build_store, faults, job_folder
+from mulligan.job import build_store
 from mulligan.job.settings import (
     DEFAULT_CHECKPOINTS_KEPT,
     DEFAULT_COPY_BUDGET,

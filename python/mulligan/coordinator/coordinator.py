@@ -27,8 +27,8 @@ from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.coordinator.steps.stragglers import Stragglers
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError, say
+from mulligan.faults import Fault, FaultKind, report_missed
 from mulligan.host.tasks import Tasks
-from mulligan.job.faults import Fault, FaultKind, report_missed
 from mulligan.job.journal import Journal
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from mulligan.coordinator.ranks import Ranks
 from mulligan.errors import MulliganError
-from mulligan.job.faults import OUTSIDE_STEPS, SILENT, Fault
+from mulligan.faults import OUTSIDE_STEPS, SILENT, Fault
 from mulligan.protocol import messages
 from mulligan.protocol.trainer import Trainer
 

@@ -11,11 +11,12 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from mulligan import faults
 from mulligan.errors import MulliganError
 from mulligan.gpu_check import worker
 from mulligan.gpu_check.worker import Program
-from mulligan.job import faults, journal
-from mulligan.job.job_folder import JobFolder
+from mulligan.job import journal
+from mulligan.job_folder import JobFolder
 from mulligan.rpc.client import Client
 
 HANG_SECONDS, _SIMULATED_HANG_SECONDS = 15, 5

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from mulligan.faults import Fault
 from mulligan.host.memory import GIB, MIB, available_memory
-from mulligan.job.faults import Fault
 
 DEFAULT_HANG_TIMEOUT = 60.0
 DEFAULT_NODES_PER_RELAY = 64

@@ -21,10 +21,10 @@ from mulligan.errors import MulliganError, Suspended, say
 from mulligan.host import processes
 from mulligan.job import journal
 from mulligan.job.command import Command
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.journal import Journal
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 from mulligan.launch import gpus, preflight
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from mulligan import job_folder
 from mulligan.errors import MulliganError, Suspended, UsageError, say
-from mulligan.job import job_folder
 
 # Below torchrun's 29400 and 29500, Kubernetes' node ports and Linux's ephemeral ones.
 _PORTS = range(20000, 29000)

@@ -8,10 +8,10 @@ from mulligan.checkpoints.store import Choice, Store
 from mulligan.coordinator.coordinator import Coordinator
 from mulligan.coordinator.hosts import Hosts
 from mulligan.job.command import Command
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.journal import Journal
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 
 
 class SingleNodeJob(Coordinator):

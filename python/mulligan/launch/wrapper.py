@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from mulligan.errors import MulliganError, say
 from mulligan.host import processes
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 
 if TYPE_CHECKING:
     from mulligan.checkpoints.store import Choice

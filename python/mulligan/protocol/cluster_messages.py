@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mulligan.errors import CriuError, Damaged, MulliganError, Unavailable
-from mulligan.job.faults import Fault
+from mulligan.faults import Fault
 from mulligan.job.settings import Cluster
 from mulligan.protocol import messages, orders
 from mulligan.protocol.gate import LeaseBuffer, Tally

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from mulligan.faults import Fault, FaultKind
 from mulligan.host.binding import Binding
-from mulligan.job.faults import Fault, FaultKind
 from mulligan.protocol.points import Blocks, Count, Iteration, Point, Seal
 from mulligan.protocol.pool import NO_FILE, Pool
 from mulligan.protocol.wire import Common, Message

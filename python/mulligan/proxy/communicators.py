@@ -11,7 +11,7 @@ from typing import Any
 
 from mulligan._native import ffi, lib
 from mulligan.errors import say
-from mulligan.job.faults import FaultKind
+from mulligan.faults import FaultKind
 from mulligan.protocol import messages
 from mulligan.protocol.channel import DamagedLog, address_of, pointer, read_count, trailer
 from mulligan.protocol.points import Communicator, Count

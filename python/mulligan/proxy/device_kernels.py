@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mulligan._native import ffi, lib
-from mulligan.job.faults import FaultKind
+from mulligan.faults import FaultKind
 from mulligan.protocol.channel import ARENA_BYTES, address_of, pointer
 from mulligan.protocol.points import Block
 from mulligan.protocol.pool import CHUNK_BYTES

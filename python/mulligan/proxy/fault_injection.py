@@ -10,7 +10,7 @@ import signal
 import time
 
 from mulligan._native import lib
-from mulligan.job.faults import CORRUPTIONS, OUTSIDE_STEPS, SILENT, Fault, FaultKind
+from mulligan.faults import CORRUPTIONS, OUTSIDE_STEPS, SILENT, Fault, FaultKind
 from mulligan.protocol import messages
 from mulligan.protocol.points import Block
 from mulligan.proxy.device_kernels import DeviceKernels

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from mulligan._native import ffi, lib
+from mulligan.faults import FaultKind
 from mulligan.host import binding
-from mulligan.job.faults import FaultKind
 from mulligan.job.machine import LIBRARIES
 from mulligan.protocol import messages
 from mulligan.protocol.channel import DamagedLog

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mulligan._native import ffi, lib
-from mulligan.job.faults import FaultKind
+from mulligan.faults import FaultKind
 from mulligan.protocol.channel import DamagedLog
 from mulligan.protocol.messages import Failed, Interruption
 

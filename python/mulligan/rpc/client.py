@@ -16,8 +16,8 @@ from typing import TypeVar, cast
 import grpc
 
 from mulligan.errors import JobEnded, MulliganError
-from mulligan.job.faults import Fault
-from mulligan.job.job_folder import JobFolder
+from mulligan.faults import Fault
+from mulligan.job_folder import JobFolder
 from mulligan.rpc import coordinator_pb2 as pb
 from mulligan.rpc import messages
 from mulligan.rpc.coordinator_pb2_grpc import CoordinatorStub

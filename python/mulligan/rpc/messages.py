@@ -8,7 +8,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from mulligan.job import faults
+from mulligan import faults
 from mulligan.rpc import coordinator_pb2 as pb
 
 Record = dict[str, Any]

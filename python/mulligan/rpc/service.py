@@ -14,7 +14,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from mulligan.errors import MulliganError
-from mulligan.job.faults import Fault
+from mulligan.faults import Fault
 from mulligan.job.journal import Entry, Journal
 from mulligan.rpc import coordinator_pb2 as pb
 from mulligan.rpc import messages

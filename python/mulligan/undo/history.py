@@ -15,7 +15,7 @@ from mulligan.criu.aside import Aside
 from mulligan.criu.manifest import DumpManifest, SavedFile
 from mulligan.errors import MulliganError, say
 from mulligan.host import disks
-from mulligan.job.job_folder import JobFolder
+from mulligan.job_folder import JobFolder
 from mulligan.undo import binaries, requests
 from mulligan.undo.audit import SECOND, Audit, Doubts, Entries, Findings
 from mulligan.undo.recorder import Change, Recorder

@@ -95,6 +95,9 @@ def _faults(script, is_ordinary):
 
 def _fast_steps(script, faults):
     """Of an ordinary loop. In step 1 a peer may have no point yet."""
+    # Nothing proves that `zero_` overwrites all of a gradient that is too large to copy.
+    if "zeroes by hand" in script.traits and script.copy_budget < MIB:
+        return []
     can_skip_updates = script.ranks > 2 and "update writes gradients" not in script.traits
     in_updates = {step for step, fault in faults.items() if "call=" in fault or "optimizer" in fault}
     excused = set() if can_skip_updates else {each for step in in_updates for each in (step, step + 1)}

@@ -18,9 +18,9 @@ from mulligan.checkpoints.store import Checkpoint, Choice, Store, number_of
 from mulligan.errors import MulliganError, say
 from mulligan.host import binding, disks
 from mulligan.job.command import Command
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 from mulligan.protocol import messages, orders
 from mulligan.protocol.points import RecoveryPoints
 from mulligan.undo.history import History

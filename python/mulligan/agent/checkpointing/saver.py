@@ -22,8 +22,8 @@ from mulligan.errors import CriuError, MulliganError, say
 from mulligan.host import disks
 from mulligan.host.progress import Progress
 from mulligan.job.command import Command
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 from mulligan.protocol import orders
 from mulligan.protocol.routes import Route
 from mulligan.undo.history import History

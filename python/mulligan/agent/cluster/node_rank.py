@@ -13,8 +13,8 @@ from mulligan.agent.node import Node
 from mulligan.checkpoints.store import Choice, Store, name_of, number_of, part_store
 from mulligan.errors import MulliganError
 from mulligan.host.progress import Progress
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 from mulligan.protocol import cluster_messages, orders
 
 

@@ -15,8 +15,8 @@ from mulligan.coordinator.recovery.incident import Incident
 from mulligan.coordinator.recovery.recoveries import Recoveries, Relaunch
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import MulliganError, Suspended, say
+from mulligan.faults import FaultKind
 from mulligan.host.tasks import Tasks
-from mulligan.job.faults import FaultKind
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome, Source
 from mulligan.protocol import orders

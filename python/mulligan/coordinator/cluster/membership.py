@@ -12,8 +12,8 @@ from mulligan.coordinator.cluster.remote import RemoteHost
 from mulligan.coordinator.cluster.wal import WriteAheadLog
 from mulligan.coordinator.hosts import Hosts
 from mulligan.errors import MulliganError, Suspended, say
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 from mulligan.network.streams import SILENCE_SECONDS
 from mulligan.protocol import cluster_messages, connection_map, orders
 from mulligan.protocol.routes import Endpoint, Part, Route

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mulligan import faults
 from mulligan.coordinator.checkpointing.rewinds import Loss
 from mulligan.coordinator.cluster import node_migration
 from mulligan.coordinator.cluster.exit_policy import ExitPolicy, failure_of
@@ -19,9 +20,8 @@ from mulligan.coordinator.cluster.wal import WriteAheadLog
 from mulligan.coordinator.coordinator import Coordinator
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.host.pause_detector import PauseDetector
-from mulligan.job import faults
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages, messages, orders, wire
 from mulligan.protocol.cluster_messages import Attached, Hello

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from mulligan import faults
 from mulligan.checkpoints.store import number_of
 from mulligan.errors import say
-from mulligan.job import faults
 from mulligan.job.journal import Entry, Journal
 from mulligan.protocol.routes import Endpoint
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import say
-from mulligan.job.faults import FaultKind
+from mulligan.faults import FaultKind
 from mulligan.job.journal import Journal
 from mulligan.protocol import orders
 from mulligan.protocol.messages import Failed, Unproven

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from mulligan.coordinator.recovery.attribution import RankFailure
-from mulligan.job.faults import FaultKind
+from mulligan.faults import FaultKind
 from mulligan.protocol.trainer import Trainer
 
 _LONGEST_PAUSE_SECONDS = 60.0

@@ -11,7 +11,7 @@ from mulligan.coordinator.recovery.replays import Next, Replays
 from mulligan.coordinator.sdc.triage import VARYING, Suspicion
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError, say
-from mulligan.job.faults import FaultKind
+from mulligan.faults import FaultKind
 from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome, Source

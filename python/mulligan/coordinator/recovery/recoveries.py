@@ -22,8 +22,8 @@ from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError
+from mulligan.faults import FaultKind
 from mulligan.host.tasks import Tasks
-from mulligan.job.faults import FaultKind
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome, Source
 from mulligan.job.settings import Settings

@@ -12,7 +12,7 @@ from mulligan.coordinator.recovery.escalation import LADDERS, Escalation, Remedy
 from mulligan.coordinator.recovery.incident import Incident
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import say
-from mulligan.job.faults import FaultKind
+from mulligan.faults import FaultKind
 from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.protocol.trainer import Trainer

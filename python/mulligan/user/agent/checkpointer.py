@@ -10,9 +10,9 @@ from mulligan.checkpoints import codec
 from mulligan.errors import MulliganError, say
 from mulligan.host import processes
 from mulligan.job.intervals import Interval
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.journal import Journal
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 from mulligan.user import messages
 from mulligan.user.agent import planner, user_store
 from mulligan.user.agent.planner import RankState

@@ -1,7 +1,7 @@
 """Faults to inject. The agent sees no calls in this mode, so it kills a trainer at one of its messages."""
 
 from mulligan.errors import UsageError
-from mulligan.job.faults import Fault
+from mulligan.faults import Fault
 from mulligan.job.journal import Journal
 from mulligan.user.agent.ranks import Rank
 

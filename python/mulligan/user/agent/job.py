@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mulligan.errors import MulliganError, say
+from mulligan.faults import Fault, report_missed
 from mulligan.host import processes
 from mulligan.host.tasks import Tasks
 from mulligan.job.command import Command
-from mulligan.job.faults import Fault, report_missed
-from mulligan.job.job_folder import JobFolder
 from mulligan.job.journal import CompatibilityReports, Journal
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 from mulligan.user import SOCKET_VARIABLE, messages
 from mulligan.user.agent import injections
 from mulligan.user.agent.checkpointer import Checkpointer
