@@ -95,8 +95,8 @@ def _faults(script, is_ordinary):
 
 def _fast_steps(script, faults):
     """Of an ordinary loop. In step 1 a peer may have no point yet."""
-    # Nothing proves that `zero_` overwrites all of a gradient that is too large to copy.
-    if "zeroes by hand" in script.traits and script.copy_budget < MIB:
+    # Without `zero_grad`, nothing proves that memory which stays allocated is dead.
+    if "clears by hand" in script.traits:
         return []
     can_skip_updates = script.ranks > 2 and "update writes gradients" not in script.traits
     in_updates = {step for step, fault in faults.items() if "call=" in fault or "optimizer" in fault}

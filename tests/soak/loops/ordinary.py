@@ -119,8 +119,8 @@ def zero_grad(script):
         each + "if parameter.grad is not None:\n        parameter.grad.zero_()": 1,
     }
     code = script.weighted(in_place if "fixed gradients" in script.traits else forms | in_place)
-    if "grad.zero_()" in code:
-        script.traits.add("zeroes by hand")
+    if "grad.zero_()" in code or ("grad = None" in code and "bucket views" in script.traits):
+        script.traits.add("clears by hand")
     places = {"start": 2, "forward": 2 * ("accumulation" not in script.traits), "stepped": 5}
     when = f"not {script.oddly}" if "carried gradients" in script.traits else None
     script.add(script.weighted(places), code, when)
