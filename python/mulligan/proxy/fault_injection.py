@@ -21,6 +21,7 @@ from mulligan.proxy.weight_monitor import WeightMonitor
 
 _PATIENCE_SECONDS = 5.0
 _AGENT_SECONDS = 1.0
+_FENCE_SECONDS = 1.0  # a receive from an earlier step may stay open until later in this one
 _PASSING = ("glitch", "nan")  # they end before the update, and one that comes later waits for the next step
 _NAN = 0x7FFFFFFF  # as a float, as two of either 16-bit kind, and twice over as a double
 _FRACTION_BITS = range(16, 23)  # lower ones may be rounded away at once
@@ -158,6 +159,8 @@ class FaultInjector:
         step = 0 if fault.phase in OUTSIDE_STEPS else fault.step or 0
         while (self._loop.replaying or step > self._latest_step) and time.monotonic() < deadline:
             self._loop.pause(0.1)
+        if step:
+            self._await_earlier_steps()
         # An illegal access that comes back at the same place is the script's, and one in a validation is the
         # poison's. So here it strikes with none of the script's work on the device.
         is_apart = fault.phase in OUTSIDE_STEPS or state.step <= self._loop.recovered_step
@@ -211,6 +214,12 @@ class FaultInjector:
 
     def _write(self, address: int, word: int) -> None:
         self._device_kernels.write(address, word.to_bytes(4, "little"))
+
+    def _await_earlier_steps(self) -> None:
+        """A fault belongs to the oldest step whose work is not known to have finished."""
+        deadline = time.monotonic() + _FENCE_SECONDS
+        while state.channel.finished < state.channel.step_start and time.monotonic() < deadline:
+            self._loop.pause(0.002)
 
     def _await_device(self) -> None:
         """Not for ever: its work may be waiting for a rank that needs this one's next call."""
