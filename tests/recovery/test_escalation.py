@@ -1,4 +1,4 @@
-"""Faults that a recovery does not cure: communicators, then proxies, then another GPU, and at last a save."""
+"""Hangs, and faults that a recovery does not cure: communicators, proxies, another GPU, and last a save."""
 
 import os
 import signal
@@ -7,6 +7,7 @@ import pytest
 
 from tests.harness.cluster import Cluster, wait_for
 from tests.harness.tiers import variation, variations
+from tests.recovery.test_instants import summary
 
 
 @pytest.fixture(scope="module")
@@ -31,18 +32,13 @@ def remedies(result):
     return [(entry["fault"], entry["remedy"], entry["ranks"]) for entry in result.named("escalated")]
 
 
-def summary(result):
-    return [(entry["fault"], entry["ranks"], entry["source"]) for entry in result.recoveries]
-
-
 def test_a_network_error_that_sticks_to_a_process_gets_it_a_new_proxy(cluster):
     run, expected = held(cluster)
     cluster.sabotage("nic", 1)
     result = run.wait()
     assert result.succeeded and result.lines == expected, str(result)
-    assert remedies(result) == [("nccl", "proxy", [1])] and summary(result) == [("nccl", [1], "peer")], str(
-        result
-    )
+    assert remedies(result) == [("nccl", "proxy", [1])], str(result)
+    assert summary(result) == [("nccl", [1], "peer", 1)], str(result)
     assert "fatal event" in result.named("fault")[-1]["detail"] and not result.named("bad_gpu")
 
 
@@ -106,7 +102,7 @@ def test_a_driver_that_needs_time_after_a_fault_is_waited_for_and_strikes_once(h
         cluster.sabotage("repair", 1)
         result = run.wait()
     assert result.succeeded and result.lines == expected, str(result)
-    assert summary(result) == [("kill", [1], "peer")] and not result.named("bad_gpu"), str(result)
+    assert summary(result) == [("kill", [1], "peer", 1)] and not result.named("bad_gpu"), str(result)
 
 
 def test_a_driver_that_never_starts_stops_the_job_with_its_error_and_blames_no_gpu(cluster):
@@ -159,11 +155,51 @@ def test_an_injected_fault_is_known_by_its_error_alone(cluster):
     assert "illegal memory access" in first and second == "its proxy died"
 
 
+def test_a_hang_is_blamed_on_its_rank(cluster):
+    result = cluster.survives("plain", faults=["hang:rank=1,step=4,phase=backward"])
+    assert summary(result) == [("hang", [1], "peer", 1)]
+    assert result.named("stalled")[0]["time"] < result.named("fault")[0]["time"]
+
+
+def test_a_recovery_that_outlasts_the_groups_timeout_does_not_end_the_job(cluster):
+    result = cluster.survives("short_timeout", faults=["hang:rank=0,step=5,phase=collective"])
+    assert result.recoveries[0]["time"] - result.named("injected")[0]["time"] > 2
+
+
+@variation
+def test_a_stopped_proxy_is_a_hang(cluster):
+    expected = cluster.clean("plain")
+    run = cluster.start("plain", hold_after="step 3")
+    run.await_lines("step 3")
+    os.kill(run.rank(0)["proxy_pid"], signal.SIGSTOP)
+    result = run.wait()
+    assert result.lines == expected and summary(result) == [("hang", [0], "peer", 1)], str(result)
+
+
+@variation
+def test_a_hang_during_a_recovery_starts_it_again(cluster):
+    faults = ["kill:rank=1,step=4,phase=backward", "hang:rank=1,phase=recovery"]
+    result = cluster.survives("plain", faults=faults, ranks=3)
+    assert [(source, steps) for _, _, source, steps in summary(result)] == [("peer", 1)]
+
+
+def test_an_abort_that_hangs_costs_that_rank_its_context(cluster):
+    expected = cluster.clean("plain", ranks=3)
+    run = cluster.start("plain", ranks=3, hold_after="step 3")
+    run.await_lines("step 3")
+    cluster.sabotage("abort-hangs", 2)
+    cluster.inject("kill:rank=0")
+    wait_for(lambda: run.events("recovered"), "the recovery")
+    cluster.sabotage("repair", 2)
+    result = run.wait()
+    assert result.lines == expected and summary(result) == [("kill", [0, 2], "peer", 1)], str(result)
+
+
 def test_an_abort_that_waits_for_a_hung_neighbour_costs_only_the_neighbour_its_context(cluster):
     run, expected = held(cluster, ranks=3, NCCL_CUMEM_HOST_ENABLE="0")
     os.kill(run.rank(2)["proxy_pid"], signal.SIGSTOP)
     result = run.wait()
-    assert result.lines == expected and summary(result) == [("hang", [2], "peer")], str(result)
+    assert result.lines == expected and summary(result) == [("hang", [2], "peer", 1)], str(result)
 
 
 @pytest.mark.parametrize("calls", ["messages", *variations("collectives")])

@@ -1,4 +1,4 @@
-"""Every kind of fault, at the instants that are hardest to survive."""
+"""Faults at the instants that are hardest to survive. Hangs need a short timeout: see test_escalation.py."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from tests.harness.tiers import variation, variations
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Cluster("--hang-timeout", "3") as cluster:
+    with Cluster() as cluster:
         yield cluster
 
 
@@ -46,17 +46,6 @@ def test_a_job_whose_waits_spin_as_on_a_large_machine_recovers_too(cluster):
     assert result.succeeded and result.lines == expected, str(result)
 
 
-def test_a_hang_is_blamed_on_its_rank(cluster):
-    result = cluster.survives("plain", faults=["hang:rank=1,step=4,phase=backward"])
-    assert summary(result) == [("hang", [1], "peer", 1)]
-    assert result.named("stalled")[0]["time"] < result.named("fault")[0]["time"]
-
-
-def test_a_recovery_that_outlasts_the_groups_timeout_does_not_end_the_job(cluster):
-    result = cluster.survives("short_timeout", faults=["hang:rank=0,step=5,phase=collective"])
-    assert result.recoveries[0]["time"] - result.named("injected")[0]["time"] > 2
-
-
 def test_start_up_and_the_first_step_replay_from_the_empty_device(cluster):
     faults = ["kill:rank=1,call=1", "sticky:rank=0,call=8", "sticky:rank=1,step=0,phase=backward"]
     result = cluster.survives("plain", faults=faults)
@@ -83,9 +72,7 @@ def test_a_rank_that_has_exited_still_refills_the_one_that_has_not(cluster):
     assert result.lines == expected and summary(result) == [("kill", [1], "peer", 1)], str(result)
 
 
-@pytest.mark.parametrize(
-    "second", ["sticky:rank=2", *variations("kill:rank=1", "nccl:rank=0", "hang:rank=1")]
-)
+@pytest.mark.parametrize("second", ["sticky:rank=2", *variations("kill:rank=1", "nccl:rank=0")])
 def test_a_fault_during_a_recovery_starts_it_again(cluster, second):
     result = cluster.survives(
         "plain", faults=["kill:rank=1,step=4,phase=backward", f"{second},phase=recovery"], ranks=3
@@ -107,28 +94,6 @@ def test_all_replicas_at_once_fall_back_on_the_snapshot(cluster):
 def test_a_fault_during_validation(cluster, kind):
     result = cluster.survives("plain", faults=[f"{kind}:rank=1,phase=validation"])
     assert summary(result) == [(kind, [1], "own" if kind == "nccl" else "peer", 1)]
-
-
-@variation
-def test_a_stopped_proxy_is_a_hang(cluster):
-    expected = cluster.clean("plain")
-    run = cluster.start("plain", hold_after="step 3")
-    run.await_lines("step 3")
-    os.kill(run.rank(0)["proxy_pid"], signal.SIGSTOP)
-    result = run.wait()
-    assert result.lines == expected and summary(result) == [("hang", [0], "peer", 1)], str(result)
-
-
-def test_an_abort_that_hangs_costs_that_rank_its_context(cluster):
-    expected = cluster.clean("plain", ranks=3)
-    run = cluster.start("plain", ranks=3, hold_after="step 3")
-    run.await_lines("step 3")
-    cluster.sabotage("abort-hangs", 2)
-    cluster.inject("kill:rank=0")
-    wait_for(lambda: run.events("recovered"), "the recovery")
-    cluster.sabotage("repair", 2)
-    result = run.wait()
-    assert result.lines == expected and summary(result) == [("kill", [0, 2], "peer", 1)], str(result)
 
 
 def test_a_network_error_that_nobody_injected(cluster):
