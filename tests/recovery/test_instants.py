@@ -81,7 +81,8 @@ def test_a_fault_during_a_recovery_starts_it_again(cluster, second):
 
 
 def test_two_ranks_at_once_share_the_third(cluster):
-    result = cluster.survives_kill("plain", "step 4", victims=[0, 2], ranks=3)
+    """In mid-step, because with three replicas a loss that is read after an update may overtake its seal."""
+    result = cluster.survives_kill("read_before_step", "step 4", victims=[0, 2], ranks=3)
     assert {source for _, _, source, _ in summary(result)} == {"peer"}, str(result)
 
 
