@@ -60,7 +60,8 @@ def test_an_update_that_ran_before_the_agent_heard_of_it_is_not_lost(cluster, vi
     os.kill(agent_of(cluster), signal.SIGSTOP)
     hold = os.open(run.folder / "hold", os.O_RDWR)
     try:
-        run.await_lines("step 6")  # which is printed after the update
+        # This is printed after the update. Only the last rank at the gate is sure to pass it on the board.
+        run.await_lines("step 6", 1)
         os.kill(proxy, signal.SIGKILL)
     finally:
         os.kill(agent_of(cluster), signal.SIGCONT)
