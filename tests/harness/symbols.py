@@ -42,7 +42,7 @@ def check_every_symbol(torch_folder):
         reached.add(next((name + end for end in ("_v4", "_v3", "_v2") if name + end in exported), name))
     ours = {name for name in reached if not LEFT_ALONE.match(name)} - set(TABLE.host_only)
     assert not ours - exported, "these would reach the vendor's library in the trainer"
-    served = {*TABLE.generated, *TABLE.local, *TABLE.probes, *math_functions(TABLE.math)}
+    served = {*TABLE.generated, *TABLE.hand_written, *TABLE.probes, *math_functions(TABLE.math)}
     refused = {name for name in ours - served if not name.startswith(("__cuda", "nvml"))}
     reasons = [pattern for pattern in TABLE.reasons if pattern]
     unexplained = sorted(name for name in refused if not any(re.search(each, name) for each in reasons))

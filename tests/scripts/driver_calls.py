@@ -56,7 +56,7 @@ def forms():
 
 def entry_points():
     """The first form has the bare name, and the next ones end in _v2 and _v3."""
-    served, checked = {*TABLE.local, *TABLE.generated}, 0
+    served, checked = {*TABLE.hand_written, *TABLE.generated}, 0
     for name, by_version in forms().items():
         versions = sorted(by_version)
         symbols = [name, *(f"{name}_v{number + 1}" for number in range(1, len(versions)))]

@@ -32,10 +32,10 @@ def test_every_declared_call_is_in_the_shim_unless_it_needs_no_device(declared):
     assert declared.keys() - symbols(SHIM, "--defined-only") == set(TABLE.host_only)
 
 
-def test_every_local_call_is_declared_by_the_vendor(declared):
+def test_every_hand_written_call_is_declared_by_the_vendor(declared):
     not_in_the_wheels = {"cudaProfilerStart", "cudaProfilerStop"}
     newer = {f"{call.name}Config" for call in TABLE.queued}  # tests/compat calls them through PyTorch
-    assert set(TABLE.local) - declared.keys() - newer == not_in_the_wheels
+    assert set(TABLE.hand_written) - declared.keys() - newer == not_in_the_wheels
 
 
 def test_a_misspelt_call_fails_the_build(declared):

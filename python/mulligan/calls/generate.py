@@ -1,10 +1,10 @@
 """Makes the shim's wrappers and the proxy's dispatch from the call table, at build time."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from mulligan.calls.generate_math import MathGenerator
+from mulligan.calls import generate_math
 from mulligan.calls.headers import Declaration, Parameter
 from mulligan.calls.kinds import Query, Queued, Record, Table, math_functions
 
@@ -30,6 +30,7 @@ _INDICES = {
     "int32_t peer": "a->peer >= 0",
     "mg_reduction op": "a->op.op >= -1 && a->op.op < ncclNumOps",
 }
+_EXPORT = '__attribute__((visibility("default")))'
 _NEVER_IN_A_GRAPH = ("upload", "download", "fence", "graph_launch")
 
 
@@ -67,8 +68,16 @@ def _argument(call: Queued, parameter: Parameter) -> _Argument:
     return _Argument(f"{width} {name}", f"a.{name} = ({width}){name};", f"({kind})a->{name}")
 
 
-def _pointee(parameter: Parameter) -> str:
-    return parameter.type.removesuffix("*").strip()
+def _switch(function: str, cases: Iterable[str], default: str) -> str:
+    """A C function that chooses by a record's operation."""
+    lines = [f"bool {function} {{", "    switch (record->op) {", *cases]
+    return "\n".join([*lines, f"    default: return {default};", "    }", "}"])
+
+
+def _case(call: Queued | Query, statements: Iterable[str]) -> str:
+    """They have the record as `a`."""
+    head = f"    case MG_OP_{call.name}: {{", f"const mg_{call.name} *a = (const void *)record;"
+    return "\n        ".join([*head, *statements]) + "\n    }"
 
 
 def _shape(entry: Queued | Query | Record) -> str:
@@ -91,13 +100,12 @@ def _shape(entry: Queued | Query | Record) -> str:
 class Generator:
     def __init__(self, table: Table, declared: Mapping[str, Declaration]) -> None:
         self._table, self._declared = table, declared
-        called = table.generated + table.proxy_only
+        called = table.generated + table.shim_and_proxy + table.proxy_only
         named = (*called, *table.host_only, *table.probes, *math_functions(table.math))
         unknown = [name for name in named if name not in declared]
         if unknown:
             raise ValueError(f"not in the vendor's headers: {', '.join(unknown)}")
         self._called = [declared[name] for name in called]
-        self._math = MathGenerator(table.math, declared)
 
     def files(self) -> dict[str, str]:
         return {
@@ -105,17 +113,11 @@ class Generator:
             "bindings.h": self._bindings_header(),
             "vendor_table.h": self._vendor_header(),
             "shim_calls.c": self._shim_calls(),
-            "shim_math.c": self._math.shim(),
-            "proxy_math.c": self._math.proxy(),
+            "shim_math.c": generate_math.shim(self._table.math, self._declared),
+            "proxy_math.c": generate_math.proxy(self._table.math, self._declared),
             "shim_refusals.c": self._shim_refusals(),
             "proxy_calls.c": self._proxy_calls(),
         }
-
-    def refused(self) -> list[str]:
-        table = self._table
-        known = set(table.generated)
-        known.update(table.local, table.host_only, table.probes, math_functions(table.math))
-        return [name for name in (*self._declared, *table.undeclared) if name not in known]
 
     def _arguments(self, call: Queued) -> list[_Argument]:
         return [_argument(call, parameter) for parameter in self._declared[call.name].parameters]
@@ -132,7 +134,8 @@ class Generator:
     def _calls_header(self) -> str:
         lines = ["#pragma once", '#include "channel.h"', "typedef enum {"]
         lines += [f"    MG_OP_{entry.name}," for entry in self._table.operations]
-        lines += ["    MG_OP_COUNT", "} mg_op;", self._math.numbers()]
+        functions = "".join(f"MG_FN_{name}, " for name in math_functions(self._table.math))
+        lines += ["    MG_OP_COUNT", "} mg_op;", f"enum {{ MG_FN_NONE, {functions}MG_FN_COUNT }};"]
         for entry in self._table.operations:
             body = " ".join(f"{field};" for field in self._fields(entry))
             lines.append(f"typedef struct {{ mg_record record; {body} }} mg_{entry.name};")
@@ -162,8 +165,8 @@ class Generator:
         parts = ['#include "shim/shim.h"', '#include "math_libraries.h"']
         parts += [self._shim_queued(call) for call in self._table.queued]
         parts += [self._shim_query(call) for call in self._table.queries]
-        # A local call that nobody wrote must fail the build, not fall through to the vendor's library.
-        local = [name for name in self._table.local if name in self._declared]
+        # A wrapper that nobody wrote must fail the build, not fall through to the vendor's library.
+        local = [name for name in self._table.hand_written if name in self._declared]
         parts.append("const void *const local_calls[] = {" + ", ".join(f"(void *){n}" for n in local) + "};")
         return "\n".join(parts) + "\n"
 
@@ -185,35 +188,35 @@ class Generator:
 
     def _reply(self, call: Query) -> str:
         results = [p for p in self._declared[call.name].parameters if p.is_pointer]
-        return "struct { " + " ".join(f"{_pointee(p)} {p.name};" for p in results) + " }"
+        return "struct { " + " ".join(f"{p.type.removesuffix('*').strip()} {p.name};" for p in results) + " }"
 
     def _shim_query(self, call: Query) -> str:
         declaration = self._declared[call.name]
-        lines = [f"EXPORT {declaration.prototype} {{"]
-        lines += [
-            f"    const domain_t domain = {_DOMAINS[declaration.returns]};",
-            f"    mg_{call.name} a = {{0}};",
-        ]
-        lines += [f"    a.{p.name} = {p.name};" for p in declaration.parameters if not p.is_pointer]
-        lines.append(f"    {self._reply(call)} reply;")
+        parameters, domain = declaration.parameters, _DOMAINS[declaration.returns]
         ask = "ask_once" if call.cached else "ask"
         device = "use_device()" if call.context else "0"
-        lines.append(
-            f"    CHECK({ask}(MG_OP_{call.name}, {device}, &a.record, sizeof a, &reply, sizeof reply));"
-        )
-        lines += [
-            f"    if ({p.name}) *{p.name} = reply.{p.name};" for p in declaration.parameters if p.is_pointer
+        lines = [
+            f"EXPORT {declaration.prototype} {{",
+            f"const domain_t domain = {domain};",
+            f"mg_{call.name} a = {{0}};",
+            *(f"a.{p.name} = {p.name};" for p in parameters if not p.is_pointer),
+            f"{self._reply(call)} reply;",
+            f"CHECK({ask}(MG_OP_{call.name}, {device}, &a.record, sizeof a, &reply, sizeof reply));",
+            *(f"if ({p.name}) *{p.name} = reply.{p.name};" for p in parameters if p.is_pointer),
         ]
-        return "\n".join([*lines, "    return 0;", "}"])
+        return "\n    ".join(lines) + "\n    return 0;\n}"
 
     def _shim_refusals(self) -> str:
         """These never return or never read an argument, so they need no true signature."""
-        export = '__attribute__((visibility("default")))'
         lines = ["_Noreturn void refuse(const char *call, const char *reason);"]
-        for name in self.refused():
-            reason = next(why for pattern, why in self._table.reasons.items() if re.search(pattern, name))
-            lines.append(f'{export} int {name}(void) {{ refuse("{name}", "{reason}"); }}')
-        lines += [f"{export} int {name}(void) {{ return 801; }}" for name in self._table.probes]
+        table = self._table
+        known = {*table.generated, *table.hand_written, *table.host_only, *math_functions(table.math)}
+        for name in (*self._declared, *table.undeclared):
+            if name in table.probes:
+                lines.append(f"{_EXPORT} int {name}(void) {{ return 801; }}")  # not supported
+            elif name not in known:
+                reason = next(why for pattern, why in table.reasons.items() if re.search(pattern, name))
+                lines.append(f'{_EXPORT} int {name}(void) {{ refuse("{name}", "{reason}"); }}')
         return "\n".join(lines) + "\n"
 
     def _proxy_calls(self) -> str:
@@ -226,28 +229,25 @@ class Generator:
         for call in self._called:
             names = ", ".join(parameter.name for parameter in call.parameters)
             parts.append(f"{self._binding(call)} {{ return NEED({call.name})({names}); }}")
-        parts.append("bool execute_generated(const mg_record *record, cudaStream_t on) {")
-        parts += ["    switch (record->op) {", *(self._proxy_queued(call) for call in self._table.queued)]
-        parts += ["    default: return unknown_record();", "    }", "}"]
-        parts.append("bool serve_generated(const mg_record *record) {")
-        parts += ["    switch (record->op) {", *(self._proxy_query(call) for call in self._table.queries)]
-        parts += ["    default: return unknown_record();", "    }", "}"]
+        queued, queries = self._table.queued, self._table.queries
+        record, unknown = "const mg_record *record", "unknown_record()"
+        parts += [
+            _switch(f"execute_generated({record}, cudaStream_t on)", map(self._execute, queued), unknown),
+            _switch(f"serve_generated({record})", map(self._serve, queries), unknown),
+            _switch(f"has_sound_indices({record})", map(self._check_indices, queued), "true"),
+        ]
         parts += ["const record_shape record_shapes[] = {", *map(_shape, self._table.operations), "};"]
-        parts.append("bool has_sound_indices(const mg_record *record) {")
-        parts += ["    switch (record->op) {", *map(self._proxy_indices, self._table.queued)]
-        parts += ["    default: return true;", "    }", "}"]
         return "\n".join(parts) + "\n"
 
-    def _proxy_indices(self, call: Queued) -> str:
+    def _check_indices(self, call: Queued) -> str:
         checks = [_INDICES[each.field] for each in self._arguments(call) if each.field in _INDICES]
-        record = f"const mg_{call.name} *a = (const void *)record;"
-        return f"    case MG_OP_{call.name}: {{ {record} return {' && '.join(checks)}; }}" if checks else ""
+        return _case(call, [f"return {' && '.join(checks)};"]) if checks else ""
 
-    def _proxy_queued(self, call: Queued) -> str:
+    def _execute(self, call: Queued) -> str:
         declaration = self._declared[call.name]
         domain = _DOMAINS[declaration.returns]
         arguments = [argument.unpack for argument in self._arguments(call)]
-        lines = [f"    case MG_OP_{call.name}: {{", f"const mg_{call.name} *a = (const void *)record;"]
+        lines = []
         if "handle" in arguments:
             lines += ["cublasHandle_t handle;", "if (!blas_handle(&a->blas, on, &handle)) return false;"]
         if "comm" in arguments:
@@ -255,26 +255,19 @@ class Generator:
             lines.append(f"ncclComm_t comm = count_nccl_call(a->comm, {call.balance}, {peer});")
         if "op" in arguments:
             lines += ["ncclRedOp_t op;", "if (!reduction(&a->op, a->datatype, comm, &op)) return false;"]
-        lines.append(f"return CALL({domain}, {call.name}, {', '.join(arguments)});")
-        return "\n        ".join(lines) + "\n    }"
+        return _case(call, [*lines, f"return CALL({domain}, {call.name}, {', '.join(arguments)});"])
 
-    def _proxy_query(self, call: Query) -> str:
+    def _serve(self, call: Query) -> str:
         declaration = self._declared[call.name]
         arguments = [f"&reply->{p.name}" if p.is_pointer else f"a->{p.name}" for p in declaration.parameters]
-        lines = [
-            f"    case MG_OP_{call.name}: {{",
-            f"const mg_{call.name} *a = (const void *)record;",
-            "(void)a;",
-        ]
-        lines.append(f"{self._reply(call)} *reply = (void *)state.channel->reply;")
+        lines = ["(void)a;", f"{self._reply(call)} *reply = (void *)state.channel->reply;"]
         if call.context:
             lines.append("if (!mg_use_device(record->device)) return false;")
         lines.append(f"return CALL({_DOMAINS[declaration.returns]}, {call.name}, {', '.join(arguments)});")
-        return "\n        ".join(lines) + "\n    }"
+        return _case(call, lines)
 
 
 def nvml_refusals(declared: Mapping[str, Declaration], written: set[str]) -> str:
-    """Monitoring is optional, so what the NVML stand-in cannot answer says "not supported" and no more."""
-    export = '__attribute__((visibility("default")))'
+    """Monitoring is optional, so what the NVML stand-in lacks returns "not supported" and stops nothing."""
     names = [name for name in declared if name.startswith("nvml") and name not in written]
-    return "".join(f"{export} int {name}(void) {{ return 3; }}\n" for name in names)
+    return "".join(f"{_EXPORT} int {name}(void) {{ return 3; }}\n" for name in names)

@@ -15,7 +15,7 @@ _LIBRARIES = {
 }
 _OBJECT = re.compile(r"cufftHandle|\w+(Handle|Descriptor|Descr|Params|Info)_t")
 _SIZE = re.compile(r"size_t ?\*|int ?\* [lL]work")
-_PERFORMERS = {Describe: "describe", Setting: "keep_setting", Ask: "ask_library", Work: "log_library"}
+_SHIM_FUNCTIONS = {Describe: "describe", Setting: "keep_setting", Ask: "ask_library", Work: "log_library"}
 
 
 def _library(name: str) -> str:
@@ -56,52 +56,39 @@ def _word(index: int, parameter: Parameter) -> str:
     return f"({'void *' if parameter.is_pointer else kind})words[{index}]"
 
 
-class MathGenerator:
-    def __init__(self, calls: Sequence[MathCall], declared: Mapping[str, Declaration]) -> None:
-        self._calls, self._declared, self._functions = calls, declared, math_functions(calls)
+def _wrappers(call: MathCall, declared: Mapping[str, Declaration]) -> Iterator[tuple[str, str]]:
+    """The functions that one entry of the table stands for, each with the C expression that it returns."""
+    parameters = declared[call.name].parameters
+    if unknown := {*call.host, *call.results, *call.scratch} - {each.name for each in parameters}:
+        raise ValueError(f"{call.name} has no parameter {', '.join(sorted(unknown))}")
+    arguments = [_argument(call, parameter) for parameter in parameters]
+    if isinstance(call, Create):
+        made = next(p for p in parameters if p.is_pointer and _OBJECT.match(_plain(p)))
+        arguments[parameters.index(made)] = f"NEW({made.name})"
+        functions = f"MG_FN_{call.destroy}, MG_FN_{call.set_stream or 'NONE'}"
+        yield call.name, f"create_object(CALL({call.name}, {', '.join(arguments)}), {functions})"
+        yield call.destroy, f"destroy_object({_object(declared[call.destroy].parameters[0])})"
+        if call.set_stream:
+            handle, stream = declared[call.set_stream].parameters
+            yield call.set_stream, f"set_stream({_object(handle)}, {stream.name})"
+    elif type(call) in _SHIM_FUNCTIONS:
+        yield call.name, f"{_SHIM_FUNCTIONS[type(call)]}(CALL({call.name}, {', '.join(arguments)}))"
 
-    def numbers(self) -> str:
-        return (
-            "enum { MG_FN_NONE, "
-            + ", ".join(f"MG_FN_{name}" for name in self._functions)
-            + ", MG_FN_COUNT };"
-        )
 
-    def shim(self) -> str:
-        bodies = dict(body for call in self._calls for body in self._bodies(call))
-        parts = ['#include "shim/cudnn_descriptors.h"']
-        for name, body in bodies.items():
-            status = f"library_status({_library(name).upper()}, {body})"
-            parts.append(f"EXPORT {self._declared[name].prototype} {{\n    return {status};\n}}")
-        return "\n".join(parts) + "\n"
+def shim(calls: Sequence[MathCall], declared: Mapping[str, Declaration]) -> str:
+    bodies = dict(wrapper for call in calls for wrapper in _wrappers(call, declared))
+    parts = ['#include "shim/cudnn_descriptors.h"']
+    for name, body in bodies.items():
+        status = f"library_status({_library(name).upper()}, {body})"
+        parts.append(f"EXPORT {declared[name].prototype} {{\n    return {status};\n}}")
+    return "\n".join(parts) + "\n"
 
-    def proxy(self) -> str:
-        parts = ['#include "dispatch/internal.h"', '#include "math_libraries.h"']
-        for name in self._functions:
-            words = ", ".join(_word(*each) for each in enumerate(self._declared[name].parameters))
-            call = f"(int)((__typeof__(&{name}))function)({words})"
-            parts.append(
-                f"static int call_{name}(void *function, const uint64_t *words) {{ return {call}; }}"
-            )
-        entries = (
-            f'{{"{_LIBRARIES[_library(n)]}", "{n}", call_{n}, {len(self._declared[n].parameters)}, NULL}},'
-            for n in self._functions
-        )
-        return "\n".join([*parts, "math_function math_functions[] = {{0},", *entries, "};"]) + "\n"
 
-    def _bodies(self, call: MathCall) -> Iterator[tuple[str, str]]:
-        parameters = self._declared[call.name].parameters
-        if unknown := {*call.host, *call.results, *call.scratch} - {each.name for each in parameters}:
-            raise ValueError(f"{call.name} has no parameter {', '.join(sorted(unknown))}")
-        arguments = [_argument(call, parameter) for parameter in parameters]
-        if isinstance(call, Create):
-            made = next(p for p in parameters if p.is_pointer and _OBJECT.match(_plain(p)))
-            arguments[parameters.index(made)] = f"NEW({made.name})"
-            functions = f"MG_FN_{call.destroy}, MG_FN_{call.set_stream or 'NONE'}"
-            yield call.name, f"create_object(CALL({call.name}, {', '.join(arguments)}), {functions})"
-            yield call.destroy, f"destroy_object({_object(self._declared[call.destroy].parameters[0])})"
-            if call.set_stream:
-                handle, stream = self._declared[call.set_stream].parameters
-                yield call.set_stream, f"set_stream({_object(handle)}, {stream.name})"
-        elif type(call) in _PERFORMERS:
-            yield call.name, f"{_PERFORMERS[type(call)]}(CALL({call.name}, {', '.join(arguments)}))"
+def proxy(calls: Sequence[MathCall], declared: Mapping[str, Declaration]) -> str:
+    parts, entries = ['#include "dispatch/internal.h"', '#include "math_libraries.h"'], []
+    for name in math_functions(calls):
+        words = [_word(*each) for each in enumerate(declared[name].parameters)]
+        call = f"(int)((__typeof__(&{name}))function)({', '.join(words)})"
+        parts.append(f"static int call_{name}(void *function, const uint64_t *words) {{ return {call}; }}")
+        entries.append(f'{{"{_LIBRARIES[_library(name)]}", "{name}", call_{name}, {len(words)}, NULL}},')
+    return "\n".join([*parts, "math_function math_functions[] = {{0},", *entries, "};"]) + "\n"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Record:
     name: str
     title: str  # what `mulligan log` calls it
     fields: str = ""
-    # "c": work on a stream; "note": the dispatch loop's too; "python": the proxy's Python; "query": mailbox
-    handler: str = "c"
+    handler: Literal["c", "note", "python", "query"] = "c"
+    """Work on a stream, a note to the dispatch loop, a record for the proxy's Python, or a round trip."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Setting(MathCall):
 
 
 class Ask(MathCall):
-    """A round trip, whose answer is remembered."""
+    """A round trip, whose result is cached."""
 
 
 class Work(MathCall):
@@ -93,15 +93,18 @@ def math_functions(calls: Sequence[MathCall]) -> list[str]:
 
 @dataclass(frozen=True)
 class Table:
+    """A call that fits no generated kind has its wrapper written by hand, in the top-level `proxy/shim/`."""
+
     queued: list[Queued] = field(default_factory=list)
-    queries: list[Query] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
-    local: list[str] = field(default_factory=list)  # written by hand in the shim
-    host_only: list[str] = field(default_factory=list)  # touch no device: the vendor's library answers
-    probes: list[str] = field(default_factory=list)  # libraries look for a driver with these: they just fail
-    proxy_only: list[str] = field(default_factory=list)  # what the proxy calls beyond the generated calls
+    shim_only: list[str] = field(default_factory=list)  # by hand; the proxy never calls the vendor's function
+    shim_and_proxy: list[str] = field(default_factory=list)  # by hand; the proxy also calls the vendor's
+    proxy_only: list[str] = field(default_factory=list)  # the proxy calls it, and the shim has no wrapper
     reasons: Mapping[str, str] = field(default_factory=dict)  # pattern of refused names -> why
+    host_only: list[str] = field(default_factory=list)  # touch no device, so the trainer calls the vendor's
     undeclared: list[str] = field(default_factory=list)  # refused, but not in the headers we read
+    queries: list[Query] = field(default_factory=list)
+    probes: list[str] = field(default_factory=list)  # libraries look for a driver with these: they just fail
     math: list[MathCall] = field(default_factory=list)
 
     def __add__(self, other: "Table") -> "Table":
@@ -114,6 +117,10 @@ class Table:
     @property
     def generated(self) -> list[str]:
         return [call.name for call in self.queued] + [call.name for call in self.queries]
+
+    @property
+    def hand_written(self) -> list[str]:
+        return self.shim_only + self.shim_and_proxy
 
     @property
     def operations(self) -> list[Queued | Query | Record]:

@@ -23,43 +23,19 @@ QUEUED = [
     Queued("cublasGemmStridedBatchedEx", scalar="gemm_scalar_bytes(computeType, Ctype)"),
 ]
 
+# Each is followed by its descriptors' attributes.
 RECORDS = [
-    Record("matmul", "cublasLtMatmul", f"{_MATMUL}, u64 algo[8], u32 has_algo, u32 attributes"),  # [those]
-    Record("heuristic", "cublasLtMatmulAlgoGetHeuristic", "u32 wanted, u32 attributes", "query"),  # [those]
+    Record("matmul", "cublasLtMatmul", f"{_MATMUL}, u64 algo[8], u32 has_algo, u32 attributes"),
+    Record("heuristic", "cublasLtMatmulAlgoGetHeuristic", "u32 wanted, u32 attributes", "query"),
 ]
 
-# The shim answers these by hand, and the proxy makes them again from the record.
-_LIGHT = [
-    "cublasLtMatmul",
-    "cublasLtMatmulAlgoGetHeuristic",
-    "cublasLtMatmulDescCreate",
-    "cublasLtMatmulDescDestroy",
-    "cublasLtMatmulDescSetAttribute",
-    "cublasLtMatrixLayoutCreate",
-    "cublasLtMatrixLayoutDestroy",
-    "cublasLtMatrixLayoutSetAttribute",
-    "cublasLtMatmulPreferenceCreate",
-    "cublasLtMatmulPreferenceDestroy",
-    "cublasLtMatmulPreferenceSetAttribute",
-]
-
-LOCAL = [
-    "cublasCreate_v2",
-    "cublasDestroy_v2",
-    "cublasSetStream_v2",
-    "cublasGetStream_v2",
-    "cublasSetWorkspace_v2",
-    "cublasSetMathMode",
-    "cublasGetMathMode",
-    "cublasSetPointerMode_v2",
-    "cublasGetPointerMode_v2",
-    "cublasSetAtomicsMode",
+SHIM_ONLY = [
     "cublasGetAtomicsMode",
-    "cublasSetSmCountTarget",
+    "cublasGetMathMode",
+    "cublasGetPointerMode_v2",
     "cublasGetSmCountTarget",
-    "cublasLtCreate",
+    "cublasGetStream_v2",
     "cublasLtDestroy",
-    *_LIGHT,
 ]
 
 HOST_ONLY = [
@@ -74,17 +50,27 @@ HOST_ONLY = [
     "cublasLtGetStatusString",
 ]
 
-PROXY_ONLY = [
+SHIM_AND_PROXY = [
     "cublasCreate_v2",
     "cublasDestroy_v2",
-    "cublasSetStream_v2",
-    "cublasSetWorkspace_v2",
+    "cublasLtCreate",
+    "cublasLtMatmul",
+    "cublasLtMatmulAlgoGetHeuristic",
+    "cublasLtMatmulDescCreate",
+    "cublasLtMatmulDescDestroy",
+    "cublasLtMatmulDescSetAttribute",
+    "cublasLtMatmulPreferenceCreate",
+    "cublasLtMatmulPreferenceDestroy",
+    "cublasLtMatmulPreferenceSetAttribute",
+    "cublasLtMatrixLayoutCreate",
+    "cublasLtMatrixLayoutDestroy",
+    "cublasLtMatrixLayoutSetAttribute",
+    "cublasSetAtomicsMode",
     "cublasSetMathMode",
     "cublasSetPointerMode_v2",
-    "cublasSetAtomicsMode",
     "cublasSetSmCountTarget",
-    "cublasLtCreate",
-    *_LIGHT,
+    "cublasSetStream_v2",
+    "cublasSetWorkspace_v2",
 ]
 
 REASONS = {
@@ -94,4 +80,4 @@ REASONS = {
     ),
 }
 
-TABLE = Table(QUEUED, [], RECORDS, LOCAL, HOST_ONLY, [], PROXY_ONLY, REASONS, ["cublasXtCreate"])
+TABLE = Table(QUEUED, RECORDS, SHIM_ONLY, SHIM_AND_PROXY, [], REASONS, HOST_ONLY, ["cublasXtCreate"])

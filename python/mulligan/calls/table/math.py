@@ -128,8 +128,6 @@ RECORDS = [
     Record("engines", "cudnnBackendGetAttribute", "mg_kept heuristic", "query"),
 ]
 
-LOCAL = ["cudnnGetStream"]
-
 HOST_ONLY = [
     "cudnnGetVersion",
     "cudnnGetMaxDeviceVersion",
@@ -174,7 +172,7 @@ UNDECLARED = [prefix + name for prefix, names in _UNDECLARED.items() for name in
 TABLE = Table(
     records=RECORDS,
     math=[*_CUDNN, *_CUFFT, *_CUSOLVER, *_CUSPARSE],
-    local=LOCAL,
+    shim_only=["cudnnGetStream"],
     host_only=HOST_ONLY,
     reasons=REASONS,
     undeclared=UNDECLARED,

@@ -22,55 +22,40 @@ RECORDS = [
     Record("comm_end", "ncclCommDestroy", "u32 comm, u32 aborted", "python"),
 ]
 
-LOCAL = [
-    "ncclGetUniqueId",
+SHIM_ONLY = [
+    "ncclCommCount",
+    "ncclCommCuDevice",
+    "ncclCommDeregister",
     "ncclCommInitAll",
     "ncclCommInitRank",
-    "ncclCommInitRankConfig",
-    "ncclCommInitRankScalable",
-    "ncclCommSplit",
-    "ncclCommFinalize",
-    "ncclCommDestroy",
-    "ncclCommAbort",
-    "ncclCommGetAsyncError",
-    "ncclCommCount",
-    "ncclCommUserRank",
-    "ncclCommCuDevice",
     "ncclCommRegister",
-    "ncclCommDeregister",
-    "ncclGroupStart",
-    "ncclGroupEnd",
-    "ncclGetLastError",
-    "ncclRedOpCreatePreMulSum",
-    "ncclRedOpDestroy",
+    "ncclCommSplit",
+    "ncclCommUserRank",
     "ncclMemAlloc",
     "ncclMemFree",
 ]
 # Newer than the header that Mulligan is built with.
 _CONFIGURED = "AllGather AlltoAll AllReduce ReduceScatter Reduce Broadcast Gather Scatter"
-LOCAL += [f"nccl{name}Config" for name in _CONFIGURED.split()]
+SHIM_ONLY += [f"nccl{name}Config" for name in _CONFIGURED.split()]
 
-HOST_ONLY = [
-    "ncclGetVersion",
-    "ncclGetErrorString",
-]
+HOST_ONLY = ["ncclGetVersion", "ncclGetErrorString"]
 
-PROXY_ONLY = [
-    "ncclGetVersion",
-    "ncclGetUniqueId",
+SHIM_AND_PROXY = [
+    "ncclCommAbort",
+    "ncclCommDestroy",
+    "ncclCommFinalize",
+    "ncclCommGetAsyncError",
     "ncclCommInitRankConfig",
     "ncclCommInitRankScalable",
     "ncclGetLastError",
-    "ncclCommFinalize",
-    "ncclCommDestroy",
-    "ncclCommAbort",
-    "ncclCommGetAsyncError",
-    "ncclGetErrorString",
-    "ncclGroupStart",
+    "ncclGetUniqueId",
     "ncclGroupEnd",
+    "ncclGroupStart",
     "ncclRedOpCreatePreMulSum",
     "ncclRedOpDestroy",
 ]
+
+PROXY_ONLY = ["ncclGetErrorString", "ncclGetVersion"]
 
 REASONS = {
     r"^nccl.*(Win|DevComm|Device(Pointer|LeInfo)|Signal)": "symmetric memory crosses processes; "
@@ -95,4 +80,4 @@ _UNDECLARED = {
 }
 UNDECLARED = [prefix + name for prefix, names in _UNDECLARED.items() for name in names.split()]
 
-TABLE = Table(QUEUED, [], RECORDS, LOCAL, HOST_ONLY, [], PROXY_ONLY, REASONS, UNDECLARED)
+TABLE = Table(QUEUED, RECORDS, SHIM_ONLY, SHIM_AND_PROXY, PROXY_ONLY, REASONS, HOST_ONLY, UNDECLARED)
