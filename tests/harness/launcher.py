@@ -76,8 +76,8 @@ def do_once_for_all_ranks():
     """What would otherwise take a quarter of a short script's time."""
     importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)
     importlib.metadata.entry_points(group="torch.distributed.backends")
-    if probe := sys.modules.get("mulligan.hooks.probe"):
-        probe.PROBE.allows(probe.torch_names.Feature.STEPS)
+    if hooks := sys.modules.get("mulligan.hooks.wrapping"):
+        hooks.PROBE.allows(hooks.torch_names.Feature.STEPS)
 
 
 def main():

@@ -1,1 +1,1 @@
-"""The step hooks: the only Python of ours that runs inside a trainer."""
+"""The hooks: Mulligan's Python inside a trainer. Start at `install.py`."""

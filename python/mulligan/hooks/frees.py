@@ -1,4 +1,4 @@
-"""Tells the shim when memory that the last end mark describes is freed, and may come to hold other things."""
+"""Tells the shim when memory that the last end mark describes is freed, and so may be reused."""
 
 import functools
 import weakref
@@ -17,7 +17,7 @@ class Frees:
         self._addresses: list[int] | None = None
         self._watched: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._weights: dict[int, Range] = {}
-        """By the storage's id."""
+        """By the id of their storage."""
         self._references: list[weakref.ref[torch.UntypedStorage]] = []
 
     def install(self) -> None:
@@ -25,7 +25,7 @@ class Frees:
         wrap(torch.UntypedStorage, "resize_", self._around_resize)
 
     def watch(self, tensors: list[torch.Tensor], addresses: list[int]) -> None:
-        """These, in place of the last step's."""
+        """Watches the tensors of the export's description, in place of the last step's."""
         if addresses != self._addresses:
             self._addresses = addresses
             with torch._C.DisableTorchFunction():

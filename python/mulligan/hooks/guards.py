@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from mulligan.hooks.ddp import DataParallelModels
+from mulligan.hooks.parallel import DataParallelModels
 from mulligan.hooks.shim import lib
 from mulligan.hooks.tensors import Range, local_part
 
-_SMALLEST_DEAD_OUTPUT = 4096  # a loss is usually read after the step
+_SMALLEST_GUARDED_OUTPUT = 4096  # a loss is usually read after the step
 _MAPS_TO_COPY = 8  # enough for a step with several optimizers
 
 
@@ -66,7 +66,7 @@ def _references(views: list[Any]) -> set[tuple[int, ...]]:
 
 @functools.cache
 def _references_of_one_owner() -> set[tuple[int, ...]]:
-    """Of a view that one C++ object holds and nothing else. The counts depend on Python and on PyTorch."""
+    """The counts of a view that only one C++ object holds. They depend on Python and on PyTorch."""
     with torch.inference_mode(False):
         owner = torch.empty(1, device="cpu")
         owner.grad = torch.empty(2, device="cpu")[:1]
@@ -74,7 +74,7 @@ def _references_of_one_owner() -> set[tuple[int, ...]]:
 
 
 def _has_other_views(storage: torch.UntypedStorage, gradients: int) -> bool:
-    """Than DDP's, which has the bucket and two views for each gradient. `storage` itself counts too."""
+    """DDP's own are the bucket and two views for each gradient. `storage` itself counts too."""
     return bool(torch._C._storage_Use_Count(storage._cdata) != 2 * gradients + 2)
 
 
@@ -86,11 +86,11 @@ class _Watched:
     storage: weakref.ref[torch.UntypedStorage]
     """Its callback releases the block."""
     launches: int = 0
-    """Of indirect kernels, before the last point."""
+    """How many indirect kernels had been launched at the last point."""
     dropped: dict[int, int] = field(default_factory=dict)
     """Of a bucket: the sizes of the gradients that the script has let go of since that point, by address."""
     parts: dict[int, Range] = field(default_factory=dict)
-    """Of a bucket: those that DDP has not written since, by their parameters' ids."""
+    """Of a bucket: the gradients that DDP has not written since, by their parameters' ids."""
 
 
 class Guards:
@@ -102,7 +102,7 @@ class Guards:
         self._zeroes_in_place = False
         self._maps = 0
         self._copied_until: dict[Hashable, int] = {}
-        """Kinds that have lately been within the script's reach, so that a guard would only fail."""
+        """Kinds that the script could lately reach after a point. A guard would fail, so they are copied."""
 
     def choose(
         self,
@@ -125,7 +125,7 @@ class Guards:
         for storage in sorted({each.data_ptr(): each for each in outputs}.values(), key=len):
             size = live.get(storage.data_ptr(), 0)
             room -= size
-            if room < 0 and size >= _SMALLEST_DEAD_OUTPUT:
+            if room < 0 and size >= _SMALLEST_GUARDED_OUTPUT:
                 self._watch(storage, size, "outputs")
         self._maps += 1
         self._copied_until = {kind: last for kind, last in self._copied_until.items() if last >= self._maps}
@@ -137,7 +137,7 @@ class Guards:
         return chosen
 
     def _watch_gradients(self, gradients: list[torch.Tensor], live: dict[int, int]) -> None:
-        """Those that the next `zero_grad` can be expected to release."""
+        """Watches the gradients that the next `zero_grad` can be expected to release."""
         buckets = self._ddp.viewed_buckets()
         views = [] if self._zeroes_in_place else list(self._ddp.bucket_views())
         whole = buckets & _filled_by(view for _, view in views)
@@ -151,7 +151,7 @@ class Guards:
             if view.nbytes and (start := _start(view)) in whole and (watched := self.watched.get(start)):
                 watched.parts[parameter] = view.data_ptr(), view.nbytes
         if whole:
-            self._ddp.tell_of_writes(self._before_write)
+            self._ddp.report_writes(self._before_write)
 
     def _before_write(self, parameter: int) -> None:
         if watched := self.watched.get(start := self._unshared.pop(parameter, 0)):
@@ -183,7 +183,7 @@ class Guards:
             self.watched.pop(_start(gradient), None)  # private from the next point on, and guarded until then
 
     def views_in_buckets(self, parameters: Iterable[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
-        """For `after_dropping`."""
+        """The gradients in each watched bucket, to give to `after_dropping`."""
         if not (buckets := self._ddp.viewed_buckets() & set(self.watched)):
             return {}
         return {
@@ -191,7 +191,7 @@ class Guards:
         }
 
     def after_dropping(self, views_in_buckets: dict[int, list[torch.Tensor]]) -> None:
-        """A bucket keeps its bytes until DDP writes it. Its parts can go singly if no view spans them."""
+        """A bucket keeps its bytes until DDP writes it. If no view spans its parts, each is released then."""
         in_use = {_start(view) for _, view in self._ddp.bucket_views()}
         for start, views in views_in_buckets.items():
             if (watched := self.watched.get(start)) is None:

@@ -1,12 +1,13 @@
 """Puts the hooks into a PyTorch that has just been imported."""
 
 import os
+from collections.abc import Callable
 
 import torch
 
-from mulligan.hooks import answers, cute_dsl, operators, saves, sharing
-from mulligan.hooks.probe import PROBE
+from mulligan.hooks import operators, read_methods, saves
 from mulligan.hooks.shim import lib
+from mulligan.hooks.wrapping import PROBE, wrap
 from mulligan.job.torch_names import Feature
 
 
@@ -18,19 +19,39 @@ def install() -> None:
         from mulligan.hooks.timeouts import Timeouts
 
         Timeouts().install()
-    cute_dsl.install()
+    _disable_cute_dsl()
     saves.install()
     if PROBE.allows(Feature.DOWNLOADS):
-        answers.install()
+        read_methods.install()
         operators.install()
     if PROBE.allows(Feature.SHARING):
-        sharing.install()
+        wrap(torch.multiprocessing, "set_sharing_strategy", _around_set_sharing_strategy)
     if PROBE.allows(Feature.STEPS):
         _install_steps()
 
 
+def _disable_cute_dsl() -> None:
+    """Once nvidia-cutlass-dsl is installed, PyTorch prefers its kernels to the ordinary ones.
+
+    They launch through a CUDA runtime that is linked into that package, where the shim cannot replace it.
+    """
+    overrides = getattr(getattr(torch.backends, "python_native", None), "cutedsl", None)  # not in 2.11
+    if overrides is not None and overrides.available:
+        overrides.disable()
+
+
+def _around_set_sharing_strategy(original: Callable[[str], None], new_strategy: str) -> None:
+    """Starts the manager process of the `file_system` strategy here, by sharing one byte.
+
+    If a DataLoader worker started it, it would be orphaned after an epoch, and no checkpoint would hold it.
+    """
+    original(new_strategy)
+    if new_strategy == "file_system":
+        torch.UntypedStorage._new_using_filename_cpu(1)
+
+
 def _install_steps() -> None:
-    """Even to import these takes names that may be missing."""
+    """Imported late, because even the import uses private names that may be missing."""
     from mulligan.hooks.frees import Frees
     from mulligan.hooks.memory_map import MemoryMap
     from mulligan.hooks.state_metadata import StateMetadata

@@ -1,12 +1,9 @@
 """Groups the optimizers' updates into the script's iterations, which are the steps that users count.
 
-An iteration goes on until the script comes round its loop. So its end is certain at once only if no update is
-left that could follow in it. Otherwise the end mark gives a forecast, and the next begin mark says whether
-that was right.
+An iteration lasts until the script's loop goes round. So an update is certainly its last only if no other
+could still follow. Otherwise the end mark gives a forecast, and the next begin mark says if that was right.
 """
 
-import dis
-import functools
 import itertools
 import sys
 import weakref
@@ -18,7 +15,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from mulligan.hooks.counters import Counter, loop_that_moved, read_counters
+from mulligan.hooks.counters import Counter, loop_that_moved, loops_around, read_counters
 from mulligan.hooks.shim import lib
 from mulligan.hooks.wrapping import wrap
 
@@ -26,7 +23,7 @@ _STEP_FILE = sys.modules["torch.optim.optimizer"].__file__  # whose loop over ho
 
 Site = list[tuple[CodeType, int]]
 """The place of a call in each frame, from the outermost."""
-_MOST_REPEATS = 32  # an inner loop of more updates is rather an epoch
+_MOST_REPEATS = 32  # an inner loop with more updates than this is taken for an epoch
 
 
 @dataclass(eq=False)
@@ -37,29 +34,30 @@ class _History:
     last: int
     """The iteration in which it last stepped, or was made."""
     due: int
+    """The iteration in which it is expected to step next."""
     made: int = field(default_factory=itertools.count().__next__)
     updates: int = 1
-    """How many it took then. DeepSpeed steps one optimizer for each parameter group in turn."""
+    """How many it made in its last iteration. DeepSpeed steps one optimizer for each parameter group."""
     first: tuple[int, int] | None = None
     """The iteration in which it first stepped, and how many others had stepped in that."""
     site: Site = field(default_factory=list)
     counters: list[Counter] = field(default_factory=list)
     depth: int | None = None
-    """Of the innermost loop that has come round between two of its updates."""
+    """The depth of the innermost loop that has gone round between two of its updates."""
     lowest: Site = field(default_factory=list)
-    """Of the sites in that loop at which it has stepped."""
+    """The site furthest down that loop's body at which it has stepped."""
     was_alone: bool = False
     """No other optimizer stepped in its last iteration."""
     is_inner: bool = False
 
     @property
     def groups(self) -> int:
-        """A wrapper may share them with its inner optimizer, and never step by itself."""
+        """The id of its `param_groups`. A wrapper that never steps may share its inner optimizer's."""
         return id(getattr(self.optimizer(), "param_groups", self))
 
 
 def _frames() -> list[FrameType]:
-    """From the outermost. Its own would make a cycle, and keep the script's alive."""
+    """From the outermost. Holding this function's own frame would make a cycle that keeps them all alive."""
     frames = []
     frame: FrameType | None = sys._getframe(2)
     while frame:
@@ -68,36 +66,31 @@ def _frames() -> list[FrameType]:
     return frames[::-1]
 
 
-@functools.lru_cache(maxsize=1024)
-def _loops(code: CodeType, at: int) -> frozenset[int]:
-    """The `for` loops around an instruction."""
-    loops = (each for each in dis.get_instructions(code) if each.opname == "FOR_ITER")
-    return frozenset(each.offset for each in loops if each.offset < at < each.argval)
-
-
-def _parting(one: Site, other: Site) -> int | None:
-    """The depth of the function from which the two calls part."""
+def _fork_depth(one: Site, other: Site) -> int | None:
+    """The depth of the function in which the two call stacks first differ, if it is the same function."""
     depths = (depth for depth, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
     return next((depth if one[depth][0] is other[depth][0] else None for depth in depths), None)
 
 
 def _is_above(one: Site, other: Site) -> bool:
-    return (depth := _parting(one, other)) is not None and one[depth][1] < other[depth][1]
+    return (depth := _fork_depth(one, other)) is not None and one[depth][1] < other[depth][1]
 
 
 def _precedes(one: Site, other: Site) -> bool:
-    """Whether it comes first in the body of one loop."""
-    depth = _parting(one, other)
-    return depth is not None and _is_above(one, other) and _loops(*one[depth]) == _loops(*other[depth])
+    """Whether both are in the body of the same loop, and `one` comes first."""
+    if (depth := _fork_depth(one, other)) is None:
+        return False
+    return _is_above(one, other) and loops_around(*one[depth]) == loops_around(*other[depth])
 
 
 def _has_own_loop(one: Site, other: Site) -> bool:
-    if (depth := _parting(one, other)) is None:
+    if (depth := _fork_depth(one, other)) is None:
         return False
     # The innermost frames are the same for all updates, and loop over the step's hooks.
     shared = next((n for n, (a, b) in enumerate(zip(one[::-1], other[::-1], strict=False)) if a != b), 0)
     helpers = one[depth + 1 : len(one) - shared]
-    return bool(_loops(*one[depth]) - _loops(*other[depth])) or any(_loops(*each) for each in helpers)
+    own_loops = loops_around(*one[depth]).keys() - loops_around(*other[depth]).keys()
+    return bool(own_loops) or any(loops_around(*each) for each in helpers)
 
 
 def _pass() -> tuple[int, int]:
@@ -113,9 +106,9 @@ class Iterations:
         """Whether an iteration ended just before this update, under the number that it had then."""
         self._histories: dict[int, _History] = {}
         self._updates: dict[_History, set[int]] = {}
-        """Of this iteration. Each is known by its optimizer and its first parameter."""
+        """This iteration's updates. Each is known by its optimizer and the id of its first parameter."""
         self._unexpected: set[_History] = set()
-        """Its last optimizers, from one that had a pass of its own and was not due."""
+        """This iteration's optimizers, starting with the first that had a pass of its own and was not due."""
         self._latest: _History | None = None
         """None if the next pass begins an iteration, whichever optimizer follows it."""
         self._pass: tuple[int, int] | None = None
@@ -141,21 +134,21 @@ class Iterations:
         return self._histories[key]
 
     def note_inner(self, optimizer: Optimizer) -> None:
-        """It steps within another's update."""
+        """This optimizer steps within another's update."""
         self._history(optimizer).is_inner = True
 
     def begin(self, optimizer: Optimizer) -> None:
-        """Places an update. One that is tried again after an exception keeps its place."""
+        """Decides which iteration an update is in. One that is retried after an exception stays there."""
         if self._is_updating:
             return
         history, frames, has_own_pass = self._history(optimizer), _frames(), _pass() != self._pass
         site = [(frame.f_code, frame.f_lasti) for frame in frames]
-        callers = (frame for frame in frames if frame.f_code.co_filename != _STEP_FILE)
-        counters = read_counters(callers) if has_own_pass and len(self._histories) > 1 else []
+        callers = frames if has_own_pass and len(self._histories) > 1 else []
+        counters = [c for f in callers if f.f_code.co_filename != _STEP_FILE for c in read_counters(f)]
         part = next((id(each) for group in optimizer.param_groups for each in group["params"]), 0)
         if has_own_pass:
             self._learn_loop(history, counters)
-            is_new = self._has_come_round(history, site, counters)
+            is_new = self._begins_iteration(history, site, counters)
         else:
             is_new = part in self._updates.get(history, ())
         # As when one model is trained after another: the unexpected updates were an iteration of their own.
@@ -182,14 +175,14 @@ class Iterations:
             others = (loop_that_moved(history.counters, each.counters) for each in self._updates)
             self.number += sum(depth is not None and depth <= moved for depth in others)
 
-    def _has_come_round(self, history: _History, site: Site, counters: list[Counter]) -> bool:
+    def _begins_iteration(self, history: _History, site: Site, counters: list[Counter]) -> bool:
         latest = self._latest
         if latest is None or latest.first is None:
             return True
         if history in self._updates:
             if site == latest.site:
                 return history is not latest or not self._is_in_inner_loop(history)
-            return not (_precedes(latest.site, site) and self._has_company(history))
+            return not (_precedes(latest.site, site) and self._has_other_optimizers(history))
         moved = loop_that_moved(latest.counters, counters)
         depths = [each.depth for each in (latest, history) if each.depth is not None]
         # Until an optimizer has stepped twice, the innermost loop may be one over the optimizers.
@@ -203,11 +196,11 @@ class Iterations:
         first = history.first or (self.number, len(self._updates))
         return first < latest.first if first[0] == latest.first[0] else history.made < latest.made
 
-    def _has_company(self, history: _History) -> bool:
+    def _has_other_optimizers(self, history: _History) -> bool:
         return any(not h.is_inner and h.groups != history.groups for h in list(self._histories.values()))
 
     def _is_in_inner_loop(self, history: _History) -> bool:
-        """As a critic is, which takes a few updates for each of another optimizer's."""
+        """Whether it makes a few updates for each of another optimizer's, as a GAN's critic does."""
         assert history.first
         for other in list(self._histories.values()) if self._repeats < _MOST_REPEATS else ():
             last, gap = other.last, other.due - other.last
@@ -220,7 +213,7 @@ class Iterations:
 
     def _may_repeat(self, latest: _History) -> bool:
         """Whether an optimizer that has stepped in this iteration may do so again."""
-        return self._has_company(latest) and (
+        return self._has_other_optimizers(latest) and (
             any(_precedes(latest.site, each.lowest) for each in self._updates)
             or self._is_in_inner_loop(latest)
         )

@@ -1,7 +1,7 @@
-"""Says which live device memory is replicated, which is dead, and which is private.
+"""Classifies each live block of device memory as replicated, guarded, scratch or private.
 
-Replicated memory is checksummed, dead memory is guarded after a recovery, and scratch is out of the script's
-reach. Whatever is not recognised is private, which is always right and merely costs a copy.
+docs/data-path.md defines the classes. Whatever is not recognised is private, which is always right and
+merely costs a copy.
 """
 
 import weakref
@@ -12,16 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mulligan.hooks.ddp import DataParallelModels
 from mulligan.hooks.frees import Frees
-from mulligan.hooks.fsdp import ShardedModels
 from mulligan.hooks.guards import Guards
-from mulligan.hooks.outputs import Outputs
-from mulligan.hooks.pipelines import Pipelines
-from mulligan.hooks.probe import PROBE
+from mulligan.hooks.parallel import DataParallelModels, Outputs, Pipelines, ShardedModels
 from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.tensors import Range, local_part, read_allocator, storages
-from mulligan.hooks.wrapping import untraced, wrap
+from mulligan.hooks.wrapping import PROBE, untraced, wrap
 from mulligan.job.torch_names import Feature
 
 _WORKSPACES = 64
@@ -70,7 +66,7 @@ class MemoryMap:
         return list({storage.data_ptr(): storage.nbytes() for storage in storages(values)}.items())
 
     def _find_workspaces(self) -> None:
-        """Only those that PyTorch keeps. It then gives one to every handle that it is asked for.
+        """Finds cuBLAS's workspaces, if PyTorch keeps them. Then asking for a handle also sets its workspace.
 
         A newer PyTorch frees each after its operator, and the next tensor of that size has the same address.
         """
@@ -123,7 +119,7 @@ class MemoryMap:
         return array("Q", [word for entry in entries for word in entry])
 
     def _is_opaque(self, blocks: int) -> bool:
-        """Looked at again only when the number of replicated blocks changes."""
+        """Whether any weights are not floats, and so may look like NaNs. Cached by the number of blocks."""
         if blocks != self._opacity[0]:
             parts = (part for part in map(local_part, self._replicated()) if part is not None)
             self._opacity = blocks, any(part.dtype not in _FLOATS for part in parts)

@@ -1,8 +1,8 @@
-"""Knows the flags by which a script learns of a NaN. Once it has acted on one, that cannot be undone.
+"""Recognises the flags by which a script learns of a NaN. What it does about one cannot be undone.
 
 Between a test for NaNs and the read, its result may be reduced, negated, converted and summed over the ranks.
-So a flag is known by coming after a test. It tells of a NaN if it is not what that place usually reads, and a
-test has found one, or may have on another rank.
+So any single value that is read after a test may be a flag. It reports a NaN if it differs from what that
+line usually reads, and a test has found a NaN here or may have on another rank.
 """
 
 import functools
@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mulligan.hooks.lines import FLOATS, download, reading
+from mulligan.hooks.read_backs import FLOATS, read_hidden, reading
 from mulligan.hooks.shim import lib
 
 _MOST_RESULTS = 4096
 
 
-class Votes:
+class FlagHistory:
     """What one place in the code has read after a test."""
 
     def __init__(self) -> None:
@@ -38,12 +38,12 @@ class Votes:
 
 
 @functools.lru_cache(maxsize=1024)
-def votes_at(code: CodeType, instruction: int) -> Votes:
-    return Votes()
+def flag_history(code: CodeType, instruction: int) -> FlagHistory:
+    return FlagHistory()
 
 
 class NanTests:
-    """Those since the last optimizer step."""
+    """The script's tests for NaNs since the last update."""
 
     def __init__(self) -> None:
         self.unread = 0
@@ -64,26 +64,26 @@ class NanTests:
         if tested.dtype not in FLOATS or torch.cuda.is_current_stream_capturing():
             return
         self.unread, self._nccl_calls = self.unread + 1, lib.mulligan_nccl_calls()
-        download(tested, tested.itemsize, FLOATS[tested.dtype])  # a single NaN is never padding
+        read_hidden(tested, tested.itemsize, FLOATS[tested.dtype])  # a single NaN is never padding
         if self._has_flags:
             self._results[usual].append(result.all() if usual else result.any())
 
     def describe_flag(self, flag: Tensor, usual: bool) -> Any:
-        """The proxy first gets what the tests have found."""
+        """Before the flag is read, sends the proxy what the tests have found."""
         with torch._C._DisableTorchDispatch():
             for is_set, results in self._results.items():
                 if found := [each for each in results if each.device == flag.device]:
                     stacked = torch.stack(found) if len(found) > 1 else None
                     total = found[0] if stacked is None else stacked.all() if is_set else stacked.any()
-                    download(total, 1, lib.MG_NAN_TEST, is_usually_set=is_set)
+                    read_hidden(total, 1, lib.MG_NAN_TEST, is_usually_set=is_set)
                 results.clear()
         is_joint = lib.mulligan_nccl_calls() != self._nccl_calls
         return reading(lib.MG_NAN_FLAG, is_usually_set=usual, is_joint=is_joint)
 
-    def note_read(self, votes: Votes, value: object) -> None:
-        votes.add(value)
-        self.unread -= votes.is_flag
-        self._has_flags |= votes.is_flag
+    def note_read(self, history: FlagHistory, value: object) -> None:
+        history.add(value)
+        self.unread -= history.is_flag
+        self._has_flags |= history.is_flag
 
 
 NAN_TESTS = NanTests()

@@ -1,7 +1,7 @@
-"""Stands around the few operators at which floats turn into decisions, sizes and flags.
+"""Wraps the few operators at which floats turn into decisions, sizes and flags.
 
-A replay whose floats have drifted may decide otherwise than the script has seen. So the log keeps these
-decisions, and such a replay can be given them again.
+A replay whose floats have drifted may decide differently from the run that the script saw. So the log keeps
+these decisions, and can put them back on the device in such a replay.
 """
 
 import functools
@@ -13,18 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mulligan.hooks.autograd import GRAPH
-from mulligan.hooks.lines import download, extent, read, reading, uncompiled
 from mulligan.hooks.nan_tests import NAN_TESTS
+from mulligan.hooks.read_backs import GRAPH, extent, read, read_hidden, reading
 from mulligan.hooks.shim import lib
+from mulligan.hooks.wrapping import uncompiled
 
 Kernel = Callable[..., Any]
 
 _LARGEST_MASK = 64 << 10  # a mixture of experts has one for each expert
 _DECIDING = "argmax", "argmin", "multinomial"
-# Each gives values with their indices. With the place of its dimension.
+# These return values with their indices. The number is the position of the `dim` argument.
 _SELECTING = {"max.dim": 1, "min.dim": 1, "topk": 2}
-# Each reads the size of its result from the device. With the place of the argument that decides it.
+# These read their result's size from the device. The number is the position of the argument that decides it.
 _SIZING = {
     "nonzero": 0,
     "masked_select": 1,
@@ -40,7 +40,7 @@ _libraries: list[torch.library.Library] = []  # the kernels last as long as thei
 
 
 def _keep(tensor: Tensor, most_bytes: int) -> bool:
-    return download(tensor, most_bytes, lib.MG_DECISION, is_kept=True)
+    return read_hidden(tensor, most_bytes, lib.MG_DECISION, is_kept=True)
 
 
 def _deciding(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +51,7 @@ def _deciding(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
 
 
 def _selecting(place: int, gather: Kernel, kernel: Kernel, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    """The values must follow indices that are put back. `gather` is a bare kernel, unseen by autograd."""
+    """Gathers the values again, since a replay may put other indices back. Autograd does not see this."""
     values, indices = result = kernel(keys, *args, **kwargs)
     with torch._C.DisableTorchFunction():
         if _keep(indices, lib.MG_COPY_CHUNK):
@@ -66,10 +66,10 @@ def _sizing(place: int, kernel: Kernel, keys: Any, *args: Any, **kwargs: Any) ->
     """The script's mask is put back only if all ranks read it, because it may be the same on all of them."""
     with torch._C.DisableTorchFunction():
         mask, has_graph = args[place], GRAPH.is_open or torch._C._current_graph_task_id() >= 0
-        is_kept = not (mask.is_floating_point() or mask.is_complex()) and download(
+        is_kept = not (mask.is_floating_point() or mask.is_complex()) and read_hidden(
             mask, _LARGEST_MASK, lib.MG_MASK, is_kept=True, has_graph=has_graph
         )
-        if is_kept and not has_graph and lib.mulligan_communicators():  # a rank may be logging
+        if is_kept and not has_graph and lib.mulligan_communicators():  # perhaps only this rank reads it
             copy = mask.as_strided((extent(mask),), (1,)).clone()  # a plain copy, whatever its strides
             args = *args[:place], copy.as_strided(mask.shape, mask.stride()), *args[place + 1 :]
             _keep(copy, _LARGEST_MASK)
@@ -78,7 +78,7 @@ def _sizing(place: int, kernel: Kernel, keys: Any, *args: Any, **kwargs: Any) ->
 
 class _Thread(threading.local):
     is_testing = False
-    """`isnan` is made of `ne`."""
+    """`isnan` calls `ne`, which must not count as a second test."""
 
 
 _THREAD = _Thread()
@@ -98,7 +98,7 @@ def _test(usual: bool, kernel: Kernel, keys: Any, tested: Tensor, *more: Tensor)
 
 
 def _comparing(usual: bool, with_number: Kernel, kernel: Kernel, keys: Any, one: Any, other: Any) -> Any:
-    """`isfinite` is made of `x == x`."""
+    """Comparing a tensor with itself is a test for NaNs, and `isfinite` does so."""
     if not isinstance(other, Tensor):  # a wrapped number reaches Python as a plain one
         return with_number(one, other)
     return _test(usual, kernel, keys, one, other) if one is other else kernel(keys, one, other)

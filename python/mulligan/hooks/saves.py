@@ -1,4 +1,4 @@
-"""Tells the agent of the files that safetensors replaces, for it renames them without libc and the shim."""
+"""Tells the agent of the files that safetensors replaces, because its renames bypass libc and the shim."""
 
 import ctypes
 import functools

@@ -1,18 +1,19 @@
 """Describes the training state at the end of each step, so that a checkpoint's memory can be exported."""
 
 import contextlib
+import gc
 import json
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import chain, compress, starmap
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mulligan.hooks.roots import find_roots
 from mulligan.hooks.state_cache import StateCache
-from mulligan.hooks.state_walker import Outline, Reading, Words
+from mulligan.hooks.state_walker import Outline, StateWalk, Words
 from mulligan.hooks.template import Template
 
 # The catalog is never trimmed, and a state may change its shape at every step. Past these, a new template
@@ -26,11 +27,46 @@ Place = tuple[int, int]
 """Where a template is in the catalog, and its size."""
 
 
+def _all_modules() -> list[nn.Module]:
+    # A tuple that another thread is building fails if the list of all objects holds it. So one call that runs
+    # no Python, and lets no other thread run, makes the list, searches it and empties it. Only types are
+    # looked at, because `isinstance` would wake lazy objects.
+    objects: list[Any] = []
+    make = map(objects.extend, starmap(gc.get_objects, [()]))
+    search = compress(objects, map(nn.Module.__subclasscheck__, map(type, objects)))
+    found = list(chain(make, search, starmap(objects.clear, [()])))
+    return [module for module in found if module is not None and "_modules" in module.__dict__]
+
+
+def _find_roots(parameters: list[int], device_type: str) -> list[nn.Module]:
+    """The outermost modules that own these parameters, in their order. No parameter knows its module."""
+    modules = _all_modules()
+    children = {id(child) for module in modules for child in module.__dict__["_modules"].values()}
+    places = {parameter: place for place, parameter in enumerate(parameters)}
+    owners = []
+    for module in modules:
+        if id(module) not in children:
+            walk = StateWalk(device_type)
+            try:
+                walk.module(module)
+            except (KeyError, RecursionError):  # half built, or its own descendant: it has no state dict
+                continue
+            if (held := set(map(id, walk.tensors))) & places.keys():
+                owners.append((held, len(walk.modules), module))
+    # A slice of a model, or a second wrapper around it, adds nothing.
+    roots: list[tuple[set[int], nn.Module]] = []
+    for held, _, module in sorted(owners, key=lambda owner: (-len(owner[0]), -owner[1])):
+        if not any(held <= larger for larger, _ in roots):
+            roots.append((held, module))
+    roots.sort(key=lambda root: min(places[parameter] for parameter in root[0] & places.keys()))
+    return [module for _, module in roots]
+
+
 class Described(NamedTuple):
     template: Place
     words: bytes
     tensors: list[torch.Tensor]
-    """Those whose addresses are among the words."""
+    """The tensors whose addresses are among the words."""
     addresses: list[int]
 
 
@@ -56,11 +92,11 @@ class StateMetadata:
         self._optimizers.setdefault(id(optimizer), optimizer)
 
     def frozen_parameters(self) -> list[Any]:
-        """Of the modules that are being trained. One that has since been deleted is None."""
+        """The frozen parameters of the modules in training. One that has since been deleted is None."""
         return [getattr(module(), name, None) for module, name in self._frozen]
 
     def describe(self, stepped: Optimizer) -> Described:
-        """All optimizers that have ever stepped, and their modules. It does not raise."""
+        """Describes all optimizers that have ever stepped, and their modules. It does not raise."""
         self._steps += 1
         try:
             with torch._C.DisableTorchFunction():
@@ -71,8 +107,8 @@ class StateMetadata:
     def _describe(self, stepped: Optimizer) -> Described:
         self.include(stepped)
         optimizers = list(self._optimizers.values())
-        roots = self._find_roots(optimizers)
-        words = self._use_cache(roots, optimizers) or self._read(roots, optimizers)
+        roots = self._current_roots(optimizers)
+        words = self._use_cache(roots, optimizers) or self._walk(roots, optimizers)
         if words is None:
             return self.unavailable("the shapes in its model or optimizer have changed too often")
         return Described(self._template, words.packed(), words.tensors, words.addresses)
@@ -80,35 +116,35 @@ class StateMetadata:
     def _use_cache(self, roots: list[nn.Module], optimizers: list[Optimizer]) -> Words | None:
         try:
             return self._cache.words(roots, optimizers) if self._cache else None
-        except Exception:  # something has become what only a reading expects
+        except Exception:  # something has become what only a walk expects
             return None
 
-    def _read(self, roots: list[nn.Module], optimizers: list[Optimizer]) -> Words | None:
+    def _walk(self, roots: list[nn.Module], optimizers: list[Optimizer]) -> Words | None:
         had_cache, self._cache = self._cache is not None, None
-        reading = Reading(self._device_type)
-        models = tuple(map(reading.module, roots))
-        outline = models, tuple(map(reading.optimizer, optimizers)), reading.layouts()
+        walk = StateWalk(self._device_type)
+        models = tuple(map(walk.module, roots))
+        outline = models, tuple(map(walk.optimizer, optimizers)), walk.layouts()
         if (template := self._templates.get(outline)) is None:
             full = len(self._templates) >= _MOST_TEMPLATES or self._template_bytes >= _MOST_TEMPLATE_BYTES
             if full and self._steps < 2 * self._last_published:
                 return None
             self._last_published = self._steps
-            template = self._publish(Template(reading, optimizers, *outline).build())
+            template = self._publish(Template(walk, optimizers, *outline).build())
             self._templates[outline] = template
         if had_cache or template != self._template:
             with contextlib.suppress(Exception):
-                self._cache = StateCache(reading, roots, optimizers, outline[2])
+                self._cache = StateCache(walk, roots, optimizers, outline[2])
         self._template = template
-        return reading.words()
+        return walk.words()
 
-    def _find_roots(self, optimizers: list[Optimizer]) -> list[nn.Module]:
+    def _current_roots(self, optimizers: list[Optimizer]) -> list[nn.Module]:
         roots = _alive(self._roots)
         parameters = [id(p) for each in optimizers for group in each.param_groups for p in group["params"]]
         changed = parameters != self._searched_for or len(roots) != len(self._roots)
         if changed and self._steps >= self._next_search:
             self._searches += 1
             self._next_search = self._steps + 2 ** max(0, self._searches - _FREE_SEARCHES)
-            roots = find_roots(parameters, self._device_type)
+            roots = _find_roots(parameters, self._device_type)
             self._roots, self._searched_for = list(map(weakref.ref, roots)), parameters
             self._frozen = [
                 (weakref.ref(module), name)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 Outline = Any
-"""An index into `Reading.tensors`, or a tuple that starts with the kind of value."""
+"""An index into `StateWalk.tensors`, or a tuple that starts with the kind of value."""
 
 _PLAIN = frozenset((Tensor, nn.Parameter))
 CONSTANTS = frozenset((bool, str, type(None)))
@@ -26,7 +26,7 @@ class Words(NamedTuple):
     integers: list[int]
     floats: list[float]
     tensors: list[Tensor]
-    """Those on the device. Their addresses are among the integers."""
+    """The tensors on the device. Their addresses are among the integers."""
     addresses: list[int]
 
     def packed(self) -> bytes:
@@ -43,7 +43,7 @@ def is_partitioned(optimizer: Optimizer) -> bool:
     return is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
 
 
-class Reading:
+class StateWalk:
     """It holds the script's tensors, so it must not outlive the hook that made it."""
 
     def __init__(self, device_type: str) -> None:
@@ -70,9 +70,9 @@ class Reading:
         if found := attributes["_parameters"]:
             parameters = tuple([(n, self._index(p)) for n, p in found.items() if p is not None])
         if found := attributes["_buffers"]:
-            passing = attributes["_non_persistent_buffers_set"]
+            unsaved = attributes["_non_persistent_buffers_set"]
             buffers = tuple(
-                [(n, self._index(b)) for n, b in found.items() if b is not None and n not in passing]
+                [(n, self._index(b)) for n, b in found.items() if b is not None and n not in unsaved]
             )
         if found := attributes["_modules"]:
             children = tuple([(n, self.module(child)) for n, child in found.items() if child is not None])
@@ -131,7 +131,7 @@ class Reading:
         return index
 
     def layouts(self) -> tuple[Outline, ...]:
-        """Of all the tensors met so far."""
+        """The layout of each tensor met so far."""
         return tuple(map(self._layout, self.tensors))
 
     def words(self) -> Words:
@@ -145,7 +145,7 @@ class Reading:
                     "sharded",
                     self._layout(tensor._local_tensor),
                     tensor.shape,
-                    *self._spread(tensor._spec),
+                    *self._distribution(tensor._spec),
                 )
             if nn.parameter.is_lazy(tensor) or torch._C._dispatch_keys(tensor).has(
                 torch._C.DispatchKey.Python
@@ -167,7 +167,7 @@ class Reading:
             return "host", tensor.dtype, shape, self.value(tensor.item())
         return "missing", "a tensor that is not in GPU memory"
 
-    def _spread(self, spec: Any) -> Outline:
+    def _distribution(self, spec: Any) -> Outline:
         """The placements, and the size of the mesh with this rank's place in it."""
         mesh = spec.mesh
         if id(mesh) not in self._meshes:

@@ -9,18 +9,17 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from mulligan.hooks import updates
 from mulligan.hooks.frees import Frees
-from mulligan.hooks.graphs import GraphedSteps
 from mulligan.hooks.iterations import Iterations
 from mulligan.hooks.memory_map import MemoryMap
-from mulligan.hooks.probe import PROBE
 from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.state_metadata import StateMetadata
 from mulligan.hooks.state_walker import is_partitioned
-from mulligan.hooks.wrapping import untraced
+from mulligan.hooks.wrapping import PROBE, untraced, wrap
 from mulligan.job.torch_names import Feature
 
 _MAP_TRIES = 3
@@ -44,16 +43,19 @@ class Steps:
         self._map, self._metadata, self._frees = memory_map, metadata, frees
         self._step, self._iterations = 0, Iterations()
         self._thread = threading.local()
-        self._graphs = GraphedSteps(self._after_replay)
+        self._graphs = weakref.WeakKeyDictionary[Any, list[weakref.ref[Optimizer]]]()
+        """The optimizers that step in each CUDA graph. Their hooks run only during its capture."""
+        self._capturing: list[weakref.ref[Optimizer]] = []
 
     def install(self) -> None:
-        self._graphs.install()
+        wrap(torch.cuda.CUDAGraph, "capture_begin", self._around_capture)
+        wrap(torch.cuda.CUDAGraph, "replay", self._around_replay)
         self._iterations.install()
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
 
     @untraced
-    def _before(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not lib.mulligan_attached():
             return None
         if _step_frames() > 1:
@@ -71,16 +73,14 @@ class Steps:
         self._begin(optimizer)
         return None
 
-    def _before_inner(self, optimizer: torch.optim.Optimizer) -> None:
+    def _before_inner(self, optimizer: Optimizer) -> None:
         outer = self._thread.outer() if hasattr(self._thread, "outer") else None
         if outer is not None and outer is not optimizer:
             self._iterations.note_inner(optimizer)
             if optimizer.state is not outer.state and not is_partitioned(outer):
                 self._metadata.include(optimizer)
 
-    def _after_closure(
-        self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any]
-    ) -> Callable[[], Any]:
+    def _after_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         """The forward and backward passes are in the closure, and the update begins when it returns."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -92,33 +92,43 @@ class Steps:
         return run
 
     @untraced
-    def _begin(self, optimizer: torch.optim.Optimizer) -> None:
+    def _begin(self, optimizer: Optimizer) -> None:
         self._thread.inputs = self._map.inputs(optimizer)
         self._thread.is_stock = PROBE.allows(Feature.SKIPPING) and updates.is_stock(optimizer)
         lib.mulligan_update_begin(self._place(optimizer))
         lib.mulligan_scrub_stack()
 
-    def _place(self, optimizer: torch.optim.Optimizer) -> Any:
+    def _place(self, optimizer: Optimizer) -> Any:
         self._iterations.begin(optimizer)
         return ffi.new("mg_update *", (self._step, self._iterations.number, self._iterations.is_first))
 
     @untraced
-    def _after(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not lib.mulligan_attached() or _step_frames() > 1:
             return
         if torch.cuda.is_current_stream_capturing():
-            self._graphs.note(optimizer)
+            self._capturing.append(weakref.ref(optimizer))
             return
         inputs, self._thread.inputs = getattr(self._thread, "inputs", None) or [], None
         self._end(optimizer, lambda: self._map.blocks(optimizer, inputs))
 
+    def _around_capture(self, original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+        self._graphs[graph] = self._capturing = []
+        return original(graph, *args, **kwargs)
+
+    def _around_replay(self, original: Callable[[Any], None], graph: Any) -> None:
+        original(graph)
+        for known in self._graphs.get(graph, ()):
+            if optimizer := known():
+                self._after_replay(optimizer)
+
     @untraced
-    def _after_replay(self, optimizer: torch.optim.Optimizer) -> None:
+    def _after_replay(self, optimizer: Optimizer) -> None:
         """The update is over already, and no gate could have held it. An empty map asks for snapshots."""
         lib.mulligan_update_begin(self._place(optimizer))
         self._end(optimizer, lambda: array("Q"))
 
-    def _end(self, optimizer: torch.optim.Optimizer, list_blocks: Callable[[], "array[int]"]) -> None:
+    def _end(self, optimizer: Optimizer, list_blocks: Callable[[], "array[int]"]) -> None:
         is_stock = vars(self._thread).pop("is_stock", False)
         if self._step == 0:
             lib.mulligan_check_libraries()  # the script may have loaded more since its first use of CUDA
@@ -136,7 +146,7 @@ class Steps:
         for _ in range(_MAP_TRIES):
             calls = lib.mulligan_calls()
             words = list_blocks()
-            settings = updates.digest(optimizer, words) if is_stock else updates.UNKNOWN
+            settings = updates.checksum(optimizer, words) if is_stock else updates.UNKNOWN
             if calls == lib.mulligan_calls():
                 break
         lib.mulligan_update_end(

@@ -1,22 +1,87 @@
 """Turns outlines into a template: a description for `export`, with blanks for what changes.
 
-A blank is {"$integer": n} or {"$float": n}, where n counts in that list of the reading's.
+A blank is {"$integer": n} or {"$float": n}, where n counts in the walk's list of that type.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
 
-from mulligan.hooks.shards import Original, dtensor_part, originals
-from mulligan.hooks.state_walker import Outline, Reading, is_a, is_partitioned
+from mulligan.hooks.state_walker import Outline, StateWalk, is_a, is_partitioned
 
+Runs = list[range]
+"""Indices along one dimension, in the order in which the shard has them."""
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 Key = tuple[int, int | None]
-"""A tensor of the reading's, and which of the originals in it is meant if it is a flat parameter."""
+"""A tensor of the walk's, and which of the originals in it is meant if it is a flat parameter."""
+
+
+def _chunk(runs: Runs, chunks: int, which: int) -> Runs:
+    """As `torch.chunk` cuts: the last ones may be short or empty."""
+    size = -(-sum(map(len, runs)) // chunks)
+    start, taken = which * size, []
+    for run in runs:
+        taken.append(run[max(start, 0) : max(start + size, 0)])
+        start -= len(run)
+    return [run for run in taken if run]
+
+
+def _dtensor_part(
+    local: Sequence[int],
+    whole: Sequence[int],
+    placements: Sequence[Any],
+    mesh: Sequence[int],
+    coordinate: Sequence[int],
+) -> dict[str, Any] | None:
+    """Which of the whole tensor's elements this rank has. None if its tensor is not simply some of them.
+
+    PyTorch's own function makes tensors, perhaps on the device, and gives a strided shard only one offset.
+    """
+    if len(coordinate) != len(mesh):
+        return None
+    dimensions = [[range(size)] for size in whole]
+    for placement, ranks, rank in zip(placements, mesh, coordinate, strict=True):
+        kind = type(placement).__name__
+        if kind in ("Shard", "_StridedShard"):
+            runs, pieces = dimensions[placement.dim], int(getattr(placement, "split_factor", 1))
+            dimensions[placement.dim] = [
+                run for piece in range(pieces) for run in _chunk(_chunk(runs, pieces, piece), ranks, rank)
+            ]
+        elif kind != "Replicate":
+            return None
+    sizes = [sum(map(len, runs)) for runs in dimensions]
+    if sizes != list(local) and not (0 in sizes and 0 in local):
+        return None
+    return {"shape": list(whole), "runs": [[[run.start, run.stop] for run in runs] for runs in dimensions]}
+
+
+class Original(NamedTuple):
+    """A parameter that the first FSDP has put into a flat one."""
+
+    owners: list[tuple[nn.Module, str]]
+    start: int
+    """Where this rank's elements begin in its shard of the flat parameter."""
+    elements: int
+    part: dict[str, Any] | None
+
+
+def _originals(flat: Any) -> Iterator[Original]:
+    for index, (info, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+        owners = [(info.module, info.param_name)]
+        owners += [
+            (tied.module, tied.param_name)
+            for tied in flat._shared_param_infos
+            if tied.prim_module is info.module and tied.prim_param_name == info.param_name
+        ]
+        runs = [[shard.intra_param_start_idx, shard.intra_param_end_idx + 1]] if shard.in_shard else []
+        part = {"shape": list(flat._shapes[index]), "runs": [runs], "stride": list(flat._strides[index])}
+        # An extension means that what was flattened was itself a shard.
+        plain = flat._param_extensions[index] is None
+        yield Original(owners, shard.offset_in_shard or 0, shard.numel_in_shard or 0, part if plain else None)
 
 
 class _Missing(Exception):
@@ -34,15 +99,15 @@ def _is_customised(module: nn.Module) -> bool:
 class Template:
     def __init__(
         self,
-        reading: Reading,
+        walk: StateWalk,
         optimizers: list[Optimizer],
         models: tuple[Outline, ...],
         outlines: tuple[Outline, ...],
         layouts: tuple[Outline, ...],
     ) -> None:
-        self._reading, self._models, self._layouts = reading, models, layouts
+        self._walk, self._models, self._layouts = walk, models, layouts
         self._optimizers = list(zip(optimizers, outlines, strict=True))
-        self._modules = iter(reading.modules)
+        self._modules = iter(walk.modules)
         self._tensors: list[dict[str, Any]] = []
         self._places: dict[tuple[int, Key | None], int] = {}
         self._names: dict[Key, tuple[int, str]] = {}
@@ -73,11 +138,11 @@ class Template:
         }
 
     def _find_originals(self) -> None:
-        indices = {id(tensor): index for index, tensor in enumerate(self._reading.tensors)}
-        for module in self._reading.modules:
+        indices = {id(tensor): index for index, tensor in enumerate(self._walk.tensors)}
+        for module in self._walk.modules:
             if is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
                 flat: Any = getattr(module._handle, "flat_param", None)
-                for number, original in enumerate(originals(flat)) if flat is not None else ():
+                for number, original in enumerate(_originals(flat)) if flat is not None else ():
                     if flat._params is None:
                         key: Key = indices[id(flat)], number
                     else:  # `use_orig_params`: each is a view of its own elements
@@ -87,13 +152,13 @@ class Template:
                         self._flattened.setdefault(id(owner), {})[name] = key
 
     def _model(self, number: int, outline: Outline) -> list[list[Any]]:
-        entries = list(self._walk(outline, ""))
+        entries = list(self._named_tensors(outline, ""))
         for name, role, key in entries:
             if role == "parameter":
                 self._names.setdefault(key, (number, name))
         return self._entries(entries)
 
-    def _walk(self, outline: Outline, prefix: str) -> Iterator[tuple[str, str, Key]]:
+    def _named_tensors(self, outline: Outline, prefix: str) -> Iterator[tuple[str, str, Key]]:
         kind, parameters, buffers, children = outline
         module = next(self._modules)
         keys: dict[str, Key] = {name: (index, None) for name, index in parameters if name != "_flat_param"}
@@ -109,7 +174,7 @@ class Template:
             )
         for name, child in children:
             wrapped = name in _WRAPPED or (name == "module" and issubclass(kind, _PARALLEL))
-            yield from self._walk(child, prefix if wrapped else f"{prefix}{name}.")
+            yield from self._named_tensors(child, prefix if wrapped else f"{prefix}{name}.")
 
     def _entries(self, entries: list[tuple[str, str, Key]]) -> list[list[Any]]:
         described = []
@@ -191,7 +256,7 @@ class Template:
 
     def _tensor(self, index: int, parameter: Key | None) -> int:
         """Its place in the description. State that is shaped like a flat parameter is cut as that is."""
-        if parameter not in self._originals or not self._reading.tensors[index].dim():
+        if parameter not in self._originals or not self._walk.tensors[index].dim():
             parameter = None
         if (index, parameter) not in self._places:
             tensor = self._layout(self._layouts[index])
@@ -203,7 +268,7 @@ class Template:
 
     def _cut(self, tensor: dict[str, Any], parameter: Key) -> dict[str, Any]:
         original, is_view = self._originals[parameter], parameter[1] is None
-        shard: Any = self._reading.tensors[parameter[0]]
+        shard: Any = self._walk.tensors[parameter[0]]
         size = original.elements if is_view else shard._sharded_size.numel()
         if original.part is None or "part" in tensor:
             raise _Missing("sharded by tensor parallelism inside the first FSDP")
@@ -222,7 +287,7 @@ class Template:
             raise _Missing(layout[1])
         if kind == "sharded":
             local = self._layout(layout[1])
-            if (part := dtensor_part(local["shape"], *layout[2:])) is None:
+            if (part := _dtensor_part(local["shape"], *layout[2:])) is None:
                 raise _Missing("a DTensor whose placement is not understood")
             return local | {"part": part}
         tensor = {"dtype": str(layout[1]).removeprefix("torch."), "shape": list(layout[2])}

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from mulligan.hooks.probe import PROBE
 from mulligan.hooks.shim import ffi, lib
+from mulligan.hooks.wrapping import PROBE
 from mulligan.job.torch_names import BLOCK_IS_LIVE, Feature
 
 Range = tuple[int, int]
@@ -26,7 +26,7 @@ def storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
             yield tensor.untyped_storage()
 
 
-def _read_pytorchs() -> tuple[list[Range], dict[int, int], list[Range]]:
+def _read_caching_allocator() -> tuple[list[Range], dict[int, int], list[Range]]:
     """Only the native allocator lists its blocks. Memory that is in no segment is private."""
     if torch.cuda.get_allocator_backend() != "native" or not PROBE.allows(Feature.ALLOCATOR):
         return [], {}, []
@@ -51,7 +51,7 @@ def read_allocator() -> tuple[list[Range], dict[int, int], list[Range]]:
 
     Whatever the allocator says of a graph's memory, it may carry values from one graph to another.
     """
-    segments, live, of_graphs = _read_pytorchs()
+    segments, live, of_graphs = _read_caching_allocator()
     blocks, room = ffi.NULL, 0
     while (count := lib.mulligan_list_pools(blocks, room)) > room:
         blocks, room = ffi.new("mg_block[]", count), count

@@ -1,7 +1,7 @@
 """Hands the script's NCCL timeouts to the agent, whichever of PyTorch's NCCL backends has them.
 
-PyTorch's watchdog ends the process once a collective is old, even if a recovery is what made it so and it has
-since finished. So the watchdog gets a timeout that never comes, and the agent enforces the script's.
+PyTorch's watchdog ends the process when a collective has taken too long, even if a recovery caused the delay
+and is over. So the watchdog gets a timeout that never comes, and the agent enforces the script's.
 """
 
 import inspect
@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d
 
-from mulligan.hooks.probe import report
 from mulligan.hooks.shim import lib
-from mulligan.hooks.wrapping import wrap
+from mulligan.hooks.wrapping import report, wrap
 
 c10d: Any = distributed_c10d
 
@@ -80,7 +79,7 @@ class Timeouts:
             self._take_over(list(self._groups))
 
     def _around_extension(self, original: Callable[[timedelta], None], timeout: timedelta) -> None:
-        """PyTorch's lasts for one collective. This one stays, which only makes a mismatch show later."""
+        """PyTorch extends only one collective. Extending all later ones only makes a mismatch show later."""
         original(timeout)
         for group, known in self._groups.items():
             known.extension = max(known.extension, timeout)
@@ -101,7 +100,7 @@ class Timeouts:
             self._tell(group, self._groups[group].timeout)
 
     def _take_over(self, groups: list[Any]) -> None:
-        """All are read first, because groups may share their options."""
+        """Reads every timeout before it replaces any, because groups may share their options."""
         for group, timeout in [(group, _backend(group).options._timeout) for group in groups]:
             if timeout != _NEVER:
                 self._groups[group].timeout = timeout

@@ -17,12 +17,12 @@ from mulligan.hooks.shim import lib
 from mulligan.hooks.tensors import local_part
 
 UNKNOWN = 0
-"""The digest that matches no other."""
+"""The checksum that matches no other."""
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 def _is_pytorchs(function: Any) -> bool:
-    """By its file, because a wrapper takes on the names of what it wraps."""
+    """Judged by its file, because a wrapper takes on the names of what it wraps."""
     code, inner = getattr(function, "__code__", None), getattr(function, "__wrapped__", None)
     return code is not None and code.co_filename.startswith(_TORCH) and (not inner or _is_pytorchs(inner))
 
@@ -59,8 +59,8 @@ def _operands(optimizer: torch.optim.Optimizer) -> Iterator[Any]:
             yield from state.get(parameter, {}).values()
 
 
-def digest(optimizer: torch.optim.Optimizer, blocks: "array[int]") -> int:
-    """Of a stock optimizer's numbers, and of where each of its tensors lies in the blocks of a memory map.
+def checksum(optimizer: torch.optim.Optimizer, blocks: "array[int]") -> int:
+    """Covers a stock optimizer's numbers, and where each of its tensors lies in the blocks of a memory map.
 
     The proxy adds the checksums of those blocks.
     """
@@ -71,7 +71,7 @@ def digest(optimizer: torch.optim.Optimizer, blocks: "array[int]") -> int:
         address for address, role in entries if role in (lib.MG_ROLE_REPLICATED, lib.MG_ROLE_INPUT)
     ]
     places = {0: 0} | {address: place for place, address in enumerate(checksummed, 1)}  # 0 for no bytes
-    # An update may write its gradients. A rank notices that only in those that it copies.
+    # An update may write its gradients. A rank notices that only in those that are not guarded.
     guarded = {address for address, role in entries if role == lib.MG_ROLE_GUARDED}
     layouts: list[Any] = [address in guarded for address in checksummed]
     others: list[Any] = []
@@ -89,6 +89,6 @@ def digest(optimizer: torch.optim.Optimizer, blocks: "array[int]") -> int:
                 others.append(value)
             else:
                 return UNKNOWN
-    # Only whole numbers hash alike in every process, and they are the bulk.
+    # `hash` is quick, but only integers hash alike in every process. So the other values go as text.
     text = repr((type(optimizer).__name__, hash(tuple(layouts)), others))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") | 1

@@ -1,4 +1,4 @@
-"""How the hooks get around PyTorch's functions."""
+"""How the hooks attach to PyTorch: which of its private names exist, and how its functions are wrapped."""
 
 import functools
 import sys
@@ -8,16 +8,34 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from mulligan.hooks.shim import lib
+from mulligan.job import torch_names
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def report(problem: str, name: str, detail: str) -> None:
+    lib.mulligan_report(problem.encode(), name.encode(), detail.encode())
+
+
+PROBE = torch_names.Probe(torch_names.HOOKS, str(torch.__version__), report)
+
+
 def untraced(function: Function) -> Function:
-    """Dynamo would break its graph at a foreign call, or drop the hook. This does not import it early."""
+    """Hides it from Dynamo, which would break its graph or drop the hook. This does not import Dynamo."""
     return cast(Function, torch._compile._disable_dynamo(function))
 
 
+def uncompiled(function: Function) -> Function:
+    """Keeps Dynamo from compiling it as the script's code. Unlike `untraced`, this adds nothing to a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
-    """`around` gets the original and then the arguments."""
+    """Replaces a function with `around`, which gets the original and then the arguments."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -29,7 +47,7 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
 
 @dataclass
 class LateWrap:
-    """For parts of PyTorch that are slow to import, and that most scripts never use."""
+    """A `wrap` for parts of PyTorch that are slow to import, and that most scripts never use."""
 
     module: str
     owner: str

@@ -1,7 +1,7 @@
-"""Tells the shim what the script reads back, by the tensor that it reads.
+"""Wraps the tensor methods that read from the GPU, such as `item`, to tell the shim what each one reads.
 
-These are methods, and not the operators below them, because `copy_` is too frequent for a kernel in Python.
-What is read in any other way is judged by its bytes.
+It wraps methods, and not the operators below them, because `copy_` is too frequent for a kernel in Python.
+The proxy classifies any other read-back by its bytes.
 """
 
 import functools
@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import has_torch_function_unary
 
-from mulligan.hooks.autograd import GRAPH
-from mulligan.hooks.lines import FLOATS, read, reading, uncompiled
-from mulligan.hooks.nan_tests import NAN_TESTS, votes_at
+from mulligan.hooks.nan_tests import NAN_TESTS, flag_history
+from mulligan.hooks.read_backs import FLOATS, GRAPH, read, reading
 from mulligan.hooks.shim import lib
+from mulligan.hooks.wrapping import uncompiled
 
 Method = Callable[..., Any]
 
@@ -25,13 +25,13 @@ _PLAIN = Tensor, torch.nn.Parameter
 
 
 def _is_on_device(tensor: Any) -> bool:
-    """An override of `__torch_function__` calls the method again, with itself out of the way."""
+    """An override of `__torch_function__` calls the method again with overrides off. That call counts."""
     return (
         not torch.compiler.is_compiling()
         and not has_torch_function_unary(tensor)
         and tensor.is_cuda
         and tensor.layout == torch.strided
-        and lib.mulligan_attached()  # it may be a fake
+        and lib.mulligan_attached()  # or else the tensor is a fake one
     )
 
 
@@ -43,8 +43,8 @@ def _describe(tensor: Tensor, is_converted: bool = False) -> Any:
     dtype, has_graph = tensor.dtype, GRAPH.is_open
     if dtype.is_floating_point or dtype.is_complex:
         # A subclass may hold its values in any form.
-        is_as_it_is = not is_converted and (type(tensor) in _PLAIN or _is_single(tensor))
-        return reading(FLOATS.get(dtype, lib.MG_DATA) if is_as_it_is else lib.MG_DATA, has_graph=has_graph)
+        is_plain = not is_converted and (type(tensor) in _PLAIN or _is_single(tensor))
+        return reading(FLOATS.get(dtype, lib.MG_DATA) if is_plain else lib.MG_DATA, has_graph=has_graph)
     if dtype == torch.bool and _is_single(tensor):  # a branch on a comparison is no worse than one on a float
         return reading(lib.MG_DATA)
     is_kept = type(tensor) in _PLAIN and tensor.nbytes <= lib.MG_COPY_CHUNK
@@ -53,12 +53,12 @@ def _describe(tensor: Tensor, is_converted: bool = False) -> Any:
 
 def _read_flag(original: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     caller = sys._getframe(2)
-    votes = votes_at(caller.f_code, caller.f_lasti)
-    usual = votes.usual
+    history = flag_history(caller.f_code, caller.f_lasti)
+    usual = history.usual
     described = _describe(tensor) if usual is None else NAN_TESTS.describe_flag(tensor, usual)
     value = read(described, original, tensor, *args, **kwargs)
     (number,) = torch.utils._pytree.tree_leaves(value)
-    NAN_TESTS.note_read(votes, number.item() if hasattr(number, "item") else number)
+    NAN_TESTS.note_read(history, number.item() if hasattr(number, "item") else number)
     return value
 
 
@@ -113,7 +113,7 @@ def _around_copy(original: Method) -> Method:
 
 
 def _around_storage_copy(original: Method) -> Method:
-    """As in `torch.save`."""
+    """`torch.save` reads whole storages in this way."""
 
     @uncompiled
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -127,7 +127,7 @@ def _around_storage_copy(original: Method) -> Method:
 def _replace(owner: type, name: str, around: Callable[[Method], Method]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, method := functools.wraps(original)(around(original)))
-    # A lazy module's parameters know what they allow by its identity.
+    # A lazy module's parameters allow only the methods in this list, compared by identity.
     lazy: Any = torch.nn.UninitializedParameter
     if original in lazy._allowed_methods:
         lazy._allowed_methods.append(method)
@@ -140,9 +140,9 @@ def install() -> None:
     _replace(Tensor, "to", _around_to)
     _replace(Tensor, "copy_", _around_copy)
     _replace(torch.UntypedStorage, "copy_", _around_storage_copy)
-    register_optimizer_step_post_hook(uncompiled(_after_step))
+    register_optimizer_step_post_hook(uncompiled(_after_update))
 
 
-def _after_step(*_: object) -> None:
+def _after_update(*_: object) -> None:
     GRAPH.close()
     NAN_TESTS.clear()

@@ -2,16 +2,17 @@
 
 import functools
 import sys
+import threading
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from mulligan.hooks.shim import ffi, lib
+from mulligan.hooks.wrapping import uncompiled
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _LIBRARIES = f"{Path(torch.__file__).parent}/", str(Path(__file__).parents[1])
 FLOATS = {
     torch.float16: lib.MG_FLOAT16,
@@ -19,14 +20,6 @@ FLOATS = {
     torch.float32: lib.MG_FLOAT32,
     torch.float64: lib.MG_FLOAT64,
 }
-
-
-def uncompiled(function: Function) -> Function:
-    """Dynamo would compile it as a frame of the script's. Unlike `untraced`, this adds nothing to a call."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 @functools.lru_cache(maxsize=4096)
@@ -38,7 +31,7 @@ def _place(file: str, number: int) -> dict[str, int]:
 
 
 def reading(meaning: int, **traits: bool) -> Any:
-    """An `mg_reading`, at the innermost line that is not PyTorch's."""
+    """A description (`mg_reading`) that names the innermost line outside PyTorch and Mulligan."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
@@ -47,7 +40,7 @@ def reading(meaning: int, **traits: bool) -> Any:
 
 
 def read(described: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Whatever the function downloads is as described, unless a caller has described it already."""
+    """Calls the function. Its read-backs get this description, unless an outer call has given them one."""
     if not lib.mulligan_begin_reading(described):
         return function(*args, **kwargs)
     try:
@@ -57,15 +50,55 @@ def read(described: Any, function: Callable[..., Any], *args: Any, **kwargs: Any
 
 
 def extent(tensor: torch.Tensor) -> int:
-    """In elements, from its first to its last."""
+    """How many elements of its storage it spans."""
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def download(tensor: torch.Tensor, most_bytes: int, meaning: int, **traits: bool) -> bool:
-    """For the proxy's eyes only. Nothing waits for it."""
+def read_hidden(tensor: torch.Tensor, most_bytes: int, meaning: int, **traits: bool) -> bool:
+    """Logs a read-back that only the proxy gets, and that nothing waits for. False if none was logged."""
     size = extent(tensor) * tensor.itemsize
     if not (tensor.is_cuda and tensor.numel() and size <= most_bytes):
         return False
     described = reading(meaning, is_hidden=True, **traits)
     stream = torch._C._cuda_getCurrentRawStream(tensor.get_device())
     return bool(lib.mulligan_download(described, tensor.data_ptr(), size, stream))
+
+
+class Graph(threading.local):
+    """Whether a backward pass may still follow what this thread has computed.
+
+    The graph is open once autograd has recorded anything since the last backward pass or update.
+    """
+
+    _closed_at = 0
+    """Autograd's node number when the graph was last closed. Each thread has numbers of its own."""
+
+    @property
+    def is_open(self) -> bool:
+        return torch._C._autograd._get_sequence_nr() != self._closed_at
+
+    def close(self) -> None:
+        self._closed_at = torch._C._autograd._get_sequence_nr()
+
+    def install(self) -> None:
+        autograd: Any = torch.autograd
+        original = autograd._engine_run_backward
+
+        @functools.wraps(original)
+        @uncompiled
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            was_at = torch._C._autograd._get_sequence_nr()
+            result = original(*args, **kwargs)
+            self._closed_at = was_at  # with `create_graph`, it may have recorded more
+            return result
+
+        @uncompiled
+        def make_context(_: object) -> None:
+            """An `autograd.Function` takes a number even where nothing is recorded."""
+            self._closed_at += not torch.is_grad_enabled()
+
+        autograd._engine_run_backward = run_backward
+        autograd.function.BackwardCFunction.__init__ = make_context
+
+
+GRAPH = Graph()
