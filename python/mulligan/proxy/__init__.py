@@ -1,1 +1,1 @@
-"""The proxy: the process that owns a trainer's GPU context and runs its log. Its loop is in C."""
+"""The proxy: the process that owns a trainer's GPU context and runs its log. Start at `main.py`."""

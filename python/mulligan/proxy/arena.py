@@ -27,7 +27,7 @@ def candidates(proposed: int) -> Iterator[tuple[int, int]]:
 
 
 def _take(base: int, size: int) -> str:
-    """Also blocks the pinned arena, which lies behind. Returns why not, and then holds nothing."""
+    """Reserves the range, and the one for pinned memory after it. Or reserves neither, and returns why."""
     try:
         got = result("uint64_t", "cuMemAddressReserve", size, lib.MG_GRANULE, base, 0)
     except VendorError as error:

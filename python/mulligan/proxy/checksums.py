@@ -1,27 +1,41 @@
 """Checksums of device memory. They are planned ahead, queued like any other work, and read afterwards."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from mulligan._native import ffi, lib
 from mulligan.protocol.channel import address_of, pointer
 from mulligan.protocol.points import Block
+from mulligan.proxy import vendor
+from mulligan.proxy.memory import Memory
 from mulligan.proxy.pinning import new_buffer
-from mulligan.proxy.vendor import call, launch, result
+from mulligan.proxy.vendor import call, check, launch
 
-BLOCKS = 16384  # in one round
-_PIECES = 8192  # in one launch
+MOST_BLOCKS = 16384  # in one round
+_MOST_PIECES = 8192  # in one launch
 _PIECE_BYTES: int = ffi.sizeof("mg_piece")
 _SMALLEST_BUFFER = 1 << 20
+_MASK = 2**64 - 1
 
 
-class Kernel:
-    """With its room on the device, which only one stream may use."""
+def host_checksum(data: bytes) -> int:
+    """What the kernel should compute, for the health check."""
+    total = 0
+    for index, word in enumerate(array("I", data)):
+        x = (word + (index + 1) * 0x9E3779B97F4A7C15) & _MASK
+        x = ((x ^ x >> 32) * 0xD6E8FEB86659FD93) & _MASK
+        total += x ^ x >> 32
+    return total & _MASK
+
+
+class ChecksumKernel:
+    """The checksum kernel and its buffers on the device. Only one stream may use them."""
 
     def __init__(self, function: Any) -> None:
         self.function = function
-        self.pieces = address_of(result("void *", "cudaMalloc", _PIECES * _PIECE_BYTES + 8 * (BLOCKS + 1)))
-        self.sums = self.pieces + _PIECES * _PIECE_BYTES
+        self.pieces = vendor.allocate(_MOST_PIECES * _PIECE_BYTES + 8 * (MOST_BLOCKS + 1))
+        self.results = self.pieces + _MOST_PIECES * _PIECE_BYTES
 
 
 class _Round(NamedTuple):
@@ -34,16 +48,16 @@ class _Round(NamedTuple):
     """By index: the bytes after a block's last whole word."""
 
 
-class Sums:
-    """On one device. Nothing of an earlier plan may still be queued when the next is made."""
+class DeviceChecksums:
+    """The checksums of blocks on one device. When a plan is made, none of the last may still be queued."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: ChecksumKernel) -> None:
         self._kernel = kernel
         self._buffer = self._size = self._count = 0
         self._rounds: list[_Round] = []
 
     def plan(self, rounds: Sequence[Sequence[Block]]) -> None:
-        """The pinned buffer holds the sums, the tails, and each round's table of pieces."""
+        """The pinned buffer holds the checksums, the tails, and each round's table of pieces."""
         ranges = [ffi.new("mg_range[]", blocks) for blocks in rounds]
         pieces = [lib.mg_cut_pieces(each, len(each), ffi.NULL) for each in ranges]
         self._count, self._rounds = sum(map(len, rounds)) + len(rounds), []
@@ -60,31 +74,33 @@ class Sums:
             first, table = first + len(blocks) + 1, table + count * _PIECE_BYTES
 
     def queue(self, stream: Any, number: int | None = None) -> None:
-        """One round, or all."""
+        """The round with this number, or else all rounds."""
         kernel, inwards, outwards = self._kernel, lib.cudaMemcpyHostToDevice, lib.cudaMemcpyDeviceToHost
         for first, blocks, table, pieces, tails in self._rounds if number is None else [self._rounds[number]]:
-            call("cudaMemsetAsync", pointer(kernel.sums), 0, 8 * (blocks + 1), stream)
-            for start in range(0, pieces, _PIECES):
-                count, part = min(_PIECES, pieces - start), pointer(table + start * _PIECE_BYTES)
+            nan_flag = kernel.results + 8 * blocks
+            call("cudaMemsetAsync", pointer(kernel.results), 0, 8 * (blocks + 1), stream)
+            for start in range(0, pieces, _MOST_PIECES):
+                count, part = min(_MOST_PIECES, pieces - start), pointer(table + start * _PIECE_BYTES)
                 call("cudaMemcpyAsync", pointer(kernel.pieces), part, count * _PIECE_BYTES, inwards, stream)
-                launch(kernel.function, stream, count, kernel.pieces, kernel.sums, kernel.sums + 8 * blocks)
-            sums = pointer(self._buffer + 8 * first)
-            call("cudaMemcpyAsync", sums, pointer(kernel.sums), 8 * (blocks + 1), outwards, stream)
+                launch(kernel.function, stream, count, kernel.pieces, kernel.results, nan_flag)
+            results = pointer(self._buffer + 8 * first)
+            call("cudaMemcpyAsync", results, pointer(kernel.results), 8 * (blocks + 1), outwards, stream)
             for index, tail in tails:
                 target = pointer(self._tail_at(index))
                 call("cudaMemcpyAsync", target, pointer(tail.address), tail.bytes, outwards, stream)
 
     def read(self) -> list[int]:
         """Once the device has finished every round."""
-        sums: list[int] = ffi.unpack(ffi.cast("uint64_t *", self._buffer), self._count) if self._count else []
+        words = ffi.cast("uint64_t *", self._buffer)
+        results: list[int] = ffi.unpack(words, self._count) if self._count else []
         for index, tail in (pair for each in self._rounds for pair in each.tails):
-            sums[index] ^= int.from_bytes(ffi.buffer(pointer(self._tail_at(index)), tail.bytes), "little")
+            results[index] ^= int.from_bytes(ffi.buffer(pointer(self._tail_at(index)), tail.bytes), "little")
         for each in reversed(self._rounds):
-            del sums[each.first + each.blocks]
-        return sums
+            del results[each.first + each.blocks]
+        return results
 
     def has_nan(self) -> bool:
-        """Also once it has finished. Only a block of 32-bit or 16-bit floats can tell."""
+        """Once the device has finished. It means something only for blocks of 32-bit or 16-bit floats."""
         words = ffi.cast("uint64_t *", self._buffer)
         return any(words[each.first + each.blocks] for each in self._rounds)
 
@@ -97,3 +113,61 @@ class Sums:
             size = max(2 * size, _SMALLEST_BUFFER)
             self._buffer = address_of(new_buffer(size))
             self._size = size
+
+
+class Checksums:
+    """The checksums of blocks on any of the devices, by way of the service streams."""
+
+    def __init__(self, memory: Memory, kernel_on: Callable[[int], ChecksumKernel]) -> None:
+        self._memory, self._kernel_on = memory, kernel_on
+        self._by_device: dict[int, DeviceChecksums] = {}
+        self.devices: list[int] = []
+        self._owners: list[int] = []
+        self._planned: tuple[tuple[Block, ...], int] | None = None
+
+    def plan(self, blocks: Sequence[Block]) -> None:
+        wanted, planned, self._planned = (tuple(blocks), self._memory.unmappings), self._planned, None
+        if wanted != planned:
+            self._plan(blocks)
+        self._planned = wanted
+
+    def _plan(self, blocks: Sequence[Block]) -> None:
+        self._owners = self._memory.devices_of(blocks)
+        self.devices = sorted(set(self._owners))
+        for index in self.devices:
+            if index not in self._by_device:
+                self._by_device[index] = DeviceChecksums(self._kernel_on(index))
+            vendor.use_device(index)
+            own = [block for block, owner in zip(blocks, self._owners, strict=True) if owner == index]
+            rounds = [own[at : at + MOST_BLOCKS] for at in range(0, len(own), MOST_BLOCKS)]
+            self._by_device[index].plan(rounds)
+
+    def queue(self) -> None:
+        for index in self.devices:
+            self._by_device[index].queue(vendor.borrow_stream(index))
+
+    def read(self) -> tuple[int, ...]:
+        if len(self.devices) == 1:
+            return tuple(self._by_device[self.devices[0]].read())
+        results = {index: iter(self._by_device[index].read()) for index in self.devices}
+        return tuple(next(results[owner]) for owner in self._owners)
+
+    def has_nan(self) -> bool:
+        return any(self._by_device[index].has_nan() for index in self.devices)
+
+    def take(self, blocks: Sequence[Block]) -> tuple[int, ...]:
+        """Plans, queues and reads. Nothing else may be running on the device."""
+        self.plan(blocks)
+        self.queue()
+        for index in self.devices:
+            call("cudaStreamSynchronize", vendor.borrow_stream(index))
+        vendor.note_progress()
+        return self.read()
+
+
+def queue_behind_job(*several: Checksums) -> None:
+    """Has the planned checksums taken once all that has been dispatched is finished."""
+    for device in {device for each in several for device in each.devices}:
+        check(lib.mg_follow_streams(device))
+    for each in several:
+        each.queue()

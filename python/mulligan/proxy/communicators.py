@@ -18,7 +18,7 @@ from mulligan.protocol.points import Communicator, Count
 from mulligan.proxy import vendor
 from mulligan.proxy.device_kernels import DeviceKernels
 from mulligan.proxy.loop import Loop
-from mulligan.proxy.vendor import Failure, Frozen, VendorError, call, patience, result, state
+from mulligan.proxy.vendor import Failure, Frozen, VendorError, allow_slow, call, result, state
 
 _ABORT_GRACE_SECONDS = 1.0
 _POLL_SECONDS = 0.02
@@ -27,7 +27,7 @@ _CONFIG_KEYS = "config.bytes", "config.netName", "config.commName"
 
 
 def _config_of(options: Mapping[str, str]) -> Any:
-    """As the script gave it, but non-blocking, which aborts need. Its size is that of the job's NCCL."""
+    """The script's configuration, but non-blocking, which aborts need. It has the size of the job's NCCL."""
     key = text, *names = tuple(map(options.get, _CONFIG_KEYS))
     if key not in _configs:
         given = bytes.fromhex(text or "")
@@ -114,7 +114,7 @@ class Communicators:
         self._endings: queue.SimpleQueue[threading.Thread] = queue.SimpleQueue()
 
     def table(self) -> dict[int, Communicator]:
-        """As of the cursor."""
+        """The communicators as of the cursor."""
         counts = state.channel.comms
         return {
             slot: dataclasses.replace(
@@ -145,9 +145,8 @@ class Communicators:
         parent, counts = self._named(record.parent), state.channel.comms[record.parent]
         counts.collectives += 1
         name = f"{parent.name}/{counts.collectives}"
-        self._loop.link.send(
-            messages.Join(name, parent.rank, parent.count.size, split=(record.color, record.key))
-        )
+        join = messages.Join(name, parent.rank, parent.count.size, split=(record.color, record.key))
+        self._loop.link.send(join)
         joined = self._loop.reply(messages.Joined)
         if joined.size:
             self._create(record, joined.name, joined.rank, joined.size)
@@ -164,9 +163,8 @@ class Communicators:
         if real is not None and lib.mg_device_is_idle():
             self.close(real)
         elif real is not None:
-            self._loop.link.send(
-                messages.Unreplayable("the script aborted a collective that was still running")
-            )
+            reason = "the script aborted a collective that was still running"
+            self._loop.link.send(messages.Unreplayable(reason))
             with nccl():
                 del self._abortable[real]
             call("ncclCommAbort", pointer(real))
@@ -180,7 +178,7 @@ class Communicators:
             self._publish(slot, known)
 
     def rebuild(self, names: Container[str]) -> None:
-        """In an order that all ranks share, because each build waits for all its members."""
+        """Builds them in an order that all ranks share, because each build waits for all its members."""
         for slot, known in sorted(self._known.items(), key=lambda item: item[1].name):
             if known.name in names and not known.is_local:
                 self._build(slot)
@@ -195,14 +193,14 @@ class Communicators:
         vendor.use_device(device)
         roots, own_id = _roots_of(options, size), b""
         if rank in roots:
-            with nccl(), patience():
+            with nccl(), allow_slow():
                 call("ncclGetUniqueId", made := ffi.new("ncclUniqueId *"))
             own_id = bytes(ffi.buffer(made))
         self._loop.link.send(messages.Join(name, rank, size, own_id, None, slot))
         ids, config = ffi.new("ncclUniqueId[]", len(roots)), _config_of(options)
         ffi.buffer(ids)[:] = self._loop.reply(messages.Joined).unique_id
         vendor.use_device(device)
-        with nccl(), patience():
+        with nccl(), allow_slow():
             if len(roots) == 1:
                 handle = result("void *", "ncclCommInitRankConfig", size, ids[0], rank, config)
             else:
@@ -218,7 +216,7 @@ class Communicators:
         return tuple(setting for setting in latest if setting.startswith("NCCL_"))
 
     def run(self, real: int, device: int, calls: Iterable[tuple[str, Sequence[Any]]]) -> None:
-        """The proxy's own, as one group. Each is a function with all but its last two arguments."""
+        """Makes NCCL calls of the proxy's own, as one group. Each lacks its communicator and its stream."""
         stream = vendor.borrow_stream(device)
         with nccl():
             call("ncclGroupStart")
@@ -235,7 +233,7 @@ class Communicators:
 
     def _await_ready(self, real: int) -> None:
         start = time.monotonic()
-        with patience(lib.MG_CONNECTING):
+        with allow_slow(lib.MG_CONNECTING):
             while _is_pending(real):
                 waited = time.monotonic() - start
                 if waited > lib.MG_SETUP_SECONDS:
@@ -245,7 +243,7 @@ class Communicators:
                 self._loop.pause(min(0.0002 + waited / 10, 0.01))
 
     def close(self, real: int) -> None:
-        """Finalizing may wait for other ranks, so it goes on behind the log."""
+        """Finalizing may wait for other ranks, so a thread does it while the log goes on."""
 
         def finish() -> None:
             with contextlib.suppress(Frozen, VendorError):
@@ -266,7 +264,7 @@ class Communicators:
         self._endings.put(thread)
 
     def abort_all(self) -> None:
-        """From the link's thread. All at once, because one abort may wait for another."""
+        """Runs in the link's thread. All aborts start at once, because one may wait for another."""
 
         def abort(real: int, device: int) -> None:
             _enter_device(device)
@@ -319,10 +317,8 @@ class Communicators:
 
         So an order of calls that was safe on the old communicator could deadlock on a new one.
         """
-        bits, buffer = (
-            int.from_bytes(known.connections, "little"),
-            self._device_kernels.prepare(known.device).staging,
-        )
+        bits = int.from_bytes(known.connections, "little")
+        buffer = self._device_kernels.prepare(known.device).staging
         if bits & 1:
             own = pointer(buffer + known.rank), pointer(buffer), 1, lib.ncclUint8
             self.run(real, known.device, [("ncclAllGather", own)])
@@ -338,7 +334,7 @@ class Communicators:
     def _build_local(self, name: str) -> None:
         members = {slot: known for slot, known in self._known.items() if known.name == name}
         handles, unique_id = {slot: ffi.new("void **") for slot in members}, ffi.new("ncclUniqueId *")
-        with nccl(), patience():
+        with nccl(), allow_slow():
             options = _apply(next(iter(members.values())).settings)
             call("ncclGetUniqueId", unique_id)
             call("ncclGroupStart")

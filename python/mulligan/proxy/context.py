@@ -18,7 +18,7 @@ from mulligan.proxy.memory import Memory
 from mulligan.proxy.private_stores import Store
 from mulligan.proxy.snapshots import Snapshots
 from mulligan.proxy.updates import read_map, read_state
-from mulligan.proxy.vendor import Failure, patience, state
+from mulligan.proxy.vendor import allow_slow, state
 from mulligan.proxy.weight_monitor import WeightMonitor
 
 _CORES_TO_SPIN = 8
@@ -51,9 +51,9 @@ class Context:
         self.kept_store = 0
         """The private store that the agent's just-in-time point is in."""
         self.point_to_renew = 0
-        """Its position. It may have no seal, and a replay that drifts leaves other weights there."""
-        self.unsettled: Point | None = None
-        """A snapshot that holds the true state, while a validation has put another on the device."""
+        """That point's position. It may have no seal, and a replay that drifts leaves other weights there."""
+        self.true_state: Point | None = None
+        """A snapshot of the job's real state, while a validation has put another on the device."""
 
     def objects(self, allocated: Iterable[Segment] = ()) -> Objects:
         segments = (*self.memory.segments.values(), *allocated)
@@ -76,14 +76,14 @@ class Context:
         self.injector.begin_step(iteration.number, iteration.calls)
 
     def iteration_after(self, mark: Any, calls: int) -> Iteration:
-        """From an end mark, and the calls up to its end."""
+        """Where the script is after an end mark. `calls` counts up to the end of that mark."""
         ending, is_first = get_args(Ending)[mark.ending], bool(mark.is_first)
         if ending == "pending":
             return Iteration(mark.iteration, self.iteration.calls, ending, is_first)
         return Iteration(mark.iteration + 1, calls, ending, is_first)
 
     def run_to(self, position: int) -> None:
-        """Through any optimizer steps on the way, without stopping at them."""
+        """Runs the log, without stopping at any update on the way."""
         while state.cursor < position:
             if self.loop.run(position, lib.MG_UNTIL_LIMIT) == lib.MG_MANUAL:
                 self.apply()
@@ -107,20 +107,19 @@ class Context:
         name = ffi.string(ffi.cast("mg_op", record.op)).removeprefix("MG_OP_")
         call = self.channel.record(position, name)
         if name == "allocate":
-            with patience():
+            with allow_slow():
                 self.device_kernels.prepare(record.device)
             self.memory.allocate(Segment(call.address, call.bytes, record.device))
         elif name == "free":
             self.snapshots.finish()
             self.loop.finish_own_work()
             self.weight_monitor.before_unmapping(self.memory.segments.get(call.address))
-            with patience():
+            with allow_slow():
                 self.memory.free(call.address)
         elif name == "expose":
-            self.link.send(
-                messages.Unreplayable("a kernel uses pinned host memory, which the log cannot see")
-            )
-            with patience():
+            reason = "a kernel uses pinned host memory, which the log cannot see"
+            self.link.send(messages.Unreplayable(reason))
+            with allow_slow():
                 self.memory.expose(Block(call.address, call.bytes))
         elif name == "peer_access":
             self.memory.allow_peer(call.reader, call.owner)
@@ -149,11 +148,11 @@ class Context:
             self.begin_step(call.step + 1, state.calls, self.iteration_after(call, state.calls))
 
     def rewind(self, point: Point) -> None:
-        """Objects and cursor as of a point. Memory and communicators are still to be filled and built."""
+        """Takes the mappings and the cursor back to a point. Memory and communicators are still to come."""
         self.memory.restore(point.objects)
         self.communicators.rewind(point.objects.communicators)
         self.loop.guards, self.tensors = point.guarded, point.tensors
-        self.weight_monitor.rest(point.replicated or point.resting, None)
+        self.weight_monitor.expect(point.replicated or point.resting, None)
         lib.mg_rewind(point.position, point.calls)
         state.work_step = point.step - (point.step > 0 and point.calls == point.step_calls)
         self.begin_step(point.step, point.step_calls, point.iteration)
@@ -161,12 +160,4 @@ class Context:
     def load_snapshot(self, snapshot: Point) -> None:
         self.rewind(snapshot)
         self.snapshots.load(snapshot)
-        self.weight_monitor.rest_as_found(snapshot.resting)
-
-    def verify(self, blocks: tuple[Block, ...], sums: tuple[int, ...]) -> None:
-        if self.device_kernels.checksums(blocks) != sums:
-            raise Failure(
-                messages.Unproven(
-                    "restored memory does not have the checksum that it had at the recovery point"
-                )
-            )
+        self.weight_monitor.expect_as_found(snapshot.resting)

@@ -1,7 +1,7 @@
 """Moves chunks between the device and the pool, on I/O threads.
 
 The device copies straight to what is pinned of the pool. The rest goes through buffers, which is quicker than
-to wait for pinning: the part on disk, pages that are new, and everything in a new proxy.
+waiting for pinning. That is the part on disk, pages that are new, and everything in a new proxy.
 """
 
 import functools
@@ -25,7 +25,7 @@ from mulligan.proxy.vendor import VendorError, call, result
 _MOST_THREADS = 4
 _ALIGNMENT = 256
 _POLL_SECONDS = 0.0001
-_BATCHES_AHEAD = 16  # of the device; each wait for it shows progress, and lets a copy be cancelled
+_BATCHES_AHEAD = 16  # waiting for the device this often shows progress, and lets a copy be cancelled
 
 
 class Item(NamedTuple):
@@ -33,7 +33,7 @@ class Item(NamedTuple):
     device: int
     place: int
     checksum: int | None = None
-    """What the bytes must add up to, if the job may be changing them."""
+    """The checksum that the bytes must have, if the job may be changing them."""
 
 
 Batch = list[tuple[Item, int]]
@@ -44,7 +44,7 @@ def _batches(items: Iterable[Item], room: int) -> Iterator[Batch]:
     batch: Batch = []
     used = 0
     for item in items:
-        is_full = used + item.chunk.bytes > room or len(batch) == checksums.BLOCKS
+        is_full = used + item.chunk.bytes > room or len(batch) == checksums.MOST_BLOCKS
         if batch and (is_full or item.device != batch[0][0].device):
             yield batch
             batch, used = [], 0
@@ -71,7 +71,7 @@ def _await(stream: Any) -> None:
 
 
 class _DirectWorker:
-    """Of one device. A chunk that may be changing is staged there, and the staged copy is checked."""
+    """Copies for one device. A chunk that may be changing is staged there, and that copy is checked."""
 
     def __init__(self, device: Device, pool: PinnedFile) -> None:
         self._device, self._pool, self._stream = device, pool, _new_stream()
@@ -79,10 +79,10 @@ class _DirectWorker:
     def move(self, saving: bool, items: Sequence[Item], cancelled: threading.Event) -> list[Block]:
         """Returns the chunks that had changed."""
         call("cudaSetDevice", self._device.index)
-        staging, sums = self._device.staging, self._device.staged_sums
+        staging, staged = self._device.staging, self._device.staged_checksums
         batches, checked = list(_batches(items, STAGING_BYTES)), items[0].checksum is not None
         if checked:
-            sums.plan([[Block(staging + at, item.chunk.bytes) for item, at in batch] for batch in batches])
+            staged.plan([[Block(staging + at, item.chunk.bytes) for item, at in batch] for batch in batches])
         for number, batch in enumerate(batches):
             if number % _BATCHES_AHEAD == 0:
                 _await(self._stream)
@@ -95,9 +95,9 @@ class _DirectWorker:
                     ends = host, (staging + at if checked else address) + offset
                     _copy(*(ends if saving else ends[::-1]), part, self._stream)
             if checked:
-                sums.queue(self._stream, number)
+                staged.queue(self._stream, number)
         _await(self._stream)
-        found = zip(items, sums.read(), strict=True) if checked else ()
+        found = zip(items, staged.read(), strict=True) if checked else ()
         return [item.chunk for item, checksum in found if checksum != item.checksum]
 
 
@@ -109,7 +109,7 @@ class _BufferedWorker:
         self.streams: dict[int, Any] = {}
 
     def move(self, saving: bool, batches: deque[Batch], cancelled: threading.Event) -> list[Block]:
-        """Shares the batches with other lanes. Returns the chunks that had changed."""
+        """Shares the batches with the other workers. Returns the chunks that had changed."""
         changed: list[Block] = []
         while not cancelled.is_set():
             try:

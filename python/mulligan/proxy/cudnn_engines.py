@@ -7,12 +7,11 @@ from typing import Any
 
 from mulligan._native import ffi, lib
 from mulligan.protocol.channel import address_of
-from mulligan.proxy.vendor import VendorError
+from mulligan.proxy.vendor import check
 
 
 def _call(name: str, *words: int) -> None:
-    if not lib.mg_call_math(getattr(lib, f"MG_FN_cudnnBackend{name}"), words):
-        raise VendorError.noted()
+    check(lib.mg_call_math(getattr(lib, f"MG_FN_cudnnBackend{name}"), words))
 
 
 def _get(descriptor: int, name: int, kind: int, wanted: int, elements: Any) -> int:
@@ -55,8 +54,7 @@ def _describe(configuration: int) -> Iterator[int]:
 def chosen(request: Any) -> bytes:
     """For each result, best first: its engine's index, its number of knobs, and their types and values."""
     heuristic = ffi.new("uint64_t *")
-    if not lib.mg_kept_object(ffi.addressof(request.heuristic), request.record.device, heuristic):
-        raise VendorError.noted()
+    check(lib.mg_kept_object(ffi.addressof(request.heuristic), request.record.device, heuristic))
     name = lib.CUDNN_ATTR_ENGINEHEUR_RESULTS
     count = _get(heuristic[0], name, lib.CUDNN_TYPE_BACKEND_DESCRIPTOR, 0, ffi.NULL)
     with _parts(heuristic[0], name, lib.CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, count) as configurations:

@@ -1,6 +1,6 @@
 """Injected faults. They take the real path: an illegal access, a kill, a kernel that never ends, a wrong bit.
 
-Only the journal hears of an injection. The fault is noticed and judged like any other fault.
+Only the journal hears of an injection. The fault is noticed and handled like any other fault.
 """
 
 import dataclasses
@@ -12,17 +12,19 @@ import time
 from mulligan._native import lib
 from mulligan.faults import CORRUPTIONS, OUTSIDE_STEPS, SILENT, Fault, FaultKind
 from mulligan.protocol import messages
+from mulligan.protocol.channel import ARENA_BYTES
 from mulligan.protocol.points import Block
+from mulligan.proxy import vendor
 from mulligan.proxy.device_kernels import DeviceKernels
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.memory import Memory
 from mulligan.proxy.vendor import Failure, state
 from mulligan.proxy.weight_monitor import WeightMonitor
 
-_PATIENCE_SECONDS = 5.0
+_LONGEST_WAIT_SECONDS = 5.0
 _AGENT_SECONDS = 1.0
 _FENCE_SECONDS = 1.0  # a receive from an earlier step may stay open until later in this one
-_PASSING = ("glitch", "nan")  # they end before the update, and one that comes later waits for the next step
+_TRANSIENT = ("glitch", "nan")  # they end before the update, so a later one waits for the next step
 _NAN = 0x7FFFFFFF  # as a float, as two of either 16-bit kind, and twice over as a double
 _FRACTION_BITS = range(16, 23)  # lower ones may be rounded away at once
 _PHASE_TRAPS = {
@@ -54,8 +56,8 @@ class FaultInjector:
         self._step = self._step_calls = self._latest_step = 0
         self._update_call: int | None = None
         self._by_call = self._by_phase = 0
-        self._weightless = 0
-        """A step in which no weights are known, so that a corruption must wait for the next."""
+        self._step_without_weights = 0
+        """No weights are known in it, so a corruption must wait for the next."""
         loop.handlers[messages.Arm] = self._receive
         loop.on_trap = self._on_trap
 
@@ -77,7 +79,7 @@ class FaultInjector:
         self._set_traps()
 
     def end_step(self) -> None:
-        """A fault whose place never came strikes the step's last call."""
+        """A fault whose phase or call never came is injected at the step's last call."""
         for number, fault in self._due().items():
             if fault.step is not None and fault.phase not in OUTSIDE_STEPS:
                 self._inject(number)
@@ -107,8 +109,8 @@ class FaultInjector:
             number: fault
             for number, fault in faults
             if (fault.step or 0) <= self._step
-            and (fault.kind not in CORRUPTIONS or self._step != self._weightless)
-            if fault.kind not in _PASSING or not self._is_updating
+            and (fault.kind not in CORRUPTIONS or self._step != self._step_without_weights)
+            if fault.kind not in _TRANSIENT or not self._is_updating
         }
 
     @property
@@ -149,38 +151,39 @@ class FaultInjector:
 
     def _inject(self, number: int) -> None:
         if self._faults[number].kind in CORRUPTIONS and not self._weight_monitor.blocks:
-            self._weightless = self._step
+            self._step_without_weights = self._step
             self._set_traps()
             return
         self.arm(False)
-        # So that it gets a recovery of its own, unless an earlier fault needs what comes after it.
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        # Waits, to get a recovery of its own. Not for ever: an earlier recovery may need this rank to go on.
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         fault = self._faults[number]
         step = 0 if fault.phase in OUTSIDE_STEPS else fault.step or 0
         while (self._loop.replaying or step > self._latest_step) and time.monotonic() < deadline:
             self._loop.pause(0.1)
         if step:
             self._await_earlier_steps()
-        # An illegal access that comes back at the same place is the script's, and one in a validation is the
-        # poison's. So here it strikes with none of the script's work on the device.
+        # An illegal access that comes back at the same place is blamed on the script, and one in a validation
+        # on the poison. So there it is injected with none of the script's work on the device.
         is_apart = fault.phase in OUTSIDE_STEPS or state.step <= self._loop.recovered_step
         if fault.kind == "sticky" and is_apart:
             self._await_device()
         self._faults.pop(number, None)
         self._spent.add(number)
         self._loop.link.send(messages.Struck(number, self._step))
-        device = next(
-            (segment.device for segment in self._memory.segments.values()), state.channel.first_device
-        )
+        device = next((each.device for each in self._memory.segments.values()), state.channel.first_device)
         if fault.kind in SILENT:
             self._inject_silently(fault.kind, device)
             self.arm(True)
         elif fault.kind == "sticky":
-            self._device_kernels.corrupt(device, service=is_apart)
+            nowhere = state.channel.arena + ARENA_BYTES - 4096
+            kernel = self._device_kernels.prepare(device).kernel.function
+            vendor.launch(kernel, vendor.borrow_stream(device, is_apart), 1, nowhere, nowhere, nowhere)
             if is_apart:
                 self._loop.finish_own_work()
         elif fault.kind == "hang":
-            self._device_kernels.hang(device)
+            spin = self._device_kernels.prepare(device).spin
+            vendor.launch(spin, vendor.borrow_stream(device, service=False), 1)
         elif fault.kind == "nccl":
             self._loop.network_error = Failure.of_fault(
                 FaultKind.NCCL, "a communicator reported a network error"
@@ -193,15 +196,18 @@ class FaultInjector:
             raise NotImplementedError(fault.kind)
 
     def _inject_silently(self, kind: str, device: int) -> None:
-        if kind == "slow":
-            self._device_kernels.slow_down(device)
+        if kind == "slow":  # for as long as this proxy lives
+            drag = self._device_kernels.prepare(device).drag
+            vendor.use_device(device)
+            state.drag_clocks = vendor.allocate(8 * lib.MG_MAX_STREAMS)
+            state.drag, state.drag_device = drag, device
             return
         self._await_device()
         weights = self._weight_monitor.blocks
         if kind == "bitflip":  # in the first block, which is a parameter
-            dice, block = random.Random(self._step), next(each for each in weights if each.bytes >= 4)
-            address = block.address + 4 * dice.randrange(block.bytes // 4)
-            self._write(address, self._read(address) ^ 1 << dice.choice(_FRACTION_BITS))
+            generator, block = random.Random(self._step), next(each for each in weights if each.bytes >= 4)
+            address = block.address + 4 * generator.randrange(block.bytes // 4)
+            self._write(address, self._read(address) ^ 1 << generator.choice(_FRACTION_BITS))
             return
         # Kernels read wrong values until `end_glitch`, and memory keeps no trace but what they computed.
         offsets, state.is_glitching = (0, 4) if kind == "nan" else (0,), True
@@ -223,6 +229,6 @@ class FaultInjector:
 
     def _await_device(self) -> None:
         """Not for ever: its work may be waiting for a rank that needs this one's next call."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         while not lib.mg_device_is_idle() and time.monotonic() < deadline:
             self._loop.run(state.cursor, lib.MG_UNTIL_DRAINED, 0.1)

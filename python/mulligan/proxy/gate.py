@@ -70,7 +70,7 @@ class Gate:
         """The cursor is at the end mark of an update that was not held. The point comes after it."""
         context, mark, step = self._context, state.cursor, self._context.step
         context.snapshots.finish()
-        if mark < self._weight_monitor.thorough_until:
+        if mark < state.thorough_until:
             context.reinspect()
             return
         context.apply()
@@ -124,18 +124,18 @@ class Gate:
     def _seal_after(self, step: int, point: Point, memory_map: MemoryMap) -> Seal:
         """The update has run, and the device is idle."""
         self.copy_private(point)
-        sums, saved_sums = self._weight_monitor.after_update(step, memory_map)
-        return Seal(dataclasses.replace(point, saved_sums=saved_sums), sums, False)
+        checksums, saved_sums = self._weight_monitor.after_update(step, memory_map)
+        return Seal(dataclasses.replace(point, saved_sums=saved_sums), checksums, False)
 
     def _end_alone(
         self, step: int, arrival: messages.Arrival, here: Point, memory_map: MemoryMap | None
     ) -> None:
-        """It waits for nobody, so the reply can travel while the device runs the update."""
+        """A rank with no peers waits for nobody, so the reply can travel while the device runs the update."""
         weight_monitor, inspected = self._weight_monitor, memory_map if self._weight_monitor.is_on else None
         if inspected:
             self._await_own_work()
             arrival = dataclasses.replace(arrival, report=weight_monitor.findings(step))
-            weight_monitor.queue_after(inspected)
+            weight_monitor.queue(inspected.replicated)
         self._context.link.send(arrival)
         if self.drain(step) and inspected:
             weight_monitor.read_after(step, inspected)
@@ -151,17 +151,17 @@ class Gate:
         if memory_map and wanted and self._weight_monitor.is_on:
             self._weight_monitor.after_update(step, memory_map)
         else:
-            self._weight_monitor.rest(
-                memory_map.replicated if memory_map else self._weight_monitor.blocks, None
-            )
+            blocks = memory_map.replicated if memory_map else self._weight_monitor.blocks
+            self._weight_monitor.expect(blocks, None)
 
     def at_cut(self) -> None:
+        """The cursor is between two operators, at a place where a snapshot can be taken."""
         context = self._context
         context.snapshots.finish()
         if self.drain():
             here = self.here(context.objects())
             arrival = arrival_at(here, None, "", at_update=False)
-            context.link.send(dataclasses.replace(arrival, report=self._weight_monitor.look(here.step)))
+            context.link.send(dataclasses.replace(arrival, report=self._weight_monitor.check_now(here.step)))
             self.take_snapshot(self.await_reply(None, state.channel.met), here, None, None)
 
     def at_read(self) -> None:
@@ -171,7 +171,7 @@ class Gate:
             self._await_own_work()
         elif not self.drain():
             return
-        report = self._weight_monitor.look(self._context.step)
+        report = self._weight_monitor.check_now(self._context.step)
         if report.changed or not is_inside:  # they may be going to a file
             self._context.link.send(messages.WeightsRead(report))
             self._loop.reply(messages.Proceed, lib.MG_SERVE_EARLY)
@@ -214,7 +214,7 @@ class Gate:
     def copy_private(self, point: Point) -> None:
         """The device must be idle."""
         self._context.private_stores[point.store].save(point.saved)
-        with self._loop.settling():
+        with self._loop.ignoring_freeze():
             self._loop.drain()
 
     def drain(self, step: int | None = None) -> bool:
@@ -242,7 +242,7 @@ class Gate:
     def take_snapshot(
         self, reply: messages.GateReply, here: Point, memory_map: MemoryMap | None, seal: Seal | None
     ) -> None:
-        """If the reply orders one. Memory is as it was `here`, though the cursor may have gone on."""
+        """Only if the reply orders one. Memory is as it was `here`, though the cursor may have gone on."""
         if reply.snapshot is None:
             return
         self.cut = messages.FindCut(False)

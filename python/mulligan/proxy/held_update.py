@@ -1,7 +1,7 @@
 """Holds an optimizer update at the gate until every rank has arrived, then runs and seals it.
 
-Whatever can be worked out, queued or sent before the device is idle is, because an idle device is the cost.
-So checksums and the private copy are queued behind the job's own work, and read once that has finished.
+The cost is the time for which the device is idle, so as much as possible happens before that. Checksums and
+the private copy are queued behind the job's own work, and read once that has finished.
 """
 
 import contextlib
@@ -13,16 +13,15 @@ from mulligan.protocol import messages
 from mulligan.protocol.channel import BOARD_BYTES, map_file
 from mulligan.protocol.gate import is_routine
 from mulligan.protocol.points import Objects, Point, Seal
-from mulligan.proxy import vendor
+from mulligan.proxy.checksums import queue_behind_job
 from mulligan.proxy.context import Context
-from mulligan.proxy.device_kernels import Tally
 from mulligan.proxy.gate import Gate, arrival_at
 from mulligan.proxy.loop import END
 from mulligan.proxy.updates import MemoryMap, Update, look_ahead, read_map, read_state
 from mulligan.proxy.vendor import Frozen, state
 
 _BOARD_SECONDS = 0.05  # after a longer wait, the coordinator's reply comes soon enough
-_LOOK_NANOSECONDS = 1_000_000
+_POLL_NANOSECONDS = 1_000_000
 
 
 @dataclass
@@ -42,23 +41,16 @@ class _Held:
     """What the checksums before it have found."""
 
 
-def _queue(*tallies: Tally) -> None:
-    for device in {device for tally in tallies for device in tally.devices}:
-        vendor.follow_streams(device)
-    for tally in tallies:
-        tally.queue()
-
-
 class HeldUpdates:
     def __init__(self, context: Context, gate: Gate, board: int) -> None:
         self._context, self._gate = context, gate
         self._loop, self._weight_monitor = context.loop, context.weight_monitor
         self._board = ffi.cast("mg_board *", map_file(board, BOARD_BYTES))
-        self._weights, self._before, self._after = (context.device_kernels.tally() for _ in range(3))
+        self._weights, self._before, self._after = (context.device_kernels.new_checksums() for _ in range(3))
         self._unskippable_until = 0
         """An update has changed private memory, so none is held before this one."""
-        self._may_hurry = False
-        """Whether a fault between the last update and its seal would have cost nothing."""
+        self._may_go_ahead = False
+        """Work may go ahead of the seal, because a fault before the last seal would have cost nothing."""
         self._is_steady = False
         """The last update's checksums and copy have finished, so their buffers exist and are free."""
 
@@ -68,7 +60,7 @@ class HeldUpdates:
         board_round = gate.board_rounds.take(state.epoch)
         context.snapshots.finish()
         context.injector.end_glitch()
-        if state.cursor < self._weight_monitor.thorough_until:
+        if state.cursor < state.thorough_until:
             context.reinspect()
         elif state.cursor < state.channel.reached:  # a replay
             context.apply()
@@ -89,20 +81,19 @@ class HeldUpdates:
         if not self._arrive(held):
             self._begin(held)
             return
-        reply = (
-            None if self._passes_board(held, board_round) else self._gate.await_reply(held.point, held.end)
-        )
+        has_passed = self._passes_board(held, board_round)
+        reply = None if has_passed else self._gate.await_reply(held.point, held.end)
         self._begin(held)
         if reply and not reply.opened and reply.snapshot is None:
             return  # there is no new point to protect, so the dispatch loop runs the update
         # Once one rank may have overwritten the old weights, every healthy rank must reach the new ones.
-        with self._loop.settling():
+        with self._loop.ignoring_freeze():
             here, reply = self._run(held, reply)
             seal, report = self._seal(held, reply)
         if seal:
             self._send_seal(seal, report, reply)
         if reply.snapshot:
-            with self._loop.settling():
+            with self._loop.ignoring_freeze():
                 self._loop.drain()
             self._gate.take_snapshot(reply, here, held.memory_map, seal)
 
@@ -139,19 +130,19 @@ class HeldUpdates:
             return False
         self._weights.plan(point.replicated)
         self._before.plan(point.saved + memory_map.inputs)
-        _queue(self._before, self._weights)
+        queue_behind_job(self._before, self._weights)
         store.save(point.saved)
         self._after.plan(point.saved)
         shape = lib.mg_update_shape(state.cursor, point.position)
         link.send(messages.Approach(held.arrival))
         if not self._gate.drain():
             return False
-        sums, weights, saved = self._before.read(), self._weights.read(), len(point.saved)
-        held.report = self._weight_monitor.found(held.step, point.replicated, weights)
+        checksums, weights, saved = self._before.read(), self._weights.read(), len(point.saved)
+        held.report = self._weight_monitor.note_before(held.step, point.replicated, weights)
         may_skip = memory_map.settings and shape and not self._unskippable_until
-        inputs = hash((memory_map.settings, shape, weights, sums[saved:])) if may_skip else None
-        link.send(messages.Arrived(sums[:saved], inputs, held.report))
-        held.point = replace(point, saved_sums=sums[:saved])
+        inputs = hash((memory_map.settings, shape, weights, checksums[saved:])) if may_skip else None
+        link.send(messages.Arrived(checksums[:saved], inputs, held.report))
+        held.point = replace(point, saved_sums=checksums[:saved])
         return True
 
     def _passes_board(self, held: _Held, board_round: messages.BoardRound | None) -> bool:
@@ -163,8 +154,8 @@ class HeldUpdates:
         lib.mg_post_round(self._board, board_round.place, number)
         deadline = time.monotonic() + _BOARD_SECONDS
         with contextlib.suppress(Frozen):  # a reply may have been sent before the freeze
-            while not self._loop.has_news and time.monotonic() < deadline:
-                if lib.mg_await_round(self._board, places, len(places), number, _LOOK_NANOSECONDS):
+            while not self._loop.has_message and time.monotonic() < deadline:
+                if lib.mg_await_round(self._board, places, len(places), number, _POLL_NANOSECONDS):
                     return True
                 self._loop.run(state.cursor, lib.MG_SERVE_EARLY, 0)
         return False
@@ -179,11 +170,11 @@ class HeldUpdates:
         """Runs the update and its checksums. Returns where it ends, and the coordinator's reply."""
         self._context.run_to(held.end)
         if held.point:
-            _queue(self._after, self._weights)
+            queue_behind_job(self._after, self._weights)
         here = self._gate.here(held.objects)
         # A host that is ahead gains nothing from an early read-back, and would only take the core.
         will_validate = reply and reply.validate_from
-        reads_go_ahead = self._may_hurry and not will_validate and lib.mg_only_reads_follow()
+        reads_go_ahead = self._may_go_ahead and not will_validate and lib.mg_only_reads_follow()
         self._loop.finish_own_work(reads_go_ahead)
         mode = lib.MG_READS_ONLY if reads_go_ahead else 0
         return here, reply or self._gate.await_reply(held.point, held.end, mode)
@@ -194,9 +185,11 @@ class HeldUpdates:
         """Reads the checksums of the result. There is no seal unless the point has been committed."""
         context, point, seal, report = self._context, held.point, None, None
         if point and held.memory_map and reply.opened:
-            sums, saved_sums = self._weights.read(), self._after.read()
+            checksums, saved_sums = self._weights.read(), self._after.read()
             has_nan = self._weights.has_nan()
-            report = self._weight_monitor.left(held.step, held.memory_map, sums, saved_sums, has_nan)
+            report = self._weight_monitor.note_after(
+                held.step, held.memory_map, checksums, saved_sums, has_nan
+            )
             self._unskippable_until = 0
             if not (is_skippable := saved_sums == point.saved_sums):
                 point = replace(point, store=1 - context.kept_store, saved_sums=saved_sums)
@@ -204,7 +197,7 @@ class HeldUpdates:
                 context.kept_store = point.store
                 # The first update makes its state, and that alone can look like a change.
                 self._unskippable_until = 2 * point.step if point.step > 1 else 0
-            seal = Seal(point, sums, is_skippable)
+            seal = Seal(point, checksums, is_skippable)
         else:
             self._loop.drain()
             self._gate.inspect_after(held.step, held.memory_map, True)
@@ -214,11 +207,11 @@ class HeldUpdates:
     def _send_seal(
         self, seal: Seal, report: messages.ChecksumReport | None, reply: messages.GateReply
     ) -> None:
-        """If replicas can stand in for the seal, the device gets its next few calls first."""
-        self._may_hurry = seal.skippable and not reply.needs_seal
-        must_rest = reply.snapshot or self._gate.cut.wanted or (report and report.has_nan)
+        """If the replicas' seals can replace this one, the device gets its next few calls first."""
+        self._may_go_ahead = seal.skippable and not reply.needs_seal
+        must_wait = reply.snapshot or self._gate.cut.wanted or (report and report.has_nan)
         try:
-            if self._may_hurry and not must_rest and self._loop.run(END, 0, 0) == lib.MG_INTERRUPTED:
+            if self._may_go_ahead and not must_wait and self._loop.run(END, 0, 0) == lib.MG_INTERRUPTED:
                 self._loop.run(END, 0, 0)
         finally:
             sealed = messages.Sealed(seal.point.position, seal.sums) if seal.skippable else seal

@@ -1,4 +1,4 @@
-"""Loads the trainer's kernels and device variables from the catalog, each when it is first needed."""
+"""Loads the script's kernels and device variables from the catalog, each when it is first needed."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from mulligan.proxy.vendor import Fatal, VendorError, call, result, state
 _ATTRIBUTES = 16
 
 
-class Kernels:
+class ScriptKernels:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         # By device and place in the catalog. The image is kept: the driver may read it lazily.
@@ -40,7 +40,7 @@ class Kernels:
 
 
 def _check_unmoved(variable: int, device: int, name: Any, content: Any) -> None:
-    """Only an address in its initial value can make a variable begin differently in another proxy."""
+    """A variable can start with another value in a new proxy only if that value holds an address."""
     first = state.channel.initial_sums[variable]
     ours = (lib.mg_checksum(content, len(content)) & ~0xFF) + 1 + device
     if first != ours and first & 0xFF == 1 + device:

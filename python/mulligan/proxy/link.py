@@ -45,7 +45,7 @@ class Link:
             os._exit(0)
 
     def post(self, message: object) -> None:
-        """To the loop, from any thread."""
+        """Gives the loop a message, from any thread."""
         self.inbox.put(message)
         lib.mg_interrupt(state.channel)
 

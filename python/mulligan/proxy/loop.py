@@ -1,8 +1,6 @@
-"""Drives the C dispatch loop. Every wait in the proxy goes through here, so that none of them keeps
-answers, queries or a freeze waiting."""
+"""Drives the C dispatch loop. Every wait goes through here, so none delays a read-back, query or freeze."""
 
 import contextlib
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -14,11 +12,11 @@ from mulligan.protocol.channel import Channel
 from mulligan.protocol.points import Block, Segment
 from mulligan.proxy import cudnn_engines
 from mulligan.proxy.device_kernels import DeviceKernels
-from mulligan.proxy.kernels import Kernels
+from mulligan.proxy.kernels import ScriptKernels
 from mulligan.proxy.link import Link
 from mulligan.proxy.memory import Memory
 from mulligan.proxy.output import Output
-from mulligan.proxy.vendor import Failure, Fatal, Frozen, VendorError, context_error, patience, state
+from mulligan.proxy.vendor import Failure, Fatal, Frozen, VendorError, allow_slow, check, context_error, state
 
 END = 2**64 - 1
 Reply = TypeVar("Reply")
@@ -30,7 +28,7 @@ _LEEWAYS: dict[messages.Leeway, int] = {
 }
 
 
-def _doubt() -> messages.NanHeld:
+def _nan_held() -> messages.NanHeld:
     held, download = state.doubt, state.doubt.download
     value, meaning = ffi.unpack(held.bytes, download.bytes), download.reading.meaning
     is_overflow = meaning == lib.MG_OVERFLOW_FLAG
@@ -57,7 +55,7 @@ class Loop:
             messages.Deliver: self._deliver,
             messages.Probe: _probe,
         }
-        """For messages that need no waiting for."""
+        """For the messages that are not replies."""
         self.on_trap: Callable[[], None] = lambda: None
         self.choices: Mapping[bytes, bytes] = {}
         self.replaying = False
@@ -65,25 +63,25 @@ class Loop:
         """The step that the last recovery interrupted."""
         self.abort: messages.Abort | None = None
         self.network_error: Failure | None = None
-        """Like a real one, an injected one shows at the next look at the communicators."""
-        self._memory, self._device_kernels, self._kernels = memory, device_kernels, Kernels(channel)
+        """An injected one. Like a real one, it shows when the communicators are next polled."""
+        self._memory, self._device_kernels, self._kernels = memory, device_kernels, ScriptKernels(channel)
         self._replies: deque[object] = deque()
         self._guards = ffi.NULL
-        self._settling = False
+        self._ignores_freeze = False
         self.output = Output()
-        self._complaints: set[str] = set()
+        self._rejections: set[str] = set()
 
     def run(self, limit: int, mode: int, timeout: float | None = None) -> int:
-        """Deals with what it can, and returns the first reason for stopping that is the caller's business."""
+        """Runs the log up to `limit`. Returns the first `mg_stop` that it cannot handle by itself."""
         nanoseconds = -1 if timeout is None else int(timeout * 1e9)
         while True:
-            if self.network_error and not self._settling:
+            if self.network_error and not self._ignores_freeze:
                 raise self.network_error
-            stop: int = lib.mg_run(limit, mode | (lib.MG_SETTLE if self._settling else 0), nanoseconds)
+            stop: int = lib.mg_run(limit, mode | (lib.MG_SETTLE if self._ignores_freeze else 0), nanoseconds)
             if stop == lib.MG_QUERY:
-                self._answer(ffi.cast("mg_record *", state.channel.request))
+                self._serve_query(ffi.cast("mg_record *", state.channel.request))
             elif stop == lib.MG_NEED_KERNEL:
-                with patience():
+                with allow_slow():
                     self._kernels.load(state.kernel, state.device)
             elif stop == lib.MG_TRAPPED:
                 self.on_trap()
@@ -91,17 +89,15 @@ class Loop:
                 self.link.send(_caught_up())
                 state.amending = False
             elif stop == lib.MG_DOUBT:
-                self.link.send(_doubt())
+                self.link.send(_nan_held())
                 state.doubt.is_reported = True
             elif stop == lib.MG_FAILED:
-                self._judge(VendorError.noted())
+                self._on_vendor_error(VendorError.noted())
             elif stop == lib.MG_FROZEN:
                 raise Frozen
             elif stop == lib.MG_TAINTED:
-                raise Failure(
-                    messages.Unproven(
-                        f"the script may use memory at {state.address:#x} that was presumed dead"
-                    )
+                raise Failure.unproven(
+                    f"the script may use memory at {state.address:#x} that was presumed dead"
                 )
             elif stop == lib.MG_DIVERGED:
                 raise self._changed()
@@ -117,10 +113,8 @@ class Loop:
 
     def finish_own_work(self, overtaken: bool = False) -> None:
         """Waits for the service streams. If `overtaken`, records that only read memory go ahead meanwhile."""
-        while (
-            self.run(END if overtaken else state.cursor, lib.MG_UNTIL_SERVICED | lib.MG_READS_ONLY)
-            != lib.MG_DONE
-        ):
+        mode = lib.MG_UNTIL_SERVICED | lib.MG_READS_ONLY
+        while self.run(END if overtaken else state.cursor, mode) != lib.MG_DONE:
             pass
 
     def pause(self, seconds: float) -> None:
@@ -130,7 +124,7 @@ class Loop:
         """Waits for the agent. A reply that was sent before a freeze still counts."""
         try:
             while not self._replies:
-                if self._settling and self.abort:
+                if self._ignores_freeze and self.abort:
                     raise Frozen
                 self.run(END if mode & lib.MG_READS_ONLY else state.cursor, mode)
         except Frozen:
@@ -142,7 +136,7 @@ class Loop:
         return message
 
     @property
-    def has_news(self) -> bool:
+    def has_message(self) -> bool:
         """Whether the agent has replied, or has begun a recovery."""
         return bool(self._replies or self.abort)
 
@@ -166,21 +160,19 @@ class Loop:
         return abort
 
     @contextlib.contextmanager
-    def settling(self) -> Iterator[None]:
+    def ignoring_freeze(self) -> Iterator[None]:
         """For work that needs no other rank, and that a freeze must therefore not cut short."""
-        before, self._settling = self._settling, True
+        before, self._ignores_freeze = self._ignores_freeze, True
         try:
             yield
         finally:
-            self._settling = before
+            self._ignores_freeze = before
 
     @property
     def guards(self) -> tuple[Block, ...]:
-        return (
-            tuple(Block(guard.address, guard.bytes) for guard in state.guards[0 : state.guard_count])
-            if state.guard_count
-            else ()
-        )
+        """The blocks that a recovery has left out, and that the script has not released since."""
+        guards = state.guards[0 : state.guard_count] if state.guard_count else ()
+        return tuple(Block(guard.address, guard.bytes) for guard in guards)
 
     @guards.setter
     def guards(self, blocks: tuple[Block, ...]) -> None:
@@ -216,9 +208,9 @@ class Loop:
         self.replaying, state.catching_up, state.amending = True, True, order.amending
         self.output.mute_kernels()
 
-    def _answer(self, request: Any) -> None:
+    def _serve_query(self, request: Any) -> None:
         try:
-            with patience():
+            with allow_slow():
                 self._device_kernels.prepare(request.device)
                 if request.op == lib.MG_OP_reserve:
                     wanted = ffi.cast("mg_reserve *", request)
@@ -227,10 +219,9 @@ class Loop:
                     spare = ffi.cast("mg_spare *", request)
                     self._memory.keep_spare(spare.bytes, request.device, bool(spare.wanted))
                 elif request.op in (lib.MG_OP_heuristic, lib.MG_OP_engines):
-                    self._choose(request)
+                    self._choose_algorithm(request)
                 elif request.op == lib.MG_OP_math_query:
-                    if not lib.mg_serve_math(ffi.cast("mg_math_query *", request)):
-                        raise VendorError.noted()
+                    check(lib.mg_serve_math(ffi.cast("mg_math_query *", request)))
                 else:
                     layout = self._kernels.load(ffi.cast("mg_layout *", request).kernel, request.device)
                     ffi.memmove(state.channel.reply, layout, ffi.sizeof(layout[0]))
@@ -241,22 +232,21 @@ class Loop:
         else:
             lib.mg_reply(0)
 
-    def _choose(self, request: Any) -> None:
+    def _choose_algorithm(self, request: Any) -> None:
         question = bytes(ffi.buffer(request, request.size))
         answer = self.choices.get(question)
         if answer is None:
             if request.op == lib.MG_OP_engines:
                 answer = cudnn_engines.chosen(ffi.cast("mg_engines *", request))
-            elif size := lib.mg_serve_heuristic(ffi.cast("mg_heuristic *", request)):
-                answer = bytes(ffi.buffer(state.channel.reply, size))
             else:
-                raise VendorError.noted()
+                check(size := lib.mg_serve_heuristic(ffi.cast("mg_heuristic *", request)))
+                answer = bytes(ffi.buffer(state.channel.reply, size))
             self.link.send(messages.Chose(question, answer))
         ffi.memmove(state.channel.reply, answer, len(answer))
         state.channel.reply_bytes = len(answer)
 
-    def _judge(self, error: VendorError) -> None:
-        """A call that the vendor merely turned down is the script's business. Anything else is a fault."""
+    def _on_vendor_error(self, error: VendorError) -> None:
+        """A call that the vendor merely rejected is the script's error. Anything else is a fault."""
         in_record, in_query = state.error.in_record, state.error.in_query
         replaying = state.cursor < state.channel.reached
         if not (in_query or (in_record and not replaying)) or not error.is_misuse:
@@ -270,20 +260,10 @@ class Loop:
         if record.op == lib.MG_OP_math and ffi.cast("mg_math *", record).is_checked:
             state.channel.call_status = error.runtime_code
         else:
-            if str(error) not in self._complaints:
-                self._complaints.add(str(error))
+            if str(error) not in self._rejections:
+                self._rejections.add(str(error))
                 say(f"a queued call was rejected, and the script's next wait for the GPU will fail: {error}")
             is_foreign = error.domain == lib.MG_MATH
             state.channel.deferred_error = lib.cudaErrorInvalidValue if is_foreign else error.runtime_code
         lib.mg_reject(record)
         lib.mg_advance()
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self.laps: dict[str, float] = {}
-        self._last = time.monotonic()
-
-    def lap(self, name: str) -> None:
-        now = time.monotonic()
-        self.laps[name], self._last = now - self._last, now

@@ -14,16 +14,16 @@ from mulligan.host import binding
 from mulligan.job.machine import LIBRARIES
 from mulligan.protocol import messages
 from mulligan.protocol.channel import DamagedLog
-from mulligan.proxy import vendor
+from mulligan.proxy import arena, vendor
 from mulligan.proxy.context import Context
 from mulligan.proxy.gate import Gate
 from mulligan.proxy.held_update import HeldUpdates
 from mulligan.proxy.link import Link
 from mulligan.proxy.loop import END
 from mulligan.proxy.recovery import recover
-from mulligan.proxy.vendor import Failure, Fatal, Frozen, VendorError, patience, state
+from mulligan.proxy.vendor import Failure, Fatal, Frozen, VendorError, allow_slow, state
 
-_REST_SECONDS = 0.5
+_QUIET_SECONDS = 0.5
 _REQUIRED = ("libcuda.so.1", "libcudart.so.13")
 # cuBLASLt and cuDNN compile some kernels at run time, and open the compiler by its bare name.
 _OPTIONAL = ("libnvrtc.so.13", "libcublasLt.so.13", "libcublas.so.13", "libnccl.so.2")
@@ -37,13 +37,13 @@ _ON_DEMAND = {
 
 
 def _load_libraries(libraries: Mapping[str, str]) -> None:
-    """Each name is to mean the file that it means in the trainer, also for what LIBRARIES open by name."""
+    """Loads the same files as the trainer, including those that the libraries open by bare name."""
     companions = [name for name in libraries if name not in LIBRARIES]
     for soname in (*_REQUIRED, *_OPTIONAL, *companions):
-        complaint = lib.mg_load_library(soname.encode(), libraries[soname].encode())
+        error = lib.mg_load_library(soname.encode(), libraries[soname].encode())
         # A program that is not PyTorch may have no use for the others, and is told if it does.
-        if complaint and soname in _REQUIRED:
-            raise Fatal(f"the proxy cannot load {soname}: {ffi.string(complaint).decode()}")
+        if error and soname in _REQUIRED:
+            raise Fatal(f"the proxy cannot load {soname}: {ffi.string(error).decode()}")
     for soname, needed in _ON_DEMAND.items():
         first = libraries[needed].encode() if needed else ffi.NULL
         lib.mg_offer_library(soname.encode(), libraries[soname].encode(), first)
@@ -53,7 +53,7 @@ def _dispatch(context: Context, gate: Gate, held_updates: HeldUpdates) -> NoRetu
     while True:
         cut, cursor = gate.cut, state.cursor
         mode = lib.MG_SERVE | (lib.MG_FIND_CUT if cut.wanted else 0)
-        stop = context.loop.run(END, mode, _REST_SECONDS if cut.anywhere else None)
+        stop = context.loop.run(END, mode, _QUIET_SECONDS if cut.anywhere else None)
         if stop == lib.MG_AT_CUT or (stop == lib.MG_TIMED_OUT and cursor == state.channel.tail):
             gate.at_cut()
         elif stop == lib.MG_EXPORT:
@@ -69,7 +69,7 @@ def _dispatch(context: Context, gate: Gate, held_updates: HeldUpdates) -> NoRetu
 
 
 def _dispatch_until_damage(context: Context, gate: Gate, held_updates: HeldUpdates) -> None:
-    """A recovery may be able to start after it."""
+    """Damage to the log is reported as a fault, because a recovery may be able to start after it."""
     try:
         _dispatch(context, gate, held_updates)
     except DamagedLog as error:
@@ -91,10 +91,10 @@ def _stand_by(link: Link) -> messages.Start:
 
 
 def _start_driver(is_replacement: bool) -> None:
-    """One that has worked for an earlier proxy may only need time."""
+    """For a replacement, a failure is not fatal: the driver has worked before, and may only need time."""
     state.channel.activity = lib.MG_BUSY
     try:
-        with patience():
+        with allow_slow():
             vendor.call("cuInit", 0)
     except VendorError as error:
         if is_replacement:
@@ -114,7 +114,7 @@ def _serve(start: messages.Start, link: Link) -> NoReturn:
         try:
             if not started:
                 _start_driver(start.replacement)
-                context.memory.reserve_arena()
+                arena.reserve(start.pinned)
                 started = True
             if recovering:
                 recover(context)

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from mulligan._native import ffi, lib
-from mulligan.protocol import messages
 from mulligan.protocol.channel import ARENA_BYTES, map_file, pointer, reserve
 from mulligan.protocol.points import Block, Objects, Segment
-from mulligan.proxy import arena, vendor
-from mulligan.proxy.vendor import Failure, Fatal, VendorError, call, result, state
+from mulligan.proxy import vendor
+from mulligan.proxy.vendor import Failure, Fatal, VendorError, call, check, result, state
 
 
 class Memory:
@@ -25,11 +24,8 @@ class Memory:
         self._spares: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
         self._pinned_file = pinned_file
 
-    def reserve_arena(self) -> None:
-        arena.reserve(self._pinned_file)
-
     def segment_of(self, block: Block) -> Segment | None:
-        """The one that the block starts in, if all of it is mapped. Expandable segments make it span many."""
+        """The segment that the block starts in, if all of it is mapped. A block may span several."""
         first = bisect.bisect(self._mapped, (block.address + 1,)) - 1
         end = block.address
         for index in range(first, len(self._mapped)) if first >= 0 else ():
@@ -44,11 +40,11 @@ class Memory:
     def device_of(self, block: Block) -> int:
         segment = self.segment_of(block)
         if segment is None:
-            raise Failure(messages.Unproven(f"the memory at {block.address:#x} is not mapped"))
+            raise Failure.unproven(f"the memory at {block.address:#x} is not mapped")
         return segment.device
 
     def devices_of(self, blocks: Iterable[Block]) -> list[int]:
-        """For many blocks at each step, which as a rule lie within one segment each."""
+        """A quicker `device_of` for many blocks, since most lie within one segment."""
         starts, found = [segment.address for segment in self._mapped], []
         for block in blocks:
             index = bisect.bisect(starts, block.address) - 1
@@ -76,7 +72,7 @@ class Memory:
         vendor.note_progress()
 
     def keep_spare(self, size: int, device: int, wanted: bool) -> None:
-        """Memory that the trainer has been promised, and has yet to give an address."""
+        """Takes or gives back memory that the trainer has been promised, and has not yet mapped."""
         spares = self._spares[size, device]
         vendor.use_device(device)
         if wanted:
@@ -89,9 +85,8 @@ class Memory:
         self.segments[segment.address] = segment
 
     def free(self, address: int) -> None:
-        """The shim has logged a wait for all earlier work."""
-        if not lib.mg_forget_lender(address):
-            raise VendorError.noted()
+        """Nothing can be using it: the shim has logged a wait for all earlier work."""
+        check(lib.mg_forget_lender(address))
         if address in self._exposed:
             call("cudaHostUnregister", pointer(address))
             reserve(self._exposed.pop(address), at=address)

@@ -6,7 +6,7 @@ import re
 import threading
 
 _NCCL_LINE = re.compile(rb"\bNCCL (WARN|INFO|TRACE|CALL|version)\b")
-_LAST_WORDS_SECONDS = 1.0
+_FLUSH_SECONDS = 1.0
 
 
 class Output:
@@ -15,7 +15,7 @@ class Output:
         self._filter: threading.Thread | None = None
 
     def mute_kernels(self) -> None:
-        """For a replay: what they print has been printed once, but what NCCL says is news."""
+        """For a replay: what they print has been printed once, so only NCCL's lines get through."""
         self.restore()
         reading, writing = os.pipe()
         os.dup2(writing, 1)
@@ -27,7 +27,7 @@ class Output:
         """Returns once NCCL's lines so far are out."""
         if self._filter:
             os.dup2(self._real, 1)
-            self._filter.join(_LAST_WORDS_SECONDS)
+            self._filter.join(_FLUSH_SECONDS)
             self._filter = None
 
     def flush(self) -> None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from mulligan._native import ffi, lib
 from mulligan.host.memory import MIB, format_size
 from mulligan.protocol.channel import map_file, pointer, unmap
-from mulligan.proxy.vendor import VendorError, call, note_progress, patience, result, state
+from mulligan.proxy.vendor import VendorError, allow_slow, call, note_progress, result, state
 
 PIECE_BYTES = 256 * MIB
 """The driver keeps the job's launches waiting while it registers one."""
@@ -51,9 +51,9 @@ def take_refusals() -> Iterator[str]:
 
 
 def new_buffer(size: int) -> Any:
-    """Pinned if the driver will. It is never freed, which would wait for the device."""
+    """Pinned if the driver allows it. It is never freed, which would wait for the device."""
     try:
-        with patience():
+        with allow_slow():
             return ffi.cast("char *", result("void *", "cudaHostAlloc", size, lib.cudaHostAllocPortable))
     except VendorError as error:
         if not error.is_misuse:
@@ -77,20 +77,20 @@ class PinnedFile:
 
     @property
     def pinned_bytes(self) -> int:
-        """So many of the file's first bytes are pinned by now."""
+        """How much of the file, from its start, is pinned by now."""
         return min(self._pinned_end, self._wanted)
 
     def pin_in_background(self) -> None:
-        """All that the file holds."""
+        """Pins all that the file holds."""
         size, devices = os.fstat(self._file).st_size, state.channel.devices_used
         if size > self._wanted and devices:
             self._wanted = size
             self._work = self._thread.submit(self._grow, devices.bit_length() - 1)
 
     def cover(self, size: int) -> None:
-        """Until this much is mapped, and pinned if the driver will. It waits for the memory."""
+        """Waits until the host has this much memory, and it is mapped and, if the driver allows, pinned."""
         if size > self._wanted:
-            with patience():
+            with allow_slow():
                 while not self._allocate(size):
                     time.sleep(_RETRY_SECONDS)
                 self.pin_in_background()
@@ -102,7 +102,7 @@ class PinnedFile:
         if (size := os.fstat(self._file).st_size) >= self._wanted:
             return
         self._wanted = 0
-        with patience():
+        with allow_slow():
             assert self._work
             self._work.exception()
             while self._pieces and self._pieces[-1].end > _whole_pages(size):
@@ -149,7 +149,7 @@ class PinnedFile:
 
     def _register(self, device: int, address: int, start: int, end: int) -> bool:
         try:
-            with patience():
+            with allow_slow():
                 call("cudaSetDevice", device)
                 call("cudaHostRegister", pointer(address), end - start, lib.cudaHostRegisterPortable)
         except VendorError as error:

@@ -1,6 +1,7 @@
 """One rank's part in a recovery. The coordinator leads; any step may be cut short by a new freeze."""
 
 import dataclasses
+import time
 
 from mulligan._native import lib
 from mulligan.protocol import messages
@@ -8,8 +9,7 @@ from mulligan.protocol.channel import pointer
 from mulligan.protocol.points import Block
 from mulligan.proxy import validation
 from mulligan.proxy.context import Context
-from mulligan.proxy.loop import Stopwatch
-from mulligan.proxy.vendor import Fatal, patience, state
+from mulligan.proxy.vendor import Failure, Fatal, allow_slow, state
 
 _BLOCKS_PER_GROUP = 256
 
@@ -18,7 +18,7 @@ def recover(context: Context) -> None:
     _report(context)
     order: object = context.loop.reply((messages.Restore, messages.Deposit))
     if isinstance(order, messages.Deposit):
-        _deposit(context, order)
+        _copy_out(context, order)
         order = context.loop.reply(messages.Restore)
     assert isinstance(order, messages.Restore)
     context.link.send(_restore(context, order))
@@ -31,44 +31,44 @@ def _report(context: Context) -> None:
     loop = context.loop
     abort = loop.begin_epoch()
     context.injector.arm(False)
-    with loop.settling():
+    with loop.ignoring_freeze():
         # Work that was queued behind an aborted collective now runs on garbage. None of it is delivered.
         loop.drain()
         # An abort may wait for a neighbour that hangs. By now it is clear that this rank's device does not.
-        with patience(lib.MG_ABORTING):
+        with allow_slow(lib.MG_ABORTING):
             context.communicators.await_aborts()
         context.snapshots.abandon()
         loop.drain()
         context.injector.end_glitch()
-        validation.settle(context)
-        with patience():
+        validation.restore_true_state(context)
+        with allow_slow():
             for device in abort.devices:
                 context.device_kernels.prepare(device)
         if abort.preload:
             context.memory.restore(abort.preload.objects)
             context.snapshots.load(abort.preload)
         mapped = [block for block in abort.replicated if context.memory.segment_of(block)]
-        sums = dict(zip(mapped, context.device_kernels.checksums(mapped), strict=True))
+        checksums = dict(zip(mapped, context.device_kernels.checksums(mapped), strict=True))
         loop.drain()
     state.epoch = abort.epoch
     lines = frozenset(key for key, is_kept in enumerate(state.channel.kept_lines) if is_kept)
-    context.link.send(messages.Report(tuple(sums.get(block) for block in abort.replicated), lines))
+    context.link.send(messages.Report(tuple(checksums.get(block) for block in abort.replicated), lines))
 
 
-def _deposit(context: Context, deposit: messages.Deposit) -> None:
+def _copy_out(context: Context, request: messages.Deposit) -> None:
     try:
-        context.link.send(messages.Deposited(context.snapshots.deposit(deposit.blocks, deposit.order)))
+        context.link.send(messages.Deposited(context.snapshots.copy_out(request.blocks, request.order)))
     except OSError as error:
         raise Fatal(f"there is no room to save the weights: {error.strerror}") from None
 
 
 def _restore(context: Context, order: messages.Restore) -> messages.Restored:
-    watch, point = Stopwatch(), order.point
+    start, point = time.monotonic(), order.point
     context.kept_store, context.point_to_renew = order.kept_store, order.point_to_renew
     context.rewind(point)
     context.injector.during("recovery")
     context.communicators.rebuild(order.communicators)
-    watch.lap("rebuild")
+    rebuilt = time.monotonic()
     for transfer in order.transfers:
         # A model may span several GPUs. Its replicas span theirs in the same order.
         by_device: dict[int, list[Block]] = {}
@@ -81,14 +81,15 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
     else:
         context.private_stores[point.store].load(point.saved)
     context.loop.drain()
-    context.verify(point.replicated + point.saved, order.sums + point.saved_sums)
+    if context.device_kernels.checksums(point.replicated + point.saved) != order.sums + point.saved_sums:
+        detail = "restored memory does not have the checksum that it had at the recovery point"
+        raise Failure.unproven(detail)
     if order.from_snapshot:
-        context.weight_monitor.rest_as_found(point.resting)
+        context.weight_monitor.expect_as_found(point.resting)
     else:
-        context.weight_monitor.rest(point.replicated, order.sums)
-    context.weight_monitor.thorough_until = state.channel.reached if order.amending else 0
-    watch.lap("refill")
-    return messages.Restored(watch.laps)
+        context.weight_monitor.expect(point.replicated, order.sums)
+    state.thorough_until = state.channel.reached if order.amending else 0
+    return messages.Restored({"rebuild": rebuilt - start, "refill": time.monotonic() - rebuilt})
 
 
 def _transfer(context: Context, transfer: messages.Transfer, blocks: list[Block]) -> None:

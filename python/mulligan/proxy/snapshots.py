@@ -1,7 +1,7 @@
 """Takes and loads snapshots.
 
-What may change is copied before the device goes on. Weights and optimizer state rest until the next update,
-so they are copied behind the step, and each chunk must then still have the checksum that it had at the point.
+What may change is copied before the device goes on. Weights and optimizer state should not change until the
+next update, so they are copied during the step. Each chunk must then still have the checksum of the point.
 """
 
 import dataclasses
@@ -43,7 +43,7 @@ class Snapshots:
         self._pinned = PinnedFile(pool.memory_file)
         self._copier = Copier(pool, self._pinned, device_kernels)
         self._unfinished: _Unfinished | None = None
-        self._restless: set[Block] = set()
+        self._changing: set[Block] = set()
         """Chunks that the script has been seen to write between updates."""
         loop.handlers[_CopyMoved] = lambda _: self._report_if_done()
 
@@ -63,8 +63,8 @@ class Snapshots:
         released = self._released_next(here.position)
         # The script may yet use what a recovery has left out, and only the old snapshot leads back to it.
         if not released.issuperset(here.guarded) and any(not old.guarded for old in order.kept):
-            raise Failure(
-                messages.Unproven("a snapshot is due, and the script still has memory that was presumed dead")
+            raise Failure.unproven(
+                "a snapshot is due, and the script still has memory that was presumed dead"
             )
         if order.lean:
             live = [block for block in live if block not in released]
@@ -72,12 +72,10 @@ class Snapshots:
         if not is_intact():
             self._loop.link.send(messages.Saved(None, time.monotonic() - start))
             return None
-        later = set(chunks(resting)) - self._restless if order.behind else set()
+        later = set(chunks(resting)) - self._changing if order.behind else set()
         copied = sum(item.chunk.bytes for item in items)
         try:
-            self._copier.save(
-                item._replace(checksum=None) for item in items if item.chunk not in later
-            ).result()
+            self._copy_now(item for item in items if item.chunk not in later)
         except OSError as error:
             self._fail(time.monotonic() - start, error)
             return None
@@ -87,14 +85,14 @@ class Snapshots:
         self._report_if_done()
         return None if order.behind else snapshot
 
-    def deposit(self, blocks: Sequence[Block], order: messages.Snapshot) -> Point:
-        """Saves some blocks, as no snapshot of the agent's. Raises OSError if there is no room."""
+    def copy_out(self, blocks: Sequence[Block], order: messages.Snapshot) -> Point:
+        """Saves some blocks, which do not count as a snapshot. Raises OSError if there is no room."""
         saved, items = self._lay_out(Point(), blocks, order)
-        self._copier.save(item._replace(checksum=None) for item in items).result()
+        self._copy_now(items)
         return saved
 
     def finish(self) -> None:
-        """Before anything that would change or unmap what is still being copied."""
+        """Waits for the copy. Call it before anything that would change or unmap what is being copied."""
         self._report_if_done()
         while taken := self._unfinished:
             # The wait costs nothing for as long as the device has other work.
@@ -112,7 +110,7 @@ class Snapshots:
             self._unfinished = None
 
     def load(self, snapshot: Point, only: Container[Block] | None = None) -> None:
-        with self._loop.settling():
+        with self._loop.ignoring_freeze():
             self._loop.drain()
         items = [
             Item(chunk, self._memory.device_of(chunk), place)
@@ -124,24 +122,27 @@ class Snapshots:
         except OSError as error:
             raise Fatal(f"cannot read a snapshot back: {error.strerror}") from None
 
+    def _copy_now(self, items: Iterable[Item]) -> None:
+        """The device is idle, so there is nothing to check."""
+        self._copier.save(item._replace(checksum=None) for item in items).result()
+
     def _lay_out(
         self, here: Point, blocks: Iterable[Block], order: messages.Snapshot
     ) -> tuple[Point, list[Item]]:
         """The snapshot, and those of its chunks that no earlier one holds."""
         saved = chunks(blocks)
-        sums = self._device_kernels.checksums(saved)
-        keys = list(zip(saved, sums, strict=True))
+        checksums = self._device_kernels.checksums(saved)
+        keys = list(zip(saved, checksums, strict=True))
         places = {
             (chunk, checksum): place
             for old in order.kept
             for chunk, checksum, place in zip(old.saved, old.saved_sums, old.places, strict=True)
         }
         fresh = [key for key in keys if key not in places]
-        places.update(
-            zip(fresh, arrange((chunk.bytes for chunk, _ in fresh), order.kept, order.memory), strict=True)
-        )
+        gaps = arrange((chunk.bytes for chunk, _ in fresh), order.kept, order.memory)
+        places.update(zip(fresh, gaps, strict=True))
         snapshot = dataclasses.replace(
-            here, saved=saved, saved_sums=sums, places=tuple(places[key] for key in keys)
+            here, saved=saved, saved_sums=checksums, places=tuple(places[key] for key in keys)
         )
         return snapshot, [Item(key[0], self._memory.device_of(key[0]), places[key], key[1]) for key in fresh]
 
@@ -170,13 +171,12 @@ class Snapshots:
         self._pinned.pin_in_background()
         if changed:
             # Which chunks are caught is a matter of timing, so none of them is trusted again.
-            self._restless = set(taken.snapshot.saved)
+            self._changing = set(taken.snapshot.saved)
             self._loop.link.send(messages.Saved(None, stall))
         else:
             seconds = time.monotonic() - taken.start
             self._loop.link.send(messages.Saved(taken.snapshot, stall, taken.copied_bytes, seconds))
 
     def _fail(self, stall: float, error: OSError) -> None:
-        self._loop.link.send(
-            messages.Saved(None, stall, obstacle=f"a snapshot could not be stored: {error.strerror}")
-        )
+        obstacle = f"a snapshot could not be stored: {error.strerror}"
+        self._loop.link.send(messages.Saved(None, stall, obstacle=obstacle))

@@ -13,7 +13,7 @@ from mulligan.proxy.loop import Loop
 from mulligan.proxy.vendor import state
 
 # A host that has polled the update's work and logs no more is waiting for us. Any other is only slow.
-_PATIENCE_SECONDS = 5.0
+_LONGEST_WAIT_SECONDS = 5.0
 _OBSTACLES = {
     lib.MG_OP_group: "communicates",
     lib.MG_OP_download: "reads values back",
@@ -33,7 +33,7 @@ class Update:
 
 
 def look_ahead(loop: Loop) -> Update:
-    """From a begin mark at the cursor. Waits until the host has logged the whole update."""
+    """Reads from the begin mark at the cursor. Waits until the host has logged the whole update."""
     begin = loop.channel.record(state.cursor)
     position, calls, update = state.cursor + begin.size, ffi.new("uint64_t *", 1), Update()
     while True:
@@ -44,7 +44,7 @@ def look_ahead(loop: Loop) -> Update:
         if position >= tail:
             state.seen = position
             mode = lib.MG_UNTIL_NEWS | lib.MG_SERVE_EARLY
-            is_quiet = not held_up and loop.run(state.cursor, mode, _PATIENCE_SECONDS) == lib.MG_TIMED_OUT
+            is_quiet = not held_up and loop.run(state.cursor, mode, _LONGEST_WAIT_SECONDS) == lib.MG_TIMED_OUT
             if held_up or (is_quiet and state.channel.polled > state.cursor):
                 return Update(obstacle="the optimizer step waits for the GPU")
             continue
@@ -56,9 +56,8 @@ def look_ahead(loop: Loop) -> Update:
         if record.op != lib.MG_OP_allocate:
             if record.thread != begin.thread:
                 return Update(obstacle="another thread uses the GPU during the optimizer step")
-            return Update(
-                obstacle=f"the optimizer step {_OBSTACLES.get(record.op, 'is more than an update')}"
-            )
+            action = _OBSTACLES.get(record.op, "is more than an update")
+            return Update(obstacle=f"the optimizer step {action}")
         allocation = loop.channel.record(position, "allocate")
         update.allocated.append(Segment(allocation.address, allocation.bytes, record.device))
         position += record.size
@@ -66,10 +65,10 @@ def look_ahead(loop: Loop) -> Update:
 
 @dataclass(frozen=True)
 class MemoryMap:
-    """What the step hooks said of live memory at the end of an update."""
+    """What the hooks said of live memory at the end of an update."""
 
     settings: int
-    """A digest of the optimizer, its numbers and its tensors' layouts. 0 if the update may depend on more."""
+    """A checksum of the optimizer, its numbers and its tensors' layouts. 0 if the update may read more."""
     replicated: tuple[Block, ...]
     private: tuple[Block, ...]
     guarded: tuple[Block, ...]
@@ -97,7 +96,7 @@ class MemoryMap:
 
 @functools.lru_cache(maxsize=1)
 def _unowned(segments: tuple[Segment, ...], owned: tuple[Block, ...]) -> tuple[Block, ...] | None:
-    """None if what is said to be owned is not all mapped. An expandable segment covers many mappings."""
+    """The mappings outside `owned`, or None if not all of that is mapped. One range may cover many."""
     ranges = sorted(owned)
     missing, foreign = sum(block.bytes for block in ranges), []
     for address, size, _ in segments:

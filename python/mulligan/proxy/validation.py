@@ -28,7 +28,7 @@ def validate(
     rounds = 0
     while (order := context.loop.reply(messages.ValidateAgain)).control is not None:
         assert after
-        context.unsettled = after
+        context.true_state = after
         context.injector.arm(False)
         # Two replays must not agree merely because they read the same unwritten memory.
         free = FREE - rounds
@@ -37,16 +37,16 @@ def validate(
         same_bits = not (point and seal) or _has_same_bits(context, seal, dead, free)
         context.link.send(messages.Validated(same_bits, not state.divergences, reports))
         rounds += 1
-    settle(context)
+    restore_true_state(context)
     context.injector.arm(True)
 
 
-def settle(context: Context) -> None:
-    """Puts the true state back on the device. Needs no other rank."""
-    if context.unsettled:
-        with context.loop.settling():
-            context.load_snapshot(context.unsettled)
-        context.unsettled = None
+def restore_true_state(context: Context) -> None:
+    """Puts the job's real state back on the device. Needs no other rank."""
+    if context.true_state:
+        with context.loop.ignoring_freeze():
+            context.load_snapshot(context.true_state)
+        context.true_state = None
 
 
 def _prepare(context: Context, point: Point | None, before: Point, free: int) -> list[Block]:
@@ -58,7 +58,7 @@ def _prepare(context: Context, point: Point | None, before: Point, free: int) ->
     _fill(context, [Block(each.address, each.bytes) for each in before.objects.segments], free)
     _fill(context, dead, DEAD)
     context.snapshots.load(before, restored)
-    context.weight_monitor.rest_as_found(before.resting)
+    context.weight_monitor.expect_as_found(before.resting)
     return dead
 
 
@@ -76,7 +76,7 @@ def _replay(context: Context, end: int) -> tuple[messages.ChecksumReport, ...]:
             else:
                 context.apply()
         context.loop.drain()
-        return *reports, weight_monitor.look(context.step)
+        return *reports, weight_monitor.check_now(context.step)
     finally:
         state.drifts, state.validating, weight_monitor.report = drifts, False, report
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from mulligan._native import ffi, lib
 from mulligan.faults import FaultKind
-from mulligan.protocol.channel import DamagedLog
-from mulligan.protocol.messages import Failed, Interruption
+from mulligan.protocol.channel import DamagedLog, address_of
+from mulligan.protocol.messages import Failed, Interruption, Unproven
 
 state = lib.state
 THREADS = 256
@@ -46,6 +46,10 @@ class Failure(Exception):
         step = state.channel.iteration if kind is FaultKind.NCCL else None
         return cls(Failed(kind, detail, script_error, bool(lib.mg_script_has_work()), step))
 
+    @classmethod
+    def unproven(cls, detail: str) -> "Failure":
+        return cls(Unproven(detail))
+
 
 class VendorError(Exception):
     def __init__(self, domain: int, call: str, code: int) -> None:
@@ -54,7 +58,7 @@ class VendorError(Exception):
 
     @classmethod
     def noted(cls) -> "VendorError":
-        """The one that the C code met last."""
+        """The last error of the C code. Raises if that is damage to the log, or a missing function."""
         if state.error.flaw:
             raise DamagedLog(state.error.position, ffi.string(state.error.flaw).decode())
         call = ffi.string(state.error.call).decode()
@@ -64,7 +68,7 @@ class VendorError(Exception):
 
     @property
     def is_misuse(self) -> bool:
-        """Whether the library turned the call down, with no harm to the context or the network."""
+        """Whether the library rejected the call, with no harm to the context or the network."""
         if self.domain == lib.MG_NCCL:
             return self.code in (lib.ncclInvalidArgument, lib.ncclInvalidUsage)
         return not context_error()
@@ -102,7 +106,7 @@ def _error_text(domain: int, code: int) -> str:
 def context_error() -> int:
     """The error that has stuck to this process, or 0."""
     lib.mg_call_cudaGetLastError()
-    # A proxy that has only answered questions has no context, and must not get one on GPU 0 by asking.
+    # A proxy that has only served queries has no context, and must not get one on GPU 0 by asking.
     status: int = lib.mg_call_cudaStreamQuery(ffi.NULL) if lib.mg_has_context() else 0
     return 0 if status == lib.cudaErrorNotReady else status
 
@@ -123,36 +127,36 @@ def result(kind: str, name: str, *arguments: Any) -> Any:
     return out[0]
 
 
-def use_device(device: int) -> None:
-    if not lib.mg_use_device(device):
+def check(has_succeeded: object) -> None:
+    """For a function of the dispatch loop's that returns false or 0 when a vendor call fails."""
+    if not has_succeeded:
         raise VendorError.noted()
 
 
+def use_device(device: int) -> None:
+    check(lib.mg_use_device(device))
+
+
 def borrow_stream(device: int, service: bool = True) -> Any:
-    """Also makes the device current. The next drain waits for whatever is put on the stream."""
+    """The service stream is for the proxy's own work. The next drain waits for what is put on the stream.
+
+    This also makes the device current.
+    """
     stream = ffi.new("void **")
     if not lib.mg_borrow_stream(device, service, stream):
         raise VendorError.noted()
     return stream[0]
 
 
-def follow_streams(device: int) -> None:
-    """What comes next on the device's service stream waits for all that has been dispatched."""
-    if not lib.mg_follow_streams(device):
-        raise VendorError.noted()
-
-
-def lead_streams(device: int) -> None:
-    """What is dispatched next on the device waits for its service stream."""
-    if not lib.mg_lead_streams(device):
-        raise VendorError.noted()
+def allocate(size: int) -> int:
+    """Device memory for the proxy's own use. It is never freed."""
+    return address_of(result("void *", "cudaMalloc", size))
 
 
 def launch(function: Any, stream: Any, blocks: int, *arguments: int) -> None:
-    """One of the proxy's own kernels."""
-    config = ffi.new(
-        "CUlaunchConfig *", {"gridDimX": blocks, "gridDimY": 1, "gridDimZ": 1, "hStream": stream}
-    )
+    """Launches one of the proxy's own kernels."""
+    config = ffi.new("CUlaunchConfig *", {"hStream": stream})
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = THREADS, 1, 1
     values = ffi.new("uint64_t[]", arguments)
     pointers = ffi.new("void *[]", [values + index for index in range(len(arguments))])
@@ -160,8 +164,8 @@ def launch(function: Any, stream: Any, blocks: int, *arguments: int) -> None:
 
 
 @contextlib.contextmanager
-def patience(kind: int = lib.MG_LOADING) -> Iterator[None]:
-    """For slow work on the host, in any thread, which is not to be taken for a hang."""
+def allow_slow(kind: int = lib.MG_LOADING) -> Iterator[None]:
+    """Keeps slow work on the host, in any thread, from being taken for a hang."""
     lib.mg_begin_setup(kind)
     try:
         yield
