@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 from mulligan.checkpoints import codec
@@ -31,7 +31,7 @@ class Checkpointer:
         folder = settings.checkpoint_dir or JobFolder(settings.job_dir).checkpoints
         self.store = user_store.UserStore(folder, settings.job)
         self.step: int | None = None
-        """Of the newest complete checkpoint."""
+        """The step of the newest complete checkpoint."""
         self.interval = Interval(time.monotonic())
         self._lock = asyncio.Lock()
         self._last, self._cost = time.monotonic(), 0.0
@@ -78,7 +78,7 @@ class Checkpointer:
         """After a fault every rank saves, since a second fault may kill any of them."""
         writers = [rank for rank in ranks.values() if rank.connection.is_open]
         if all(rank.step == step for rank in writers):
-            states = planner.states_at(step, ranks.records())
+            states = planner.states_at(step, ranks)
             writers.sort(key=lambda rank: rank.number, reverse=True)
             holders = {states[rank.number].checksum: rank for rank in writers}
             for number, state in states.items():
@@ -93,7 +93,7 @@ class Checkpointer:
         while waiting := [
             rank
             for rank in writers
-            if not _answer(rank, folder) and rank.connection.is_open
+            if not _reply(rank, folder) and rank.connection.is_open
             if not processes.is_stopped(rank.connection.pid)
         ]:
             silence = time.monotonic() - max(start, *(rank.connection.last_heard for rank in waiting))
@@ -110,7 +110,7 @@ class Checkpointer:
         return await asyncio.to_thread(self.store.finish, folder, step, states, files, settings)
 
 
-def _answer(rank: Rank, folder: Path) -> messages.StateSaved | messages.SaveFailed | None:
+def _reply(rank: Rank, folder: Path) -> messages.StateSaved | messages.SaveFailed | None:
     """The rank's reply about this folder. A reply to an earlier request may arrive late."""
     if rank.saved is None:
         return None
@@ -120,16 +120,12 @@ def _answer(rank: Rank, folder: Path) -> messages.StateSaved | messages.SaveFail
 
 def _covered(ranks: Ranks, step: int, folder: Path) -> tuple[dict[int, RankState], Collection[messages.File]]:
     """Raises unless every rank's state is known, and is in a file."""
-    states = planner.states_at(step, ranks.records())
-    answers = {number: _answer(rank, folder) for number, rank in ranks.items()}
-    files = {number: each.file for number, each in answers.items() if isinstance(each, messages.StateSaved)}
+    states = planner.states_at(step, ranks)
+    replies = [(number, _reply(rank, folder)) for number, rank in ranks.items()]
+    files = {number: each.file for number, each in replies if isinstance(each, messages.StateSaved)}
+    failures = [f"; rank {n}: {each.reason}" for n, each in replies if isinstance(each, messages.SaveFailed)]
     saved = {states[number].checksum for number in files}
     for number, state in states.items():
         if state.checksum not in saved:
-            raise MulliganError(f"neither rank {number} nor a replica of it has saved{_refusals(answers)}")
+            raise MulliganError(f"neither rank {number} nor a replica of it has saved{''.join(failures)}")
     return states, list(files.values())
-
-
-def _refusals(answers: Mapping[int, object]) -> str:
-    refused = ((number, each) for number, each in answers.items() if isinstance(each, messages.SaveFailed))
-    return "".join(f"; rank {number}: {each.reason}" for number, each in refused)

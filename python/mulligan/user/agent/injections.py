@@ -11,7 +11,7 @@ _PHASES = ("forward", "backward", "optimizer", "recovery")
 
 def check(fault: Fault) -> None:
     if fault.kind not in _KINDS:
-        problem = f"it has no proxy to strike; use {' or '.join(_KINDS)}"
+        problem = f"it has no proxy; use {' or '.join(_KINDS)}"
     elif fault.call is not None:
         problem = "it logs no calls; use a phase"
     elif fault.phase not in (None, *_PHASES):

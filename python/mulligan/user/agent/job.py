@@ -86,7 +86,7 @@ class Job:
         self._server = await asyncio.get_running_loop().create_unix_server(
             lambda: Connection(self._on_message, self._on_end, self._connections), self._address
         )
-        self._begin(self._watch())
+        self._start_task(self._watch())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -121,12 +121,13 @@ class Job:
         return self._has_fault
 
     def status(self) -> dict[str, Any]:
-        state = "running" if self._is_running else "starting"
+        state, ranks = "running" if self._is_running else "starting", self._ranks
+        has_checkpoint = self._checkpointer.step is not None
         return {
             "state": "recovering" if self._restarts.is_active else state,
             "checkpoint_step": self._checkpointer.step,
             "recoveries": self._restarts.count,
-            "ranks": self._ranks.status(self._machine, self._checkpointer.step is not None),
+            "ranks": [ranks.status(ranks[number], self._machine, has_checkpoint) for number in sorted(ranks)],
         }
 
     def summary(self) -> dict[str, Any]:
@@ -182,7 +183,7 @@ class Job:
         elif isinstance(message, messages.Allowed):
             self._hangs.allow(rank.number, message.seconds)
         elif isinstance(message, messages.Interrupted):
-            self._begin(self._judge(rank, message))
+            self._start_task(self._on_interrupted(rank, message))
 
     def _on_registered(self, connection: Connection, message: messages.Registered) -> None:
         ranks, self._has_registered = self._ranks, True
@@ -195,13 +196,13 @@ class Job:
             )
             return
         connection.rank, ranks.world_size = message.rank, message.world_size
-        ranks[message.rank] = Rank(message.rank, message.gpu, connection)
+        ranks[message.rank] = Rank(number=message.rank, gpu=message.gpu, connection=connection)
         if self._is_released:
             connection.send(messages.Release())
         if ranks.is_complete:
             self._has_failed_early = False
             self._restarts.on_registered()
-            self._begin(self._load(ranks))
+            self._start_task(self._load(ranks))
 
     async def _load(self, ranks: Ranks) -> None:
         for fault in self._injections.pending:
@@ -210,9 +211,8 @@ class Job:
         if ranks is not self._ranks or self._has_fault:
             return
         if choice and len(choice.files) != len(ranks):
-            raise MulliganError(
-                f"{choice.path} is of {len(choice.files)} ranks, and the job has {len(ranks)}"
-            )
+            saved = len(choice.files)
+            raise MulliganError(f"{choice.path} is of {saved} ranks, and the job has {len(ranks)}")
         self._choice, ranks.step = choice, choice.manifest.step if choice else 0
         self._hangs.begin_step(is_first=True)
         for number, rank in ranks.items():
@@ -225,7 +225,7 @@ class Job:
             self._is_running = True
             self._restarts.on_running(self._choice)
         elif self._ranks.have_reached and self._is_checkpoint_due:
-            self._begin(self._pause_for_checkpoint(self._ranks, "periodic"))
+            self._start_task(self._pause_for_checkpoint(self._ranks, "periodic"))
         self._injections.inject_if_due(rank, "forward")
 
     def _on_waiting(self) -> None:
@@ -235,7 +235,7 @@ class Job:
         arrived = [rank for rank in ranks.values() if rank.waiting]
         left = [rank.number for rank in ranks.values() if rank.has_left]
         if len(left) == len(ranks):
-            self._begin(self._pause_for_checkpoint(ranks, "the end of the loop"))
+            self._start_task(self._pause_for_checkpoint(ranks, "the end of the loop"))
         elif left and arrived:
             self._stop(
                 f"rank {left[0]} has left its loop in step {ranks.step} and rank {arrived[0].number} has not;"
@@ -261,7 +261,7 @@ class Job:
 
     # Whether a failure is a fault or the script's own error.
 
-    async def _judge(self, rank: Rank, interrupted: messages.Interrupted) -> None:
+    async def _on_interrupted(self, rank: Rank, interrupted: messages.Interrupted) -> None:
         if not (self._is_released or self._command.ending_signal):
             await asyncio.sleep(_GRACE_SECONDS)
         if rank is not self._ranks.get(rank.number) or self._has_fault:
@@ -328,7 +328,7 @@ class Job:
             for rank in ranks.values():
                 if rank.connection.is_open:
                     self._injections.inject_if_due(rank, "recovery")
-            self._begin(self._restart())
+            self._start_task(self._restart())
 
     async def _restart(self) -> None:
         await self._restarts.save(self._ranks)
@@ -354,7 +354,7 @@ class Job:
         if not self.stopped.done():
             self.stopped.set_result(MulliganError(reason) if isinstance(reason, str) else reason)
 
-    def _begin(self, work: Coroutine[None, None, None]) -> None:
+    def _start_task(self, work: Coroutine[None, None, None]) -> None:
         async def stop_on_error() -> None:
             try:
                 await work

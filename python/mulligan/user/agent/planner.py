@@ -7,7 +7,7 @@ from mulligan.errors import MulliganError
 from mulligan.user.messages import Arrived, Reached
 
 
-@dataclass
+@dataclass(eq=False)
 class RankRecord:
     """A rank's latest messages. They are kept after its process has died."""
 

@@ -20,7 +20,7 @@ MOST_WITHOUT_PROGRESS = 5
 
 @dataclass
 class _Incident:
-    """Faults before the job runs again are part of it."""
+    """One recovery. Further faults before the job runs again are part of it."""
 
     fault: str
     ranks: list[int]
@@ -78,12 +78,11 @@ class Restarts:
             self._incident = None
             self.count += 1
             incident.end_phase("load")
-            source, reason = (
-                Source.DISK,
-                str(choice.path) if choice else "there is none, so from the beginning",
-            )
-            if choice and choice.path == incident.saved:
-                source = Source.PEER if choice.borrowers else Source.OWN
+            source, reason = Source.DISK, "there is none, so from the beginning"
+            if choice:
+                reason = str(choice.path)
+                if choice.path == incident.saved:
+                    source = Source.PEER if choice.borrowers else Source.OWN
             replayed = max(incident.step - first + incident.was_in_step, 0)
             seconds = time.monotonic() - incident.start
             fault, ranks, step = incident.fault, incident.ranks, incident.step

@@ -129,10 +129,9 @@ def _open(folder: Path) -> UserCheckpoint:
     files = []
     for rank, checksum in enumerate(manifest.checksums):
         replicas = [other for other, theirs in enumerate(manifest.checksums) if theirs == checksum]
-        names = map(replicated_name, sorted(replicas, key=rank.__ne__))
-        files.append(
-            (first_intact(*filter(manifest.files.__contains__, names)), first_intact(f"private.{rank}"))
-        )
+        names = map(replicated_name, sorted(replicas, key=rank.__ne__))  # its own first
+        replicated = first_intact(*(name for name in names if name in manifest.files))
+        files.append((replicated, first_intact(f"private.{rank}")))
     return UserCheckpoint(folder, manifest, tuple(files))
 
 

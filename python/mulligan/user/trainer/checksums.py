@@ -27,8 +27,8 @@ def of_state(packed: Packed, fetch: Callable[[Sequence[Tensor]], Sequence[bytes]
         [block for block, on_gpu in zip(packed.blocks, packed.on_gpu, strict=True) if on_gpu == wanted]
         for wanted in (True, False)
     )
-    sums = b"".join(fetch([_sum(blocks) for blocks in groups]))
-    return f"{of_skeleton(packed)}-{sums.hex()}"
+    tensors = b"".join(fetch([_checksum(blocks) for blocks in groups]))
+    return f"{of_skeleton(packed)}-{tensors.hex()}"
 
 
 def of_skeleton(packed: Packed) -> str:
@@ -39,7 +39,7 @@ def have_same_tensors(first: str, second: str) -> bool:
     return first.partition("-")[2] == second.partition("-")[2]
 
 
-def _sum(blocks: Sequence[Tensor]) -> Tensor:
+def _checksum(blocks: Sequence[Tensor]) -> Tensor:
     sums = []
     for piece in _whole_rows(blocks):
         aligned = piece if piece.storage_offset() % 8 == 0 else piece.clone()

@@ -20,7 +20,7 @@ class Device:
         self.gpu = gpu
         if gpu is not None:
             # Now, because an allocation may wait for a device that will never finish.
-            self._staging, self._landing = _pinned(_STAGING_BYTES), _pinned(MIB)
+            self._staging, self._fetch_buffer = _pinned(_STAGING_BYTES), _pinned(MIB)
             self._side = _new_stream(gpu)
 
     @property
@@ -30,16 +30,16 @@ class Device:
     def fetch(self, blocks: Sequence[Tensor]) -> list[bytes]:
         """For the main thread. If a block is on the GPU, this waits for all work on the current stream."""
         remote = [block for block in blocks if block.is_cuda]
-        landed: Iterator[Tensor] = iter(())
+        fetched: Iterator[Tensor] = iter(())
         if remote:
             sizes = [block.numel() for block in remote]
-            if sum(sizes) > self._landing.numel():
-                self._landing = _pinned(sum(sizes))
-            landing = self._landing[: sum(sizes)]
-            landing.copy_(torch.cat(remote), non_blocking=True)
+            if sum(sizes) > self._fetch_buffer.numel():
+                self._fetch_buffer = _pinned(sum(sizes))
+            buffer = self._fetch_buffer[: sum(sizes)]
+            buffer.copy_(torch.cat(remote), non_blocking=True)
             torch.cuda.current_stream(self.gpu).record_event().synchronize()
-            landed = iter(torch.split(landing, sizes))
-        return [(next(landed) if block.is_cuda else block).numpy().tobytes() for block in blocks]
+            fetched = iter(torch.split(buffer, sizes))
+        return [(next(fetched) if block.is_cuda else block).numpy().tobytes() for block in blocks]
 
     def read(self, blocks: Sequence[Tensor]) -> Iterator[memoryview]:
         """For the watchdog, while the script's streams may be stuck. A piece lasts until the next.

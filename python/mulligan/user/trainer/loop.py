@@ -58,7 +58,7 @@ class ProtectedTraining(Training):
                     watchdog.send(messages.Interrupted(fault_behind(error), detail))
                     watchdog.await_release()
             finally:
-                watchdog.stand_down()
+                watchdog.stop_protecting()
 
     def load(self) -> int:
         self._connected()
@@ -101,8 +101,8 @@ class ProtectedTraining(Training):
     def _restore(self, replicated: messages.File, private: messages.File) -> None:
         saved = files.read(replicated)
         self._state.restore(saved, files.read(private))
-        sums = (checksums.of_state(state, self._device.fetch) for state in (saved, self._state.replicated()))
-        if not checksums.have_same_tensors(*sums):
+        both = (checksums.of_state(state, self._device.fetch) for state in (saved, self._state.replicated()))
+        if not checksums.have_same_tensors(*both):
             raise MulliganError(
                 f"after loading {replicated.path} the tensors are not those that were saved;"
                 " does a load_state_dict convert or leave out some of them?"
@@ -116,7 +116,7 @@ class ProtectedTraining(Training):
             yield step
             arrival = self._arrival(step)
             watchdog.send(arrival)
-            answer = watchdog.await_answer()
+            reply = watchdog.await_reply()
             del self._point
             with self._state.checking_optimizers() if step == self._first else contextlib.nullcontext():
                 update()
@@ -126,8 +126,8 @@ class ProtectedTraining(Training):
                     " to accumulate them, run several backward passes in one step"
                 )
             self._reach(watchdog, step + 1, arrival.private)
-            if isinstance(answer, messages.Update) and answer.then_wait:
-                watchdog.await_answer()
+            if isinstance(reply, messages.Update) and reply.then_wait:
+                watchdog.await_reply()
         self._leave(watchdog)
 
     def _reach(self, watchdog: Watchdog, step: int, at_gate: bytes | None) -> None:
@@ -157,7 +157,7 @@ class ProtectedTraining(Training):
         if not self._has_left:
             self._has_left = True
             watchdog.send(messages.Left())
-            watchdog.await_answer()
+            watchdog.await_reply()
 
 
 def fault_behind(error: BaseException) -> str | None:

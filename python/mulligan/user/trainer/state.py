@@ -30,9 +30,8 @@ class State:
             if not isinstance(item, torch.Generator) and not hasattr(item, "load_state_dict"):
                 raise TypeError(f"cannot register a {type(item).__name__}: it has no load_state_dict")
         self._replicated, self._private = list(replicated), list(private)
-        modules = [item for item in replicated if isinstance(item, nn.Module)]
+        self._modules = modules = [item for item in replicated if isinstance(item, nn.Module)]
         self._optimizers = [item for item in replicated if isinstance(item, torch.optim.Optimizer)]
-        self._modules = modules
         parameters = [parameter for module in modules for parameter in module.parameters()]
         parameters += self._optimized()
         distributed: list[Any] = [each for each in parameters if packing.is_distributed(each)]
@@ -105,7 +104,7 @@ class State:
         self.restore_generators()
 
     def restore_generators(self) -> None:
-        """To where the checkpoint had them, if there was one."""
+        """Puts the global random generators back to where the checkpoint had them, if there was one."""
         if loaded := self._loaded_generators:
             version, words, gauss = loaded["python"]
             random.setstate((version, tuple(numpy.frombuffer(words, numpy.uint32).tolist()), gauss))

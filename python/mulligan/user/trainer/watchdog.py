@@ -36,7 +36,7 @@ class Watchdog:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(address)
         self._sending = threading.Lock()
-        self._answers: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._released = threading.Event()
         self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._holds_sigterm = self._was_terminated = False
@@ -55,12 +55,12 @@ class Watchdog:
             self._socket.sendall(wire.frame(message), socket.MSG_NOSIGNAL)
 
     def await_load(self) -> messages.LoadState:
-        while not isinstance(answer := self._answers.get(), messages.LoadState):
+        while not isinstance(reply := self._replies.get(), messages.LoadState):
             pass
-        return answer
+        return reply
 
-    def await_answer(self) -> object:
-        return messages.Release() if self._released.is_set() else self._answers.get()
+    def await_reply(self) -> object:
+        return messages.Release() if self._released.is_set() else self._replies.get()
 
     def await_release(self) -> None:
         self._released.wait()
@@ -76,7 +76,7 @@ class Watchdog:
             self._has_given_up = True
             self._changed.notify_all()
 
-    def stand_down(self) -> None:
+    def stop_protecting(self) -> None:
         """The connection stays, since its end is how the agent learns of the process's."""
         self.set_point(None)
         self._restore_sigterm()
@@ -102,7 +102,7 @@ class Watchdog:
                 elif isinstance(message, messages.Update):
                     with self._changed:  # here, so that a later request to save finds the old point gone
                         self._point, self._is_updating = None, True
-                self._answers.put(message)
+                self._replies.put(message)
             if self._was_terminated and self._released.is_set():
                 # Python lets only the main thread change a handler.
                 ctypes.CDLL(None).signal(signal.SIGTERM, None)
