@@ -2,14 +2,13 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from mulligan.hooks.shim import lib
 from mulligan.hooks.tensors import Range
-from mulligan.hooks.wrapping import wrap
+from mulligan.hooks.wrapping import AnyFunction, wrap
 
 
 class Frees:
@@ -49,7 +48,7 @@ class Frees:
         lib.mulligan_state_freed()
 
     def _around_resize(
-        self, original: Callable[..., Any], storage: torch.UntypedStorage, *args: Any, **kwargs: Any
+        self, original: AnyFunction, storage: torch.UntypedStorage, *args: Any, **kwargs: Any
     ) -> Any:
         if torch.compiler.is_compiling():
             return original(storage, *args, **kwargs)

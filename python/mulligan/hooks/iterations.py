@@ -4,26 +4,75 @@ An iteration lasts until the script's loop goes round. So an update is certainly
 could still follow. Otherwise the end mark gives a forecast, and the next begin mark says if that was right.
 """
 
+import dis
+import functools
+import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from mulligan.hooks.counters import Counter, loop_that_moved, loops_around, read_counters
 from mulligan.hooks.shim import lib
-from mulligan.hooks.wrapping import wrap
+from mulligan.hooks.wrapping import AnyFunction, wrap
 
+_HOLD_LOCALS = {"locals", "vars", "exec"}
 _STEP_FILE = sys.modules["torch.optim.optimizer"].__file__  # whose loop over hooks is not the script's
 
 Site = list[tuple[CodeType, int]]
 """The place of a call in each frame, from the outermost."""
 _MOST_REPEATS = 32  # an inner loop with more updates than this is taken for an epoch
+
+
+class _Counter(NamedTuple):
+    """Of a `for` loop that a call is in, such as `step` in `for step in range(100)`."""
+
+    loop: tuple[CodeType, int]
+    values: tuple[int, ...]
+    """The values of the loop's variables that are integers."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _loops_around(code: CodeType, place: int) -> dict[int, list[str]]:
+    """The `for` loops around an instruction: where each starts, and the names that it binds."""
+    loops, instructions = {}, list(dis.get_instructions(code))
+    for index, head in enumerate(instructions):
+        if head.opname == "FOR_ITER" and head.offset < place < head.argval:
+            binding = itertools.takewhile(
+                lambda each: each.opname.startswith(("STORE_", "UNPACK_", "EXTENDED_")),
+                instructions[index + 1 :],
+            )
+            # One instruction may store two names.
+            stored = [each.argval for each in binding if each.opname.startswith("STORE_")]
+            loops[head.offset] = [n for each in stored for n in ([each] if type(each) is str else each)]
+    return loops
+
+
+def _read_counters(frame: FrameType) -> list[_Counter]:
+    """From the outermost loop inwards."""
+    code = frame.f_code
+    # Before Python 3.13, a function's variables are copied into the dictionary that `locals` returns.
+    is_copied = sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED
+    if not (loops := _loops_around(code, frame.f_lasti)) or (is_copied and _HOLD_LOCALS & {*code.co_names}):
+        return []
+    variables = frame.f_locals
+    counters = [
+        _Counter((code, start), tuple(value for value in map(variables.get, names) if type(value) is int))
+        for start, names in loops.items()
+    ]
+    if is_copied:
+        variables.clear()  # or it would keep tensors alive
+    return counters
+
+
+def _loop_that_moved(before: list[_Counter], after: list[_Counter]) -> int | None:
+    """The depth of the outermost loop that both calls are in, and whose counter has changed."""
+    shared = itertools.takewhile(lambda pair: pair[0].loop == pair[1].loop, zip(before, after, strict=False))
+    return next((depth for depth, (old, new) in enumerate(shared) if old.values != new.values), None)
 
 
 @dataclass(eq=False)
@@ -41,7 +90,7 @@ class _History:
     first: tuple[int, int] | None = None
     """The iteration in which it first stepped, and how many others had stepped in that."""
     site: Site = field(default_factory=list)
-    counters: list[Counter] = field(default_factory=list)
+    counters: list[_Counter] = field(default_factory=list)
     depth: int | None = None
     """The depth of the innermost loop that has gone round between two of its updates."""
     lowest: Site = field(default_factory=list)
@@ -80,7 +129,7 @@ def _precedes(one: Site, other: Site) -> bool:
     """Whether both are in the body of the same loop, and `one` comes first."""
     if (depth := _fork_depth(one, other)) is None:
         return False
-    return _is_above(one, other) and loops_around(*one[depth]) == loops_around(*other[depth])
+    return _is_above(one, other) and _loops_around(*one[depth]) == _loops_around(*other[depth])
 
 
 def _has_own_loop(one: Site, other: Site) -> bool:
@@ -89,8 +138,8 @@ def _has_own_loop(one: Site, other: Site) -> bool:
     # The innermost frames are the same for all updates, and loop over the step's hooks.
     shared = next((n for n, (a, b) in enumerate(zip(one[::-1], other[::-1], strict=False)) if a != b), 0)
     helpers = one[depth + 1 : len(one) - shared]
-    own_loops = loops_around(*one[depth]).keys() - loops_around(*other[depth]).keys()
-    return bool(own_loops) or any(loops_around(*each) for each in helpers)
+    own_loops = _loops_around(*one[depth]).keys() - _loops_around(*other[depth]).keys()
+    return bool(own_loops) or any(_loops_around(*each) for each in helpers)
 
 
 def _pass() -> tuple[int, int]:
@@ -120,7 +169,7 @@ class Iterations:
         wrap(Optimizer, "add_param_group", self._around_new_parameters)
 
     def _around_new_parameters(
-        self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+        self, original: AnyFunction, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
         if id(optimizer) not in self._histories and not self._is_updating:
             self._latest = self._pass = None
@@ -144,7 +193,7 @@ class Iterations:
         history, frames, has_own_pass = self._history(optimizer), _frames(), _pass() != self._pass
         site = [(frame.f_code, frame.f_lasti) for frame in frames]
         callers = frames if has_own_pass and len(self._histories) > 1 else []
-        counters = [c for f in callers if f.f_code.co_filename != _STEP_FILE for c in read_counters(f)]
+        counters = [c for f in callers if f.f_code.co_filename != _STEP_FILE for c in _read_counters(f)]
         part = next((id(each) for group in optimizer.param_groups for each in group["params"]), 0)
         if has_own_pass:
             self._learn_loop(history, counters)
@@ -167,15 +216,15 @@ class Iterations:
         self._updates.setdefault(history, set()).add(part)
         self.is_first, self._latest, self._is_updating = is_new and not was_miscounted, history, True
 
-    def _learn_loop(self, history: _History, counters: list[Counter]) -> None:
-        moved, was_known = loop_that_moved(history.counters, counters), history.depth is not None
+    def _learn_loop(self, history: _History, counters: list[_Counter]) -> None:
+        moved, was_known = _loop_that_moved(history.counters, counters), history.depth is not None
         history.depth = None if moved is None else max(moved, history.depth or 0)
         if moved is not None and not was_known and history in self._updates and not self._unexpected:
             # Optimizers that take turns looked like an inner loop until now.
-            others = (loop_that_moved(history.counters, each.counters) for each in self._updates)
+            others = (_loop_that_moved(history.counters, each.counters) for each in self._updates)
             self.number += sum(depth is not None and depth <= moved for depth in others)
 
-    def _begins_iteration(self, history: _History, site: Site, counters: list[Counter]) -> bool:
+    def _begins_iteration(self, history: _History, site: Site, counters: list[_Counter]) -> bool:
         latest = self._latest
         if latest is None or latest.first is None:
             return True
@@ -183,7 +232,7 @@ class Iterations:
             if site == latest.site:
                 return history is not latest or not self._is_in_inner_loop(history)
             return not (_precedes(latest.site, site) and self._has_other_optimizers(history))
-        moved = loop_that_moved(latest.counters, counters)
+        moved = _loop_that_moved(latest.counters, counters)
         depths = [each.depth for each in (latest, history) if each.depth is not None]
         # Until an optimizer has stepped twice, the innermost loop may be one over the optimizers.
         if moved is not None and moved <= max(depths, default=len(counters) - 2):

@@ -17,7 +17,7 @@ from mulligan.hooks.guards import Guards
 from mulligan.hooks.parallel import DataParallelModels, Outputs, Pipelines, ShardedModels
 from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.tensors import Range, local_part, read_allocator, storages
-from mulligan.hooks.wrapping import PROBE, untraced, wrap
+from mulligan.hooks.wrapping import PROBE, AnyFunction, untraced, wrap
 from mulligan.job.torch_names import Feature
 
 _WORKSPACES = 64
@@ -53,7 +53,7 @@ class MemoryMap:
             for late in wraps if PROBE.allows(feature) else ():
                 late.attempt()
 
-    def _around_new_parameters(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _around_new_parameters(self, original: AnyFunction, *args: Any, **kwargs: Any) -> Any:
         """By now a script has usually imported what it needs, and has not begun to train."""
         self._wrap_late()
         return original(*args, **kwargs)
@@ -137,7 +137,7 @@ class MemoryMap:
         yield from self._ddp.frozen_parameters()
         yield from self._fsdp.frozen_parameters()
 
-    def _around_zero_grad(self, original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+    def _around_zero_grad(self, original: AnyFunction, owner: Any, *args: Any, **kwargs: Any) -> Any:
         views = {}
         if self._guards.watched:
             views = self._before_zero_grad(owner, bool(args[0] if args else kwargs.get("set_to_none", True)))

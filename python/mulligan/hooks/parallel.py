@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from mulligan.hooks.shim import lib
 from mulligan.hooks.tensors import Range, local_part, storages
-from mulligan.hooks.wrapping import LateWrap, wrap
+from mulligan.hooks.wrapping import AnyFunction, LateWrap, wrap
 
 _HOOKS_THAT_KEEP_NOTHING = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 _STAGE = "torch.distributed.pipelining.stage", "_PipelineStageBase"
@@ -104,7 +104,7 @@ class DataParallelModels:
 
     def _around_init(
         self,
-        original: Callable[..., Any],
+        original: AnyFunction,
         model: DistributedDataParallel,
         parameters: list[torch.Tensor],
         *args: Any,
@@ -131,9 +131,7 @@ class DataParallelModels:
             known.buckets = _Buckets(reducer).found
         return rebuilt
 
-    def _around_output(
-        self, original: Callable[..., Any], model: DistributedDataParallel, output: Any
-    ) -> Any:
+    def _around_output(self, original: AnyFunction, model: DistributedDataParallel, output: Any) -> Any:
         self._outputs.note(output)
         if not torch.compiler.is_compiling() and (known := self._models.get(model)):
             known.will_write = torch.is_grad_enabled() and model.require_backward_grad_sync
@@ -186,13 +184,13 @@ class ShardedModels:
         for model in self._roots:
             yield from (parameter for parameter in model.parameters() if not parameter.requires_grad)
 
-    def _around_forward(self, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    def _around_forward(self, original: AnyFunction, model: Any, *args: Any, **kwargs: Any) -> Any:
         output = original(model, *args, **kwargs)
         if model._is_root:
             self._note(model, output)
         return output
 
-    def _around_output(self, original: Callable[..., Any], state: Any, output: Any) -> Any:
+    def _around_output(self, original: AnyFunction, state: Any, output: Any) -> Any:
         if state._is_root:
             self._note(state._modules[0], output)
         return original(state, output)
@@ -219,7 +217,7 @@ class Pipelines:
     def leftovers(self) -> list[torch.UntypedStorage]:
         return [*self._buffers, *self._outputs.alive()]
 
-    def _around_receive(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _around_receive(self, original: AnyFunction, *args: Any, **kwargs: Any) -> Any:
         receives = original(*args, **kwargs)
         for buffer in (receive.tensor for receive in receives):
             if buffer.is_cuda and buffer.nbytes == buffer.untyped_storage().nbytes():
@@ -227,7 +225,7 @@ class Pipelines:
                 self._on_overwrite(buffer.data_ptr())
         return receives
 
-    def _around_forward(self, original: Callable[..., Any], stage: Any, *args: Any, **kwargs: Any) -> Any:
+    def _around_forward(self, original: AnyFunction, stage: Any, *args: Any, **kwargs: Any) -> Any:
         output = original(stage, *args, **kwargs)
         if stage.is_last:
             self._outputs.note(output, first=len(stage.output_chunks) <= 1)

@@ -4,14 +4,13 @@ import functools
 import sys
 import threading
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from mulligan.hooks.shim import ffi, lib
-from mulligan.hooks.wrapping import uncompiled
+from mulligan.hooks.wrapping import AnyFunction, uncompiled
 
 _LIBRARIES = f"{Path(torch.__file__).parent}/", str(Path(__file__).parents[1])
 FLOATS = {
@@ -39,7 +38,7 @@ def reading(meaning: int, **traits: bool) -> Any:
     return ffi.new("mg_reading *", {"meaning": meaning, **place, **traits})
 
 
-def read(described: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def read(described: Any, function: AnyFunction, *args: Any, **kwargs: Any) -> Any:
     """Calls the function. Its read-backs get this description, unless an outer call has given them one."""
     if not lib.mulligan_begin_reading(described):
         return function(*args, **kwargs)

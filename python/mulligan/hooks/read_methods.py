@@ -17,9 +17,7 @@ from torch.overrides import has_torch_function_unary
 from mulligan.hooks.nan_tests import NAN_TESTS, flag_history
 from mulligan.hooks.read_backs import FLOATS, GRAPH, read, reading
 from mulligan.hooks.shim import lib
-from mulligan.hooks.wrapping import uncompiled
-
-Method = Callable[..., Any]
+from mulligan.hooks.wrapping import AnyFunction, uncompiled
 
 _PLAIN = Tensor, torch.nn.Parameter
 
@@ -51,7 +49,7 @@ def _describe(tensor: Tensor, is_converted: bool = False) -> Any:
     return reading(lib.MG_INTEGERS, has_graph=has_graph, is_kept=is_kept)
 
 
-def _read_flag(original: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _read_flag(original: AnyFunction, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     caller = sys._getframe(2)
     history = flag_history(caller.f_code, caller.f_lasti)
     usual = history.usual
@@ -62,7 +60,7 @@ def _read_flag(original: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> A
     return value
 
 
-def _around_read(original: Method) -> Method:
+def _around_read(original: AnyFunction) -> AnyFunction:
     @uncompiled
     def method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_on_device(tensor):
@@ -86,7 +84,7 @@ def _is_host(value: object) -> bool:
     return isinstance(value, Tensor) and not has_torch_function_unary(value) and value.is_cpu
 
 
-def _around_to(original: Method) -> Method:
+def _around_to(original: AnyFunction) -> AnyFunction:
     @uncompiled
     def method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         options = (*args, *kwargs.values()) if kwargs else args
@@ -100,7 +98,7 @@ def _around_to(original: Method) -> Method:
     return method
 
 
-def _around_copy(original: Method) -> Method:
+def _around_copy(original: AnyFunction) -> AnyFunction:
     @uncompiled
     def method(target: Any, *args: Any, **kwargs: Any) -> Any:
         source = args[0] if args else None
@@ -112,7 +110,7 @@ def _around_copy(original: Method) -> Method:
     return method
 
 
-def _around_storage_copy(original: Method) -> Method:
+def _around_storage_copy(original: AnyFunction) -> AnyFunction:
     """`torch.save` reads whole storages in this way."""
 
     @uncompiled
@@ -124,7 +122,7 @@ def _around_storage_copy(original: Method) -> Method:
     return method
 
 
-def _replace(owner: type, name: str, around: Callable[[Method], Method]) -> None:
+def _replace(owner: type, name: str, around: Callable[[AnyFunction], AnyFunction]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, method := functools.wraps(original)(around(original)))
     # A lazy module's parameters allow only the methods in this list, compared by identity.

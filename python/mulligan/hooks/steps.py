@@ -19,7 +19,7 @@ from mulligan.hooks.memory_map import MemoryMap
 from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.state_metadata import StateMetadata
 from mulligan.hooks.state_walker import is_partitioned
-from mulligan.hooks.wrapping import PROBE, untraced, wrap
+from mulligan.hooks.wrapping import PROBE, AnyFunction, untraced, wrap
 from mulligan.job.torch_names import Feature
 
 _MAP_TRIES = 3
@@ -112,7 +112,7 @@ class Steps:
         inputs, self._thread.inputs = getattr(self._thread, "inputs", None) or [], None
         self._end(optimizer, lambda: self._map.blocks(optimizer, inputs))
 
-    def _around_capture(self, original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+    def _around_capture(self, original: AnyFunction, graph: Any, *args: Any, **kwargs: Any) -> Any:
         self._graphs[graph] = self._capturing = []
         return original(graph, *args, **kwargs)
 

@@ -15,7 +15,7 @@ import torch
 from torch.distributed import distributed_c10d
 
 from mulligan.hooks.shim import lib
-from mulligan.hooks.wrapping import report, wrap
+from mulligan.hooks.wrapping import AnyFunction, report, wrap
 
 c10d: Any = distributed_c10d
 
@@ -63,7 +63,7 @@ class Timeouts:
             for setter in vars(owner).keys() & _SETTERS:
                 wrap(owner, setter, self._around_setting)
 
-    def _around_new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _around_new_group(self, original: AnyFunction, *args: Any, **kwargs: Any) -> Any:
         before = lib.mulligan_communicators()
         result = original(*args, **kwargs)
         group = result[0] if isinstance(result, tuple) else result
@@ -85,7 +85,7 @@ class Timeouts:
             known.extension = max(known.extension, timeout)
             self._tell(group, known.timeout)
 
-    def _around_barrier(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _around_barrier(self, original: AnyFunction, *args: Any, **kwargs: Any) -> Any:
         """The one collective that may have a timeout of its own."""
         if len(args) <= 3 and kwargs.get("timeout") is None:
             return original(*args, **kwargs)

@@ -11,7 +11,8 @@ import torch
 from mulligan.hooks.shim import lib
 from mulligan.job import torch_names
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+AnyFunction = Callable[..., Any]
+Function = TypeVar("Function", bound=AnyFunction)
 
 
 def report(problem: str, name: str, detail: str) -> None:
@@ -34,7 +35,7 @@ def uncompiled(function: Function) -> Function:
     return function
 
 
-def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
+def wrap(owner: object, name: str, around: AnyFunction) -> None:
     """Replaces a function with `around`, which gets the original and then the arguments."""
     original = getattr(owner, name)
 
@@ -52,7 +53,7 @@ class LateWrap:
     module: str
     owner: str
     method: str
-    around: Callable[..., Any]
+    around: AnyFunction
     done: bool = False
 
     def attempt(self) -> None:
