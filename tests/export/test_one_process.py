@@ -120,7 +120,7 @@ def test_a_change_after_steady_steps_is_noticed(change, monkeypatch):
     train(model, optimizer)
     host.save(optimizer)
     with monkeypatch.context() as patch:
-        patch.delattr(state_metadata, "Reading")  # a steady step needs none
+        patch.delattr(state_metadata, "StateWalk")  # a steady step needs none
         train(model, optimizer)
         assert_same(export({0: host.save(optimizer)})["optimizer"], optimizer.state_dict())
     CHANGES[change](model, optimizer)
