@@ -192,8 +192,10 @@ class Iterations:
             return
         history, frames, has_own_pass = self._history(optimizer), _frames(), _pass() != self._pass
         site = [(frame.f_code, frame.f_lasti) for frame in frames]
-        callers = frames if has_own_pass and len(self._histories) > 1 else []
-        counters = [c for f in callers if f.f_code.co_filename != _STEP_FILE for c in _read_counters(f)]
+        counters = []
+        if has_own_pass and len(self._histories) > 1:
+            callers = (frame for frame in frames if frame.f_code.co_filename != _STEP_FILE)
+            counters = [counter for frame in callers for counter in _read_counters(frame)]
         part = next((id(each) for group in optimizer.param_groups for each in group["params"]), 0)
         if has_own_pass:
             self._learn_loop(history, counters)

@@ -44,7 +44,7 @@ class Steps:
         self._step, self._iterations = 0, Iterations()
         self._thread = threading.local()
         self._graphs = weakref.WeakKeyDictionary[Any, list[weakref.ref[Optimizer]]]()
-        """The optimizers that step in each CUDA graph. Their hooks run only during its capture."""
+        """The optimizers that step in each CUDA graph."""
         self._capturing: list[weakref.ref[Optimizer]] = []
 
     def install(self) -> None:
@@ -117,6 +117,7 @@ class Steps:
         return original(graph, *args, **kwargs)
 
     def _around_replay(self, original: Callable[[Any], None], graph: Any) -> None:
+        """A replay stands in for the updates in its graph, whose hooks ran only at capture."""
         original(graph)
         for known in self._graphs.get(graph, ()):
             if optimizer := known():

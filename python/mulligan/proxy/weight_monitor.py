@@ -156,7 +156,7 @@ class WeightMonitor:
         return checksums, private
 
     def queue(self, blocks: tuple[Block, ...]) -> None:
-        """For a rank that is alone. Call `findings` first, if earlier checksums are still to be read."""
+        """Call `findings` first, if earlier checksums are still to be read."""
         self._weights.plan(blocks)
         queue_behind_job(self._weights)
 
