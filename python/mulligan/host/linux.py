@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import select
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -40,6 +41,13 @@ def send_signal(pidfd: int, number: int) -> None:
     """Does nothing if the process has ended."""
     with contextlib.suppress(ProcessLookupError):
         _checked(_syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))
+
+
+def poll(fd: int, event: int, seconds: float | None = None) -> int:
+    """Waits for the event, an error or a hang-up. Returns those that have come, as a mask."""
+    poller = select.poll()
+    poller.register(fd, event)
+    return sum(events for _, events in poller.poll(None if seconds is None else 1000 * seconds))
 
 
 def duplicate(pid: int, fd: int) -> int:

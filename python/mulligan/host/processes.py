@@ -181,3 +181,14 @@ def wait_status(pid: int, pidfd: int) -> int | None:
         mask, status = _INFO.unpack(fcntl.ioctl(pidfd, _GET_INFO, _INFO.pack(_INFO_EXIT, 0)))
         return int(status) if mask & _INFO_EXIT else None
     return None
+
+
+def mapped_files(pid: int, only_code: bool = False) -> set[str]:
+    """Their paths. It is empty if the process is gone, or is another user's."""
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as file:
+            rows = [line.split(maxsplit=5) for line in file.read().splitlines()]
+    except OSError:
+        return set()
+    files = (row for row in rows if row[-1].startswith(b"/"))
+    return {os.fsdecode(row[-1]) for row in files if b"x" in row[1] or not only_code}
