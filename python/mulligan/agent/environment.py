@@ -1,11 +1,11 @@
 """The environments of the job and of its proxies."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mulligan.errors import MulliganError
+from mulligan.host import processes
 from mulligan.job import build_store
 from mulligan.job.build_store import SHIM
 from mulligan.job.machine import Machine
@@ -71,12 +71,7 @@ def _companions(libraries: Mapping[str, str], machine: Machine, mapped: Sequence
 def libraries_of(pid: int, machine: Machine, trainer: Mapping[str, str] | None = None) -> dict[str, str]:
     """The very files that the trainer's PyTorch was built against, and has loaded without using."""
     libraries = dict(machine.libraries)
-    try:
-        lines = Path(f"/proc/{pid}/maps").read_bytes().splitlines()
-    except OSError:
-        return libraries
-    names = {os.fsdecode(fields[5]) for line in lines if len(fields := line.split(None, 5)) == 6}
-    in_order = (trainer or {}).get(_LOAD_ORDER, "").splitlines()
+    names, in_order = processes.mapped_files(pid), (trainer or {}).get(_LOAD_ORDER, "").splitlines()
     # Of two files of one library, the later one in this list counts.
     mapped = [Path(name) for name in (*sorted(names), *reversed(in_order)) if name in names]
     for path in mapped:

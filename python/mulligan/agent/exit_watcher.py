@@ -28,9 +28,7 @@ class ExitWatcher:
         self._loop.add_reader(self.ours, self.check)
 
     def check(self) -> None:
-        poller = select.poll()
-        poller.register(self.ours, select.POLLIN)
-        if self._on_end and poller.poll(0) and not os.read(self.ours, 4096):
+        if self._on_end and linux.poll(self.ours, select.POLLIN, 0) and not os.read(self.ours, 4096):
             self._loop.remove_reader(self.ours)
             on_end, self._on_end = self._on_end, None
             on_end(processes.wait_status(self._pid, self._pidfd))

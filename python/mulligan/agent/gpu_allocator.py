@@ -1,10 +1,11 @@
-"""Finds a trainer another GPU of its node: after a fault, or on request."""
+"""Finds a trainer another GPU of its node: after a fault, on request, or for a restore."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from mulligan.agent.gpus import Gpus
 from mulligan.agent.trainer import LocalTrainer
+from mulligan.checkpoints.manifest import SavedTrainer
 from mulligan.errors import MulliganError
 from mulligan.host.memory import format_size
 from mulligan.protocol import orders
@@ -21,13 +22,11 @@ class GpuAllocator:
         used = self._users()
         return [gpu for gpu in self._gpus.healthy() if gpu not in used]
 
-    def after_fault(
-        self, trainer: LocalTrainer, sharing: int | None, elsewhere: int | None
-    ) -> orders.Replaced:
-        gpus, changes = self._gpus, list[orders.Change]()
-        if elsewhere is not None and (old := trainer.gpus_in_use[0]) not in gpus.retired:
+    def after_fault(self, trainer: LocalTrainer, order: orders.Replace) -> orders.Replaced:
+        gpus, changes, sharing = self._gpus, list[orders.Change](), order.sharing
+        if order.elsewhere is not None and (old := trainer.gpus_in_use[0]) not in gpus.retired:
             with contextlib.suppress(MulliganError):  # then it tries again where it is
-                self.take(trainer, new := self.find(trainer, None, elsewhere))
+                self.take(trainer, new := self.find(trainer, None, order.elsewhere))
                 changes.append(orders.Change(old, new, "has the same fault again and again"))
         for gpu in trainer.gpus_in_use:
             usable, is_shared = gpus.usable(gpu), False
@@ -47,23 +46,18 @@ class GpuAllocator:
         if len(trainer.gpus_in_use) > 1:
             raise MulliganError("it uses several GPUs")
         (old,), gpus, users, free = trainer.gpus_in_use, self._gpus, self._users(), self.free()
-        offer = (
-            f"free GPUs: {', '.join(map(str, sorted(free)))}" if free else "no GPU is free (see --spare-gpus)"
-        )
+        listed = ", ".join(map(str, sorted(free)))
+        offer = f"free GPUs: {listed}" if free else "no GPU is free (see --spare-gpus)"
         if wanted is None and not free:
             raise MulliganError(offer)
         new = free[-1] if wanted is None else wanted
+        if new in users:
+            raise MulliganError(f"GPU {new} is in use by rank {users[new]}; {offer}")
         if new not in free:
-            problem = (
-                f"is in use by rank {users[new]}"
-                if new in users
-                else gpus.retired.get(new, "is not the job's")
-            )
+            problem = gpus.retired.get(new, "is not the job's")
             raise MulliganError(f"GPU {new} {problem}; {offer}")
-        if gpus.model(new) != gpus.model(old):
-            raise MulliganError(
-                f"it chose its kernels for a {gpus.model(old)}, and GPU {new} is a {gpus.model(new)}"
-            )
+        if (model := gpus.model(old)) != gpus.model(new):
+            raise MulliganError(f"it chose its kernels for a {model}, and GPU {new} is a {gpus.model(new)}")
         room = gpus.free_bytes(new)
         if room is not None and room < needed:
             raise MulliganError(f"it needs {format_size(needed)}, and GPU {new} has {format_size(room)} free")
@@ -72,10 +66,21 @@ class GpuAllocator:
     def take(self, trainer: LocalTrainer, gpu: int) -> None:
         (old,) = trainer.gpus_in_use
         trainer.move(old, gpu)
-        if trainer.is_sharing:  # the old one is no spare
-            old = gpu
-        self._gpus.note_move(old, gpu)
+        self._gpus.note_move(gpu if trainer.is_sharing else old, gpu)  # a shared GPU becomes no spare
         trainer.is_sharing = False
+
+    def assign(self, saved: Sequence[SavedTrainer], retired: Collection[str]) -> dict[int, int]:
+        """From the GPUs of a checkpoint to this node's. Raises if they do not suffice."""
+        used = {gpu: model for each in saved for gpu, model in each.models.items()}
+        healthy = {gpu: self._gpus.model(gpu) for gpu in self._gpus.healthy()}
+        return assign_gpus(used, healthy, [gpu for gpu in healthy if self._gpus.uuids[gpu] in retired])
+
+    def place(self, saved: Sequence[SavedTrainer], retired: Collection[str]) -> list[list[int]]:
+        """Takes GPUs for a checkpoint's trainers. Returns those of each."""
+        assigned, healthy = self.assign(saved, retired), self._gpus.healthy()
+        for old, new in assigned.items():
+            self._gpus.note_move(old, new)
+        return [order_gpus(each.gpus, {gpu: assigned[gpu] for gpu in each.models}, healthy) for each in saved]
 
     def _users(self) -> dict[int, int]:
         return {gpu: other.rank for other in self._trainers.values() for gpu in other.gpus_in_use}
@@ -92,3 +97,40 @@ class GpuAllocator:
         best = max(room, key=room.__getitem__, default=None)
         margin = min(_CONTEXT_BYTES, _CONTEXT_SHARE * room[best]) if best is not None else 0
         return best if best is not None and room[best] >= needed + margin else None
+
+
+def assign_gpus(
+    used: Mapping[int, str], healthy: Mapping[int, str], suspects: Collection[int]
+) -> dict[int, int]:
+    """From old indices to new. Both mappings give each GPU's model, or "" if that is not known.
+
+    A GPU keeps its index where it can. One that failed before is taken only if there is no other.
+    """
+    if len(healthy) < len(used):
+        raise MulliganError(f"the job needs {len(used)} GPUs, and {len(healthy)} healthy ones are visible")
+    assigned: dict[int, int] = {}
+    for suspects_too, any_index in ((False, False), (False, True), (True, False), (True, True)):
+        for old in sorted(used.keys() - assigned.keys()):
+            fitting = (
+                new
+                for new, model in healthy.items()
+                if new not in assigned.values() and (any_index or new == old)
+                if (suspects_too or new not in suspects) and (model == used[old] or not (model and used[old]))
+            )
+            if (new := next(fitting, None)) is not None:
+                assigned[old] = new
+    for old in used.keys() - assigned.keys():
+        others = ", ".join(sorted(set(healthy.values())))
+        raise MulliganError(f"the job chose its kernels for a {used[old]}, and none is left among: {others}")
+    return assigned
+
+
+def order_gpus(old: Sequence[int], used: Mapping[int, int], healthy: Sequence[int]) -> list[int]:
+    """A trainer's GPUs by device number. The numbers of those that it uses are in its log, and must stay."""
+    needed = max(map(old.index, used)) + 1
+    if len(healthy) < needed:
+        raise MulliganError(f"a rank uses device {needed - 1}, so it must see {needed} healthy GPUs")
+    slots = old[: len(healthy)]
+    kept = {gpu: gpu for gpu in slots if gpu in healthy and gpu not in used.values()} | dict(used)
+    fillers = (gpu for gpu in healthy if gpu not in kept.values())
+    return [kept[gpu] if gpu in kept else next(fillers) for gpu in slots]

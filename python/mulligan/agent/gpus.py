@@ -12,21 +12,15 @@ from mulligan.job.machine import Machine
 _IS_LOST, _NEEDS_RESET = "is lost", "needs a reset"
 _STRIKES, _STRIKE_WINDOW_SECONDS = 3, 3600.0
 
+_Report = Callable[[int, str], None]
+"""Is given a GPU, and what NVML said of it."""
+
 
 class Gpus:
-    def __init__(
-        self,
-        machine: Machine,
-        alarm: BadGpuHook,
-        on_lost: Callable[[int, str], None],
-        on_warning: Callable[[int, str], None],
-    ) -> None:
-        """`on_lost` and `on_warning` are given the GPU and what NVML said.
-
-        After a warning, a context on that GPU may be broken.
-        """
-        self._machine, self._on_lost, self._on_warning = machine, on_lost, on_warning
-        self._bad_gpu_hook = alarm
+    def __init__(self, machine: Machine, hook: BadGpuHook, on_lost: _Report, on_warning: _Report) -> None:
+        """After a warning, a context on that GPU may be broken."""
+        self._machine, self._hook, self._on_lost, self._on_warning = machine, hook, on_lost, on_warning
+        self.uuids = machine.gpus
         self._xids: dict[int, int] = {}
         self._readings = [GpuReading() for _ in machine.gpus]
         self._reported: set[int] = set()
@@ -44,10 +38,10 @@ class Gpus:
         await self._health.refresh(gpu for gpu in self._machine.visible if gpu not in self.retired)
 
     def retire(self, gpu: int, reason: str) -> None:
-        """The first reason stands."""
+        """Only the first reason is kept."""
         if gpu not in self.retired:
             self.retired[gpu] = reason
-            self._bad_gpu_hook.sound(gpu, self._xids.get(gpu), f"it {reason}", retired=True)
+            self._hook.report(gpu, self._xids.get(gpu), f"it {reason}", retired=True)
 
     def strike(self, gpu: int) -> None:
         """Counts a hardware fault against a GPU."""
@@ -82,19 +76,13 @@ class Gpus:
 
     def answer(self, question: str) -> bytes:
         """For a trainer, which knows a spare by the name of the GPU that it replaced. May block."""
-        uuids = self._machine.gpus
+        uuids = self.uuids
         return nvml_server.answer([uuids[self.stand_in(gpu)] for gpu in range(len(uuids))], question)
-
-    def retired_uuids(self) -> list[str]:
-        return [self._machine.gpus[gpu] for gpu in list(self.retired)]
 
     def healthy(self) -> list[int]:
         """The GPUs that the job may use, with the spares last."""
-        good = [
-            gpu
-            for gpu in self._machine.visible
-            if gpu not in self.retired and not self._readings[gpu].is_unreadable
-        ]
+        visible = (gpu for gpu in self._machine.visible if gpu not in self.retired)
+        good = (gpu for gpu in visible if not self._readings[gpu].is_unreadable)
         return sorted(good, key=lambda gpu: gpu in self._spares)
 
     def note_move(self, old: int, new: int) -> None:
@@ -133,7 +121,7 @@ class Gpus:
         elif xid not in health.IGNORED_XIDS:
             if xid in health.HARDWARE_ERRORS and gpu in self._machine.visible:
                 self._xids[gpu] = xid
-                self._bad_gpu_hook.sound(gpu, xid, detail, gpu in self.retired)
+                self._hook.report(gpu, xid, detail, gpu in self.retired)
             self._on_warning(gpu, detail)
 
     def _rule_out(self, gpu: int, reason: str) -> None:
@@ -146,7 +134,7 @@ class Gpus:
         """One failure shows in several ways, and is reported only the first time."""
         self._rule_out(gpu, reason)
         if gpu in self._machine.visible:  # its Xid may arrive after another symptom
-            self._bad_gpu_hook.sound(gpu, self._xids.get(gpu), detail, retired=True)
+            self._hook.report(gpu, self._xids.get(gpu), detail, retired=True)
         if gpu not in self._reported:
             self._reported.add(gpu)
             self._on_lost(gpu, detail)

@@ -72,20 +72,11 @@ def read_log(channel: Channel, points: Sequence[tuple[int, int]], whole: bool) -
     for position, index, step, _ in kept:
         record = channel.record(position)
         for call in decode.calls_in(channel, position, record):
-            running = (
-                call.flags & lib.MG_ON_STREAM
-                and shared.done[call.stream & lib.MG_STREAM_SLOT_MASK] < position + record.size
-            )
-            state = "queued" if position >= dispatched else "running" if running else "done"
-            calls.append(
-                {
-                    "index": index,
-                    "position": position,
-                    "step": step,
-                    "state": state,
-                    **decode.describe(channel, call),
-                }
-            )
+            slot = call.stream & lib.MG_STREAM_SLOT_MASK
+            is_running = call.flags & lib.MG_ON_STREAM and shared.done[slot] < position + record.size
+            state = "queued" if position >= dispatched else "running" if is_running else "done"
+            place = {"index": index, "position": position, "step": step, "state": state}
+            calls.append(place | decode.describe(channel, call))
     return {
         "step": shared.iteration,
         "dispatched": dispatched,

@@ -8,12 +8,11 @@ from concurrent.futures import Future
 
 import pynvml
 
-_FIND_BUS, _COUNT = "nvmlDeviceGetHandleByPciBusId_v2", "nvmlDeviceGetCount_v2"
+_FIND_BUS = "nvmlDeviceGetHandleByPciBusId_v2"
 # A question is a function of a device, some numbers and one result, which may also carry a version in.
 # With any other function, or too many numbers, NVML would take one of them for a pointer.
 NUMBERS_TAKEN = {
     _FIND_BUS: 0,
-    _COUNT: 0,
     "nvmlSystemGetDriverVersion": 0,
     "nvmlSystemGetCudaDriverVersion_v2": 0,
     "nvmlDeviceGetName": 0,
@@ -41,7 +40,6 @@ NUMBERS_TAKEN = {
     "nvmlDeviceGetNvLinkRemotePciInfo_v2": 1,
     "nvmlDeviceGetTotalEccErrors": 2,
 }
-HOW_MANY_GPUS = f"{_COUNT} - 00000000"
 _LARGEST_RESULT = 256
 _RESULT_ROOM = 4096  # NVML fills in a whole struct, however little of it was asked for
 _MALFORMED = bytes([pynvml.NVML_ERROR_INVALID_ARGUMENT])
@@ -67,10 +65,9 @@ def answer(uuids: list[str], question: str) -> bytes:
     is_in_range = len(data) <= _LARGEST_RESULT and all(0 <= number < 2**32 for number in numbers)
     if NUMBERS_TAKEN.get(name) != len(numbers) or not is_in_range:
         return _MALFORMED
-    if name in (_FIND_BUS, _COUNT):
+    if name == _FIND_BUS:
         # PyTorch asserts that a bus is found, even if the job has since moved to another GPU or machine.
-        found = _find_bus(uuids, gpu) if name == _FIND_BUS else len(uuids)
-        return b"\0" + found.to_bytes(4, "little")
+        return b"\0" + _find_bus(uuids, gpu).to_bytes(4, "little")
     uuid = {str(place): uuid for place, uuid in enumerate(uuids)}.get(gpu)
     if uuid is None and not name.startswith("nvmlSystem"):
         return _MALFORMED

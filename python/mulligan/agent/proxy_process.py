@@ -13,8 +13,8 @@ from pathlib import Path
 import _cffi_backend
 import msgspec
 
-from mulligan.host import processes
 from mulligan.host.memory import GIB
+from mulligan.host.processes import is_stopped
 from mulligan.protocol import messages, wire
 
 # Isolated, so that nothing in the job's folder or environment can be imported in place of our own modules.
@@ -24,6 +24,7 @@ _IMPORT_PATHS = (
     Path(_cffi_backend.__file__).parent,
     Path(msgspec.__file__).parents[1],
 )
+_COMMAND = sys.executable, "-I", "-S", "-c", _BOOTSTRAP
 _STOP_SECONDS = 10.0
 _UNPIN_SECONDS_PER_GIB = 2.0  # ten times the usual, since all of a node's proxies may end at once
 _FAULTS = messages.Interruption | messages.Stop | messages.Struck
@@ -41,30 +42,44 @@ class Standby:
     """A proxy that loads its code and the vendor's, and then waits to be given a trainer."""
 
     def __init__(self, environment: Mapping[str, str], libraries: Mapping[str, str]) -> None:
-        self._loaded = _loader_settings(environment), libraries
+        self.loaded = _loader_settings(environment), libraries
         self.socket, theirs = socket.socketpair()
         with theirs:
-            command = [
-                sys.executable,
-                "-I",
-                "-S",
-                "-c",
-                _BOOTSTRAP,
-                str(theirs.fileno()),
-                *map(str, _IMPORT_PATHS),
-            ]
+            command = [*_COMMAND, str(theirs.fileno()), *map(str, _IMPORT_PATHS)]
             self.process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
             self.socket.sendall(wire.frame(messages.Load(libraries)))
 
-    def suits(self, environment: Mapping[str, str], libraries: Mapping[str, str]) -> bool:
-        return self._loaded == (_loader_settings(environment), libraries) and self.process.poll() is None
 
-    def dismiss(self) -> None:
-        self.socket.close()
-        self.process.kill()
-        self.process.wait()
+class StandbyPool:
+    """Keeps one proxy ready, so that a recovery does not wait for Python and the libraries to load."""
+
+    def __init__(self) -> None:
+        self._standby: Standby | None = None
+        self._wanted: tuple[Mapping[str, str], Mapping[str, str]] | None = None
+
+    def take(self, environment: Mapping[str, str], libraries: Mapping[str, str]) -> Standby:
+        """A new one, if the one that waits has loaded something else."""
+        self._wanted, loaded = (environment, libraries), (_loader_settings(environment), libraries)
+        if self._standby and (self._standby.loaded != loaded or self._standby.process.poll() is not None):
+            self.close()
+        standby, self._standby = self._standby, None
+        return standby or Standby(environment, libraries)
+
+    def refill(self) -> None:
+        """For a moment when no recovery needs the CPU."""
+        wanted, self._wanted = self._wanted, None
+        if wanted:
+            with contextlib.suppress(OSError):  # a recovery tries again, and reports it
+                self._standby = Standby(*wanted)
+
+    def close(self) -> None:
+        if standby := self._standby:
+            self._standby = None
+            standby.socket.close()
+            standby.process.kill()
+            standby.process.wait()
 
 
 class ProxyProcess:
@@ -118,9 +133,7 @@ class ProxyProcess:
         self._process.send_signal(signal.SIGSTOP)
         # One that takes longer is stuck in the driver, and stops before its next instruction.
         deadline = self._loop.time() + _STOP_SECONDS
-        while self._process.poll() is None and not processes.is_stopped(self.pid):
-            if self._loop.time() > deadline:
-                break
+        while self._process.poll() is None and self._loop.time() < deadline and not is_stopped(self.pid):
             await asyncio.sleep(0.001)
 
     def unpause(self) -> None:

@@ -8,12 +8,13 @@ import contextlib
 import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mulligan._native import lib
 from mulligan.agent import symbols
-from mulligan.agent.nvml_server import HOW_MANY_GPUS, in_background
+from mulligan.agent.nvml_server import in_background
+from mulligan.agent.supervisor import Supervisor
 from mulligan.agent.trainer import Attach
 from mulligan.errors import MulliganError
 from mulligan.host import linux
@@ -31,7 +32,7 @@ _RETRY_SECONDS = 0.1
 def _parse_attach(pid: int, words: Sequence[str], gpu_count: int) -> Attach | None:
     try:
         arena, device, *gpus = map(int, words[0].split())
-    except ValueError:
+    except (IndexError, ValueError):
         return None
     if arena % ARENA_BYTES or not 0 < arena <= _ADDRESS_SPACE - 2 * ARENA_BYTES:
         return None
@@ -43,18 +44,9 @@ def _parse_attach(pid: int, words: Sequence[str], gpu_count: int) -> Attach | No
 
 
 class ShimServer:
-    def __init__(
-        self,
-        folder: Path,
-        attach: Callable[[Attach, Callable[[Sequence[int]], None]], Awaitable[None]],
-        stop: Callable[[int, str], None],
-        ask_nvml: Callable[[str], bytes],
-        report: Callable[[str, str, str], None],
-    ) -> None:
-        """`attach` is given a function that hands the shim its files."""
-        self._attach, self._stop = attach, stop
-        self._ask_nvml, self._report = ask_nvml, report
-        self._gpu_count = int.from_bytes(ask_nvml(HOW_MANY_GPUS)[1:], "little")
+    def __init__(self, folder: Path, supervisor: Supervisor, report: Callable[[str, str, str], None]) -> None:
+        """`report` is given each problem of compatibility: its kind, its subject and the details."""
+        self._supervisor, self._gpus, self._report = supervisor, supervisor.gpus, report
         self._unfinished: list[socket.socket] = []
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setblocking(False)
@@ -94,13 +86,13 @@ class ShimServer:
                 return
             match await self._read(connection):
                 case ["stop", reason] if len(reason) <= _LONGEST_TEXT:
-                    self._stop(pid, reason)
+                    self._supervisor.stop_for(pid, reason)
                     await loop.sock_recv(connection, 1)
                 case ["nvml", question] if len(question) <= _LONGEST_TEXT:
-                    await loop.sock_sendall(connection, await in_background(self._ask_nvml, question))
-                case ["attach", *words] if words and (attach := _parse_attach(pid, words, self._gpu_count)):
+                    await loop.sock_sendall(connection, await in_background(self._gpus.answer, question))
+                case ["attach", *words] if attach := _parse_attach(pid, words, len(self._gpus.uuids)):
                     await self._check_libraries(pid)
-                    await self._host(connection, attach)
+                    await self._attach(connection, attach)
                 case ["libraries"]:
                     await self._check_libraries(pid)
                 case ["report", problem, name, detail] if len(problem + name + detail) <= _LONGEST_TEXT:
@@ -129,14 +121,14 @@ class ShimServer:
                 self._unfinished.remove(connection)
         return os.fsdecode(bytes(request[:-2])).split("\0")
 
-    async def _host(self, connection: socket.socket, attach: Attach) -> None:
+    async def _attach(self, connection: socket.socket, attach: Attach) -> None:
         def hand_over(files: Sequence[int]) -> None:
             with contextlib.suppress(ConnectionError):
                 socket.send_fds(connection, [b"!"], files)
 
         try:
-            await self._attach(attach, hand_over)
+            await self._supervisor.attach(attach, hand_over)
         except (MulliganError, OSError) as error:
-            is_ours = isinstance(error, MulliganError)
-            self._stop(attach.pid, str(error) if is_ours else f"cannot start a proxy: {error}")
+            reason = f"cannot start a proxy: {error}" if isinstance(error, OSError) else str(error)
+            self._supervisor.stop_for(attach.pid, reason)
             await asyncio.get_running_loop().sock_recv(connection, 1)

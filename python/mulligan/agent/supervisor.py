@@ -3,20 +3,20 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from typing import Protocol
 
 from mulligan._native import lib
 from mulligan.agent import environment
 from mulligan.agent.bad_gpu_hook import BadGpuHook
-from mulligan.agent.checkpointing.pauses import Pauses
 from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.gpu_allocator import GpuAllocator
 from mulligan.agent.gpus import Gpus
-from mulligan.agent.proxy_process import ProxyProcess, Standby
+from mulligan.agent.proxy_process import ProxyProcess, StandbyPool
 from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles, memory_file, new_files
 from mulligan.errors import MulliganError, say
 from mulligan.faults import FaultKind
@@ -47,46 +47,19 @@ class Listener(Protocol):
     def hear(self, trainer: LocalTrainer, epoch: int, message: object) -> None: ...
 
 
-class StandbyPool:
-    """Keeps one proxy ready, so that a recovery does not wait for Python and the libraries to load."""
-
-    def __init__(self) -> None:
-        self._standby: Standby | None = None
-        self._wanted: tuple[Mapping[str, str], Mapping[str, str]] | None = None
-
-    def take(self, environment: Mapping[str, str], libraries: Mapping[str, str]) -> Standby:
-        """A new one, if the one that waits has loaded something else."""
-        self._wanted = environment, libraries
-        if self._standby and not self._standby.suits(environment, libraries):
-            self.close()
-        standby, self._standby = self._standby, None
-        return standby or Standby(environment, libraries)
-
-    def refill(self) -> None:
-        """For a moment when no recovery needs the CPU."""
-        wanted, self._wanted = self._wanted, None
-        if wanted:
-            with contextlib.suppress(OSError):  # a recovery tries again, and reports it
-                self._standby = Standby(*wanted)
-
-    def close(self) -> None:
-        if self._standby:
-            self._standby.dismiss()
-            self._standby = None
-
-
 class Supervisor:
     def __init__(
         self, settings: Settings, machine: Machine, command: Command, host: Host, listener: Listener
     ) -> None:
-        self._settings, self._machine, self._command = settings, machine, command
-        self._host, self._listener = host, listener
+        self.settings, self.command, self.listener = settings, command, listener
+        self._machine, self._node = machine, host
         self.trainers: dict[int, LocalTrainer] = {}
-        self.last_number = 0
+        self._numbers = itertools.count(1)
         self._bad_gpu_hook = BadGpuHook(settings.on_bad_gpu, machine.gpus, listener.note)
         self.gpus = Gpus(machine, self._bad_gpu_hook, self._on_gpu_lost, self._on_gpu_warning)
         self.gpu_allocator = GpuAllocator(self.gpus, self.trainers)
-        self.pauses = Pauses()
+        self._deferred: list[Callable[[], object]] | None = None
+        """During a pause, what waits for its end."""
         self._standby = StandbyPool()
         self._has_told_of_low_memory = False
         self._choices: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
@@ -101,10 +74,28 @@ class Supervisor:
         self.gpus.close()
         self._standby.close()
         self.discard()
-        await asyncio.wait(
-            [*self._endings, asyncio.create_task(self._bad_gpu_hook.close())], timeout=_CLOSE_SECONDS
-        )
+        self._endings.start(self._bad_gpu_hook.close())
+        await asyncio.wait(self._endings, timeout=_CLOSE_SECONDS)
         os.close(self._board)
+
+    def number_after(self, number: int) -> None:
+        """In a cluster, the coordinator gives each node a range of numbers for its trainers."""
+        self._numbers = itertools.count(number + 1)
+
+    @contextlib.asynccontextmanager
+    async def pause(self, trainers: Collection[LocalTrainer]) -> AsyncIterator[None]:
+        """Stops their proxies, so that only the trainers write to what they share."""
+        proxies = [trainer.proxy for trainer in trainers if trainer.proxy]
+        deferred = self._deferred = []
+        try:
+            await asyncio.gather(*(proxy.pause() for proxy in proxies))
+            yield
+        finally:
+            self._deferred = None
+            for call in deferred:
+                call()
+            for proxy in proxies:
+                proxy.unpause()
 
     def discard(self) -> None:
         for trainer in list(self.trainers.values()):
@@ -123,24 +114,19 @@ class Supervisor:
         await asyncio.gather(*self._endings)
 
     def check_running(self) -> None:
-        if self._command.root is None:
+        if self.command.root is None:
             raise orders.Exited("the job's command is not running")
         for trainer in list(self.trainers.values()):
             trainer.exit_watcher.check()
             if not trainer.alive:
                 raise orders.Exited(f"rank {trainer.rank} has exited")
 
-    def admit(
-        self, attach: Attach, files: SharedFiles, exit_watcher: ExitWatcher, number: int = 0
-    ) -> LocalTrainer:
-        """A new trainer, or one that CRIU has restored. It has no proxy yet."""
+    def admit(self, attach: Attach, files: SharedFiles, watcher: ExitWatcher, number: int) -> LocalTrainer:
+        """A new or restored trainer, which has no proxy yet. With 0 for its number, it gets the next."""
         libraries = environment.libraries_of(attach.pid, self._machine, attach.environment)
-        if not number:
-            number = self.last_number = self.last_number + 1
-        spill_dir = self._settings.spill_dir if self._settings.snapshot_disk else None
-        trainer = self.trainers[number] = LocalTrainer(
-            number, self._host, attach, files, exit_watcher, spill_dir
-        )
+        number = number or next(self._numbers)
+        spill_dir = self.settings.spill_dir if self.settings.snapshot_disk else None
+        trainer = self.trainers[number] = LocalTrainer(number, self._node, attach, files, watcher, spill_dir)
         trainer.libraries = libraries
         return trainer
 
@@ -149,18 +135,18 @@ class Supervisor:
 
         def on_end(wait_status: int | None) -> None:
             trainer.alive, trainer.wait_status = False, wait_status
-            self._report(trainer, orders.Ended(wait_status, self._command.ending_signal is not None))
+            self._report(trainer, orders.Ended(wait_status, self.command.ending_signal is not None))
 
         trainer.exit_watcher.watch(trainer.pid, on_end)
 
     async def attach(self, attach: Attach, hand_over: Callable[[Sequence[int]], None]) -> None:
         await self._await_no_pause()
         try:
-            trainer = self.admit(attach, new_files(self._settings.log_budget), ExitWatcher())
+            trainer = self.admit(attach, new_files(self.settings.log_budget), ExitWatcher(), 0)
         except OSError as error:
             raise MulliganError(f"cannot make a log for process {attach.pid}: {error.strerror}") from None
         trainer.gpus = [self.gpus.stand_in(gpu) for gpu in trainer.gpus]
-        self._listener.admit(trainer, orders.PersistedRankState(RecoveryPoints()))
+        self.listener.admit(trainer, orders.PersistedRankState(RecoveryPoints()))
         await trainer.is_armed.wait()  # by which time it has its rank
         await self._await_no_pause()
         if self.trainers.get(trainer.number) is trainer:
@@ -171,7 +157,7 @@ class Supervisor:
 
     def stop_for(self, pid: int, reason: str) -> None:
         rank = next((trainer.rank for trainer in self.trainers.values() if trainer.pid == pid), None)
-        self._listener.stop(reason if rank is None else f"rank {rank}: {reason}")
+        self.listener.stop(reason if rank is None else f"rank {rank}: {reason}")
 
     async def replace(self, trainer: LocalTrainer, order: orders.Replace) -> orders.Replaced:
         in_use, proxy = trainer.gpus_in_use, trainer.proxy
@@ -183,18 +169,25 @@ class Supervisor:
         await self.gpus.examine()
         if self.trainers.get(trainer.number) is not trainer or trainer.proxy is not proxy:
             return orders.Replaced()  # a rewind or a later order has overtaken this one
-        replaced = self.gpu_allocator.after_fault(trainer, order.sharing, order.elsewhere)
+        replaced = self.gpu_allocator.after_fault(trainer, order)
         if not replaced.why_no_gpu:
             self._start_proxy(trainer, replacement=True)
         return replaced
 
     async def _await_no_pause(self) -> None:
-        while self.pauses.is_active:
+        while self._deferred is not None:
             await asyncio.sleep(_PAUSE_POLL_SECONDS)
+
+    def _after_pause(self, call: Callable[[], object]) -> None:
+        """Now, if there is none. Even a fault can wait, because a stopped proxy delivers nothing."""
+        if self._deferred is None:
+            call()
+        else:
+            self._deferred.append(call)
 
     def _start_proxy(self, trainer: LocalTrainer, replacement: bool) -> None:
         def on_message(epoch: int, message: object) -> None:
-            self.pauses.outside(lambda: self._on_message(trainer, epoch, message, replacement))
+            self._after_pause(lambda: self._on_message(trainer, epoch, message, replacement))
 
         def on_exit() -> None:
             on_message(trainer.shared.epoch, messages.Failed(FaultKind.KILL, "its proxy died"))
@@ -207,7 +200,7 @@ class Supervisor:
             variables["NCCL_HOSTID"] = variables["MULLIGAN_HOSTID"] = os.urandom(16).hex()
         stores = trainer.private_stores, trainer.pool, self._board
         choices = self._choices[trainer.rank] if replacement else {}
-        every = self._settings.sdc_every
+        every = self.settings.sdc_every
         inspection: messages.Inspection = "always" if isinstance(every, int) else every
         rest = replacement, choices, inspection
         start = messages.Start(variables, *trainer.shared_files, *stores, *rest, binding=trainer.binding)
@@ -220,31 +213,28 @@ class Supervisor:
     def _on_message(self, trainer: LocalTrainer, epoch: int, message: object, is_replacement: bool) -> None:
         if self.trainers.get(trainer.number) is not trainer:
             return
+        if isinstance(message, messages.Report) and epoch == trainer.shared.epoch:
+            trainer.abort = None
+        elif isinstance(message, messages.CaughtUp):
+            self._recovering.discard(trainer)
         match message:
             case messages.Chose(question, answer):
                 self._choices[trainer.rank][question] = answer
-                return
             case messages.Unpinned(reason):
-                self._listener.note("unpinned", ranks=[trainer.rank], reason=reason)
-                return
+                self.listener.note("unpinned", ranks=[trainer.rank], reason=reason)
             case messages.AddressRefused(detail):
                 self._try_another_proxy(trainer, detail, is_replacement)
-                return
-            case messages.Report() if epoch == trainer.shared.epoch:
-                trainer.abort = None
-            case messages.CaughtUp():
-                self._recovering.discard(trainer)
             case messages.Struck():
-                self._on_struck(trainer, epoch, message)
-                return
-        self._listener.hear(trainer, epoch, message)
+                self._on_injected(trainer, epoch, message)
+            case _:
+                self.listener.hear(trainer, epoch, message)
 
-    def _on_struck(self, trainer: LocalTrainer, epoch: int, struck: messages.Struck) -> None:
+    def _on_injected(self, trainer: LocalTrainer, epoch: int, injected: messages.Struck) -> None:
         faults = dict(trainer.armed.faults)
-        fault = faults.pop(struck.fault, None)
-        trainer.struck.add(struck.fault)
+        fault = faults.pop(injected.fault, None)
+        trainer.injected.add(injected.fault)
         trainer.armed = dataclasses.replace(trainer.armed, faults=faults)
-        self._listener.hear(trainer, epoch, struck)
+        self.listener.hear(trainer, epoch, injected)
         if fault and fault.kind == "lost":
             self.gpus.retire(gpu := trainer.gpus_in_use[0], "is lost")
             self._on_gpu_lost(gpu, "NVML can no longer reach it")
@@ -261,7 +251,7 @@ class Supervisor:
         self._start_proxy(trainer, is_replacement or trainer.abort is not None)
 
     def _report(self, trainer: LocalTrainer, message: object) -> None:
-        self._listener.hear(trainer, trainer.shared.epoch, message)
+        self.listener.hear(trainer, trainer.shared.epoch, message)
 
     def _users_of(self, gpu: int) -> list[LocalTrainer]:
         return [trainer for trainer in self.trainers.values() if gpu in trainer.gpus_in_use]
@@ -273,7 +263,7 @@ class Supervisor:
                 if not (trainer.proxy and trainer.proxy.is_killed):
                     self._report(trainer, messages.Failed(FaultKind.LOST, detail))
 
-        self.pauses.outside(report)
+        self._after_pause(report)
 
     def _on_gpu_warning(self, gpu: int, detail: str) -> None:
         for trainer in self._users_of(gpu):
@@ -283,7 +273,7 @@ class Supervisor:
     async def _keep_up(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            if self.pauses.is_active:
+            if self._deferred is not None:
                 continue
             for trainer in list(self.trainers.values()):
                 self._check_start(trainer)
@@ -297,7 +287,7 @@ class Supervisor:
                 self._report(trainer, orders.GpuAvailable())
 
     def _limit_logs(self) -> None:
-        """To what the host can spare. A log at its limit waits, and is trimmed."""
+        """To what host memory can spare. A log at its limit waits, and is trimmed."""
         if not (trainers := self.trainers.values()):
             return
         spare = memory.spare_memory()
@@ -307,7 +297,7 @@ class Supervisor:
             trainer.limit_log(limit)
         if spare < 0 and not self._has_told_of_low_memory:
             self._has_told_of_low_memory, available = True, memory.available_memory()
-            self._listener.note("low_memory", available_bytes=available)
+            self.listener.note("low_memory", available_bytes=available)
             say(
                 f"only {memory.format_size(available)} of host memory is available;"
                 " while that lasts, logs are kept short and snapshots take no more of it"
@@ -322,9 +312,8 @@ class Supervisor:
         elif time.monotonic() - started > _START_SECONDS and shared.activity == lib.MG_WAITING:
             trainer.started = None
             if trainer not in self._recovering:  # a recovery has its own deadline
-                self._report(
-                    trainer, messages.Failed(FaultKind.HANG, f"no progress for {_START_SECONDS:g} s")
-                )
+                detail = f"no progress for {_START_SECONDS:g} s"
+                self._report(trainer, messages.Failed(FaultKind.HANG, detail))
 
     def _end_proxy(self, trainer: LocalTrainer) -> None:
         async def reap(proxy: ProxyProcess) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mulligan.calls.table import TABLE
+from mulligan.host import processes
 
 VENDOR = re.compile(
     r"(__)?cuda[A-Z]|cu[A-Z]|cu(blas|dnn|fft|solver|sparse|rand|pti)|nccl|nv(ml|rtc|shmem|Jit)"
@@ -61,15 +62,8 @@ def vendor_symbols(path: str) -> Symbols:
 
 def unserved(pid: int) -> dict[str, str]:
     """Each with a library that imports it. The shim is among those that the process has loaded."""
-    try:
-        lines = Path(f"/proc/{pid}/maps").read_bytes().splitlines()
-    except OSError:
-        return {}
-    rows = (line.split(None, 5) for line in lines)
-    paths = {os.fsdecode(row[5]) for row in rows if len(row) == 6 and b"x" in row[1]}
-    libraries = {
-        path: vendor_symbols(path) for path in sorted(paths) if not _VENDORS_OWN.match(os.path.basename(path))
-    }
+    paths = sorted(processes.mapped_files(pid, only_code=True))
+    libraries = {each: vendor_symbols(each) for each in paths if not _VENDORS_OWN.match(Path(each).name)}
     served = set(TABLE.host_only).union(*(symbols.defined for symbols in libraries.values()))
     return {
         name: path

@@ -5,7 +5,7 @@ import ctypes
 import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -27,8 +27,7 @@ _NCCL_TIMEOUT = 8
 _madvise = ctypes.CDLL(None).madvise
 
 
-@dataclass(frozen=True)
-class Attach:
+class Attach(NamedTuple):
     """What the shim says when it first needs a device."""
 
     pid: int
@@ -105,7 +104,7 @@ class LocalTrainer(Trainer):
         self.binding = binding.read(self.pid, variables)
         self.is_the_command = processes.parent_of(self.pid) == os.getpid()
         self.is_sharing = False
-        """It has moved in with another rank, for want of a GPU."""
+        """It shares another rank's GPU, because no other was left."""
         self.started: tuple[float, int] | None = None
         """When its proxy was started, and the channel's progress then, until that has changed."""
         self.address_misses = 0
@@ -120,8 +119,8 @@ class LocalTrainer(Trainer):
 
         # What the next proxy must be told too.
         self.armed = messages.Arm({}, 0)
-        self.struck: set[int] = set()
-        """A new coordinator arms these again before it has heard of them."""
+        self.injected: set[int] = set()
+        """The faults that have been caused. A new coordinator arms them again before it hears of that."""
         self.is_armed = asyncio.Event()
         self.abort: messages.Abort | None = None
 
@@ -136,9 +135,12 @@ class LocalTrainer(Trainer):
         """Our own record, since a stray write of the script's could change the channel's."""
         self._timings_read: int = self.shared.timing_count
 
-    @property
-    def files(self) -> list[int]:
-        return [*self.shared_files, *self.private_stores, *self.pool.files]
+    def private_pool(self, point: Point) -> Pool:
+        """Where the saved blocks of a just-in-time point are."""
+        return Pool(self.private_stores[point.store], NO_FILE)
+
+    def read_log(self, starts: Sequence[tuple[int, int]], whole: bool) -> dict[str, Any]:
+        return {"rank": self.rank, **log_reader.read_log(self.channel, starts, whole)}
 
     def move(self, old: int, new: int) -> None:
         """For its next proxy. A swap, in case the script has made the new GPU visible to itself."""
@@ -164,7 +166,7 @@ class LocalTrainer(Trainer):
 
     def has_saved(self, point: Point, held_nan: messages.NanHeld) -> bool:
         address, value = held_nan.address, held_nan.value
-        source = self.pool if point.places else Pool(self.private_stores[point.store], NO_FILE)
+        source = self.pool if point.places else self.private_pool(point)
         for block, place in zip(point.saved, point.places or one_after_another(point.saved), strict=True):
             if 0 <= (offset := address - block.address) <= block.bytes - len(value):
                 source.read_into(place + offset, memoryview(found := bytearray(len(value))))
@@ -181,9 +183,7 @@ class LocalTrainer(Trainer):
             case messages.Deposit(order=order):
                 message = replace(message, order=self._fit(order))
             case messages.Arm():
-                faults = {
-                    number: each for number, each in message.faults.items() if number not in self.struck
-                }
+                faults = {key: each for key, each in message.faults.items() if key not in self.injected}
                 message = self.armed = replace(message, faults=faults)
                 self.is_armed.set()
             case messages.Abort():
@@ -243,5 +243,5 @@ class LocalTrainer(Trainer):
         self.channel.close()
         del self.shared
         self.exit_watcher.close()
-        for file in self.files:
+        for file in (*self.shared_files, *self.private_stores, *self.pool.files):
             os.close(file)

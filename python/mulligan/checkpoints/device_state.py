@@ -1,21 +1,19 @@
 """Copies saved GPU memory between the agent's pools and a checkpoint's device file."""
 
-import contextlib
 import errno
 import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from mulligan._native import ffi, lib
 from mulligan.errors import MulliganError
-from mulligan.host import disks
 from mulligan.host.progress import Progress
 from mulligan.protocol import pool
 from mulligan.protocol.points import Block, Point
-from mulligan.protocol.pool import NO_FILE, Pool
+from mulligan.protocol.pool import Pool
 
 
 class Piece(NamedTuple):
@@ -36,41 +34,30 @@ def pieces_of(point: Point, source: Pool) -> list[Piece]:
     ]
 
 
-def borrow(source: Pool, until: contextlib.ExitStack) -> Pool:
-    """Descriptors that stay valid if the trainer ends while its checkpoint is being written."""
-    borrowed = Pool(*(file if file == NO_FILE else os.dup(file) for file in source))
-    for file in borrowed.files:
-        until.callback(os.close, file)
-    return borrowed
-
-
 class Writer:
     """Stores equal bytes once, whichever ranks hold them."""
 
-    def __init__(self, path: Path, progress: Progress | None = None) -> None:
-        self._file, self._progress = disks.create(path), progress or Progress()
+    def __init__(self, file: BinaryIO, progress: Progress) -> None:
+        self._file, self._progress = file, progress
         self._offsets: dict[bytes, int] = {}
-
-    def close(self) -> None:
-        self._file.close()
 
     def add(self, point: Point, pieces: Sequence[Piece]) -> Point:
         """Writes the pieces. Returns the point with their offsets in the file."""
-        saved, sums = tuple(piece.block for piece in pieces), tuple(piece.checksum for piece in pieces)
-        return replace(point, saved=saved, saved_sums=sums, places=tuple(map(self._add, pieces)))
+        saved, checksums = tuple(each.block for each in pieces), tuple(each.checksum for each in pieces)
+        return replace(point, saved=saved, saved_sums=checksums, places=tuple(map(self._add, pieces)))
 
     def _add(self, piece: Piece) -> int:
         data = bytearray(piece.block.bytes)
         piece.source.read_into(piece.place, memoryview(data))
         if lib.mg_checksum(ffi.from_buffer(data), len(data)) != piece.checksum:
             raise MulliganError(f"the host's copy of device memory at {piece.block.address:#x} has changed")
-        digest = hashlib.sha256(data).digest()
-        if digest not in self._offsets:
-            self._offsets[digest] = self._file.tell()
+        sha256 = hashlib.sha256(data).digest()
+        if sha256 not in self._offsets:
+            self._offsets[sha256] = self._file.tell()
             self._file.write(data)
             self._progress.expect(len(data))  # for the checksum, which reads it again
         self._progress.advance(len(data))
-        return self._offsets[digest]
+        return self._offsets[sha256]
 
 
 def load_snapshot(path: Path, point: Point, target: Pool, kept: Sequence[Point], memory: int) -> Point:
@@ -80,8 +67,8 @@ def load_snapshot(path: Path, point: Point, target: Pool, kept: Sequence[Point],
     return replace(point, places=tuple(places))
 
 
-def load_private(path: Path, point: Point, store: int) -> Point:
-    _copy(path, point, Pool(store, NO_FILE), pool.one_after_another(point.saved))
+def load_private(path: Path, point: Point, store: Pool) -> Point:
+    _copy(path, point, store, pool.one_after_another(point.saved))
     return replace(point, places=())
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from mulligan.checkpoints import codec
 from mulligan.host.binding import Binding
 from mulligan.protocol.points import Point, RecoveryPoints
@@ -48,8 +50,7 @@ class CommunicatorRank(NamedTuple):
     size: int
 
 
-@dataclass(frozen=True)
-class SavedTrainer:
+class SavedTrainer(msgspec.Struct, frozen=True):
     """The agent's side of a trainer. The `places` of its points are offsets in the device file."""
 
     pid: int
@@ -67,12 +68,12 @@ class SavedTrainer:
     barred: str
     validated: str
     next_validation: int
-    holdings: RecoveryPoints
+    points: RecoveryPoints = msgspec.field(name="holdings")
     weights: Point | None
     """The replicated blocks of the just-in-time point, if there is one."""
     number: int = 0
     is_sharing: bool = False
-    binding: Binding = field(default_factory=Binding)
+    binding: Binding = msgspec.field(default_factory=Binding)
 
     @staticmethod
     def decode(fields: dict[str, Any]) -> "SavedTrainer":
@@ -121,3 +122,6 @@ class Manifest:
     build: Build | None = None
     """None in format 1."""
     format: int = FORMAT
+
+    def saved_trainers(self) -> list[SavedTrainer]:
+        return list(map(SavedTrainer.decode, self.trainers))

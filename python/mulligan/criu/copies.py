@@ -112,8 +112,8 @@ def fingerprint(path: str | Path, size: int | None = None) -> str:
     """
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size if size is None else size
-        digest = hashlib.sha256()
+        sha256 = hashlib.sha256()
         stride = max(_SAMPLE_SIZE, size // _SAMPLES)
         for offset in (*range(0, size, stride), max(0, size - _SAMPLE_SIZE)):
-            digest.update(os.pread(file.fileno(), min(_SAMPLE_SIZE, size - offset), offset))
-    return f"{size}:{digest.hexdigest()[:32]}"
+            sha256.update(os.pread(file.fileno(), min(_SAMPLE_SIZE, size - offset), offset))
+    return f"{size}:{sha256.hexdigest()[:32]}"

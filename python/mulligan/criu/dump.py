@@ -4,13 +4,13 @@ import contextlib
 import os
 import signal
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from mulligan.criu import external_fds, files, sockets, tree
 from mulligan.criu.errors import os_errors
-from mulligan.criu.installation import Installation
-from mulligan.criu.manifest import DumpManifest, SavedFile, Shared
+from mulligan.criu.installation import Criu
+from mulligan.criu.manifest import DumpManifest, Shared
 from mulligan.criu.tcp.socket_scan import Network
 from mulligan.criu.worker import Worker
 from mulligan.errors import CriuError
@@ -27,15 +27,12 @@ class FrozenTree:
     def __init__(
         self, worker: Worker, root: int, pidfds: Mapping[int, int], folder: Path, shared: Mapping[str, int]
     ) -> None:
-        self._worker = worker
-        self._root = root
-        self._pidfds = pidfds
-        self._folder = folder
+        self._worker, self._root, self._pidfds, self._folder = worker, root, pidfds, folder
         self._saved = self._killed = False
         self.pids = set(pidfds)
 
         inner = {pid: tree.own_pid(pid) for pid in pidfds}
-        self._manifest = manifest = DumpManifest(pids=list(inner.items()))
+        self.manifest = manifest = DumpManifest(pids=list(inner.items()))
         descriptors = [held for pid in pidfds for held in tree.descriptors(pid)]
         self.held = own = [held for pid in pidfds for held in tree.mappings(pid)]
         externals = set()
@@ -49,11 +46,8 @@ class FrozenTree:
                 manifest.paths[held.key] = held.path  # In case the tree has also opened the same file itself.
         for held in own:
             _refuse_undumpable(held)
-        self._copier = files.FileCopier(
-            [*own, *files.in_transit(inner.values())],
-            {tree.inode_of(os.fstat(fd)) for fd in shared.values()},
-            manifest,
-        )
+        spared = tree.inodes_of(shared.values())
+        self._copier = files.FileCopier([*own, *files.in_transit(inner.values())], spared, manifest)
         self._live = sockets.Live(descriptors)
         self._externals = sorted({*externals, *self._copier.externals(), *self._live.externals})
 
@@ -62,31 +56,19 @@ class FrozenTree:
         with os_errors():
             return Network(self.held).survey()
 
-    @property
-    def written(self) -> list[SavedFile]:
-        """The files that it has open for writing, once it is saved."""
-        return self._manifest.written
-
     def save(self, began: int = 0) -> None:
         """Writes the dump. After a CriuError the folder is empty, and the tree is running.
 
         Large files that nobody has written since `began` are not copied.
         """
-        if self._saved:
-            return
-        try:
-            with os_errors():
-                self._worker.go_on(external=self._externals)
-                try:
-                    self._worker.run_until("post-dump")
-                finally:
-                    self._live.end_repair()
-                self._copier.save(self._folder, began)
-                self._manifest.complete(self._folder)
-        except CriuError:
-            self._worker.close()
-            _discard(self._folder)
-            raise
+        with _emptied_on_error(self._folder, self._worker.close):
+            self._worker.go_on(external=self._externals)
+            try:
+                self._worker.run_until("post-dump")
+            finally:
+                self._live.end_repair()
+            self._copier.save(self._folder, began)
+            self.manifest.complete(self._folder)
         self._saved = True
 
     def kill(self) -> None:
@@ -110,44 +92,45 @@ class FrozenTree:
 
 
 @contextlib.contextmanager
-def freeze(criu: Installation, root: int, folder: Path, shared: Mapping[str, int]) -> Iterator[FrozenTree]:
+def freeze(criu: Criu, root: int, folder: Path, outside: Mapping[str, int]) -> Iterator[FrozenTree]:
+    """Stops our descendant `root` and its descendants until the block ends, or until there is a CriuError.
+
+    `FrozenTree.save` dumps them into the empty folder, as flat files of mode 0600. `outside` names those of
+    our descriptors that the tree shares with other processes. Of a pipe, either end will do.
+    """
     with contextlib.ExitStack() as stack:
-        try:
-            with os_errors():
-                frozen = _freeze(criu, root, folder, shared, stack)
-        except CriuError:
-            stack.close()
-            _discard(folder)
-            raise
+        with _emptied_on_error(folder, stack.close):
+            try:
+                inner_root = tree.own_pid(root)
+                os.readlink(f"/proc/{root}/cwd")  # A zombie has none.
+                is_contained = os.readlink(f"/proc/{root}/ns/pid") != os.readlink("/proc/self/ns/pid")
+            except (FileNotFoundError, ProcessLookupError):
+                raise CriuError(f"process {root} has exited") from None
+            folder_fd = os.open(folder, os.O_DIRECTORY)  # The tree's mount namespace may lack its path.
+            stack.callback(os.close, folder_fd)
+            worker = Worker(criu, ("enter", root) if is_contained else ("join", 0), [folder_fd])
+            stack.callback(worker.close)
+            images = f"/proc/self/fd/{folder_fd}"
+            worker.begin("DUMP", pid=inner_root, images_dir=images, ghost_limit=2 * files.LARGEST_GHOST)
+            worker.run_until("query-ext-files")  # The tree is frozen, and nothing of it has been read.
+            pidfds = stack.enter_context(tree.handles(tree.members(root)))
+            frozen = FrozenTree(worker, root, pidfds, folder, outside)
         yield frozen
 
 
-def _discard(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # It may be what fills the disk.
-        for file in folder.iterdir():
-            if file.suffix == ".img" or file.name.startswith(("file-", "tree.")):
-                file.unlink()
-
-
-def _freeze(
-    criu: Installation, root: int, folder: Path, shared: Mapping[str, int], stack: contextlib.ExitStack
-) -> FrozenTree:
+@contextlib.contextmanager
+def _emptied_on_error(folder: Path, end_criu: Callable[[], None]) -> Iterator[None]:
+    """The folder may be what fills the disk."""
     try:
-        inner_root = tree.own_pid(root)
-        os.readlink(f"/proc/{root}/cwd")  # A zombie has none.
-        contained = os.readlink(f"/proc/{root}/ns/pid") != os.readlink("/proc/self/ns/pid")
-    except (FileNotFoundError, ProcessLookupError):
-        raise CriuError(f"process {root} has exited") from None
-    folder_fd = os.open(folder, os.O_DIRECTORY)  # Its path may mean nothing in the tree's mount namespace.
-    stack.callback(os.close, folder_fd)
-    worker = Worker(criu, ("enter", root) if contained else ("join", 0), [folder_fd])
-    stack.callback(worker.close)
-    worker.begin(
-        "DUMP", pid=inner_root, images_dir=f"/proc/self/fd/{folder_fd}", ghost_limit=2 * files.LARGEST_GHOST
-    )
-
-    worker.run_until("query-ext-files")  # The tree is frozen, and nothing of it has been read.
-    return FrozenTree(worker, root, stack.enter_context(tree.handles(tree.members(root))), folder, shared)
+        with os_errors():
+            yield
+    except CriuError:
+        end_criu()
+        with contextlib.suppress(OSError):
+            for file in folder.iterdir():
+                if file.suffix == ".img" or file.name.startswith(("file-", "tree.")):
+                    file.unlink()
+        raise
 
 
 def _refuse_undumpable(held: tree.Held) -> None:

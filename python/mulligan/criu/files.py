@@ -28,9 +28,7 @@ Inode = tuple[int, int]
 class FileCopier:
     """Decides what to keep of each file. The tree stays frozen for as long as this is in use."""
 
-    def __init__(
-        self, held: Iterable[Held], behind_outside: Collection[Inode], manifest: DumpManifest
-    ) -> None:
+    def __init__(self, held: Iterable[Held], spared: Collection[Inode], manifest: DumpManifest) -> None:
         self._manifest = manifest
         self._written: list[tuple[str, list[Held]]] = []
         self._read: list[tuple[str, Held]] = []
@@ -40,7 +38,7 @@ class FileCopier:
             if file.target.startswith("/") and not file.target.startswith(_NOT_FILES):
                 uses[file.inode].append(file)
         for inode, same in uses.items():
-            if stat.S_ISREG(same[0].status.st_mode) and inode not in behind_outside:
+            if stat.S_ISREG(same[0].status.st_mode) and inode not in spared:
                 self._classify(same)
             elif stat.S_ISDIR(same[0].status.st_mode) and not same[0].unlinked:
                 manifest.read.append(Read(same[0].path, None))
@@ -64,9 +62,8 @@ class FileCopier:
         saved: dict[Inode, SavedFile] = {}
         for key, file in self._nameless.items():
             if file.inode not in saved:
-                saved[file.inode] = copies.save(
-                    copies.describe(file.path, file.status), file.link, next(places)
-                )
+                described = copies.describe(file.path, file.status)
+                saved[file.inode] = copies.save(described, file.link, next(places))
             self._manifest.nameless[key] = saved[file.inode]
 
     def _classify(self, uses: list[Held]) -> None:

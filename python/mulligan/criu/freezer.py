@@ -75,9 +75,7 @@ def _stop(root: int, stack: contextlib.ExitStack) -> set[int]:
                 raise CriuError(f"process {running[0]} did not stop within {_STOP_SECONDS:.0f} seconds")
             time.sleep(_POLL_SECONDS)
         stopped |= generation
-        generation = {
-            process.pid for process in processes.descendants() if process.parent in stopped
-        } - stopped
+        generation = {each.pid for each in processes.descendants() if each.parent in stopped} - stopped
     return {pid for pid in stopped if os.path.exists(f"/proc/{pid}")}
 
 

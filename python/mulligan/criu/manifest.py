@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from mulligan.errors import CriuError
+from mulligan.host import disks
 
 _NAME = "tree.json"
 
@@ -58,9 +59,8 @@ class DumpManifest:
 
     def complete(self, folder: Path) -> None:
         self.sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-        path = folder / _NAME
-        path.touch(0o600)
-        path.write_text(json.dumps(msgspec.to_builtins(self)))
+        with disks.create(folder / _NAME) as file:  # msgspec's own JSON refuses paths that are not UTF-8
+            file.write(json.dumps(msgspec.to_builtins(self)).encode())
 
     @classmethod
     def of(cls, folder: Path) -> "DumpManifest":

@@ -12,9 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mulligan.criu.driver import Criu
+from mulligan.criu.dump import freeze
 from mulligan.criu.errors import os_errors
-from mulligan.criu.installation import Installation
+from mulligan.criu.installation import Criu
+from mulligan.criu.restore import restore
 from mulligan.criu.starter import mount_privately
 from mulligan.criu.worker import Worker
 from mulligan.errors import CriuError
@@ -35,13 +36,13 @@ if word := os.read(0, 1):
 """
 
 
-def probe(installation: Installation) -> str:
-    needed = (sys.prefix, __file__, *installation.command)
+def probe(criu: Criu) -> str:
+    needed = (sys.prefix, __file__, *criu.command)
     tempfile.tempdir = "/tmp" if any(path.startswith("/dev/shm/") for path in needed) else "/dev/shm"
     mount_privately("tmpfs", tempfile.tempdir)
     folder = Path(tempfile.mkdtemp())
-    with contextlib.closing(Worker(installation, ("join", 0))) as worker:
-        criu = Criu(installation, worker.version())
+    with contextlib.closing(Worker(criu, ("join", 0))) as worker:
+        version = worker.version()
 
     (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
     command = [sys.executable, "-I", "-S", "-c", _SUBJECT]
@@ -49,18 +50,19 @@ def probe(installation: Installation) -> str:
     os.close(their_output)
     if not os.read(our_input, 1):
         raise CriuError("there is no loopback network to try it with")
-    with criu.dump(subject.pid, folder, {"0": their_input, "1": our_input}) as frozen:
+    with freeze(criu, subject.pid, folder, {"0": their_input, "1": our_input}) as frozen:
+        frozen.save()
         frozen.kill()
     subject.wait()
 
     our_input, their_output = os.pipe()
-    with criu.restore(folder, {"0": their_input, "1": their_output}, os.getpgrp(), folder) as restored:
+    with restore(criu, folder, {"0": their_input, "1": their_output}, os.getpgrp(), folder, {}) as restored:
         os.close(their_output)
     os.write(our_output, b"!")
     if os.read(our_input, 1) != b"!":
         raise CriuError("a restored process did not work")
     os.waitpid(restored.child, 0)
-    return criu.version
+    return version
 
 
 def _give_up(*_: object) -> None:
@@ -75,7 +77,7 @@ def main(pycriu: str, *command: str) -> None:
     signal.alarm(_SECONDS)
     try:
         with os_errors():
-            print(probe(Installation(command, Path(pycriu))))
+            print(probe(Criu(command, Path(pycriu))))
     except CriuError as error:
         processes.kill_descendants()
         sys.exit(str(error))

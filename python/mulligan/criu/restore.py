@@ -1,19 +1,19 @@
 """A restore, from the checks until the tree runs."""
 
-import contextlib
 import fcntl
-import itertools
 import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from mulligan.criu import external_fds, files, sockets, tree
 from mulligan.criu.aside import Aside
 from mulligan.criu.errors import PidTaken, os_errors
 from mulligan.criu.images import Images
-from mulligan.criu.installation import Installation
+from mulligan.criu.installation import Criu
 from mulligan.criu.manifest import DumpManifest
 from mulligan.criu.tcp.reconnect import Reconnection
 from mulligan.criu.worker import Worker
@@ -24,8 +24,7 @@ from mulligan.protocol.routes import Route
 _ROOM_FOR_CRIU = 64
 
 
-@dataclass(frozen=True)
-class Restored:
+class Restored(NamedTuple):
     child: int
     """Our child, in the given process group. It is usually the root, and exits when the root does."""
     root: int
@@ -35,45 +34,53 @@ class Restored:
     """The open files that had changed, and where the bytes that were cut from each are kept."""
 
 
-@contextlib.contextmanager
+@contextmanager
 def restore(
-    criu: Installation,
+    criu: Criu,
     folder: Path,
-    given: Mapping[str, int],
+    outside: Mapping[str, int],
     group: int,
     aside: Path,
     routes: Mapping[Route, Route],
 ) -> Iterator[Restored]:
-    with contextlib.ExitStack() as stack:
+    """Restores a dump, which stays as it is, into a process group of our session.
+
+    Within the block the processes exist but have not run. They run when it ends, and are killed if it raises.
+    Each descriptor that had a name at the dump is now a duplicate of the one with that name in `outside`, or
+    /dev/null. What has to be cut from files is first saved in `aside`.
+
+    `routes` leads from old to new for the connections to other trees, which must have been settled. Within
+    the block they neither send nor receive. Their other ends must exist when it ends.
+
+    If a pid is taken, the tree gets a PID namespace and a session of its own. The child that stands in for it
+    in `group` then passes on the signals that it receives.
+    """
+    with ExitStack() as stack:
         with os_errors():
             manifest = DumpManifest.of(folder)
             files.check(manifest)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="mulligan-restore-"))
             images = Images(criu.pycriu, folder, Path(scratch))
-            inherited = _prepare(images, manifest, folder, given, stack)
+            inherited = _prepare(images, manifest, folder, outside, stack)
             reconnection = Reconnection(images, routes)
             sockets.correct_tcp(images, routes)
-            spared = {tree.inode_of(os.fstat(fd)) for fd in given.values()}
-            files.put_all_back(manifest, folder, spared, displaced := Aside(aside))
+            files.put_all_back(manifest, folder, tree.inodes_of(outside.values()), displaced := Aside(aside))
             try:
-                attempt = stack.enter_context(_Attempt(criu, images, inherited, group, contain=False))
+                made = stack.enter_context(_attempt(criu, images, inherited, group, in_namespace=False))
             except PidTaken:
-                attempt = stack.enter_context(_Attempt(criu, images, inherited, group, contain=True))
-            reconnection.connect(attempt.pids)
-        pids = {seen: attempt.pids[inner] for seen, inner in manifest.pids if inner in attempt.pids}
-        yield Restored(attempt.child, attempt.pids[attempt.root], pids, displaced.changed)
+                made = stack.enter_context(_attempt(criu, images, inherited, group, in_namespace=True))
+            child, root, pids = made
+            reconnection.connect(pids)
+        renumbered = {seen: pids[inner] for seen, inner in manifest.pids if inner in pids}
+        yield Restored(child, pids[root], renumbered, displaced.changed)
         with os_errors():
             reconnection.release()
 
 
 def _prepare(
-    images: Images,
-    manifest: DumpManifest,
-    folder: Path,
-    given: Mapping[str, int],
-    stack: contextlib.ExitStack,
+    images: Images, manifest: DumpManifest, folder: Path, given: Mapping[str, int], stack: ExitStack
 ) -> dict[str, int]:
-    """Edit the images. Returns the descriptors that CRIU has to inherit, by key."""
+    """Edits the images. Returns the descriptors that CRIU has to inherit, by key."""
     cut, closed = stack.enter_context(sockets.cut_unix(images, manifest.shared))
     inherited = external_fds.exchange(images, [*manifest.shared, *cut], {**given, **closed})
     sockets.make_folders(images)
@@ -86,83 +93,53 @@ def _prepare(
     return inherited
 
 
-class _Attempt:
-    """Creates the processes on entry. On exit they run, unless an exception has them killed."""
-
-    def __init__(
-        self, criu: Installation, images: Images, inherited: Mapping[str, int], group: int, contain: bool
-    ) -> None:
-        self._images = images
-        self._inherited = inherited
-        self._contain = contain
-        self.pids: dict[int, int] = {}
-        """From the images' pids to ours."""
-
-        dumped = images.read("pstree")
-        self.root: int = dumped[0].pid
-        self._dumped = {process.pid for process in dumped}
-        used = {
-            pid for process in dumped for pid in (process.pid, process.pgid, process.sid, *process.threads)
-        }
-        if contain:
-            starts = itertools.count(2)
-            criu_pid = next(pid for pid in starts if used.isdisjoint(range(pid, pid + _ROOM_FOR_CRIU)))
-            _rehome(images, 1, criu_pid)
-            start: tuple[object, ...] = ("contain", group, criu_pid, self.root)
-        else:
-            _check_free(self._dumped.union(*(process.threads for process in dumped)), group)
-            _rehome(images, os.getsid(0), group)
-            start = ("join", group)
+@contextmanager
+def _attempt(
+    criu: Criu, images: Images, inherited: Mapping[str, int], group: int, in_namespace: bool
+) -> Iterator[tuple[int, int, dict[int, int]]]:
+    """Makes the processes. Yields our child, the root's pid in the images, and our pid for each of theirs."""
+    dumped = images.read("pstree")
+    root, leaders = dumped[0].pid, {process.pid for process in dumped}
+    threads = leaders.union(*(process.threads for process in dumped))
+    if in_namespace:
+        used = threads.union(*((process.pgid, process.sid) for process in dumped))
+        criu_pid = next(pid for pid in count(2) if used.isdisjoint(range(pid, pid + _ROOM_FOR_CRIU)))
+        _rehome(images, 1, criu_pid)
+        start: tuple[object, ...] = ("contain", group, criu_pid, root)
+    else:
+        _check_free(threads, group)
+        _rehome(images, os.getsid(0), group)
+        start = ("join", group)
+    files.remove_ghosts(images)
+    worker, pids = Worker(criu, start, inherited.values()), {}
+    try:
+        keys = [{"key": key, "fd": fd} for key, fd in inherited.items()]
+        options = {"inherit_fd": keys, "rst_sibling": True, "skip_file_rwx_check": True}
+        worker.begin("RESTORE", images_dir=str(images.folder), **options)
+        worker.run_until("post-restore")
+        child = worker.pid if in_namespace else root
+        made = tree.members(child)
+        # In a namespace, the first two are the starter and its init.
+        pids = {tree.own_pid(pid): pid for pid in (made[2:] if in_namespace else made)}
+        yield child, root, pids
+        worker.go_on()
+        worker.run_until(None)
+    except BaseException:
+        # A namespace ends with a CRIU that fails.
+        with tree.handles(() if in_namespace else pids or _half_made(worker, leaders)) as pidfds:
+            worker.close()
+            tree.kill(pidfds.values())
+            tree.reap(pidfds.values())
         files.remove_ghosts(images)
-        self._worker = Worker(criu, start, inherited.values())
-        self.child = self._worker.pid if contain else self.root
+        raise
+    if in_namespace:
+        worker.disown()
+    worker.close()
 
-    def __enter__(self) -> "_Attempt":
-        try:
-            self._worker.begin(
-                "RESTORE",
-                images_dir=str(self._images.folder),
-                inherit_fd=[{"key": key, "fd": fd} for key, fd in self._inherited.items()],
-                rst_sibling=True,
-                skip_file_rwx_check=True,
-            )
-            self._worker.run_until("post-restore")
-            made = tree.members(self.child)
-            # In a namespace, the first two are the starter and its init.
-            self.pids = {tree.own_pid(pid): pid for pid in (made[2:] if self._contain else made)}
-        except BaseException:
-            self._undo()
-            raise
-        return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind:
-            self._undo()
-            return
-        try:
-            self._worker.go_on()
-            self._worker.run_until(None)
-        except BaseException:
-            self._undo()
-            raise
-        if self._contain:
-            self._worker.disown()
-        self._worker.close()
-
-    def _undo(self) -> None:
-        if self._contain:
-            self._worker.close()  # The namespace ends with a CRIU that fails.
-        else:
-            with tree.handles(self.pids or self._half_made()) as pidfds:
-                self._worker.close()
-                tree.kill(pidfds.values())
-                tree.reap(pidfds.values())
-        files.remove_ghosts(self._images)
-
-    def _half_made(self) -> list[int]:
-        """A pid of the dump may instead have gone to a process that another of our threads started."""
-        ours = (process.pid for process in processes.descendants() if process.pid in self._dumped)
-        return [pid for pid in ours if self._worker.forked(pid)]
+def _half_made(worker: Worker, pids: Collection[int]) -> list[int]:
+    """A pid of the dump may instead have gone to a process that another of our threads started."""
+    return [each.pid for each in processes.descendants() if each.pid in pids and worker.forked(each.pid)]
 
 
 def _check_free(pids: Collection[int], group: int) -> None:

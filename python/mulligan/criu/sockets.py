@@ -13,15 +13,14 @@ from mulligan.criu.images import Images, Message
 from mulligan.criu.manifest import Shared
 from mulligan.criu.tcp import netlink, repair
 from mulligan.criu.tcp.repair import CLOSE, CLOSE_WAIT, ESTABLISHED, LISTEN
-from mulligan.criu.tcp.socket_scan import Place, is_tcp, sockets_among
+from mulligan.criu.tcp.socket_scan import WILDCARD, Place, is_tcp, sockets_among
 from mulligan.criu.tree import Held
 from mulligan.errors import CriuError
 from mulligan.protocol.routes import Endpoint, Route, family_of, host_of
 
 _SHUT_BOTH = 3
 _UNIX_EXTERN = 1
-_LOOPBACK, _WILDCARD = ("127.0.0.1", "::1"), ("0.0.0.0", "::")
-
+_LOOPBACK = "127.0.0.1", "::1"
 _CLOSING = (repair.FIN_WAIT1, repair.FIN_WAIT2, repair.TIME_WAIT, repair.LAST_ACK, repair.CLOSING)
 
 
@@ -87,21 +86,25 @@ def correct_tcp(images: Images, kept: Mapping[Route, Route]) -> None:
         routes = {route_of(end): end for end in ends if end.dst_port}
         for route, end in routes.items():
             peer = routes.get(route.reverse())
-            if peer is None and end.state == CLOSE_WAIT:
-                _only_drain(end)
+            if peer is None and end.state == CLOSE_WAIT:  # Unread bytes stay readable, and nothing is sent.
+                if route.source.host != route.destination.host:
+                    _replace(end.src_addr, *_LOOPBACK)
+                    _replace(end.dst_addr, *_LOOPBACK)
             elif peer is None:
                 end.state, end.shutdown, end.src_port, end.dst_port = CLOSE, _SHUT_BOTH, 0, 0
-            elif peer is not None and peer is not end and end.state == peer.state == ESTABLISHED:
+            elif peer is not end and end.state == peer.state == ESTABLISHED:
                 _deliver(images, end, peer)
         # A listener whose address is gone, or is no longer the one that its peers use, takes every address.
         moved = {old.source for old, new in kept.items() if old.source != new.source}
         for end in (end for end in ends if end.src_port):
             if end.dst_port:
-                _move_to_loopback(end.src_addr)
-                _move_to_loopback(end.dst_addr)
+                # Gloo connects ranks through the node's own address, which another node does not have.
+                for words in (end.src_addr, end.dst_addr):
+                    if not _is_local(_host(words)):
+                        _replace(words, *_LOOPBACK)
             elif (source := route_of(end).source) in moved or not _is_local(source.host):
-                _replace(end.src_addr, *_WILDCARD)
-        evict_stale(
+                _replace(end.src_addr, *WILDCARD)
+        _evict_stale(
             {end.src_port for end in ends if end.src_port and not end.dst_port},
             {*kept.values(), *(route_of(end) for end in ends if end.dst_port)},
         )
@@ -134,13 +137,6 @@ def _deliver(images: Images, sender: Message, receiver: Message) -> None:
         sending.snd_wnd = min(sending.snd_wnd, receiving.rcv_wnd)
 
 
-def _only_drain(end: Message) -> None:
-    """For a connection whose peer has closed: unread bytes stay readable, and nothing is sent."""
-    if _host(end.src_addr) != _host(end.dst_addr):
-        for words in (end.src_addr, end.dst_addr):
-            _replace(words, *_LOOPBACK)
-
-
 def _host(words: Sequence[int]) -> str:
     return host_of(struct.pack(f"={len(words)}I", *words))
 
@@ -152,12 +148,6 @@ def _is_local(host: str) -> bool:
         except OSError as error:
             return error.errno != errno.EADDRNOTAVAIL
     return True
-
-
-def _move_to_loopback(words: Message) -> None:
-    """Gloo connects ranks through the host's own address, which another host does not have."""
-    if not _is_local(_host(words)):
-        _replace(words, *_LOOPBACK)
 
 
 def _replace(words: Message, ipv4: str, ipv6: str) -> None:
@@ -179,7 +169,7 @@ def _check_free(listener: Message) -> None:
                 raise CriuError(f"TCP port {port}, on which the job listens, is in use") from None
 
 
-def evict_stale(ports: Collection[int], routes: Collection[Route]) -> None:
+def _evict_stale(ports: Collection[int], routes: Collection[Route]) -> None:
     """Removes what the kernel keeps of a killed job's connections, which would hold its ports for minutes.
 
     These are sockets that no process holds, on one of these routes or on a port that nobody listens on.

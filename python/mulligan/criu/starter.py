@@ -108,6 +108,4 @@ if __name__ == "__main__":
     try:
         main(*sys.argv[1:])
     except OSError as error:
-        sys.exit(
-            f"Error (starter): cannot start CRIU: {error.strerror}"
-        )  # In the format of CRIU's own errors.
+        sys.exit(f"Error (starter): cannot start CRIU: {error.strerror}")  # as CRIU words its own errors

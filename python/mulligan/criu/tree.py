@@ -56,6 +56,10 @@ def inode_of(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+def inodes_of(fds: Iterable[int]) -> set[tuple[int, int]]:
+    return {inode_of(os.fstat(fd)) for fd in fds}
+
+
 def members(root: int) -> list[int]:
     """The root, which descends from us, and its descendants. Parents come first."""
     found = {root: None}
@@ -117,9 +121,7 @@ def kill(pidfds: Collection[int]) -> None:
     for pidfd in pidfds:
         linux.send_signal(pidfd, signal.SIGKILL)
     for pidfd in pidfds:
-        poll = select.poll()
-        poll.register(pidfd, select.POLLIN)
-        poll.poll(_DEATH_SECONDS * 1000)
+        linux.poll(pidfd, select.POLLIN, _DEATH_SECONDS)
 
 
 def reap(pidfds: Iterable[int]) -> None:

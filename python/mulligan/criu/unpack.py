@@ -85,7 +85,6 @@ def _run(*command: str, folder: Path | None = None) -> str:
             capture_output=True,
             text=True,
             timeout=_APT_SECONDS,
-            check=False,
         )
     except subprocess.TimeoutExpired:
         raise MulliganError(f"{command[0]} did not finish in {_APT_SECONDS} seconds") from None

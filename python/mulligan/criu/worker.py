@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mulligan.criu.errors import explain
 from mulligan.criu.images import Message, message_class
-from mulligan.criu.installation import Installation
+from mulligan.criu.installation import Criu
 from mulligan.errors import CriuError
 from mulligan.host import linux
 
@@ -34,7 +34,7 @@ _COMMON_OPTIONS = {
 class Worker:
     """If we die, CRIU sees its socket close and undoes what it has begun."""
 
-    def __init__(self, criu: Installation, start: Sequence[object], passed: Collection[int] = ()) -> None:
+    def __init__(self, criu: Criu, start: Sequence[object], passed: Collection[int] = ()) -> None:
         """`start` is the mode and arguments for starter.py. CRIU gets `passed` under the same numbers."""
         self._request = message_class(criu.pycriu, "rpc.criu_req")
         self._reply = message_class(criu.pycriu, "rpc.criu_resp")

@@ -31,12 +31,12 @@ class Dialer:
         background: bool = False,
     ) -> None:
         self.state = State.STARTING
-        self._credentials, self._on_link = credentials, on_link
-        self._background = background
+        self._credentials, self._on_link, self._background = credentials, on_link, background
         self._direct = self._wanted = Target(credentials, address, background)
         self._greeting = Greeting(session=os.urandom(16))
         self._ending: Ending | None = None
-        self._link: Link | None = None
+        self.link: Link | None = None
+        """While there is a session."""
         self._is_closed = False
         # Each connection is a task. While a session moves, one carries it and the next is being opened.
         self._opening: asyncio.Task[None] | None = None
@@ -63,14 +63,14 @@ class Dialer:
     def close(self) -> None:
         """Closes its link too. What was sent still goes out if the loop runs on, as it does for a `flush`."""
         self._is_closed = True
-        if self._link is not None:
-            self._link.close()
+        if self.link is not None:
+            self.link.close()
         if self._opening is not None and self._stream is None:
             self._opening.cancel()
 
     def _review(self, pause: float = 0.0) -> None:
-        target = self._direct if self._link is None else self._wanted
-        must_move = self._link is not None and target is not self._target
+        target = self._direct if self.link is None else self._wanted
+        must_move = self.link is not None and target is not self._target
         if (self._stream is None or must_move) and self._opening is None and not self._is_closed:
             self._opening = asyncio.get_running_loop().create_task(self._dial(target, pause))
             _dialling.add(self._opening)
@@ -83,9 +83,9 @@ class Dialer:
             async with target.call(streams.DIRECT if is_direct else streams.RELAY) as (call, host):
                 if is_direct:
                     await self._connect_directly(call, host)
-                elif await (relayed := RelayedCall(call)).is_ready() and self._link is not None:
+                elif await (relayed := RelayedCall(call)).is_ready() and self.link is not None:
                     with contextlib.suppress(asyncio.TimeoutError, Malformed):
-                        await self._connect(target, relayed, self._link.remote_host)
+                        await self._connect(target, relayed, self.link.remote_host)
         except Unreachable as error:
             if is_direct:
                 self._note_failure(error.state)
@@ -111,9 +111,9 @@ class Dialer:
 
     async def _connect(self, target: Target, call: streams.Call, host: str) -> Link | None:
         """Returns the link that it has carried, if any."""
-        if self._is_closed or (self._link is None and self._stream is not None):
+        if self._is_closed or (self.link is None and self._stream is not None):
             return None  # The session has ended while it was about to move.
-        link, greeting, previous = self._link or Link(), self._greeting, self._stream
+        link, greeting, previous = self.link or Link(), self._greeting, self._stream
         stream = StreamTransport(link, call)
         if previous is not None:
             # The greeting says how much has been received, so nothing more may come the old way.
@@ -132,7 +132,7 @@ class Dialer:
                 return link
             # A relay may lead to the wrong server, so only the direct address is believed.
             if target is self._direct and reply.ending.session == self._greeting.session:
-                if self._link is None:
+                if self.link is None:
                     self._greeting = Greeting(session=os.urandom(16))
                 link.end(decode_reason(reply.ending.reason))
             return None
@@ -158,7 +158,7 @@ class Dialer:
     async def _carry(self, link: Link, stream: StreamTransport, greeting: Greeting, received: int) -> None:
         is_new, greeting.resumes = not greeting.resumes, True
         if is_new:
-            self._link, link.on_over = link, lambda: self._forget(link)
+            self.link, link.on_over = link, lambda: self._forget(link)
         self.state, self._opening = State.DIRECT if self._target is self._direct else State.RELAYED, None
         link.attach(stream, received)
         if is_new:
@@ -172,7 +172,7 @@ class Dialer:
 
     def _forget(self, link: Link) -> None:
         self._ending = Ending(session=self._greeting.session, reason=encode_reason(link.close_reason or ""))
-        self._link, self._greeting, self._wanted = None, Greeting(session=os.urandom(16)), self._direct
+        self.link, self._greeting, self._wanted = None, Greeting(session=os.urandom(16)), self._direct
 
 
 # The loop keeps no task alive, and a closed dialer may have frames to send after its owner has let go of it.

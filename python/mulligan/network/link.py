@@ -4,9 +4,9 @@ import asyncio
 import collections
 import functools
 import inspect
-import itertools
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from itertools import islice
 from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
@@ -61,6 +61,11 @@ def decode_reason(data: bytes) -> str:
     return data.decode(errors="replace")
 
 
+def report(error: Exception) -> None:
+    """A handler's error is a bug, which must not break the connection that called it."""
+    asyncio.get_running_loop().call_exception_handler({"message": "a handler has failed", "exception": error})
+
+
 def _refuse(question: object) -> object:
     raise MulliganError("the other side takes no questions")
 
@@ -87,8 +92,8 @@ class Link:
         # Counts of items since the session began: confirmed <= written <= sent.
         self._confirmed = self._written = self._sent = 0
         self._unconfirmed: collections.deque[tuple[Item.Kind, bytes, int]] = collections.deque()
-        self._receipt_asked = 0
-        self._received = 0
+        self._receipt_asked = self._flush_until = 0
+        self.received = 0
         self._unconfirmed_bytes = 0
         self._owes_frame = False
 
@@ -98,7 +103,8 @@ class Link:
         self._owes_receipt_for_held = False
 
         self._asked: dict[int, asyncio.Future[object]] = {}
-        self._flushes: list[tuple[int, asyncio.Future[None]]] = []
+        self._has_changed = asyncio.Event()
+        """Wakes `flush` at each receipt, and when no more can come."""
         self._answering: set[asyncio.Future[object]] = set()
 
     @property
@@ -118,21 +124,19 @@ class Link:
         if self.close_reason is None:
             self._asked[number] = answer
         else:
-            self._fail(answer)
+            answer.set_exception(self._closed_error())
         return self._wait(answer)
 
     async def flush(self) -> None:
         """Returns once the other side has all that was sent so far, or raises LinkClosed if it never will."""
-        if self._confirmed == self._sent:
-            return
-        done: asyncio.Future[None] = self._loop.create_future()
-        if self.close_reason is not None and self._transport is None:
-            self._fail(done)
-        else:
-            self._flushes = [flush for flush in self._flushes if not flush[1].done()]
-            self._flushes.append((self._sent, done))
+        self._flush_until = wanted = self._sent
+        if self._confirmed < wanted:
             self._owe_frame()
-        await done
+        while self._confirmed < wanted:
+            if self.close_reason is not None and self._transport is None:
+                raise self._closed_error()
+            self._has_changed.clear()
+            await self._has_changed.wait()
 
     def close(self, reason: str = "") -> None:
         """What was sent still goes out, if there is a connection."""
@@ -141,7 +145,8 @@ class Link:
         self._queue(_CLOSE, encode_reason(reason))
         self.close_reason = reason
         for answer in self._asked.values():
-            self._fail(answer)
+            if not answer.done():
+                answer.set_exception(self._closed_error())
         self._asked.clear()
         if self._transport is None:
             self._abandon()
@@ -161,11 +166,7 @@ class Link:
         try:
             handler(argument)
         except Exception as error:
-            self._report(error)
-
-    @property
-    def received(self) -> int:
-        return self._received
+            report(error)
 
     @property
     def is_finished(self) -> bool:
@@ -198,16 +199,12 @@ class Link:
         count = self._sent - self._written
         if not count and not self._owes_frame:
             return None
-        frame = Frame(received=self._received, first=self._written)
+        frame = Frame(received=self.received, first=self._written)
         self._owes_frame, self._unconfirmed_bytes = False, 0
         room = FRAME_BYTES - _ITEM_OVERHEAD
         # From the end, since thousands of items may wait for a receipt.
-        unwritten = (
-            [self._unconfirmed[-1]]
-            if count == 1
-            else list(itertools.islice(reversed(self._unconfirmed), count))[::-1]
-        )
-        for kind, body, question in unwritten:
+        newest = [self._unconfirmed[-1]] if count == 1 else [*islice(reversed(self._unconfirmed), count)]
+        for kind, body, question in reversed(newest):
             room -= len(body) + _ITEM_OVERHEAD
             if room < 0:
                 break
@@ -216,7 +213,7 @@ class Link:
             if kind != _MESSAGE:
                 item.kind, item.question = kind, question
             self._written += 1
-        if self._flushes and self._receipt_asked < min(self._flushes[-1][0], self._written):
+        if self._receipt_asked < self._flush_until and self._receipt_asked < self._written:
             frame.wants_receipt, self._receipt_asked = True, self._written
         return frame.SerializeToString()
 
@@ -228,7 +225,7 @@ class Link:
             frame = parse(data)
             if frame.received != self._confirmed:
                 self._confirm(frame.received)
-            if frame.first != self._received + len(self._held or ()) and self.close_reason is None:
+            if frame.first != self.received + len(self._held or ()) and self.close_reason is None:
                 raise Malformed("a frame is out of order")
             # A slice: protobuf's lists have no iterator, and a loop over one ends in a costly IndexError.
             for item in frame.items[:]:
@@ -266,7 +263,7 @@ class Link:
                     self._owe_frame()
 
     def _deliver(self, item: Item) -> None:
-        self._received += 1
+        self.received += 1
         kind = item.kind
         if kind == _CLOSE:
             self._owe_frame()
@@ -276,7 +273,7 @@ class Link:
         elif kind == _MESSAGE:
             self.call(self.on_message, wire.decode(item.body))
         elif kind == _QUESTION:
-            self._answer(self._received - 1, self.on_question, wire.decode(item.body))
+            self._answer(self.received - 1, self.on_question, wire.decode(item.body))
         elif kind in (_ANSWER, _REFUSAL) and (number := item.question) in self._asked:
             result = wire.decode(item.body) if kind == _ANSWER else None
             answer = self._asked.pop(number)
@@ -312,7 +309,7 @@ class Link:
             self._queue(_REFUSAL, b"the other side has given up on the question", number)
         except Exception as error:
             self._queue(_REFUSAL, encode_reason(f"internal error on the other side: {error!r}"), number)
-            self._report(error)
+            report(error)
 
     def _result_of(self, task: asyncio.Future[object]) -> object:
         self._answering.discard(task)
@@ -340,20 +337,11 @@ class Link:
         for _ in range(count - self._confirmed):
             self._unconfirmed.popleft()
         self._confirmed = count
-        while self._flushes and self._flushes[0][0] <= count:
-            _, done = self._flushes.pop(0)
-            if not done.done():
-                done.set_result(None)
+        self._has_changed.set()
 
     def _abandon(self) -> None:
         self._unconfirmed.clear()
-        for _, done in self._flushes:
-            self._fail(done)
-        self._flushes.clear()
+        self._has_changed.set()
 
-    def _fail(self, future: asyncio.Future[Any]) -> None:
-        if not future.done():
-            future.set_exception(LinkClosed(self.close_reason or "the link is closed"))
-
-    def _report(self, error: Exception) -> None:
-        self._loop.call_exception_handler({"message": "a link's handler has failed", "exception": error})
+    def _closed_error(self) -> LinkClosed:
+        return LinkClosed(self.close_reason or "the link is closed")

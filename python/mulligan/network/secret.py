@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import stat
 import tempfile
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from mulligan.errors import MulliganError
 VARIABLE = "MULLIGAN_SECRET"
 _SHORTEST = 32
 _LONGEST = 64 << 10
+_OPEN_TO_OTHERS = 0o066
 
 
 def load(path: Path | None) -> bytes:
@@ -44,15 +44,11 @@ def _create(path: Path) -> None:
 def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            if _is_exposed(os.fstat(file.fileno())) and not _is_kubernetes_volume(path):
+            if os.fstat(file.fileno()).st_mode & _OPEN_TO_OTHERS and not _is_kubernetes_volume(path):
                 raise MulliganError(f"other users have access to the secret in {path}; run `chmod 600` on it")
             return file.read(_LONGEST + 1)
     except OSError as error:
         raise MulliganError(f"cannot read the secret in {path}: {error.strerror}") from None
-
-
-def _is_exposed(status: os.stat_result) -> bool:
-    return bool(status.st_mode & (stat.S_IRGRP | stat.S_IWGRP | stat.S_IROTH | stat.S_IWOTH))
 
 
 def _is_kubernetes_volume(path: Path) -> bool:

@@ -5,8 +5,7 @@ import contextlib
 import socket
 import urllib.parse
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 import msgspec
@@ -17,6 +16,7 @@ from mulligan.network.credentials import Credentials
 from mulligan.network.link import Link, decode_reason, encode_reason, parse
 from mulligan.network.relay.forwarder import Relay
 from mulligan.network.relay.mux import Mux, MuxStream, MuxTransport
+from mulligan.protocol.routes import Endpoint
 from mulligan.protocol.wire import VERSION, Malformed
 from mulligan.rpc.link_pb2 import Ending, Frame, Item
 
@@ -40,46 +40,42 @@ _OPTIONS = [
 ]
 
 
-@dataclass
-class _Session:
+class _Session(NamedTuple):
     link: Link
     attempt: int
 
 
 class Server:
-    def __init__(self, credentials: Credentials, on_link: Callable[[Link], None]) -> None:
+    def __init__(self, credentials: Credentials, on_link: Callable[[Link], None], relay_to: str = "") -> None:
+        """Dialers of the server at `relay_to` may come `via` this one."""
         self._credentials, self._on_link = credentials, on_link
         self._server: grpc.aio.Server | None = None
         self._sessions: dict[bytes, _Session] = {}
         self._reasons: dict[bytes, str] = {}
         """Why the latest sessions ended, for dialers that were not connected then."""
         self._muxes: set[Mux] = set()
-        self._relay = Relay(credentials)
+        self._relay = Relay(credentials, relay_to)
 
     async def start(self, host: str, port: int, *services: grpc.GenericRpcHandler) -> int:
         """Returns the port. An empty host means all interfaces. Only the job's nodes may call `services`."""
         server = grpc.aio.server(options=[*streams.OPTIONS, *_OPTIONS])
-        methods = {
-            streams.DIRECT: self._serve_stream,
-            streams.RELAY: self._forward,
-            streams.MUX: self._serve_mux,
+        handlers = {
+            streams.DIRECT: _handler(self._serve_stream),
+            streams.RELAY: _handler(lambda context: self._relay.forward(context, _host_of(context.peer()))),
+            streams.MUX: _handler(self._serve_mux),
         }
-        handlers: dict[str, Any] = {name: _handler(method) for name, method in methods.items()}
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(streams.SERVICE, handlers), *services]
-        )
+        links = grpc.method_handlers_generic_handler(streams.SERVICE, handlers)
+        server.add_generic_rpc_handlers([links, *services])
         host = host.strip("[]")
         problem = f"cannot listen on port {port}" + f" of {host}" * bool(host)
         try:
             # gRPC would not say what is wrong, and would settle for one of a name's addresses.
-            found = await asyncio.get_running_loop().getaddrinfo(
-                host or "0.0.0.0", port, type=socket.SOCK_STREAM
-            )
+            loop = asyncio.get_running_loop()
+            found = await loop.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
             family, *_, address = min(found, key=lambda each: each[0])
             socket.create_server(address, family=family).close()
-            port = server.add_secure_port(
-                streams.join(str(address[0]) if host else "::", port), self._credentials.server
-            )
+            endpoint = Endpoint(str(address[0]) if host else "::", port)
+            port = server.add_secure_port(str(endpoint), self._credentials.server)
         except OSError as error:
             raise MulliganError(f"{problem}: {(error.strerror or str(error)).partition(' (')[0]}") from None
         except RuntimeError:
@@ -88,10 +84,6 @@ class Server:
         await server.start()
         return port
 
-    def relay_to(self, address: str) -> None:
-        """From now on, dialers of the server at `address` may come `via` this one."""
-        self._relay.set_server(address)
-
     async def stop(self) -> None:
         """Closes every link."""
         server, self._server = self._server, None
@@ -99,7 +91,7 @@ class Server:
             session.link.close("the other side has stopped listening")
         for mux in self._muxes:
             mux.finish()
-        self._relay.set_server(None)
+        self._relay.close()
         if server is not None:
             await server.stop(_STOP_SECONDS)
 
@@ -123,9 +115,6 @@ class Server:
             if is_new:
                 link.call(self._on_link, link)
             await stream.run(reply)
-
-    async def _forward(self, context: _Context) -> None:
-        await self._relay.forward(context, _host_of(context.peer()))
 
     async def _serve_mux(self, context: _Context) -> None:
         def on_stream(stream: MuxStream) -> None:

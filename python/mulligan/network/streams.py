@@ -12,6 +12,7 @@ import grpc
 from mulligan.errors import MulliganError
 from mulligan.network.credentials import SERVER_NAME, Credentials
 from mulligan.network.link import FRAME_BYTES, Link
+from mulligan.protocol.routes import Endpoint
 
 ClientCall: TypeAlias = "grpc.aio.StreamStreamCall[Any, Any]"
 
@@ -71,7 +72,7 @@ class Unreachable(Exception):
 
 
 def open_channel(credentials: Credentials, ip: str, port: int, *options: tuple[str, int]) -> grpc.aio.Channel:
-    target = ("ipv6:" if ":" in ip else "ipv4:") + join(ip, port)
+    target = ("ipv6:" if ":" in ip else "ipv4:") + str(Endpoint(ip, port))
     return grpc.aio.secure_channel(target, credentials.client, [*_CLIENT_OPTIONS, *options])
 
 
@@ -121,25 +122,20 @@ class StreamTransport:
 
     def __init__(self, link: Link, call: Call) -> None:
         self._link, self._call = link, call
-        self._loop = asyncio.get_running_loop()
-        self._idle: asyncio.Future[None] | None = None
-        self._dropped: asyncio.Future[None] = self._loop.create_future()
+        self._has_frame, self._is_dropped = asyncio.Event(), asyncio.Event()
 
     def wake(self) -> None:
-        idle, self._idle = self._idle, None
-        if idle is not None and not idle.done():
-            idle.set_result(None)
+        self._has_frame.set()
 
     def drop(self) -> None:
-        if not self._dropped.done():
-            self._dropped.set_result(None)
+        self._is_dropped.set()
 
     def linger(self) -> None:
-        self._loop.call_later(LINGER_SECONDS, self.drop)
+        asyncio.get_running_loop().call_later(LINGER_SECONDS, self.drop)
 
     async def run(self, first: bytes | None = None) -> None:
         try:
-            await race(self._read(), self._write(first), self._dropped)
+            await race(self._read(), self._write(first), self._is_dropped.wait())
         finally:
             self._link.detach(self)
 
@@ -152,17 +148,17 @@ class StreamTransport:
         with contextlib.suppress(*BROKEN):
             if first is not None:
                 await self._call.write(first)
-            while not self._dropped.done():
+            while not self._is_dropped.is_set():
                 if (frame := self._link.take_frame()) is not None:
                     await self._call.write(frame)
                 elif self._link.is_finished:
                     return
                 else:
-                    self._idle = self._loop.create_future()
-                    await self._idle
+                    self._has_frame.clear()
+                    await self._has_frame.wait()
 
 
-async def race(*works: Awaitable[None]) -> None:
+async def race(*works: Awaitable[object]) -> None:
     """Runs them until the first ends."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
@@ -170,7 +166,3 @@ async def race(*works: Awaitable[None]) -> None:
     finally:
         for task in tasks:
             task.cancel()
-
-
-def join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -18,20 +18,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from mulligan.undo import binaries
-from mulligan.undo.recorder import Change, is_covered, is_ignored, look, named_by, normal
-from mulligan.undo.records import (
-    DoubtfulChange,
-    Ended,
-    Given,
-    Header,
-    Kind,
-    Loaded,
-    Name,
-    Record,
-    Running,
-    Seen,
-)
+from mulligan.undo import binaries, records
+from mulligan.undo.recorder import Change, is_covered, is_ignored, named_by, normal, try_look
+from mulligan.undo.records import DoubtfulChange, Given, Kind, Loaded, Name, Record, Seen
 
 Entries = Sequence[tuple[int, Record]]
 
@@ -52,7 +41,8 @@ class _Span(NamedTuple):
     """The programs or libraries that the shim could not follow meanwhile."""
 
     def holds(self, changed: int) -> bool:
-        return self.start <= _latest(changed) and changed <= self.end
+        latest = changed + (_TICK if changed % SECOND else SECOND)  # some file systems keep whole seconds
+        return self.start <= latest and changed <= self.end
 
 
 class Findings(NamedTuple):
@@ -79,9 +69,9 @@ class Audit:
         """With the paths that were there, and that the job had not touched."""
         self._folders: list[str] = []
 
-    def examine(self, records: Iterable[Record], accepted: int) -> Findings:
+    def examine(self, merged: Iterable[Record], accepted: int) -> Findings:
         """Ignores the changes up to the time at which the user accepted them."""
-        self._read(records)
+        self._read(merged)
         written = {os.path.dirname(path) for path in self._names}
         self._scan(written)
         for folder, paths in self._given:
@@ -91,9 +81,7 @@ class Audit:
         spans = [span for span in self._spans if span.causes]
         for path, times in sorted(self._changes.items()):
             is_given = path.startswith(given)
-            times = {
-                each for each in times if each > accepted and any(span.holds(each) for span in self._spans)
-            }
+            times = {each for each in times if each > accepted and any(s.holds(each) for s in self._spans)}
             if not times or self._is_skipped(path) or (not is_given and _is_for_import(path)):
                 continue
             if not path.endswith("/"):
@@ -115,9 +103,9 @@ class Audit:
         if self._is_recent(changed):
             self._changes.setdefault(path, set()).add(changed)
 
-    def _read(self, records: Iterable[Record]) -> None:
+    def _read(self, merged: Iterable[Record]) -> None:
         identities = set()
-        for record in records:
+        for record in merged:
             match record:
                 case Name() if not is_covered(record.path, self._names):
                     self._names[record.path] = record.kind
@@ -133,9 +121,8 @@ class Audit:
                         self._add_file(record.path, record.changed, is_new=False)
                 case Given():
                     paths = (record.path, *(os.path.join(record.path, each) for each in record.inner))
-                    self._given.append(
-                        (record, [each for each in paths if not is_covered(each, self._names)])
-                    )
+                    untouched = [each for each in paths if not is_covered(each, self._names)]
+                    self._given.append((record, untouched))
                 case Loaded():
                     self._folders += record.folders
 
@@ -147,14 +134,14 @@ class Audit:
 
     def _scan(self, written: set[str]) -> None:
         """The folders that the job works in, and as many below them as there is time for."""
-        inodes = {status.st_ino for path in self._names if (status := _look(path)) and status.st_nlink > 1}
+        inodes = {status.st_ino for path in self._names if (status := try_look(path)) and status.st_nlink > 1}
         waiting = deque(dict.fromkeys([*(each.path for each, _ in self._given), *self._folders, *written]))
         known, left = set(waiting), _MOST_SCANNED
         while waiting and left > 0:
             folder = waiting.popleft()
             if is_covered(f"{folder}/", self._names) or self._is_skipped(f"{folder}/"):
                 continue
-            if folder not in written and (status := _look(folder)):
+            if folder not in written and (status := try_look(folder)):
                 self._add(f"{folder}/", status.st_ctime_ns)
             for path, status in _entries(folder):
                 left -= 1
@@ -172,8 +159,8 @@ class Audit:
         """A deleted file can never be seen to be used. So it counts as used if such a program deleted it."""
         for path in paths:
             is_made_again = self._names.get(path) == "absent"
-            if is_made_again or not (is_covered(path, self._names) or _look(path)):
-                status = None if is_made_again or folder.is_argument else _look(folder.path)
+            if is_made_again or not (is_covered(path, self._names) or try_look(path)):
+                status = None if is_made_again or folder.is_argument else try_look(folder.path)
                 self._add(path, status.st_ctime_ns if status else folder.when)
                 if not (status and is_written):  # or the folder's time may be that of the job's own change
                     self._seen.add(path)
@@ -181,26 +168,21 @@ class Audit:
 
 def _spans(entries: Entries) -> Iterator[_Span]:
     """When one node's processes ran. After an agent's crash, a span lasts until the next begins."""
-    starts = [index for index, (_, record) in enumerate(entries) if isinstance(record, Header)]
+    starts = [index for index, (_, record) in enumerate(entries) if isinstance(record, records.Header)]
     for start, following in zip(starts, [*starts[1:], len(entries)], strict=True):
         interval = entries[start:following]
         end: float = entries[following][0] if following < len(entries) else math.inf
-        marks = [entry for entry in interval if isinstance(entry[1], Loaded | Ended)]
+        marks = [entry for entry in interval if isinstance(entry[1], Loaded | records.Ended)]
         if not any(isinstance(record, Loaded) for _, record in marks):
             continue
-        if isinstance(marks[-1][1], Ended):
+        if isinstance(marks[-1][1], records.Ended):
             end = marks[-1][0]
         libraries = [path for _, record in marks if isinstance(record, Loaded) for path in record.libraries]
-        running = [(when, record.programs) for when, record in interval if isinstance(record, Running)]
+        running = [(when, each.programs) for when, each in interval if isinstance(each, records.Running)]
         for (when, programs), (until, _) in itertools.pairwise([*running, (end, ())]):
             if programs:
                 yield _Span(when, min(until, end), programs)
         yield _Span(interval[0][0] - SECOND, end, list(filter(binaries.is_unfollowed_library, libraries)))
-
-
-def _latest(changed: int) -> int:
-    """Some file systems keep only whole seconds."""
-    return changed + (_TICK if changed % SECOND else SECOND)
 
 
 def _is_for_import(path: str) -> bool:
@@ -212,16 +194,10 @@ def _is_for_import(path: str) -> bool:
     return False
 
 
-def _look(path: str) -> os.stat_result | None:
-    with contextlib.suppress(OSError):
-        return look(path)
-    return None
-
-
 def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
     with contextlib.suppress(OSError), os.scandir(folder) as found:
         for entry in itertools.islice(found, _MOST_SCANNED):
-            if (status := _look(entry.path)) and not stat.S_ISSOCK(status.st_mode):
+            if (status := try_look(entry.path)) and not stat.S_ISSOCK(status.st_mode):
                 yield entry.path, status
 
 
@@ -236,26 +212,22 @@ class Doubts:
     """The files that a rewind left alone although the job may have changed them. It must not use them."""
 
     def __init__(self, doubts: Iterable[DoubtfulChange]) -> None:
-        self._by_path = {each.path: each for each in doubts}
-
-    @property
-    def all(self) -> list[DoubtfulChange]:
-        return list(self._by_path.values())
+        self.by_path = {each.path: each for each in doubts}
 
     @property
     def since(self) -> int:
-        return min((each.since for each in self._by_path.values()), default=time.time_ns())
+        return min((each.since for each in self.by_path.values()), default=time.time_ns())
 
     def met_by(self, request: Sequence[str]) -> DoubtfulChange | None:
         change, path = Change(request[0]), normal(request[1])
-        if not self._by_path or change in _REPLACING:
+        if not self.by_path or change in _REPLACING:
             return None
         if change is Change.PROGRAM:
             paths = [path, *named_by(request[2], request[3:])]
         else:
             paths = [f"{path}/" if change is Change.LIST else path]
-        return next(filter(None, map(self._by_path.get, paths)), None)
+        return next(filter(None, map(self.by_path.get, paths)), None)
 
     def drop_replaced(self, request: Sequence[str]) -> None:
         if Change(request[0]) in (*_REPLACING, Change.RENAME):
-            self._by_path.pop(normal(request[-1]), None)
+            self.by_path.pop(normal(request[-1]), None)

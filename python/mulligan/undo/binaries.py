@@ -66,9 +66,7 @@ def loads_no_library(path: str) -> bool:
     if os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID):
         return True
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
-        loaders = [
-            image[start : start + size] for kind, _, start, size in _segments(image) if kind == _INTERPRETER
-        ]
+        loaders = [image[at : at + size] for kind, _, at, size in _segments(image) if kind == _INTERPRETER]
         return not any(b"ld-linux" in loader for loader in loaders) and not _FOLLOWED.search(path)
 
 

@@ -20,20 +20,8 @@ from pathlib import Path
 
 from mulligan.criu import copies, tree
 from mulligan.criu.manifest import SavedFile
-from mulligan.host import processes
-from mulligan.undo.records import (
-    Copy,
-    Given,
-    Interval,
-    Kind,
-    Lost,
-    Moved,
-    Name,
-    Record,
-    Seen,
-    Uncopied,
-    identity_of,
-)
+from mulligan.host import disks, processes
+from mulligan.undo.records import Copy, Given, Interval, Kind, Lost, Moved, Name, Record, Seen, Uncopied
 
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
 _KINDS: dict[int, Kind] = {
@@ -106,7 +94,7 @@ class Recorder:
             if not file.copy and file.modified is not None and (old := self._find(file.path)):
                 self._add(old, Uncopied(old.name.identity, _DATASET))
 
-    def prepare(self, request: Sequence[str], is_waiting: bool = True) -> None:
+    def prepare(self, request: Sequence[str], is_waiting: bool) -> None:
         """Records what a change destroys. Unless its process `is_waiting`, it may be done already."""
         change, path = Change(request[0]), normal(request[1])
         if change in (Change.LOOK, Change.LIST):
@@ -164,16 +152,14 @@ class Recorder:
         self._write(Given(folder, is_argument, time.time_ns(), list(itertools.islice(inner, _MOST_LISTED))))
 
     def _see(self, path: str, end: str) -> None:
-        try:
-            seen = Seen(path + end, os.lstat(path).st_ctime_ns)
-        except OSError:
-            return
-        if not (self._is_known(seen.path) or seen in self._seen):
+        seen = (status := try_look(path)) and Seen(path + end, status.st_ctime_ns)
+        if seen and not (self._is_known(seen.path) or seen in self._seen):
             self._seen.add(seen)
             self._write(seen)
 
     def _is_known(self, path: str) -> bool:
-        return self._is_noted(path) or self._is_ignored(path)
+        """Whether it has a record already, or needs none."""
+        return is_covered(path, self._names) or is_ignored(path) or path.startswith(self._ours)
 
     def _before_move(self, change: Change, source: str, target: str) -> None:
         """Records both paths, since a rename may exchange them."""
@@ -182,12 +168,6 @@ class Recorder:
             self._note(target + inner)
         if change is Change.RENAME and (old := self._find(target)) and not old.has(Copy, Lost):
             self._keep(old, target)
-
-    def _is_noted(self, path: str) -> bool:
-        return is_covered(path, self._names)
-
-    def _is_ignored(self, path: str) -> bool:
-        return is_ignored(path) or path.startswith(self._ours)
 
     def _note(self, path: str, is_saved: bool = False) -> None:
         if self._is_known(path):
@@ -295,14 +275,19 @@ class Recorder:
         self._on_written(self.interval.records)
 
 
+def identity_of(path: str, status: os.stat_result) -> str:
+    """Uses the mount point, because device numbers differ between nodes."""
+    return f"{status.st_ino}@{disks.mount_point(Path(path).parent)}"
+
+
+def ancestors(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
 def is_covered(path: str, names: Mapping[str, Kind]) -> bool:
     """Whether the path has a record, or lies below one that was not a folder."""
-    if path in names:
-        return True
-    while path := path.rpartition("/")[0]:
-        if names.get(path, "folder") != "folder":
-            return True
-    return False
+    return path in names or any(names.get(above, "folder") != "folder" for above in ancestors(path))
 
 
 def is_ignored(path: str) -> bool:
@@ -336,6 +321,13 @@ def look(path: str) -> os.stat_result | None:
         return os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def try_look(path: str) -> os.stat_result | None:
+    """As `look`, but None after any error."""
+    with contextlib.suppress(OSError):
+        return os.lstat(path)
+    return None
 
 
 def _below(path: str) -> Iterator[str]:

@@ -148,11 +148,6 @@ Record = Header | Name | Moved | Copy | Uncopied | Lost | Rewound | Seen | Given
 _TYPES = {kind.__name__: kind for kind in get_args(Record)}
 
 
-def identity_of(path: str, status: os.stat_result) -> str:
-    """Uses the mount point, because device numbers differ between nodes."""
-    return f"{status.st_ino}@{disks.mount_point(Path(path).parent)}"
-
-
 class Interval:
     def __init__(self, folder: Path) -> None:
         match = _INTERVAL.fullmatch(folder.name)
@@ -161,8 +156,8 @@ class Interval:
         self.records = folder / _RECORDS
 
     def append(self, record: Record) -> None:
-        line = json.dumps({"time": time.time_ns(), "type": type(record).__name__, **record._asdict()}) + "\n"
-        data = line.encode()
+        line = json.dumps({"time": time.time_ns(), "type": type(record).__name__, **record._asdict()})
+        data = f"{line}\n".encode()
         while data:
             data = data[os.write(self._descriptor, data) :]
 
@@ -204,11 +199,6 @@ class Interval:
             if isinstance(record, Moved | Copy):
                 record = record._replace(kept=str(self.folder / record.kept))
             yield when, record
-
-    def header(self) -> Header | None:
-        with contextlib.suppress(MulliganError):
-            return next((record for _, record in self.read() if isinstance(record, Header)), None)
-        return None
 
     def remove(self) -> None:
         with contextlib.suppress(MulliganError, OSError):

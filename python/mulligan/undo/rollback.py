@@ -7,7 +7,7 @@ import contextlib
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,23 +15,18 @@ from mulligan.criu import copies, files
 from mulligan.criu.aside import Aside
 from mulligan.criu.manifest import SavedFile
 from mulligan.errors import MulliganError
-from mulligan.undo.recorder import attributes_of, look
-from mulligan.undo.records import Copy, Interval, Lost, Moved, Name, Record, Uncopied, identity_of
+from mulligan.undo.recorder import ancestors, attributes_of, identity_of, look
+from mulligan.undo.records import Copy, Interval, Lost, Moved, Name, Record, Uncopied
 
 
 @dataclass
 class _Wanted:
     name: Name
     copy: Copy | None = None
-    doubt: Uncopied | Lost | None = None
+    no_copy: Uncopied | Lost | None = None
     """Why there is no copy. The file itself can then be used only if its mtime is unchanged."""
     source: str | None = None
     """Where the file itself is, if there is no copy."""
-
-
-def _ancestors(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
 
 
 class Rollback:
@@ -64,39 +59,37 @@ class Rollback:
         uncopied: dict[str, list[_Wanted]] = defaultdict(list)
         for record in records:
             match record:
-                case Name() if record.path in self._wanted:
-                    if record.kind != "folder":
-                        self._complete.add(record.path)
-                case Name() if self._complete.isdisjoint(_ancestors(record.path)):
-                    self._wanted[record.path] = wanted = _Wanted(record)
-                    if record.kind != "folder":
-                        self._complete.add(record.path)
-                    if record.kind == "file":
-                        uncopied[record.identity].append(wanted)
+                case Name(path, kind) if path in self._wanted or self._complete.isdisjoint(ancestors(path)):
+                    if kind != "folder":
+                        self._complete.add(path)
+                    if path not in self._wanted:
+                        self._wanted[path] = _Wanted(record)
+                        if kind == "file":
+                            uncopied[record.identity].append(self._wanted[path])
                 case Moved():
                     self._places[record.identity].append(record.kept)
                 case Uncopied():
                     for wanted in uncopied[record.identity]:
-                        wanted.doubt = record
+                        wanted.no_copy = record
                 case Lost():
                     for wanted in uncopied.pop(record.identity, ()):
-                        wanted.doubt = record
+                        wanted.no_copy = record
                 case Copy():
                     for wanted in uncopied.pop(record.identity, ()):
-                        is_same = not wanted.doubt or record.modified == wanted.name.modified
+                        is_same = not wanted.no_copy or record.modified == wanted.name.modified
                         if is_same and record.size >= wanted.name.size:
                             wanted.copy = record
 
     def _add_unrecorded(self) -> None:
         """There are no records of what is in a new folder, and that may have the name of an old one."""
         for path, wanted in list(self._wanted.items()):
-            is_new = wanted.name.kind == "folder" and not self._complete.isdisjoint((path, *_ancestors(path)))
+            is_new = wanted.name.kind == "folder" and not self._complete.isdisjoint((path, *ancestors(path)))
             if is_new and (status := self._look(path)) and stat.S_ISDIR(status.st_mode):
                 for inner in (f"{path}/{name}" for name in os.listdir(path)):
                     self._wanted.setdefault(inner, _Wanted(Name(inner, "absent")))
 
     def _look(self, path: str) -> os.stat_result | None:
-        is_elsewhere = self._symlinks and not self._symlinks.isdisjoint(_ancestors(path))
+        is_elsewhere = self._symlinks and not self._symlinks.isdisjoint(ancestors(path))
         return None if is_elsewhere else look(path)
 
     def _is_file(self, path: str, identity: str | None = None) -> bool:
@@ -107,23 +100,20 @@ class Rollback:
         name = wanted.name
         if self._is_file(name.path, name.identity) and _fits(wanted, name.path):
             return name.path
-        self._search()
+        if not self._has_searched:
+            self._search()
         # Try its own path last: the user may have put it back, or this may be another node's copy.
         for path in (*self._places[name.identity], name.path):
             if self._is_file(path) and _fits(wanted, path):
                 return path
-        if isinstance(wanted.doubt, Lost):
-            raise MulliganError(
-                f"the job has since deleted or replaced {name.path}, and {wanted.doubt.reason}"
-            )
-        if wanted.doubt:
-            raise MulliganError(f"{name.path} has changed, and there is no copy: {wanted.doubt.reason}")
+        if isinstance(no_copy := wanted.no_copy, Lost):
+            raise MulliganError(f"the job has since deleted or replaced {name.path}, and {no_copy.reason}")
+        if no_copy:
+            raise MulliganError(f"{name.path} has changed, and there is no copy: {no_copy.reason}")
         raise MulliganError(f"{name.path} is gone or has changed, and there is no copy")
 
     def _search(self) -> None:
         """A renamed file is at a path that the job has changed, or in a folder that the job has made."""
-        if self._has_searched:
-            return
         self._has_searched = True
         for path, wanted in self._wanted.items():
             paths = [path]
@@ -157,11 +147,8 @@ class Rollback:
         for path, wanted in sorted(self._wanted.items()):
             with contextlib.suppress(PermissionError):
                 status = self._look(path)
-                if (
-                    status
-                    and not stat.S_ISLNK(status.st_mode)
-                    and (lost := wanted.name.mode & ~status.st_mode & 0o700)
-                ):
+                lost = wanted.name.mode & ~status.st_mode & 0o700 if status else 0
+                if status and lost and not stat.S_ISLNK(status.st_mode):
                     os.chmod(path, stat.S_IMODE(status.st_mode) | lost)
 
     def _take_out(self, interval: Interval) -> dict[str, str]:
@@ -169,8 +156,8 @@ class Rollback:
         sources = {each.source: each.name.identity for each in self._files() if each.source}
         kept = {}
         for source, identity in sources.items():
-            is_home = source in self._wanted and self._wanted[source].source == source
-            if not is_home and any(path in self._wanted for path in (source, *_ancestors(source))):
+            is_in_place = source in self._wanted and self._wanted[source].source == source
+            if not is_in_place and any(path in self._wanted for path in (source, *ancestors(source))):
                 place = interval.place_beside(source)
                 interval.append(Moved(identity, interval.relative(place)))
                 os.rename(source, place)
@@ -220,21 +207,18 @@ def _is_whole(copy: Copy) -> bool:
 def _fits(wanted: _Wanted, path: str) -> bool:
     """Whether the file still begins with the bytes that it had."""
     name, status = wanted.name, os.lstat(path)
-    if wanted.doubt and status.st_mtime_ns != name.modified:
+    if wanted.no_copy and status.st_mtime_ns != name.modified:
         return False
-    return status.st_size >= name.size and (
-        not name.detail or copies.fingerprint(path, name.size) == name.detail
-    )
+    if status.st_size < name.size:
+        return False
+    return not name.detail or copies.fingerprint(path, name.size) == name.detail
 
 
 def _restore_bytes(wanted: _Wanted, aside: Aside) -> None:
-    name, copy = wanted.name, wanted.copy
-    extents = [
-        (start, min(end, name.size)) for start, end in (copy.extents if copy else ()) if start < name.size
-    ]
-    file = SavedFile(
-        name.path, name.size, name.mode, name.owner, name.group, copy.kept if copy else None, extents
-    )
+    name = wanted.name
+    kept, extents = (wanted.copy.kept, wanted.copy.extents) if wanted.copy else (None, ())
+    extents = [(start, min(end, name.size)) for start, end in extents if start < name.size]
+    file = SavedFile(name.path, name.size, name.mode, name.owner, name.group, kept, extents)
     if files.put_back(file, Path(), aside) and name.detail and copies.fingerprint(name.path) != name.detail:
         raise MulliganError(f"{name.path} was changed from outside the job before a copy was made of it")
 

@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from mulligan.criu import tree
-from mulligan.host import processes
+from mulligan.host import linux, processes
 from mulligan.undo import binaries
 from mulligan.undo.records import Loaded, Record, Running
 
-_FOLLOWING = (b"/libmulligan_shim.so\n", b"/libmulligan_files.so\n")
+_FOLLOWING = "/libmulligan_shim.so", "/libmulligan_files.so"
 _SURVEY_SHARE = 0.005
 """Of one CPU's time."""
 
@@ -50,16 +50,17 @@ class Unfollowed:
     def survey(self) -> None:
         """Finds what the job runs and has loaded already. It takes the lock itself."""
         start = time.thread_time()
-        members = [each.pid for each in processes.descendants()]
-        unfollowed = _unfollowed_among(members)
+        pids = [each.pid for each in processes.descendants()]
+        unfollowed = _unfollowed_among(pids)
         libraries, folders = set(), set()
-        for pid in members:
+        for pid in pids:
+            code = processes.mapped_files(pid, only_code=True)
+            has_shim = any(path.endswith(_FOLLOWING) for path in code)
             with contextlib.suppress(OSError):
-                maps = Path(f"/proc/{pid}/maps").read_bytes()
-                if pid in unfollowed or any(name in maps for name in _FOLLOWING):
+                if has_shim or pid in unfollowed:
                     folders.add(os.readlink(f"/proc/{pid}/cwd"))
-                if any(name in maps for name in _FOLLOWING):
-                    libraries |= _code_in(maps) - {os.readlink(f"/proc/{pid}/exe")}
+                if has_shim:
+                    libraries |= code - {os.readlink(f"/proc/{pid}/exe")}
         with self._lock:
             if found := self._claim(key := object(), unfollowed):
                 threading.Thread(target=self._await_end, args=(key, found), daemon=True).start()
@@ -83,7 +84,7 @@ class Unfollowed:
         return set(found)
 
     def _await_start(self, key: object, reply: int) -> None:
-        _wait(reply, select.POLLERR)
+        linux.poll(reply, select.POLLERR)
         os.close(reply)
         self._await_end(key, set())
 
@@ -92,19 +93,13 @@ class Unfollowed:
         while True:
             with tree.handles(pids) as pidfds:
                 for pidfd in pidfds.values():
-                    _wait(pidfd, select.POLLIN)
+                    linux.poll(pidfd, select.POLLIN)
             # A scan can miss a process whose parent exits while it runs, so it takes two to be sure.
             left = _unfollowed_among({each.pid for _ in range(2) for each in processes.descendants()})
             with self._lock:
                 self._watched -= pids
                 if not (pids := self._claim(key, left)):
                     return
-
-
-def _wait(descriptor: int, event: int) -> None:
-    poll = select.poll()
-    poll.register(descriptor, event)
-    poll.poll()
 
 
 def _unfollowed_among(pids: Collection[int]) -> dict[int, str]:
@@ -121,8 +116,3 @@ def _unfollowed(pid: int) -> str | None:
         if binaries.is_unfollowed_program(program if os.path.exists(program) else link):
             return program
     return None
-
-
-def _code_in(maps: bytes) -> set[str]:
-    lines = (line.split(maxsplit=5) for line in maps.splitlines())
-    return {os.fsdecode(line[-1]) for line in lines if b"x" in line[1] and line[-1].startswith(b"/")}

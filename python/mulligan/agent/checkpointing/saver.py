@@ -5,56 +5,52 @@ CRIU may dump the processes wherever they are. The fresh snapshot only makes tha
 """
 
 import contextlib
+import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mulligan import criu
-from mulligan.agent.checkpointing import process_tree
-from mulligan.agent.checkpointing.process_tree import CriuThread, Operation, exit_pipe_name
+from mulligan.agent.checkpointing.operation import Operation, input_files, outside_descriptors
 from mulligan.agent.checkpointing.writer import Capture
 from mulligan.agent.supervisor import Supervisor
-from mulligan.checkpoints.manifest import PROCESSES
+from mulligan.checkpoints.manifest import PROCESSES, Input
 from mulligan.checkpoints.store import Store, number_of, write_manifest
+from mulligan.criu.dump import FrozenTree, freeze
+from mulligan.criu.freezer import Standstill, standstill
 from mulligan.errors import CriuError, MulliganError, say
 from mulligan.host import disks
 from mulligan.host.progress import Progress
-from mulligan.job.command import Command
-from mulligan.job.settings import Settings
 from mulligan.job_folder import JobFolder
 from mulligan.protocol import orders
 from mulligan.protocol.routes import Route
-from mulligan.undo.history import History
 from mulligan.undo.records import NO_CHECKPOINT
+from mulligan.undo.undo_log import UndoLog
 
 
 class Saver:
     # Each is set by an earlier order than those that read it.
-    store: Store
-    job: str
     _target: Store
     _folder: Path
     _images: Path
     _capture: Capture
-    _frozen: criu.FrozenTree
+    _frozen: FrozenTree
+    _inputs: dict[str, Input]
 
-    def __init__(
-        self,
-        settings: Settings,
-        supervisor: Supervisor,
-        command: Command,
-        criu_thread: CriuThread,
-        operation: Operation,
-        history: History,
-    ) -> None:
-        self._settings, self._supervisor, self._command = settings, supervisor, command
-        self._criu_thread, self._operation, self._history = criu_thread, operation, history
-        self._job_folder = JobFolder(settings.job_dir)
+    def __init__(self, supervisor: Supervisor, operation: Operation, undo_log: UndoLog) -> None:
+        self._supervisor, self._operation, self._undo_log = supervisor, operation, undo_log
+        self._settings, self._command = supervisor.settings, supervisor.command
+        self._job_folder = JobFolder(self._settings.job_dir)
+        self.keep_in(Store(self._settings.checkpoint_dir or self._job_folder.checkpoints), self._settings.job)
         self.progress = Progress()
-        self._still: criu.Standstill | None = None
+        self._still: Standstill | None = None
         self._strays: set[int] = set()
+
+    def keep_in(self, store: Store, job: str) -> None:
+        """A node of a cluster learns these when it joins."""
+        self.store, self.job = store, job
+        self._undo_log.keep_in(store.path, job)
 
     async def obey(self, order: orders.Order[Any]) -> object:
         try:
@@ -64,92 +60,82 @@ class Saver:
                 self._supervisor.check_running()  # the likeliest cause
             raise
         except OSError as error:
-            raise MulliganError(
-                f"cannot write {error.filename or self.store.path}: {error.strerror}"
-            ) from None
+            path = error.filename or self.store.path
+            raise MulliganError(f"cannot write {path}: {error.strerror}") from None
 
     async def retarget(self, routes: Mapping[Route, Route]) -> None:
         if self._still:
-            await self._criu_thread.call(self._still.retarget, routes)
+            await self._operation.call(self._still.retarget, routes)
 
     async def _obey(self, order: orders.Order[Any]) -> object:
+        operation, supervisor = self._operation, self._supervisor
         match order:
             case orders.Prepare():
-                await self._criu_thread.tool()
-                return orders.Prepared(await self._criu_thread.call(self.store.next_number))
+                await operation.criu()
+                return orders.Prepared(await operation.call(self.store.next_number))
             case orders.Open():
                 await self._open(order)
             case orders.Pause():
-                await self._operation.standstill.enter_async_context(
-                    self._supervisor.pauses.pause(self._supervisor.trainers.values())
-                )
-                self._supervisor.check_running()
+                pause = supervisor.pause(supervisor.trainers.values())
+                await operation.until_thawed.enter_async_context(pause)
+                supervisor.check_running()
             case orders.Capture():
                 await self._freeze(order)
             case orders.StandStill():
-                await self._stand_still()
+                if self._command.root is None:
+                    raise orders.Exited("the job's command is not running")
+                self._still = await operation.enter(operation.until_thawed, standstill(self._command.root))
+                operation.until_thawed.callback(setattr, self, "_still", None)
             case orders.Look():
-                return await self._criu_thread.call((self._still or self._frozen).survey)
+                return await operation.call((self._still or self._frozen).survey)
             case orders.Dump():
                 await self._dump()
             case orders.Thaw():
-                await self._operation.standstill.aclose()
+                await operation.until_thawed.aclose()
             case orders.Write():
-                return await self._criu_thread.call(self._write, order)
+                return await operation.call(self._write, order)
             case orders.Expire(spared):
-                await self._criu_thread.call(self._expire, spared)
+                await operation.call(self._expire, spared)
             case orders.Kill():
                 self._command.disown()
-                await self._criu_thread.call(self._frozen.kill)
+                await operation.call(self._frozen.kill)
         return None
 
     async def _open(self, order: orders.Open) -> None:
-        whole = self._operation.whole
-        whole.callback(setattr, self, "progress", Progress())
+        stack = self._operation.until_closed
+        stack.callback(setattr, self, "progress", Progress())
         self._target = self.store
         if order.is_move:
             self._target = Store(self._job_folder.moving)
-            whole.callback(shutil.rmtree, self._target.path, ignore_errors=True)
-        self._folder = await whole.enter_async_context(
-            self._criu_thread.enter(self._target.writing(order.number))
-        )
-        self._images = await whole.enter_async_context(self._criu_thread.enter(self._staging(self._folder)))
+            stack.callback(shutil.rmtree, self._target.path, ignore_errors=True)
+        self._folder = await self._operation.enter(stack, self._target.writing(order.number))
+        self._images = await self._operation.enter(stack, self._staging(self._folder))
 
     async def _freeze(self, order: orders.Capture) -> None:
+        operation = self._operation
         self._supervisor.check_running()
-        release = self._operation.whole.enter_context(contextlib.ExitStack())
-        self._capture = capture = Capture(self._supervisor, order, release)
+        self._capture = Capture(self._supervisor, order, operation.until_closed)
         self._name_strays()
-        exit_watchers = {
-            exit_pipe_name(index): each.exit_watcher.ours for index, each in enumerate(capture.trainers)
-        }
-        tool, root = await self._criu_thread.tool(), self._command.root
+        pipes = [trainer.exit_watcher.ours for trainer in self._capture.trainers]
+        criu, root = await operation.criu(), self._command.root
         assert root
-        freezing = tool.freeze(root, self._images, {**self._command.streams, **exit_watchers})
-        self._frozen = await self._operation.standstill.enter_async_context(self._criu_thread.enter(freezing))
-
-    async def _stand_still(self) -> None:
-        if self._command.root is None:
-            raise orders.Exited("the job's command is not running")
-        stack = self._operation.standstill
-        self._still = await stack.enter_async_context(
-            self._criu_thread.enter(criu.standstill(self._command.root))
-        )
-        stack.callback(setattr, self, "_still", None)
+        freezing = freeze(criu, root, self._images, outside_descriptors(self._command.streams, pipes))
+        self._frozen = await operation.enter(operation.until_thawed, freezing)
 
     async def _dump(self) -> None:
-        await self._criu_thread.call(self._frozen.save, self._history.began)
+        await self._operation.call(self._frozen.save, self._undo_log.began)
         number = number_of(self._folder) if self._target is self.store else NO_CHECKPOINT
-        await self._criu_thread.call(self._history.mark, number, self._frozen)
+        await self._operation.call(self._undo_log.mark, number, self._frozen)
         self._supervisor.check_running()
         for trainer in self._capture.trainers:
             if trainer.pid not in self._frozen.pids:
                 raise MulliganError(f"rank {trainer.rank} is no longer a descendant of the job's command")
-        self._capture.inputs = process_tree.note_inputs(self._command.streams)
+        inputs = input_files(self._command.streams)
+        self._inputs = {name: Input(path, os.lseek(file, 0, os.SEEK_CUR)) for name, file, path in inputs}
 
     def _expire(self, damaged: Collection[int]) -> None:
         self.store.expire(self.job, self._settings.checkpoints_kept, damaged)
-        self._history.expire(set(map(number_of, self.store.checkpoints())).difference(damaged))
+        self._undo_log.expire(set(map(number_of, self.store.checkpoints())).difference(damaged))
 
     def _name_strays(self) -> None:
         for pid in set(self._command.strays()) - self._strays:
@@ -180,6 +166,6 @@ class Saver:
                     shutil.copyfileobj(source, target)
         settings = replace(self._settings, job=self.job)
         manifest = self._capture.write(folder, settings, order.reason, self.progress)
-        size = write_manifest(folder, replace(manifest, part=order.part), self.progress)
+        size = write_manifest(folder, replace(manifest, inputs=self._inputs, part=order.part), self.progress)
         path = self._target.commit(folder)
         return orders.Written(path, number_of(path), size)

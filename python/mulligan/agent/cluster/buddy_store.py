@@ -1,7 +1,6 @@
 """Holds other nodes' checkpoint parts in memory: as a buddy's copy, or while their ranks move here."""
 
 import asyncio
-import contextlib
 import os
 import shutil
 import time
@@ -14,12 +13,11 @@ from mulligan.errors import MulliganError, say
 from mulligan.host import disks, linux
 from mulligan.host.memory import MIB, available_memory, format_size
 from mulligan.host.progress import Progress
+from mulligan.job.settings import Cluster
 from mulligan.network.link import Link
 from mulligan.protocol.cluster_messages import Chunk, Offer, Ship
 
 _CHUNK_BYTES = 2 * MIB
-# A background copy sleeps after each chunk for as long as that took, so it backs off on a busy network.
-_SLEEP_FACTOR = 1.0
 
 
 class _Part:
@@ -47,9 +45,10 @@ def _chunks_in(folder: Path, offer: Offer) -> Iterator[bytes]:
 
 
 class BuddyStore:
-    def __init__(self, peers: Peers, budget: int, timeout: float, folder: Path) -> None:
+    def __init__(self, peers: Peers, cluster: Cluster, folder: Path) -> None:
         """`folder` takes a copy's files, when it is to be restored."""
-        self._peers, self._budget, self._timeout, self._folder = peers, budget, timeout, folder
+        self._peers, self._folder = peers, folder
+        self._budget, self._timeout = cluster.buddy_memory, cluster.timeout
         peers.on_link = self._accept
         self._parts: dict[int, _Part] = {}
         """The newest complete part of each node rank."""
@@ -58,21 +57,20 @@ class BuddyStore:
     def copies(self) -> dict[int, int]:
         return {node_rank: part.offer.number for node_rank, part in self._parts.items()}
 
-    async def ship(self, order: Ship, folder: Path | None, progress: Progress | None = None) -> None:
+    async def ship(self, order: Ship, folder: Path | None, progress: Progress | None) -> None:
         """Sends a part, from the folder or else from memory."""
         progress = progress or Progress()
         try:
             offer, chunks = self._source(order, folder)
             progress.expect(offer.size)
-            dialer, link = await self._peers.dial(order.to, not order.is_urgent, self._timeout)
-            with contextlib.closing(dialer):
+            async with self._peers.dial(order.to, not order.is_urgent, self._timeout) as link:
                 await asyncio.wait_for(link.ask(offer), self._timeout)
                 while data := await asyncio.to_thread(next, chunks, b""):
                     start = time.monotonic()
                     await asyncio.wait_for(link.ask(Chunk(data)), self._timeout)
                     progress.advance(len(data))
-                    if not order.is_urgent:
-                        await asyncio.sleep(_SLEEP_FACTOR * (time.monotonic() - start))
+                    if not order.is_urgent:  # it rests as long as the chunk took, to yield on a busy network
+                        await asyncio.sleep(time.monotonic() - start)
         except asyncio.TimeoutError:
             raise MulliganError("the other node has stopped answering") from None
         except OSError as error:
@@ -135,9 +133,8 @@ class BuddyStore:
         room = available_memory() if offer.is_urgent else self._budget - others
         if part.size > room:
             limit = "the free memory" if offer.is_urgent else "--buddy-memory"
-            raise MulliganError(
-                f"it takes {format_size(part.size)}, and {limit} leaves {format_size(max(room, 0))}"
-            )
+            left = format_size(max(room, 0))
+            raise MulliganError(f"it takes {format_size(part.size)}, and {limit} leaves {left}")
         if (old := self._parts.get(offer.node_rank)) and not offer.is_move and old.size + part.size > room:
             del self._parts[offer.node_rank]
         return part

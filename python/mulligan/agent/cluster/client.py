@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mulligan import criu
+from mulligan.agent.cluster.cluster_node import ClusterNode
 from mulligan.agent.cluster.coordinator_supervisor import CoordinatorSupervisor
-from mulligan.agent.cluster.node_rank import NodeRank
 from mulligan.agent.cluster.peers import Peers
 from mulligan.agent.cluster.rpc_forwarder import RpcForwarder
 from mulligan.agent.cluster.uplink import Uplink
-from mulligan.agent.node import Node
 from mulligan.agent.trainer import LocalTrainer
+from mulligan.criu.tcp.netlink import local_addresses
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.host.pause_detector import PauseDetector
 from mulligan.host.tasks import Tasks
@@ -28,7 +27,6 @@ from mulligan.network.dialer import Dialer
 from mulligan.network.link import Link
 from mulligan.network.streams import State
 from mulligan.protocol import cluster_messages, orders, wire
-from mulligan.protocol.connection_map import split_address
 from mulligan.rpc.service import resolve
 
 _JOIN_SECONDS = 600.0  # for which a node waits for node 0 to start
@@ -37,10 +35,6 @@ _REFUSED_SECONDS = 3.0  # in which an earlier job at that address may yet end
 _START_SECONDS = 30.0
 _STOP_SECONDS = 5.0
 _POLL_SECONDS = 0.02
-
-
-class _Released(MulliganError):
-    """The job is over. It has no text if nothing went wrong."""
 
 
 class ClusterJob:
@@ -58,27 +52,22 @@ class ClusterJob:
         self.is_ending = False
         self._identity = os.urandom(8).hex()
         self._run = "" if self._cluster.rank else self._identity
-        self._entries = 0
+        self._entries, self._no_criu = 0, ""
         self._has_checkpoint = self._cluster.is_resuming
         self._dismissal: cluster_messages.Dismissed | None = None
-        self._coordinator_supervisor: CoordinatorSupervisor | None = None
+        self._coordinator: CoordinatorSupervisor | None = None
         self._tasks = Tasks()
 
     async def __aenter__(self) -> None:
         settings, cluster = self._settings, self._cluster
         if cluster.rank == 0:
-            self._coordinator_supervisor = CoordinatorSupervisor(settings, self._secret, self._end, self._run)
+            self._coordinator = CoordinatorSupervisor(settings, self._secret, self._end, self._run)
         credentials = Credentials(self._secret, cluster_messages.PURPOSE)
-        self._peers = Peers(credentials, split_address(cluster.coordinator)[0])
-        self._port = await self._peers.start(cluster.coordinator)
-        self._node = node = Node(settings, self._machine, self._command, self)
-        self._node_rank = node_rank = NodeRank(settings, node, self._peers)
-        self._uplink = Uplink(
-            node.supervisor.trainers, self._peers, self._command_state, lambda: node_rank.progress
-        )
-        self.served = RpcForwarder(
-            credentials, split_address(cluster.coordinator)[1], lambda: self._uplink.link
-        )
+        self._peers = Peers(credentials, cluster.coordinator)
+        self._port = await self._peers.start()
+        self._node = ClusterNode(settings, self._machine, self._command, self, self._peers)
+        self._uplink = Uplink(self._node, self._peers)
+        self.served = RpcForwarder(credentials, cluster.coordinator, lambda: self._uplink.link)
         self._dialer = Dialer(credentials, cluster.coordinator, self._on_link)
         self._tasks.start(self._watch())
 
@@ -89,20 +78,15 @@ class ClusterJob:
         if link and link.close_reason is not None and not self._dismissal:
             with contextlib.suppress(MulliganError, asyncio.TimeoutError):
                 await asyncio.wait_for(link.flush(), 1.0)
-        await asyncio.gather(
-            self._node.close(),
-            self._peers.stop(),
-            *filter(None, [self._coordinator_supervisor and self._coordinator_supervisor.close()]),
-        )
+        closings = [self._coordinator.close()] if self._coordinator else []
+        await asyncio.gather(self._node.close(), self._peers.stop(), *closings)
 
     def start(self) -> None:
         """The coordinator says when, and whether this node is a spare."""
 
     def status(self) -> dict[str, Any]:
         """Only what tells this node's own processes from the command's."""
-        return {
-            "ranks": [{"proxy_pid": trainer.proxy_pid} for trainer in self._node.supervisor.trainers.values()]
-        }
+        return {"ranks": [{"proxy_pid": each.proxy_pid} for each in self._node.supervisor.trainers.values()]}
 
     def summary(self) -> Mapping[str, Any]:
         return self._dismissal.summary if self._dismissal else {"steps": None, "ranks": []}
@@ -136,7 +120,7 @@ class ClusterJob:
         asyncio.get_running_loop().call_later(_STOP_SECONDS, self._end, MulliganError(reason))
 
     def on_no_criu(self, reason: str) -> None:
-        self._node_rank.no_criu = reason
+        self._no_criu = reason
         self._uplink.tell(cluster_messages.NoCriu(reason))
 
     def admit(self, trainer: LocalTrainer, state: orders.PersistedRankState) -> None:
@@ -151,26 +135,26 @@ class ClusterJob:
     def _on_link(self, link: Link) -> None:
         link.on_message, link.on_question = self._on_message, self._on_question
         if self._uplink.link:  # its predecessor may have been in the middle of a checkpoint
-            self._tasks.start(self._node_rank.let_go())
-        machine, node, node_rank = self._machine, self._node, self._node_rank
+            self._tasks.start(self._node.close_operation())
+        machine, node = self._machine, self._node
         hello = cluster_messages.Hello(
             self._identity,
             self._run,
             self._cluster,
             self._port,
-            tuple(sorted(criu.local_addresses())),
+            tuple(sorted(local_addresses())),
             machine.gpus,
             len(machine.gpus) - len(machine.spares),
             node.snapshot_memory,
             node.snapshot_disk,
             self._settings.faults,
             self._entries,
-            is_torn=node_rank.is_torn,
-            copies=node_rank.buddy_store.copies(),
+            is_torn=node.is_torn,
+            copies=node.buddy_store.copies(),
         )
         self._uplink.greet(link, hello)
-        if node_rank.no_criu:
-            self._uplink.tell(cluster_messages.NoCriu(node_rank.no_criu))
+        if self._no_criu:
+            self._uplink.tell(cluster_messages.NoCriu(self._no_criu))
 
     def _on_message(self, message: object) -> None:
         match message:
@@ -198,8 +182,8 @@ class ClusterJob:
             case cluster_messages.Dismissed():
                 self._dismissal = message
                 if self._command.exit_code is None:
-                    released = _Released(message.reason)
-                    released.status = message.status or int(self._node_rank.number is not None)
+                    released = MulliganError(message.reason)  # with no text if nothing went wrong
+                    released.status = message.status or int(self._node.node_rank is not None)
                     self._end(released)
 
     def _on_assigned(self, assigned: cluster_messages.Assigned) -> None:
@@ -210,8 +194,7 @@ class ClusterJob:
             self._journal.write("joined", job=assigned.job)
         self._run = assigned.run
         try:
-            if self._node_rank.take(assigned):
-                self._node.start_command()
+            self._node.take(assigned)
         except MulliganError as error:
             self._uplink.tell(cluster_messages.StopJob(f"on {self._cluster.name}, {error}"))
             self._end(error)
@@ -222,7 +205,7 @@ class ClusterJob:
             self._uplink.fence(order.number)
         elif isinstance(order, orders.Abandon | orders.Clear):
             self._uplink.tree_barrier.end(0)
-        return self._node_rank.obey(order)
+        return self._node.obey(order)
 
     def _on_question(self, question: object) -> object:
         async def answer(result: object) -> object:
@@ -250,16 +233,16 @@ class ClusterJob:
             if self.stopped.done() or self._dismissal:  # and so the coordinator's exit is no death
                 return
             link = self._uplink.link
-            if self._coordinator_supervisor and not pause_detector.is_waking:
-                is_up = link is not None and link.heard_at > self._coordinator_supervisor.started_at
+            if self._coordinator and not pause_detector.is_waking:
+                is_up = link is not None and link.heard_at > self._coordinator.started_at
                 limit = cluster.timeout / 2 if is_up else _START_SECONDS
-                self._coordinator_supervisor.review(limit, link.heard_at if link else 0.0)
+                self._coordinator.review(limit, link.heard_at if link else 0.0)
             if link:
                 self._uplink.tree_barrier.review(now)
                 if now - heartbeat_at >= cluster_messages.heartbeat_seconds(cluster):
                     self._uplink.heartbeat()
                     heartbeat_at = now
-                if not (self._coordinator_supervisor or pause_detector.is_waking):
+                if not (self._coordinator or pause_detector.is_waking):
                     await self._check_silence(link, now)
                 continue
             problem = f"cannot reach the coordinator: {self._dialer.problem}"
@@ -276,23 +259,17 @@ class ClusterJob:
         silence, timeout = now - link.heard_at, self._cluster.timeout
         if silence > timeout and self._command.exit_code == 0:
             self._dismissal = cluster_messages.Dismissed(self.summary())
-        elif silence > timeout and self._node_rank.number is not None:
+        elif silence > timeout and self._node.node_rank is not None:
             say(f"the coordinator has been silent for {timeout:g} s, so this node ends its processes")
             self._journal.write("cut_off", node=self._cluster.name, seconds=timeout)
             self._identity = os.urandom(8).hex()
             self._obey(orders.Abandon())
             link.close("it has given up its node rank")
-            await self._node_rank.give_up()
+            await self._node.give_up()
         elif silence > 3 * timeout:
             problem = f"cannot reach the coordinator: {self._dialer.problem or 'it is silent'}"
             resume = f"{problem}; if the job has ended, continue it with `mulligan resume` on every node"
             self._end(Suspended(resume) if self._has_checkpoint else MulliganError(problem))
-
-    def _command_state(self) -> cluster_messages.CommandState:
-        command = self._command
-        return cluster_messages.CommandState(
-            command.root is not None, command.exit_code, command.ending_signal is not None
-        )
 
     def _end(self, error: MulliganError) -> None:
         if not self.stopped.done():

@@ -17,13 +17,14 @@ from mulligan.protocol.cluster_messages import REFUSED
 
 _MOST_DEATHS, _DEATHS_SECONDS = 5, 60.0
 _EXIT_SECONDS = 3.0
+_MAIN = "import sys; sys.path[:] = sys.argv[1:]; from mulligan.coordinator.cluster.main import main; main()"
 
 
 class CoordinatorSupervisor:
     def __init__(
         self, settings: Settings, secret: bytes, fail: Callable[[MulliganError], None], run: str = ""
     ) -> None:
-        """`run` is as in the agents' greetings."""
+        """`run` is as in `Hello`."""
         # Here no full disk and no stray write can change what the next coordinator believes.
         self._wal = linux.memfd_create("mulligan-wal")
         given = {"settings": codec.encode(settings), "secret": secret.hex(), "wal": self._wal}
@@ -31,10 +32,6 @@ class CoordinatorSupervisor:
         self._fail = fail
         self._deaths: list[float] = []
         self._start()
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
 
     def review(self, silence_limit: float, heard_at: float) -> None:
         now = time.monotonic()
@@ -66,7 +63,7 @@ class CoordinatorSupervisor:
 
     def _start(self) -> None:
         # The secret goes through a pipe, which no other process can read.
-        command = [sys.executable, "-I", "-c", "import sys; sys.path[:] = sys.argv[1:]; " + _RUN, *sys.path]
+        command = [sys.executable, "-I", "-c", _MAIN, *sys.path]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[self._wal]
         )
@@ -80,6 +77,3 @@ class CoordinatorSupervisor:
         self._process.kill()
         with contextlib.suppress(OSError), self._process:
             pass
-
-
-_RUN = "from mulligan.coordinator.cluster.main import main; main()"

@@ -11,6 +11,7 @@ from mulligan.errors import MulliganError
 from mulligan.network import streams
 from mulligan.network.credentials import Credentials
 from mulligan.network.link import Link
+from mulligan.protocol.connection_map import split_address
 from mulligan.rpc import coordinator_pb2 as pb
 
 _CONNECT_SECONDS = 8.0
@@ -20,8 +21,8 @@ _CONNECTION_LOST = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
 
 
 class RpcForwarder:
-    def __init__(self, credentials: Credentials, port: int, link: Callable[[], Link | None]) -> None:
-        self._credentials, self._port, self._link = credentials, port, link
+    def __init__(self, credentials: Credentials, coordinator: str, link: Callable[[], Link | None]) -> None:
+        self._credentials, self._port, self._link = credentials, split_address(coordinator)[1], link
         self._channel: grpc.aio.Channel | None = None
 
     async def forward(self, path: str, request: Message) -> list[bytes]:

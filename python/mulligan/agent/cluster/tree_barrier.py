@@ -1,12 +1,11 @@
-"""Opens the gate under a lease. Tallies go up a tree of agents, and the root's word to open comes down."""
+"""Opens the gate under a lease. Summaries go up a tree of agents, and the root's `Opened` comes down."""
 
 import time
 from collections.abc import Callable, Mapping
 
 from mulligan.agent.cluster.peers import Peers
 from mulligan.network.link import Link
-from mulligan.protocol import cluster_messages
-from mulligan.protocol.cluster_messages import Opened, Summary
+from mulligan.protocol.cluster_messages import Lease, LeaseReport, Opened, Summary, WantRecall
 from mulligan.protocol.gate import Buffered, LeaseBuffer, NeedsCoordinator, add_up
 from mulligan.protocol.trainer import Trainer
 
@@ -19,7 +18,7 @@ class TreeBarrier:
         """`tell` sends to the coordinator."""
         self._trainers, self._peers, self._tell = trainers, peers, tell
         peers.on_summary, peers.on_opened = self.on_summary, self.on_opened
-        self.lease: cluster_messages.Lease | None = None
+        self.lease: Lease | None = None
         self.buffers: dict[int, LeaseBuffer] = {}
         self._summaries: dict[Link, Summary] = {}
         """A child may have its lease, and arrive, before we have ours."""
@@ -28,7 +27,7 @@ class TreeBarrier:
         self._opened_at = self._step_seconds = 0.0
         self._held_since: float | None = None
 
-    def begin(self, lease: cluster_messages.Lease) -> None:
+    def begin(self, lease: Lease) -> None:
         self.lease, self._gates_opened, self._opened_at, self._held_since = lease, 0, time.monotonic(), None
         self._has_reported = self._is_stopped = self._wants_recall = False
         self.buffers = {
@@ -50,10 +49,8 @@ class TreeBarrier:
         """The rank is being frozen. The recall follows unasked."""
         self._is_stopped |= number in self.buffers
 
-    def end(self, round_: int) -> cluster_messages.LeaseReport:
-        report = cluster_messages.LeaseReport(
-            round_, self._gates_opened, time.monotonic() - self._opened_at, self.buffers
-        )
+    def end(self, round_: int) -> LeaseReport:
+        report = LeaseReport(round_, self._gates_opened, time.monotonic() - self._opened_at, self.buffers)
         self.lease, self.buffers, self._gates_opened = None, {}, 0
         return report
 
@@ -82,9 +79,9 @@ class TreeBarrier:
     def _ask_for_recall(self) -> None:
         if self.lease and not self._wants_recall:
             self._wants_recall = True
-            self._tell(cluster_messages.WantRecall(self.lease.number))
+            self._tell(WantRecall(self.lease.number))
 
-    def _children(self, lease: cluster_messages.Lease) -> dict[Link, Summary]:
+    def _children(self, lease: Lease) -> dict[Link, Summary]:
         awaited = lease.number, self._gates_opened + 1
         return {link: each for link, each in self._summaries.items() if (each.lease, each.gate) == awaited}
 
@@ -122,12 +119,8 @@ class TreeBarrier:
 
     def on_opened(self, opened: Opened) -> None:
         """A node that has stopped leaves it to the coordinator, which learns of it from the others."""
-        lease = self.lease
-        if (
-            lease is None
-            or self._is_stopped
-            or (opened.lease, opened.gate) != (lease.number, self._gates_opened + 1)
-        ):
+        lease, gate = self.lease, self._gates_opened + 1
+        if lease is None or self._is_stopped or (opened.lease, opened.gate) != (lease.number, gate):
             return
         for link in self._children(lease):
             link.send(opened)

@@ -1,13 +1,14 @@
 """What an agent tells the coordinator of its trainers, and what it keeps for the coordinator's successor."""
 
 import asyncio
-import dataclasses
 import operator
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from mulligan.agent.cluster.peers import Peers
 from mulligan.agent.cluster.tree_barrier import TreeBarrier
+from mulligan.agent.node import Node
 from mulligan.agent.trainer import LocalTrainer
 from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages, messages, orders, wire
@@ -21,15 +22,15 @@ _STALL_SECONDS = 0.3
 _copy = operator.attrgetter(*cluster_messages.COPIED)
 
 
-@dataclasses.dataclass
+@dataclass
 class _Record:
     persisted: orders.PersistedRankState
     offered: Point | None = None
     ended: orders.Ended | None = None
-    nan_slots: set[int] = dataclasses.field(default_factory=set)
+    nan_slots: set[int] = field(default_factory=set)
     is_nan_saved: bool = False
-    injected: list[tuple[int, int, Packed]] = dataclasses.field(default_factory=list)
-    unhandled: list[tuple[int, int, Packed]] = dataclasses.field(default_factory=list)
+    injected: list[tuple[int, int, Packed]] = field(default_factory=list)
+    unhandled: list[tuple[int, int, Packed]] = field(default_factory=list)
     """Faults that no coordinator has acted on. The one that was told may have died."""
     progress: int = -1
     progress_at: float = 0.0
@@ -37,15 +38,9 @@ class _Record:
 
 
 class Uplink:
-    def __init__(
-        self,
-        trainers: Mapping[int, LocalTrainer],
-        peers: Peers,
-        command_state: Callable[[], CommandState],
-        progress: Callable[[], float | None],
-    ) -> None:
-        self._trainers, self._command_state, self._progress = trainers, command_state, progress
-        self.tree_barrier = TreeBarrier(trainers, peers, self.tell)
+    def __init__(self, node: Node, peers: Peers) -> None:
+        self._node, self._trainers = node, node.supervisor.trainers
+        self.tree_barrier = TreeBarrier(self._trainers, peers, self.tell)
         self.link: Link | None = None
         self._records: dict[int, _Record] = {}
         self._unsent: list[tuple[int, int, Packed]] = []
@@ -53,13 +48,10 @@ class Uplink:
 
     def greet(self, link: Link, hello: cluster_messages.Hello) -> None:
         self.link, self._told_command_state = link, self._command_state()
-        known = tuple(
-            self._describe(trainer) for trainer in self._trainers.values() if trainer.number in self._records
-        )
-        link.send(dataclasses.replace(hello, command_state=self._told_command_state, trainers=known))
-        self._unsent = [
-            each for record in self._records.values() for each in (*record.injected, *record.unhandled)
-        ]
+        known = (self._describe(each) for each in self._trainers.values() if each.number in self._records)
+        link.send(replace(hello, command_state=self._told_command_state, trainers=tuple(known)))
+        records = self._records.values()
+        self._unsent = [each for record in records for each in (*record.injected, *record.unhandled)]
         self.heartbeat()
 
     def tell(self, message: object) -> None:
@@ -95,9 +87,7 @@ class Uplink:
     def admit(self, trainer: LocalTrainer, persisted: orders.PersistedRankState) -> None:
         record = self._records[trainer.number] = _Record(persisted)
         self.tell(self._describe(trainer))
-        record.persisted = dataclasses.replace(
-            persisted, holdings=RecoveryPoints(persisted.holdings.snapshot)
-        )
+        record.persisted = replace(persisted, holdings=RecoveryPoints(persisted.holdings.snapshot))
 
     def hear(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
         if (record := self._records.get(trainer.number)) is None:
@@ -108,7 +98,7 @@ class Uplink:
             case messages.Join(slot=int(slot)) if epoch == trainer.shared.epoch:
                 trainer.communicators[slot] = message
             case messages.Unreplayable(reason):
-                record.persisted = dataclasses.replace(record.persisted, unreplayable=reason)
+                record.persisted = replace(record.persisted, unreplayable=reason)
             case messages.NanHeld():
                 record.nan_slots.add(message.slot)
                 record.is_nan_saved = bool(trainer.restored and trainer.has_saved(trainer.restored, message))
@@ -132,23 +122,18 @@ class Uplink:
 
     def _send_heartbeat(self, numbers: Iterable[int]) -> None:
         unsent, self._unsent = tuple(self._unsent), []
+        state = self._command_state()
+        changed = None if state == self._told_command_state else state
         # With no connection, only what must not be lost is queued.
-        command_state = self._command_state()
-        if self.link and (unsent or command_state != self._told_command_state or self.link.is_connected):
-            stats_by_trainer = {
-                n: self._stats(self._trainers[n])
-                for n in numbers
-                if n in self._trainers and n in self._records
-            }
-            self.link.send(
-                cluster_messages.Heartbeat(
-                    stats_by_trainer,
-                    unsent,
-                    None if command_state == self._told_command_state else command_state,
-                    self._progress(),
-                )
-            )
-            self._told_command_state = command_state
+        if self.link and (unsent or changed or self.link.is_connected):
+            known = (number for number in numbers if number in self._trainers and number in self._records)
+            stats = {number: self._stats(self._trainers[number]) for number in known}
+            self.link.send(cluster_messages.Heartbeat(stats, unsent, changed, self._node.progress))
+            self._told_command_state = state
+
+    def _command_state(self) -> CommandState:
+        command = self._node.supervisor.command
+        return CommandState(command.root is not None, command.exit_code, command.ending_signal is not None)
 
     def _describe(self, trainer: LocalTrainer) -> cluster_messages.Attached:
         record, lease = self._records[trainer.number], self.tree_barrier.lease
@@ -178,11 +163,8 @@ class Uplink:
         stats.is_nan_saved, stats.timings = record.is_nan_saved, tuple(trainer.take_timings())
         if record.progress != stats.progress:
             record.progress, record.progress_at, record.collectives = stats.progress, now, None
-        elif (
-            record.collectives is None
-            and now - record.progress_at > _STALL_SECONDS
-            and owes_progress(trainer)
-        ):
+        is_stalled = now - record.progress_at > _STALL_SECONDS and owes_progress(trainer)
+        if is_stalled and record.collectives is None:
             snapshot = record.persisted.holdings.snapshot
             record.collectives = trainer.latest_collectives([snapshot.position] if snapshot else [])
         stats.collectives = record.collectives

@@ -22,8 +22,6 @@ from mulligan.checkpoints.export.tensors import Conflict, RankTensors, Tensors
 from mulligan.checkpoints.store import Checkpoint
 from mulligan.errors import MulliganError
 
-__all__ = ["RankTensors", "assemble"]
-
 _NAMES_IN_A_NOTE = 8
 
 Model = dict[str, tuple[str, int]]
@@ -93,6 +91,7 @@ class _Assembly:
         self._descriptions = {rank: saved.description for rank, saved in ranks.items()}
         self._tensors = Tensors(ranks)
         self._notes: list[str] = []
+        self._note = self._notes.append
         self._result: dict[str, Any] = {}
         self._apart: dict[int, dict[str, Any]] = {}
         self._left_shards = False
@@ -118,7 +117,7 @@ class _Assembly:
             merged = [self._merge_model(dict(zip(models, column, strict=True))) for column in columns]
             self._result |= _keys("model", merged)
         except Conflict as conflict:
-            self._notes.append(f'The ranks\' models do not make one, and are under "ranks": {conflict}.')
+            self._note(f'The ranks\' models do not make one, and are under "ranks": {conflict}.')
             for rank, own in models.items():
                 self._apart[rank] = _keys("model", [self._own_model(rank, model) for model in own])
 
@@ -131,12 +130,10 @@ class _Assembly:
         if _all_equal(names) or any(len(set(own)) < len(own) for own in names):
             return models
         # A pipeline, in which a rank may run several stages of the one model.
-        return {
-            rank: [{n: entry for model in own for n, entry in model.items()}] for rank, own in models.items()
-        }
+        return {rank: [{n: model[n] for model in own for n in model}] for rank, own in models.items()}
 
     def _own_model(self, rank: int, model: Model) -> dict[str, Any]:
-        return {name: self._own(rank, {"tensor": index}) for name, (_, index) in model.items()}
+        return {name: self._merge({rank: {"tensor": index}}, True) for name, (_, index) in model.items()}
 
     def _merge_model(self, models: dict[int, Model]) -> dict[str, Any]:
         merged = {}
@@ -155,9 +152,8 @@ class _Assembly:
         """Positions mean the same only on ranks whose optimizers have the same parameters."""
         stages: dict[str, list[int]] = {}
         for rank, description in self._descriptions.items():
-            stages.setdefault(repr([each["parameters"] for each in description["optimizers"]]), []).append(
-                rank
-            )
+            parameters = repr([each["parameters"] for each in description["optimizers"]])
+            stages.setdefault(parameters, []).append(rank)
         reason = "they have different parameters" if len(stages) > 1 else ""
         states: dict[int, list[dict[str, Any]]] = {}
         for ranks in stages.values():
@@ -169,7 +165,7 @@ class _Assembly:
         if not reason:
             self._result |= _keys("optimizer", next(iter(states.values())))
             return
-        self._notes.append(f'The ranks\' optimizers do not make one, and are under "ranks": {reason}.')
+        self._note(f'The ranks\' optimizers do not make one, and are under "ranks": {reason}.')
         for rank in self._descriptions:
             self._apart.setdefault(rank, {}).update(_keys("optimizer", states[rank]))
 
@@ -180,9 +176,7 @@ class _Assembly:
     def _merge_optimizer(self, optimizers: dict[int, dict[str, Any]]) -> dict[str, Any]:
         first = next(iter(optimizers.values()))
         if first["partitioned"] and len(optimizers) == 1:
-            self._notes.append(
-                "A rank's own optimizer has state only for the parameters that the rank updates."
-            )
+            self._note("A rank's own optimizer has state only for the parameters that the rank updates.")
         # Reading a parameter's state leaves an empty entry, which may happen on one rank only.
         states = {
             rank: {key: value for key, value in each["state"] if value != {"dict": []}}
@@ -190,9 +184,8 @@ class _Assembly:
         }
         keys = dict.fromkeys(key for state in states.values() for key in state)
         merged = {}
-        for key in [*(position for position in range(len(first["parameters"])) if position in keys), *keys]:
-            if key in merged:
-                continue
+        positions = (position for position in range(len(first["parameters"])) if position in keys)
+        for key in dict.fromkeys([*positions, *keys]):
             holders = {rank: state[key] for rank, state in states.items() if key in state}
             try:
                 if len(holders) < len(states) and not first["partitioned"]:
@@ -206,9 +199,6 @@ class _Assembly:
             return {"state": merged, "param_groups": self._merge(groups, len(optimizers) == 1)}
         except Conflict as conflict:
             raise Conflict(f"a setting in param_groups {conflict}") from None
-
-    def _own(self, rank: int, value: Any) -> Any:
-        return self._merge({rank: value}, True)
 
     def _merge(self, values: dict[int, Any], alone: bool) -> Any:
         """Merges the ranks' values. A rank that is exported alone keeps its shards."""
@@ -228,9 +218,7 @@ class _Assembly:
             dicts = {rank: dict(pairs) for rank, pairs in contents.items()}
             if not _all_equal([each.keys() for each in dicts.values()]):
                 raise Conflict("differs between ranks")
-            return {
-                key: self._merge({r: each[key] for r, each in dicts.items()}, alone) for key in dicts[rank]
-            }
+            return {key: self._merge({r: dicts[r][key] for r in dicts}, alone) for key in dicts[rank]}
         if not _all_equal(list(map(len, contents.values()))):
             raise Conflict("differs between ranks")
         columns = zip(*contents.values(), strict=True)
@@ -239,20 +227,18 @@ class _Assembly:
 
     def _add_notes(self) -> None:
         if self._left_shards:
-            self._notes.append(
-                "A rank's own part has its shards of sharded tensors, and not the whole tensors."
-            )
+            self._note("A rank's own part has its shards of sharded tensors, and not the whole tensors.")
         missing: dict[str, dict[str, None]] = {}
         for description in self._descriptions.values():
             self._notes += description["notes"]
             for name, kind in description["missing"]:
                 missing.setdefault(kind, {})[name] = None
             if description["later"]:
-                self._notes.append(
+                self._note(
                     "The memory was saved between two optimizer steps, so buffers may include later batches,"
                     " and parameters whatever the script has written to them since the step."
                 )
         for kind, names in missing.items():
             listed = ", ".join(list(names)[:_NAMES_IN_A_NOTE])
             more = f" and {len(names) - _NAMES_IN_A_NOTE} more" if len(names) > _NAMES_IN_A_NOTE else ""
-            self._notes.append(f"Missing, as {kind}: {listed}{more}.")
+            self._note(f"Missing, as {kind}: {listed}{more}.")

@@ -80,9 +80,8 @@ def _paste(whole: torch.Tensor, shard: torch.Tensor, runs: Runs) -> None:
     moves = []
     for dimension in runs:
         ends = itertools.accumulate(stop - start for start, stop in dimension)
-        moves.append(
-            [(slice(a, b), slice(end - (b - a), end)) for (a, b), end in zip(dimension, ends, strict=True)]
-        )
+        pairs = zip(dimension, ends, strict=True)
+        moves.append([(slice(a, b), slice(end - (b - a), end)) for (a, b), end in pairs])
     for move in itertools.product(*moves):
         whole[tuple(to for to, _ in move)] = shard[tuple(source for _, source in move)]
 
@@ -133,13 +132,11 @@ class Tensors:
             runs = tuple(tuple((start, stop) for start, stop in dimension) for dimension in part["runs"])
             if _volume(runs):
                 holders.setdefault(runs, []).append(rank)
-        if sum(map(_volume, holders)) != math.prod(shape) or any(
-            itertools.starmap(_overlap, itertools.combinations(holders, 2))
-        ):
+        overlaps = itertools.starmap(_overlap, itertools.combinations(holders, 2))
+        if sum(map(_volume, holders)) != math.prod(shape) or any(overlaps):
             raise Conflict("has shards that do not cover it exactly")
-        whole = torch.empty(
-            (*(shape if stride is None else [math.prod(shape)]), dtype.itemsize), dtype=torch.uint8
-        )
+        sizes = shape if stride is None else [math.prod(shape)]
+        whole = torch.empty((*sizes, dtype.itemsize), dtype=torch.uint8)
         for runs, (rank, *replicas) in holders.items():
             shard = _read(self._ranks[rank], described[rank])
             for replica in replicas if compare else ():

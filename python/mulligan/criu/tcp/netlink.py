@@ -1,4 +1,4 @@
-"""What the kernel says of this host's addresses and TCP sockets."""
+"""What the kernel says of this node's addresses and TCP sockets."""
 
 import os
 import socket
@@ -31,7 +31,7 @@ class Listed(NamedTuple):
 
 
 def local_addresses() -> set[str]:
-    """Those of this host's interfaces, loopback included."""
+    """Those of this node's interfaces, loopback included."""
     found = set()
     with os_errors():
         for message in _ask(socket.NETLINK_ROUTE, _RTM_GETADDR, _DUMP, bytes(_ADDRESS_MESSAGE_SIZE)):

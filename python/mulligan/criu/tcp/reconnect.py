@@ -49,15 +49,15 @@ class Reconnection:
     def connect(self, pids: Mapping[int, int]) -> None:
         """`pids` maps the images' pids to ours. The sockets do not send or receive yet."""
         for file_id, (pid, fd) in self._places.items():
-            self._filters.append(shield := RstFilter(Place(pids[pid], fd)))
+            self._filters.append(rst_filter := RstFilter(Place(pids[pid], fd)))
             if file_id in self._streams:
-                shield.connect(*self._streams.pop(file_id))
+                rst_filter.connect(*self._streams.pop(file_id))
             else:
-                shield.deafen()
+                rst_filter.drop_all()
 
     def release(self) -> None:
-        for shield in self._filters:
-            shield.lift()
+        for rst_filter in self._filters:
+            rst_filter.lift()
 
 
 def _stream(images: Images, end: Message) -> repair.Stream:

@@ -15,6 +15,7 @@ import termios
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mulligan.host import linux
 from mulligan.protocol.routes import Endpoint, Route, family_of, host_of, packed
 
 ESTABLISHED, SYN_SENT, SYN_RECV, FIN_WAIT1, FIN_WAIT2, TIME_WAIT = range(1, 7)
@@ -90,8 +91,6 @@ def read(end: Socket) -> Stream:
         unread = end.recv(size, socket.MSG_PEEK | socket.MSG_DONTWAIT) if size else b""
     if len(unread) != size:
         raise OSError(errno.EIO, "its unread bytes cannot be copied")
-    poll = select.poll()
-    poll.register(end, select.POLLRDHUP)
     return Stream(
         sent,
         received,
@@ -103,7 +102,7 @@ def read(end: Socket) -> Stream:
         timestamp=_get(end, _TIMESTAMP),
         windows=_WINDOWS.unpack(end.getsockopt(socket.IPPROTO_TCP, _WINDOW, _WINDOWS.size)),
         sent_end=info[0] == FIN_WAIT2,
-        received_end=any(events & select.POLLRDHUP for _, events in poll.poll(0)),
+        received_end=bool(linux.poll(end.fileno(), select.POLLRDHUP, 0) & select.POLLRDHUP),
     )
 
 

@@ -34,7 +34,7 @@ class RstFilter:
             _filter(end, _DROP_RESETS)
             end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)  # The connection would time out.
 
-    def deafen(self) -> None:
+    def drop_all(self) -> None:
         with self._place.borrow() as end:
             _filter(end, _DROP_ALL)
 
@@ -84,9 +84,8 @@ class RstFilter:
 
 def _filter(end: repair.Socket, program: Sequence[Sequence[int]]) -> None:
     code = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *line) for line in program))
-    end.setsockopt(
-        socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code))
-    )
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    end.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """The TCP sockets of a stopped process tree, and which of them connect to other processes."""
 
 import contextlib
-import ipaddress
 import socket
 import stat
 import time
@@ -13,6 +12,7 @@ from mulligan.criu.tcp import netlink, repair
 from mulligan.host import linux
 from mulligan.protocol.routes import Endpoint, Route, Survey
 
+WILDCARD = "0.0.0.0", "::"
 # An acknowledgement is delayed for up to 0.2 seconds, and so is what a cork holds.
 _SETTLE_SECONDS = 0.5
 _POLL_SECONDS = 0.005
@@ -55,9 +55,7 @@ class Network:
                 state = repair.state(end) if is_tcp(end) else repair.CLOSE
                 if state == repair.LISTEN:
                     host, port = repair.source(end).address
-                    self._listeners.add(
-                        Endpoint("" if ipaddress.ip_address(host).is_unspecified else host, port)
-                    )
+                    self._listeners.add(Endpoint("" if host in WILDCARD else host, port))
                 elif state != repair.CLOSE:
                     self._connected[repair.route(end)] = place
         self.leaving = {

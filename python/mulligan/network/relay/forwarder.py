@@ -11,31 +11,22 @@ from mulligan.network.relay.mux import MuxConnection, MuxStream
 
 # Dialers that answer one broadcast are heard one by one. Without a pause each would get a batch of its own.
 _GATHER_SECONDS = 0.004
-# A dialer may be told of its relay before the relay is.
-_EARLY_SECONDS = 2.0
 _BACKLOG_BYTES = 2 * FRAME_BYTES
 
 
 class Relay:
-    def __init__(self, credentials: Credentials) -> None:
-        self._credentials = credentials
-        self._address: str | None = None
-        self._has_server = asyncio.Event()
+    def __init__(self, credentials: Credentials, address: str) -> None:
+        """With no address it forwards nothing."""
+        self._credentials, self._address = credentials, address
         self._connection: MuxConnection | None = None
 
-    def set_server(self, address: str | None) -> None:
-        """Drops the streams to any other server."""
-        if address is not None:
-            streams.Target(self._credentials, address)  # A bad address is the caller's to hear of.
-        if address != self._address and self._connection is not None:
+    def close(self) -> None:
+        self._address = ""
+        if self._connection is not None:
             self._connection.close()
-        self._address = address
-        self._has_server.set()
 
     async def forward(self, call: streams.Call, host: str) -> None:
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._has_server.wait(), _EARLY_SECONDS)
-        if self._address is None:
+        if not self._address:
             return
         if self._connection is None or self._connection.is_over:
             self._connection = MuxConnection(self._credentials, self._address, gather_seconds=_GATHER_SECONDS)

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from mulligan.network import streams
 from mulligan.network.credentials import Credentials
-from mulligan.network.link import FRAME_BYTES, Link
+from mulligan.network.link import FRAME_BYTES, Link, report
 from mulligan.protocol.wire import Malformed
 from mulligan.rpc.link_pb2 import Batch
 
@@ -48,7 +48,7 @@ class MuxStream:
     def before_next_batch(self, send: Callable[[], None]) -> None:
         """Calls `send` once, as late as it can, so that all that is sent until then can share a frame."""
         self._mux.due.append(send)
-        self._mux.wake()
+        self._mux.has_work.set()
 
 
 class Mux:
@@ -59,14 +59,13 @@ class Mux:
     ) -> None:
         """Only the server's end has `on_stream`. See `MuxConnection` for the others."""
         self._on_stream, self._timeout, self._gather_seconds = on_stream, timeout, gather_seconds
-        self._loop = asyncio.get_running_loop()
         self._streams: dict[int, MuxStream] = {}
         self._last_number = 0
 
         self.due: list[Callable[[], None]] = []
         self._opened: dict[int, str] = {}
         self._outbox: collections.deque[tuple[int, bytes]] = collections.deque()
-        self._idle: asyncio.Future[None] | None = None
+        self.has_work = asyncio.Event()
         self.has_room = asyncio.Event()
         """Clear while more waits than a batch can take."""
         self.has_room.set()
@@ -83,10 +82,10 @@ class Mux:
         stream = MuxStream(self, number, host)
         if self.is_over:
             stream.is_open = False
-            self._loop.call_soon(lambda: stream.on_closed())
+            asyncio.get_running_loop().call_soon(lambda: stream.on_closed())
         else:
             self._streams[number], self._opened[number] = stream, host
-            self.wake()
+            self.has_work.set()
         return stream
 
     async def run(self, call: streams.Call) -> None:
@@ -98,7 +97,7 @@ class Mux:
     def finish(self) -> None:
         """Ends the connection once it has no streams left."""
         self._is_finishing = True
-        self.wake()
+        self.has_work.set()
 
     def end(self) -> None:
         self.is_over = True
@@ -112,14 +111,7 @@ class Mux:
 
     def queue(self, number: int, frame: bytes) -> None:
         self._outbox.append((number, frame))
-        if self._idle is not None:
-            self.wake()
-
-    def wake(self) -> None:
-        if (idle := self._idle) is not None:
-            self._idle = None
-            if not idle.done():
-                idle.set_result(None)
+        self.has_work.set()
 
     def release(self, number: int) -> None:
         self._streams.pop(number).is_open = False
@@ -131,7 +123,7 @@ class Mux:
             try:
                 stream.on_closed()
             except Exception as error:
-                self._report(error)
+                report(error)
 
     async def _read(self, call: streams.Call) -> None:
         with contextlib.suppress(Malformed, *streams.BROKEN):
@@ -155,7 +147,7 @@ class Mux:
             try:
                 stream.on_frame(frame)
             except Exception as error:
-                self._report(error)
+                report(error)
                 self.lose(number)
 
     async def _write(self, call: streams.Call) -> None:
@@ -171,8 +163,8 @@ class Mux:
                 elif self._is_finishing and not self._streams:
                     return
                 elif not self.due:
-                    self._idle = self._loop.create_future()
-                    await self._idle
+                    self.has_work.clear()
+                    await self.has_work.wait()
 
     def _take_batch(self) -> bytes:
         numbers, frames, size, outbox = [], [], 0, self._outbox
@@ -194,10 +186,7 @@ class Mux:
             self._silent_intervals += 1
             await asyncio.sleep(streams.KEEPALIVE_SECONDS)
             self._owes_keepalive = True
-            self.wake()
-
-    def _report(self, error: Exception) -> None:
-        self._loop.call_exception_handler({"message": "a stream's handler has failed", "exception": error})
+            self.has_work.set()
 
 
 def _parse(data: bytes) -> Batch:
@@ -216,11 +205,7 @@ class MuxConnection(Mux):
     """The end that dials. The server takes each of its streams for a dialer's. It never dials again."""
 
     def __init__(
-        self,
-        credentials: Credentials,
-        address: str,
-        timeout: float | None = None,
-        gather_seconds: float = 0.0,
+        self, credentials: Credentials, address: str, timeout: float = 0.0, gather_seconds: float = 0.0
     ) -> None:
         """It ends after `timeout` seconds of silence, and waits `gather_seconds` after each batch."""
         super().__init__(None, timeout or streams.SILENCE_SECONDS, gather_seconds)

@@ -8,31 +8,19 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from mulligan import criu
 from mulligan.criu import files, tree
 from mulligan.criu.aside import Aside
+from mulligan.criu.dump import FrozenTree
 from mulligan.criu.manifest import DumpManifest, SavedFile
 from mulligan.errors import MulliganError, say
 from mulligan.host import disks
 from mulligan.job_folder import JobFolder
-from mulligan.undo import binaries, requests
+from mulligan.undo import binaries, records, requests
 from mulligan.undo.audit import SECOND, Audit, Doubts, Entries, Findings
-from mulligan.undo.recorder import Change, Recorder
-from mulligan.undo.records import (
-    FORMAT,
-    NO_CHECKPOINT,
-    DoubtfulChange,
-    Ended,
-    Given,
-    Header,
-    Interval,
-    Log,
-    Name,
-    Record,
-    Rewound,
-    Seen,
-)
+from mulligan.undo.recorder import Change, Recorder, try_look
+from mulligan.undo.records import NO_CHECKPOINT, DoubtfulChange, Header, Interval, Log, Name, Record
 from mulligan.undo.rollback import Rollback
 from mulligan.undo.unfollowed import Unfollowed
 
@@ -41,18 +29,16 @@ _MOST_LINES, _MOST_NAMED = 12, 3
 _SYNC_SECONDS = 0.05
 
 
-class History:
-    def __init__(
-        self, job_folder: JobFolder, streams: Mapping[str, int], stop: Callable[[str], object]
-    ) -> None:
+class UndoLog:
+    def __init__(self, job_folder: JobFolder, streams: Mapping[str, int], stop: Callable[[str], Any]) -> None:
         """`stop` ends the job, from any thread."""
         self._job_folder, self._streams, self._stop = job_folder, streams, stop
         self.known_job_dir = job_folder.path
         """The job folder's path as the job's processes know it."""
         self.began = time.time_ns()
         """When the job first started."""
-        self._log = Log(job_folder.checkpoints / "undo")
-        self._listener: requests.RequestServer | None = None
+        self.keep_in(job_folder.checkpoints, "")
+        self._server: requests.RequestServer | None = None
         self._lock = threading.RLock()
         self._unfollowed = Unfollowed(self._write, self._lock)
         self._doubts = Doubts(())
@@ -60,43 +46,43 @@ class History:
         """The time of the checkpoint that a rewind would go back to."""
         self._recorder: Recorder | None = None
         self._unsynced: queue.SimpleQueue[Path] = queue.SimpleQueue()
-        self._homes: set[Path] = set()
-        """The folders that files are kept in."""
+        self._keeping_folders: set[Path] = set()
+        """Those outside the log that the user has been told of."""
         threading.Thread(target=self._sync, name="undo-sync", daemon=True).start()
 
     def keep_in(self, folder: Path, job: str) -> None:
         self._log = Log(folder.resolve() / f"undo-{job}")
+        self._accepted = self._log.folder / "accepted"
+        """The user touches this file to accept all changes until then."""
 
     def close(self) -> None:
-        if self._listener:
-            self._listener.close()
+        if self._server:
+            self._server.close()
             with self._lock:
-                self._write(Ended())
-        self._listener = None
+                self._write(records.Ended())
+        self._server = None
 
-    def mark(self, checkpoint: int, frozen: criu.FrozenTree) -> None:
+    def mark(self, checkpoint: int, frozen: FrozenTree) -> None:
         """Starts a new interval, before the dumped processes continue. A move has no checkpoint."""
+        if checkpoint != NO_CHECKPOINT:
+            self._since = time.time_ns()
         if checkpoint != NO_CHECKPOINT or self._recorder:
-            if checkpoint != NO_CHECKPOINT:
-                self._since = time.time_ns()
-            self._begin(checkpoint, list(requests.under_way(frozen.held)), frozen.written)
+            self._begin(checkpoint, list(requests.under_way(frozen.held)), frozen.manifest.written)
             self.listen()
 
     def listen(self) -> None:
         """Before restored processes run."""
         if self._recorder:
-            self._listener = self._listener or requests.RequestServer(self.known_job_dir, self._prepare)
-            self._listener.report_reads_since(min(self._since, self._doubts.since) - SECOND)
+            self._server = self._server or requests.RequestServer(self.known_job_dir, self._prepare)
+            self._server.report_reads_since(min(self._since, self._doubts.since) - SECOND)
             self._unfollowed.survey()
 
     def take_over(self) -> None:
         """For processes that have moved here, with their files as they are."""
         self._recorder = None
         if intervals := self._log.intervals():
-            last = next(
-                (each for each in reversed(intervals) if each.checkpoint != NO_CHECKPOINT), intervals[0]
-            )
-            self._since = _time_of(last)
+            checkpoints = (each for each in reversed(intervals) if each.checkpoint != NO_CHECKPOINT)
+            self._since, _ = self._start_of(next(checkpoints, intervals[0]))
             self._continue(intervals[-1])
 
     def go_back(self, checkpoint: int, images: Path) -> None:
@@ -104,7 +90,8 @@ class History:
         self.close()
         aside = Aside(self._job_folder.rewound)
         try:
-            with self._rewind_lock():
+            # Nodes rewind one at a time. The first restores all shared files.
+            with disks.lock(self._log.folder.parents[1]) if self._other_logs() else contextlib.nullcontext():
                 self._go_back(checkpoint, DumpManifest.of(images), aside)
         except OSError as error:
             raise MulliganError(f"cannot put back {error.filename}: {error.strerror}") from None
@@ -112,13 +99,7 @@ class History:
             self.report(aside.changed)
 
     def report(self, changed: Mapping[Path, Path | None]) -> None:
-        lines = [
-            f"{path} is back as it was at the checkpoint"
-            + (f"; what came later is in {kept}" if kept else "")
-            if os.path.lexists(path)
-            else f"{path} was not there at the checkpoint, and is now {kept}"
-            for path, kept in changed.items()
-        ]
+        lines = [_describe(path, kept) for path, kept in changed.items()]
         for line in lines[:_MOST_LINES]:
             say(line)
         if lines:
@@ -145,14 +126,13 @@ class History:
             logs = self._read(intervals)
             rollback = Rollback(self._records(logs))
         except MulliganError as error:
-            raise MulliganError(
-                f"{error}; to go on with the files as they are, remove {self._log.folder}"
-            ) from None
+            advice = f"to go on with the files as they are, remove {self._log.folder}"
+            raise MulliganError(f"{error}; {advice}") from None
         files.check(manifest, rollback.covers)
-        self._since = _time_of(intervals[0])
-        doubts, findings = self._audit(intervals[0], logs)
-        interval = self._log.begin(NO_CHECKPOINT, Header(FORMAT, self.began, []))
-        interval.append(Rewound(intervals[0].number))
+        self._since, header = self._start_of(intervals[0])
+        doubts, findings = self._audit(header, logs)
+        interval = self._log.begin(NO_CHECKPOINT, Header(records.FORMAT, self.began, []))
+        interval.append(records.Rewound(intervals[0].number))
         rollback.carry_out(interval, aside)
         self._continue(intervals[0], doubts)
         if findings.unfollowed:
@@ -164,9 +144,9 @@ class History:
             say(f"these changed with no record in the undo log, and stay as they are: {_some(left)}")
             self._list([f"{path} has changed with no record, and stays as it is" for path in left])
 
-    def _audit(self, first: Interval, logs: Sequence[Entries]) -> tuple[Doubts, Findings]:
+    def _audit(self, header: Header, logs: Sequence[Entries]) -> tuple[Doubts, Findings]:
         """Raises if the job has used a file that it may have changed with no record."""
-        header, spared = first.header(), self._spared()
+        spared = self._spared()
         ours = tuple(f"{path}/" for path in (self._job_folder.path, self._listing.parent, self.known_job_dir))
         checkpoints = (f"{self._log.folder.parent}/checkpoint-", f"{self._log.folder}")
 
@@ -175,16 +155,12 @@ class History:
 
         accepted = self._accepted.stat().st_mtime_ns if self._accepted.exists() else 0
         findings = Audit(logs, self._since, is_spared).examine(self._records(logs), accepted)
-        earlier = [DoubtfulChange(*each) for each in (header.doubts if header else ())]
+        earlier = [DoubtfulChange(*each) for each in header.doubts]
         doubts = Doubts([*(each for each in earlier if each.changed > accepted), *findings.doubts])
-        pending = filter(None, map(doubts.met_by, header.pending if header else ()))
+        pending = filter(None, map(doubts.met_by, header.pending))
         if used := [*findings.used, *pending]:
             raise MulliganError(self._refusal(used))
         return doubts, findings
-
-    @property
-    def _accepted(self) -> Path:
-        return self._log.folder / "accepted"
 
     def _refusal(self, used: Sequence[DoubtfulChange]) -> str:
         first = min(used, key=lambda each: each.path.endswith("/"))
@@ -210,18 +186,12 @@ class History:
         """This node's records, and the other nodes' records of shared files."""
         first = intervals[0]
         own = [entry for interval in intervals for entry in interval.read()]
-        if any(isinstance(record, Rewound) and record.interval < first.number for _, record in own):
+        if any(isinstance(each, records.Rewound) and each.interval < first.number for _, each in own):
             raise MulliganError("the job's files have since been taken back to an older checkpoint")
-        others = [
-            [
-                entry
-                for interval in log.since(first.checkpoint)
-                for entry in interval.read()
-                if self._shares(entry[1])
-            ]
-            for log in self._other_logs()
-        ]
-        return [own, *others]
+        return [own, *(self._shared_in(log.since(first.checkpoint)) for log in self._other_logs())]
+
+    def _shared_in(self, intervals: Sequence[Interval]) -> Entries:
+        return [entry for interval in intervals for entry in interval.read() if self._shares(entry[1])]
 
     def _records(self, logs: Sequence[Entries]) -> Iterator[Record]:
         """In the order of their time."""
@@ -236,18 +206,22 @@ class History:
         return [Log(folder) for folder in found if folder != own]
 
     def _shares(self, record: Record) -> bool:
-        if not isinstance(record, Name | Seen | Given):
+        if not isinstance(record, Name | records.Seen | records.Given):
             return True
         folder = next(each for each in Path(record.path).parents if each.is_dir())
         return disks.is_remote(folder) or disks.mount_point(folder) == disks.mount_point(self._log.folder)
 
-    def _rewind_lock(self) -> contextlib.AbstractContextManager[None]:
-        """Nodes rewind one at a time. The first restores all shared files."""
-        return disks.lock(self._log.folder.parents[1]) if self._other_logs() else contextlib.nullcontext()
+    def _start_of(self, interval: Interval) -> tuple[int, Header]:
+        """Its time and its header. One that cannot be read counts as very old."""
+        with contextlib.suppress(MulliganError):
+            for when, record in interval.read():
+                if isinstance(record, Header):
+                    return when, record
+        return 0, Header(records.FORMAT, self.began, [])
 
     def _continue(self, interval: Interval, doubts: Doubts | None = None) -> None:
         """The processes are in the state that they had when that interval began."""
-        header = interval.header() or Header(FORMAT, self.began, [])
+        _, header = self._start_of(interval)
         self.began = header.began
         self._doubts = doubts or Doubts(DoubtfulChange(*each) for each in header.doubts)
         self._begin(NO_CHECKPOINT, header.pending)
@@ -256,7 +230,8 @@ class History:
         self, checkpoint: int, pending: Sequence[Sequence[str]], written: Sequence[SavedFile] = ()
     ) -> None:
         with self._lock:
-            interval = self._log.begin(checkpoint, Header(FORMAT, self.began, pending, self._doubts.all))
+            header = Header(records.FORMAT, self.began, pending, list(self._doubts.by_path.values()))
+            interval = self._log.begin(checkpoint, header)
             ours = (self._log.folder, self._job_folder.simulator)
             recorder = Recorder(interval, self.began, self._spared(), ours, self._on_written)
             recorder.note_open(written)
@@ -269,7 +244,7 @@ class History:
                 self._unsynced.put(path)
 
     def _spared(self) -> set[tuple[int, int]]:
-        return {tree.inode_of(os.fstat(descriptor)) for descriptor in self._streams.values()}
+        return tree.inodes_of(self._streams.values())
 
     def _prepare(self, request: Sequence[str], reply: int) -> bool:
         """Records a change. Stops the job if it is about to use a file that a rewind could not restore."""
@@ -314,8 +289,8 @@ class History:
 
     def _on_written(self, path: Path) -> None:
         self._unsynced.put(path)
-        if self._log.folder not in path.parents and path.parent not in self._homes:
-            self._homes.add(path.parent)
+        if self._log.folder not in path.parents and path.parent not in self._keeping_folders:
+            self._keeping_folders.add(path.parent)
             say(f"large files that the job deletes stay in {path.parent} while a checkpoint needs them")
 
     def _sync(self) -> None:
@@ -335,13 +310,11 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + rest
 
 
-def _time_of(interval: Interval) -> int:
-    with contextlib.suppress(MulliganError):
-        return next((when for when, _ in interval.read()), 0)
-    return 0
+def _describe(path: Path, kept: Path | None) -> str:
+    if not os.path.lexists(path):
+        return f"{path} was not there at the checkpoint, and is now {kept}"
+    return f"{path} is back as it was at the checkpoint" + (f"; what came later is in {kept}" if kept else "")
 
 
 def _inode_at(path: str) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
-        return tree.inode_of(os.lstat(path))
-    return None
+    return tree.inode_of(status) if (status := try_look(path)) else None
