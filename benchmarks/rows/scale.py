@@ -50,7 +50,7 @@ def _greet(stream: MuxStream, on_link: Callable[[Link], None]) -> None:
 class Crowd:
     def __init__(self, cluster: Cluster, secret: bytes) -> None:
         self._cluster, self._credentials = cluster, Credentials(secret, PURPOSE)
-        self._relay = Server(self._credentials, lambda link: link.close())
+        self._relay = Server(self._credentials, lambda link: link.close(), relay_to=cluster.coordinator)
         self._agents: list[StandIn] = []
         self._dialers: list[Dialer] = []
         self._muxes: list[MuxConnection] = []
@@ -59,7 +59,6 @@ class Crowd:
 
     async def join(self) -> None:
         cluster, size = self._cluster, self._cluster.nodes_per_relay
-        self._relay.relay_to(cluster.coordinator)
         port = await self._relay.start("127.0.0.1", 0)
         for rank in range(cluster.nodes):
             agent = StandIn(dataclasses.replace(cluster, rank=rank, name=f"node{rank}"), port, self._count)

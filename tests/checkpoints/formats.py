@@ -17,6 +17,8 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
+
 from mulligan.checkpoints import codec
 from mulligan.checkpoints.manifest import (
     BUILD,
@@ -66,6 +68,11 @@ def filled(kind, names, name="", default=None):
     if origin:
         items = (filled(part, names, name + "'" * at) for at, part in enumerate(parts) if part is not ...)
         return (origin if origin in (tuple, frozenset, set) else list)(items)
+    if isinstance(kind, type) and issubclass(kind, msgspec.Struct):  # its stored names may differ
+        fields = msgspec.structs.fields(kind)
+        names.add(f"{kind.__name__}: {' '.join(each.encode_name for each in fields)}")
+        defaults = {each.name: each.default for each in fields if not each.required}
+        return kind(*(filled(each.type, names, each.encode_name, defaults.get(each.name)) for each in fields))
     if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
         hints, defaults = typing.get_type_hints(kind), getattr(kind, "_field_defaults", vars(kind))
         names.add(f"{kind.__name__}: {' '.join(hints)}")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from mulligan.checkpoints import codec
 from mulligan.checkpoints.manifest import FORMAT, Input, Manifest, SavedTrainer
@@ -48,7 +49,7 @@ def test_a_field_of_the_wrong_type_is_named(tmp_path):
 def test_paths_and_variables_that_are_not_utf_8_are_read_back(tmp_path):
     odd = os.fsdecode(b"caf\xe9")
     settings = Settings(Path("/", odd), (odd,))
-    trainer = replace(filled(SavedTrainer, set()), environment={odd: odd, "tensors": "ab"})
+    trainer = structs.replace(filled(SavedTrainer, set()), environment={odd: odd, "tensors": "ab"})
     manifest = replace(filled(Manifest, set()), format=FORMAT, inputs={odd: Input(odd, 1)})
     write_manifest(
         tmp_path, replace(manifest, settings=codec.encode(settings), trainers=(codec.encode(trainer),))

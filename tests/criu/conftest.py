@@ -13,7 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.criu import find, tree
+from mulligan.criu import tree
+from mulligan.criu.dump import freeze
+from mulligan.criu.installation import find
+from mulligan.criu.restore import restore
 from mulligan.host import processes
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -80,9 +83,18 @@ class Job:
         folder.mkdir()
         return folder
 
+    def freezing(self, folder):
+        return freeze(self.criu, self.root, folder, self.outside)
+
+    @contextlib.contextmanager
+    def dumping(self, folder):
+        with self.freezing(folder) as frozen:
+            frozen.save()
+            yield frozen
+
     def dump(self, kill=False):
         folder = self.new_folder()
-        with self.criu.dump(self.root, folder, self.outside) as frozen:
+        with self.dumping(folder) as frozen:
             if kill:
                 frozen.kill()
         if kill:
@@ -91,7 +103,7 @@ class Job:
 
     def restoring(self, folder, standard=None, routes=None):
         self._connect(standard or {})
-        return self.criu.restore(folder, self.outside, self.leader, self.aside, routes or {})
+        return restore(self.criu, folder, self.outside, self.leader, self.aside, routes or {})
 
     def restore(self, folder, standard=None):
         with self.restoring(folder, standard) as restored:

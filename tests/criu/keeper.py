@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-from mulligan import criu
+from mulligan.criu.freezer import standstill
 from mulligan.criu.tcp import netlink
 from tests.criu.conftest import new_job
 
@@ -48,20 +48,18 @@ class Duties:
     def __init__(self, job, block):
         self._job, self._block = job, block
         self.ask, self.tell, self.answer, self.crash = job.ask, job.tell, job.answer, job.crash
-        self.local_addresses = criu.local_addresses
+        self.local_addresses = netlink.local_addresses
 
     def start(self, environment=None):
         self._job.start({2: 2}, environment)
 
     def freeze(self):
         self._folder = self._job.new_folder()
-        self._still = self._block.enter_context(
-            self._job.criu.freeze(self._job.root, self._folder, self._job.outside)
-        )
+        self._still = self._block.enter_context(self._job.freezing(self._folder))
         return self._folder
 
     def standstill(self):
-        self._still = self._block.enter_context(criu.standstill(self._job.root))
+        self._still = self._block.enter_context(standstill(self._job.root))
 
     def survey(self):
         return self._still.survey()

@@ -109,7 +109,7 @@ def test_shared_memory_comes_back_after_a_reboot(job):
         job.stack.callback(semaphore.unlink, missing_ok=True)
         for reboot in (False, True, False):
             folder = job.new_folder()
-            with job.criu.dump(job.root, folder, job.outside):
+            with job.dumping(folder):
                 assert semaphore.stat().st_nlink == 1
             job.ask("spawned.acquire(), forked.acquire(); tensor[:] = b'xyz'")
             job.crash()

@@ -5,7 +5,7 @@ from itertools import starmap
 
 import pytest
 
-from mulligan.criu import redirect
+from mulligan.criu.tcp.reconnect import redirect
 from mulligan.errors import CriuError
 from mulligan.protocol.routes import Endpoint, Route
 from tests.criu.protocol import checkpoint, keepers, move, new_routes, pairs, restore, stop, together

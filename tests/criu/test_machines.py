@@ -6,8 +6,7 @@ import shutil
 
 import pytest
 
-from mulligan.criu import find
-from mulligan.criu.installation import UNPACKED
+from mulligan.criu.installation import UNPACKED, find
 from mulligan.errors import Unavailable
 from mulligan.host import processes
 from tests.criu.conftest import python
@@ -22,17 +21,17 @@ def install(folder, monkeypatch, script):
 
 
 def test_the_users_own_criu_comes_first(criu, tmp_path, monkeypatch):
-    own = install(tmp_path, monkeypatch, f'exec {" ".join(criu.installation.command)} "$@"')
+    own = install(tmp_path, monkeypatch, f'exec {" ".join(criu.command)} "$@"')
     before = processes.descendants()
     found = find()
-    assert found.installation.command == (str(own),)
+    assert found.command == (str(own),)
     assert re.fullmatch(r"\d+(\.\d+)+", found.version)
     assert {process.pid for process in processes.descendants()} <= {process.pid for process in before}
 
 
 def test_a_broken_criu_is_passed_over_unless_it_was_asked_for(tmp_path, monkeypatch):
     broken = install(tmp_path, monkeypatch, "echo 'libnet.so.1 is missing' >&2; exit 127")
-    assert find().installation.command[-1].startswith(str(UNPACKED))
+    assert find().command[-1].startswith(str(UNPACKED))
     monkeypatch.setenv("MULLIGAN_CRIU", str(broken))
     with pytest.raises(Unavailable, match=r"libnet\.so\.1 is missing; correct or unset MULLIGAN_CRIU"):
         find()
@@ -43,7 +42,7 @@ def test_a_broken_criu_is_passed_over_unless_it_was_asked_for(tmp_path, monkeypa
 
 def test_an_unprivileged_user_is_told_what_is_needed():
     said = python("""
-        from mulligan.criu import find
+        from mulligan.criu.installation import find
         from mulligan.errors import Unavailable
         os.setuid(65534)
         try:
@@ -76,7 +75,7 @@ def test_a_full_disk_leaves_the_tree_running(tmp_path):
             for size in ('4k', '1m', '16m'):  # Too small for the images, for the memory, and for the log.
                 assert os.system(f'mount -o remount,size={{size}} {{small}}') == 0
                 try:
-                    with job.criu.dump(job.root, small, job.outside):
+                    with job.dumping(small):
                         pass
                 except CriuError as error:
                     print(error)

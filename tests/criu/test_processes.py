@@ -46,7 +46,7 @@ def tracer(pid):
 def test_a_dump_is_complete_while_frozen_and_restores_many_times(job):
     job.start().ask(FAMILY + "    count = 1")
     folder = job.new_folder()
-    with job.criu.dump(job.root, folder, job.outside) as frozen:
+    with job.dumping(folder) as frozen:
         assert status(job.root, "State") == "t"
         assert len(frozen.pids) == 4
         dumped = contents(folder)
@@ -71,7 +71,7 @@ def test_a_killed_tree_runs_no_further_and_comes_straight_back(job):
     job.start().ask(FAMILY + CONNECTED)
     for _ in range(3):
         folder = job.new_folder()
-        with job.criu.dump(job.root, folder, job.outside) as frozen:
+        with job.dumping(folder) as frozen:
             job.tell("open('ran', 'w').close()")
             frozen.kill()
         assert job.wait() == 128 + signal.SIGKILL
@@ -83,7 +83,7 @@ def test_a_killed_tree_runs_no_further_and_comes_straight_back(job):
 def test_an_exception_lets_a_dumped_tree_run_and_kills_a_restored_one(job):
     job.start().ask(FAMILY + "    unlinked = tempfile.TemporaryFile(dir='.')")
     folder = job.new_folder()
-    with pytest.raises(KeyError), job.criu.dump(job.root, folder, job.outside):
+    with pytest.raises(KeyError), job.dumping(folder):
         raise KeyError
     assert job.ask(ECHO) == b"x"
     for taken in (True, False):
@@ -221,7 +221,7 @@ def test_what_cannot_be_dumped_is_named_and_the_tree_runs_on(job):
     folder = job.new_folder()
     with (
         pytest.raises(CriuError, match=rf"process {job.root} uses .*io_uring"),
-        job.criu.dump(job.root, folder, job.outside),
+        job.dumping(folder),
     ):
         pass
     assert job.ask(TALK) == b"x"
@@ -237,7 +237,7 @@ def test_a_root_that_has_exited_is_an_error(job):
 
 def test_the_tree_outlives_a_criu_that_is_killed_in_the_block(job):
     job.start().ask(CONNECTED)
-    with job.criu.dump(job.root, job.new_folder(), job.outside):
+    with job.dumping(job.new_folder()):
         os.kill(tracer(job.root), signal.SIGKILL)
         assert job.ask(TALK) == b"x"
 

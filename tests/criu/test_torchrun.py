@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mulligan.criu import redirect
+from mulligan.criu.tcp.reconnect import redirect
 from mulligan.protocol.routes import Endpoint
 from tests.criu.protocol import checkpoint, keepers, move, restore, together
 from tests.criu.test_torch import PRELOAD

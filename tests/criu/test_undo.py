@@ -16,7 +16,7 @@ from mulligan.errors import CriuError, MulliganError
 from mulligan.host.memory import GIB, MIB
 from mulligan.job_folder import JobFolder
 from mulligan.undo import recorder, rollback
-from mulligan.undo.history import History
+from mulligan.undo.undo_log import UndoLog
 from tests.criu.conftest import Job
 from tests.harness.symbols import SHIM
 from tests.harness.tiers import variations
@@ -42,28 +42,28 @@ class Node:
         self.ask = job.ask
 
     def new_agent(self):
-        self.history = History(
+        self.undo_log = UndoLog(
             self.folder, {str(fd): ours for fd, ours in self._output.items()}, self.stops.put
         )
-        self.history.keep_in(self._checkpoints, "job")
-        self.job.stack.callback(self.history.close)
+        self.undo_log.keep_in(self._checkpoints, "job")
+        self.job.stack.callback(self.undo_log.close)
 
     def checkpoint(self):
         """Returns its number, and the files as they were."""
         number = len(self._dumps) + 1
         self._dumps[number] = folder = self.job.new_folder()
-        with self.job.criu.freeze(self.job.root, folder, self.job.outside) as frozen:
-            frozen.save(self.history.began)
-            self.history.mark(number, frozen)
+        with self.job.freezing(folder) as frozen:
+            frozen.save(self.undo_log.began)
+            self.undo_log.mark(number, frozen)
             return number, state(self.work)
 
     def rewind(self, number):
         """Returns the files as the restored processes find them."""
         self.job.crash()
-        self.history.go_back(number, self._dumps[number])
+        self.undo_log.go_back(number, self._dumps[number])
         with self.job.restoring(self._dumps[number], self._output) as restored:
             self.job.child, self.job.root = restored.child, restored.root
-            self.history.listen()
+            self.undo_log.listen()
             return state(self.work)
 
     def kept_bytes(self):
@@ -251,9 +251,9 @@ def test_large_files_come_back_and_only_those_changed_in_place_are_copied(job, w
     node.ask("os.remove('deleted')")
     kept = [*checkpoints.rglob("*"), *(p for each in work.parents for p in each.glob(".mulligan-*/undo/*"))]
     (kept,) = [path for path in kept if path.stat().st_ino == inodes["deleted"]]
-    node.history.expire([number, newer := node.checkpoint()[0]])
+    node.undo_log.expire([number, newer := node.checkpoint()[0]])
     assert kept.exists()
-    node.history.expire([newer])
+    node.undo_log.expire([newer])
     assert not kept.exists()
     for folder in (kept.parent, kept.parents[1]) if is_in_memory else ():
         with contextlib.suppress(OSError):

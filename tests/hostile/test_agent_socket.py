@@ -6,6 +6,7 @@ import errno
 import random
 import re
 import socket
+from types import SimpleNamespace
 
 import pytest
 
@@ -92,7 +93,7 @@ def test_the_agent_knows_every_question_that_the_stand_in_asks():
     for name, body in re.findall(r"(?ms)^EXPORT nvmlReturn_t (nvml\w+)\((.*?)^}", source):
         if call := re.search(r"ask_agent\(|ask_about\(__func__, device, (\d)", body):
             asked[name] = int(call[1] or 0)
-    assert asked | {nvml_server.HOW_MANY_GPUS.split()[0]: 0} == nvml_server.NUMBERS_TAKEN
+    assert asked == nvml_server.NUMBERS_TAKEN
 
 
 def test_the_socket_outlasts_a_shortage_of_descriptors(tmp_path_factory, monkeypatch):
@@ -104,7 +105,8 @@ def test_the_socket_outlasts_a_shortage_of_descriptors(tmp_path_factory, monkeyp
         return accept(listener)
 
     async def ask():
-        shim_server = ShimServer(folder, pytest.fail, pytest.fail, lambda question: b"\0\1", pytest.fail)
+        supervisor = SimpleNamespace(gpus=SimpleNamespace(answer=lambda question: b"\0\1"))
+        shim_server = ShimServer(folder, supervisor, pytest.fail)
         try:
             return await asyncio.to_thread(exchange, folder, request("nvml", NAME))
         finally:

@@ -98,9 +98,9 @@ class Stage(contextlib.AsyncExitStack):
         self.errors = []
         """What has reached the loop's exception handler. A test takes out those that it expects."""
 
-    async def server(self, port=0, credentials=CREDENTIALS, host="127.0.0.1"):
+    async def server(self, port=0, credentials=CREDENTIALS, host="127.0.0.1", **options):
         side = Side()
-        side.server = Server(credentials, side.on_link)
+        side.server = Server(credentials, side.on_link, **options)
         side.port = await side.server.start(host, port)
         self.push_async_callback(side.server.stop)
         return side

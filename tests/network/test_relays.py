@@ -19,8 +19,7 @@ from .stage import Cable, Note, staged, until
 
 
 async def relay_to(stage, port):
-    relay = await stage.server()
-    relay.server.relay_to(f"127.0.0.1:{port}")
+    relay = await stage.server(relay_to=f"127.0.0.1:{port}")
     relay.address = f"127.0.0.1:{relay.port}"
     return relay
 
@@ -122,11 +121,10 @@ async def test_a_link_outlives_its_relay(stage, how):
 @staged
 async def test_a_relay_that_leads_astray_is_left(stage, leads_to):
     server, dialer = await stage.pair()
-    other, relay = await stage.server(), await stage.server()
+    other = await stage.server()
+    relay = await (stage.server() if leads_to == "nothing" else relay_to(stage, other.port))
     if leads_to == "a closed port":
         await other.server.stop()
-    if leads_to != "nothing":
-        relay.server.relay_to(f"127.0.0.1:{other.port}")
     downstream = Cable(relay.port)
     async with traffic(server, dialer):
         dialer.dialer.via(f"127.0.0.1:{await stage.listen(downstream.serve)}")

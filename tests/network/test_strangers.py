@@ -47,8 +47,7 @@ async def test_only_a_member_reads_or_injects(stage, who, method):
     ]
     frames = [frame.SerializeToString() for frame in frames]
     if method == streams.RELAY:
-        entry = await stage.server()
-        entry.server.relay_to(f"127.0.0.1:{server.port}")
+        entry = await stage.server(relay_to=f"127.0.0.1:{server.port}")
     elif method == streams.MUX:
         frames = [Batch(opened={1: "host"}, streams=[1, 1], frames=frames).SerializeToString()]
     call, replies = (await stage.call(entry.port, CLIENTS[who], method))(), []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mulligan.agent.checkpointing.restorer import assign_gpus, order_gpus
+from mulligan.agent.gpu_allocator import assign_gpus, order_gpus
 from mulligan.errors import MulliganError
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pynvml
 
-from mulligan import criu
+from mulligan.criu import installation
 from mulligan.errors import MulliganError
 from mulligan.host import disks, linux
 from mulligan.host.memory import format_size, log_limit, spare_memory
@@ -100,4 +100,4 @@ def _snapshot_space() -> str:
 
 
 def _criu() -> str:
-    return f"CRIU {criu.find().version} has dumped and restored a process"
+    return f"CRIU {installation.find().version} has dumped and restored a process"

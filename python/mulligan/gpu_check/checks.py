@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from mulligan.criu.driver import candidates
+from mulligan.criu.installation import candidates
 from mulligan.errors import Unavailable
 from mulligan.gpu_check import catalog, figures
 from mulligan.gpu_check.harness import HANG_SECONDS, Failed, Harness, Run

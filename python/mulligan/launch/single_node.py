@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Callable
 
 from mulligan.agent.node import Node
-from mulligan.checkpoints.store import Choice, Store
+from mulligan.checkpoints.store import Choice
 from mulligan.coordinator.coordinator import Coordinator
 from mulligan.coordinator.hosts import Hosts
 from mulligan.job.command import Command
 from mulligan.job.journal import Journal
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
-from mulligan.job_folder import JobFolder
 
 
 class SingleNodeJob(Coordinator):
@@ -19,15 +18,12 @@ class SingleNodeJob(Coordinator):
         self, settings: Settings, machine: Machine, journal: Journal, command: Command, resumed: Choice | None
     ) -> None:
         self._command, self._resumed, self.served = command, resumed, self
-        self._node = Node(settings, machine, command, self)
+        self._node = Node(settings, machine, command, self, resumed)
         super().__init__(settings, journal, Hosts(self._node), len(machine.gpus) - len(machine.spares))
 
     async def __aenter__(self) -> None:
-        settings = self._settings
-        for fault in settings.faults:
+        for fault in self._settings.faults:
             self.inject(fault)
-        store = Store(settings.checkpoint_dir or JobFolder(settings.job_dir).checkpoints)
-        self._node.keep_in(store, settings.job)
         self._node.listen_for_shims()
 
     async def __aexit__(self, *_: object) -> None:
@@ -36,7 +32,6 @@ class SingleNodeJob(Coordinator):
 
     def start(self) -> None:
         if self._resumed:
-            self._node.restorer.checked = self._resumed
             self._rewinds.resume()
         else:
             self._node.start_command()
