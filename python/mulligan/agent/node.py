@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import inspect
 import json
 from collections.abc import Sequence
@@ -43,8 +42,8 @@ class Node:
         self.supervisor = Supervisor(settings, machine, command, self, listener)
         is_criu_needed = bool(settings.checkpoint_every or settings.checkpoint_on)
         self._operation = Operation(listener.on_no_criu, is_criu_needed)
-        stop = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, listener.stop)
-        self._undo_log = UndoLog(self._folder, command.streams, stop)
+        soon = asyncio.get_running_loop().call_soon_threadsafe
+        self._undo_log = UndoLog(self._folder, command.streams, lambda reason: soon(listener.stop, reason))
         self._saver = Saver(self.supervisor, self._operation, self._undo_log)
         self._restorer = Restorer(self.supervisor, self._operation, self._undo_log)
         self._shim_server: ShimServer | None = None

@@ -53,5 +53,6 @@ class Aside:
                 folder = disks.folder_beside(path, folder, "rewound")
         name = os.fsdecode(os.fsencode(path.name)[:200]) + suffix
         names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
-        self.changed[path] = kept = next(itertools.filterfalse(os.path.lexists, map(folder.joinpath, names)))
+        kept = next(folder / each for each in names if not os.path.lexists(folder / each))
+        self.changed[path] = kept
         return kept

@@ -61,6 +61,8 @@ class FrozenTree:
 
         Large files that nobody has written since `began` are not copied.
         """
+        if self._saved:
+            return
         with _emptied_on_error(self._folder, self._worker.close):
             self._worker.go_on(external=self._externals)
             try:

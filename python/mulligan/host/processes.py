@@ -187,7 +187,7 @@ def mapped_files(pid: int, only_code: bool = False) -> set[str]:
     """Their paths. It is empty if the process is gone, or is another user's."""
     try:
         with open(f"/proc/{pid}/maps", "rb") as file:
-            rows = [line.split(maxsplit=5) for line in file.read().splitlines()]
+            rows = [line.rstrip(b"\n").split(maxsplit=5) for line in file]
     except OSError:
         return set()
     files = (row for row in rows if row[-1].startswith(b"/"))

@@ -37,7 +37,7 @@ class Restorer:
         self._waits: list[Callable[[], None]] = []
         """Each returns once the pids of some killed processes are free."""
         self._states: dict[LocalTrainer, orders.PersistedRankState] = {}
-        self._is_to_run = False
+        self._is_loaded = self._is_to_run = False
 
     def abandon(self) -> None:
         proxies = {each.proxy_pid for each in self._supervisor.trainers.values()}
@@ -81,7 +81,7 @@ class Restorer:
         outside = outside_descriptors(self._command.streams, (each.theirs for each in watchers))
         aside = JobFolder(self._settings.job_dir).rewound
         await operation.until_closed.enter_async_context(supervisor.pause(()))
-        self._is_to_run, self._states = False, {}
+        self._is_loaded, self._is_to_run, self._states = False, False, {}
         operation.until_thawed.enter_context(contextlib.suppress(_Withdrawn))
         restoring = restore(criu, images, outside, self._command.group, aside, order.routes)
         self._restored = await operation.enter(operation.until_thawed, restoring)
@@ -95,6 +95,7 @@ class Restorer:
             self._states[trainer] = orders.PersistedRankState(
                 points, saved.barred, "", "", saved.validated, saved.next_validation, rank.step
             )
+        self._is_loaded = True
 
     def _withdraw_unless_told_to_run(self) -> None:
         """The exception makes `restore` kill the processes."""
@@ -103,7 +104,8 @@ class Restorer:
             raise _Withdrawn
 
     async def _run(self) -> orders.Started:
-        states, self._states, self._is_to_run = self._states, {}, True
+        assert self._is_loaded
+        states, self._states, self._is_loaded, self._is_to_run = self._states, {}, False, True
         self._undo_log.listen()
         await self._operation.until_thawed.aclose()
         self._command.adopt(self._restored.child, self._restored.root)

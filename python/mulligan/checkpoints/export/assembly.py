@@ -91,7 +91,6 @@ class _Assembly:
         self._descriptions = {rank: saved.description for rank, saved in ranks.items()}
         self._tensors = Tensors(ranks)
         self._notes: list[str] = []
-        self._note = self._notes.append
         self._result: dict[str, Any] = {}
         self._apart: dict[int, dict[str, Any]] = {}
         self._left_shards = False
@@ -117,7 +116,7 @@ class _Assembly:
             merged = [self._merge_model(dict(zip(models, column, strict=True))) for column in columns]
             self._result |= _keys("model", merged)
         except Conflict as conflict:
-            self._note(f'The ranks\' models do not make one, and are under "ranks": {conflict}.')
+            self._notes.append(f'The ranks\' models do not make one, and are under "ranks": {conflict}.')
             for rank, own in models.items():
                 self._apart[rank] = _keys("model", [self._own_model(rank, model) for model in own])
 
@@ -165,7 +164,7 @@ class _Assembly:
         if not reason:
             self._result |= _keys("optimizer", next(iter(states.values())))
             return
-        self._note(f'The ranks\' optimizers do not make one, and are under "ranks": {reason}.')
+        self._notes.append(f'The ranks\' optimizers do not make one, and are under "ranks": {reason}.')
         for rank in self._descriptions:
             self._apart.setdefault(rank, {}).update(_keys("optimizer", states[rank]))
 
@@ -176,7 +175,9 @@ class _Assembly:
     def _merge_optimizer(self, optimizers: dict[int, dict[str, Any]]) -> dict[str, Any]:
         first = next(iter(optimizers.values()))
         if first["partitioned"] and len(optimizers) == 1:
-            self._note("A rank's own optimizer has state only for the parameters that the rank updates.")
+            self._notes.append(
+                "A rank's own optimizer has state only for the parameters that the rank updates."
+            )
         # Reading a parameter's state leaves an empty entry, which may happen on one rank only.
         states = {
             rank: {key: value for key, value in each["state"] if value != {"dict": []}}
@@ -227,18 +228,20 @@ class _Assembly:
 
     def _add_notes(self) -> None:
         if self._left_shards:
-            self._note("A rank's own part has its shards of sharded tensors, and not the whole tensors.")
+            self._notes.append(
+                "A rank's own part has its shards of sharded tensors, and not the whole tensors."
+            )
         missing: dict[str, dict[str, None]] = {}
         for description in self._descriptions.values():
             self._notes += description["notes"]
             for name, kind in description["missing"]:
                 missing.setdefault(kind, {})[name] = None
             if description["later"]:
-                self._note(
+                self._notes.append(
                     "The memory was saved between two optimizer steps, so buffers may include later batches,"
                     " and parameters whatever the script has written to them since the step."
                 )
         for kind, names in missing.items():
             listed = ", ".join(list(names)[:_NAMES_IN_A_NOTE])
             more = f" and {len(names) - _NAMES_IN_A_NOTE} more" if len(names) > _NAMES_IN_A_NOTE else ""
-            self._note(f"Missing, as {kind}: {listed}{more}.")
+            self._notes.append(f"Missing, as {kind}: {listed}{more}.")

@@ -45,11 +45,14 @@ def describe_newest(points: Sequence[Point], channel: Channel) -> tuple[Point, d
     for point in points:
         if (has_ended := _has_ended(point, channel)) is not False:
             description = describe(point.tensors, channel, point.position)
-            note = description["notes"].append
             if has_ended is None:
-                note("The last step is taken to be over, though an optimizer has not stepped in it.")
+                description["notes"].append(
+                    "The last step is taken to be over, though an optimizer has not stepped in it."
+                )
             if point is not points[0]:
-                note("The job was saved between two optimizers of one step, so this is its last snapshot.")
+                description["notes"].append(
+                    "The job was saved between two optimizers of one step, so this is its last snapshot."
+                )
             return point, description
     raise MulliganError("its memory was saved between two optimizers of one step")
 
