@@ -21,7 +21,7 @@ from benchmarks.figures import Figure, ratio
 from benchmarks.stand import Failed, Stand
 from benchmarks.stand_in import TENSORS, StandIn, sums_after
 from mulligan.agent.cluster.coordinator_supervisor import CoordinatorSupervisor
-from mulligan.job.settings import DEFAULT_NODES_PER_RELAY, Cluster, Settings
+from mulligan.job.settings import Cluster, Settings
 from mulligan.network.credentials import Credentials
 from mulligan.network.dialer import Dialer
 from mulligan.network.link import Link, parse
@@ -176,7 +176,7 @@ def seconds_to_plan(nodes: int, per_relay: int, faults: int) -> list[float]:
 
 
 def measure(stand: Stand) -> Iterator[Figure]:
-    most, rack, faults = stand.size(4096, 32), stand.size(DEFAULT_NODES_PER_RELAY, 4), stand.size(7, 2)
+    most, rack, faults = stand.size(4096, 32), stand.size(Cluster.nodes_per_relay, 4), stand.size(7, 2)
     few, some, many = (seconds_to_plan(most // share, rack, faults) for share in (4, 2, 1))
     title, direct = "fault to plan, {:,} stand-in agents", seconds_to_plan(most, 0, faults)
     yield Figure(title.format(most), "s", many, "with no relays", direct, "under 1 s", ratio(many, [1]) < 1)

@@ -32,6 +32,7 @@ _NODES = "node-[0-9]*"  # in a job of several, the folders of all but node 0
 _INDEX_PATTERN = "job-" + "[0-9]" * 20
 # A `struct flock` for a write lock on the whole file. Unlike flock(2), these can be tested without taking.
 _WRITE_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+_UNLOCKED = struct.pack("h", fcntl.F_UNLCK)
 
 
 class JobFolder:
@@ -82,9 +83,7 @@ class JobFolder:
     def is_live(self) -> bool:
         try:
             with open(self.path / _LOCK, "rb") as lock:
-                return fcntl.fcntl(lock, fcntl.F_OFD_GETLK, _WRITE_LOCK)[:2] != struct.pack(
-                    "h", fcntl.F_UNLCK
-                )
+                return not fcntl.fcntl(lock, fcntl.F_OFD_GETLK, _WRITE_LOCK).startswith(_UNLOCKED)
         except (FileNotFoundError, NotADirectoryError):
             return False
 
@@ -131,14 +130,12 @@ def claim(path: Path | None, node_rank: int = 0) -> JobFolder:
     try:
         if path and node_rank:
             path = _prepare(path.resolve()) / f"node-{node_rank}"
-        path = _prepare(path.resolve()) if path else _prepare(_new_entry(_index(create=True)))
+        path = _prepare(path.resolve() if path else _new_entry(_index(create=True)))
         lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.fcntl(lock, fcntl.F_OFD_SETLK, _WRITE_LOCK)
-        except OSError as error:
+        except (BlockingIOError, PermissionError):
             os.close(lock)
-            if error.errno not in (errno.EAGAIN, errno.EACCES):
-                raise
             raise MulliganError(
                 f"the job folder {path} is in use by a running job; choose another with --job-dir"
             ) from None
@@ -233,11 +230,9 @@ def _index(create: bool) -> Path:
 def _lasting_folder() -> Path:
     state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")).resolve()
     nearest = next(each for each in (state, *state.parents) if os.path.exists(each))
-    if (os.access(nearest, os.W_OK) and not disks.is_in_memory(nearest)) or not (
-        disk := disks.local_disk(True)
-    ):
+    if os.access(nearest, os.W_OK) and not disks.is_in_memory(nearest):
         return state
-    return disk
+    return disks.local_disk(or_any=True) or state
 
 
 def _entries(index: Path) -> list[Path]:

@@ -9,15 +9,14 @@ import typer
 
 from mulligan import job_folder
 from mulligan.cli import flags, observe, waste
-from mulligan.cli.flags import format_duration
-from mulligan.cli.observe import JobDir, Json
+from mulligan.cli.flags import JobDir, Json, format_duration, option
 from mulligan.errors import MulliganError, UsageError, say
+from mulligan.job.history import History
 
 _SIZES = (8, 64, 512, 4096, 16_384, waste.MOST_GPUS)
+_REPORT = Path("mulligan-report.html")
 
-RestartTime = Annotated[
-    str, typer.Option(metavar="TIME", help="From a failure until a restarted job trains again.")
-]
+RestartTime = Annotated[str, option("TIME", "From a failure until a restarted job trains again.")]
 
 
 def doctor(as_json: Json = False) -> int:
@@ -37,31 +36,20 @@ def doctor(as_json: Json = False) -> int:
 
 
 def plan(
-    state_size: Annotated[
-        str, typer.Option(metavar="SIZE", help="Of one copy of the weights and the optimizer's state.")
-    ],
-    step_time: Annotated[str, typer.Option(metavar="TIME", help="Of one optimizer step.")],
-    gpus: Annotated[
-        list[int] | None, typer.Option(metavar="N", help="May be repeated; by default from 8 to 100,000.")
-    ] = None,
-    mtbf: Annotated[
-        str, typer.Option(metavar="TIME", help="Mean time between one GPU's failures.")
-    ] = "50000h",
-    save_rate: Annotated[
-        str, typer.Option(metavar="SIZE", help="Written to a checkpoint in a second.")
-    ] = "10G",
+    state_size: Annotated[str, option("SIZE", "Of one copy of the weights and the optimizer's state.")],
+    step_time: Annotated[str, option("TIME", "Of one optimizer step.")],
+    gpus: Annotated[list[int] | None, option("N", "May be repeated; by default from 8 to 100,000.")] = None,
+    mtbf: Annotated[str, option("TIME", "Mean time between one GPU's failures.")] = "50000h",
+    save_rate: Annotated[str, option("SIZE", "Written to a checkpoint in a second.")] = "10G",
     restart_time: RestartTime = "5min",
-    recovery_time: Annotated[str, typer.Option(metavar="TIME", help="The same for Mulligan.")] = "30s",
-    fatal_share: Annotated[
-        float, typer.Option(metavar="SHARE", help="Of failures that also kill a trainer or a node.")
-    ] = 0.2,
-    overhead: Annotated[float, typer.Option(metavar="SHARE", help="That Mulligan adds to a step.")] = 0.01,
+    recovery_time: Annotated[str, option("TIME", "The same for Mulligan.")] = "30s",
+    fatal_share: Annotated[float, option("SHARE", "Of failures that also kill a trainer or a node.")] = 0.2,
+    overhead: Annotated[float, option("SHARE", "That Mulligan adds to a step.")] = 0.01,
     as_json: Json = False,
 ) -> None:
     """Estimate the time that failures waste, with periodic checkpoints and with Mulligan."""
     for count in gpus or ():
-        if not 1 <= count <= waste.MOST_GPUS:
-            raise UsageError(f"--gpus must be from 1 to {waste.MOST_GPUS:,}, not {count}")
+        flags.check_range("--gpus", count, 1, waste.MOST_GPUS)
     for flag, share in (("--fatal-share", fatal_share), ("--overhead", overhead)):
         if not (share == 0 or 1e-9 <= share <= 1):
             raise UsageError(f"{flag} must be from 0 to 1, not {share:g}")
@@ -95,18 +83,13 @@ def plan(
 
 
 def report(
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page.")] = Path(
-        "mulligan-report.html"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page.")] = _REPORT,
     job_dir: JobDir = None,
-    checkpoint_interval: Annotated[
-        str, typer.Option(metavar="TIME", help="Of the periodic checkpoints to compare with.")
-    ] = "30min",
+    checkpoint_interval: Annotated[str, option("TIME", "Of the checkpoints to compare with.")] = "30min",
     restart_time: RestartTime = "5min",
 ) -> None:
     """Write a page with the job's timeline, its recoveries, and the time lost and saved."""
     from mulligan.cli.report import render
-    from mulligan.job.history import History
 
     interval = flags.duration("--checkpoint-interval", checkpoint_interval)
     restart = flags.duration("--restart-time", restart_time, may_be_zero=True)

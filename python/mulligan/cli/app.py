@@ -1,20 +1,43 @@
 """The `mulligan` program: its commands, and how failures reach the user."""
 
+import dataclasses
+import functools
+import inspect
 import os
 import signal
 import sys
-from typing import Annotated, NoReturn
+from collections.abc import Callable
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from mulligan.cli import advise, move, observe, run
 from mulligan.errors import MulliganError, say
 
+
+def _flattened(command: Callable[..., int]) -> Callable[..., int]:
+    """Typer wants a parameter for each flag, so a dataclass of flags is shown to it as its fields."""
+    parameters = inspect.signature(command).parameters.values()
+    groups = {each.name: each.annotation for each in parameters if dataclasses.is_dataclass(each.annotation)}
+
+    @functools.wraps(command)
+    def call(**values: Any) -> int:
+        for name, group in groups.items():
+            values[name] = group(*(values.pop(field.name) for field in dataclasses.fields(group)))
+        return command(**values)
+
+    flat: list[inspect.Parameter] = []
+    for each in parameters:
+        flat += inspect.signature(each.annotation).parameters.values() if each.name in groups else [each]
+    vars(call)["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
+    return call
+
+
 app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command(context_settings={"allow_interspersed_args": False})(_flattened(run.run))
 for _command in (
     *(observe.status, observe.log, observe.events, observe.inject),
-    *(move.checkpoint, move.suspend, move.resume, move.migrate, move.export),
+    *(move.checkpoint, move.suspend, _flattened(run.resume), move.migrate, move.export),
     *(advise.report, advise.doctor, advise.plan),
 ):
     app.command()(_command)

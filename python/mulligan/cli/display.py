@@ -16,17 +16,20 @@ from mulligan.job.history import format_ranks
 
 Record = Mapping[str, Any]
 _STYLES = {
-    "running": "green",
-    "recovering": "yellow",
+    **dict.fromkeys(("running", "peer", "recovered"), "green"),
+    **dict.fromkeys(("recovering", "memory"), "yellow"),
+    **dict.fromkeys(("none", "stopped", "silent"), "red"),
     "queued": "dim",
-    "peer": "green",
-    "memory": "yellow",
-    "none": "red",
-    "recovered": "green",
-    "stopped": "red",
-    "silent": "red",
 }
 _UNLIMITED_WIDTH = 10_000
+_FIGURES = {
+    "recoveries": "recoveries: {}",
+    "checkpoint_step": "checkpoint at step: {}",
+    "steps": "steps: {}",
+    "exit_code": "exit code: {}",
+    "checkpoint_progress": "writing a checkpoint: {:.0%}",
+    "move_progress": "moving a node: {:.0%}",
+}
 _COLUMNS: Sequence[tuple[str, str, Callable[[Any], str]]] = (
     ("rank", "rank", str),
     ("step", "step", str),
@@ -40,7 +43,7 @@ _COLUMNS: Sequence[tuple[str, str, Callable[[Any], str]]] = (
     ("snapshot", "snapshot_bytes", format_size),
 )
 # On a narrow terminal, these go in turn until a rank fits on a line.
-_DISPENSABLE = ("round trips", "calls", "log", "snapshot", "proxy", "trainer")
+_OPTIONAL_COLUMNS = ("round trips", "calls", "log", "snapshot", "proxy", "trainer")
 
 
 def show_statuses(statuses: Iterable[Record], in_place: bool) -> None:
@@ -72,9 +75,8 @@ def show_log(log: Record) -> None:
     console.print(Text(summary), soft_wrap=True)
     columns = ("index", "step", "state", "thread", "device", "stream", "bytes", "name")
     widths = {name: max([len(name), *(len(str(call[name])) for call in log["calls"])]) for name in columns}
-    console.print(
-        Text("  ".join(name.ljust(widths[name]) for name in columns).rstrip(), "bold"), soft_wrap=True
-    )
+    titles = "  ".join(name.ljust(widths[name]) for name in columns).rstrip()
+    console.print(Text(titles, "bold"), soft_wrap=True)
     for call in log["calls"]:
         cells = [str(call[name]).ljust(widths[name]) for name in columns]
         details = [call["kernel"], *(f"{name}={value}" for name, value in call["arguments"].items())]
@@ -108,32 +110,19 @@ def _status(status: Record, width: int, height: int | None = None) -> Text:
     room = max(height - len(lines) - 2, 1)  # the titles and the cursor take a line each
     if len(ranks) <= room:
         return Text("\n").join([*lines, *_table(ranks, width)])
-    shown = sorted(sorted(ranks, key=_concern)[: room - 1], key=lambda rank: rank["rank"])
+    shown = sorted(sorted(ranks, key=_urgency)[: room - 1], key=lambda rank: rank["rank"])
     rest = f"and {len(ranks) - len(shown):,} more ranks; `mulligan status` lists all"
     return Text("\n").join([*lines, *_table(shown, width), Text(rest, "dim")])
 
 
-def _concern(rank: Record) -> tuple[bool, bool, bool]:
+def _urgency(rank: Record) -> tuple[bool, bool, bool]:
     """Sorts the ranks that an operator would look for first."""
     return rank["protection"] != "none", not rank.get("slowness"), rank["protection"] == "peer"
 
 
 def _headline(status: Record) -> Text:
-    labels = {
-        "recoveries": "recoveries",
-        "checkpoint_step": "checkpoint at step",
-        "steps": "steps",
-        "exit_code": "exit code",
-    }
-    figures = "".join(
-        f"  {label}: {status[name]}" for name, label in labels.items() if status.get(name) is not None
-    )
-    headline = Text.assemble(_word(status["state"]), _printable(figures))
-    if (written := status.get("checkpoint_progress")) is not None:
-        headline.append(f"  writing a checkpoint: {written:.0%}")
-    if (moved := status.get("move_progress")) is not None:
-        headline.append(f"  moving a node: {moved:.0%}")
-    return headline
+    figures = (label.format(status[name]) for name, label in _FIGURES.items() if status.get(name) is not None)
+    return Text("  ").join([_word(status["state"]), *(Text(_printable(each)) for each in figures)])
 
 
 def _notes(status: Record) -> Iterator[Text]:
@@ -148,7 +137,7 @@ def _notes(status: Record) -> Iterator[Text]:
         if names := [node["name"] for node in status.get("nodes", ()) if node["state"] == state]:
             yield Text.assemble(f"{_printable(', '.join(names))}: ", _word(state))
     reasons = collections.defaultdict(list)
-    for rank in sorted(status["ranks"], key=_concern):
+    for rank in sorted(status["ranks"], key=_urgency):
         if rank["protection_reason"]:
             reasons[rank["protection_reason"]].append(rank["rank"])
         if rank.get("slowness"):
@@ -166,7 +155,7 @@ def _table(ranks: Sequence[Record], width: int) -> Iterator[Text]:
         if any(rank[name] != "" for rank in ranks)
     }
     widths = {title: max(map(cell_len, cells)) for title, cells in columns.items()}
-    for title in _DISPENSABLE:
+    for title in _OPTIONAL_COLUMNS:
         if sum(widths.values()) + len(widths) + len("protection") > width:
             del widths[title]
     lasts = [Text("protection"), *(_word(rank["protection"]) for rank in ranks)]

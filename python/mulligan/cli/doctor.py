@@ -18,8 +18,6 @@ from mulligan.host.memory import format_size, log_limit, spare_memory
 from mulligan.job.settings import DEFAULT_LOG_BUDGET, default_snapshot_memory
 from mulligan.launch import gpus, preflight
 
-_DRIVER_VERSION = 13000
-
 
 @dataclass(frozen=True)
 class Finding:
@@ -73,10 +71,7 @@ def _driver() -> str:
         raise MulliganError(
             "libcuda.so.1 cannot be loaded; install NVIDIA's driver, and start a container with --gpus all"
         ) from None
-    found = f"the driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10}"
-    if version.value < _DRIVER_VERSION:
-        raise MulliganError(f"{found}; install one for CUDA 13, which is release 580 or newer")
-    return found
+    return preflight.check_cuda_version(version.value)
 
 
 def _shared_memory() -> str:

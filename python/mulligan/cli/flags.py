@@ -1,129 +1,52 @@
 """The flags that commands share, and the notation of their values."""
 
+import dataclasses
 import re
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
+from mulligan import faults
 from mulligan.errors import UsageError
 from mulligan.faults import Fault
 from mulligan.host import disks
 from mulligan.host.memory import format_size, parse_size
-from mulligan.job.settings import default_snapshot_memory
+from mulligan.job.settings import Settings, default_snapshot_memory
 
-MOST_SIMULATED_GPUS = 16
-_WARNING_SIGNALS = (
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-)
-_NOT_FOR_USER_MODE = (
-    "spare_gpus",
-    "snapshot_every",
-    "snapshot_memory",
-    "snapshot_disk",
-    "spill_dir",
-    "checkpoint_on",
-    "log_budget",
-    "copy_budget",
-    "no_validate",
-    "validate_every",
-    "sdc_every",
-    "move_stragglers",
-    "require_protection",
-    "on_bad_gpu",
-    "share_gpus",
-    "nnodes",
-    "node_rank",
-    "coordinator",
-    "secret_file",
-    "node_name",
-    "spare_nodes",
-    "node_timeout",
-    "buddy_memory",
-    "nodes_per_relay",
-)
-
-SimGpus = Annotated[
-    int | None, typer.Option(metavar="N", help=f"Run on N simulated GPUs, 1 to {MOST_SIMULATED_GPUS}.")
-]
-SpareGpus = Annotated[
-    int | None, typer.Option(metavar="N", help="Hide N GPUs from the job, to replace any that are lost.")
-]
-SnapshotMemory = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SIZE", help="Host memory for this node's snapshots; by default half of what is free."
-    ),
-]
-SnapshotDisk = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SIZE", help="Disk for snapshots that exceed that; by default half of what is free."
-    ),
-]
-SpillDir = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The local disk for that; by default $TMPDIR or /var/tmp.")
-]
-CheckpointEvery = Annotated[
-    str | None, typer.Option(metavar="STEPS|auto", help="Steps between checkpoints of the whole job on disk.")
-]
-CheckpointOn = Annotated[
-    str | None,
-    typer.Option(metavar="SIGNAL", help="On this signal, suspend the job and exit with status 75."),
-]
-CheckpointDir = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Where checkpoints are; by default in the job folder.")
-]
-AllowInject = Annotated[bool, typer.Option("--allow-inject", help="Accept faults from `mulligan inject`.")]
-Inject = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="FAULT", help="A fault, such as kill:rank=1,step=5,phase=backward. May be repeated."
-    ),
-]
-Metrics = Annotated[
-    str | None,
-    typer.Option(metavar="[HOST:]PORT", help="Serve metrics for Prometheus there; by default on loopback."),
-]
-
+_MOST_SIMULATED_GPUS = 16
+_WARNING_SIGNALS = ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGQUIT")
 _TIME_UNITS = {"d": 86400.0, "h": 3600.0, "min": 60.0, "s": 1.0, "ms": 0.001}
+# Every other flag is about proxies, snapshots or nodes, which user mode does not have.
+_FOR_USER_MODE = (
+    *("command", "job_dir", "mode", "sim_gpus", "hang_timeout", "max_recoveries", "metrics"),
+    *("checkpoint_every", "checkpoint_dir", "keep_checkpoints", "allow_inject", "inject"),
+)
 
 
-def metrics_address(text: str) -> str:
+def option(metavar: str, help: str, parser: Callable[[str], object] | None = None) -> Any:
+    return typer.Option(metavar=metavar, help=help, parser=parser)
+
+
+def check_range(flag: str, value: int | None, least: int, most: int | None = None) -> None:
+    if value is not None and not least <= value <= (most or value):
+        allowed = f"from {least} to {most:,}" if most else f"{least} or more"
+        raise UsageError(f"{flag} must be {allowed}, not {value}")
+
+
+def is_port(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{1,5}", text)) and int(text) < 2**16
+
+
+def _metrics_address(text: str) -> str:
     host, _, port = text.rpartition(":")
-    if not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) < 2**16):
+    if not is_port(port):
         raise UsageError(f"--metrics must be PORT or HOST:PORT, with a port from 0 to 65535, not {text!r}")
     return f"{host or '127.0.0.1'}:{port}"
-
-
-def check_gpus(sim_gpus: int | None, spare_gpus: int) -> None:
-    if sim_gpus is not None and not 1 <= sim_gpus <= MOST_SIMULATED_GPUS:
-        raise UsageError(f"--sim-gpus must be from 1 to {MOST_SIMULATED_GPUS}, not {sim_gpus}")
-    if spare_gpus < 0:
-        raise UsageError(f"--spare-gpus must be 0 or more, not {spare_gpus}")
-    if sim_gpus is not None and sim_gpus + spare_gpus > MOST_SIMULATED_GPUS:
-        raise UsageError(f"--sim-gpus and --spare-gpus may add up to {MOST_SIMULATED_GPUS} at most")
-
-
-def check_user_mode(context: typer.Context, planned: Iterable[Fault]) -> None:
-    """Refuses what only transparent mode can do."""
-    from mulligan.user.agent import injections
-
-    for name in _NOT_FOR_USER_MODE:
-        source = context.get_parameter_source(name)
-        if source is not None and source.name != "DEFAULT":
-            raise UsageError(f"--{name.replace('_', '-')} is not for --mode user; leave it out")
-    for fault in planned:
-        injections.check(fault)
 
 
 def size(flag: str, text: str, least: int = 0) -> int:
@@ -136,29 +59,23 @@ def size(flag: str, text: str, least: int = 0) -> int:
     return amount
 
 
-def interval(flag: str, text: str) -> int | Literal["auto"]:
-    if text == "auto":
-        return "auto"
-    if not text.isdecimal() or int(text) == 0:
-        raise UsageError(f"{flag} must be auto or a positive number of steps, not {text!r}")
-    return int(text)
+def steps(flag: str, text: str, words: str = "auto") -> int | None:
+    """None for `auto`. `words` names what the flag takes besides numbers."""
+    if text != "auto" and not (text.isdecimal() and int(text)):
+        raise UsageError(f"{flag} must be {words} or a positive number of steps, not {text!r}")
+    return None if text == "auto" else int(text)
 
 
-def check_interval(text: str) -> int | Literal["auto", "off"]:
-    try:
-        return "off" if text == "off" else interval("--sdc-every", text)
-    except UsageError:
-        raise UsageError(
-            f"--sdc-every must be auto, off or a positive number of steps, not {text!r}"
-        ) from None
+def _checkpoint_interval(text: str) -> int | Literal["auto"]:
+    return steps("--checkpoint-every", text) or "auto"
 
 
-def warning_signal(text: str) -> int:
-    for number in _WARNING_SIGNALS:
-        if text.upper() in (number.name, number.name.removeprefix("SIG"), str(number.value)):
-            return number.value
-    names = ", ".join(number.name for number in _WARNING_SIGNALS)
-    raise UsageError(f"--checkpoint-on must be one of {names}, not {text!r}")
+def _warning_signal(text: str) -> int:
+    for name in _WARNING_SIGNALS:
+        number = signal.Signals[name].value
+        if text.upper() in (name, name.removeprefix("SIG"), str(number)):
+            return number
+    raise UsageError(f"--checkpoint-on must be one of {', '.join(_WARNING_SIGNALS)}, not {text!r}")
 
 
 def writable_folder(flag: str, path: Path) -> Path:
@@ -200,3 +117,72 @@ def format_duration(seconds: float) -> str:
     unit = next((unit for unit, length in _TIME_UNITS.items() if seconds >= 2 * length), "ms")
     count = seconds / _TIME_UNITS[unit]
     return f"{count:,.0f} {unit}" if count >= 100 else f"{count:.3g} {unit}"
+
+
+JobDir = Annotated[Path | None, option("DIR", "The job's folder; by default that of your latest job.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
+CheckpointDir = Annotated[Path | None, option("DIR", "Where checkpoints are; by default in the job folder.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class JobFlags:
+    """What both `run` and `resume` take."""
+
+    sim_gpus: Annotated[int | None, option("N", f"Simulate N GPUs, 1 to {_MOST_SIMULATED_GPUS}.")] = None
+    spare_gpus: Annotated[int | None, option("N", "Hide N GPUs from the job, to replace lost ones.")] = None
+    snapshot_memory: Annotated[
+        str | None, option("SIZE", "Host memory for this node's snapshots; by default half of what is free.")
+    ] = None
+    snapshot_disk: Annotated[
+        str | None, option("SIZE", "Disk for snapshots that exceed that; by default half of what is free.")
+    ] = None
+    spill_dir: Annotated[Path | None, option("DIR", "That disk; by default $TMPDIR or /var/tmp.")] = None
+    checkpoint_every: Annotated[  # Any, because typer takes no unions
+        Any, option("STEPS|auto", "Steps between checkpoints of the whole job on disk.", _checkpoint_interval)
+    ] = None
+    checkpoint_on: Annotated[
+        int | None, option("SIGNAL", "On this signal, suspend the job with exit status 75.", _warning_signal)
+    ] = None
+    checkpoint_dir: CheckpointDir = None
+    metrics: Annotated[
+        str | None, option("[HOST:]PORT", "Serve Prometheus metrics, on loopback or HOST.", _metrics_address)
+    ] = None
+    allow_inject: Annotated[bool, typer.Option("--allow-inject", help="Allow `mulligan inject`.")] = False
+    inject: Annotated[
+        list[Fault] | None,
+        option("FAULT", "A fault, such as kill:rank=1,step=5,phase=backward. May be repeated.", faults.parse),
+    ] = None
+
+    def check_user_mode(self, context: typer.Context) -> None:
+        """Refuses what only transparent mode can do."""
+        from mulligan.user.agent import injections
+
+        for name in context.params:
+            source = context.get_parameter_source(name)
+            if name not in _FOR_USER_MODE and source and source.name != "DEFAULT":
+                raise UsageError(f"--{name.replace('_', '-')} is not for --mode user; leave it out")
+        for fault in self.inject or ():
+            injections.check(fault)
+
+    def apply(self, base: Settings) -> Settings:
+        """A flag that is given replaces its setting. Without one, snapshots get no more room than is free."""
+        sim_gpus = base.sim_gpus if self.sim_gpus is None else self.sim_gpus
+        spare_gpus = base.spare_gpus if self.spare_gpus is None else self.spare_gpus
+        check_range("--sim-gpus", sim_gpus, 1, _MOST_SIMULATED_GPUS)
+        check_range("--spare-gpus", spare_gpus, 0)
+        if sim_gpus and sim_gpus + spare_gpus > _MOST_SIMULATED_GPUS:
+            raise UsageError(f"--sim-gpus and --spare-gpus may add up to {_MOST_SIMULATED_GPUS} at most")
+        memory, disk, spill_dir = snapshot_room(self.snapshot_memory, self.snapshot_disk, self.spill_dir)
+        return dataclasses.replace(
+            base,
+            sim_gpus=sim_gpus,
+            spare_gpus=spare_gpus,
+            snapshot_memory=memory if self.snapshot_memory else min(memory, base.snapshot_memory),
+            snapshot_disk=disk if self.snapshot_disk else min(disk, base.snapshot_disk),
+            spill_dir=spill_dir,
+            checkpoint_every=self.checkpoint_every or base.checkpoint_every,
+            checkpoint_on=self.checkpoint_on or base.checkpoint_on,
+            metrics=self.metrics or base.metrics,
+            allow_inject=self.allow_inject or base.allow_inject,
+            faults=tuple(self.inject or ()),
+        )

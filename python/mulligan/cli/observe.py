@@ -6,22 +6,19 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mulligan import faults, job_folder
+from mulligan.cli.flags import JobDir, Json, option
 from mulligan.errors import JobEnded, MulliganError, say
+from mulligan.job import journal
 from mulligan.job_folder import JobFolder
 
 if TYPE_CHECKING:
     from mulligan.rpc.client import Client
 
-JobDir = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The job's folder; by default that of your latest job.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 _WATCH_SECONDS = 0.5
 _PATIENCE_SECONDS, _STALE_SECONDS = 30.0, 3.0
 
@@ -44,11 +41,9 @@ def status(
 
 
 def log(
-    rank: Annotated[int, typer.Option(metavar="R", help="Whose log to show.")],
+    rank: Annotated[int, option("R", "Whose log to show.")],
     job_dir: JobDir = None,
-    whole: Annotated[
-        bool, typer.Option("--all", help="All that is kept, not only the running step.")
-    ] = False,
+    whole: Annotated[bool, typer.Option("--all", help="All that is kept, not only this step.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show a rank's redo log, decoded, and how far the device has got."""
@@ -102,9 +97,7 @@ def _status(folder: JobFolder, timeout: float = _PATIENCE_SECONDS) -> Mapping[st
         return client_of(folder, timeout).status()
     except JobEnded:
         entries = _written_entries(folder)
-    from mulligan.job.journal import last_run
-
-    last = {entry["event"]: entry for entry in last_run(entries)}
+    last = {entry["event"]: entry for entry in journal.last_run(entries)}
     saved = [entry.get("step") for entry in entries if entry["event"] == "checkpoint"]
     return {
         "state": "finished",
@@ -150,8 +143,6 @@ def entries_of(folder: JobFolder, follow: bool) -> Iterator[dict[str, Any]]:
 
 
 def _written_entries(folder: JobFolder) -> list[dict[str, Any]]:
-    from mulligan.job import journal
-
     try:
         return journal.read(folder.journal)
     except OSError as error:

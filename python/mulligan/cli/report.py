@@ -3,6 +3,7 @@
 It is built as a tree of elements, so text from the job can only ever be text.
 """
 
+import itertools
 import json
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -41,11 +42,9 @@ def render(history: History, interval: float, restart: float) -> str:
         _tag("title", "Mulligan report"),
         _tag("style", Path(__file__).with_suffix(".css").read_text()),
     )
-    body = _tag("body", *_summary(history, interval, restart), *_timeline(history))
-    body.extend([*_recoveries(history), *_journal(history)])
-    return "<!doctype html>\n" + ElementTree.tostring(
-        _tag("html", head, body, lang="en"), "unicode", method="html"
-    )
+    parts = _summary(history, interval, restart), _timeline(history), _recoveries(history), _journal(history)
+    page = _tag("html", head, _tag("body", *itertools.chain(*parts)), lang="en")
+    return "<!doctype html>\n" + ElementTree.tostring(page, "unicode", method="html")
 
 
 def _tag(name: str, *children: Element | str, kind: str = "", **attributes: str) -> Element:
@@ -60,7 +59,7 @@ def _tag(name: str, *children: Element | str, kind: str = "", **attributes: str)
     return element
 
 
-def _key(entries: Iterable[tuple[str, str]]) -> Element:
+def _legend(entries: Iterable[tuple[str, str]]) -> Element:
     return _tag("p", *(_tag("span", _tag("i", kind=kind), text) for kind, text in entries), kind="key quiet")
 
 
@@ -108,8 +107,8 @@ def _timeline(history: History) -> Iterator[Element]:
 
     recoveries = history.recoveries[-_MOST_ROWS:]
     notes = history.named(*_NOTED)[-_MOST_ROWS:]
-    struck = {rank for each in recoveries for rank in ranks_of(each.entry)}
-    shown = sorted(sorted(history.ranks, key=lambda rank: rank not in struck)[:_MOST_LANES])
+    faulted = {rank for each in recoveries for rank in ranks_of(each.entry)}
+    shown = sorted(sorted(history.ranks, key=lambda rank: rank not in faulted)[:_MOST_LANES])
     lines = []
     for rank in shown:
         lane = _tag("div", kind="lane")
@@ -118,10 +117,8 @@ def _timeline(history: History) -> Iterator[Element]:
                 lane.append(span(kind, start, end - start, f"{_KINDS[kind]}: {format_duration(end - start)}"))
         for each in recoveries:
             kind = "fault" if rank in ranks_of(each.entry) else "waiting"
-            title = (
-                f"{each.entry.get('fault')} in step {each.entry.get('step')}: {format_duration(each.seconds)}"
-            )
-            lane.append(span(kind, each.start, each.seconds, title))
+            what = f"{each.entry.get('fault')} in step {each.entry.get('step')}"
+            lane.append(span(kind, each.start, each.seconds, f"{what}: {format_duration(each.seconds)}"))
         for entry in notes:
             if rank in (ranks_of(entry) or shown):
                 lane.append(span("note", history.time_of(entry), 0, f"{entry['event']}: {_fields(entry)}"))
@@ -130,7 +127,7 @@ def _timeline(history: History) -> Iterator[Element]:
     lines.append(_tag("tr", _tag("th"), _tag("td", _tag("div", *ticks, kind="axis quiet"))))
     yield _tag("h2", "Timeline")
     yield _tag("table", *lines, kind="timeline")
-    yield _key(_KINDS.items())
+    yield _legend(_KINDS.items())
     if len(history.ranks) > _MOST_LANES:
         yield _tag("p", f"{_MOST_LANES} of {len(history.ranks):,} ranks are shown, those with faults first.")
 
@@ -138,17 +135,11 @@ def _timeline(history: History) -> Iterator[Element]:
 def _recoveries(history: History) -> Iterator[Element]:
     def bar(recovery: Recovery) -> Element:
         """Each to its own scale, or one rewind would leave no room for the phases of a replay."""
-        whole = sum(recovery.phases.values()) or 1
-        parts = (
-            _tag(
-                "i",
-                kind=colours[name],
-                title=f"{name}: {format_duration(taken)}",
-                style=f"width:{100 * taken / whole:.2f}%",
-            )
-            for name, taken in recovery.phases.items()
-        )
-        return _tag("div", *parts, kind="phases")
+        whole, parts = sum(recovery.phases.values()) or 1, _tag("div", kind="phases")
+        for name, taken in recovery.phases.items():
+            title, style = f"{name}: {format_duration(taken)}", f"width:{100 * taken / whole:.2f}%"
+            parts.append(_tag("i", kind=colours[name], title=title, style=style))
+        return parts
 
     yield _tag("h2", "Recoveries")
     if not history.recoveries:
@@ -157,17 +148,12 @@ def _recoveries(history: History) -> Iterator[Element]:
     names = dict.fromkeys(name for each in history.recoveries for name in each.phases)
     colours = {name: f"phase{index % _COLOURS}" for index, name in enumerate(names)}
     fields = "fault", "ranks", "step", "source", "steps_replayed"
-    rows: list[list[Element | str]] = [
-        [
-            format_duration(each.start),
-            *(_text(each.entry.get(name, "")) for name in fields),
-            format_duration(each.seconds),
-            bar(each),
-        ]
-        for each in history.recoveries
-    ]
+    rows: list[Sequence[Element | str]] = []
+    for each in history.recoveries:
+        texts = (_text(each.entry.get(name, "")) for name in fields)
+        rows.append([format_duration(each.start), *texts, format_duration(each.seconds), bar(each)])
     yield from _table(("At", "Fault", "Ranks", "Step", "Source", "Steps redone", "Took", "Phases"), rows)
-    yield _key((colour, name) for name, colour in colours.items())
+    yield _legend((colour, name) for name, colour in colours.items())
 
 
 def _journal(history: History) -> Iterator[Element]:

@@ -1,25 +1,24 @@
-"""`mulligan run`: from flags to settings."""
+"""`mulligan run` and `mulligan resume`: from flags to settings."""
 
 import math
 import os
+import signal
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from mulligan import faults, job_folder
-from mulligan.cli import flags, move, nodes
+from mulligan import job_folder
+from mulligan.cli import flags
+from mulligan.cli.flags import JobFlags, option
+from mulligan.cli.nodes import NodeFlags
 from mulligan.errors import UsageError, say
 from mulligan.host import disks
 from mulligan.host.memory import MIB, format_size
 from mulligan.job import build_store
-from mulligan.job.settings import (
-    DEFAULT_CHECKPOINTS_KEPT,
-    DEFAULT_COPY_BUDGET,
-    DEFAULT_HANG_TIMEOUT,
-    Settings,
-    new_job_name,
-)
+from mulligan.job.settings import Settings, new_job_name
 from mulligan.launch import preflight, scheduler, wrapper
 
 _SMALLEST_LOG_BUDGET = 4 * MIB
@@ -27,57 +26,32 @@ _SMALLEST_LOG_BUDGET = 4 * MIB
 
 def run(
     context: typer.Context,
+    *,
     command: Annotated[
         list[str] | None, typer.Argument(metavar="-- COMMAND", help="What you would run without Mulligan.")
     ] = None,
-    job_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where the job keeps its socket and journal.")
-    ] = None,
+    job_dir: Annotated[Path | None, option("DIR", "Where the job keeps its socket and journal.")] = None,
     mode: Annotated[
-        str,
-        typer.Option(
-            metavar="transparent|user", help="With a proxy, or with a script that registers its state."
-        ),
-    ] = "transparent",
-    sim_gpus: flags.SimGpus = None,
-    spare_gpus: flags.SpareGpus = None,
+        str, option("transparent|user", "With a proxy, or with a script that registers its state.")
+    ] = Settings.mode,
+    job: JobFlags,
+    keep_checkpoints: Annotated[int, option("N", "Keep the job's newest N.")] = Settings.checkpoints_kept,
     hang_timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long a busy device may make no progress.")
-    ] = DEFAULT_HANG_TIMEOUT,
-    snapshot_every: Annotated[
-        str, typer.Option(metavar="STEPS|auto", help="Steps between snapshots in host memory.")
-    ] = "auto",
-    snapshot_memory: flags.SnapshotMemory = None,
-    snapshot_disk: flags.SnapshotDisk = None,
-    spill_dir: flags.SpillDir = None,
-    checkpoint_every: flags.CheckpointEvery = None,
-    checkpoint_on: flags.CheckpointOn = None,
-    checkpoint_dir: flags.CheckpointDir = None,
-    keep_checkpoints: Annotated[
-        int, typer.Option(metavar="N", help="How many of the job's newest checkpoints to keep.")
-    ] = DEFAULT_CHECKPOINTS_KEPT,
+        float, option("SECONDS", "How long a busy device may make no progress.")
+    ] = Settings.hang_timeout,
+    snapshot_every: Annotated[str, option("STEPS|auto", "Steps between snapshots in host memory.")] = "auto",
     log_budget: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="Shared memory for each rank's log; by default up to 2 GiB."),
-    ] = None,
+        str, option("SIZE", "The most shared memory that each rank's log may take.")
+    ] = format_size(Settings.log_budget),
     copy_budget: Annotated[
-        str,
-        typer.Option(
-            metavar="SIZE", help="Below this much a step, copy gradients and outputs to the host too."
-        ),
-    ] = format_size(DEFAULT_COPY_BUDGET),
-    max_recoveries: Annotated[
-        int | None, typer.Option(metavar="N", help="Stop the job rather than recover more than N times.")
-    ] = None,
+        str, option("SIZE", "Below this much a step, copy gradients and outputs to the host too.")
+    ] = format_size(Settings.copy_budget),
+    max_recoveries: Annotated[int | None, option("N", "Stop rather than recover more than N times.")] = None,
     no_validate: Annotated[
         bool, typer.Option("--no-validate", help="Do not replay steps to prove that recovery would be exact.")
     ] = False,
-    validate_every: Annotated[
-        str, typer.Option(metavar="STEPS|auto", help="Steps between replays that check the arithmetic.")
-    ] = "auto",
-    sdc_every: Annotated[
-        str, typer.Option(metavar="STEPS|auto|off", help="Steps between checks for silent corruption.")
-    ] = "auto",
+    validate_every: Annotated[str, option("STEPS|auto", "Steps between those replays.")] = "auto",
+    sdc_every: Annotated[str, option("STEPS|auto|off", "Steps between checks for corruption.")] = "auto",
     move_stragglers: Annotated[
         bool, typer.Option("--move-stragglers", help="Move a rank whose GPU is steadily slow to a spare.")
     ] = False,
@@ -88,114 +62,89 @@ def run(
         bool, typer.Option("--require-protection", help="Stop the job rather than run it unprotected.")
     ] = False,
     on_bad_gpu: Annotated[
-        str | None,
-        typer.Option(metavar="COMMAND", help="Run this with MULLIGAN_GPU_UUID and MULLIGAN_XID set."),
+        str | None, option("COMMAND", "Run this with MULLIGAN_GPU_UUID and MULLIGAN_XID set.")
     ] = None,
-    metrics: flags.Metrics = None,
-    allow_inject: flags.AllowInject = False,
-    inject: flags.Inject = None,
-    nnodes: nodes.Nodes = None,
-    node_rank: nodes.NodeRank = None,
-    coordinator: nodes.Coordinator = None,
-    secret_file: nodes.SecretFile = None,
-    node_name: nodes.NodeName = None,
-    spare_nodes: nodes.SpareNodes = None,
-    node_timeout: nodes.NodeTimeout = None,
-    buddy_memory: nodes.BuddyMemory = None,
-    nodes_per_relay: nodes.NodesPerRelay = None,
+    nnodes: Annotated[int | None, option("N", "How many nodes run the command.")] = None,
+    node: NodeFlags,
 ) -> int:
     """Run a training job, and recover it from faults."""
     if mode not in ("transparent", "user"):
         raise UsageError(f"--mode must be transparent or user, not {mode!r}")
-    is_user = mode == "user"
-    planned = tuple(map(faults.parse, inject or ()))
-    if is_user:
-        flags.check_user_mode(context, planned)
-    flags.check_gpus(sim_gpus, spare_gpus or 0)
+    if is_user := mode == "user":
+        job.check_user_mode(context)
     if not 0 < hang_timeout < math.inf:
         raise UsageError(f"--hang-timeout must be a positive number of seconds, not {hang_timeout:g}")
-    if max_recoveries is not None and max_recoveries < 0:
-        raise UsageError(f"--max-recoveries must be 0 or more, not {max_recoveries}")
-    if keep_checkpoints < 1:
-        raise UsageError(f"--keep-checkpoints must be 1 or more, not {keep_checkpoints}")
-    snapshots = flags.interval("--snapshot-every", snapshot_every)
-    validations = flags.interval("--validate-every", validate_every)
-    if no_validate and validations != "auto":
+    flags.check_range("--max-recoveries", max_recoveries, 0)
+    flags.check_range("--keep-checkpoints", keep_checkpoints, 1)
+    if no_validate and validate_every != "auto":
         raise UsageError("give either --no-validate or --validate-every, not both")
-    if move_stragglers and not spare_gpus:
+    if move_stragglers and not job.spare_gpus:
         raise UsageError("--move-stragglers needs somewhere to move them: add --spare-gpus")
-    checks = flags.check_interval(sdc_every)
-    checkpoints = None if checkpoint_every is None else flags.interval("--checkpoint-every", checkpoint_every)
-    warning = None if checkpoint_on is None else flags.warning_signal(checkpoint_on)
-    memory, disk, spill_dir = flags.snapshot_room(snapshot_memory, snapshot_disk, spill_dir)
-    log_bytes = None if log_budget is None else flags.size("--log-budget", log_budget, _SMALLEST_LOG_BUDGET)
-    copy_bytes = flags.size("--copy-budget", copy_budget)
-    metrics = None if metrics is None else flags.metrics_address(metrics)
+    sdc_steps = None if sdc_every == "off" else flags.steps("--sdc-every", sdc_every, "auto, off")
     resolved = preflight.resolve_command(command or ())
-    if sim_gpus is not None or not is_user:
-        preflight.check_torch(resolved[0], simulated=sim_gpus is not None)
-    checkpoint_dir = checkpoint_dir and flags.writable_folder("--checkpoint-dir", checkpoint_dir)
-
     scheduled = scheduler.defaults(os.environ, resolved)
-    if scheduled.is_requeued and job_dir and scheduler.has_checkpoint(job_dir, scheduled.job):
-        status = move.resume(
-            context,
-            job_dir,
-            node_rank=node_rank,
-            coordinator=coordinator,
-            secret_file=secret_file,
-            node_name=node_name,
-        )
-        return scheduler.requeue_if_warned(status, job_folder.find(job_dir))
-    given = nodes.NodeFlags(
-        nnodes, node_rank, coordinator, node_name, spare_nodes, node_timeout, buddy_memory, nodes_per_relay
-    )
-    cluster = None if is_user else given.settle(scheduled)
-    build_store.pin()
-    if cluster and cluster.rank and job_dir:
-        move.follow_live_job(job_dir, cluster.rank)
-    secret = nodes.take_secret(cluster, secret_file)
-    if cluster and snapshot_memory is None:
-        memory //= scheduled.tasks_per_host
-
-    folder = job_folder.claim(job_dir, cluster.rank if cluster else 0)
     settings = Settings(
-        job_dir=folder.path,
+        job_dir=Path(),  # made last, so that a job that is refused leaves no folder
         command=resolved,
+        job=scheduled.job or new_job_name(),
         mode="user" if is_user else "transparent",
-        sim_gpus=sim_gpus,
-        spare_gpus=spare_gpus or 0,
         hang_timeout=hang_timeout,
-        snapshot_every=None if snapshots == "auto" else snapshots,
-        snapshot_memory=memory,
-        snapshot_disk=disk,
-        spill_dir=spill_dir,
-        checkpoint_every=checkpoints,
-        checkpoint_on=warning,
-        checkpoint_dir=checkpoint_dir,
+        snapshot_every=flags.steps("--snapshot-every", snapshot_every),
+        snapshot_disk=sys.maxsize,  # `apply` lowers it to what is free
         checkpoints_kept=keep_checkpoints,
-        copy_budget=copy_bytes,
+        log_budget=flags.size("--log-budget", log_budget, _SMALLEST_LOG_BUDGET) // MIB * MIB,
+        copy_budget=flags.size("--copy-budget", copy_budget),
         max_recoveries=max_recoveries,
         validate=not no_validate,
-        validate_every=None if validations == "auto" else validations,
-        sdc_every=checks,
+        validate_every=flags.steps("--validate-every", validate_every),
+        sdc_every="off" if sdc_every == "off" else sdc_steps or "auto",
         move_stragglers=move_stragglers,
+        share_gpus=share_gpus,
         require_protection=require_protection,
         on_bad_gpu=on_bad_gpu,
-        metrics=metrics,
-        allow_inject=allow_inject,
-        faults=planned,
-        job=scheduled.job or new_job_name(),
-        share_gpus=share_gpus,
-        cluster=cluster,
     )
-    if not (cluster and cluster.rank) and folder.has_checkpoints():
-        say("this is a new job; an earlier one's checkpoints stay, and `mulligan resume` takes the newest")
-    if (
-        (checkpoints or warning or is_user)
-        and not (cluster and cluster.rank)
-        and disks.is_in_memory(checkpoint_dir or folder.path)
-    ):
-        say(f"{checkpoint_dir or folder.path} is in memory, which a reboot empties; see --checkpoint-dir")
-    status = wrapper.run(settings, folder, log_bytes, secret=secret)
+    settings = job.apply(settings)
+    preflight.check_log_budget(settings.log_budget)
+    if settings.sim_gpus or not is_user:
+        preflight.check_torch(resolved[0], simulated=bool(settings.sim_gpus))
+    if wanted := job.checkpoint_dir:
+        settings = replace(settings, checkpoint_dir=flags.writable_folder("--checkpoint-dir", wanted))
+
+    if scheduled.is_requeued and job_dir and scheduler.has_checkpoint(job_dir, scheduled.job):
+        # The checkpoint has all flags but these, which may differ after a requeue.
+        place = NodeFlags(node.node_rank, node.coordinator, node.secret_file, node.node_name)
+        status = resume(context, job_dir=job_dir, job=JobFlags(), node=place)
+        return scheduler.requeue_if_warned(status, job_folder.find(job_dir))
+    if not is_user and (cluster := node.new_cluster(nnodes, scheduled)):
+        sharing = 1 if job.snapshot_memory else scheduled.tasks_per_host
+        settings = replace(settings, cluster=cluster, snapshot_memory=settings.snapshot_memory // sharing)
+
+    node_rank = settings.cluster.rank if settings.cluster else 0
+    build_store.pin()
+    if node_rank and job_dir:
+        from mulligan.launch import handover
+
+        handover.to_live_job(job_dir, node_rank)
+    secret = node.take_secret(settings.cluster)
+    folder = job_folder.claim(job_dir, node_rank)
+    if node_rank == 0:
+        _warn_of_checkpoints(settings, folder)
+    status = wrapper.run(replace(settings, job_dir=folder.path), secret)
     return scheduler.requeue_if_warned(status, folder) if scheduled.job else status
+
+
+def _warn_of_checkpoints(settings: Settings, folder: job_folder.JobFolder) -> None:
+    if folder.has_checkpoints():
+        say("this is a new job; an earlier one's checkpoints stay, and `mulligan resume` takes the newest")
+    takes_some = settings.checkpoint_every or settings.checkpoint_on or settings.mode == "user"
+    if takes_some and disks.is_in_memory(where := settings.checkpoint_dir or folder.path):
+        say(f"{where} is in memory, which a reboot empties; see --checkpoint-dir")
+
+
+def resume(context: typer.Context, *, job_dir: flags.JobDir = None, job: JobFlags, node: NodeFlags) -> int:
+    """Continue a job from its newest intact checkpoint, with the flags that it had unless they are given."""
+    # Any of these may be the job's warning of pre-emption, and must wait until that is known.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
+    from mulligan.cli.saved_job import SavedJob
+
+    return SavedJob(job_dir, job.checkpoint_dir).resume(context, job, node)

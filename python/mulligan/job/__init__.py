@@ -1,1 +1,1 @@
-"""What describes one job: its settings, machine, command, folder, journal and build."""
+"""What describes one job: its settings, machine, command, journal and build."""

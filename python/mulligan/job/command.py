@@ -13,7 +13,7 @@ from mulligan.host import processes
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
-def inherited_descriptors() -> dict[str, int]:
+def _inherited_descriptors() -> dict[str, int]:
     streams = {}
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
@@ -27,7 +27,7 @@ class Command:
 
     def __init__(self, group: int, ignored: Collection[int], on_exit: Callable[[int], None]) -> None:
         self.group, self._ignored, self._on_exit = group, ignored, on_exit
-        self.streams: Mapping[str, int] = inherited_descriptors()
+        self.streams: Mapping[str, int] = _inherited_descriptors()
         self.environment = dict(os.environ)
         """As the user gave it."""
         self.helpers: Collection[int] = ()

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ class Journal:
         # Guarded by _lock.
         self._lock = threading.Lock()
         self._entries = read(path)
-        self._followers: set[Callable[[], object]] = set()
+        self._waiting: list[Callable[[], object]] = []
         self._warned = False
         self._closed = False
         size = os.fstat(self._file).st_size
@@ -54,6 +55,13 @@ class Journal:
             self._flush()
             self._wake()
 
+    def finish(self, exit_code: int, reason: str | None, summary: Mapping[str, Any]) -> None:
+        """`reason` is why Mulligan stopped the job, if it did."""
+        if reason:
+            self.write("stopped", reason=reason)
+        self.write("finished", **{"steps": None, "ranks": [], **summary, "exit_code": exit_code})
+        self.close()
+
     def close(self) -> None:
         """End every follower. Later entries are dropped, so that `finished` stays the last."""
         with self._lock:
@@ -69,29 +77,18 @@ class Journal:
 
     async def follow(self) -> AsyncIterator[Entry]:
         """Every entry from the first, as it is written, until the journal closes."""
-        loop = asyncio.get_running_loop()
-        changed = asyncio.Event()
-
-        def wake() -> None:
-            loop.call_soon_threadsafe(changed.set)
-
-        with self._lock:
-            self._followers.add(wake)
-        try:
-            sent = 0
-            while True:
-                changed.clear()
-                with self._lock:
-                    fresh, closed = self._entries[sent:], self._closed
-                sent += len(fresh)
-                for entry in fresh:
-                    yield entry
-                if closed:
-                    return
-                await changed.wait()
-        finally:
+        loop, sent = asyncio.get_running_loop(), 0
+        while True:
+            changed = asyncio.Event()
             with self._lock:
-                self._followers.discard(wake)
+                fresh, closed = self._entries[sent:], self._closed
+                self._waiting.append(functools.partial(loop.call_soon_threadsafe, changed.set))
+            sent += len(fresh)
+            for entry in fresh:
+                yield entry
+            if closed:
+                return
+            await changed.wait()
 
     def _flush(self) -> None:
         try:
@@ -103,21 +100,18 @@ class Journal:
                 say(f"cannot write {self._path} ({error.strerror}); the job goes on")
 
     def _wake(self) -> None:
-        for wake in self._followers:
+        while self._waiting:
             with contextlib.suppress(RuntimeError):  # The follower's loop has closed.
-                wake()
+                self._waiting.pop()()
 
 
 def read(path: Path) -> list[Entry]:
     """The entries on disk, without lines that are damaged or that a crash or a full disk left unfinished."""
     entries = []
     for line in path.read_bytes().splitlines():
-        try:
-            entry = json.loads(line)
-        except (ValueError, RecursionError):
-            continue
-        if _is_entry(entry):
-            entries.append(entry)
+        with contextlib.suppress(ValueError, RecursionError):
+            if _is_entry(entry := json.loads(line)):
+                entries.append(entry)
     version = entries[0].get("format", FORMAT) if entries else FORMAT
     if not isinstance(version, int) or version > FORMAT:
         raise MulliganError(
@@ -127,15 +121,10 @@ def read(path: Path) -> list[Entry]:
 
 
 def _is_entry(entry: object) -> bool:
-    if not isinstance(entry, dict):
-        return False
-    event, when = entry.get("event"), entry.get("time")
-    return (
-        isinstance(event, str)
-        and event.isprintable()
-        and isinstance(when, int | float)
-        and 0 <= when < _END_OF_TIME
-    )
+    match entry:
+        case {"event": str(event), "time": int() | float() as when}:
+            return event.isprintable() and 0 <= when < _END_OF_TIME
+    return False
 
 
 def last_run(entries: list[Entry]) -> list[Entry]:

@@ -8,12 +8,7 @@ from typing import Literal
 from mulligan.faults import Fault
 from mulligan.host.memory import GIB, MIB, available_memory
 
-DEFAULT_HANG_TIMEOUT = 60.0
-DEFAULT_NODES_PER_RELAY = 64
-DEFAULT_NODE_TIMEOUT = 60.0
 DEFAULT_LOG_BUDGET = 2 * GIB
-DEFAULT_COPY_BUDGET = 4 * MIB
-DEFAULT_CHECKPOINTS_KEPT = 2
 _AMPLE_MEMORY = 512 * GIB
 
 
@@ -38,12 +33,12 @@ class Cluster:
     """HOST:PORT, on node 0."""
     name: str = ""
     spares: int = 0
-    timeout: float = DEFAULT_NODE_TIMEOUT
+    timeout: float = 60.0
     """Seconds of silence after which a node counts as lost."""
     buddy_memory: int = 0
     """Bytes of host memory for copies of other nodes' checkpoints."""
     is_resuming: bool = False
-    nodes_per_relay: int = DEFAULT_NODES_PER_RELAY
+    nodes_per_relay: int = 64
     """0 for no relays."""
 
 
@@ -57,7 +52,7 @@ class Settings:
     sim_gpus: int | None = None
     """How many simulated GPUs the job sees, or None for the machine's real ones."""
     spare_gpus: int = 0
-    hang_timeout: float = DEFAULT_HANG_TIMEOUT
+    hang_timeout: float = 60.0
     """Seconds for which a device with work outstanding may make no progress."""
     snapshot_every: int | None = None
     """Steps between snapshots, or None to choose automatically."""
@@ -72,10 +67,10 @@ class Settings:
     """The signal that suspends the job."""
     checkpoint_dir: Path | None = None
     """None for a folder inside the job's."""
-    checkpoints_kept: int = DEFAULT_CHECKPOINTS_KEPT
+    checkpoints_kept: int = 2
     log_budget: int = DEFAULT_LOG_BUDGET
     """Bytes of shared memory for one rank's log: a multiple of 1 MiB."""
-    copy_budget: int = DEFAULT_COPY_BUDGET
+    copy_budget: int = 4 * MIB
     """Bytes a step below which gradients and outputs are copied rather than presumed dead."""
     max_recoveries: int | None = None
     """None for no bound."""

@@ -127,11 +127,7 @@ def _with_gpus(machine: Machine, spare_gpus: int, simulated: bool) -> Machine:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
         gpus = tuple(filter(None, map(_uuid_of, range(count))))
-        reason = (
-            f"the driver lists {count}, and none of them answers this user"
-            if count
-            else "the driver lists none"
-        )
+        reason = "the driver lists " + (f"{count}, and none of them answers this user" if count else "none")
     except pynvml.NVMLError as error:
         if simulated:
             raise

@@ -12,13 +12,31 @@ import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from mulligan import job_folder
 from mulligan.checkpoints import builds
 from mulligan.checkpoints.manifest import BUILD, Build
-from mulligan.checkpoints.store import Checkpoint, Store, belongs_to, open_verified, read_manifest
+from mulligan.checkpoints.store import (
+    Checkpoint,
+    Store,
+    belongs_to,
+    open_verified,
+    part_stores,
+    read_manifest,
+)
 from mulligan.errors import Damaged, MulliganError, say
 from mulligan.host import disks
-from mulligan.job import build_store
+from mulligan.job import build_store, journal
 from mulligan.launch import format_1
+
+
+def to_live_job(job_dir: Path, node_rank: int) -> None:
+    """For a node that joins a running job, and that may have been upgraded since the job started."""
+    try:
+        folder = job_folder.find_saved(job_dir)
+    except MulliganError:
+        return
+    if folder.is_live() and folder.journal.exists() and (entries := journal.read(folder.journal)):
+        to_newest(part_stores(folder.find_checkpoints(), node_rank), [entries[0]["job"]])
 
 
 def to_newest(stores: Iterable[Store], jobs: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """Checks that turn a job which cannot work into one clear line, before anything has started."""
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -12,7 +13,7 @@ from pathlib import Path
 import pynvml
 
 from mulligan.errors import CommandError, MulliganError
-from mulligan.host.memory import MIB, format_size
+from mulligan.host.memory import format_size
 from mulligan.job.settings import DEFAULT_LOG_BUDGET
 
 _CUDA_MAJOR = "13"
@@ -60,29 +61,30 @@ def check_torch(program: str, simulated: bool) -> None:
 
 def check_driver() -> None:
     """NVML is initialised. Within one major version of CUDA, any driver runs any build."""
-    try:
-        version = (
-            pynvml.nvmlSystemGetCudaDriverVersion_v2()
-        )  # asks libcuda, so a compatibility package counts
-    except pynvml.NVMLError:
-        return  # the first proxy will say what is wrong with libcuda
+    with contextlib.suppress(pynvml.NVMLError):  # the first proxy will say what is wrong with libcuda
+        # This asks libcuda, so a compatibility package counts.
+        check_cuda_version(pynvml.nvmlSystemGetCudaDriverVersion_v2())
+
+
+def check_cuda_version(version: int) -> str:
+    """Takes the driver's number, such as 13000, and returns it in words."""
+    found = f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}"
     if version // 1000 < int(_CUDA_MAJOR):
-        supported = f"{version // 1000}.{version % 1000 // 10}"
         raise MulliganError(
-            f"the NVIDIA driver supports CUDA {supported}, and the job needs CUDA {_CUDA_MAJOR}; "
+            f"{found}, and the job needs CUDA {_CUDA_MAJOR}; "
             "use driver 580 or newer, or put NVIDIA's cuda-compat package on LD_LIBRARY_PATH"
         )
+    return found
 
 
-def choose_log_budget(wanted: int | None) -> int:
-    """A log takes memory only as it grows, and only what the host can spare."""
+def check_log_budget(budget: int) -> None:
+    """The default always passes: a log takes memory only as it grows, and only what the host can spare."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if wanted and wanted > max(total, DEFAULT_LOG_BUDGET):
+    if budget > max(total, DEFAULT_LOG_BUDGET):
         raise MulliganError(
             f"too little shared memory: this machine has {format_size(total)} of memory, and --log-budget"
-            f" is {format_size(wanted)}; lower it"
+            f" is {format_size(budget)}; lower it"
         )
-    return (wanted or DEFAULT_LOG_BUDGET) // MIB * MIB
 
 
 def _interpreter_of(program: str) -> str | None:

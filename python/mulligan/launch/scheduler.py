@@ -12,6 +12,7 @@ from pathlib import Path
 
 from mulligan import job_folder
 from mulligan.errors import MulliganError, Suspended, UsageError, say
+from mulligan.job import journal
 
 # Below torchrun's 29400 and 29500, Kubernetes' node ports and Linux's ephemeral ones.
 _PORTS = range(20000, 29000)
@@ -118,10 +119,9 @@ def _from_step(environment: Mapping[str, str], job: str) -> Defaults | None:
     # Steps of one job may run side by side on a host.
     port = _PORTS[(zlib.crc32(job.encode()) + step) % len(_PORTS)]
     host = _first_host(environment.get("SLURM_STEP_NODELIST", ""))
-    crowds = re.findall(r"(?:^|,)([0-9]{1,5})", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    return Defaults(
-        tasks, rank, f"{host}:{port}", counts_spares=True, tasks_per_host=max([1, *map(int, crowds)])
-    )
+    counts = re.findall(r"(?:^|,)([0-9]{1,5})", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    per_host = max([1, *map(int, counts)])
+    return Defaults(tasks, rank, f"{host}:{port}", counts_spares=True, tasks_per_host=per_host)
 
 
 def _first_host(hosts: str) -> str:
@@ -177,8 +177,6 @@ def _parse(name: str, text: str, least: int, most: int = 2**32 - 1) -> int:
 
 def has_checkpoint(job_dir: Path, job: str | None) -> bool:
     """For a job that is requeued. Every node reads node 0's journal, so that all resume or none does."""
-    from mulligan.job import journal
-
     try:
         entries = journal.read(job_folder.find(job_dir).journal)
     except (MulliganError, OSError):
@@ -188,14 +186,9 @@ def has_checkpoint(job_dir: Path, job: str | None) -> bool:
 
 def requeue_if_warned(status: int, folder: job_folder.JobFolder) -> int:
     """Slurm takes the status of a suspended job for a failure, and would not start it again."""
-    if status == Suspended.status and _was_warned(folder) and (reason := requeue(os.environ)):
+    entries = journal.last_run(journal.read(folder.journal)) if status == Suspended.status else []
+    # One that `mulligan suspend` ended is meant to stay so.
+    was_warned = any(each["event"] == "suspended" and each["reason"].startswith("on SIG") for each in entries)
+    if was_warned and (reason := requeue(os.environ)):
         say(f"the job is not requeued: {reason}")
     return status
-
-
-def _was_warned(folder: job_folder.JobFolder) -> bool:
-    """One that `mulligan suspend` ended is meant to stay so."""
-    from mulligan.job import journal
-
-    entries = journal.last_run(journal.read(folder.journal))
-    return any(entry["event"] == "suspended" and entry["reason"].startswith("on SIG") for entry in entries)

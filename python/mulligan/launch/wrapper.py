@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from mulligan.errors import MulliganError, say
 from mulligan.host import processes
+from mulligan.job import journal
 from mulligan.job.settings import Settings
 from mulligan.job_folder import JobFolder
 
@@ -18,14 +19,9 @@ _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, sign
 _SI_KERNEL = 0x80
 
 
-def run(
-    settings: Settings,
-    folder: JobFolder,
-    log_budget: int | None,
-    resumed: "Choice | None" = None,
-    secret: bytes = b"",
-) -> int:
-    """Run the job and return its exit code. The log's budget is settled once the GPUs have been counted."""
+def run(settings: Settings, secret: bytes, resumed: "Choice | None" = None) -> int:
+    """Runs the job and returns its exit code. Precondition: this process has claimed the job folder."""
+    folder = JobFolder(settings.job_dir)
     # A shell makes `> >(tee log)` our child. It is no part of the job, and has output to write after it.
     inherited = {process.pid for process in processes.descendants()}
     processes.adopt_orphans()
@@ -45,7 +41,7 @@ def run(
                 os.setpgid(0, 0)
             from mulligan.launch.agent_process import Agent, Wrapper
 
-            Agent(settings, folder, log_budget, Wrapper(pid, group, apart, reader), resumed, secret).run()
+            Agent(settings, Wrapper(pid, group, apart, reader), secret, resumed).run()
         except BaseException:
             traceback.print_exc()
         finally:
@@ -82,12 +78,8 @@ def _forward_signals(agent: int, pipe: int) -> int:
 
 
 def _finish_journal(folder: JobFolder, reason: str) -> None:
-    from mulligan.job import journal
-
     with contextlib.suppress(OSError, MulliganError):
         entries = journal.last_run(journal.read(folder.journal))
         # The agent may have died before it set an earlier job's journal aside, or after its last entry.
         if entries and entries[0].get("pid") == os.getpid() and entries[-1]["event"] != "finished":
-            with contextlib.closing(journal.Journal(folder.journal)) as continued:
-                continued.write("stopped", reason=reason)
-                continued.write("finished", exit_code=1, steps=None, ranks=[])
+            journal.Journal(folder.journal).finish(1, reason, {})

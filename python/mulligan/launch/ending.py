@@ -1,0 +1,48 @@
+"""How a job ends: any thread may decide it, and it is reported once."""
+
+import concurrent.futures
+import threading
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from mulligan.errors import MulliganError, say
+from mulligan.job.journal import Journal
+
+
+class Ending:
+    def __init__(self) -> None:
+        self.decided: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.journal: Journal | None = None
+        self.summary: Mapping[str, Any] = {}
+
+        # Guarded by _lock.
+        self._lock = threading.Lock()
+        self.exit_code = 1
+        self.reason: str | None = None
+        """Why Mulligan stopped the job. None if the command ended by itself."""
+        self._is_reported = False
+
+    def decide(self, exit_code: int, reason: str | None = None) -> None:
+        """The first reason counts, and it outranks the command's own exit."""
+        with self._lock:
+            if not self.decided.done():
+                self.exit_code, self.reason = exit_code, reason
+                self.decided.set_result(None)
+            elif reason and not (self.reason or self._is_reported):
+                self.exit_code, self.reason = exit_code, reason
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, MulliganError):
+            self.decide(error.status, str(error))
+        else:
+            say("this is a bug in Mulligan:\n" + "".join(traceback.format_exception(error)).rstrip())
+            self.decide(1, f"internal error in the agent: {error!r}")
+
+    def report(self) -> None:
+        with self._lock:
+            if self.journal and not self._is_reported:
+                self.journal.finish(self.exit_code, self.reason, self.summary)
+            if self.reason and not self._is_reported:
+                say(self.reason)
+            self._is_reported = True
