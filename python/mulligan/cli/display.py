@@ -102,17 +102,14 @@ def show_entries(entries: Iterable[Record]) -> None:
 
 def _status(status: Record, width: int, height: int | None = None) -> Text:
     """Lines rather than a table, which would take rich seconds for thousands of ranks."""
-    lines, ranks = [_headline(status), *_notes(status)], status["ranks"]
-    if height is None:
-        return Text("\n").join([*lines, *_table(ranks, width)])
-    if len(lines) > (most := max(height // 3, 2)):
+    lines, ranks, footer = [_headline(status), *_notes(status)], status["ranks"], []
+    if height is not None and len(lines) > (most := max(height // 3, 2)):
         lines[most - 1 :] = [Text(f"and {len(lines) - most + 1:,} more remarks", "dim")]
-    room = max(height - len(lines) - 2, 1)  # the titles and the cursor take a line each
-    if len(ranks) <= room:
-        return Text("\n").join([*lines, *_table(ranks, width)])
-    shown = sorted(sorted(ranks, key=_urgency)[: room - 1], key=lambda rank: rank["rank"])
-    rest = f"and {len(ranks) - len(shown):,} more ranks; `mulligan status` lists all"
-    return Text("\n").join([*lines, *_table(shown, width), Text(rest, "dim")])
+    # The titles and the cursor take a line each.
+    if height is not None and len(ranks) > (room := max(height - len(lines) - 2, 1)):
+        footer = [Text(f"and {len(ranks) - room + 1:,} more ranks; `mulligan status` lists all", "dim")]
+        ranks = sorted(sorted(ranks, key=_urgency)[: room - 1], key=lambda rank: rank["rank"])
+    return Text("\n").join([*lines, *_table(ranks, width), *footer])
 
 
 def _urgency(rank: Record) -> tuple[bool, bool, bool]:

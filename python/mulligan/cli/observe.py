@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from mulligan.rpc.client import Client
 
 _WATCH_SECONDS = 0.5
-_PATIENCE_SECONDS, _STALE_SECONDS = 30.0, 3.0
+_TIMEOUT_SECONDS, _STALE_SECONDS = 30.0, 3.0
 
 
 def status(
@@ -85,14 +85,14 @@ def inject(
     say(f"injected {parsed} into the job in {folder.path}")
 
 
-def client_of(folder: JobFolder, timeout: float = _PATIENCE_SECONDS) -> "Client":
+def client_of(folder: JobFolder, timeout: float = _TIMEOUT_SECONDS) -> "Client":
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from mulligan.rpc.client import Client
 
     return Client(folder, timeout)
 
 
-def _status(folder: JobFolder, timeout: float = _PATIENCE_SECONDS) -> Mapping[str, Any]:
+def _status(folder: JobFolder, timeout: float = _TIMEOUT_SECONDS) -> Mapping[str, Any]:
     try:
         return client_of(folder, timeout).status()
     except JobEnded:
@@ -117,7 +117,7 @@ def _watch(folder: JobFolder) -> Iterator[Mapping[str, Any]]:
     while current["state"] != "finished":
         time.sleep(_WATCH_SECONDS)
         try:  # say soon that the figures are stale, and after that wait longer for a reply
-            current = _status(folder, _PATIENCE_SECONDS if "stale" in current else _STALE_SECONDS)
+            current = _status(folder, _TIMEOUT_SECONDS if "stale" in current else _STALE_SECONDS)
         except MulliganError as error:  # a job outlives a cut link, and that is when it is watched
             current = {**current, "stale": str(error)}
         yield current

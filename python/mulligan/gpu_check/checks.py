@@ -1,10 +1,9 @@
 """The checks, from small probes to whole jobs."""
 
-import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from mulligan.criu.installation import candidates
@@ -16,8 +15,6 @@ from mulligan.gpu_check.runner import Check, Skipped
 from mulligan.gpu_check.worker import Program
 from mulligan.host.memory import MIB, available_memory, format_size
 from mulligan.job import journal
-
-Body = Callable[[Harness], str]
 
 _PROMISED_STEP_SECONDS = 0.1
 # The proxy checks every one of a job's first 32 steps, and a validation follows. Neither is a steady step.
@@ -31,10 +28,8 @@ _TRANSFORMER = Program("jobs:transformer")
 _TWO_RANKS = Program("jobs:data_parallel", ranks=2)
 
 
-def _probe(name: str, ranks: int = 1) -> Body:
-    return lambda harness: " ".join(
-        harness.native(Program(f"probes:{name}", ranks=ranks, fresh=True)).lines()
-    )
+def _probe(harness: Harness, name: str, ranks: int = 1) -> str:
+    return " ".join(harness.native(Program(f"probes:{name}", ranks=ranks, fresh=True)).lines())
 
 
 def _compare(harness: Harness, program: Program, run: Run) -> int:
@@ -50,7 +45,7 @@ def _compare(harness: Harness, program: Program, run: Run) -> int:
     return len(lines)
 
 
-def _expect_calm(run: Run) -> None:
+def _expect_healthy(run: Run) -> None:
     if faults := run.events("fault"):
         raise Failed(f"a {faults[0]['fault']} fault that nobody injected: {faults[0]['detail']}")
     if lost := run.events("unprotected"):
@@ -59,26 +54,21 @@ def _expect_calm(run: Run) -> None:
         raise Failed("a validation failed: a replayed step gave other bits")
 
 
-def _same_bits(program: Program) -> Body:
-    def body(harness: Harness) -> str:
-        harness.baseline(program)
-        run = harness.protected(program).wait()
-        count = _compare(harness, program, run)
-        _expect_calm(run)
-        return f"{count} results have the same bits as without Mulligan"
-
-    return body
+def _same_bits(harness: Harness, program: Program) -> str:
+    harness.baseline(program)
+    run = harness.protected(program).wait()
+    count = _compare(harness, program, run)
+    _expect_healthy(run)
+    return f"{count} results have the same bits as without Mulligan"
 
 
 def _the_recovery(run: Run, kind: str, source: str | None) -> journal.Entry:
     if not run.events("injected"):
-        raise Failed(f"the {kind} fault never struck")
+        raise Failed(f"the {kind} fault was never injected")
     run.side.await_that(lambda: run.events("recovered"))  # a quick job can end before that is written
     first, *more = run.events("recovered")
     if more or first["fault"] != kind or source not in (None, first["source"]):
-        seen = ", ".join(
-            f"{each['fault']} from {each['source']} ({each['reason']})" for each in (first, *more)
-        )
+        seen = ", ".join("{fault} from {source} ({reason})".format_map(each) for each in (first, *more))
         raise Failed(f"expected one recovery, {kind} from {source or 'anywhere'}, and saw {seen}")
     return first
 
@@ -88,38 +78,26 @@ def _recovery(run: Run, kind: str, source: str | None) -> str:
     return f"the same bits after a {kind} fault; recovered from {first['source']} in {first['seconds']:.2f} s"
 
 
-def _recovers(
-    program: Program, fault: str = _ILLEGAL_ACCESS, source: str | None = "memory", like: Program | None = None
-) -> Body:
-    def body(harness: Harness) -> str:
-        harness.baseline(like or program)
-        run = harness.protected(program, fault).wait()
-        _compare(harness, like or program, run)
-        return _recovery(run, fault.partition(":")[0], source)
-
-    return body
+def _recovers(harness: Harness, program: Program, fault: str, source: str | None = "memory") -> str:
+    harness.baseline(program)
+    run = harness.protected(program, fault).wait()
+    _compare(harness, program, run)
+    return _recovery(run, fault.partition(":")[0], source)
 
 
-def _works(program: Program) -> Body:
+def _works(harness: Harness, program: Program) -> str:
     """Without a fault first, so that a failure says which of the two it is."""
-
-    def body(harness: Harness) -> str:
-        _same_bits(program)(harness)
-        try:
-            return _recovers(program, "sticky:step=3", None)(harness)
-        except Failed as error:
-            raise Failed(f"only after a fault: {error}") from None
-
-    return body
+    _same_bits(harness, program)
+    try:
+        return _recovers(harness, program, "sticky:step=3", None)
+    except Failed as error:
+        raise Failed(f"only after a fault: {error}") from None
 
 
-def _works_from(architecture: int, job: str) -> Body:
-    def body(harness: Harness) -> str:
-        if harness.fact("architecture") < architecture:
-            raise Skipped(f"it needs sm_{architecture}, and this GPU is sm_{harness.fact('architecture')}")
-        return _works(Program(f"jobs:{job}", environment=_caches(harness)))(harness)
-
-    return body
+def _works_on_hopper(harness: Harness, job: str) -> str:
+    if (architecture := harness.fact("architecture")) < 90:
+        raise Skipped(f"it needs sm_90, and this GPU is sm_{architecture}")
+    return _works(harness, Program(f"jobs:{job}", environment=_caches(harness)))
 
 
 def _large_state(harness: Harness) -> str:
@@ -127,7 +105,7 @@ def _large_state(harness: Harness) -> str:
     wanted = min(of_gpu * harness.fact("memory"), of_host * available_memory())
     tensors, mebibytes = (2, 1) if harness.simulated else (max(1, int(wanted / (4 * 256 * MIB))), 256)
     program = Program("jobs:large_state", (tensors, mebibytes))
-    seen = _recovers(program, "kill:step=4,phase=backward")(harness)
+    seen = _recovers(harness, program, "kill:step=4,phase=backward")
     return f"{format_size(4 * tensors * mebibytes * MIB)} of state: {seen}"
 
 
@@ -146,11 +124,13 @@ def _default_kernels(harness: Harness) -> str:
     return f"{seen}; {replayed} in {recovered['seconds']:.2f} s, and {drifted}"
 
 
-def _with_allocator(setting: str) -> Body:
-    environment = {"PYTORCH_CUDA_ALLOC_CONF": setting}  # which PyTorch reads as it is imported
-    return _recovers(
-        dataclasses.replace(_TRANSFORMER, environment=environment, fresh=True), like=_TRANSFORMER
-    )
+def _with_allocator(harness: Harness, setting: str) -> str:
+    """In a new interpreter, because PyTorch reads the setting as it is imported."""
+    program = Program(_TRANSFORMER.target, environment={"PYTORCH_CUDA_ALLOC_CONF": setting}, fresh=True)
+    harness.baseline(_TRANSFORMER)
+    run = harness.protected(program, _ILLEGAL_ACCESS).wait()
+    _compare(harness, _TRANSFORMER, run)
+    return _recovery(run, "sticky", "memory")
 
 
 def _recording(harness: Harness) -> str:
@@ -175,16 +155,14 @@ def _own_bug(harness: Harness) -> str:
 
 
 def _timings(run: Run) -> list[float]:
-    _expect_calm(run.wait())
+    _expect_healthy(run.wait())
     return [float(line) for line in run.lines()]
 
 
 def _call_cost(harness: Harness) -> str:
     program = Program("jobs:timed_calls", (20 if harness.simulated else 5000,))
     native, protected = _timings(harness.native(program)), _timings(harness.protected(program))
-    launch, wait = (
-        f"{1e6 * new:.1f} us against {1e6 * old:.1f}" for new, old in zip(protected, native, strict=True)
-    )
+    launch, wait = (f"{1e6 * protected[at]:.1f} us against {1e6 * native[at]:.1f}" for at in (0, 1))
     return f"a launch takes {launch}; item() takes {wait}"
 
 
@@ -217,8 +195,8 @@ def _compiled(harness: Harness) -> str:
     program = Program("jobs:compiled", environment=_caches(harness))
     run = harness.protected(program).wait()
     _compare(harness, program, run)
-    _expect_calm(run)
-    return _recovers(program)(harness)
+    _expect_healthy(run)
+    return _recovers(harness, program, _ILLEGAL_ACCESS)
 
 
 def _criu(harness: Harness) -> str:
@@ -238,41 +216,41 @@ def _criu(harness: Harness) -> str:
 
 def all_checks(scripts: Sequence[Path] = ()) -> list[Check]:
     return [
-        Check("machine", 20, _probe("machine")),
-        Check("addresses", 15, _probe("addresses")),
-        Check("modules", 15, _probe("modules")),
-        Check("pinned", 15, _probe("pinned")),
-        Check("sticky", 15, _probe("sticky")),
-        Check("abort", 30, _probe("abort", ranks=2)),
-        Check("operators", 60, _same_bits(Program("jobs:operators"))),
-        Check("training", 45, _same_bits(_TRANSFORMER)),
+        Check("machine", 20, _probe, "machine"),
+        Check("addresses", 15, _probe, "addresses"),
+        Check("modules", 15, _probe, "modules"),
+        Check("pinned", 15, _probe, "pinned"),
+        Check("sticky", 15, _probe, "sticky"),
+        Check("abort", 30, _probe, "abort", ranks=2),
+        Check("operators", 60, _same_bits, Program("jobs:operators")),
+        Check("training", 45, _same_bits, _TRANSFORMER),
         Check("costs", 45, figures.of_the_device),
         Check("nccl-costs", 40, figures.of_nccl),
         Check("plan-cost", 30, figures.of_a_plan),
         Check("download", 40, figures.of_a_download),
         Check("call-cost", 30, _call_cost),
-        Check("illegal-access", 40, _recovers(_TRANSFORMER)),
-        Check("killed-proxy", 40, _recovers(_TRANSFORMER, "kill:step=3,phase=optimizer")),
+        Check("illegal-access", 40, _recovers, _TRANSFORMER, _ILLEGAL_ACCESS),
+        Check("killed-proxy", 40, _recovers, _TRANSFORMER, "kill:step=3,phase=optimizer"),
         Check("default-kernels", 90, _default_kernels),
         Check("overhead", 100, _overhead),
-        Check("hang", 40 + HANG_SECONDS, _recovers(_TRANSFORMER, "hang:step=3,phase=forward")),
-        Check("bitflip", 40, _recovers(_TRANSFORMER, "bitflip:step=3")),
+        Check("hang", 40 + HANG_SECONDS, _recovers, _TRANSFORMER, "hang:step=3,phase=forward"),
+        Check("bitflip", 40, _recovers, _TRANSFORMER, "bitflip:step=3"),
         Check("own-bug", 30, _own_bug),
-        Check("two-ranks", 60, _same_bits(_TWO_RANKS)),
-        Check("lost-rank", 60, _recovers(_TWO_RANKS, "sticky:rank=0,step=3,phase=backward", "peer")),
-        Check("network-error", 60, _recovers(_TWO_RANKS, "nccl:step=3,phase=collective", "own")),
-        Check("fp8", 45, _works_from(90, "fp8")),
-        Check("clusters", 45, _works_from(90, "clusters")),
-        Check("tma", 60, _works_from(90, "tensor_maps")),
+        Check("two-ranks", 60, _same_bits, _TWO_RANKS),
+        Check("lost-rank", 60, _recovers, _TWO_RANKS, "sticky:rank=0,step=3,phase=backward", "peer"),
+        Check("network-error", 60, _recovers, _TWO_RANKS, "nccl:step=3,phase=collective", "own"),
+        Check("fp8", 45, _works_on_hopper, "fp8"),
+        Check("clusters", 45, _works_on_hopper, "clusters"),
+        Check("tma", 60, _works_on_hopper, "tensor_maps"),
         Check("large-state", 180, _large_state),
         Check("recording", 30, _recording),
         Check("compile", 120, _compiled),
-        Check("cudnn", 60, _works(Program("jobs:cudnn"))),
-        Check("math-libraries", 60, _works(Program("jobs:math_libraries"))),
-        Check("graphs", 45, _works(Program("jobs:graphed"))),
-        Check("expandable", 45, _with_allocator("expandable_segments:True")),
-        Check("malloc-async", 45, _with_allocator("backend:cudaMallocAsync")),
-        *(Check(script.name, 60, _works(Program(str(script.absolute())))) for script in scripts),
+        Check("cudnn", 60, _works, Program("jobs:cudnn")),
+        Check("math-libraries", 60, _works, Program("jobs:math_libraries")),
+        Check("graphs", 45, _works, Program("jobs:graphed")),
+        Check("expandable", 45, _with_allocator, "expandable_segments:True"),
+        Check("malloc-async", 45, _with_allocator, "backend:cudaMallocAsync"),
+        *(Check(script.name, 60, _works, Program(str(script.absolute()))) for script in scripts),
         # Last, because a job that has a checkpoint goes back to it whenever a trainer is killed.
         Check("criu", 75, _criu),
     ]

@@ -38,9 +38,8 @@ def _measure(harness: Harness, program: Program) -> str:
         run.wait().release()
     finally:
         said = (line.partition(" ") for line in run.lines())  # a library may print too
-        seen = _keep(
-            harness, {name: float(value) for name, _, value in said if name in TABLE or name in OTHERS}
-        )
+        found = {name: float(value) for name, _, value in said if name in TABLE or name in OTHERS}
+        seen = _keep(harness, found)
     return seen
 
 
@@ -69,11 +68,9 @@ def table(measured: Mapping[str, float]) -> str:
         return ""
     known = [(name, f"{cost.value:g}", cost.unit, cost.what) for name, cost in TABLE.items()]
     known += [(name, "", unit, what) for name, (unit, what) in OTHERS.items()]
-    rows = [("figure", "measured", "assumed", "unit", "what")]
-    for name, assumed, unit, what in known:
-        rows.append((name, f"{measured[name]:.4g}" if name in measured else "-", assumed, unit, what))
-    lines = [
-        f"{name:15}  {value:>9}  {assumed:>7}  {unit:8}  {what}" for name, value, assumed, unit, what in rows
-    ]
+    layout = "{:15}  {:>9}  {:>7}  {:8}  {}".format
+    lines = [layout("figure", "measured", "assumed", "unit", "what")]
+    for name, *rest in known:
+        lines.append(layout(name, f"{measured[name]:.4g}" if name in measured else "-", *rest))
     setting = "".join(f",{name}={max(measured[name], 0):.4g}" for name in TABLE if name in measured)
     return "\n".join([*lines, f"To simulate this machine: MULLIGAN_SIM_COSTS=1{setting}"])

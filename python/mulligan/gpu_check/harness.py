@@ -1,6 +1,7 @@
 """Runs programs on the GPU, with Mulligan and without, and gathers the evidence when one goes wrong."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -83,7 +84,7 @@ class Side:
         while not condition():
             if not self.is_alive:
                 said = [entry["reason"] for entry in self.events() if entry["event"] == "stopped"]
-                said = said or _text(self.output).strip().splitlines() or ["it ended without a word"]
+                said = said or _text(self.output).strip().splitlines() or ["it ended with no message"]
                 raise Failed(f"{self.title}: {said[-1]}")
             time.sleep(_POLL_SECONDS)
 
@@ -193,8 +194,7 @@ class Run:
 
 class Harness:
     def __init__(self, sim_gpus: int | None, scratch: Path, results: Path, slowness: float) -> None:
-        self.simulated, self.results = sim_gpus is not None, results
-        self.scratch = scratch
+        self.simulated, self.scratch, self.results = sim_gpus is not None, scratch, results
         bare = [sys.executable, "-m", "mulligan_sim", "--gpus", str(sim_gpus), "--"] if sim_gpus else []
         run = [sys.executable, "-m", "mulligan", "run", "--job-dir", str(scratch / "mulligan/job")]
         hang_seconds = _SIMULATED_HANG_SECONDS if sim_gpus else HANG_SECONDS * slowness
@@ -205,7 +205,7 @@ class Harness:
         self._runs: list[Run] = []
         """Those of the check that is under way."""
         self._held: Run | None = None
-        self._count = 0
+        self._numbers = itertools.count(1)
         self._baselines: dict[str, list[str]] = {}
         self.figures: dict[str, float] = {}
         """What the checks have measured, by name."""
@@ -249,10 +249,10 @@ class Harness:
     def tidy(self) -> None:
         """After a check, however it ended."""
         runs, self._runs, self._held = self._runs, [], None
-        for run in runs:
-            if not run.is_over and run.is_tidy:
+        for run in (run for run in runs if not run.is_over):
+            if run.is_tidy:
                 run.release()
-            elif not run.is_over:
+            else:
                 run.side.stop()
 
     def stop(self) -> None:
@@ -262,8 +262,7 @@ class Harness:
 
     def _start(self, side: Side, program: Program, planned: Sequence[str]) -> Run:
         side.start()
-        self._count += 1
-        folder = self.scratch / f"{self._count:02}-{side.title.lower().replace(' ', '-')}"
+        folder = self.scratch / f"{next(self._numbers):02}-{side.title.lower().replace(' ', '-')}"
         folder.mkdir()
         self._runs.append(run := Run(side, program, folder))
         if planned:

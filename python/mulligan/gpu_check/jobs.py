@@ -58,13 +58,11 @@ def _perceptron() -> nn.Module:
     return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)).cuda()
 
 
-def _text_loss(model: nn.Module, batch: int = 4, context: int = 16) -> Tensor:
-    return _loss_on(
-        model, torch.randint(_VOCABULARY, (batch, context + 1)).pin_memory().cuda(non_blocking=True)
-    )
+def _random_text(batch: int = 4, context: int = 16) -> Tensor:
+    return torch.randint(_VOCABULARY, (batch, context + 1)).pin_memory().cuda(non_blocking=True)
 
 
-def _loss_on(model: nn.Module, text: Tensor) -> Tensor:
+def _text_loss(model: nn.Module, text: Tensor) -> Tensor:
     with torch.autocast("cuda", torch.bfloat16):
         return functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten())
 
@@ -74,7 +72,7 @@ def _backward(loss: Tensor) -> Tensor:
     return loss
 
 
-def _digest(tensors: Iterable[Tensor]) -> str:
+def _checksum(tensors: Iterable[Tensor]) -> str:
     sha = hashlib.sha256()
     for tensor in tensors:
         sha.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
@@ -86,12 +84,10 @@ def _begin() -> None:
     torch.manual_seed(0)
 
 
-def _train(
-    model: nn.Module, gradients: Callable[[], Tensor], pause: bool = False, clear: bool = True
-) -> None:
+def _train(model: nn.Module, backward: Callable[[], Tensor], pause: bool = False, clear: bool = True) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
     for step in range(STEPS):
-        loss = gradients()
+        loss = backward()
         optimizer.step()
         if clear:
             optimizer.zero_grad()
@@ -100,25 +96,25 @@ def _train(
             Path("paused").touch()
             await_file(Path("continue"))
     moments = (tensor for state in optimizer.state.values() for tensor in state.values())
-    print(f"state {_digest([*model.state_dict().values(), *moments])}")
+    print(f"state {_checksum([*model.state_dict().values(), *moments])}")
 
 
 def operators() -> None:
     _begin()
     x = torch.randn(64, 64).cuda()
-    print(f"copy {_digest([x])}")
-    print(f"kernel {_digest([x.sin() + 1])}")
+    print(f"copy {_checksum([x])}")
+    print(f"kernel {_checksum([x.sin() + 1])}")
     print(f"reduction {x.sum().item()!r}")
-    print(f"random {_digest([torch.rand(256, device='cuda')])}")
-    print(f"cuBLAS {_digest([x @ x, x.bfloat16() @ x.bfloat16()])}")
-    print(f"cuBLASLt {_digest([functional.linear(x, x, x[0])])}")
-    print(f"shape from the device {_digest([x.gt(0).nonzero()])}")
+    print(f"random {_checksum([torch.rand(256, device='cuda')])}")
+    print(f"cuBLAS {_checksum([x @ x, x.bfloat16() @ x.bfloat16()])}")
+    print(f"cuBLASLt {_checksum([functional.linear(x, x, x[0])])}")
+    print(f"shape from the device {_checksum([x.gt(0).nonzero()])}")
 
 
 def transformer(pause: bool = False) -> None:
     _begin()
     model = _transformer()
-    _train(model, lambda: _backward(_text_loss(model)), pause)
+    _train(model, lambda: _backward(_text_loss(model, _random_text())), pause)
 
 
 def data_parallel() -> None:
@@ -127,7 +123,7 @@ def data_parallel() -> None:
     dist.init_process_group("nccl", f"file://{Path('store').absolute()}", rank=rank, world_size=size)
     model = nn.parallel.DistributedDataParallel(_transformer())
     torch.manual_seed(1 + rank)
-    _train(model, lambda: _backward(_text_loss(model)))
+    _train(model, lambda: _backward(_text_loss(model, _random_text())))
     dist.destroy_process_group()
 
 
@@ -137,18 +133,22 @@ def cudnn() -> None:
     _train(model, lambda: _backward(model(torch.randn(4, 3, 8, 8).cuda()).square().mean()))
 
 
-def math_libraries() -> None:
-    """cuFFT, cuSOLVER and cuSPARSE, in every step."""
+def _train_on(batch: Callable[[], Tensor]) -> None:
+    """Trains a perceptron on what `batch` computes in each step."""
     _begin()
     model = _perceptron()
+    _train(model, lambda: _backward(model(batch().float().reshape(-1, 32)).square().mean()))
 
-    def gradients() -> Tensor:
+
+def math_libraries() -> None:
+    """cuFFT, cuSOLVER and cuSPARSE, in every step."""
+
+    def batch() -> Any:
         x = torch.randn(32, 32).cuda()
         lower = torch.linalg.cholesky(x @ x.T + torch.eye(32, device="cuda"))
-        picked = torch.eye(32).flip(0).to_sparse_csr().cuda() @ torch.fft.irfft(torch.fft.rfft(lower))
-        return _backward(model(picked).square().mean())
+        return torch.eye(32).flip(0).to_sparse_csr().cuda() @ torch.fft.irfft(torch.fft.rfft(lower))
 
-    _train(model, gradients)
+    _train_on(batch)
 
 
 def compiled() -> None:
@@ -170,37 +170,29 @@ def graphed() -> None:
     with cuda.graph(graph := cuda.CUDAGraph()):
         loss = _backward(model(x).square().mean())
 
-    def gradients() -> Tensor:
+    def replay() -> Tensor:
         x.copy_(torch.randn(16, 32))
         graph.replay()
         return loss
 
-    _train(model, gradients, clear=False)
+    _train(model, replay, clear=False)
 
 
-def _through(operation: Callable[[Tensor], Tensor]) -> None:
-    """Trains on what the operation makes of a matrix of bfloat16 in each step."""
-    _begin()
-    model = _perceptron()
-
-    def gradients() -> Tensor:
-        x = operation(torch.randn(_SIDE, _SIDE).bfloat16().cuda())
-        return _backward(model(x.float().reshape(-1, 32)).square().mean())
-
-    _train(model, gradients)
+def _matrix() -> Tensor:
+    return torch.randn(_SIDE, _SIDE).bfloat16().cuda()
 
 
 def tensor_maps() -> None:
     """TMA descriptors that the host encodes, each with a device address in it."""
     from mulligan.gpu_check import tiles
 
-    _through(tiles.doubled)
+    _train_on(lambda: tiles.doubled(_matrix()))
 
 
 def clusters() -> None:
     """CUTLASS's grouped product launches clusters of blocks, and makes its TMA descriptors on the device."""
     ends = torch.tensor([_SIDE // 4, _SIDE], dtype=torch.int32).cuda()
-    _through(lambda x: torch._grouped_mm(x, torch.stack([x, -x]).mT, ends) / _SIDE)
+    _train_on(lambda: torch._grouped_mm(x := _matrix(), torch.stack([x, -x]).mT, ends) / _SIDE)
 
 
 def fp8() -> None:
@@ -212,7 +204,7 @@ def fp8() -> None:
         first, second = (torch._scaled_mm(rounded, rounded.T, *pair, out_dtype=x.dtype) for pair in scales)
         return first + second
 
-    _through(products)
+    _train_on(lambda: products(_matrix()))
 
 
 def large_state(tensors: int, mebibytes: int) -> None:
@@ -228,7 +220,7 @@ def large_state(tensors: int, mebibytes: int) -> None:
         print(f"step {step}: loss {float(loss)!r}")
     moments = [state[name] for state in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
     # A sum of the bits of each MiB, because a download of them all would take longer than the job.
-    print(f"state {_digest(each.detach().view(torch.int32).sum(1) for each in (*weights, *moments))}")
+    print(f"state {_checksum(each.detach().view(torch.int32).sum(1) for each in (*weights, *moments))}")
 
 
 def default_kernels(width: int, layers: int, context: int, steps: int) -> None:
@@ -244,7 +236,7 @@ def default_kernels(width: int, layers: int, context: int, steps: int) -> None:
         noise = torch.randint(_VOCABULARY, counted.shape) * (torch.rand(counted.shape) < 0.1)
         text = ((counted + noise) % _VOCABULARY).pin_memory().cuda(non_blocking=True)
         seen.mul_(31).add_(text.sum()).remainder_(2**31 - 1)
-        loss = _backward(_loss_on(model, text))
+        loss = _backward(_text_loss(model, text))
         norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -276,7 +268,7 @@ def timed_steps(width: int, layers: int, context: int, passes: int, steps: int, 
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step() -> float:
-        losses = [_backward(_text_loss(model, 8, context)) for _ in range(passes)]
+        losses = [_backward(_text_loss(model, _random_text(8, context))) for _ in range(passes)]
         optimizer.step()
         optimizer.zero_grad()
         return losses[-1].item()

@@ -13,30 +13,19 @@ from mulligan.gpu_check import checks, results, runner
 from mulligan.gpu_check.harness import Harness
 from mulligan.launch import gpus, preflight
 
-_SECONDS = 530  # with the start and the last check's clean-up, under 10 minutes
 _RESULTS = Path("build/gpu-check")
 
 
 def _arguments() -> tuple[argparse.Namespace, list[runner.Check]]:
-    parser = argparse.ArgumentParser(
-        "gpu_check.py", description="Checks Mulligan on this machine's first GPU."
-    )
+    parser = argparse.ArgumentParser("gpu_check.py", description="Checks Mulligan on the first GPU here.")
     add = parser.add_argument
     add("--sim-gpus", type=int, metavar="N", help="use the simulator in place of a GPU")
     add("--only", nargs="+", default=[], metavar="CHECK", help="run only these")
     add("--skip", nargs="+", default=[], metavar="CHECK", help="leave these out")
-    add(
-        "--failed",
-        nargs="?",
-        const=_RESULTS,
-        type=Path,
-        metavar="ARCHIVE",
-        help="run only what failed or was not run in these results; by default the latest in build/gpu-check",
-    )
+    again = f"run only what failed or was not run in these results; by default the latest in {_RESULTS}"
+    add("--failed", nargs="?", const=_RESULTS, type=Path, metavar="ARCHIVE", help=again)
     add("--script", nargs="+", default=[], type=Path, metavar="FILE", help="check your own scripts too")
-    add(
-        "--results", type=Path, metavar="DIR", help="an empty folder; by default a new one in build/gpu-check"
-    )
+    add("--results", type=Path, metavar="DIR", help=f"an empty folder; by default a new one in {_RESULTS}")
     add("--archive", type=Path, metavar="FILE", help="the results as one file; by default DIR.zip")
     add("--slowness", type=float, default=1, metavar="FACTOR", help="stretch every deadline")
     arguments = parser.parse_args()
@@ -80,7 +69,7 @@ def _check(arguments: argparse.Namespace, chosen: list[runner.Check]) -> int:
         harness = Harness(arguments.sim_gpus, Path(scratch), folder, arguments.slowness)
         kept = results.Results(harness, archive, [check.name for check in chosen])
         try:
-            runner.run(chosen, harness, kept, _SECONDS, arguments.slowness)
+            runner.run(chosen, harness, kept, arguments.slowness)
         finally:
             print(kept.text(), flush=True)
             harness.stop()

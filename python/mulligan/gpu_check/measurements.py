@@ -12,19 +12,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mulligan._native import ffi, lib
+from mulligan._native import lib
 from mulligan.gpu_check import catalog, vendor
-from mulligan.gpu_check.device import (
-    MEMCPY_DEFAULT,
-    NCCL_SUM,
-    Device,
-    architecture,
-    expect,
-    instrument,
-    join,
-    settle,
-)
-from mulligan.gpu_check.vendor import call, quietly, result
+from mulligan.gpu_check.vendor import Device, Launch, call, expect, quietly, result
 from mulligan.gpu_check.worker import await_file
 from mulligan.host import linux
 from mulligan.host.memory import GIB, KIB, MIB
@@ -49,42 +39,27 @@ def _say(name: str, value: float) -> None:
     print(name, value, flush=True)
 
 
-class _Launch:
-    """Prepared, so that a call adds little of Python's."""
-
-    def __init__(self, function: int, stream: int, blocks: int, threads: int, *words: int) -> None:
-        self._values = [ctypes.c_uint64(word) for word in words]
-        pointers = (ctypes.c_void_p * len(words))(*map(ctypes.addressof, self._values))
-        shape = map(ctypes.c_uint64, (function, blocks, 1, 1, threads, 1, 1, 0, stream))
-        self.arguments = (*shape, pointers, None)
-        self.run = functools.partial(ctypes.CDLL(None).cuLaunchKernel, *self.arguments)
-
-    def __call__(self) -> None:
-        code = self.run()
-        expect(not code, f"cuLaunchKernel returned {code}")
-
-
 class _Clock:
     """Times work on the device. A kernel holds the stream until all is queued, so the host has no part."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._drag = device, instrument("mulligan_drag")
+        self._device, self._drag = device, vendor.proxy_kernel("mulligan_drag")
         self._stamp = device.holding(bytes(8))
         self._start, self._end = (result("cudaEventCreateWithFlags", 0) for _ in range(2))
 
     def hold(self, seconds: float) -> None:
         """For at least this long. The kernel waits for a multiple of the time since its last launch."""
-        _Launch(self._drag, self._device.stream, 1, 1, self._stamp, 0)()
+        Launch(self._drag, self._device.stream, 1, 1, self._stamp, 0)()
         self._device.expect_to_finish()
         time.sleep(seconds / _HOLD_FACTOR)
-        _Launch(self._drag, self._device.stream, 1, 1, self._stamp, _HOLD_FACTOR)()
+        Launch(self._drag, self._device.stream, 1, 1, self._stamp, _HOLD_FACTOR)()
         self.restart()
 
     def restart(self) -> None:
         call("cudaEventRecord", self._start, self._device.stream)
 
     def is_holding(self) -> bool:
-        return quietly("cudaEventQuery", self._start) == vendor.NOT_READY
+        return quietly("cudaEventQuery", self._start) == lib.cudaErrorNotReady
 
     def stop(self) -> tuple[float, bool]:
         """The seconds since the hold ended, and whether all work had been queued by then."""
@@ -107,21 +82,8 @@ class _Clock:
         return min(times)
 
 
-def _checksum(device: Device, address: int, size: int) -> _Launch:
-    """Cut into pieces as the proxy cuts it. For no bytes at all, it stands for an empty kernel."""
-    block = ffi.new("mg_range[]", [(address, size)])
-    count = max(lib.mg_cut_pieces(block, 1, ffi.NULL), 1)
-    pieces = ffi.new("mg_piece[]", count)
-    pieces[0].address = address
-    lib.mg_cut_pieces(block, 1, pieces)
-    table, sums = device.holding(bytes(ffi.buffer(pieces))), device.holding(bytes(16))
-    return _Launch(
-        instrument("mulligan_checksum"), device.stream, count, 256 if size else 32, table, sums, sums + 8
-    )
-
-
 def _modules() -> None:
-    modules, seconds, loaded = catalog.pytorchs_modules(architecture()), 0.0, 0
+    modules, seconds, loaded = catalog.pytorchs_modules(vendor.architecture()), 0.0, 0
     result("cuModuleLoadData", next(modules)[0])  # the first call includes one-time costs
     for image, size in modules:
         seconds += _seconds(functools.partial(result, "cuModuleLoadData", image))
@@ -130,7 +92,7 @@ def _modules() -> None:
     _say("module", seconds / (loaded / MIB))
 
 
-def _launches(device: Device, clock: _Clock, empty: _Launch) -> float:
+def _launches(device: Device, clock: _Clock, empty: Launch) -> float:
     """Returns the device's time for a launch."""
 
     def many(launch: Callable[[], object]) -> None:
@@ -147,9 +109,8 @@ def _launches(device: Device, clock: _Clock, empty: _Launch) -> float:
     kernel = clock.time(lambda: many(empty)) / _LAUNCHES
     _say("kernel", 1e6 * kernel)
     # The same arguments, given to a function that does nothing, take Python's share.
-    _say(
-        "launch", 1e6 * (best(empty.run) - best(functools.partial(ctypes.CDLL(None).labs, *empty.arguments)))
-    )
+    nothing = functools.partial(ctypes.CDLL(None).labs, *empty.arguments)
+    _say("launch", 1e6 * (best(empty.run) - best(nothing)))
     hold, queued, last_seconds = 5 * _HOLD_SECONDS, 0, 0.0
     # The launch that finds the queue full returns only when the hold has ended.
     while last_seconds < hold / 4 and queued < _MOST_QUEUED and hold < _LONGEST_HOLD_SECONDS:
@@ -166,10 +127,8 @@ def _product(device: Device, handle: int, memory: int, side: int) -> None:
     """Of float32, with no tensor cores."""
     one, zero = (ctypes.byref(ctypes.c_float(value)) for value in (1, 0))
     call("cublasSetStream_v2", handle, device.stream)
-    factor, target = memory, memory + 4 * side * side
-    call(
-        "cublasSgemm_v2", handle, 0, 0, side, side, side, one, factor, side, factor, side, zero, target, side
-    )
+    factor, target = (memory, side), (memory + 4 * side * side, side)  # each with its leading dimension
+    call("cublasSgemm_v2", handle, 0, 0, side, side, side, one, *factor, *factor, zero, *target)
 
 
 def _pin(file: int, size: int) -> int:
@@ -180,7 +139,6 @@ def _pin(file: int, size: int) -> int:
 
 def hold_pinned(file: int, size: int) -> None:
     """Until it is killed."""
-    vendor.load()
     Device().expect_to_finish()
     if size:
         _pin(file, size)
@@ -200,7 +158,7 @@ def _exit_seconds(file: int, size: int) -> float:
 def device(size: int) -> None:
     """`size` is that of the buffers."""
     vendor.bind("libcublas.so.13")
-    _say("driver", _seconds(lambda: call("cuInit", 0)))
+    _say("driver", _seconds(vendor.load))
     start, device = time.perf_counter(), Device()
     _say("context", time.perf_counter() - start)
     start, handle = time.perf_counter(), result("cublasCreate_v2")
@@ -213,7 +171,7 @@ def device(size: int) -> None:
     _say("pin", (time.perf_counter() - start) * GIB / size)
 
     clock, memory, stream = _Clock(device), result("cudaMalloc", size), device.stream
-    kernel = _launches(device, clock, _checksum(device, memory, 0))
+    kernel = _launches(device, clock, device.checksum(memory, 0)[0])
 
     def rate(amount: float, work: Callable[[], object]) -> float:
         """Without the time of an empty kernel, unless the clock is too coarse to tell the two apart."""
@@ -221,12 +179,9 @@ def device(size: int) -> None:
         return amount / max(seconds - kernel, seconds / 2)
 
     _say("memory", rate(size / 1e9, lambda: call("cudaMemsetAsync", memory, 0x3C, size, stream)))
-    _say(
-        "host",
-        rate(size / 1e9, lambda: call("cudaMemcpyAsync", pinned, memory, size, MEMCPY_DEFAULT, stream)),
-    )
-    _say("checksum", rate(size / 1e9, _checksum(device, memory, size)))
-    _say("small-checksum", 1e6 * clock.time(_checksum(device, memory, 256 * KIB)))
+    _say("host", rate(size / 1e9, lambda: device.start_copy(pinned, memory, size)))
+    _say("checksum", rate(size / 1e9, device.checksum(memory, size)[0]))
+    _say("small-checksum", 1e6 * clock.time(device.checksum(memory, 256 * KIB)[0]))
     side = 8192 if size >= 512 * MIB else 256
     _say("product", rate(2 * side**3 / 1e12, lambda: _product(device, handle, memory, side)))
     _say("unpin", _seconds(lambda: call("cudaHostUnregister", pinned)) * GIB / size)
@@ -240,37 +195,32 @@ def nccl(size: int, is_sharing: bool) -> None:
     if not is_sharing:
         for name in ("NCCL_HOSTID", "NCCL_NET"):
             del os.environ[name]
-    vendor.load()
     device = Device(0 if is_sharing else rank)
     clock, memory = _Clock(device), result("cudaMalloc", size)
     call("cudaMemsetAsync", memory, 0, size, device.stream)
     say = _say if rank == 0 else lambda name, value: None
 
-    def meet(occasion: str) -> None:
+    def barrier(name: str) -> None:
         if rank:
-            Path(occasion).touch()
-        await_file(Path(occasion))
-
-    def all_reduce(size: int) -> None:
-        call("ncclAllReduce", memory, memory, size // 4, _NCCL_FLOAT, NCCL_SUM, communicator, device.stream)
-        settle(communicator)
+            Path(name).touch()
+        await_file(Path(name))
 
     def small_all_reduce() -> None:
-        all_reduce(4)
+        device.all_reduce(communicator, memory, 1, _NCCL_FLOAT)
         device.expect_to_finish()
 
-    meet("joining")
-    start, communicator = time.perf_counter(), join(rank)
+    barrier("joining")
+    start, communicator = time.perf_counter(), vendor.join(rank)
     say("communicator", time.perf_counter() - start)
-    meet("connecting")
+    barrier("connecting")
     say("connection", _seconds(small_all_reduce) - min(_seconds(small_all_reduce) for _ in range(_REPEATS)))
     times = []
     for _ in range(_REPEATS):
         clock.hold(2 * _HOLD_SECONDS)
-        all_reduce(4)  # which both ranks end together
+        device.all_reduce(communicator, memory, 1, _NCCL_FLOAT)  # which both ranks end together
         clock.restart()
-        all_reduce(size)
+        device.all_reduce(communicator, memory, size // 4, _NCCL_FLOAT)
         times.append(clock.stop()[0])
     say("sockets" if is_sharing else "peer", 2 * size / 1e9 / min(times))
-    meet("aborting")
+    barrier("aborting")
     say("abort", _seconds(lambda: call("ncclCommAbort", communicator)))

@@ -1,4 +1,4 @@
-"""What the proxy counts on the driver and NCCL to do, asked of them directly. Each prints what it saw."""
+"""Tests directly that the driver and NCCL do what the proxy relies on. Each probe prints what it saw."""
 
 import ctypes
 import importlib.metadata
@@ -14,8 +14,7 @@ import pynvml
 
 from mulligan._native import ffi, lib
 from mulligan.gpu_check import vendor
-from mulligan.gpu_check.device import NCCL_SUM, Device, architecture, expect, join, layout_of, settle
-from mulligan.gpu_check.vendor import call, quietly, result, status
+from mulligan.gpu_check.vendor import Device, call, expect, quietly, result, status
 from mulligan.gpu_check.worker import await_file
 from mulligan.host import linux
 from mulligan.host.memory import format_size
@@ -49,12 +48,11 @@ def machine() -> None:
 
 def facts() -> None:
     """What decides the size of other checks, and whether they can run."""
-    vendor.load()
     Device()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     call("cudaMemGetInfo", ctypes.byref(free), ctypes.byref(total))
-    found = {"gpus": result("cudaGetDeviceCount"), "memory": free.value, "architecture": architecture()}
-    print(json.dumps(found))
+    gpus = result("cudaGetDeviceCount")
+    print(json.dumps({"gpus": gpus, "memory": free.value, "architecture": vendor.architecture()}))
 
 
 def _is_granted(base: int, size: int) -> bool:
@@ -81,11 +79,9 @@ def addresses() -> None:
     expect(is_held, f"the driver granted {base:#x} once, and not again")
     device = Device()
     location = {"type": lib.CU_MEM_LOCATION_TYPE_DEVICE, "id": 0}
-    wanted = ffi.new(
-        "CUmemAllocationProp *", {"type": lib.CU_MEM_ALLOCATION_TYPE_PINNED, "location": location}
-    )
-    access = ffi.new("CUmemAccessDesc *", {"location": location})
-    access.flags = lib.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    wanted, access = ffi.new("CUmemAllocationProp *"), ffi.new("CUmemAccessDesc *")
+    wanted.location, wanted.type = location, lib.CU_MEM_ALLOCATION_TYPE_PINNED
+    access.location, access.flags = location, lib.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
     for address in (base, base + size - lib.MG_GRANULE, base):
         handle = result("cuMemCreate", lib.MG_GRANULE, address_of(wanted), 0)
         call("cuMemMap", address, lib.MG_GRANULE, 0, handle, 0)
@@ -99,14 +95,12 @@ def addresses() -> None:
 
 
 def modules() -> None:
-    vendor.load()
     device, pattern = Device(), os.urandom(_PATTERN_BYTES)
     device.expect_to_see(device.holding(pattern), pattern)
     print("the proxy's PTX loads, tells its parameters, and computes the host's checksum")
 
 
 def pinned() -> None:
-    vendor.load()
     device, pattern = Device(), os.urandom(_PATTERN_BYTES)
     file = linux.memfd_create("probe")
     os.ftruncate(file, len(pattern))
@@ -120,9 +114,8 @@ def pinned() -> None:
 
 
 def sticky() -> None:
-    vendor.load()
     device = Device()
-    device.start_checksum(_ARENA, _PATTERN_BYTES)
+    call("cuLaunchKernel", *device.checksum(_ARENA, _PATTERN_BYTES)[0].arguments)
     seen = device.finish(), status("cudaGetLastError") and status("cudaStreamQuery", 0)
     expect(seen == (lib.cudaErrorIllegalAddress,) * 2, f"an illegal access showed as the errors {seen}")
     print("an illegal access shows in a polled event, and sticks")
@@ -130,13 +123,9 @@ def sticky() -> None:
 
 def abort() -> None:
     """Rank 0 is left alone in a collective, with a thread blocked behind it, and another thread aborts."""
-    vendor.load()
     device, rank = Device(), int(os.environ["RANK"])
-    communicator, value, later = join(rank), device.holding(bytes([rank + 1])), device.holding(bytes(1))
-
-    def all_reduce() -> None:
-        call("ncclAllReduce", value, value, 1, lib.ncclUint8, NCCL_SUM, communicator, device.stream)
-        settle(communicator)
+    communicator = vendor.join(rank)
+    value, later = device.holding(bytes([rank + 1])), device.holding(bytes(1))
 
     def in_a_thread(work: Callable[[], object]) -> threading.Thread:
         thread = threading.Thread(target=lambda: (quietly("cudaSetDevice", 0), work()), daemon=True)
@@ -148,14 +137,14 @@ def abort() -> None:
             quietly("cudaMemsetAsync", later, 1, 1, device.stream)
 
     call("cudaMemsetAsync", later, 0, 1, device.stream)  # its first use may wait for the device
-    all_reduce()
+    device.all_reduce(communicator, value, 1, lib.ncclUint8)
     expect(device.read(value, 1) == bytes([3]), "the sum of two ranks is wrong")
     if rank == 1:
         await_file(Path("aborting"))
         call("ncclCommAbort", communicator)
         return
-    all_reduce()
-    expect(status("cudaStreamQuery", device.stream) == vendor.NOT_READY, "half a collective finished")
+    device.all_reduce(communicator, value, 1, lib.ncclUint8)
+    expect(status("cudaStreamQuery", device.stream) == lib.cudaErrorNotReady, "half a collective finished")
     filler = in_a_thread(fill_queue)
     filler.join(_QUEUE_SECONDS)
     was_full, start = filler.is_alive(), time.monotonic()
@@ -169,12 +158,12 @@ def abort() -> None:
 
 def layouts(folder: str, target: str) -> None:
     """Asks the driver about the kernels that `catalog.copy_out` has put in the folder."""
-    vendor.load()
     Device()
     found: dict[str, list[tuple[int, int]]] = {}
     for image, names in json.loads(Path(folder, "kernels.json").read_text()).items():
         module = result("cuModuleLoadData", Path(folder, image).read_bytes())
-        found |= {name: layout_of(result("cuModuleGetFunction", module, name.encode())) for name in names}
+        for name in names:
+            found[name] = vendor.layout_of(result("cuModuleGetFunction", module, name.encode()))
     rows = (f"{json.dumps(name)}: {json.dumps(found[name])}" for name in sorted(found))
     Path(target).write_text("{\n" + ",\n".join(rows) + "\n}\n")
     print(f"{len(found)} kernels")

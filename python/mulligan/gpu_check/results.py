@@ -73,9 +73,7 @@ def still_open(where: Path) -> set[str]:
 class Results:
     def __init__(self, harness: Harness, archive: Path, names: Sequence[str]) -> None:
         self._harness, self._folder, self._archive = harness, harness.results, archive
-        self.outcomes = {
-            name: CheckResult(name, NOT_RUN, 0, "the run was cut off before it") for name in names
-        }
+        self.outcomes = {name: CheckResult(name, NOT_RUN, 0, "the run ended before it") for name in names}
         if archive.is_relative_to(self._folder):
             raise MulliganError(f"--archive must lie outside {self._folder}, which it holds")
         self._evidence = harness.scratch / "evidence.zip"
@@ -116,9 +114,7 @@ class Results:
         rows = [("check", "result", "seconds", "detail")]
         rows += [(each.name, each.result, f"{each.seconds:.1f}", each.detail) for each in outcomes]
         width = max(len(row[0]) for row in rows)
-        table = "\n".join(
-            f"{name:{width}}  {result:7}  {took:>7}  {detail}" for name, result, took, detail in rows
-        )
+        table = "\n".join(f"{name:{width}}  {result:7}  {took:>7}  {why}" for name, result, took, why in rows)
         counts = Counter(outcome.result for outcome in outcomes)
         summary = (
             f"{', '.join(f'{count} {result.lower()}' for result, count in counts.items())},"

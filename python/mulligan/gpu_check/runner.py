@@ -1,4 +1,4 @@
-"""Runs the checks in order, each with its own deadline and all within a total, and makes the table."""
+"""Runs the checks in order, each with its own deadline and all within a total."""
 
 import contextlib
 import signal
@@ -6,16 +6,19 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import Concatenate, ParamSpec
 
 from mulligan.errors import MulliganError
 from mulligan.gpu_check.harness import Failed, Harness
 from mulligan.gpu_check.results import FAILED, NOT_RUN, PASSED, SKIPPED, CheckResult, Results
 
+_TOTAL_SECONDS = 530  # with the start and the last check's clean-up, under 10 minutes
 _RESERVED = 0.1  # of each later check's deadline, so that a row of hangs cannot starve them
 _LEAST_SHARE = 0.4  # of its own, which a check gets as long as any time is left
 _CLEAN_UP_SECONDS = 10.0
 _LEAST_SECONDS = 1.0
+_P = ParamSpec("_P")
+_Run = Callable[Concatenate[Harness, _P], str]  # returns what it saw, in one line
 
 
 class Skipped(Exception):
@@ -26,12 +29,10 @@ class _Overdue(BaseException):
     """Not an Exception, so that nothing on the way swallows it."""
 
 
-@dataclass(frozen=True)
 class Check:
-    name: str
-    seconds: float
-    run: Callable[[Harness], str]
-    """Returns what it saw, in one line."""
+    def __init__(self, name: str, seconds: float, run: _Run[_P], *args: _P.args, **named: _P.kwargs) -> None:
+        self.name, self.seconds = name, seconds
+        self.run: Callable[[Harness], str] = lambda harness: run(harness, *args, **named)
 
 
 @contextlib.contextmanager
@@ -75,11 +76,9 @@ def _clean_up(name: str, harness: Harness, slowness: float, goes_on: bool = True
         harness.stop()
 
 
-def run(
-    checks: Sequence[Check], harness: Harness, results: Results, seconds: float, slowness: float = 1
-) -> None:
+def run(checks: Sequence[Check], harness: Harness, results: Results, slowness: float) -> None:
     """`slowness` stretches every deadline. Saves the results after each check, in case it is killed."""
-    end = time.monotonic() + seconds * slowness
+    end = time.monotonic() + _TOTAL_SECONDS * slowness
     for index, check in enumerate(checks):
         start = time.monotonic()
         own, later = check.seconds * slowness, sum(each.seconds for each in checks[index + 1 :]) * slowness
@@ -94,10 +93,6 @@ def run(
                 results.save()
                 raise
             _clean_up(check.name, harness, slowness)
-        outcome = CheckResult(check.name, result, time.monotonic() - start, " ".join(detail.split()))
-        results.note(outcome)
-        print(
-            f"[{index + 1}/{len(checks)}] {check.name}: {result}: {outcome.detail}",
-            file=sys.stderr,
-            flush=True,
-        )
+        detail = " ".join(detail.split())
+        results.note(CheckResult(check.name, result, time.monotonic() - start, detail))
+        print(f"[{index + 1}/{len(checks)}] {check.name}: {result}: {detail}", file=sys.stderr, flush=True)

@@ -1,17 +1,33 @@
-"""The vendor's libraries through ctypes. Every call goes to standard error first, as the probe's trace."""
+"""The vendor's libraries, called directly: a context, the proxy's kernels and a communicator.
+
+Every call goes to standard error first, as the probe's trace.
+"""
 
 import ctypes
+import functools
 import importlib.util
 import os
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-NOT_READY, NCCL_IN_PROGRESS = 600, 7
-_IN_WHEELS = ("libcudart.so.13", "libnccl.so.2")
+import mulligan.proxy
+from mulligan._native import ffi, lib
+from mulligan.gpu_check.worker import await_file, publish
+from mulligan.protocol.channel import address_of
+
+_NCCL_SUM = 0
+_COMPUTE_CAPABILITY = (75, 76)
 
 
 class VendorError(Exception):
     pass
+
+
+def expect(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise VendorError(otherwise)
 
 
 def bind(*more: str) -> None:
@@ -19,11 +35,12 @@ def bind(*more: str) -> None:
     ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
     wheels = importlib.util.find_spec("nvidia")
     roots = list(wheels.submodule_search_locations or ()) if wheels else []
-    for soname in (*_IN_WHEELS, *more):
+    for soname in ("libcudart.so.13", "libnccl.so.2", *more):
         found = (str(path) for root in roots for path in Path(root).glob(f"*/lib/{soname}"))
         ctypes.CDLL(next(found, soname), ctypes.RTLD_GLOBAL)
 
 
+@functools.cache
 def load() -> None:
     bind()
     call("cuInit", 0)
@@ -45,8 +62,7 @@ def status(name: str, *arguments: Any) -> int:
 
 def call(name: str, *arguments: Any) -> None:
     code = status(name, *arguments)
-    if code and not (name.startswith("nccl") and code == NCCL_IN_PROGRESS):
-        raise VendorError(f"{name} returned {code}")
+    expect(not code or (name.startswith("nccl") and code == lib.ncclInProgress), f"{name} returned {code}")
 
 
 def result(name: str, *arguments: Any) -> int:
@@ -54,3 +70,126 @@ def result(name: str, *arguments: Any) -> int:
     out = ctypes.c_uint64()
     call(name, ctypes.byref(out), *arguments)
     return out.value
+
+
+def _poll(pending: int, ask: Callable[[], int]) -> int:
+    while (code := ask()) == pending:
+        time.sleep(0.0005)
+    return code
+
+
+class Launch:
+    """Of one of the proxy's kernels. It is prepared, so that a call adds little of Python's time."""
+
+    def __init__(self, function: int, stream: int, blocks: int, threads: int, *words: int) -> None:
+        self._values = [ctypes.c_uint64(word) for word in words]
+        pointers = (ctypes.c_void_p * len(words))(*map(ctypes.addressof, self._values))
+        shape = map(ctypes.c_uint64, (function, blocks, 1, 1, threads, 1, 1, 0, stream))
+        self.arguments = (*shape, pointers, None)
+        self.run = functools.partial(ctypes.CDLL(None).cuLaunchKernel, *self.arguments)
+
+    def __call__(self) -> None:
+        code = self.run()
+        expect(not code, f"cuLaunchKernel returned {code}")
+
+
+class Device:
+    def __init__(self, index: int = 0) -> None:
+        load()
+        call("cudaSetDevice", index)
+        self.stream = result("cudaStreamCreateWithPriority", lib.cudaStreamNonBlocking, 0)
+
+    def finish(self) -> int:
+        """As the proxy waits: by polling an event."""
+        event = result("cudaEventCreateWithFlags", 0)
+        code = status("cudaEventRecord", event, self.stream)
+        return code or _poll(lib.cudaErrorNotReady, lambda: quietly("cudaEventQuery", event))
+
+    def start_copy(self, target: Any, source: Any, size: int) -> None:
+        call("cudaMemcpyAsync", target, source, size, lib.cudaMemcpyDefault, self.stream)
+
+    def copy(self, target: Any, source: Any, size: int) -> None:
+        self.start_copy(target, source, size)
+        self.expect_to_finish()
+
+    def expect_to_finish(self) -> None:
+        code = self.finish()
+        expect(not code, f"the device reported error {code}")
+
+    def holding(self, data: bytes) -> int:
+        address = result("cudaMalloc", len(data))
+        self.copy(address, data, len(data))
+        return address
+
+    def read(self, address: int, size: int) -> bytes:
+        buffer = ctypes.create_string_buffer(size)
+        self.copy(buffer, address, size)
+        return buffer.raw
+
+    def checksum(self, address: int, size: int) -> tuple[Launch, int]:
+        """Also returns where the result will be. For no bytes at all, it stands for an empty kernel."""
+        function = proxy_kernel("mulligan_checksum")
+        expect(layout_of(function) == [(0, 8), (8, 8), (16, 8)], "cuFuncGetParamInfo gave a wrong layout")
+        block = ffi.new("mg_range[]", [(address, size)])
+        pieces = ffi.new("mg_piece[]", max(lib.mg_cut_pieces(block, 1, ffi.NULL), 1))
+        pieces[0].address = address
+        lib.mg_cut_pieces(block, 1, pieces)
+        table, total = self.holding(bytes(ffi.buffer(pieces))), self.holding(bytes(16))
+        return Launch(function, self.stream, len(pieces), 256 if size else 32, table, total, total + 8), total
+
+    def expect_to_see(self, address: int, data: bytes) -> None:
+        launch, total = self.checksum(address, len(data))
+        call("cuLaunchKernel", *launch.arguments)
+        seen = int.from_bytes(self.read(total, 8), "little")
+        expect(seen == lib.mg_checksum(data, len(data)), "a kernel did not see the bytes that were written")
+
+    def all_reduce(self, communicator: int, address: int, count: int, kind: int) -> None:
+        """Returns once it is queued."""
+        call("ncclAllReduce", address, address, count, kind, _NCCL_SUM, communicator, self.stream)
+        _await_ready(communicator)
+
+
+def architecture() -> int:
+    major, minor = (result("cudaDeviceGetAttribute", attribute, 0) for attribute in _COMPUTE_CAPABILITY)
+    return 10 * major + minor
+
+
+def proxy_kernel(name: str) -> int:
+    ptx = Path(mulligan.proxy.__file__).with_name("device_kernels.ptx").read_bytes()
+    return result("cuModuleGetFunction", result("cuModuleLoadData", ptx), name.encode())
+
+
+def layout_of(function: int) -> list[tuple[int, int]]:
+    found: list[tuple[int, int]] = []
+    offset, size = ctypes.c_size_t(), ctypes.c_size_t()
+    outputs = ctypes.byref(offset), ctypes.byref(size)
+    while not (code := status("cuFuncGetParamInfo", function, len(found), *outputs)):
+        found.append((offset.value, size.value))
+    expect(code == lib.cudaErrorInvalidValue, f"cuFuncGetParamInfo returned {code} past the last parameter")
+    return found
+
+
+class _UniqueId(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * ffi.sizeof("ncclUniqueId")),)
+
+
+def _await_ready(communicator: int) -> None:
+    def state() -> int:
+        code = ctypes.c_int()
+        return quietly("ncclCommGetAsyncError", communicator, ctypes.byref(code)) or code.value
+
+    code = _poll(lib.ncclInProgress, state)
+    expect(not code, f"the communicator reported error {code}")
+
+
+def join(rank: int) -> int:
+    if rank == 0:
+        call("ncclGetUniqueId", ctypes.byref(made := _UniqueId()))
+        publish(Path("id"), bytes(made))
+    await_file(Path("id"))
+    config = ffi.new("ncclConfig_t *", lib.mg_default_config)
+    config.version, config.blocking = min(config.version, result("ncclGetVersion")), 0
+    unique_id = _UniqueId.from_buffer_copy(Path("id").read_bytes())
+    communicator = result("ncclCommInitRankConfig", 2, unique_id, rank, address_of(config))
+    _await_ready(communicator)
+    return communicator

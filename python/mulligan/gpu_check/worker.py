@@ -90,9 +90,8 @@ def _become_rank(program: Program, folder: Path, rank: int) -> NoReturn:
             os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(folder / f"nccl.{rank}.%p"))
         os.environ.update(program.environment)
         if program.fresh:
-            os.execv(
-                sys.executable, [sys.executable, "-m", __spec__.name, json.dumps(vars(program)), str(rank)]
-            )
+            command = [sys.executable, "-m", __spec__.name, json.dumps(vars(program)), str(rank)]
+            os.execv(sys.executable, command)
         os._exit(_be_rank(program, rank))
     finally:
         traceback.print_exc()

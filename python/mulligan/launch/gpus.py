@@ -94,13 +94,9 @@ def hold_back_spares(machine: Machine, count: int, variable: str | None) -> Mach
     if count == 0:
         return machine
     if count >= len(visible):
-        raise MulliganError(
-            f"--spare-gpus {count} leaves the job none of the {len(visible)} visible; lower it"
-        )
-    kept = {_VISIBLE: ",".join(map(str, visible[:-count]))}
-    return dataclasses.replace(
-        machine, spares=tuple(visible[-count:]), trainer_environment=machine.trainer_environment | kept
-    )
+        raise MulliganError(f"--spare-gpus {count} leaves the job none of {len(visible)} GPUs; lower it")
+    environment = machine.trainer_environment | {_VISIBLE: ",".join(map(str, visible[:-count]))}
+    return dataclasses.replace(machine, spares=tuple(visible[-count:]), trainer_environment=environment)
 
 
 def _uuid_of(index: int) -> str | None:
