@@ -78,7 +78,8 @@ def test_installing(reader):
     # pip reads the variable of a `--no-` flag backwards.
     reader.environment |= {"PIP_NO_DEPS": "1", "PIP_NO_BUILD_ISOLATION": "0"}
     reader.types("pip install .", timeout=BUILD_SECONDS)
-    assert (reader.folder / "installed/mulligan/lib/libmulligan_shim.so").exists()
+    installed = {path.name for path in (reader.folder / "installed/mulligan/lib").iterdir()}
+    assert installed >= {"libmulligan_shim.so", "libmulligan_files.so", "libmulligan_nvml.so"}
 
 
 def test_a_wheel_and_a_bundle(reader):
@@ -108,6 +109,7 @@ def test_a_wheel_and_a_bundle(reader):
     probes.write_text(probes.read_text().replace("Xid events", "edited events"))
     check = 'make gpu-check FLAGS="--sim-gpus 1 --slowness 4 --only machine"'
     assert "edited events" in reader.types(check)
+    assert (reader.folder / "python/mulligan/lib/libmulligan_files.so").exists()
     driver.write_text(driver.read_text() + 'const char edited[] = "an edit of C";\n')
     assert "1 passed" in reader.types(check, timeout=BUILD_SECONDS)
     assert b"an edit of C" in (reader.folder / "python/mulligan_sim/libmulligan_sim.so").read_bytes()

@@ -35,7 +35,7 @@ def run(
         str, option("transparent|user", "With a proxy, or with a script that registers its state.")
     ] = Settings.mode,
     job: JobFlags,
-    keep_checkpoints: Annotated[int, option("N", "Keep the job's newest N.")] = Settings.checkpoints_kept,
+    keep_checkpoints: Annotated[int, option("N", "Checkpoints to keep.")] = Settings.checkpoints_kept,
     hang_timeout: Annotated[
         float, option("SECONDS", "How long a busy device may make no progress.")
     ] = Settings.hang_timeout,
