@@ -12,13 +12,15 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from mulligan.cli import advise, move, observe, run
+from mulligan.cli.flags import JobFlags
+from mulligan.cli.nodes import NodeFlags
 from mulligan.errors import MulliganError, say
 
 
 def _flattened(command: Callable[..., int]) -> Callable[..., int]:
     """Typer wants a parameter for each flag, so a dataclass of flags is shown to it as its fields."""
     parameters = inspect.signature(command).parameters.values()
-    groups = {each.name: each.annotation for each in parameters if dataclasses.is_dataclass(each.annotation)}
+    groups = {each.name: each.annotation for each in parameters if each.annotation in (JobFlags, NodeFlags)}
 
     @functools.wraps(command)
     def call(**values: Any) -> int:

@@ -136,7 +136,9 @@ class JobFlags:
     snapshot_disk: Annotated[
         str | None, option("SIZE", "Disk for snapshots that exceed that; by default half of what is free.")
     ] = None
-    spill_dir: Annotated[Path | None, option("DIR", "That disk; by default $TMPDIR or /var/tmp.")] = None
+    spill_dir: Annotated[
+        Path | None, option("DIR", "Where snapshots spill; by default $TMPDIR or /var/tmp.")
+    ] = None
     checkpoint_every: Annotated[  # Any, because typer takes no unions
         Any, option("STEPS|auto", "Steps between checkpoints of the whole job on disk.", _checkpoint_interval)
     ] = None

@@ -50,7 +50,9 @@ def run(
     no_validate: Annotated[
         bool, typer.Option("--no-validate", help="Do not replay steps to prove that recovery would be exact.")
     ] = False,
-    validate_every: Annotated[str, option("STEPS|auto", "Steps between those replays.")] = "auto",
+    validate_every: Annotated[
+        str, option("STEPS|auto", "Steps between replays that check the arithmetic.")
+    ] = "auto",
     sdc_every: Annotated[str, option("STEPS|auto|off", "Steps between checks for corruption.")] = "auto",
     move_stragglers: Annotated[
         bool, typer.Option("--move-stragglers", help="Move a rank whose GPU is steadily slow to a spare.")

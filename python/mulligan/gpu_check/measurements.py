@@ -59,7 +59,7 @@ class _Clock:
         call("cudaEventRecord", self._start, self._device.stream)
 
     def is_holding(self) -> bool:
-        return quietly("cudaEventQuery", self._start) == lib.cudaErrorNotReady
+        return bool(quietly("cudaEventQuery", self._start) == lib.cudaErrorNotReady)
 
     def stop(self) -> tuple[float, bool]:
         """The seconds since the hold ended, and whether all work had been queued by then."""
@@ -158,7 +158,8 @@ def _exit_seconds(file: int, size: int) -> float:
 def device(size: int) -> None:
     """`size` is that of the buffers."""
     vendor.bind("libcublas.so.13")
-    _say("driver", _seconds(vendor.load))
+    _say("driver", _seconds(lambda: call("cuInit", 0)))
+    vendor.load()  # now, so that it is no part of the next figure
     start, device = time.perf_counter(), Device()
     _say("context", time.perf_counter() - start)
     start, handle = time.perf_counter(), result("cublasCreate_v2")
@@ -171,7 +172,7 @@ def device(size: int) -> None:
     _say("pin", (time.perf_counter() - start) * GIB / size)
 
     clock, memory, stream = _Clock(device), result("cudaMalloc", size), device.stream
-    kernel = _launches(device, clock, device.checksum(memory, 0)[0])
+    kernel = _launches(device, clock, device.checksum(memory, 0)[0])  # of no bytes: an empty kernel
 
     def rate(amount: float, work: Callable[[], object]) -> float:
         """Without the time of an empty kernel, unless the clock is too coarse to tell the two apart."""

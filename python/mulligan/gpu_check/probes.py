@@ -115,7 +115,7 @@ def pinned() -> None:
 
 def sticky() -> None:
     device = Device()
-    call("cuLaunchKernel", *device.checksum(_ARENA, _PATTERN_BYTES)[0].arguments)
+    device.checksum(_ARENA, _PATTERN_BYTES)[0].traced()
     seen = device.finish(), status("cudaGetLastError") and status("cudaStreamQuery", 0)
     expect(seen == (lib.cudaErrorIllegalAddress,) * 2, f"an illegal access showed as the errors {seen}")
     print("an illegal access shows in a polled event, and sticks")

@@ -86,11 +86,15 @@ class Launch:
         pointers = (ctypes.c_void_p * len(words))(*map(ctypes.addressof, self._values))
         shape = map(ctypes.c_uint64, (function, blocks, 1, 1, threads, 1, 1, 0, stream))
         self.arguments = (*shape, pointers, None)
+        """They point into this object, and are valid only while it lives."""
         self.run = functools.partial(ctypes.CDLL(None).cuLaunchKernel, *self.arguments)
 
     def __call__(self) -> None:
         code = self.run()
         expect(not code, f"cuLaunchKernel returned {code}")
+
+    def traced(self) -> None:
+        call("cuLaunchKernel", *self.arguments)
 
 
 class Device:
@@ -127,7 +131,7 @@ class Device:
         return buffer.raw
 
     def checksum(self, address: int, size: int) -> tuple[Launch, int]:
-        """Also returns where the result will be. For no bytes at all, it stands for an empty kernel."""
+        """The launch, cut into pieces as the proxy's are, and where its result will be."""
         function = proxy_kernel("mulligan_checksum")
         expect(layout_of(function) == [(0, 8), (8, 8), (16, 8)], "cuFuncGetParamInfo gave a wrong layout")
         block = ffi.new("mg_range[]", [(address, size)])
@@ -139,7 +143,7 @@ class Device:
 
     def expect_to_see(self, address: int, data: bytes) -> None:
         launch, total = self.checksum(address, len(data))
-        call("cuLaunchKernel", *launch.arguments)
+        launch.traced()
         seen = int.from_bytes(self.read(total, 8), "little")
         expect(seen == lib.mg_checksum(data, len(data)), "a kernel did not see the bytes that were written")
 

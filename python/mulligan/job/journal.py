@@ -1,6 +1,5 @@
 """The job's history: one JSON object a line, each with "event" and "time", only ever appended to."""
 
-import asyncio
 import contextlib
 import functools
 import json
@@ -77,6 +76,8 @@ class Journal:
 
     async def follow(self) -> AsyncIterator[Entry]:
         """Every entry from the first, as it is written, until the journal closes."""
+        import asyncio  # not at the top, where every command would wait for it
+
         loop, sent = asyncio.get_running_loop(), 0
         while True:
             changed = asyncio.Event()

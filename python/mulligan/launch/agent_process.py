@@ -289,10 +289,11 @@ class Agent:
         self._exit()
 
     def _exit(self) -> NoReturn:
+        exit_code = 1
         try:
             processes.kill_descendants()
-            self._ending.report()
+            exit_code = self._ending.report()
             processes.reap_children()
             self._folder.tidy()
         finally:
-            os._exit(self._ending.exit_code)
+            os._exit(exit_code)

@@ -18,7 +18,7 @@ class Ending:
 
         # Guarded by _lock.
         self._lock = threading.Lock()
-        self.exit_code = 1
+        self._exit_code = 1
         self.reason: str | None = None
         """Why Mulligan stopped the job. None if the command ended by itself."""
         self._is_reported = False
@@ -27,10 +27,10 @@ class Ending:
         """The first reason counts, and it outranks the command's own exit."""
         with self._lock:
             if not self.decided.done():
-                self.exit_code, self.reason = exit_code, reason
+                self._exit_code, self.reason = exit_code, reason
                 self.decided.set_result(None)
             elif reason and not (self.reason or self._is_reported):
-                self.exit_code, self.reason = exit_code, reason
+                self._exit_code, self.reason = exit_code, reason
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, MulliganError):
@@ -39,10 +39,12 @@ class Ending:
             say("this is a bug in Mulligan:\n" + "".join(traceback.format_exception(error)).rstrip())
             self.decide(1, f"internal error in the agent: {error!r}")
 
-    def report(self) -> None:
+    def report(self) -> int:
+        """Returns the exit code."""
         with self._lock:
             if self.journal and not self._is_reported:
-                self.journal.finish(self.exit_code, self.reason, self.summary)
+                self.journal.finish(self._exit_code, self.reason, self.summary)
             if self.reason and not self._is_reported:
                 say(self.reason)
             self._is_reported = True
+            return self._exit_code
