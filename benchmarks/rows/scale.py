@@ -113,7 +113,7 @@ class Crowd:
             assert isinstance(plan, messages.Restore)
             received = sum(len(each.items) for each in plan.transfers if not each.sending)
             senders += any(each.sending for each in plan.transfers)
-            if (plan.point, plan.sums, received) != (
+            if (plan.point, plan.checksums, received) != (
                 agent.point(),
                 sums_after(agent.step),
                 TENSORS * (agent is victim),

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from mulligan.protocol import wire
-from mulligan.protocol.messages import CaughtUp, Deliver, Deposit, Proceed, Snapshot, Stop
+from mulligan.protocol.messages import CaughtUp, CopyOut, Deliver, Proceed, Snapshot, Stop
 from mulligan.protocol.points import Block, unpack_blocks
 from mulligan.protocol.wire import Malformed, Message
 from tests.harness.tiers import variations
@@ -33,7 +33,7 @@ def test_every_kind_comes_back_as_it_went():
 
 
 def test_blocks_are_passed_on_packed_and_decoded_once():
-    data = wire.encode(Deposit(unpack_blocks(b"\1" + bytes(15)), Snapshot(())))
+    data = wire.encode(CopyOut(unpack_blocks(b"\1" + bytes(15)), Snapshot(())))
     assert wire.decode(data).blocks == (Block(1, 0),)
     assert wire.decode(data).blocks is wire.decode(data).blocks
 
@@ -50,7 +50,7 @@ def test_a_field_of_several_kinds_takes_only_those():
 
 
 def test_a_message_needs_a_tag_of_its_own():
-    assert wire.encode(Proceed()) == b"\3\0\6\0\x80"  # its name is in none of this
+    assert wire.encode(Proceed()) == b"\4\0\6\0\x80"  # its name is in none of this
     with pytest.raises(TypeError, match="Snapshot is no message"):
         wire.encode(Snapshot(()))
     with pytest.raises(TypeError, match="Other and Envelope both have the tag 1001"):
@@ -59,7 +59,7 @@ def test_a_message_needs_a_tag_of_its_own():
 
 @pytest.mark.parametrize(
     ("data", "reason"),
-    [(b"\4\0\6\0\x80", "another version"), (b"\3\0\xff\xff", "unknown kind"), (b"", "unknown kind")],
+    [(b"\5\0\6\0\x80", "another version"), (b"\4\0\xff\xff", "unknown kind"), (b"", "unknown kind")],
 )
 def test_a_wrong_header_is_refused(data, reason):
     with pytest.raises(Malformed, match=reason):
@@ -75,7 +75,7 @@ def test_a_wrong_header_is_refused(data, reason):
         (Deliver(1), b'\xc1{"ticket": "1"}'),
         (Stop(""), b"\x81\xa6reason\xa1\xff"),
         (CaughtUp(0, range(0)), msgspec.msgpack.encode([0, [0, 1, 0], 0, []])),
-        (Deposit((), Snapshot(())), msgspec.msgpack.encode([b"half a block", [[], 0, False, False, False]])),
+        (CopyOut((), Snapshot(())), msgspec.msgpack.encode([b"half a block", [[], 0, False, False, False]])),
     ],
 )
 def test_wrong_fields_are_refused(message, body):

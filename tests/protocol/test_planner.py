@@ -43,7 +43,7 @@ def _assert_snapshot(made: Plan, reason: str) -> None:
 def test_after_a_network_error_every_rank_uses_its_own_weights():
     made = _plan((_sealed(), _NEW), (_sealed(), _NEW))
     assert made.source == "own"
-    assert [(r.point.step, r.sums, r.transfers) for r in made.restores.values()] == [(5, _NEW, ())] * 2
+    assert [(r.point.step, r.checksums, r.transfers) for r in made.restores.values()] == [(5, _NEW, ())] * 2
 
 
 def test_a_lost_context_is_refilled_from_a_replica():
@@ -85,7 +85,7 @@ def test_one_healthy_rank_refills_two_lost_ones():
 @pytest.mark.parametrize("sums", [_UNMAPPED, _OLD])
 def test_a_rank_that_failed_inside_the_update_takes_the_result_of_two_replicas(sums):
     made = _plan((_unsealed(3), sums), (_sealed(3), _NEW), (_sealed(3), _NEW))
-    assert (made.source, made.restores[0].sums) == ("peer", _NEW)
+    assert (made.source, made.restores[0].checksums) == ("peer", _NEW)
 
 
 def test_the_result_of_one_replica_may_be_corrupt():
@@ -142,8 +142,8 @@ def test_with_no_source_left_both_reasons_are_given(snapshot, why):
 
 
 def test_status_foresees_a_replica_before_during_and_after_the_update():
-    for holdings in ((_sealed(), _sealed()), (_sealed(), _unsealed()), (_unsealed(), _unsealed())):
-        assert all(has_replica(dict(enumerate(holdings)), (), lost) for lost in (0, 1))
+    for points in ((_sealed(), _sealed()), (_sealed(), _unsealed()), (_unsealed(), _unsealed())):
+        assert all(has_replica(dict(enumerate(points)), (), lost) for lost in (0, 1))
 
 
 def test_status_takes_another_shard_for_no_replica():
@@ -153,6 +153,6 @@ def test_status_takes_another_shard_for_no_replica():
 
 
 def test_a_replica_that_has_stepped_alone_can_be_refilled_but_cannot_refill():
-    holdings = {0: _sealed(), 1: _sealed()}
-    assert has_replica(holdings, [1], 1)
-    assert not has_replica(holdings, [1], 0)
+    points = {0: _sealed(), 1: _sealed()}
+    assert has_replica(points, [1], 1)
+    assert not has_replica(points, [1], 0)

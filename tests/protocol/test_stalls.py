@@ -26,9 +26,9 @@ class Node:
 class Rank:
     """It has issued so many collectives, and stands still."""
 
-    def __init__(self, number, host, collectives=1, setup=0, activity=lib.MG_BUSY, timeout=600):
+    def __init__(self, number, node, collectives=1, setup=0, activity=lib.MG_BUSY, timeout=600):
         self.number = self.rank = number
-        self.host, self.collectives, self.alive = host, collectives, True
+        self.node, self.collectives, self.alive = node, collectives, True
         self.communicators = {0: SimpleNamespace(name="world")}
         comms = [SimpleNamespace(timeout_ms=1000 * timeout, error=0)]
         zeros = dict.fromkeys(

@@ -23,11 +23,11 @@ class GpuAllocator:
         return [gpu for gpu in self._gpus.healthy() if gpu not in used]
 
     def after_fault(self, trainer: LocalTrainer, order: orders.Replace) -> orders.Replaced:
-        gpus, changes, sharing = self._gpus, list[orders.Change](), order.sharing
+        gpus, changes, sharing = self._gpus, list[orders.GpuChange](), order.sharing
         if order.elsewhere is not None and (old := trainer.gpus_in_use[0]) not in gpus.retired:
             with contextlib.suppress(MulliganError):  # then it tries again where it is
                 self.take(trainer, new := self.find(trainer, None, order.elsewhere))
-                changes.append(orders.Change(old, new, "has the same fault again and again"))
+                changes.append(orders.GpuChange(old, new, "has the same fault again and again"))
         for gpu in trainer.gpus_in_use:
             usable, is_shared = gpus.usable(gpu), False
             if usable is None:
@@ -39,7 +39,7 @@ class GpuAllocator:
                 trainer.is_sharing = is_shared = usable in self._users()
             if usable != gpu:
                 trainer.move(gpu, usable)
-                changes.append(orders.Change(gpu, usable, gpus.retired[gpu], is_shared))
+                changes.append(orders.GpuChange(gpu, usable, gpus.retired[gpu], is_shared))
         return orders.Replaced(tuple(changes))
 
     def find(self, trainer: LocalTrainer, wanted: int | None, needed: int) -> int:

@@ -28,7 +28,7 @@ from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
 from mulligan.protocol.channel import BOARD_BYTES
 from mulligan.protocol.points import RecoveryPoints
-from mulligan.protocol.trainer import Host
+from mulligan.protocol.trainer import Node
 
 _TICK_SECONDS, _PAUSE_POLL_SECONDS = 0.25, 0.005
 _ADDRESS_TRIES = 20
@@ -49,10 +49,10 @@ class Listener(Protocol):
 
 class Supervisor:
     def __init__(
-        self, settings: Settings, machine: Machine, command: Command, host: Host, listener: Listener
+        self, settings: Settings, machine: Machine, command: Command, node: Node, listener: Listener
     ) -> None:
         self.settings, self.command, self.listener = settings, command, listener
-        self._machine, self._node = machine, host
+        self._machine, self._node = machine, node
         self.trainers: dict[int, LocalTrainer] = {}
         self._numbers = itertools.count(1)
         self._bad_gpu_hook = BadGpuHook(settings.on_bad_gpu, machine.gpus, listener.note)
@@ -224,12 +224,12 @@ class Supervisor:
                 self.listener.note("unpinned", ranks=[trainer.rank], reason=reason)
             case messages.AddressRefused(detail):
                 self._try_another_proxy(trainer, detail, is_replacement)
-            case messages.Struck():
+            case messages.Injected():
                 self._on_injected(trainer, epoch, message)
             case _:
                 self.listener.hear(trainer, epoch, message)
 
-    def _on_injected(self, trainer: LocalTrainer, epoch: int, injected: messages.Struck) -> None:
+    def _on_injected(self, trainer: LocalTrainer, epoch: int, injected: messages.Injected) -> None:
         faults = dict(trainer.armed.faults)
         fault = faults.pop(injected.fault, None)
         trainer.injected.add(injected.fault)

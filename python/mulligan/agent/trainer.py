@@ -19,7 +19,7 @@ from mulligan.protocol import messages, orders
 from mulligan.protocol.channel import ARENA_BYTES, CHANNEL_BYTES, Channel, DamagedLog, read_count
 from mulligan.protocol.points import Count, Point
 from mulligan.protocol.pool import NO_FILE, Pool, one_after_another
-from mulligan.protocol.trainer import ChannelFields, Host, Trainer
+from mulligan.protocol.trainer import ChannelFields, Node, Trainer
 
 _RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 _MADV_REMOVE = 9
@@ -86,14 +86,14 @@ class LocalTrainer(Trainer):
     def __init__(
         self,
         number: int,
-        host: Host,
+        node: Node,
         attach: Attach,
         files: SharedFiles,
         exit_watcher: ExitWatcher,
         spill_dir: Path | None,
     ) -> None:
         self.channel = Channel(files.channel, files.log, files.catalog)
-        super().__init__(number, host, attach.pid, attach.gpus, self.channel.log_bytes)
+        super().__init__(number, node, attach.pid, attach.gpus, self.channel.log_bytes)
         self.environment = variables = attach.environment
         for rank, size in _RANK_VARIABLES:
             if variables.get(rank, "").isdecimal() and variables.get(size, "").isdecimal():
@@ -180,7 +180,7 @@ class LocalTrainer(Trainer):
         match message:
             case messages.GateReply(snapshot=messages.Snapshot() as order):
                 message = replace(message, snapshot=self._fit(order))
-            case messages.Deposit(order=order):
+            case messages.CopyOut(order=order):
                 message = replace(message, order=self._fit(order))
             case messages.Arm():
                 faults = {key: each for key, each in message.faults.items() if key not in self.injected}
@@ -213,8 +213,8 @@ class LocalTrainer(Trainer):
                 lib.mg_poke_trainer(self.shared)
             case orders.Rename():
                 self.rank, self.is_named, self.world_size = order.rank, order.is_named, order.world_size
-            case orders.Preload(deposit=deposit):
-                self.preload = deposit
+            case orders.Preload(saved=saved):
+                self.preload = saved
             case orders.KillProxy() if self.proxy:
                 self.proxy.kill()
 
@@ -225,7 +225,7 @@ class LocalTrainer(Trainer):
 
     def _fit(self, order: messages.Snapshot) -> messages.Snapshot:
         """It must spare the snapshots that are lent, and spill what the host has no memory for."""
-        room = os.fstat(self.pool.memory_file).st_size + max(spare_memory(), 0) // self.host.trainer_count
+        room = os.fstat(self.pool.memory_file).st_size + max(spare_memory(), 0) // self.node.trainer_count
         return replace(order, kept=(*order.kept, *self.lent), memory=min(order.memory, room))
 
     def _trim_log(self, position: int) -> None:

@@ -11,8 +11,8 @@ from mulligan.coordinator import status
 from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer, Request
 from mulligan.coordinator.checkpointing.rewinds import Loss, Rewinds
-from mulligan.coordinator.hosts import Hosts
 from mulligan.coordinator.injections import Injections
+from mulligan.coordinator.nodes import Nodes
 from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery.incident import Incident
 from mulligan.coordinator.recovery.migration import Migrations
@@ -34,7 +34,7 @@ from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
 from mulligan.protocol.gate import GateState
 from mulligan.protocol.points import Seal
-from mulligan.protocol.trainer import Host, Trainer
+from mulligan.protocol.trainer import Node, Trainer
 
 _PROTECTION_SECONDS = 0.5
 _TICK_SECONDS, _QUICK_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.005, 0.5
@@ -47,9 +47,9 @@ Handler = Callable[[Trainer, Any], None]
 class Coordinator:
     """Lives on one event loop, until `end`. cluster/server.py extends it for a job of several nodes."""
 
-    def __init__(self, settings: Settings, journal: Journal, hosts: Hosts, gpus: int) -> None:
+    def __init__(self, settings: Settings, journal: Journal, nodes: Nodes, gpus: int) -> None:
         """`gpus` are those that the job may use."""
-        self._settings, self._journal, self._hosts = settings, journal, hosts
+        self._settings, self._journal, self._nodes = settings, journal, nodes
         self.stopped: asyncio.Future[MulliganError] = asyncio.get_running_loop().create_future()
         """The reason, once the job must end."""
         self.is_ending = False
@@ -70,13 +70,13 @@ class Coordinator:
         self._recoveries = recoveries = Recoveries(
             settings,
             ranks,
-            hosts,
+            nodes,
             journal,
             snapshot_policy=policy,
             validations=validations,
             triage=triage,
             stalls=stalls,
-            placement=Placement(settings, ranks, hosts, journal, self._move_node),
+            placement=Placement(settings, ranks, nodes, journal, self._move_node),
             freeze=self._freeze,
             settle=self._settle,
             save=self._emergency_checkpoint,
@@ -85,10 +85,10 @@ class Coordinator:
             on_over=self._injections.recovered,
         )
         self._checkpointer = checkpointer = Checkpointer(
-            settings, ranks, hosts, journal, quiesce, stalls, recoveries, self._settle, self.stop
+            settings, ranks, nodes, journal, quiesce, stalls, recoveries, self._settle, self.stop
         )
         self._rewinds = Rewinds(
-            ranks, hosts, journal, stalls, recoveries, checkpointer, self._discard_ranks, self.stop
+            ranks, nodes, journal, stalls, recoveries, checkpointer, self._discard_ranks, self.stop
         )
         self._migrations = Migrations(ranks, journal, quiesce, stragglers, recoveries, checkpointer.lock)
         self._gate_driver = GateDriver(
@@ -97,7 +97,7 @@ class Coordinator:
             quiesce,
             triage,
             validations,
-            hosts.has_board,
+            nodes.has_board,
             checkpointer.on_step,
             self._on_gate_opened,
         )
@@ -130,12 +130,12 @@ class Coordinator:
             messages.WeightsRead: (with_group(self._triage.on_weights_read), None),
             messages.NanHeld: (with_group(self._triage.on_nan_held), None),
             # A fault, and the replies in its recovery.
-            messages.Struck: always(self._on_struck),
+            messages.Injected: always(self._on_injected),
             messages.Failed: (self._on_failed, self._on_late_failure),
             messages.Unproven: (self._on_interruption, None),
             messages.Change: (self._on_interruption, None),
             messages.Report: (self._recoveries.on_reply, None),
-            messages.Deposited: (self._recoveries.on_reply, None),
+            messages.CopiedOut: (self._recoveries.on_reply, None),
             messages.Restored: (self._recoveries.on_reply, None),
             messages.CaughtUp: (self._recoveries.on_reply, None),
             messages.Unreplayable: always(self._on_unreplayable),
@@ -161,7 +161,7 @@ class Coordinator:
 
     def status(self) -> dict[str, Any]:
         state = "running" if self._ranks.have_begun else "starting"
-        shares = [host.progress for host in self._hosts.nodes if self._checkpointer.is_writing]
+        shares = [node.progress for node in self._nodes.active if self._checkpointer.is_writing]
         return {
             "state": "recovering" if self._is_recovering else state,
             "checkpoint_step": self._checkpointer.step,
@@ -173,7 +173,7 @@ class Coordinator:
     async def read_log(self, rank: int, whole: bool) -> Mapping[str, Any]:
         trainer = self._ranks.with_rank(rank)
         order = orders.ReadLog(trainer.number, self._ranks.starts_of(trainer), whole)
-        return (await trainer.host.ask(order)).fields
+        return (await trainer.node.ask(order)).fields
 
     def inject(self, fault: Fault) -> None:
         self._injections.add(fault)
@@ -185,8 +185,8 @@ class Coordinator:
         return await self._migrations.move_rank(self._ranks.with_rank(rank), gpu)
 
     async def migrate_node(self, name: str, rank: int | None) -> dict[str, Any]:
-        origin = None if rank is None else self._ranks.with_rank(rank).host
-        return await self._migrations.move_node(*self._hosts.plan_move(name, origin))
+        origin = None if rank is None else self._ranks.with_rank(rank).node
+        return await self._migrations.move_node(*self._nodes.plan_move(name, origin))
 
     def suspend_on(self, name: str) -> asyncio.Task[bool]:
         """For a signal. Gives False if that must be passed on to the command."""
@@ -276,9 +276,9 @@ class Coordinator:
             self._validations.begin_model(trainer, report.step)
         self._triage.on_checksums(trainer, report, self._ranks.group_of([trainer]))
 
-    def _on_struck(self, trainer: Trainer, struck: messages.Struck) -> None:
-        if fault := self._injections.struck(struck.fault):
-            self.note("injected", fault=str(fault), ranks=[trainer.rank], step=struck.step)
+    def _on_injected(self, trainer: Trainer, injected: messages.Injected) -> None:
+        if fault := self._injections.injected(injected.fault):
+            self.note("injected", fault=str(fault), ranks=[trainer.rank], step=injected.step)
 
     def _on_failed(self, trainer: Trainer, failed: messages.Failed) -> None:
         group = self._ranks.group_of([trainer])
@@ -337,7 +337,7 @@ class Coordinator:
         """A cluster may lease the next rounds to its agents."""
 
     async def _move_node(
-        self, host: Host, target: Host | None, capture: Callable[[], orders.Capture]
+        self, node: Node, target: Node | None, capture: Callable[[], orders.Capture]
     ) -> list[Trainer]:
         """Moves its processes to a spare node. Returns its trainers, which have no proxies.
 
@@ -438,7 +438,7 @@ class Coordinator:
 
     def _name(self, trainer: Trainer) -> None:
         for each in dict.fromkeys([trainer, *self._ranks.number_the_unnamed()]):
-            each.host.order(orders.Rename(each.number, each.rank, each.is_named, each.world_size))
+            each.node.order(orders.Rename(each.number, each.rank, each.is_named, each.world_size))
             self._arm(each)
 
     def _arm(self, trainer: Trainer) -> None:
@@ -456,7 +456,7 @@ class Coordinator:
         if not self._rewinds.is_restoring:  # or else it comes back, with its counts
             self._ranks.add_to_summary(trainer)
         self._forget(trainer)
-        trainer.host.order(orders.Remove(trainer.number))
+        trainer.node.order(orders.Remove(trainer.number))
 
     def _forget(self, trainer: Trainer) -> None:
         self._gate_driver.cancel([trainer])
@@ -467,7 +467,7 @@ class Coordinator:
         self._ranks.remove(trainer)
 
     def _keep_calls(self, trainer: Trainer) -> None:
-        trainer.host.order(orders.KeepCalls(trainer.number, self._ranks.starts_of(trainer)))
+        trainer.node.order(orders.KeepCalls(trainer.number, self._ranks.starts_of(trainer)))
 
     @property
     def _is_recovering(self) -> bool:

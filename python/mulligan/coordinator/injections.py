@@ -54,7 +54,7 @@ class Injections:
         for fault in self.pending.values():
             self._check_rank(fault)
 
-    def struck(self, number: int) -> Fault | None:
+    def injected(self, number: int) -> Fault | None:
         fault = self.pending.pop(number, None)
         if fault and fault.kind in SILENT:  # no recovery may follow, to let the next one strike
             self._arm_all()

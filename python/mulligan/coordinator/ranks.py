@@ -70,7 +70,7 @@ class Ranks:
 
     def add(self, trainer: Trainer, state: orders.PersistedRankState) -> None:
         self._trainers[trainer.number], self._groups = trainer, None
-        self.set_points(trainer, state.holdings)
+        self.set_points(trainer, state.points)
         trainer.continue_from(state)
         if not trainer.is_named:
             self._unnamed.append(trainer)

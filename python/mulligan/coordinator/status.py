@@ -63,10 +63,10 @@ def _row(
     shared = trainer.shared
     return {
         "rank": trainer.rank,
-        "node": trainer.host.name,
+        "node": trainer.node.name,
         "step": shared.iteration,
         "gpu": trainer.gpus_in_use[0],
-        "gpu_uuid": trainer.host.uuids[trainer.gpus_in_use[0]],
+        "gpu_uuid": trainer.node.uuids[trainer.gpus_in_use[0]],
         "trainer_pid": trainer.pid,
         "proxy_pid": trainer.proxy_pid,
         "protection": protection.value if protection else "none",

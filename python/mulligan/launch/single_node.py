@@ -6,7 +6,7 @@ from collections.abc import Callable
 from mulligan.agent.node import Node
 from mulligan.checkpoints.store import Choice
 from mulligan.coordinator.coordinator import Coordinator
-from mulligan.coordinator.hosts import Hosts
+from mulligan.coordinator.nodes import Nodes
 from mulligan.job.command import Command
 from mulligan.job.journal import Journal
 from mulligan.job.machine import Machine
@@ -19,7 +19,7 @@ class SingleNodeJob(Coordinator):
     ) -> None:
         self._command, self._resumed, self.served = command, resumed, self
         self._node = Node(settings, machine, command, self, resumed)
-        super().__init__(settings, journal, Hosts(self._node), len(machine.gpus) - len(machine.spares))
+        super().__init__(settings, journal, Nodes(self._node), len(machine.gpus) - len(machine.spares))
 
     async def __aenter__(self) -> None:
         for fault in self._settings.faults:

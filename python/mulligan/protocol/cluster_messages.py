@@ -216,7 +216,7 @@ class Send(Message, tag=212):
     message: Packed
 
 
-class Held(Message, tag=213):
+class Persist(Message, tag=213):
     """Kept by the agent for the coordinator's successor."""
 
     number: int

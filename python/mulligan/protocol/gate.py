@@ -154,7 +154,7 @@ class GateState:
         if isinstance(seal, messages.Sealed):
             if seal.position != point.position:
                 return
-            seal = Seal(point, seal.sums, True)
+            seal = Seal(point, seal.checksums, True)
         if seal.point.position == point.position:
             self._points[rank] = replace(self._points[rank], point=seal.point, seal=seal)
 

@@ -152,7 +152,7 @@ class Abort(Message, tag=13):
     """Replicated blocks that a checkpoint has brought, to put on the device first."""
 
 
-class Deposit(Message, tag=14):
+class CopyOut(Message, tag=14):
     """In place of a Restore, when the proxy or the job is to end: copy these blocks to the pool."""
 
     blocks: Blocks
@@ -171,7 +171,7 @@ class Transfer:
 class Restore(Message, tag=15):
     point: Point
     from_snapshot: bool
-    sums: tuple[int, ...]
+    checksums: tuple[int, ...]
     transfers: tuple[Transfer, ...]
     communicators: frozenset[str]
     """Those that no rank has ended."""
@@ -199,7 +199,7 @@ class Release(Message, tag=17):
 # From a proxy, each sent with the epoch that it is in.
 
 
-class Struck(Message, tag=18):
+class Injected(Message, tag=18):
     fault: int
     step: int
 
@@ -215,7 +215,7 @@ class Change(Message, tag=20):
     step: int
     line: str
     """Of the script, if the hooks saw it read."""
-    digest: int
+    checksum: int
     """A checksum of every read-back that has changed in this replay."""
 
 
@@ -345,13 +345,13 @@ class Approach(Message, tag=30):
 
 
 class Arrived(Message, tag=31):
-    saved_sums: tuple[int, ...]
+    saved_checksums: tuple[int, ...]
     inputs: int | None
     report: ChecksumReport | None = None
 
     def complete(self, approach: Arrival) -> Arrival:
         assert approach.point
-        point = replace(approach.point, saved_sums=self.saved_sums)
+        point = replace(approach.point, saved_sums=self.saved_checksums)
         return replace(approach, point=point, inputs=self.inputs, report=self.report)
 
 
@@ -359,7 +359,7 @@ class Sealed(Message, tag=32):
     """A skippable Seal of the point that the rank arrived with."""
 
     position: int
-    sums: Common[tuple[int, ...]]
+    checksums: Common[tuple[int, ...]]
 
 
 class Saved(Message, tag=33):
@@ -372,18 +372,18 @@ class Saved(Message, tag=33):
     """Why there is none, unless the next try will do better."""
 
 
-class Deposited(Message, tag=34):
+class CopiedOut(Message, tag=34):
     saved: Point
 
 
 class Validated(Message, tag=35):
     same_bits: bool
-    same_answers: bool
+    same_read_backs: bool
     reports: tuple[ChecksumReport, ...]
 
 
 class Report(Message, tag=36):
-    sums: Common[tuple[int | None, ...]]
+    checksums: Common[tuple[int | None, ...]]
     """Of the replicated blocks as they are now. None for one that is not mapped."""
     kept_lines: frozenset[int] = frozenset()
 

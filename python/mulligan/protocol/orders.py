@@ -94,12 +94,12 @@ class KillProxy(ForTrainer[None], tag=111):
 
 
 class Preload(ForTrainer[None], tag=112):
-    """Until the replay begins, its proxies put these deposited blocks on the device before they report."""
+    """Until the replay begins, its proxies put these blocks on the device before they report."""
 
-    deposit: Point
+    saved: Point
 
 
-class Change(NamedTuple):
+class GpuChange(NamedTuple):
     old: int
     new: int
     reason: str
@@ -108,7 +108,7 @@ class Change(NamedTuple):
 
 
 class Replaced(Message, tag=113):
-    changes: tuple[Change, ...] = ()
+    changes: tuple[GpuChange, ...] = ()
     why_no_gpu: str = ""
     """Why it has no GPU, and so no proxy."""
 
@@ -181,7 +181,7 @@ class Share(NamedTuple):
 class PersistedRankState:
     """What the coordinator knows of a rank, and must not forget."""
 
-    holdings: RecoveryPoints
+    points: RecoveryPoints
     barred: str = ""
     unreplayable: str = ""
     no_snapshot: str = ""

@@ -16,7 +16,7 @@ from mulligan.protocol.points import Count, Point, RecoveryPoints
 _UPDATES_REMEMBERED = 4096
 
 
-class Host(Protocol):
+class Node(Protocol):
     """A node's agent. It carries out orders in the order in which they are given."""
 
     name: str
@@ -165,8 +165,8 @@ class Trainer(abc.ABC):
     shared: ChannelFields
     """The coordinator changes these only by orders."""
 
-    def __init__(self, number: int, host: Host, pid: int, gpus: Sequence[int], log_bytes: int) -> None:
-        self.number, self.host, self.pid, self.log_bytes = number, host, pid, log_bytes
+    def __init__(self, number: int, node: Node, pid: int, gpus: Sequence[int], log_bytes: int) -> None:
+        self.number, self.node, self.pid, self.log_bytes = number, node, pid, log_bytes
         self.gpus = list(gpus)
         """Its node's index of each of its devices."""
         self.rank = -1
@@ -198,9 +198,9 @@ class Trainer(abc.ABC):
     def mark_unreplayable(self, reason: str) -> None:
         self._unreplayable = reason
 
-    def persisted(self, holdings: RecoveryPoints) -> PersistedRankState:
+    def persisted(self, points: RecoveryPoints) -> PersistedRankState:
         return PersistedRankState(
-            holdings,
+            points,
             self.validation.barred,
             self._unreplayable,
             self.snapshots.no_snapshot,
@@ -216,7 +216,7 @@ class Trainer(abc.ABC):
         self.validation = ValidationState(
             state.barred, state.validated, next_validation=state.next_validation
         )
-        if state.holdings.snapshot is None or state.holdings.snapshot.position:
+        if state.points.snapshot is None or state.points.snapshot.position:
             self.updates = UpdateState("no step has run since it was resumed")
 
     @property
@@ -230,7 +230,7 @@ class Trainer(abc.ABC):
 
     @property
     def placement(self) -> tuple[str, tuple[int, ...]]:
-        return self.host.name, tuple(self.gpus)
+        return self.node.name, tuple(self.gpus)
 
     @property
     def is_the_whole_job(self) -> bool:
@@ -244,7 +244,7 @@ class Trainer(abc.ABC):
         return known.get(update, update * (iteration + 1) // (latest + 1))
 
     def name_gpu(self, gpu: int) -> str:
-        return f"GPU {gpu} of {self.host.name}" if self.host.name else f"GPU {gpu}"
+        return f"GPU {gpu} of {self.node.name}" if self.node.name else f"GPU {gpu}"
 
     def unheard(self) -> Iterable[tuple[int, object]]:
         """Messages that its proxy has sent and may have acted on, each with its epoch."""

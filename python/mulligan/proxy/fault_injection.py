@@ -170,7 +170,7 @@ class FaultInjector:
             self._await_device()
         self._faults.pop(number, None)
         self._spent.add(number)
-        self._loop.link.send(messages.Struck(number, self._step))
+        self._loop.link.send(messages.Injected(number, self._step))
         device = next((each.device for each in self._memory.segments.values()), state.channel.first_device)
         if fault.kind in SILENT:
             self._inject_silently(fault.kind, device)

@@ -16,8 +16,8 @@ _BLOCKS_PER_GROUP = 256
 
 def recover(context: Context) -> None:
     _report(context)
-    order: object = context.loop.reply((messages.Restore, messages.Deposit))
-    if isinstance(order, messages.Deposit):
+    order: object = context.loop.reply((messages.Restore, messages.CopyOut))
+    if isinstance(order, messages.CopyOut):
         _copy_out(context, order)
         order = context.loop.reply(messages.Restore)
     assert isinstance(order, messages.Restore)
@@ -55,9 +55,9 @@ def _report(context: Context) -> None:
     context.link.send(messages.Report(tuple(checksums.get(block) for block in abort.replicated), lines))
 
 
-def _copy_out(context: Context, request: messages.Deposit) -> None:
+def _copy_out(context: Context, request: messages.CopyOut) -> None:
     try:
-        context.link.send(messages.Deposited(context.snapshots.copy_out(request.blocks, request.order)))
+        context.link.send(messages.CopiedOut(context.snapshots.copy_out(request.blocks, request.order)))
     except OSError as error:
         raise Fatal(f"there is no room to save the weights: {error.strerror}") from None
 
@@ -81,13 +81,13 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
     else:
         context.private_stores[point.store].load(point.saved)
     context.loop.drain()
-    if context.device_kernels.checksums(point.replicated + point.saved) != order.sums + point.saved_sums:
+    if context.device_kernels.checksums(point.replicated + point.saved) != order.checksums + point.saved_sums:
         detail = "restored memory does not have the checksum that it had at the recovery point"
         raise Failure.unproven(detail)
     if order.from_snapshot:
         context.weight_monitor.expect_as_found(point.resting)
     else:
-        context.weight_monitor.expect(point.replicated, order.sums)
+        context.weight_monitor.expect(point.replicated, order.checksums)
     state.thorough_until = state.channel.reached if order.amending else 0
     return messages.Restored({"rebuild": rebuilt - start, "refill": time.monotonic() - rebuilt})
 

@@ -98,7 +98,7 @@ class Capture:
         for share in self._order.weights.get(trainer.number, ()):
             pool = self._borrow(self._supervisor.trainers[share.holder].pool)
             weights.append(Piece(share.block, share.checksum, pool, share.place))
-        held, shared = state.holdings, trainer.shared
+        held, shared = state.points, trainer.shared
         snapshot = private = []
         if held.snapshot:
             trainer.lent.append(held.snapshot)

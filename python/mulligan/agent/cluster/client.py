@@ -163,7 +163,7 @@ class ClusterJob:
                     trainer.send(wire.unpack(packed))
             case orders.Order():
                 self._obey(message)
-            case cluster_messages.Held():
+            case cluster_messages.Persist():
                 self._uplink.hold(message)
             case cluster_messages.Lease():
                 self._uplink.begin_lease(message)

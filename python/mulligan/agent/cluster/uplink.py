@@ -80,14 +80,14 @@ class Uplink:
             self.heartbeat()
         self.tell(report)
 
-    def hold(self, held: cluster_messages.Held) -> None:
+    def hold(self, held: cluster_messages.Persist) -> None:
         if record := self._records.get(held.number):
             record.persisted = held.persisted
 
     def admit(self, trainer: LocalTrainer, persisted: orders.PersistedRankState) -> None:
         record = self._records[trainer.number] = _Record(persisted)
         self.tell(self._describe(trainer))
-        record.persisted = replace(persisted, holdings=RecoveryPoints(persisted.holdings.snapshot))
+        record.persisted = replace(persisted, points=RecoveryPoints(persisted.points.snapshot))
 
     def hear(self, trainer: LocalTrainer, epoch: int, message: object) -> None:
         if (record := self._records.get(trainer.number)) is None:
@@ -111,7 +111,7 @@ class Uplink:
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._flush)
         self._unsent.append((trainer.number, epoch, wire.pack(message)))
-        if isinstance(message, messages.Struck):
+        if isinstance(message, messages.Injected):
             record.injected.append(self._unsent[-1])
         elif isinstance(message, messages.Interruption | messages.Stop):
             record.unhandled.append(self._unsent[-1])
@@ -165,7 +165,7 @@ class Uplink:
             record.progress, record.progress_at, record.collectives = stats.progress, now, None
         is_stalled = now - record.progress_at > _STALL_SECONDS and owes_progress(trainer)
         if is_stalled and record.collectives is None:
-            snapshot = record.persisted.holdings.snapshot
+            snapshot = record.persisted.points.snapshot
             record.collectives = trainer.latest_collectives([snapshot.position] if snapshot else [])
         stats.collectives = record.collectives
         return stats

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mulligan.coordinator.checkpointing import contents
-from mulligan.coordinator.hosts import Hosts, answers
+from mulligan.coordinator.nodes import Nodes, ask_each
 from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery.recoveries import Recoveries
 from mulligan.coordinator.steps.quiesce import Quiesce
@@ -49,7 +49,7 @@ class Checkpointer:
         self,
         settings: Settings,
         ranks: Ranks,
-        hosts: Hosts,
+        nodes: Nodes,
         journal: Journal,
         quiesce: Quiesce,
         stalls: Stalls,
@@ -57,7 +57,7 @@ class Checkpointer:
         settle: Callable[[], Awaitable[None]],
         stop: Callable[[MulliganError], None],
     ) -> None:
-        self._settings, self._ranks, self._hosts, self._journal = settings, ranks, hosts, journal
+        self._settings, self._ranks, self._nodes, self._journal = settings, ranks, nodes, journal
         self._quiesce, self._stalls, self._recoveries = quiesce, stalls, recoveries
         self._settle, self._stop = settle, stop
         self._interval = intervals.Interval(time.monotonic())
@@ -147,7 +147,7 @@ class Checkpointer:
         )
 
     def _begin_periodic(self) -> None:
-        if self._is_unavailable or not self._hosts.is_running:
+        if self._is_unavailable or not self._nodes.is_running:
             return
         self._warned = False
         demand = contextlib.ExitStack()
@@ -166,7 +166,7 @@ class Checkpointer:
 
     async def _persist(self, request: Request, demand: contextlib.ExitStack) -> dict[str, Any]:
         failures = 0
-        await self._hosts.ask(orders.Prepare())
+        await self._nodes.ask(orders.Prepare())
         while True:
             try:
                 async with self.lock:
@@ -176,13 +176,13 @@ class Checkpointer:
                 recoveries = self._recoveries
                 await (recoveries.give_way(request.reason) if request.suspend else recoveries.calm())
             except (CriuError, Exited):
-                if (failures := failures + 1) == _TRIES or not self._hosts.is_running:
+                if (failures := failures + 1) == _TRIES or not self._nodes.is_running:
                     self._running(request)  # the likeliest cause
                     raise
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _running(self, request: Request) -> list[Trainer]:
-        if not self._hosts.is_running:
+        if not self._nodes.is_running:
             raise Exited("the job's command is not running")
         if self._recoveries.is_active and not request.frozen:
             raise _Recovering
@@ -193,41 +193,41 @@ class Checkpointer:
         return [trainer for trainer in self._ranks if trainer not in frozen]
 
     async def _try(self, request: Request, demand: contextlib.ExitStack) -> dict[str, Any]:
-        start, hosts, ranks = time.monotonic(), self._hosts, self._ranks
+        start, nodes, ranks = time.monotonic(), self._nodes, self._ranks
         async with contextlib.AsyncExitStack() as whole, contextlib.AsyncExitStack() as at_rest:
             whole.push_async_callback(self._close)
-            if (number := await hosts.next_checkpoint()) is not None:
+            if (number := await nodes.next_checkpoint()) is not None:
                 self._damaged.add(number)
-            await hosts.ask(orders.Open(number))
+            await nodes.ask(orders.Open(number))
             at_rest.enter_context(self._quiesce.demand())
             demand.close()
             await self._quiesce.reach(lambda: self._running(request), may_wait=not request.suspend)
             stalled = time.monotonic()
             at_rest.enter_context(self._stalls.pause())
             await self._settle()
-            await hosts.ask(orders.Pause())
+            await nodes.ask(orders.Pause())
             self._running(request)
             contents.check(ranks, request.weights)
-            nodes = hosts.nodes  # as they are now: one that is lost must fail the checkpoint
-            plans = contents.orders_for(ranks, nodes, request.weights)
-            await answers(plans.items())
-            parts = await hosts.survey()
-            await hosts.ask(orders.Dump())
-            self.is_writing, step = True, plans[nodes[0]].step
+            active = nodes.active  # as they are now: one that is lost must fail the checkpoint
+            plans = contents.orders_for(ranks, active, request.weights)
+            await ask_each(plans.items())
+            parts = await nodes.survey()
+            await nodes.ask(orders.Dump())
+            self.is_writing, step = True, plans[active[0]].step
             whole.callback(setattr, self, "is_writing", False)
             if not request.suspend:
-                await hosts.ask(orders.Thaw())
+                await nodes.ask(orders.Thaw())
                 await at_rest.aclose()
                 saving = max((each.snapshots.snapshot_seconds for each in ranks), default=0)
                 self._stall = time.monotonic() - stalled + saving
             writes = (orders.Write(request.reason, part) for part in parts)
-            written = await answers(zip(nodes, writes, strict=True))
+            written = await ask_each(zip(active, writes, strict=True))
             self._damaged.discard(written[0].number)
-            await hosts.ask(orders.Expire(frozenset(self._damaged)))
+            await nodes.ask(orders.Expire(frozenset(self._damaged)))
             self.step, seconds, path = (
                 step,
                 round(time.monotonic() - start, 4),
-                hosts.path_of(written[0].path),
+                nodes.path_of(written[0].path),
             )
             entry = {
                 "path": str(path),
@@ -240,19 +240,19 @@ class Checkpointer:
             if request.suspend:
                 self.has_suspended = True
                 with contextlib.suppress(MulliganError):  # a node that is lost now has written its part
-                    await hosts.ask(orders.Kill())
+                    await nodes.ask(orders.Kill())
             else:
-                hosts.on_checkpoint(written[0].number, step)
+                nodes.on_checkpoint(written[0].number, step)
         if request.suspend:
             self._end_suspended(request, step, path)
         return entry
 
     async def _close(self) -> None:
         with contextlib.suppress(MulliganError):  # a node that is lost holds nothing
-            await self._hosts.ask(orders.Close())
+            await self._nodes.ask(orders.Close())
 
     def _end_suspended(self, request: Request, step: int, path: Path) -> None:
         self._journal.write("suspended", path=str(path), step=step, reason=request.reason)
         resume = f"mulligan resume --job-dir {shlex.quote(str(self._settings.job_dir))}"
-        where = self._hosts.where_to_resume
+        where = self._nodes.where_to_resume
         self._stop(Suspended(f"suspended in step {step} ({request.reason}); continue with `{resume}`{where}"))

@@ -7,7 +7,7 @@ from mulligan.errors import MulliganError
 from mulligan.protocol import orders
 from mulligan.protocol.gate import is_consistent
 from mulligan.protocol.points import RecoveryPoints
-from mulligan.protocol.trainer import Host, Trainer
+from mulligan.protocol.trainer import Node, Trainer
 
 Weights = Mapping[Trainer, Sequence[orders.Share]]
 """Ranks that are frozen at their just-in-time point. All others are saved as a snapshot and a log."""
@@ -26,21 +26,21 @@ def check(ranks: Ranks, weights: Weights) -> None:
         raise MulliganError("the ranks have no snapshot in common")
 
 
-def orders_for(ranks: Ranks, hosts: Collection[Host], weights: Weights) -> dict[Host, orders.Capture]:
-    states: dict[Host, dict[int, orders.PersistedRankState]] = {host: {} for host in hosts}
-    shares: dict[Host, dict[int, tuple[orders.Share, ...]]] = {host: {} for host in hosts}
+def orders_for(ranks: Ranks, nodes: Collection[Node], weights: Weights) -> dict[Node, orders.Capture]:
+    states: dict[Node, dict[int, orders.PersistedRankState]] = {node: {} for node in nodes}
+    shares: dict[Node, dict[int, tuple[orders.Share, ...]]] = {node: {} for node in nodes}
     steps = []
     for trainer in ranks:
-        if trainer.host not in states:
+        if trainer.node not in states:
             continue
         number, held = trainer.number, ranks.points_of(trainer)
         if trainer in weights:
-            shares[trainer.host][number] = tuple(weights[trainer])
+            shares[trainer.node][number] = tuple(weights[trainer])
         else:
             held = RecoveryPoints(held.snapshot)
         if not (newest := held.point or held.snapshot):
             raise MulliganError(f"rank {trainer.rank} has no snapshot: {trainer.snapshots.no_snapshot}")
-        states[trainer.host][number] = trainer.persisted(held)
+        states[trainer.node][number] = trainer.persisted(held)
         steps.append(newest.iteration.number)
     step = min(steps, default=ranks.steps_done)
-    return {host: orders.Capture(states[host], shares[host], step) for host in hosts}
+    return {node: orders.Capture(states[node], shares[node], step) for node in nodes}

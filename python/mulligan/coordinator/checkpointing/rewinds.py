@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mulligan.checkpoints.store import number_of
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
-from mulligan.coordinator.hosts import Hosts, answers
+from mulligan.coordinator.nodes import Nodes, ask_each
 from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.recovery.attribution import UNPROVEN
 from mulligan.coordinator.recovery.incident import Incident
@@ -46,7 +46,7 @@ class Rewinds:
     def __init__(
         self,
         ranks: Ranks,
-        hosts: Hosts,
+        nodes: Nodes,
         journal: Journal,
         stalls: Stalls,
         recoveries: Recoveries,
@@ -54,7 +54,7 @@ class Rewinds:
         discard_ranks: Callable[[], None],
         stop: Callable[[MulliganError], None],
     ) -> None:
-        self._ranks, self._hosts, self._journal, self._stalls = ranks, hosts, journal, stalls
+        self._ranks, self._nodes, self._journal, self._stalls = ranks, nodes, journal, stalls
         self._recoveries, self._checkpointer = recoveries, checkpointer
         self._discard_ranks, self._stop = discard_ranks, stop
         self._tasks = Tasks()
@@ -102,8 +102,8 @@ class Rewinds:
         say(f"{loss.told}; the job goes back to its last checkpoint")
         self.cancel()
         self.is_restoring = True
-        for host in self._hosts.nodes:  # at once, before the launcher has seen it
-            host.order(orders.Abandon())
+        for node in self._nodes.active:  # at once, before the launcher has seen it
+            node.order(orders.Abandon())
         self._recoveries.abandon()
         self._checkpointer.on_rewind()
         self._begin(self._rewind(loss))
@@ -133,7 +133,7 @@ class Rewinds:
             chosen = await self._choose()
             relaunch = await self._restore(chosen)
         await relaunch
-        path, step, seconds = self._hosts.path_of(chosen[0].path), chosen[0].step, time.monotonic() - start
+        path, step, seconds = self._nodes.path_of(chosen[0].path), chosen[0].step, time.monotonic() - start
         self._journal.write(
             "resumed", path=str(path), step=step, source=Source.DISK, seconds=round(seconds, 4)
         )
@@ -147,9 +147,9 @@ class Rewinds:
                     self._checkpointer.drop_pending()
                     self._discard_ranks()
                     self._recoveries.count_one()
-                    await self._hosts.replace_lost_nodes()
+                    await self._nodes.replace_lost_nodes()
                     for order in (orders.Close(), orders.Clear()):
-                        await self._hosts.ask(order)
+                        await self._nodes.ask(order)
                     self._discard_ranks()  # any that attached as they were killed
                     chosen = await self._choose()
                     first = chosen[0].step
@@ -166,7 +166,7 @@ class Rewinds:
         phases = {"restore": restored, **await relaunch}
         copies = [each for each in chosen if each.is_copy]
         source, reason = (
-            (Source.BUDDY, f"step {first}") if copies else (Source.DISK, self._hosts.path_of(chosen[0].path))
+            (Source.BUDDY, f"step {first}") if copies else (Source.DISK, self._nodes.path_of(chosen[0].path))
         )
         replayed, seconds = max(loss.step - first + 1, 1), time.monotonic() - start
         self._recoveries.note_recovered(
@@ -177,7 +177,7 @@ class Rewinds:
         """The newest checkpoint of which every node has a whole part."""
         at_most = None
         while True:
-            chosen = await self._hosts.ask(orders.Choose(at_most))
+            chosen = await self._nodes.ask(orders.Choose(at_most))
             for each in chosen:
                 for path, problem in each.passed_over.items():
                     self._checkpointer.pass_over([number_of(path)])
@@ -190,11 +190,11 @@ class Rewinds:
             self._checkpointer.pass_over(number for number in numbers if number > at_most)
 
     async def _restore(self, chosen: Sequence[orders.Chosen]) -> Relaunch:
-        hosts = self._hosts
+        nodes = self._nodes
         with self._stalls.pause():
-            loads = map(orders.Load, await hosts.rewire(chosen))
-            await answers(zip(hosts.nodes, loads, strict=True))
-            started = await hosts.ask(orders.Run())
+            loads = map(orders.Load, await nodes.rewire(chosen))
+            await ask_each(zip(nodes.active, loads, strict=True))
+            started = await nodes.ask(orders.Run())
         self._checkpointer.continue_from(chosen[0].step)
         self.is_restoring = False
         trainers = [self._ranks[number] for each in started for number in each.numbers]

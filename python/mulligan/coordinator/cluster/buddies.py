@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Hashable, Sequence
 
-from mulligan.coordinator.cluster.remote import RemoteHost
+from mulligan.coordinator.cluster.remote import RemoteNode
 from mulligan.errors import MulliganError, say
 from mulligan.protocol.cluster_messages import Ship
 
@@ -41,13 +41,13 @@ class Buddies:
         self.steps = steps
         """Of each checkpoint, by its number."""
         self._task: asyncio.Task[None] | None = None
-        self._next: tuple[Sequence[RemoteHost], int] | None = None
+        self._next: tuple[Sequence[RemoteNode], int] | None = None
         self._has_warned = False
 
-    def copy(self, nodes: Sequence[RemoteHost], number: int, step: int) -> None:
+    def copy(self, nodes: Sequence[RemoteNode], number: int, step: int) -> None:
         """One that is overtaken before its turn is left out."""
         self.steps[number] = step
-        if len(nodes) > 1 and all(host.hello.cluster.buddy_memory for host in nodes):
+        if len(nodes) > 1 and all(node.hello.cluster.buddy_memory for node in nodes):
             self._next = list(nodes), number
             if self._task is None or self._task.done():
                 self._task = asyncio.create_task(self._work())
@@ -55,22 +55,22 @@ class Buddies:
     async def _work(self) -> None:
         while self._next:
             (nodes, number), self._next = self._next, None
-            buddies = [nodes[buddy] for buddy in choose([host.hello.addresses for host in nodes])]
+            buddies = [nodes[buddy] for buddy in choose([node.hello.addresses for node in nodes])]
             copies = (
-                self._copy(node_rank, host, buddies[node_rank], number)
-                for node_rank, host in enumerate(nodes)
+                self._copy(node_rank, node, buddies[node_rank], number)
+                for node_rank, node in enumerate(nodes)
             )
             if all(await asyncio.gather(*copies)):
                 self._note("buddy_copies", step=self.steps[number])
 
-    async def _copy(self, node_rank: int, host: RemoteHost, buddy: RemoteHost, number: int) -> bool:
+    async def _copy(self, node_rank: int, node: RemoteNode, buddy: RemoteNode, number: int) -> bool:
         try:
-            await host.ask(Ship(node_rank, number, buddy.address, is_urgent=False))
+            await node.ask(Ship(node_rank, number, buddy.address, is_urgent=False))
         except MulliganError as error:
-            self._note("buddy_failed", node=host.name, buddy=buddy.name, reason=str(error))
-            if not self._has_warned and host.link.is_connected and buddy.link.is_connected:
+            self._note("buddy_failed", node=node.name, buddy=buddy.name, reason=str(error))
+            if not self._has_warned and node.link.is_connected and buddy.link.is_connected:
                 self._has_warned = True
-                say(f"{buddy.name} keeps no copy of {host.name}'s checkpoint: {error}; it is on the disk")
+                say(f"{buddy.name} keeps no copy of {node.name}'s checkpoint: {error}; it is on the disk")
             return False
         buddy.copies[node_rank] = number
         return True

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
 from mulligan.coordinator.checkpointing.rewinds import Rewinds
 from mulligan.coordinator.cluster.membership import Membership
-from mulligan.coordinator.cluster.remote import RemoteHost
+from mulligan.coordinator.cluster.remote import RemoteNode
 from mulligan.protocol.cluster_messages import Dismissed, WantHeartbeat
 
 # The other commands get this long to fail by themselves, and to say why.
@@ -15,8 +15,8 @@ _GRACE_SECONDS = 10.0
 _SIGNAL_SECONDS = 2.0
 
 
-def failure_of(host: RemoteHost) -> str:
-    return f"the command of {host.name} has exited with status {host.command_state.exit_code}"
+def failure_of(node: RemoteNode) -> str:
+    return f"the command of {node.name} has exited with status {node.command_state.exit_code}"
 
 
 class ExitPolicy:
@@ -25,7 +25,7 @@ class ExitPolicy:
         membership: Membership,
         rewinds: Rewinds,
         checkpointer: Checkpointer,
-        lose: Callable[[RemoteHost, str], None],
+        lose: Callable[[RemoteNode, str], None],
         stop: Callable[[str], None],
     ) -> None:
         self._membership, self._rewinds, self._checkpointer = membership, rewinds, checkpointer
@@ -34,30 +34,30 @@ class ExitPolicy:
 
     def review(self) -> bool:
         """Whether every command has exited, and nothing is left to do."""
-        nodes = self._membership.holders.values()
-        failed = [host for host in nodes if host.command_state.exit_code]
+        nodes = self._membership.by_rank.values()
+        failed = [node for node in nodes if node.command_state.exit_code]
         if self._rewinds.is_restoring or not failed:
             self._failed_at = None
         elif self._failed_at is None:
             self._failed_at = time.monotonic()
-            for host in failed:
-                if host.command_state.exit_code and not host.command_state.was_told:
-                    self._rewinds.on_command_exit(host.command_state.exit_code)
-            for host in nodes:
-                host.link.send(WantHeartbeat())
+            for node in failed:
+                if node.command_state.exit_code and not node.command_state.was_told:
+                    self._rewinds.on_command_exit(node.command_state.exit_code)
+            for node in nodes:
+                node.link.send(WantHeartbeat())
         if self._rewinds.is_restoring or self._checkpointer.lock.locked():
             return False
-        running = [host for host in nodes if host.command_state.exit_code is None]
+        running = [node for node in nodes if node.command_state.exit_code is None]
         if not running and self._membership.is_full:
             return True
         if self._failed_at is not None:
             self._after_failure(failed[0], running, self._failed_at)
         return False
 
-    def _after_failure(self, failed: RemoteHost, running: list[RemoteHost], when: float) -> None:
+    def _after_failure(self, failed: RemoteNode, running: list[RemoteNode], when: float) -> None:
         """A command may have failed because another node has vanished, and then the job is rewound."""
         waited = time.monotonic() - when
-        if any(host.command_state.was_told or host.link.heard_at < when for host in running):
+        if any(node.command_state.was_told or node.link.heard_at < when for node in running):
             return
         is_replaceable = (
             self._membership.has_spare and self._rewinds.is_possible and failed.hello.cluster.rank > 0
@@ -65,5 +65,5 @@ class ExitPolicy:
         if failed.command_state.was_told and is_replaceable and waited > _SIGNAL_SECONDS:
             failed.link.send(Dismissed({"steps": None, "ranks": []}))
             self._lose(failed, "was told to end")
-        elif waited > _GRACE_SECONDS and not any(host.is_silent(time.monotonic()) for host in running):
+        elif waited > _GRACE_SECONDS and not any(node.is_silent(time.monotonic()) for node in running):
             self._stop(failure_of(failed))

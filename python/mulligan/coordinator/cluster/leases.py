@@ -9,7 +9,7 @@ from typing import cast
 
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
 from mulligan.coordinator.cluster.recall import Recalls
-from mulligan.coordinator.cluster.remote import RemoteHost
+from mulligan.coordinator.cluster.remote import RemoteNode
 from mulligan.coordinator.ranks import Ranks
 from mulligan.coordinator.sdc.triage import Triage
 from mulligan.coordinator.steps.gate_driver import GateDriver
@@ -31,11 +31,11 @@ class _Lease:
     granted: float
 
 
-def _hosts_of(trainers: Iterable[Trainer]) -> dict[RemoteHost, list[Trainer]]:
-    hosts: dict[RemoteHost, list[Trainer]] = {}
+def _by_node(trainers: Iterable[Trainer]) -> dict[RemoteNode, list[Trainer]]:
+    nodes: dict[RemoteNode, list[Trainer]] = {}
     for trainer in trainers:
-        hosts.setdefault(cast(RemoteHost, trainer.host), []).append(trainer)
-    return hosts
+        nodes.setdefault(cast(RemoteNode, trainer.node), []).append(trainer)
+    return nodes
 
 
 class Leases:
@@ -56,7 +56,7 @@ class Leases:
         self._gate_driver, self._checkpointer, self._hear = gate_driver, checkpointer, hear
         self._lease: _Lease | None = None
         self._last_lease = 0
-        self._recalls = Recalls[RemoteHost]()
+        self._recalls = Recalls[RemoteNode]()
         self._is_catching_up = False
         self._settled = asyncio.Event()
 
@@ -74,7 +74,7 @@ class Leases:
         return self._recalls.holds((trainer.number, epoch, message))
 
     def on_freeze(self, group: Sequence[Trainer]) -> None:
-        self._recall(_hosts_of(group))
+        self._recall(_by_node(group))
 
     async def settle(self) -> None:
         if self._lease:
@@ -91,24 +91,24 @@ class Leases:
         self._recalls.start_holding()
         for trainer in leased:
             trainer.is_leased = True
-        self._recall(_hosts_of(self._ranks))
+        self._recall(_by_node(self._ranks))
 
     def on_want_recall(self, lease: int) -> None:
         if self._lease and self._lease.number == lease:
             self._recall(())
 
-    def on_lease_report(self, host: RemoteHost, report: cluster_messages.LeaseReport) -> None:
-        if self._recalls.on_report(host, report):
+    def on_lease_report(self, node: RemoteNode, report: cluster_messages.LeaseReport) -> None:
+        if self._recalls.on_report(node, report):
             self._catch_up()
 
-    def _recall(self, hosts: Collection[RemoteHost]) -> None:
+    def _recall(self, nodes: Collection[RemoteNode]) -> None:
         lease, self._lease = self._lease, None
         if lease:
-            hosts = {*hosts, *_hosts_of(lease.group)}
+            nodes = {*nodes, *_by_node(lease.group)}
             self._recalls.start_holding()
-        recall = wire.pack(self._recalls.begin(hosts))
-        for host in hosts:
-            host.link.send(recall)
+        recall = wire.pack(self._recalls.begin(nodes))
+        for node in nodes:
+            node.link.send(recall)
         self._settled.clear()
         if self._recalls.is_settled:
             self._catch_up()
@@ -159,20 +159,20 @@ class Leases:
         replicas = {
             n: (name, sizes[name]) for n, name in classes.items() if name is not None and sizes[name] > 1
         }
-        members = _hosts_of(lease.group)
-        hosts = sorted(members, key=lambda host: host.node_rank or 0)
-        for index, host in enumerate(hosts):
-            numbers = [member.number for member in members[host]]
-            for member in members[host]:
+        members = _by_node(lease.group)
+        nodes = sorted(members, key=lambda node: node.node_rank or 0)
+        for index, node in enumerate(nodes):
+            numbers = [member.number for member in members[node]]
+            for member in members[node]:
                 member.is_leased = True
-            host.link.send(
+            node.link.send(
                 cluster_messages.Lease(
                     lease.number,
                     {number: replies[number] for number in numbers},
                     {number: replicas[number] for number in numbers if number in replicas},
                     until,
-                    hosts[(index - 1) // FAN_OUT].address if index else None,
-                    len(range(FAN_OUT * index + 1, min(FAN_OUT * (index + 1) + 1, len(hosts)))),
+                    nodes[(index - 1) // FAN_OUT].address if index else None,
+                    len(range(FAN_OUT * index + 1, min(FAN_OUT * (index + 1) + 1, len(nodes)))),
                 )
             )
 

@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from mulligan.coordinator.cluster.buddies import Buddies
-from mulligan.coordinator.cluster.remote import RemoteHost
+from mulligan.coordinator.cluster.remote import RemoteNode
 from mulligan.coordinator.cluster.wal import WriteAheadLog
-from mulligan.coordinator.hosts import Hosts
+from mulligan.coordinator.nodes import Nodes
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.job.settings import Settings
 from mulligan.job_folder import JobFolder
 from mulligan.network.streams import SILENCE_SECONDS
 from mulligan.protocol import cluster_messages, connection_map, orders
 from mulligan.protocol.routes import Endpoint, Part, Route
-from mulligan.protocol.trainer import Host
+from mulligan.protocol.trainer import Node
 
 _NUMBERS_PER_ASSIGNMENT = 1 << 24
 _POLL_SECONDS = 0.05
 
 
-class Membership(Hosts):
+class Membership(Nodes):
     has_board = False
     where_to_resume = " on every node"
 
@@ -32,54 +32,54 @@ class Membership(Hosts):
         self._run = run
         self._settings, self._cluster, self._journal = settings, settings.cluster, journal
         self._checkpoint_dir = settings.checkpoint_dir or JobFolder(settings.job_dir).checkpoints
-        self.hosts: dict[str, RemoteHost] = {}
+        self.connected: dict[str, RemoteNode] = {}
         """By identity, those whose sessions last."""
-        self.holders: dict[int, RemoteHost] = {}
-        self._namesakes: dict[str, RemoteHost] = {}
+        self.by_rank: dict[int, RemoteNode] = {}
+        self._namesakes: dict[str, RemoteNode] = {}
         self.assignments = journal.assignments
         self._buddies = Buddies(journal.write, journal.steps)
         self.listeners = journal.listeners
         """Where those of moved nodes are now."""
 
     @property
-    def nodes(self) -> list[RemoteHost]:
+    def active(self) -> list[RemoteNode]:
         """Without those that are vacant."""
-        return [self.holders[node_rank] for node_rank in sorted(self.holders)]
+        return [self.by_rank[node_rank] for node_rank in sorted(self.by_rank)]
 
     @property
     def is_full(self) -> bool:
-        return len(self.holders) == self._cluster.nodes
+        return len(self.by_rank) == self._cluster.nodes
 
     @property
     def is_running(self) -> bool:
-        return self.is_full and all(host.is_running for host in self.holders.values())
+        return self.is_full and all(node.is_running for node in self.by_rank.values())
 
-    def spares(self) -> list[RemoteHost]:
+    def spares(self) -> list[RemoteNode]:
         """Those that have never run a node rank come first."""
         now = time.monotonic()
-        free = (host for host in self.hosts.values() if host.node_rank is None and not host.is_retired)
-        return sorted((host for host in free if not host.is_silent(now)), key=lambda host: host.has_served)
+        free = (node for node in self.connected.values() if node.node_rank is None and not node.is_retired)
+        return sorted((node for node in free if not node.is_silent(now)), key=lambda node: node.has_served)
 
     @property
     def has_spare(self) -> bool:
         return bool(self.spares())
 
     def status(self) -> list[dict[str, Any]]:
-        now, hosts = time.monotonic(), self.hosts.values()
+        now, nodes = time.monotonic(), self.connected.values()
         copies: dict[int | None, int] = {}
-        for node_rank, number in (each for host in hosts for each in host.copies.items()):
+        for node_rank, number in (each for node in nodes for each in node.copies.items()):
             copies[node_rank] = max(number, copies.get(node_rank, 0))
         return [
             {
-                "name": host.name,
-                "seat": host.node_rank,
-                "state": host.state(now),
-                "buddy_step": self._buddies.steps.get(copies.get(host.node_rank, 0)),
+                "name": node.name,
+                "seat": node.node_rank,
+                "state": node.state(now),
+                "buddy_step": self._buddies.steps.get(copies.get(node.node_rank, 0)),
             }
-            for host in sorted(hosts, key=lambda host: (host.node_rank is None, host.node_rank, host.name))
+            for node in sorted(nodes, key=lambda node: (node.node_rank is None, node.node_rank, node.name))
         ]
 
-    def assign_relays(self, now: float) -> dict[RemoteHost, RemoteHost]:
+    def assign_relays(self, now: float) -> dict[RemoteNode, RemoteNode]:
         """Which node passes on whose messages, so that the coordinator writes to few connections.
 
         Neighbours in node rank, which tend to share a rack, have the first of them that answers.
@@ -88,47 +88,47 @@ class Membership(Hosts):
         # Those behind a relay that hangs must have left it long before they would count as lost.
         if not 0 < size < self._cluster.nodes or self._cluster.timeout < 3 * SILENCE_SECONDS:
             return {}
-        racks: dict[int, list[RemoteHost]] = {}
-        for host in self.hosts.values():
-            racks.setdefault(host.hello.cluster.rank // size, []).append(host)
-        relays: dict[RemoteHost, RemoteHost] = {}
+        racks: dict[int, list[RemoteNode]] = {}
+        for node in self.connected.values():
+            racks.setdefault(node.hello.cluster.rank // size, []).append(node)
+        relays: dict[RemoteNode, RemoteNode] = {}
         for rack in racks.values():
-            relay = min(rack, key=lambda host: (host.is_silent(now), host.hello.cluster.rank))
-            relays |= {host: relay for host in rack if host is not relay}
+            relay = min(rack, key=lambda node: (node.is_silent(now), node.hello.cluster.rank))
+            relays |= {node: relay for node in rack if node is not relay}
         return relays
 
-    def add(self, host: RemoteHost) -> None:
+    def add(self, node: RemoteNode) -> None:
         """Of nodes with one name, the lowest keeps it, in whatever order they come. The others are NAME/K."""
-        self.hosts[host.hello.identity], name = host, host.name
-        both = host, self._namesakes.get(name, host)
+        self.connected[node.hello.identity], name = node, node.name
+        both = node, self._namesakes.get(name, node)
         self._namesakes[name], other = sorted(both, key=lambda each: each.hello.cluster.rank)
         if other.hello.cluster.rank > self._namesakes[name].hello.cluster.rank:
             other.name = f"{name}/{other.hello.cluster.rank}"
 
-    def assign(self, host: RemoteHost, node_rank: int | None, starts: bool = False) -> None:
+    def assign(self, node: RemoteNode, node_rank: int | None, starts: bool = False) -> None:
         """The journal first, so that no two agents can ever claim one node rank."""
         self.assignments += 1
-        self._journal.write("seated", identity=host.hello.identity, seat=node_rank, retired=host.is_retired)
-        self.record(host, node_rank)
+        self._journal.write("seated", identity=node.hello.identity, seat=node_rank, retired=node.is_retired)
+        self.record(node, node_rank)
         first = self.assignments * _NUMBERS_PER_ASSIGNMENT
-        host.link.send(
+        node.link.send(
             cluster_messages.Assigned(
                 self._settings.job, self._run, self._checkpoint_dir, node_rank, first, starts
             )
         )
 
-    def record(self, host: RemoteHost, node_rank: int | None) -> None:
+    def record(self, node: RemoteNode, node_rank: int | None) -> None:
         """Only in our own records."""
-        if host.node_rank is not None and self.holders.get(host.node_rank) is host:
-            del self.holders[host.node_rank]
-        host.node_rank = node_rank
+        if node.node_rank is not None and self.by_rank.get(node.node_rank) is node:
+            del self.by_rank[node.node_rank]
+        node.node_rank = node_rank
         if node_rank is not None:
-            self.holders[node_rank], host.has_served = host, True
+            self.by_rank[node_rank], node.has_served = node, True
 
-    def drop(self, host: RemoteHost) -> None:
-        self.hosts.pop(host.hello.identity, None)
-        self._journal.write("seated", identity=host.hello.identity, seat=None, retired=host.is_retired)
-        self.record(host, None)
+    def drop(self, node: RemoteNode) -> None:
+        self.connected.pop(node.hello.identity, None)
+        self._journal.write("seated", identity=node.hello.identity, seat=None, retired=node.is_retired)
+        self.record(node, None)
 
     def redirect(self, listeners: Mapping[Endpoint, str]) -> None:
         """Nodes that are given a node rank later must learn of these too."""
@@ -138,10 +138,10 @@ class Membership(Hosts):
                 "redirected", listeners=[(*old.address, new) for old, new in listeners.items()]
             )
 
-    def plan_move(self, name: str, origin: Host | None) -> tuple[Host, Host]:
-        named = next((host for host in reversed(self.hosts.values()) if host.name == name), None)
+    def plan_move(self, name: str, origin: Node | None) -> tuple[Node, Node]:
+        named = next((node for node in reversed(self.connected.values()) if node.name == name), None)
         if named is None:
-            names = sorted(host.name for host in self.hosts.values())
+            names = sorted(node.name for node in self.connected.values())
             raise MulliganError(f"there is no node {name}; the job's are {', '.join(names[:16])}")
         spares = self.spares()
         if origin is None or origin is named:
@@ -168,19 +168,19 @@ class Membership(Hosts):
         return connection_map.pair(await self.ask(orders.Look()))
 
     def on_checkpoint(self, number: int, step: int) -> None:
-        self._buddies.copy(self.nodes, number, step)
+        self._buddies.copy(self.active, number, step)
 
     async def replace_lost_nodes(self) -> None:
         deadline, has_said = time.monotonic() + self._cluster.timeout, False
         while vacant := [
-            node_rank for node_rank in range(self._cluster.nodes) if node_rank not in self.holders
+            node_rank for node_rank in range(self._cluster.nodes) if node_rank not in self.by_rank
         ]:
             if spares := self.spares():
                 node_rank = vacant[0]
-                host = next((each for each in spares if each.hello.cluster.rank == node_rank), spares[0])
-                self.assign(host, node_rank)
-                self._journal.write("node_replaced", seat=node_rank, node=host.name)
-                await self._bring_copy(node_rank, host)
+                node = next((each for each in spares if each.hello.cluster.rank == node_rank), spares[0])
+                self.assign(node, node_rank)
+                self._journal.write("node_replaced", seat=node_rank, node=node.name)
+                await self._bring_copy(node_rank, node)
             elif time.monotonic() > deadline:
                 raise Suspended("no spare node has come; continue with `mulligan resume` on every node")
             else:
@@ -195,17 +195,17 @@ class Membership(Hosts):
             raise MulliganError(
                 f"the checkpoint is of {parts[0].nodes} nodes, and this job has {len(chosen)}"
             )
-        addresses = [host.hello.addresses for host in self.nodes]
+        addresses = [node.hello.addresses for node in self.active]
         for part, own in zip(parts, addresses, strict=True):
             self.redirect(connection_map.redirects(part, own))
         await self.ask(orders.Redirect(self.listeners))
         return connection_map.reroute(parts, addresses)
 
-    async def _bring_copy(self, node_rank: int, host: RemoteHost) -> None:
-        keepers = [each for each in self.hosts.values() if node_rank in each.copies]
-        keeper = max(keepers, key=lambda each: each.copies[node_rank], default=host)
-        if keeper is not host:
+    async def _bring_copy(self, node_rank: int, node: RemoteNode) -> None:
+        keepers = [each for each in self.connected.values() if node_rank in each.copies]
+        keeper = max(keepers, key=lambda each: each.copies[node_rank], default=node)
+        if keeper is not node:
             with contextlib.suppress(MulliganError):  # there is still the disk
                 await keeper.ask(
-                    cluster_messages.Ship(node_rank, keeper.copies[node_rank], host.address, is_urgent=True)
+                    cluster_messages.Ship(node_rank, keeper.copies[node_rank], node.address, is_urgent=True)
                 )

@@ -9,8 +9,8 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
 from mulligan.coordinator.cluster.membership import Membership
-from mulligan.coordinator.cluster.remote import RemoteHost
-from mulligan.coordinator.hosts import answers
+from mulligan.coordinator.cluster.remote import RemoteNode
+from mulligan.coordinator.nodes import ask_each
 from mulligan.errors import CriuError, MulliganError
 from mulligan.protocol import connection_map, orders
 from mulligan.protocol.cluster_messages import Ship
@@ -28,13 +28,13 @@ class Torn(MulliganError):
 
 
 async def move_node(
-    membership: Membership, old: RemoteHost, new: RemoteHost, capture: Callable[[], orders.Capture]
+    membership: Membership, old: RemoteNode, new: RemoteNode, capture: Callable[[], orders.Capture]
 ) -> None:
     """`capture` is called once the old node's proxies are stopped."""
     if not membership.is_running:
         raise orders.Exited("the job's command is not running on every node")
-    await answers((host, orders.Prepare()) for host in (old, new))
-    involved = [*membership.nodes, new]
+    await ask_each((node, orders.Prepare()) for node in (old, new))
+    involved = [*membership.active, new]
     for tries_left in reversed(range(_TRIES)):
         try:
             try:
@@ -47,56 +47,56 @@ async def move_node(
                 return
         finally:
             # Asked even if we are cancelled, so that a spare does not keep half-made processes.
-            closing = asyncio.ensure_future(answers([(host, orders.Close()) for host in involved]))
+            closing = asyncio.ensure_future(ask_each([(node, orders.Close()) for node in involved]))
             closing.add_done_callback(lambda task: task.cancelled() or task.exception())
             with contextlib.suppress(MulliganError):
                 await asyncio.shield(closing)
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _is_same_host(old: RemoteHost, new: RemoteHost) -> bool:
+def _is_same_host(old: RemoteNode, new: RemoteNode) -> bool:
     return old.hello.addresses == new.hello.addresses
 
 
 async def _copy(
-    membership: Membership, old: RemoteHost, new: RemoteHost, capture: Callable[[], orders.Capture]
+    membership: Membership, old: RemoteNode, new: RemoteNode, capture: Callable[[], orders.Capture]
 ) -> tuple[Sequence[Routes], Mapping[Endpoint, str]]:
-    node_rank, nodes = old.node_rank, membership.nodes
+    node_rank, nodes = old.node_rank, membership.active
     assert node_rank is not None
     for order in (orders.Open(_NUMBER, is_move=True), orders.Pause()):
-        await answers([(old, order)])
-    await answers([(host, capture() if host is old else orders.StandStill()) for host in nodes])
+        await ask_each([(old, order)])
+    await ask_each([(node, capture() if node is old else orders.StandStill()) for node in nodes])
     parts = await membership.survey()
-    await answers([(old, orders.Dump())])
-    await answers([(old, orders.Write("a move", parts[node_rank]))])
-    await answers([(old, Ship(node_rank, _NUMBER, new.address, is_urgent=True, is_move=True))])
-    (chosen,) = await answers([(new, orders.Choose(is_move=True))])
+    await ask_each([(old, orders.Dump())])
+    await ask_each([(old, orders.Write("a move", parts[node_rank]))])
+    await ask_each([(old, Ship(node_rank, _NUMBER, new.address, is_urgent=True, is_move=True))])
+    (chosen,) = await ask_each([(new, orders.Choose(is_move=True))])
     assert chosen.part
-    routes = connection_map.reroute(parts, [(new if host is old else host).hello.addresses for host in nodes])
+    routes = connection_map.reroute(parts, [(new if node is old else node).hello.addresses for node in nodes])
     if not _is_same_host(old, new):
-        await answers([(new, orders.Load(routes[node_rank], is_move=True))])
+        await ask_each([(new, orders.Load(routes[node_rank], is_move=True))])
     return routes, connection_map.redirects(chosen.part, new.hello.addresses)
 
 
 async def _switch(
     membership: Membership,
-    old: RemoteHost,
-    new: RemoteHost,
+    old: RemoteNode,
+    new: RemoteNode,
     wires: tuple[Sequence[Routes], Mapping[Endpoint, str]],
 ) -> None:
     (routes, listeners), node_rank = wires, old.node_rank
     assert node_rank is not None
     old.trainers.clear()  # their deaths are expected
     try:
-        await answers([(old, orders.Kill())])
+        await ask_each([(old, orders.Kill())])
         if _is_same_host(old, new):
-            await answers([(new, orders.Load(routes[node_rank], is_move=True))])
+            await ask_each([(new, orders.Load(routes[node_rank], is_move=True))])
         membership.record(old, None)
         membership.assign(new, node_rank)
         membership.redirect(listeners)
         redirects = (orders.Redirect(membership.listeners, own) for own in routes)
-        await answers(zip(membership.nodes, redirects, strict=True))
-        await answers([(new, orders.Run())])
+        await ask_each(zip(membership.active, redirects, strict=True))
+        await ask_each([(new, orders.Run())])
     except MulliganError as error:
         raise Torn(str(error)) from None
     membership.assign(old, None)

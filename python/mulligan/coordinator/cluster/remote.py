@@ -15,7 +15,7 @@ from mulligan.protocol.trainer import Trainer
 _SILENT_PULSES, _SILENT_SECONDS = 3, 1.0
 
 
-class RemoteHost:
+class RemoteNode:
     def __init__(self, link: Link, hello: Hello, lag: float) -> None:
         self.link, self.hello, self.name, self.lag = link, hello, hello.cluster.name, lag
         self.uuids: Sequence[str] = hello.uuids
@@ -71,19 +71,19 @@ class RemoteHost:
 class RemoteTrainer(Trainer):
     shared: RankStats
 
-    def __init__(self, host: RemoteHost, attached: cluster_messages.Attached, gate: GateState) -> None:
-        super().__init__(attached.number, host, attached.pid, attached.stats.gpus, attached.log_bytes)
+    def __init__(self, node: RemoteNode, attached: cluster_messages.Attached, gate: GateState) -> None:
+        super().__init__(attached.number, node, attached.pid, attached.stats.gpus, attached.log_bytes)
         self.rank, self.is_named, self.world_size = attached.rank, attached.is_named, attached.world_size
         self.communicators = dict(attached.communicators)
         self._gate = gate
         self._counts: dict[str, Count] | None = None
         self._timings: dict[int, float] = {}
         self._timed_out: set[int] = set()
-        self.move_to(host, attached)
+        self.move_to(node, attached)
 
-    def move_to(self, host: RemoteHost, attached: cluster_messages.Attached) -> None:
-        self.host, self.pid, self.shared, self._link = host, attached.pid, attached.stats, host.link
-        host.trainers[self.number] = self
+    def move_to(self, node: RemoteNode, attached: cluster_messages.Attached) -> None:
+        self.node, self.pid, self.shared, self._link = node, attached.pid, attached.stats, node.link
+        node.trainers[self.number] = self
         self._held: tuple[object, ...] = ()
         self.update(attached.stats)
 
@@ -150,4 +150,6 @@ class RemoteTrainer(Trainer):
         )
         if now != self._held:
             self._held = now
-            self._link.send(cluster_messages.Held(self.number, self.persisted(RecoveryPoints(held.snapshot))))
+            self._link.send(
+                cluster_messages.Persist(self.number, self.persisted(RecoveryPoints(held.snapshot)))
+            )

@@ -15,7 +15,7 @@ from mulligan.coordinator.cluster import node_migration
 from mulligan.coordinator.cluster.exit_policy import ExitPolicy, failure_of
 from mulligan.coordinator.cluster.leases import Leases
 from mulligan.coordinator.cluster.membership import Membership
-from mulligan.coordinator.cluster.remote import RemoteHost, RemoteTrainer
+from mulligan.coordinator.cluster.remote import RemoteNode, RemoteTrainer
 from mulligan.coordinator.cluster.wal import WriteAheadLog
 from mulligan.coordinator.coordinator import Coordinator
 from mulligan.errors import MulliganError, Suspended, say
@@ -27,7 +27,7 @@ from mulligan.protocol import cluster_messages, messages, orders, wire
 from mulligan.protocol.cluster_messages import Attached, Hello
 from mulligan.protocol.gate import is_consistent
 from mulligan.protocol.points import Point, RecoveryPoints
-from mulligan.protocol.trainer import Host, Trainer
+from mulligan.protocol.trainer import Node, Trainer
 
 _TICK_SECONDS = 0.1
 _LOOKS_PER_SECOND = 4096  # at all nodes together, for one that has fallen silent
@@ -62,10 +62,10 @@ class CoordinatorServer(Coordinator):
         self._has_begun = wal.has_begun
         """Every node rank has had an agent."""
         self._is_returning = wal.is_continued
-        self._relays: dict[RemoteHost, RemoteHost] = {}
-        self._moving: RemoteHost | None = None
+        self._relays: dict[RemoteNode, RemoteNode] = {}
+        self._moving: RemoteNode | None = None
         self._is_publishing = False
-        self._first: RemoteHost | None = None
+        self._first: RemoteNode | None = None
         """Node 0, which has started us."""
         self._injections.continue_from(wal.pending, wal.armed)
         self._recoveries.continue_from(wal.recoveries)
@@ -95,14 +95,14 @@ class CoordinatorServer(Coordinator):
         self.end()
         self.is_ending = True
         reason, status = (str(error), error.status) if error else ("", 0)
-        failed = next((host for host in self._membership.nodes if host.command_state.exit_code), None)
+        failed = next((node for node in self._membership.active if node.command_state.exit_code), None)
         if failed and not error:  # for the spares, of which node 0 may be one
             reason, status = failure_of(failed), failed.command_state.exit_code or 1
         dismissed = wire.pack(cluster_messages.Dismissed(self.summary(), reason, status))
-        for host in self._membership.hosts.values():
-            self._send_keepalive(host)
-            host.link.send(dismissed)
-        flushes = [host.link.flush() for host in self._membership.hosts.values()]
+        for node in self._membership.connected.values():
+            self._send_keepalive(node)
+            node.link.send(dismissed)
+        flushes = [node.link.flush() for node in self._membership.connected.values()]
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(asyncio.gather(*flushes, return_exceptions=True), _FLUSH_SECONDS)
 
@@ -119,25 +119,25 @@ class CoordinatorServer(Coordinator):
     def inject(self, fault: faults.Fault) -> None:
         self._journal.write("armed", number=self._injections.add(fault), fault=str(fault))
 
-    def _on_struck(self, trainer: Trainer, struck: messages.Struck) -> None:
-        self._journal.write("disarmed", number=struck.fault)
-        super()._on_struck(trainer, struck)
+    def _on_injected(self, trainer: Trainer, injected: messages.Injected) -> None:
+        self._journal.write("disarmed", number=injected.fault)
+        super()._on_injected(trainer, injected)
 
     async def _move_node(
-        self, host: Host, target: Host | None, capture: Callable[[], orders.Capture]
+        self, node: Node, target: Node | None, capture: Callable[[], orders.Capture]
     ) -> list[Trainer]:
-        assert isinstance(host, RemoteHost)
+        assert isinstance(node, RemoteNode)
         with self._stalls.pause():
             async with self._checkpointer.lock:
-                spares, moved = self._membership.spares(), list[Trainer](host.trainers.values())
+                spares, moved = self._membership.spares(), list[Trainer](node.trainers.values())
                 new = next((spare for spare in spares if target in (None, spare)), None)
                 if new is None:
                     raise MulliganError("the spare node has gone")
-                host.is_retired, self._moving = target is None, host
+                node.is_retired, self._moving = target is None, node
                 try:
-                    await node_migration.move_node(self._membership, host, new, capture)
+                    await node_migration.move_node(self._membership, node, new, capture)
                 except node_migration.Torn as error:
-                    self._rewind_or_stop(moved, f"the move of {host.name} has failed ({error})", str(error))
+                    self._rewind_or_stop(moved, f"the move of {node.name} has failed ({error})", str(error))
                     raise asyncio.CancelledError from None
                 finally:
                     self._moving = None
@@ -180,7 +180,7 @@ class CoordinatorServer(Coordinator):
     # Agents that come.
 
     def _object_to(self, hello: Hello) -> str:
-        theirs, ours, holder = hello.cluster, self._cluster, self._membership.holders.get(hello.cluster.rank)
+        theirs, ours, holder = hello.cluster, self._cluster, self._membership.by_rank.get(hello.cluster.rank)
         if theirs.rank == 0 and hello.run != self._run:
             return f"another node 0 is listening at {theirs.coordinator}; choose another with --coordinator"
         if hello.run not in ("", self._run):
@@ -200,28 +200,28 @@ class CoordinatorServer(Coordinator):
 
     def _welcome(self, link: Link, hello: Hello) -> None:
         membership, wal, rank = self._membership, self.wal, hello.cluster.rank
-        if earlier := membership.hosts.get(hello.identity):
+        if earlier := membership.connected.get(hello.identity):
             self._lose(earlier, "has lost its session")
-        host = RemoteHost(link, hello, cluster_messages.heartbeat_seconds(self._cluster))
-        membership.add(host)
-        host.is_retired = hello.identity in wal.retired
-        link.on_message = lambda message: self._hear(host, message)
+        node = RemoteNode(link, hello, cluster_messages.heartbeat_seconds(self._cluster))
+        membership.add(node)
+        node.is_retired = hello.identity in wal.retired
+        link.on_message = lambda message: self._hear(node, message)
         link.on_question = self._on_question
-        link.on_closed = lambda reason: self._lose(host, "has left")
+        link.on_closed = lambda reason: self._lose(node, "has left")
         if self._is_returning and (node_rank := wal.node_ranks.get(hello.identity)) is not None and hello.run:
-            membership.assign(host, node_rank)  # it may never have heard of that
+            membership.assign(node, node_rank)  # it may never have heard of that
             for each in hello.trainers:
-                state = replace(each.persisted, holdings=RecoveryPoints(each.persisted.holdings.snapshot))
-                self.admit(RemoteTrainer(host, each, self._gate), state)
+                state = replace(each.persisted, points=RecoveryPoints(each.persisted.points.snapshot))
+                self.admit(RemoteTrainer(node, each, self._gate), state)
         elif not self._has_begun and rank < self._cluster.nodes:
             self._add_faults(hello)
-            membership.assign(host, rank, starts=not self._cluster.is_resuming)
+            membership.assign(node, rank, starts=not self._cluster.is_resuming)
         else:
             if hello.command_state.is_running or hello.trainers:  # its node rank has been given away
-                host.order(orders.Abandon())
-                self._tasks.start(_clear(host))
-            membership.assign(host, None)
-        self._send_keepalive(host)
+                node.order(orders.Abandon())
+                self._tasks.start(_clear(node))
+            membership.assign(node, None)
+        self._send_keepalive(node)
         self._go_on()
 
     def _add_faults(self, hello: Hello) -> None:
@@ -239,12 +239,12 @@ class CoordinatorServer(Coordinator):
     def _go_on(self, has_waited: bool = False) -> None:
         membership = self._membership
         if self._is_returning:
-            if len(membership.holders) < len(self.wal.node_ranks) and not has_waited:
+            if len(membership.by_rank) < len(self.wal.node_ranks) and not has_waited:
                 return
             self._is_returning = False
-            self.note("coordinator_restarted", nodes=len(membership.hosts))
+            self.note("coordinator_restarted", nodes=len(membership.connected))
             is_torn = any(
-                host.hello.is_torn or not host.hello.command_state.has_begun for host in membership.nodes
+                node.hello.is_torn or not node.hello.command_state.has_begun for node in membership.active
             )
             if self._has_begun and (is_torn or not membership.is_full):
                 what = "was restoring the job" if membership.is_full else "had lost a node"
@@ -257,13 +257,13 @@ class CoordinatorServer(Coordinator):
         if membership.is_full and not self._has_begun:
             self._has_begun = True
             self._journal.write("begun")
-            self._check_injections(sum(host.hello.gpus for host in membership.nodes))
+            self._check_injections(sum(node.hello.gpus for node in membership.active))
             if self._cluster.is_resuming:
                 self._rewinds.resume()
 
     def _take_over(self) -> None:
         """Ranks under a lease just go on. Any other may wait for a reply that is lost, so it is replayed."""
-        known = {each.number: each for host in self._membership.nodes for each in host.hello.trainers}
+        known = {each.number: each for node in self._membership.active for each in node.hello.trainers}
         leased, lost = list[Trainer](), list[Trainer]()
         for group in self._ranks.groups():
             if not any(member.number in known for member in group):
@@ -285,45 +285,45 @@ class CoordinatorServer(Coordinator):
 
     # What they say.
 
-    def _hear(self, host: RemoteHost, message: object) -> None:
+    def _hear(self, node: RemoteNode, message: object) -> None:
         if self.is_ending:
             return
         match message:
             case cluster_messages.Heartbeat(stats_by_trainer, sent, command_state, progress):
-                host.progress = progress
+                node.progress = progress
                 for number, stats in stats_by_trainer.items():
-                    if trainer := host.trainers.get(number):
+                    if trainer := node.trainers.get(number):
                         trainer.update(stats)
                 for number, epoch, packed in sent:
-                    if trainer := host.trainers.get(number):
+                    if trainer := node.trainers.get(number):
                         self.hear(trainer, epoch, wire.unpack(packed))
                 if command_state:
-                    host.command_state = command_state
+                    node.command_state = command_state
                     self._review_exits()
             case cluster_messages.LeaseReport():
-                self._leases.on_lease_report(host, message)
+                self._leases.on_lease_report(node, message)
             case cluster_messages.WantRecall(lease):
                 self._leases.on_want_recall(lease)
             case Attached():
-                self._on_attached(host, message)
+                self._on_attached(node, message)
             case cluster_messages.Note(event, fields):
-                self.note(event, **{**fields, "node": host.name})
+                self.note(event, **{**fields, "node": node.name})
             case cluster_messages.StopJob(reason):
                 self.stop(reason)
             case cluster_messages.NoCriu(reason):
-                self.on_no_criu(f"on {host.name}, {reason}")
+                self.on_no_criu(f"on {node.name}, {reason}")
             case _:
                 raise TypeError(f"the coordinator has no handler for {type(message).__name__}")
 
-    def _on_attached(self, host: RemoteHost, attached: Attached) -> None:
-        if host.node_rank is None:
+    def _on_attached(self, node: RemoteNode, attached: Attached) -> None:
+        if node.node_rank is None:
             return
         if isinstance(moved := self._ranks.get(attached.number), RemoteTrainer):
-            moved.move_to(host, attached)
-            self._ranks.set_points(moved, attached.persisted.holdings)
+            moved.move_to(node, attached)
+            self._ranks.set_points(moved, attached.persisted.points)
             self._arm(moved)
         else:
-            self.admit(RemoteTrainer(host, attached, self._gate), attached.persisted)
+            self.admit(RemoteTrainer(node, attached, self._gate), attached.persisted)
 
     async def _on_question(self, question: object) -> cluster_messages.Preempted:
         if not isinstance(question, cluster_messages.Preempt):
@@ -343,8 +343,8 @@ class CoordinatorServer(Coordinator):
         pause, was_silent = contextlib.ExitStack(), False
         while not self.is_ending:
             now = await pause_detector.tick(max(_TICK_SECONDS, cluster.nodes / _LOOKS_PER_SECOND))
-            hosts = list(self._membership.hosts.values())
-            is_silent = any(host.is_silent(now) for host in self._membership.holders.values())
+            nodes = list(self._membership.connected.values())
+            is_silent = any(node.is_silent(now) for node in self._membership.by_rank.values())
             if not is_silent:
                 pause.close()
             elif not was_silent:  # the others may be waiting for it, through no fault of their own
@@ -352,17 +352,17 @@ class CoordinatorServer(Coordinator):
             was_silent = is_silent
             if now - sent_at > cluster_messages.beat_seconds(cluster):
                 sent_at, self._relays = now, self._membership.assign_relays(now)
-                for host in hosts:
-                    self._send_keepalive(host)
+                for node in nodes:
+                    self._send_keepalive(node)
             if pause_detector.is_waking:
                 continue
-            for host in hosts:
-                if now - host.link.heard_at > _FENCE_MARGIN * cluster.timeout + host.lag:
-                    self._lose(host, f"has been silent for {cluster.timeout:g} s")
+            for node in nodes:
+                if now - node.link.heard_at > _FENCE_MARGIN * cluster.timeout + node.lag:
+                    self._lose(node, f"has been silent for {cluster.timeout:g} s")
             if self._is_returning and now - self._started > _FENCE_MARGIN * cluster.timeout:
                 self._go_on(has_waited=True)
             elif not self._has_begun and now - self._started > _GATHERING_SECONDS:
-                absent = min(set(range(cluster.nodes)) - self._membership.holders.keys())
+                absent = min(set(range(cluster.nodes)) - self._membership.by_rank.keys())
                 self.stop(f"node {absent} has not joined within {_GATHERING_SECONDS / 60:g} minutes")
             self._review_exits()
 
@@ -370,30 +370,32 @@ class CoordinatorServer(Coordinator):
         if not self._is_returning and self._exit_policy.review():
             self.is_over.set()
 
-    def _lose(self, host: RemoteHost, what: str) -> None:
-        if self._membership.hosts.get(host.hello.identity) is not host or self.is_ending:
+    def _lose(self, node: RemoteNode, what: str) -> None:
+        if self._membership.connected.get(node.hello.identity) is not node or self.is_ending:
             return
-        if host is self._first:
+        if node is self._first:
             self.on_first_node_gone()
             return
-        trainers = list[Trainer](host.trainers.values())
-        if host.node_rank is not None and host.command_state.exit_code == 0 and not trainers:
-            self._membership.hosts.pop(host.hello.identity)  # its part is done, and it keeps its node rank
+        trainers = list[Trainer](node.trainers.values())
+        if node.node_rank is not None and node.command_state.exit_code == 0 and not trainers:
+            self._membership.connected.pop(
+                node.hello.identity
+            )  # its part is done, and it keeps its node rank
             return
-        had_node_rank = host.node_rank is not None
-        self._membership.drop(host)
-        host.link.close(f"the coordinator has given up on {host.name}")
+        had_node_rank = node.node_rank is not None
+        self._membership.drop(node)
+        node.link.close(f"the coordinator has given up on {node.name}")
         self.note(
-            "node_lost", node=host.name, ranks=sorted(each.rank for each in trainers), reason=f"it {what}"
+            "node_lost", node=node.name, ranks=sorted(each.rank for each in trainers), reason=f"it {what}"
         )
         if not had_node_rank:
-            say(f"the spare node {host.name} {what}")
+            say(f"the spare node {node.name} {what}")
         elif self._is_returning:
             pass
         elif not self._has_begun:
-            self.stop(f"{host.name} {what} before all nodes had joined")
+            self.stop(f"{node.name} {what} before all nodes had joined")
         elif not (self.stopped.done() or self._checkpointer.has_suspended):
-            self._rewind_or_stop(trainers, f"{host.name} {what}", f"its node {what}")
+            self._rewind_or_stop(trainers, f"{node.name} {what}", f"its node {what}")
 
     def _rewind_or_stop(self, trainers: list[Trainer], told: str, detail: str) -> None:
         step = max((each.shared.iteration for each in self._ranks), default=0)
@@ -414,22 +416,22 @@ class CoordinatorServer(Coordinator):
             self._is_publishing = True
             asyncio.get_running_loop().call_soon(publish)
 
-    def _send_keepalive(self, host: RemoteHost) -> None:
-        if host.hello.cluster.rank == 0:
-            self._first = host
-        entries, host.entries = self.wal.public[host.entries :], len(self.wal.public)
-        relay = self._relays.get(host)
-        host.link.send(cluster_messages.Keepalive(tuple(entries), relay.address if relay else None))
+    def _send_keepalive(self, node: RemoteNode) -> None:
+        if node.hello.cluster.rank == 0:
+            self._first = node
+        entries, node.entries = self.wal.public[node.entries :], len(self.wal.public)
+        relay = self._relays.get(node)
+        node.link.send(cluster_messages.Keepalive(tuple(entries), relay.address if relay else None))
 
 
-async def _clear(host: RemoteHost) -> None:
+async def _clear(node: RemoteNode) -> None:
     with contextlib.suppress(MulliganError):
-        await host.ask(orders.Clear())
+        await node.ask(orders.Clear())
 
 
 def _snapshots(kept: Sequence[Attached]) -> list[Point | None]:
     """The last coordinator may have died as it told the agents of a commit, which all had then offered."""
-    confirmed = [each.persisted.holdings.snapshot for each in kept]
+    confirmed = [each.persisted.points.snapshot for each in kept]
     if _are_one(confirmed):
         return confirmed
     offered = [each.offered for each in kept]

@@ -87,7 +87,7 @@ class RankFailure:
         if isinstance(self.cause, Planned):
             return self.cause.detail
         what = _NAMES.get(self.kind, f"a {self.name} fault")
-        node = f" of {self.trainer.host.name}" if self.trainer.host.name else ""
+        node = f" of {self.trainer.node.name}" if self.trainer.node.name else ""
         return f"{what} on rank {self.trainer.rank}{node} in step {self.step} ({self.cause.detail})"
 
 
@@ -139,7 +139,7 @@ class Attribution:
             "script_error", ranks=[trainer.rank], step=failure.step, error=failure.cause.detail
         )
         trainer.mark_unreplayable("its script has broken its CUDA context")
-        trainer.host.order(orders.Blame(trainer.number, failure.script_error))
+        trainer.node.order(orders.Blame(trainer.number, failure.script_error))
         return True
 
     def is_scripts_stall(self, failure: RankFailure, group: Sequence[Trainer], replays: int) -> bool:

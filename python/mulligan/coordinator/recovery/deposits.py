@@ -14,7 +14,7 @@ from mulligan.protocol import messages
 from mulligan.protocol.orders import Preload, Share
 from mulligan.protocol.points import Block, Point
 from mulligan.protocol.pool import chunks
-from mulligan.protocol.trainer import Host, Trainer
+from mulligan.protocol.trainer import Node, Trainer
 
 Content = tuple[int, int]
 """A block's size and checksum."""
@@ -29,46 +29,46 @@ class Deposits:
         self, incident: Incident, plan: Plan, reports: Mapping[Trainer, messages.Report]
     ) -> Weights:
         """Each block is copied once on each node, by any rank that still holds it."""
-        sums: defaultdict[Host, dict[int, tuple[int | None, ...]]] = defaultdict(dict)
+        sums: defaultdict[Node, dict[int, tuple[int | None, ...]]] = defaultdict(dict)
         for member in incident.group:
-            sums[member.host][member.number] = reports[member].sums
-        held_by = {host: _holders(plan, each) for host, each in sums.items()}
+            sums[member.node][member.number] = reports[member].checksums
+        held_by = {node: _holders(plan, each) for node, each in sums.items()}
         blocks = {
-            member: tuple(block for number, block in held_by[member.host].values() if number == member.number)
+            member: tuple(block for number, block in held_by[member.node].values() if number == member.number)
             for member in incident.present
         }
         deposited = await self._copy_out(incident, blocks)
         deposits = {m.number: _shares_of(m.number, each.saved) for m, each in deposited.items()}
-        return {m: _weights(plan, m.number, held_by[m.host], deposits) for m in incident.group}
+        return {m: _weights(plan, m.number, held_by[m.node], deposits) for m in incident.group}
 
     async def for_new_proxies(self, incident: Incident, reports: Mapping[Trainer, messages.Report]) -> None:
         """So that the next proxies of these ranks hold what the present ones have reported."""
         points = {each: self._ranks.points_of(each).point or Point() for each in reports}
         blocks = {
             each: tuple(
-                b for b, got in zip(points[each].replicated, report.sums, strict=True) if got is not None
+                b for b, got in zip(points[each].replicated, report.checksums, strict=True) if got is not None
             )
             for each, report in reports.items()
         }
         deposits = await self._copy_out(incident, blocks)
         for each, point in points.items():
             deposit = dataclasses.replace(deposits[each].saved, objects=point.objects)
-            each.host.order(Preload(each.number, deposit))
+            each.node.order(Preload(each.number, deposit))
         incident.has_kept_weights = True
 
     async def _copy_out(
         self, incident: Incident, blocks: Mapping[Trainer, tuple[Block, ...]]
-    ) -> dict[Trainer, messages.Deposited]:
+    ) -> dict[Trainer, messages.CopiedOut]:
         for member in incident.present:
             snapshot = self._ranks.points_of(member).snapshot
             order = self._snapshot_policy.complete(member, messages.Snapshot((snapshot,) if snapshot else ()))
-            member.send(messages.Deposit(blocks.get(member, ()), order))
-        return await self._replies.gather(incident, messages.Deposited)
+            member.send(messages.CopyOut(blocks.get(member, ()), order))
+        return await self._replies.gather(incident, messages.CopiedOut)
 
 
 def _contents(plan: Plan, number: int) -> list[tuple[Block, Content]]:
     restore = plan.restores[number]
-    pairs = zip(restore.point.replicated, restore.sums, strict=True)
+    pairs = zip(restore.point.replicated, restore.checksums, strict=True)
     return [(block, (block.bytes, checksum)) for block, checksum in pairs]
 
 

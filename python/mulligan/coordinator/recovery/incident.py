@@ -16,7 +16,7 @@ from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome, Source
 from mulligan.protocol.messages import CaughtUp, Change, Report, Unproven
-from mulligan.protocol.trainer import Host, Trainer, is_exact
+from mulligan.protocol.trainer import Node, Trainer, is_exact
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Incident:
     """Those whose node is to move."""
     why_leaving: str = ""
     """Empty if it is on request."""
-    destination: Host | None = None
+    destination: Node | None = None
     refusal: str = ""
     """Why it has not."""
     suspicions: list[Suspicion] = field(default_factory=list)
@@ -91,7 +91,7 @@ class Incident:
 
     def choose_plan(self, ranks: Ranks, reports: Mapping[Trainer, Report], epoch: int) -> planner.Plan:
         by_number = {
-            m.number: planner.RankReport(m.rank, ranks.points_of(m), report.sums, m in self.restarted)
+            m.number: planner.RankReport(m.rank, ranks.points_of(m), report.checksums, m in self.restarted)
             for m, report in reports.items()
         }
         barred = self.barred or next((m.validation.barred for m in self.group if m.validation.barred), "")

@@ -14,7 +14,7 @@ from mulligan.coordinator.steps.stragglers import Stragglers
 from mulligan.errors import MulliganError, say
 from mulligan.job.journal import Journal
 from mulligan.protocol import orders
-from mulligan.protocol.trainer import Host, Trainer
+from mulligan.protocol.trainer import Node, Trainer
 
 
 class Migrations:
@@ -41,7 +41,7 @@ class Migrations:
                 async with self._at_rest([trainer]):
                     (old,), new = trainer.gpus_in_use, await self._find_gpu(trainer, gpu)
                     self._check_ready([trainer])
-                    trainer.host.order(orders.TakeGpu(trainer.number, new))
+                    trainer.node.order(orders.TakeGpu(trainer.number, new))
                     self._stragglers.forget(trainer)
                     step, purpose = trainer.shared.iteration, f"the move of rank {trainer.rank} to GPU {new}"
                     relaunch = self._recoveries.relaunch([trainer], purpose)
@@ -63,10 +63,10 @@ class Migrations:
             say(f"{error}; the job goes on")
         else:
             if old_gpu_problem:
-                trainer.host.order(orders.RetireGpu(move["old_gpu"], old_gpu_problem))
+                trainer.node.order(orders.RetireGpu(move["old_gpu"], old_gpu_problem))
 
-    async def move_node(self, host: Host, target: Host) -> dict[str, Any]:
-        start, trainers = time.monotonic(), [each for each in self._ranks if each.host is host]
+    async def move_node(self, node: Node, target: Node) -> dict[str, Any]:
+        start, trainers = time.monotonic(), [each for each in self._ranks if each.node is node]
         try:
             if not trainers:
                 raise MulliganError("no process of it is using a GPU")
@@ -75,12 +75,12 @@ class Migrations:
                 departure = self._recoveries.depart(trainers, target)
             await departure
         except MulliganError as error:
-            raise MulliganError(f"cannot move {host.name}: {error}") from None
+            raise MulliganError(f"cannot move {node.name}: {error}") from None
         move = {
             "ranks": sorted(trainer.rank for trainer in trainers),
             "step": step,
-            "old_node": host.name,
-            "node": trainers[0].host.name,
+            "old_node": node.name,
+            "node": trainers[0].node.name,
             "seconds": round(time.monotonic() - start, 4),
         }
         self._journal.write("migrated", **move)
@@ -95,7 +95,7 @@ class Migrations:
 
     async def _find_gpu(self, trainer: Trainer, gpu: int | None) -> int:
         needed = self._ranks.points_of(trainer).device_bytes
-        return (await trainer.host.ask(orders.FindGpu(trainer.number, gpu, needed))).gpu
+        return (await trainer.node.ask(orders.FindGpu(trainer.number, gpu, needed))).gpu
 
     def _check_movable(self, trainers: Sequence[Trainer]) -> list[Trainer]:
         if not all(trainer.alive and self._ranks.get(trainer.number) for trainer in trainers):

@@ -15,8 +15,8 @@ from mulligan.protocol.points import Point, RecoveryPoints, Seal
 class RankReport:
     rank: int
     """For the reasons only."""
-    holdings: RecoveryPoints
-    sums: tuple[int | None, ...]
+    points: RecoveryPoints
+    checksums: tuple[int | None, ...]
     """Of the point's replicated blocks, as they are on its device now."""
     context_lost: bool
 
@@ -43,14 +43,14 @@ def plan(reports: Mapping[int, RankReport], epoch: int, barred: str = "") -> Pla
         return _from_snapshots(reports, str(why_not))
 
 
-def has_replica(holdings: Mapping[int, RecoveryPoints], moved_on: Collection[int], lost: int) -> bool:
+def has_replica(by_rank: Mapping[int, RecoveryPoints], moved_on: Collection[int], lost: int) -> bool:
     """Whether the plan would be `peer` if one rank lost its context now.
 
     Those that have `moved_on` have run an update since their point, and no longer hold its weights.
     """
-    updating = not all(held.seal for held in holdings.values())
+    updating = not all(held.seal for held in by_rank.values())
     reports = {}
-    for number, held in holdings.items():
+    for number, held in by_rank.items():
         if updating and held.point and held.inputs is not None:
             # The result is not known yet, but equal inputs will give equal results.
             held = replace(held, seal=Seal(held.point, (held.inputs,) * len(held.point.replicated), True))
@@ -82,13 +82,13 @@ def _in_use(points: Mapping[int, Point]) -> frozenset[str]:
 def _from_snapshots(reports: Mapping[int, RankReport], why: str) -> Plan:
     try:
         snapshots = _consistent(
-            {number: each.holdings.snapshot for number, each in reports.items()}, "snapshot"
+            {number: each.points.snapshot for number, each in reports.items()}, "snapshot"
         )
     except Impossible as error:
         raise Impossible(f"{why}, and {error}") from None
     restores, in_use = {}, _in_use(snapshots)
     for number, snapshot in snapshots.items():
-        point = reports[number].holdings.point or Point()
+        point = reports[number].points.point or Point()
         restores[number] = Restore(snapshot, True, (), (), in_use, point.store, point.position)
     return Plan(Source.MEMORY, why, restores)
 
@@ -96,7 +96,7 @@ def _from_snapshots(reports: Mapping[int, RankReport], why: str) -> Plan:
 def _results(reports: Mapping[int, RankReport]) -> dict[int | None, Counter[tuple[int, ...]]]:
     """What finished updates have made of each digest of inputs, and how many of them."""
     results: dict[int | None, Counter[tuple[int, ...]]] = defaultdict(Counter)
-    for held in (report.holdings for report in reports.values()):
+    for held in (report.points for report in reports.values()):
         if held.inputs is not None and held.seal and held.seal.skippable:
             results[held.inputs][held.seal.sums] += 1
     return results
@@ -104,7 +104,7 @@ def _results(reports: Mapping[int, RankReport]) -> dict[int | None, Counter[tupl
 
 def _expected(report: RankReport, known: Mapping[int | None, Counter[tuple[int, ...]]]) -> tuple[int, ...]:
     """What the rank's replicated blocks held at its point, or would have had it finished the update."""
-    mine = report.holdings
+    mine = report.points
     if mine.seal:
         return mine.seal.sums
     failed = f"rank {report.rank} failed inside an optimizer step"
@@ -130,15 +130,17 @@ def _refills(
             layouts[id(blocks)] = tuple(block.bytes for block in blocks)
         alike.setdefault(layouts[id(blocks)], []).append(number)
     for index, (number, report) in enumerate(reports.items()):
-        if report.sums == expected[number]:
+        if report.checksums == expected[number]:
             continue
         senders = alike[layouts[id(points[number].replicated)]]
         for item, wanted in enumerate(expected[number]):
-            if report.sums[item] == wanted:
+            if report.checksums[item] == wanted:
                 continue
             # Each receiver starts with another sender, so that several refills do not queue up at one.
             indices = itertools.chain(range(index % len(senders), len(senders)), range(len(senders)))
-            sender = next((senders[at] for at in indices if reports[senders[at]].sums[item] == wanted), None)
+            sender = next(
+                (senders[at] for at in indices if reports[senders[at]].checksums[item] == wanted), None
+            )
             if sender is None:
                 raise Impossible(
                     f"no rank still holds rank {report.rank}'s weights as they were at the last step"
@@ -149,9 +151,9 @@ def _refills(
 
 def _just_in_time(reports: Mapping[int, RankReport], epoch: int) -> Plan:
     points = _consistent(
-        {number: each.holdings.point for number, each in reports.items()}, "just-in-time point"
+        {number: each.points.point for number, each in reports.items()}, "just-in-time point"
     )
-    results = {} if all(report.holdings.seal for report in reports.values()) else _results(reports)
+    results = {} if all(report.points.seal for report in reports.values()) else _results(reports)
     expected = {number: _expected(report, results) for number, report in reports.items()}
     moves = _refills(reports, points, expected)
     transfers: defaultdict[int, list[Transfer]] = defaultdict(list)
@@ -167,7 +169,7 @@ def _just_in_time(reports: Mapping[int, RankReport], epoch: int) -> Plan:
         for number, point in points.items()
     }
     # A rank that lost its context and needs nothing was refilled by an attempt that was then cut short.
-    if moves or any(report.context_lost and report.sums for report in reports.values()):
+    if moves or any(report.context_lost and report.checksums for report in reports.values()):
         return Plan(Source.PEER, "a replica holds the same weights", restores)
     if any(report.context_lost for report in reports.values()):
         return Plan(Source.MEMORY, "all of the lost state was in the per-step copy", restores)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from mulligan.coordinator.checkpointing import contents
-from mulligan.coordinator.hosts import Hosts
+from mulligan.coordinator.nodes import Nodes
 from mulligan.coordinator.ranks import Ranks, check_replayable
 from mulligan.coordinator.recovery import planner
 from mulligan.coordinator.recovery.attribution import Attribution, Planned, RankFailure, worst_for_each
@@ -28,7 +28,7 @@ from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome, Source
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
-from mulligan.protocol.trainer import Host, Trainer
+from mulligan.protocol.trainer import Node, Trainer
 
 _CONFIRM_SECONDS = 5.0
 
@@ -47,7 +47,7 @@ class Recoveries:
         self,
         settings: Settings,
         ranks: Ranks,
-        hosts: Hosts,
+        nodes: Nodes,
         journal: Journal,
         *,
         snapshot_policy: SnapshotPolicy,
@@ -68,7 +68,7 @@ class Recoveries:
         self._save, self._rewind, self._stop, self._on_over = save, rewind, stop, on_over
         self._attribution = Attribution(journal, validations, stalls)
         self._escalation = Escalation(settings.hang_timeout)
-        self._remedies = Remedies(self._escalation, stalls, hosts, journal)
+        self._remedies = Remedies(self._escalation, stalls, nodes, journal)
         self._replies = Replies(stalls)
         self._deposits = Deposits(ranks, snapshot_policy, self._replies)
         self.count = 0
@@ -127,10 +127,10 @@ class Recoveries:
     def relaunch_soon(self, trainers: Sequence[Trainer], purpose: str) -> None:
         self._restart_for(trainers, Planned(purpose, needs_proxy=True))
 
-    def depart(self, trainers: Sequence[Trainer], target: Host) -> Awaitable[None]:
+    def depart(self, trainers: Sequence[Trainer], target: Node) -> Awaitable[None]:
         """Moves these ranks' node to a spare. Precondition: no recovery is active."""
         incident = self._restart_for(
-            trainers, Planned(f"the move of {trainers[0].host.name}", needs_proxy=False)
+            trainers, Planned(f"the move of {trainers[0].node.name}", needs_proxy=False)
         )
         incident.leaving, incident.destination = list(trainers), target
 
@@ -287,7 +287,7 @@ class Recoveries:
         reports = await self._replies.gather_reports(incident, self._on_stuck)
         await self._escalate(incident, incident.announce(self._journal), reports)
         if moved := await self._placement.move_node(incident):
-            self._restart_for(moved, Planned(f"the move to {moved[0].host.name}", needs_proxy=True))
+            self._restart_for(moved, Planned(f"the move to {moved[0].node.name}", needs_proxy=True))
         if incident.is_disturbed:
             raise Disturbed
         if incident.is_lost:
@@ -382,7 +382,7 @@ class Recoveries:
             each for each in fresh if each.needs_proxy and each.trainer not in incident.without_gpu
         )
         for trainer in lost:
-            trainer.host.order(orders.KillProxy(trainer.number))
+            trainer.node.order(orders.KillProxy(trainer.number))
         for member in incident.group:
             point = self._ranks.points_of(member).point
             member.send(messages.Abort(self._epoch, point.replicated if point else (), member.devices_in_use))
@@ -398,7 +398,7 @@ class Recoveries:
         self, incident: Incident, told: Sequence[RankFailure], reports: dict[Trainer, messages.Report]
     ) -> None:
         def needs(victims: Sequence[Trainer]) -> Cost:
-            blank = {each: messages.Report((None,) * len(reports[each].sums)) for each in victims}
+            blank = {each: messages.Report((None,) * len(reports[each].checksums)) for each in victims}
             try:
                 restores = self._plan(incident, reports | blank).restores.values()
             except MulliganError:

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 from collections.abc import Callable, Iterator, Sequence
 
-from mulligan.coordinator.hosts import Hosts
+from mulligan.coordinator.nodes import Nodes
 from mulligan.coordinator.recovery.attribution import RankFailure
 from mulligan.coordinator.recovery.escalation import LADDERS, Escalation, Remedy, Rung
 from mulligan.coordinator.recovery.incident import Incident
@@ -44,8 +44,8 @@ def _reason(failure: RankFailure, step: Rung) -> str:
 
 
 class Remedies:
-    def __init__(self, escalation: Escalation, stalls: Stalls, hosts: Hosts, journal: Journal) -> None:
-        self._escalation, self._stalls, self._hosts, self._journal = escalation, stalls, hosts, journal
+    def __init__(self, escalation: Escalation, stalls: Stalls, nodes: Nodes, journal: Journal) -> None:
+        self._escalation, self._stalls, self._nodes, self._journal = escalation, stalls, nodes, journal
         self._save_reason, self._save_wanted = "", asyncio.Event()
 
     @contextlib.contextmanager
@@ -99,7 +99,7 @@ class Remedies:
         if told[0].is_stuck:  # it has a new proxy already
             return ()
         suspects = self._suspects(incident, told, step.remedy)
-        moves_node = step.remedy is Remedy.MOVE and self._hosts.has_spare
+        moves_node = step.remedy is Remedy.MOVE and self._nodes.has_spare
         if step.remedy not in (Remedy.COMMUNICATORS, Remedy.SAVE):
             cost = cost_of(suspects, not moves_node)
             if cost is Cost.THE_JOB or (cost is Cost.STEPS and step.returns < _DESPERATE_RETURNS):
@@ -119,9 +119,9 @@ class Remedies:
 
     def _suspects(self, incident: Incident, told: Sequence[RankFailure], remedy: Remedy) -> list[Trainer]:
         suspects = [self._escalation.take_suspect()] if remedy is Remedy.MOVE else [c.trainer for c in told]
-        if remedy is Remedy.NODE_PROXIES or (remedy is Remedy.MOVE and self._hosts.has_spare):
-            hosts = {each.host for each in suspects}
-            return [member for member in incident.present if member.host in hosts]
+        if remedy is Remedy.NODE_PROXIES or (remedy is Remedy.MOVE and self._nodes.has_spare):
+            nodes = {each.node for each in suspects}
+            return [member for member in incident.present if member.node in nodes]
         return suspects
 
     def _tell(self, failure: RankFailure, step: Rung, trainers: Sequence[Trainer]) -> None:

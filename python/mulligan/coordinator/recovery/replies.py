@@ -11,7 +11,7 @@ from mulligan.coordinator.recovery.incident import Incident
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import MulliganError
 from mulligan.protocol import messages
-from mulligan.protocol.trainer import Host, Trainer
+from mulligan.protocol.trainer import Node, Trainer
 
 _START_SECONDS = 120.0
 _PHASE_SECONDS = 600.0
@@ -122,19 +122,19 @@ class ReportDeadlines:
         late = [member for member in silent if self._silence(member, now) > self._patience(member)]
         aborting = {member for member in silent if member.shared.setup & lib.MG_ABORTING}
         awaited = {
-            member.host for member in silent if member not in aborting and member not in self._restarted
+            member.node for member in silent if member not in aborting and member not in self._restarted
         }
-        first: dict[Host, Trainer] = {}
+        first: dict[Node, Trainer] = {}
         for member in late:
-            if member in aborting and member.host not in awaited:
-                first.setdefault(member.host, member)
+            if member in aborting and member.node not in awaited:
+                first.setdefault(member.node, member)
         return [*(member for member in late if member not in aborting), *first.values()]
 
     def _silence(self, member: Trainer, now: float) -> float:
         progress, since = self._last.get(member, (None, now))
         if progress != member.shared.progress:
             self._last[member] = member.shared.progress, (since := now)
-        return now - since - member.host.lag
+        return now - since - member.node.lag
 
     def _patience(self, member: Trainer) -> float:
         shared, short = member.shared, min(max(self._hang_timeout / 4, 3.0), 20.0)

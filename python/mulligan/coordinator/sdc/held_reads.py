@@ -19,7 +19,7 @@ class HeldReads:
 
     def add(self, trainer: Trainer, read: WeightsRead) -> None:
         timeout = _SHORT_TIMEOUT_SECONDS if read.report.unexplained else _TIMEOUT_SECONDS
-        self._waiting[trainer] = read, time.monotonic() + timeout + 2 * trainer.host.lag
+        self._waiting[trainer] = read, time.monotonic() + timeout + 2 * trainer.node.lag
 
     def withdraw(self, trainer: Trainer) -> None:
         self._waiting.pop(trainer, None)

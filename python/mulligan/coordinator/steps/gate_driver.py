@@ -87,7 +87,7 @@ class GateDriver:
                 self._snapshot_policy.restart_interval(member)
                 snapshot = self._gate.points[member.number].snapshot
                 if not trainer.validation.is_validating:
-                    member.host.order(orders.Shrink(member.number, snapshot))
+                    member.node.order(orders.Shrink(member.number, snapshot))
         if trainer.validation.is_validating:
             self._validations.saved(group, committed)
         else:
@@ -114,7 +114,7 @@ class GateDriver:
         members = {member.number: member for member in group}
         old_epochs = {member.number: member.shared.epoch for member in group}
         for member in group:
-            member.host.order(orders.Freeze(member.number, epoch))
+            member.node.order(orders.Freeze(member.number, epoch))
         self._gate.freeze(
             old_epochs,
             epoch,
@@ -149,7 +149,7 @@ class GateDriver:
         for member in held:
             if is_worthwhile:
                 self._held_since[member.number] = now
-            waited = now - self._held_since.setdefault(member.number, now) - member.host.lag
+            waited = now - self._held_since.setdefault(member.number, now) - member.node.lag
             arrival = waiting.get(member.number)
             if arrival is None:
                 if frontier.awaits(counts[member]):

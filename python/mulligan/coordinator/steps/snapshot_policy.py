@@ -116,7 +116,7 @@ class SnapshotPolicy:
 
     def complete(self, trainer: Trainer, order: messages.Snapshot) -> messages.Snapshot:
         """Gives an order its share of memory."""
-        return dataclasses.replace(order, memory=_share(trainer, trainer.host.snapshot_memory))
+        return dataclasses.replace(order, memory=_share(trainer, trainer.node.snapshot_memory))
 
     def skip_damage(self, trainer: Trainer, position: int | None) -> bool:
         """Whether its snapshot comes after a damaged record. If so, a point that does not is dropped."""
@@ -196,7 +196,7 @@ class SnapshotPolicy:
         held = self._gate.points[trainer.number]
         position = min(wanted + [point.position for point in (held.snapshot, held.point) if point])
         if position - shared.head >= lib.MG_LOG_CHUNK:
-            trainer.host.order(orders.Trim(trainer.number, position))
+            trainer.node.order(orders.Trim(trainer.number, position))
 
         full = shared.tail - shared.head > _budget(trainer) // 2
         if shared.starved and full and self._is_stuck(trainer):
@@ -220,7 +220,7 @@ class SnapshotPolicy:
             return False
         # A busy device may be waiting for a peer that needs a call for which there is no room.
         patience = 0.0 if shared.activity == lib.MG_IDLE else _STUCK_SECONDS
-        return now - state.stuck_since >= patience + 2 * trainer.host.lag
+        return now - state.stuck_since >= patience + 2 * trainer.node.lag
 
     def _pressure(self, trainer: Trainer) -> float:
         snapshot = self._gate.points[trainer.number].snapshot
@@ -231,7 +231,7 @@ class SnapshotPolicy:
         return snapshot.saved_bytes if snapshot else 0
 
     def _room(self, trainer: Trainer) -> int:
-        return _share(trainer, trainer.host.snapshot_memory + trainer.host.snapshot_disk)
+        return _share(trainer, trainer.node.snapshot_memory + trainer.node.snapshot_disk)
 
 
 def _budget(trainer: Trainer) -> int:
@@ -239,4 +239,4 @@ def _budget(trainer: Trainer) -> int:
 
 
 def _share(trainer: Trainer, total: int) -> int:
-    return total // max(trainer.host.trainer_count, 1)
+    return total // max(trainer.node.trainer_count, 1)

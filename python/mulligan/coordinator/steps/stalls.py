@@ -148,7 +148,7 @@ class Stalls:
             if watch and watch.has_returned:  # and has ended by itself, as it will in the next step
                 self._usual_timeout = max(self._usual_timeout, 2 * (now - watch.since))
             watch = self._watches[member.number] = _Watch(member.shared.progress, now)
-        look_after = min(_LOOK_AFTER_SECONDS, _MARGIN * self.hang_timeout) + 2 * member.host.lag
+        look_after = min(_LOOK_AFTER_SECONDS, _MARGIN * self.hang_timeout) + 2 * member.node.lag
         return watch if now - watch.since > look_after else None
 
     def _enforce_timeout(
@@ -175,7 +175,7 @@ class Stalls:
                 say(f"rank {trainer.rank} {cause}: {explanation}. This is no fault of a GPU's.")
                 self._note("timeout", ranks=[trainer.rank], reason=explanation)
                 trainer.mark_unreplayable("a collective timed out")
-                trainer.host.order(orders.TimeOut(trainer.number, slot))
+                trainer.node.order(orders.TimeOut(trainer.number, slot))
 
 
 def _own_timeout(trainer: Trainer) -> float:

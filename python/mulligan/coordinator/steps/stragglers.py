@@ -90,7 +90,7 @@ class Stragglers:
             self._watches[trainer.number] = watch
         if watch.is_timed != (is_timed := now >= watch.since):
             watch.is_timed = is_timed
-            trainer.host.order(orders.TimeCalls(trainer.number, is_timed))
+            trainer.node.order(orders.TimeCalls(trainer.number, is_timed))
         if not is_timed:
             watch.step, timings = trainer.shared.iteration, ()
         for key, milliseconds in timings:

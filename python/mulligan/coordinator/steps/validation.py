@@ -245,7 +245,7 @@ class Validations:
         first, rounds = self._triage.reports_of(group), validation.rounds.values()
         steps = [checksum_history.first_difference(first, validation.history(n)) for n in range(replays)]
         bits = [steps[n] is None and all(each[n].same_bits for each in rounds) for n in range(replays)]
-        answers = [all(each[n].same_answers for each in rounds) for n in range(replays)]
+        answers = [all(each[n].same_read_backs for each in rounds) for n in range(replays)]
         is_varying = any(member.validation.validated == "inconclusive" for member in group)
         if bits[0] and answers[0]:
             self.conclude(group, "passed")

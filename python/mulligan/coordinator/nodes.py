@@ -1,4 +1,4 @@
-"""The job's nodes. `Hosts` serves a job of one node, and cluster/membership.py extends it for several."""
+"""The job's nodes. `Nodes` serves a job of one node, and cluster/membership.py extends it for several."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
@@ -8,48 +8,48 @@ from mulligan.errors import MulliganError
 from mulligan.protocol import orders
 from mulligan.protocol.orders import Answer, Order
 from mulligan.protocol.routes import Part, Route
-from mulligan.protocol.trainer import Host
+from mulligan.protocol.trainer import Node
 
 
-async def answers(questions: Iterable[tuple[Host, Order[Answer]]]) -> list[Answer]:
+async def ask_each(questions: Iterable[tuple[Node, Order[Answer]]]) -> list[Answer]:
     """Waits for all of them, even if one is refused."""
-    asked: list[tuple[Host, Awaitable[Answer]]] = [(host, host.ask(order)) for host, order in questions]
+    asked: list[tuple[Node, Awaitable[Answer]]] = [(node, node.ask(order)) for node, order in questions]
     if len(asked) == 1 and not asked[0][0].name:
         return [await asked[0][1]]
     results = await asyncio.gather(*(answer for _, answer in asked), return_exceptions=True)
-    for (host, _), result in zip(asked, results, strict=True):
-        if isinstance(result, MulliganError) and host.name:
-            result.args = (f"on {host.name}, {result}",)
+    for (node, _), result in zip(asked, results, strict=True):
+        if isinstance(result, MulliganError) and node.name:
+            result.args = (f"on {node.name}, {result}",)
         if isinstance(result, BaseException):
             raise result
     return [result for result in results if not isinstance(result, BaseException)]
 
 
-class Hosts:
+class Nodes:
     has_board = True
     """Whether all ranks share memory, through which they can pass the gate by themselves."""
     where_to_resume = ""
 
-    def __init__(self, *hosts: Host) -> None:
-        self._hosts = hosts
+    def __init__(self, *nodes: Node) -> None:
+        self._nodes = nodes
 
     @property
-    def nodes(self) -> Sequence[Host]:
+    def active(self) -> Sequence[Node]:
         """Those that run the command, by node rank."""
-        return self._hosts
+        return self._nodes
 
     async def ask(self, order: Order[Answer]) -> list[Answer]:
-        return await answers((host, order) for host in self.nodes)
+        return await ask_each((node, order) for node in self.active)
 
     @property
     def is_running(self) -> bool:
-        return all(host.is_running for host in self.nodes)
+        return all(node.is_running for node in self.active)
 
     @property
     def has_spare(self) -> bool:
         return False
 
-    def plan_move(self, name: str, origin: Host | None) -> tuple[Host, Host]:
+    def plan_move(self, name: str, origin: Node | None) -> tuple[Node, Node]:
         """From where to where. With an origin, `name` is the spare. Without, it is the node that moves."""
         raise MulliganError("this job has one node, so --node has no meaning for it")
 
