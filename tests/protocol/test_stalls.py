@@ -26,6 +26,8 @@ class Node:
 class Rank:
     """It has issued so many collectives, and stands still."""
 
+    starts = ()
+
     def __init__(self, number, node, collectives=1, setup=0, activity=lib.MG_BUSY, timeout=600):
         self.number = self.rank = number
         self.node, self.collectives, self.alive = node, collectives, True
@@ -39,9 +41,6 @@ class Rank:
     def counts(self):
         return {"world": Count(3, self.collectives, 0, self.rank)}
 
-    def mark_unreplayable(self, _):
-        pass
-
     def latest_collectives(self, _):
         return {}
 
@@ -50,7 +49,7 @@ class Watched:
     def __init__(self, *options):
         self.node, self.now = Node(), 0
         self.group = [Rank(number, self.node, **each) for number, each in enumerate(options)]
-        self.stalls = Stalls(TIMEOUT, lambda _: (), lambda *_, **__: None)
+        self.stalls = Stalls(TIMEOUT, lambda *_, **__: None)
 
     def hung_within(self, seconds, is_recovering=False):
         for _ in range(seconds):

@@ -1,1 +1,1 @@
-"""The coordinator: membership, verdicts, the recovery plan, the journal and the gRPC service."""
+"""The coordinator decides for the whole job: when the gate opens, how to recover, and when to save."""

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from mulligan._native import lib
@@ -13,13 +13,13 @@ from mulligan.coordinator.checkpointing.checkpointer import Checkpointer, Reques
 from mulligan.coordinator.checkpointing.rewinds import Loss, Rewinds
 from mulligan.coordinator.injections import Injections
 from mulligan.coordinator.nodes import Nodes
-from mulligan.coordinator.ranks import Ranks
+from mulligan.coordinator.ranks import Group, Ranks
 from mulligan.coordinator.recovery.incident import Incident
 from mulligan.coordinator.recovery.migration import Migrations
-from mulligan.coordinator.recovery.placement import Placement
-from mulligan.coordinator.recovery.recoveries import Recoveries
+from mulligan.coordinator.recovery.recoveries import Interruption, Recoveries
 from mulligan.coordinator.rendezvous import Rendezvous
 from mulligan.coordinator.sdc.triage import Suspicion, Triage
+from mulligan.coordinator.state import JobState
 from mulligan.coordinator.steps.gate_driver import GateDriver
 from mulligan.coordinator.steps.quiesce import Quiesce
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
@@ -32,7 +32,7 @@ from mulligan.host.tasks import Tasks
 from mulligan.job.journal import Journal
 from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
-from mulligan.protocol.gate import GateState
+from mulligan.protocol.gate import Arrivals, GateReplies, GateState
 from mulligan.protocol.points import Seal
 from mulligan.protocol.trainer import Node, Trainer
 
@@ -59,47 +59,31 @@ class Coordinator:
         self._review_wanted = asyncio.Event()
 
         self._gate = gate = GateState()
-        self._ranks = ranks = Ranks(gate)
-        self._injections, self._rendezvous = Injections(gpus, ranks), Rendezvous()
-        self._quiesce = quiesce = Quiesce()
-        self._snapshot_policy = policy = SnapshotPolicy(settings, gate, quiesce)
-        self._triage = triage = Triage(gate, journal.write, self._on_suspicion)
-        self._validations = validations = Validations(settings, gate, policy, quiesce, triage, journal.write)
-        self._stalls = stalls = Stalls(settings.hang_timeout, ranks.starts_of, journal.write)
-        self._stragglers = stragglers = Stragglers(self._on_straggler)
+        self._ranks, self._stalls = Ranks(gate), Stalls(settings.hang_timeout, journal.write)
+        self._job = job = JobState(
+            settings, journal, nodes, self._ranks, gate, Quiesce(), self._stalls, self._settle, self.stop
+        )
+        self._injections, self._rendezvous = Injections(job, gpus), Rendezvous()
+        self._snapshot_policy = policy = SnapshotPolicy(job)
+        self._triage = triage = Triage(job, self._on_suspicion)
+        self._validations = validations = Validations(job, triage)
+        self._stragglers = Stragglers(self._on_straggler)
         self._recoveries = recoveries = Recoveries(
-            settings,
-            ranks,
-            nodes,
-            journal,
-            snapshot_policy=policy,
-            validations=validations,
-            triage=triage,
-            stalls=stalls,
-            placement=Placement(settings, ranks, nodes, journal, self._move_node),
+            job,
+            policy,
+            validations,
+            triage,
             freeze=self._freeze,
-            settle=self._settle,
+            move_node=self._move_node,
             save=self._emergency_checkpoint,
             rewind=self._rewind,
-            stop=self.stop,
             on_over=self._injections.recovered,
         )
-        self._checkpointer = checkpointer = Checkpointer(
-            settings, ranks, nodes, journal, quiesce, stalls, recoveries, self._settle, self.stop
-        )
-        self._rewinds = Rewinds(
-            ranks, nodes, journal, stalls, recoveries, checkpointer, self._discard_ranks, self.stop
-        )
-        self._migrations = Migrations(ranks, journal, quiesce, stragglers, recoveries, checkpointer.lock)
+        self._checkpointer = checkpointer = Checkpointer(job, recoveries)
+        self._rewinds = Rewinds(job, recoveries, checkpointer, self._discard_ranks)
+        self._migrations = Migrations(job, self._stragglers, recoveries, checkpointer.lock)
         self._gate_driver = GateDriver(
-            gate,
-            policy,
-            quiesce,
-            triage,
-            validations,
-            nodes.has_board,
-            checkpointer.on_step,
-            self._on_gate_opened,
+            job, policy, triage, validations, checkpointer.on_step, self._on_gate_opened
         )
         self._handlers = self._message_table()
         self._monitor = self._tasks.start(self._monitor_groups())
@@ -112,14 +96,14 @@ class Coordinator:
         def always(handler: Handler) -> tuple[Handler, Handler]:
             return handler, handler
 
-        def with_group(handler: Callable[[Trainer, Any, Sequence[Trainer]], None]) -> Handler:
-            return lambda trainer, message: handler(trainer, message, self._ranks.group_of([trainer]))
+        def with_group(handler: Callable[[Trainer, Any, Group], None]) -> Handler:
+            return lambda trainer, message: handler(trainer, message, self._ranks.group_of(trainer))
 
         return {
             # A step.
             messages.Join: (self._on_join, None),
             messages.Approach: (self._gate_driver.approach, None),
-            messages.Arrived: (self._on_arrived, None),
+            messages.Arrived: (self._on_arrival, None),
             messages.Arrival: (self._on_arrival, None),
             Seal: always(self._on_seal),
             messages.Sealed: always(self._on_seal),
@@ -172,8 +156,7 @@ class Coordinator:
 
     async def read_log(self, rank: int, whole: bool) -> Mapping[str, Any]:
         trainer = self._ranks.with_rank(rank)
-        order = orders.ReadLog(trainer.number, self._ranks.starts_of(trainer), whole)
-        return (await trainer.node.ask(order)).fields
+        return (await trainer.node.ask(orders.ReadLog(trainer.number, trainer.starts, whole))).fields
 
     def inject(self, fault: Fault) -> None:
         self._injections.add(fault)
@@ -193,8 +176,7 @@ class Coordinator:
 
         async def suspend() -> bool:
             say(f"{name}: suspending the job")
-            while self._rewinds.is_restoring:
-                await asyncio.sleep(0.05)
+            await self._rewinds.wait()
             try:
                 await self._checkpointer.take(Request(f"on {name}", suspend=True))
             except MulliganError as error:
@@ -251,13 +233,10 @@ class Coordinator:
         for number, joined in self._rendezvous.join(trainer.number, join).items():
             self._ranks[number].send(joined)
 
-    def _on_arrived(self, trainer: Trainer, arrived: messages.Arrived) -> None:
-        self._on_arrival(trainer, self._gate_driver.complete(trainer, arrived))
-
-    def _on_arrival(self, trainer: Trainer, arrival: messages.Arrival) -> None:
-        group = self._ranks.group_of([trainer])
+    def _on_arrival(self, trainer: Trainer, arrival: messages.Arrival | messages.Arrived) -> None:
+        group = self._ranks.group_of(trainer)
         if group[0] is trainer:  # once a round
-            self._check_injections()
+            self._injections.check_pending()
         self._check_protection([trainer])
         self._gate_driver.arrive(trainer, arrival, group)
         if trainer.number in self._gate.waiting:
@@ -267,28 +246,26 @@ class Coordinator:
         self._gate.seal(trainer.number, seal)
 
     def _on_saved(self, trainer: Trainer, saved: messages.Saved) -> None:
-        self._gate_driver.saved(trainer, saved, group := self._ranks.group_of([trainer]))
+        self._gate_driver.saved(trainer, saved, group := self._ranks.group_of(trainer))
         if trainer.number not in self._gate.saving:
-            self._snapshot_policy.report(group, self.note)
+            self._snapshot_policy.report(group)
 
     def _on_checksums(self, trainer: Trainer, report: messages.ChecksumReport) -> None:
         if report.is_new_model:
             self._validations.begin_model(trainer, report.step)
-        self._triage.on_checksums(trainer, report, self._ranks.group_of([trainer]))
+        self._triage.on_checksums(trainer, report, self._ranks.group_of(trainer))
 
     def _on_injected(self, trainer: Trainer, injected: messages.Injected) -> None:
         if fault := self._injections.injected(injected.fault):
             self.note("injected", fault=str(fault), ranks=[trainer.rank], step=injected.step)
 
     def _on_failed(self, trainer: Trainer, failed: messages.Failed) -> None:
-        group = self._ranks.group_of([trainer])
+        group = self._ranks.group_of(trainer)
         if failed.kind is FaultKind.DAMAGE and not self._triage.suspicion_of(group):
             self._validations.abandon(group)
         self._on_interruption(trainer, failed)
 
-    def _on_interruption(
-        self, trainer: Trainer, cause: messages.Failed | messages.Unproven | messages.Change
-    ) -> None:
+    def _on_interruption(self, trainer: Trainer, cause: Interruption) -> None:
         if self._is_recoverable:
             self._recoveries.on_interruption(trainer, cause)
 
@@ -298,7 +275,7 @@ class Coordinator:
             self._on_failed(trainer, failed)
 
     def _on_unreplayable(self, trainer: Trainer, message: messages.Unreplayable) -> None:
-        trainer.mark_unreplayable(message.reason)
+        trainer.unreplayable = message.reason
         self.note("unprotected", ranks=[trainer.rank], reason=message.reason)
         self._on_unprotected("this job can no longer be recovered", message.reason)
 
@@ -321,24 +298,20 @@ class Coordinator:
 
     # What the parts ask of each other.
 
-    def _freeze(self, group: Sequence[Trainer], epoch: int) -> None:
+    def _freeze(self, group: Group, epoch: int) -> None:
         """Once `_settle` has returned, nothing that these ranks compute is delivered or committed."""
         for member in group:
             self._stalls.reset(member)
         self._gate_driver.freeze(group, epoch, self.hear)
-        self._rendezvous.withdraw({member.number for member in group})
+        self._rendezvous.withdraw(set(group.numbers))
 
     async def _settle(self) -> None:
-        """Until every node has carried out its orders, and the gate is ours. Only then may a rank abort."""
+        """See `JobState.settle`. A single node has carried out an order once it is given."""
 
-    def _on_gate_opened(
-        self, arrivals: Mapping[int, messages.Arrival], replies: Mapping[int, messages.GateReply]
-    ) -> None:
+    def _on_gate_opened(self, group: Group, arrivals: Arrivals, replies: GateReplies) -> None:
         """A cluster may lease the next rounds to its agents."""
 
-    async def _move_node(
-        self, node: Node, target: Node | None, capture: Callable[[], orders.Capture]
-    ) -> list[Trainer]:
+    async def _move_node(self, node: Node, target: Node | None, frozen: Group) -> list[Trainer]:
         """Moves its processes to a spare node. Returns its trainers, which have no proxies.
 
         After a MulliganError they are where they were.
@@ -352,19 +325,16 @@ class Coordinator:
     def _on_straggler(self, trainer: Trainer) -> None:
         gpu, factor = trainer.gpus_in_use[0], round(trainer.slowness or 0, 2)
         self.note("straggler", ranks=[trainer.rank], step=trainer.shared.iteration, gpu=gpu, slowness=factor)
-        say(
-            f"rank {trainer.rank} is a straggler: GPU {gpu} takes {factor:.1f} times as long as its peers"
-            " over the same work"
-        )
+        finding = f"GPU {gpu} takes {factor:.1f} times as long as its peers over the same work"
+        say(f"rank {trainer.rank} is a straggler: {finding}")
         if self._settings.move_stragglers:
             self._tasks.start(self._migrations.move_if_possible(trainer.rank, "is slow"))
 
     async def _emergency_checkpoint(self, reason: str, incident: Incident, weights: contents.Weights) -> None:
         saved = await self._checkpointer.take(Request(reason, not incident.dead_end, incident.group, weights))
         if incident.dead_end:
-            raise MulliganError(
-                f"`mulligan export` gives the state of step {saved['step']}, from {saved['path']}"
-            )
+            step, path = saved["step"], saved["path"]
+            raise MulliganError(f"`mulligan export` gives the state of step {step}, from {path}")
 
     def _rewind(self, incident: Incident) -> bool:
         return self._rewinds.is_possible and self._rewinds.go_back(Loss.of(incident))
@@ -377,7 +347,7 @@ class Coordinator:
     # What no message tells: hangs, stragglers, full logs, and ranks that will not come to the gate.
 
     async def _monitor_groups(self) -> None:
-        tick, positions = _TICK_SECONDS, list[int]()
+        tick, positions, waiting = _TICK_SECONDS, list[int](), self._gate.waiting
         while True:
             now, hurry = time.monotonic(), False
             shared = [trainer.shared for trainer in self._ranks]
@@ -385,9 +355,7 @@ class Coordinator:
             is_idle = positions == before and all(each.activity == lib.MG_IDLE for each in shared)
             tick = min(1.25 * tick, _IDLE_TICK_SECONDS) if is_idle else _TICK_SECONDS
             for group in self._ranks.groups():
-                hurry |= any(
-                    m.number in self._gate.waiting or self._snapshot_policy.is_pressed(m) for m in group
-                )
+                hurry |= any(m.number in waiting or self._snapshot_policy.is_pressed(m) for m in group)
                 if not (self._stalls.is_paused or self._recoveries.is_aborting(group)):
                     self._review(group, now)
             rest = min(_RESTS_PER_REVIEW * (time.monotonic() - now), _IDLE_TICK_SECONDS)
@@ -398,10 +366,10 @@ class Coordinator:
                 await self._review_wanted.wait()
                 timer.cancel()
 
-    def _review(self, group: Sequence[Trainer], now: float) -> None:
+    def _review(self, group: Group, now: float) -> None:
         if not self._recoveries.covers(group):
             # A rank that has finished stays until its group has: the others may need its weights and its log.
-            if not any(member.alive for member in group):
+            if group.has_exited:
                 for member in group:
                     self._retire(member)
                 return
@@ -411,7 +379,7 @@ class Coordinator:
         self._gate_driver.review(group, now)
         self._find_hangs(group, now)
 
-    def _find_hangs(self, group: Sequence[Trainer], now: float) -> None:
+    def _find_hangs(self, group: Group, now: float) -> None:
         for member, timeout in self._stalls.hung(group, now, self._recoveries.covers(group)).items():
             if not self._stalls.is_ignored(member):  # along with the rank before it
                 self._on_failed(member, messages.Failed(FaultKind.HANG, f"no progress for {timeout:g} s"))
@@ -425,7 +393,7 @@ class Coordinator:
     def _check_protection(self, trainers: Iterable[Trainer]) -> None:
         if self._settings.require_protection and not self._is_recovering:
             for trainer in trainers:
-                if trainer.alive and (reason := status.lapse_of(self._ranks, trainer)):
+                if trainer.alive and (reason := status.lapse_of(trainer, self._ranks.group_of(trainer))):
                     self._on_unprotected(f"rank {trainer.rank} could not be recovered", reason)
 
     def _on_unprotected(self, what: str, reason: str) -> None:
@@ -439,17 +407,8 @@ class Coordinator:
     def _name(self, trainer: Trainer) -> None:
         for each in dict.fromkeys([trainer, *self._ranks.number_the_unnamed()]):
             each.node.order(orders.Rename(each.number, each.rank, each.is_named, each.world_size))
-            self._arm(each)
-
-    def _arm(self, trainer: Trainer) -> None:
-        self._check_injections()
-        self._injections.arm(trainer)
-
-    def _check_injections(self, gpus: int | None = None) -> None:
-        try:
-            self._injections.check_pending(gpus)
-        except MulliganError as error:
-            self.stop(str(error))
+            self._injections.arm(each)
+        self._injections.check_pending()
 
     def _retire(self, trainer: Trainer) -> None:
         self._recoveries.forget(trainer)
@@ -459,7 +418,7 @@ class Coordinator:
         trainer.node.order(orders.Remove(trainer.number))
 
     def _forget(self, trainer: Trainer) -> None:
-        self._gate_driver.cancel([trainer])
+        self._gate_driver.cancel(Group([trainer]))
         self._rendezvous.withdraw([trainer.number])
         self._stalls.reset(trainer)
         self._triage.forget(trainer)
@@ -467,7 +426,7 @@ class Coordinator:
         self._ranks.remove(trainer)
 
     def _keep_calls(self, trainer: Trainer) -> None:
-        trainer.node.order(orders.KeepCalls(trainer.number, self._ranks.starts_of(trainer)))
+        trainer.node.order(orders.KeepCalls(trainer.number, trainer.starts))
 
     @property
     def _is_recovering(self) -> bool:

@@ -1,8 +1,8 @@
-"""Faults that are waiting to strike."""
+"""Faults that are waiting to be injected."""
 
 from collections.abc import Mapping
 
-from mulligan.coordinator.ranks import Ranks
+from mulligan.coordinator.state import JobState
 from mulligan.errors import MulliganError
 from mulligan.faults import OUTSIDE_STEPS, SILENT, Fault
 from mulligan.protocol import messages
@@ -10,9 +10,10 @@ from mulligan.protocol.trainer import Trainer
 
 
 class Injections:
-    def __init__(self, gpus: int, ranks: Ranks) -> None:
-        """`gpus` counts those of all nodes, without spares."""
-        self._gpus, self._ranks = gpus, ranks
+    def __init__(self, job: JobState, gpus: int) -> None:
+        self._ranks, self._stop = job.ranks, job.stop
+        self.gpus = gpus
+        """How many the job may use, on all nodes."""
         self.pending: dict[int, Fault] = {}
         self._unrecovered: list[Fault] = []
         self.given: list[Fault] = []
@@ -22,12 +23,8 @@ class Injections:
         """Returns its number."""
         self._check_rank(fault)
         for trainer in self._ranks:
-            if (
-                trainer.rank == (fault.rank or 0)
-                and fault.step is not None
-                and fault.step < trainer.shared.iteration
-            ):
-                now = trainer.shared.iteration
+            now = trainer.shared.iteration
+            if trainer.rank == (fault.rank or 0) and fault.step is not None and fault.step < now:
                 raise MulliganError(f"cannot inject {fault}: rank {trainer.rank} is already in step {now}")
         self._added += 1
         self.pending[self._added] = fault
@@ -41,22 +38,24 @@ class Injections:
     def _check_rank(self, fault: Fault) -> None:
         """Until a trainer has said how large the job is, it can have as many ranks as there are GPUs."""
         sizes = [trainer.world_size for trainer in self._ranks if trainer.world_size]
-        count = max(sizes, default=self._gpus)
+        count = max(sizes, default=self.gpus)
         if not sizes and len(self._ranks) == 1 and next(iter(self._ranks)).is_the_whole_job:
             count = 1
         if (fault.rank or 0) >= count and fault.rank not in {trainer.rank for trainer in self._ranks}:
             known = "only rank 0" if count == 1 else f"ranks 0 to {count - 1}"
             raise MulliganError(f"cannot inject {fault}: there is no rank {fault.rank}; this job has {known}")
 
-    def check_pending(self, gpus: int | None = None) -> None:
-        """As more is known of the job's size. `gpus` are those of a cluster, once all nodes have joined."""
-        self._gpus = self._gpus if gpus is None else gpus
-        for fault in self.pending.values():
-            self._check_rank(fault)
+    def check_pending(self) -> None:
+        """As more is known of the job's size. A fault for a rank that it does not have stops the job."""
+        try:
+            for fault in self.pending.values():
+                self._check_rank(fault)
+        except MulliganError as error:
+            self._stop(str(error))
 
     def injected(self, number: int) -> Fault | None:
         fault = self.pending.pop(number, None)
-        if fault and fault.kind in SILENT:  # no recovery may follow, to let the next one strike
+        if fault and fault.kind in SILENT:  # no recovery may follow, to let the next one come
             self._arm_all()
         elif fault:
             self._unrecovered.append(fault)
@@ -72,6 +71,6 @@ class Injections:
 
     def arm(self, trainer: Trainer) -> None:
         in_steps = [f for f in (*self.pending.values(), *self._unrecovered) if f.phase not in OUTSIDE_STEPS]
-        turn = min((fault.step for fault in in_steps if fault.step is not None), default=0)
+        latest_step = min((fault.step for fault in in_steps if fault.step is not None), default=0)
         own = {number: fault for number, fault in self.pending.items() if (fault.rank or 0) == trainer.rank}
-        trainer.send(messages.Arm(own, turn))
+        trainer.send(messages.Arm(own, latest_step))

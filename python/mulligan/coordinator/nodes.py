@@ -1,7 +1,7 @@
 """The job's nodes. `Nodes` serves a job of one node, and cluster/membership.py extends it for several."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mulligan.errors import MulliganError
@@ -13,7 +13,7 @@ from mulligan.protocol.trainer import Node
 
 async def ask_each(questions: Iterable[tuple[Node, Order[Answer]]]) -> list[Answer]:
     """Waits for all of them, even if one is refused."""
-    asked: list[tuple[Node, Awaitable[Answer]]] = [(node, node.ask(order)) for node, order in questions]
+    asked = [(node, node.ask(order)) for node, order in questions]
     if len(asked) == 1 and not asked[0][0].name:
         return [await asked[0][1]]
     results = await asyncio.gather(*(answer for _, answer in asked), return_exceptions=True)
@@ -66,12 +66,11 @@ class Nodes:
         return [None]
 
     def on_checkpoint(self, number: int, step: int) -> None:
-        return None
+        """It is whole on every node."""
 
     async def replace_lost_nodes(self) -> None:
         """Before a restore: lost nodes are replaced, and the new ones get what buddies have kept."""
-        return None
 
     async def rewire(self, chosen: Sequence[orders.Chosen]) -> Sequence[Mapping[Route, Route]]:
-        """Returns the routes of each node's connections, on the hosts that it is now restored to."""
+        """Returns the routes of each node's connections, on the machines that it is now restored to."""
         return [{}]

@@ -1,44 +1,55 @@
-"""The job's ranks: which there are, their groups, and their recovery points.
+"""The job's ranks, and their groups."""
 
-A group is the ranks that communicators tie together, however indirectly. It is gated and recovered as one.
-"""
-
+import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from mulligan.errors import MulliganError
 from mulligan.protocol import messages, orders
 from mulligan.protocol.gate import GateState
-from mulligan.protocol.points import RecoveryPoints
 from mulligan.protocol.trainer import Trainer
 
 
-class Numbers(Collection[int]):
-    """Those of a group, without a list that each of thousands of arrivals would have to make."""
+class Group(list[Trainer]):
+    """The ranks that communicators tie together, however indirectly. They are gated and recovered as one.
 
-    def __init__(self, group: Sequence[Trainer]) -> None:
-        self._group = group
+    Once made, it is not changed.
+    """
 
-    def __len__(self) -> int:
-        return len(self._group)
+    @functools.cached_property
+    def numbers(self) -> list[int]:
+        return [member.number for member in self]
 
-    def __iter__(self) -> Iterator[int]:
-        return (member.number for member in self._group)
+    @property
+    def ranks(self) -> list[int]:
+        return sorted(member.rank for member in self)
 
-    def __reversed__(self) -> Iterator[int]:
-        return (member.number for member in reversed(self._group))
+    @property
+    def has_exited(self) -> bool:
+        return not any(member.alive for member in self)
 
-    def __contains__(self, number: object) -> bool:
-        return any(member.number == number for member in self._group)
+    @property
+    def is_exact(self) -> bool:
+        """Whether a replay must give the bits of the first run."""
+        return all(member.validation.exact_on == member.placement for member in self)
+
+    @property
+    def is_varying(self) -> bool:
+        """Whether a replay has shown that its kernels are not deterministic."""
+        return any(member.validation.validated == "inconclusive" for member in self)
+
+    def send(self, message: object) -> None:
+        for member in self:
+            member.send(message)
 
 
 class Ranks:
     def __init__(self, gate: GateState) -> None:
         self._gate = gate
         self._trainers: dict[int, Trainer] = {}
-        self._groups: dict[Trainer, list[Trainer]] | None = None
+        self._groups: dict[Trainer, Group] | None = None
         self._unnamed: list[Trainer] = []
         self._totals: dict[int, dict[str, int]] = {}
         self.steps_done = 0
@@ -60,17 +71,15 @@ class Ranks:
         """For an operator's call."""
         ranks = {trainer.rank: trainer for trainer in self}
         if rank not in ranks:
-            known = (
-                f"its ranks are {', '.join(map(str, sorted(ranks)))}"
-                if ranks
-                else "no process is using a GPU"
-            )
+            listed = ", ".join(map(str, sorted(ranks)))
+            known = f"its ranks are {listed}" if ranks else "no process is using a GPU"
             raise MulliganError(f"there is no rank {rank} in this job; {known}")
         return ranks[rank]
 
     def add(self, trainer: Trainer, state: orders.PersistedRankState) -> None:
         self._trainers[trainer.number], self._groups = trainer, None
-        self.set_points(trainer, state.points)
+        self._gate.admit(trainer.number, state.points)
+        trainer.all_points = self._gate.points
         trainer.continue_from(state)
         if not trainer.is_named:
             self._unnamed.append(trainer)
@@ -122,39 +131,17 @@ class Ranks:
     def have_begun(self) -> bool:
         return bool(self._trainers or self._totals)
 
-    # Recovery points.
-
-    def points_of(self, trainer: Trainer) -> RecoveryPoints:
-        return self._gate.points[trainer.number]
-
-    def set_points(self, trainer: Trainer, points: RecoveryPoints) -> None:
-        """For a rank that is new, has moved to another node, or is taken over from an earlier coordinator."""
-        self._gate.admit(trainer.number, points)
-
-    def starts_of(self, trainer: Trainer) -> tuple[tuple[int, int], ...]:
-        """The position and step of each of its points."""
-        held = self.points_of(trainer)
-        return tuple((each.position, each.iteration.number) for each in (held.point, held.snapshot) if each)
-
-    def has_moved_on(self, trainer: Trainer) -> bool:
-        """Whether it has run an update since its point. Under a lease, its agent has a newer point."""
-        point = self.points_of(trainer).point
-        return point is not None and not trainer.is_leased and trainer.shared.step > point.step
-
-    # Groups.
-
-    def groups(self) -> list[list[Trainer]]:
+    def groups(self) -> list[Group]:
         return [group for trainer, group in self._find().items() if group[0] is trainer]
 
-    def group_of(self, trainers: Iterable[Trainer]) -> list[Trainer]:
-        """The caller must not change it."""
-        known = self._find()
-        groups = {group[0]: group for each in trainers if (group := known.get(each, [each]))}
-        if len(groups) == 1:
-            return groups.popitem()[1]
-        return [member for group in groups.values() for member in group]
+    def group_of(self, trainer: Trainer) -> Group:
+        return self._find().get(trainer) or Group([trainer])
 
-    def _find(self) -> dict[Trainer, list[Trainer]]:
+    def joint_group_of(self, trainers: Iterable[Trainer]) -> Group:
+        groups = {group[0]: group for group in map(self.group_of, trainers)}
+        return Group(itertools.chain.from_iterable(groups.values()))
+
+    def _find(self) -> dict[Trainer, Group]:
         if self._groups is not None:
             return self._groups
         members: defaultdict[str, list[Trainer]] = defaultdict(list)
@@ -164,7 +151,7 @@ class Ranks:
         groups = self._groups = {}
         for trainer in self._trainers.values():
             if trainer not in groups:
-                group = groups[trainer] = [trainer]
+                group = groups[trainer] = Group([trainer])
                 for member in group:
                     for join in member.communicators.values():
                         for other in members.pop(join.name, ()):

@@ -12,7 +12,7 @@ class Rendezvous:
         self._pending: dict[str, dict[int, Join]] = {}
 
     def join(self, trainer: int, join: Join) -> dict[int, Joined]:
-        """The answers for all members, once the last has come."""
+        """The replies for all members, once the last has come."""
         members = self._pending.setdefault(join.name, {})
         members[trainer] = join
         if len(members) < join.size:

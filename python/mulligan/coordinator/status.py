@@ -2,45 +2,42 @@
 
 from typing import Any
 
-from mulligan.coordinator.ranks import Ranks
+from mulligan.coordinator.ranks import Group, Ranks
 from mulligan.coordinator.recovery import planner
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
 from mulligan.job.outcome import Source
-from mulligan.protocol.points import RecoveryPoints
 from mulligan.protocol.pool import bytes_on_disk
 from mulligan.protocol.trainer import Trainer
 
 
-def protection_of(ranks: Ranks, trainer: Trainer) -> tuple[Source | None, str]:
+def protection_of(trainer: Trainer, group: Group) -> tuple[Source | None, str]:
     """The source that would serve if this rank lost its GPU context now, and why it is not a replica."""
-    group = ranks.group_of([trainer])
-    held = {member.number: ranks.points_of(member) for member in group}
+    points = {member.number: member.points for member in group}
     for member in group:
         if member.unreplayable:
             return None, f"on rank {member.rank}, {member.unreplayable}"
     reason = next((text for m in group if (text := m.validation.barred)), "")
-    if not reason and all(each.point for each in held.values()):
-        moved_on = [member.number for member in group if ranks.has_moved_on(member)]
-        if planner.has_replica(held, moved_on, trainer.number):
+    if not reason and all(each.point for each in points.values()):
+        moved_on = [member.number for member in group if member.has_moved_on]
+        if planner.has_replica(points, moved_on, trainer.number):
             caveat = trainer.updates.reason
             return Source.PEER, caveat and f"but not during an optimizer step: {caveat}"
-        if planner.has_replica(held, (), trainer.number):
+        if planner.has_replica(points, (), trainer.number):
             reason = "some ranks have taken an optimizer step without the others"
         else:
             reason = "no other rank holds the same weights and optimizer state"
     reason = reason or next((text for m in (trainer, *group) if (text := m.updates.reason)), "")
-    if all(each.snapshot for each in held.values()):
+    if all(each.snapshot for each in points.values()):
         return Source.MEMORY, reason
     missing = next((text for m in group if (text := m.snapshots.no_snapshot)), "a snapshot is being taken")
     return None, f"{reason}, and {missing}"
 
 
-def lapse_of(ranks: Ranks, trainer: Trainer) -> str:
+def lapse_of(trainer: Trainer, group: Group) -> str:
     """Why the rank has no source, if that is for want of a snapshot that cannot be taken."""
-    group = ranks.group_of([trainer])
     if any(m.unreplayable for m in group) or not any(m.snapshots.no_snapshot for m in group):
         return ""
-    protection, reason = protection_of(ranks, trainer)
+    protection, reason = protection_of(trainer, group)
     return reason if protection is None else ""
 
 
@@ -48,19 +45,17 @@ def ranks_status(ranks: Ranks, snapshot_policy: SnapshotPolicy) -> list[dict[str
     known: dict[object, tuple[Source | None, str]] = {}
     rows = []
     for trainer in sorted(ranks, key=lambda trainer: trainer.rank):
-        held, first = ranks.points_of(trainer), ranks.group_of([trainer])[0]
+        points, group = trainer.points, ranks.group_of(trainer)
         # Replicas have one answer, and finding it takes a plan for all ranks.
-        likeness = first, held.inputs, held.seal and held.seal.sums, trainer.updates.reason
-        if (key := (likeness, ranks.has_moved_on(trainer))) not in known:
-            known[key] = protection_of(ranks, trainer)
-        rows.append(_row(trainer, held, snapshot_policy.seconds_between(trainer), *known[key]))
+        weights = points.inputs, points.seal and points.seal.sums
+        if (key := (group[0], weights, trainer.updates.reason, trainer.has_moved_on)) not in known:
+            known[key] = protection_of(trainer, group)
+        rows.append(_row(trainer, snapshot_policy.seconds_between(trainer), *known[key]))
     return rows
 
 
-def _row(
-    trainer: Trainer, held: RecoveryPoints, interval: float, protection: Source | None, reason: str
-) -> dict[str, Any]:
-    shared = trainer.shared
+def _row(trainer: Trainer, interval: float, protection: Source | None, reason: str) -> dict[str, Any]:
+    shared, points = trainer.shared, trainer.points
     return {
         "rank": trainer.rank,
         "node": trainer.node.name,
@@ -75,12 +70,12 @@ def _row(
         "calls": shared.calls,
         "round_trips": shared.round_trips,
         "log_bytes": shared.tail - shared.head,
-        "private_bytes": held.point.saved_bytes if held.point else 0,
-        "snapshot_bytes": held.snapshot.saved_bytes if held.snapshot else 0,
-        "snapshot_disk_bytes": bytes_on_disk(held.snapshot) if held.snapshot else 0,
+        "private_bytes": points.point.saved_bytes if points.point else 0,
+        "snapshot_bytes": points.snapshot.saved_bytes if points.snapshot else 0,
+        "snapshot_disk_bytes": bytes_on_disk(points.snapshot) if points.snapshot else 0,
         "snapshot_copied_bytes": trainer.snapshots.copied_bytes,
         "snapshot_seconds": trainer.snapshots.copy_seconds,
         "snapshot_stall_seconds": trainer.snapshots.snapshot_seconds,
         "snapshot_interval_seconds": interval,
-        "snapshot_step": held.snapshot.iteration.number if held.snapshot else None,
+        "snapshot_step": points.snapshot.iteration.number if points.snapshot else None,
     }

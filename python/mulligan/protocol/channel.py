@@ -38,9 +38,8 @@ def pointer(address: int) -> Any:
 
 
 def _map(at: int, size: int, protection: int, flags: int, file: int, offset: int) -> int:
-    address = address_of(
-        lib.mmap(pointer(at), size, protection, flags | (_MAP_FIXED if at else 0), file, offset)
-    )
+    flags |= _MAP_FIXED if at else 0
+    address = address_of(lib.mmap(pointer(at), size, protection, flags, file, offset))
     if address == _FAILED:
         raise OSError(ffi.errno, os.strerror(ffi.errno))
     return address
@@ -91,9 +90,8 @@ class Channel:
         if kind == "record":
             return record
         copy = ffi.buffer(record, min(record.size, end - position))[:]
-        self._check(
-            header := ffi.cast("mg_record *", ffi.from_buffer(copy)), position, len(copy), lib.MG_IN_LOG
-        )
+        header = ffi.cast("mg_record *", ffi.from_buffer(copy))
+        self._check(header, position, len(copy), lib.MG_IN_LOG)
         if header.op != getattr(lib, f"MG_OP_{kind}"):
             raise DamagedLog(position, f"the record is no {kind}")
         return ffi.from_buffer(f"mg_{kind} *", copy)

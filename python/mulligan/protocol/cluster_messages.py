@@ -24,14 +24,13 @@ _HEARTBEATS_PER_SECOND = 200  # that the coordinator hears from all nodes togeth
 _KEEPALIVES_PER_TIMEOUT = 6
 
 
-def beat_seconds(cluster: Cluster) -> float:
-    """Between the coordinator's keepalives."""
+def keepalive_seconds(cluster: Cluster) -> float:
     return cluster.timeout / _KEEPALIVES_PER_TIMEOUT
 
 
 def heartbeat_seconds(cluster: Cluster) -> float:
     """Between an agent's heartbeats, when it has nothing else to send."""
-    return min(max(0.05, cluster.nodes / _HEARTBEATS_PER_SECOND), beat_seconds(cluster))
+    return min(max(0.05, cluster.nodes / _HEARTBEATS_PER_SECOND), keepalive_seconds(cluster))
 
 
 class Address(NamedTuple):

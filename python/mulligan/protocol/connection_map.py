@@ -2,7 +2,7 @@
 
 import ipaddress
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mulligan.errors import CriuError, MulliganError
@@ -28,7 +28,7 @@ def listening_host(coordinator: str) -> str:
 
 
 def pair(surveys: Sequence[Survey]) -> list[Part]:
-    """Each node fills in its door and its addresses. Connections that leave the job are not kept."""
+    """Each node fills in its job folder and its addresses. Connections that leave the job are not kept."""
     token, known = os.urandom(8).hex(), {route for survey in surveys for route in survey.routes}
     parts = []
     for node_rank, survey in enumerate(surveys):
@@ -39,17 +39,17 @@ def pair(surveys: Sequence[Survey]) -> list[Part]:
     return parts
 
 
+def _routable(addresses: Iterable[str]) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    parsed = map(ipaddress.ip_address, addresses)
+    return [address for address in parsed if not (address.is_loopback or address.is_link_local)]
+
+
 def nearest(old: str, addresses: Collection[str]) -> str:
     """The address that is likeliest to be on the same network."""
     if old in addresses and not is_loopback(old):
         return old
     wanted = ipaddress.ip_address(old)
-    fitting = [
-        address
-        for address in map(ipaddress.ip_address, addresses)
-        if address.version == wanted.version and not (address.is_loopback or address.is_link_local)
-    ]
-    if not fitting:
+    if not (fitting := [address for address in _routable(addresses) if address.version == wanted.version]):
         raise MulliganError(f"the node has no IPv{wanted.version} address to take the place of {old}")
     return str(min(fitting, key=lambda address: int(address) ^ int(wanted)))
 
@@ -71,8 +71,7 @@ def reroute(parts: Sequence[Part], hosts: Sequence[Collection[str]]) -> list[dic
 
 def redirects(part: Part, host: Collection[str]) -> Mapping[Endpoint, str]:
     """For a part that has moved: each address that its listeners have had leads to the new host."""
-    homes = [ipaddress.ip_address(address) for address in part.addresses]
-    olds = [str(address) for address in homes if not (address.is_loopback or address.is_link_local)]
+    olds = list(map(str, _routable(part.addresses)))
     if set(olds) <= set(host):
         return {}
     table: dict[Endpoint, str] = {}

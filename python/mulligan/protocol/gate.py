@@ -24,6 +24,8 @@ from mulligan.protocol.wire import Common
 # In a larger group, a rank that is behind is found by the next review and not by every arrival.
 _FEW_RANKS = 64
 _MAY_START_A_RECOVERY = ChecksumReport, messages.WeightsRead, messages.NanHeld, messages.Validated
+Arrivals = Mapping[int, Arrival]
+GateReplies = Mapping[int, GateReply]
 Routine = messages.Approach | messages.Arrived | Arrival | messages.Sealed | Seal | ChecksumReport
 Buffered = Routine | messages.WeightsRead | messages.NanHeld | messages.Join | messages.Saved
 """What an agent keeps back under a lease, so that the coordinator hears it in order."""
@@ -119,7 +121,7 @@ class GateState:
         behind = [member for member, mine in counts.items() if frontier.awaits(mine)]
         return behind or (list(counts) if everyone else [])
 
-    def open(self, group: Collection[int], snapshot: bool) -> Mapping[int, GateReply]:
+    def open(self, group: Collection[int], snapshot: bool) -> dict[int, GateReply]:
         """Precondition: `arrive` has allowed it."""
         arrivals = {member: self.waiting.pop(member) for member in group}
         opened = all(arrival.point for arrival in arrivals.values())
@@ -130,9 +132,8 @@ class GateState:
             if snapshot:
                 self.saving[member] = everyone
             old = self._points[member].snapshot
-            replies[member] = GateReply(
-                opened, messages.Snapshot((old,) if old else ()) if snapshot else None
-            )
+            order = messages.Snapshot((old,) if old else ()) if snapshot else None
+            replies[member] = GateReply(opened, order)
             self.commit(member, arrival, replies[member])
         return replies
 
@@ -159,7 +160,7 @@ class GateState:
             self._points[rank] = replace(self._points[rank], point=seal.point, seal=seal)
 
     def saved(self, rank: int, snapshot: Point | None) -> bool | None:
-        """Whether the group's snapshot was committed, once that is known. Until then the old one stands."""
+        """Whether the group's snapshot was committed, once that is known. Until then the old one counts."""
         # In a freeze, the reports that would show it to be corrupt are no longer examined.
         self._saved[rank] = None if self.is_freezing and self._points[rank].snapshot else snapshot
         group = self.saving[rank]
@@ -261,9 +262,7 @@ class LeaseBuffer:
             raise NeedsCoordinator
         tallies = tally(arrival.counts)
         if replicas:
-            checksums = tuple(
-                each for report in reports for each in (report.step, report.before, report.after)
-            )
+            checksums = tuple(value for each in reports for value in (each.step, each.before, each.after))
             tallies[f"replicas {replicas[0]}"] = Tally(replicas[1], 1, checksums)
         return tallies
 

@@ -149,7 +149,7 @@ class Seal(Message, tag=90):
 
     point: Point
     sums: Common[tuple[int, ...]]
-    """Of the replicated blocks."""
+    """The checksums of the replicated blocks. Checkpoints store them under this name."""
     skippable: bool
     """The update changed nothing but replicated blocks, so a replica may take its result."""
 

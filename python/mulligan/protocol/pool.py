@@ -32,14 +32,12 @@ def one_after_another(blocks: Sequence[Block]) -> list[int]:
     return list(itertools.accumulate((block.bytes for block in blocks), initial=0))[:-1]
 
 
+def _extents_of(point: Point) -> list[tuple[int, int]]:
+    return [(at, at + chunk.bytes) for at, chunk in zip(point.places, point.saved, strict=True)]
+
+
 def _extents(kept: Iterable[Point]) -> list[tuple[int, int]]:
-    return sorted(
-        {
-            (at, at + chunk.bytes)
-            for point in kept
-            for at, chunk in zip(point.places, point.saved, strict=True)
-        }
-    )
+    return sorted({extent for point in kept for extent in _extents_of(point)})
 
 
 def _gaps(taken: Sequence[tuple[int, int]], start: int, end: int) -> Iterator[tuple[int, int]]:
@@ -100,6 +98,4 @@ class Pool(NamedTuple):
 
 
 def bytes_on_disk(snapshot: Point) -> int:
-    return sum(
-        chunk.bytes for at, chunk in zip(snapshot.places, snapshot.saved, strict=True) if at >= ON_DISK
-    )
+    return sum(end - start for start, end in _extents_of(snapshot) if start >= ON_DISK)

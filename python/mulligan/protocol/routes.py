@@ -64,7 +64,7 @@ def family_of(host: str) -> socket.AddressFamily:
 
 @dataclass(frozen=True)
 class Part:
-    """One node's share of a checkpoint of several."""
+    """One node's share of a checkpoint of several. Checkpoints store it under these names."""
 
     seat: int
     """The rank of the node that started these processes."""

@@ -151,14 +151,29 @@ class ValidationState:
     barred: str = ""
     """Why just-in-time points are not to be trusted for this job."""
     validated: str = "not yet"
+    next_validation: int = 1
     exact_on: tuple[str, tuple[int, ...]] | None = None
     """The placement in which validation has shown its replays to be exact."""
     agreements: int = 0
     """Replays that have given the bits of the first run."""
-    next_validation: int = 1
     models: int = 1
     """How many the script has begun to train."""
     is_validating: bool = False
+
+
+@dataclass
+class TriageState:
+    """The coordinator's `sdc` package writes it."""
+
+    nans_until: float | None = None
+    overflows_until: float = 0.0
+    """Until these times, NaNs and a gradient scaler's overflows go to the script with no replay."""
+    confirmed_step: int = -1
+    """The last in which a replay showed an overflow to be the model's."""
+    skipped_step: int = -1
+    """The last in which a gradient scaler was told of one that no replay had confirmed."""
+    drifted_until: int = -1
+    """The last iteration in which replicas may come to differ through a replay's drift."""
 
 
 class Trainer(abc.ABC):
@@ -182,27 +197,39 @@ class Trainer(abc.ABC):
         self.proxy_pid = 0
         self.communicators: dict[int, messages.Join] = {}
         self.updates, self.snapshots, self.validation = UpdateState(), SnapshotState(), ValidationState()
+        self.triage = TriageState()
         self.checkpoint_step = 0
         """Of its last periodic checkpoint. `Checkpointer` writes it."""
         self.slowness: float | None = None
         """While it is a straggler: its GPU's time over that of the others. `Stragglers` writes it."""
         self.is_leased = False
         """Whether the agents open its gate. `Leases` writes it."""
-        self._unreplayable = ""
+        self.unreplayable = ""
+        """Why its log can never be replayed, if so."""
+        self.all_points: Mapping[int, RecoveryPoints] = {}
+        """`GateState.points`, once the coordinator has admitted it."""
 
     @property
-    def unreplayable(self) -> str:
-        """Why its log can never be replayed, if so."""
-        return self._unreplayable
+    def points(self) -> RecoveryPoints:
+        return self.all_points[self.number]
 
-    def mark_unreplayable(self, reason: str) -> None:
-        self._unreplayable = reason
+    @property
+    def starts(self) -> tuple[tuple[int, int], ...]:
+        """The position and step of each of its points."""
+        points = self.points.point, self.points.snapshot
+        return tuple((each.position, each.iteration.number) for each in points if each)
+
+    @property
+    def has_moved_on(self) -> bool:
+        """Whether it has run an update since its point. Under a lease, its agent has a newer point."""
+        point = self.points.point
+        return point is not None and not self.is_leased and self.shared.step > point.step
 
     def persisted(self, points: RecoveryPoints) -> PersistedRankState:
         return PersistedRankState(
             points,
             self.validation.barred,
-            self._unreplayable,
+            self.unreplayable,
             self.snapshots.no_snapshot,
             self.validation.validated,
             self.validation.next_validation,
@@ -211,11 +238,9 @@ class Trainer(abc.ABC):
 
     def continue_from(self, state: PersistedRankState) -> None:
         """Of a checkpoint, or of an earlier coordinator."""
-        self._unreplayable, self.checkpoint_step = state.unreplayable, state.checkpoint_step
+        self.unreplayable, self.checkpoint_step = state.unreplayable, state.checkpoint_step
         self.snapshots = SnapshotState(state.no_snapshot)
-        self.validation = ValidationState(
-            state.barred, state.validated, next_validation=state.next_validation
-        )
+        self.validation = ValidationState(state.barred, state.validated, state.next_validation)
         if state.points.snapshot is None or state.points.snapshot.position:
             self.updates = UpdateState("no step has run since it was resumed")
 
@@ -269,11 +294,6 @@ class Trainer(abc.ABC):
     @abc.abstractmethod
     def has_saved(self, point: Point, held_nan: messages.NanHeld) -> bool:
         """Whether device memory held the doubted value at the point that it was last restored to."""
-
-
-def is_exact(group: Iterable[Trainer]) -> bool:
-    """Whether a replay must give the bits of the first run."""
-    return all(member.validation.exact_on == member.placement for member in group)
 
 
 def owes_progress(trainer: Trainer) -> bool:

@@ -122,14 +122,11 @@ class Client:
         passing = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
         if error.code() not in passing:
             raise MulliganError(error.details() or error.code().name) from None
+        job = f"the job in {self._folder.path}"
         if self._is_elsewhere():
-            raise JobElsewhere(
-                f"the job in {self._folder.path} runs on another host; give this command on one of its nodes"
-            ) from None
+            raise JobElsewhere(f"{job} runs on another host; give this command on one of its nodes") from None
         if time.monotonic() > deadline:
-            raise MulliganError(
-                f"the job in {self._folder.path} did not answer within {self._timeout:g} seconds"
-            ) from None
+            raise MulliganError(f"{job} did not answer within {self._timeout:g} seconds") from None
         time.sleep(_RETRY_SECONDS)
 
     def _is_elsewhere(self) -> bool:

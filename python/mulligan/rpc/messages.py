@@ -17,9 +17,8 @@ _RESPONSE_BYTES = 256 * 1024
 
 
 def decode_status(response: pb.StatusResponse) -> Record:
-    return scalars(response) | {
-        name: list(map(scalars, getattr(response, name))) for name in ("ranks", "nodes")
-    }
+    lists = {name: list(map(scalars, getattr(response, name))) for name in ("ranks", "nodes")}
+    return scalars(response) | lists
 
 
 def encode_log(log: Mapping[str, Any]) -> Iterator[pb.ReadLogResponse]:

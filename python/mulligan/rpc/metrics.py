@@ -1,9 +1,9 @@
-"""Serves a job's status and the sums of its journal to Prometheus."""
+"""Serves a job's status and totals from its journal to Prometheus."""
 
 import asyncio
 import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -14,6 +14,9 @@ from mulligan.job.history import number
 from mulligan.job.journal import Entry, Journal
 
 _ANSWER_SECONDS = 10.0
+Samples = Mapping[Any, float | None]
+"""By a tuple of the labels' values."""
+_SOURCES, _NODE_STATES = ("peer", "memory", "disk", "none"), ("running", "spare", "retired", "silent")
 _RANK_GAUGES = {
     "step": "The running step.",
     "log_bytes": "The size of the log that is kept.",
@@ -24,16 +27,6 @@ _RANK_GAUGES = {
     "slowness": "For a straggler, how many times as long as its peers' its GPU takes.",
 }
 _RANK_COUNTERS = {"calls": "Logged calls.", "round_trips": "Calls that waited for the proxy."}
-_SUMS = (
-    ("recovery_seconds", "Time spent in recoveries.", "recovered", "seconds"),
-    ("steps_replayed", "Steps that recoveries have redone.", "recovered", "steps_replayed"),
-    (
-        "checkpoint_stall_seconds",
-        "Time for which checkpoints held up the job.",
-        "checkpoint",
-        "stall_seconds",
-    ),
-)
 
 
 def serve(address: str, status: Callable[[], Mapping[str, Any]], journal: Journal) -> None:
@@ -61,65 +54,51 @@ class _Job(Collector):
 
         status = asyncio.run_coroutine_threadsafe(ask(), self._loop).result(_ANSWER_SECONDS)
         yield from _of_status(status)
-        if status.get("nodes"):
-            yield from _of_nodes(status)
         yield from _of_journal(self._journal.entries())
 
 
-def _of_status(status: Mapping[str, Any]) -> Iterator[Metric]:
-    state = GaugeMetricFamily("mulligan_state", "1 for the job's state.", labels=["state"])
-    for name in ("starting", "running", "recovering"):
-        state.add_metric([name], status["state"] == name)
-    yield state
-    if (step := status.get("checkpoint_step")) is not None:
-        yield GaugeMetricFamily("mulligan_checkpoint_step", "The step of the newest checkpoint.", step)
+def _family(name: str, meaning: str, labels: str, samples: Samples, kind: Any = GaugeMetricFamily) -> Metric:
+    """A sample whose value is None is left out."""
+    family = kind(f"mulligan_{name}", meaning, labels=labels.split())
+    for values, value in samples.items():
+        if value is not None:
+            family.add_metric([*map(str, values)], value)
+    return cast(Metric, family)
 
-    ranks = {str(rank["rank"]): rank for rank in status["ranks"]}
-    protection = GaugeMetricFamily(
-        "mulligan_rank_protection",
-        "1 for the source that would serve.",
-        labels=["rank", "gpu_uuid", "source"],
-    )
-    for name, rank in ranks.items():
-        for source in ("peer", "memory", "disk", "none"):
-            protection.add_metric([name, rank["gpu_uuid"], source], rank["protection"] == source)
-    yield protection
+
+def _of_status(status: Mapping[str, Any]) -> Iterator[Metric]:
+    states = {(name,): status["state"] == name for name in ("starting", "running", "recovering")}
+    yield _family("state", "1 for the job's state.", "state", states)
+    if (step := status.get("checkpoint_step")) is not None:
+        yield _family("checkpoint_step", "The step of the newest checkpoint.", "", {(): step})
+    ranks = {rank["rank"]: rank for rank in status["ranks"]}.values()
+    sources = {(r["rank"], r["gpu_uuid"], each): r["protection"] == each for r in ranks for each in _SOURCES}
+    yield _family("rank_protection", "1 for the source that would serve.", "rank gpu_uuid source", sources)
     for kind, fields in ((GaugeMetricFamily, _RANK_GAUGES), (CounterMetricFamily, _RANK_COUNTERS)):
         for field, meaning in fields.items():
-            family = kind(f"mulligan_rank_{field}", meaning, labels=["rank"])
-            for name, rank in ranks.items():
-                if rank.get(field) is not None:
-                    family.add_metric([name], rank[field])
-            yield family
-
-
-def _of_nodes(status: Mapping[str, Any]) -> Iterator[Metric]:
-    states = GaugeMetricFamily("mulligan_node_state", "1 for the node's state.", labels=["node", "state"])
-    copies = GaugeMetricFamily(
-        "mulligan_node_buddy_step", "The step of its checkpoint in another node's memory.", labels=["node"]
-    )
-    places = GaugeMetricFamily("mulligan_rank_node", "1 for the rank's node.", labels=["rank", "node"])
-    for node in status["nodes"]:
-        for state in ("running", "spare", "retired", "silent"):
-            states.add_metric([node["name"], state], node["state"] == state)
-        if node["buddy_step"] is not None:
-            copies.add_metric([node["name"]], node["buddy_step"])
-    for rank in status["ranks"]:
-        places.add_metric([str(rank["rank"]), rank["node"]], 1)
-    yield from (states, copies, places)
+            yield _family(f"rank_{field}", meaning, "rank", {(r["rank"],): r.get(field) for r in ranks}, kind)
+    if nodes := status.get("nodes"):
+        node_states = {(node["name"], each): node["state"] == each for node in nodes for each in _NODE_STATES}
+        yield _family("node_state", "1 for the node's state.", "node state", node_states)
+        meaning = "The step of its checkpoint in another node's memory."
+        yield _family("node_buddy_step", meaning, "node", {(n["name"],): n["buddy_step"] for n in nodes})
+        places = {(rank["rank"], rank["node"]): 1 for rank in status["ranks"]}
+        yield _family("rank_node", "1 for the rank's node.", "rank node", places)
 
 
 def _of_journal(entries: Sequence[Entry]) -> Iterator[Metric]:
-    def count(name: str, meaning: str, counted: Sequence[Entry], *labels: str) -> Metric:
-        family = CounterMetricFamily(f"mulligan_{name}", meaning, labels=labels)
-        tally = collections.Counter(tuple(str(each.get(label)) for label in labels) for each in counted)
-        for values, times in tally.items():
-            family.add_metric(values, times)
-        return family
+    def count(name: str, meaning: str, counted: Sequence[Entry], labels: str) -> Metric:
+        counts = collections.Counter(tuple(str(each.get(key)) for key in labels.split()) for each in counted)
+        return _family(name, meaning, labels, counts, CounterMetricFamily)
+
+    def total(name: str, meaning: str, event: str, field: str) -> Metric:
+        value = sum(number(entry.get(field)) for entry in entries if entry["event"] == event)
+        return CounterMetricFamily(f"mulligan_{name}", meaning, value)
 
     recoveries = [entry for entry in entries if entry["event"] == "recovered"]
     yield count("events", "Entries of the journal.", entries, "event")
-    yield count("recoveries", "Recoveries.", recoveries, "fault", "source")
-    for name, meaning, event, field in _SUMS:
-        total = sum(number(entry.get(field)) for entry in entries if entry["event"] == event)
-        yield CounterMetricFamily(f"mulligan_{name}", meaning, total)
+    yield count("recoveries", "Recoveries.", recoveries, "fault source")
+    yield total("recovery_seconds", "Time spent in recoveries.", "recovered", "seconds")
+    yield total("steps_replayed", "Steps that recoveries have redone.", "recovered", "steps_replayed")
+    meaning = "Time for which checkpoints held up the job."
+    yield total("checkpoint_stall_seconds", meaning, "checkpoint", "stall_seconds")

@@ -172,6 +172,5 @@ async def _finish(work: Coroutine[None, None, Fields]) -> Fields:
 
 
 def _encode_entry(entry: Entry) -> bytes:
-    return pb.EventsResponse(
-        event=entry["event"], time=entry["time"], json=json.dumps(entry)
-    ).SerializeToString()
+    response = pb.EventsResponse(event=entry["event"], time=entry["time"], json=json.dumps(entry))
+    return response.SerializeToString()

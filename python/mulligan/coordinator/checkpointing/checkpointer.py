@@ -4,22 +4,18 @@ import asyncio
 import contextlib
 import shlex
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mulligan.coordinator.checkpointing import contents
-from mulligan.coordinator.nodes import Nodes, ask_each
-from mulligan.coordinator.ranks import Ranks
+from mulligan.coordinator.nodes import ask_each
 from mulligan.coordinator.recovery.recoveries import Recoveries
-from mulligan.coordinator.steps.quiesce import Quiesce
-from mulligan.coordinator.steps.stalls import Stalls
+from mulligan.coordinator.state import JobState
 from mulligan.errors import CriuError, MulliganError, Suspended, say
 from mulligan.host.tasks import Tasks
 from mulligan.job import intervals
-from mulligan.job.journal import Journal
-from mulligan.job.settings import Settings
 from mulligan.protocol import orders
 from mulligan.protocol.orders import Exited
 from mulligan.protocol.trainer import Trainer
@@ -45,25 +41,13 @@ class _Recovering(Exception):
 
 
 class Checkpointer:
-    def __init__(
-        self,
-        settings: Settings,
-        ranks: Ranks,
-        nodes: Nodes,
-        journal: Journal,
-        quiesce: Quiesce,
-        stalls: Stalls,
-        recoveries: Recoveries,
-        settle: Callable[[], Awaitable[None]],
-        stop: Callable[[MulliganError], None],
-    ) -> None:
-        self._settings, self._ranks, self._nodes, self._journal = settings, ranks, nodes, journal
-        self._quiesce, self._stalls, self._recoveries = quiesce, stalls, recoveries
-        self._settle, self._stop = settle, stop
+    def __init__(self, job: JobState, recoveries: Recoveries) -> None:
+        self._job, self._settings, self._ranks, self._nodes = job, job.settings, job.ranks, job.nodes
+        self._recoveries = recoveries
         self._interval = intervals.Interval(time.monotonic())
         self.step: int | None = None
         """Of the newest checkpoint, once it is whole."""
-        self._damaged: set[int] = set()
+        self.damaged: set[int] = set()
         """The numbers of those that are, or that some node has not written."""
         self.is_writing = self.has_suspended = self._is_unavailable = False
         self.lock = asyncio.Lock()
@@ -93,9 +77,6 @@ class Checkpointer:
         """The more often the job is rewound, the more often checkpoints are taken."""
         self._interval.note_failure(time.monotonic())
 
-    def pass_over(self, numbers: Iterable[int]) -> None:
-        self._damaged.update(numbers)
-
     def disable(self) -> bool:
         """CRIU cannot run. Returns whether that is new."""
         is_new, self._is_unavailable = not self._is_unavailable, True
@@ -116,7 +97,7 @@ class Checkpointer:
         except Exited:
             raise
         except MulliganError as error:
-            self._journal.write("checkpoint_failed", reason=str(error))
+            self._job.journal.write("checkpoint_failed", reason=str(error))
             raise MulliganError(f"no checkpoint was taken: {error}") from None
         finally:
             self._last_time = time.monotonic()
@@ -134,24 +115,23 @@ class Checkpointer:
     def on_step(self, trainer: Trainer, step: int) -> None:
         due_step = self.due_step(trainer)
         if (due_step is not None and step >= due_step) or self.is_due:
-            for member in self._ranks.group_of([trainer]):
+            for member in self._ranks.group_of(trainer):
                 member.checkpoint_step = max(member.checkpoint_step, step)
             self._begin_periodic()
 
     def _is_time(self, automatic: bool) -> bool:
+        if self._tasks or not (automatic or self._warned):
+            return False
         now = time.monotonic()
-        if self._warned:
-            return not self._tasks and now - self._last_time > intervals.shortest(self._stall)
-        return (
-            automatic and not self._tasks and now - self._last_time > self._interval.seconds(self._stall, now)
-        )
+        gap = intervals.shortest(self._stall) if self._warned else self._interval.seconds(self._stall, now)
+        return now - self._last_time > gap
 
     def _begin_periodic(self) -> None:
         if self._is_unavailable or not self._nodes.is_running:
             return
         self._warned = False
         demand = contextlib.ExitStack()
-        demand.enter_context(self._quiesce.demand())
+        demand.enter_context(self._job.quiesce.demand())
         task = self._tasks.start(self._take_periodic(demand))
         task.add_done_callback(lambda _: demand.close())  # even if it is cancelled before it starts
 
@@ -174,7 +154,7 @@ class Checkpointer:
             except _Recovering:
                 demand.close()
                 recoveries = self._recoveries
-                await (recoveries.give_way(request.reason) if request.suspend else recoveries.calm())
+                await (recoveries.give_way(request.reason) if request.suspend else recoveries.wait())
             except (CriuError, Exited):
                 if (failures := failures + 1) == _TRIES or not self._nodes.is_running:
                     self._running(request)  # the likeliest cause
@@ -197,14 +177,14 @@ class Checkpointer:
         async with contextlib.AsyncExitStack() as whole, contextlib.AsyncExitStack() as at_rest:
             whole.push_async_callback(self._close)
             if (number := await nodes.next_checkpoint()) is not None:
-                self._damaged.add(number)
+                self.damaged.add(number)
             await nodes.ask(orders.Open(number))
-            at_rest.enter_context(self._quiesce.demand())
+            at_rest.enter_context(self._job.quiesce.demand())
             demand.close()
-            await self._quiesce.reach(lambda: self._running(request), may_wait=not request.suspend)
+            await self._job.quiesce.reach(lambda: self._running(request), may_wait=not request.suspend)
             stalled = time.monotonic()
-            at_rest.enter_context(self._stalls.pause())
-            await self._settle()
+            at_rest.enter_context(self._job.stalls.pause())
+            await self._job.settle()
             await nodes.ask(orders.Pause())
             self._running(request)
             contents.check(ranks, request.weights)
@@ -222,21 +202,13 @@ class Checkpointer:
                 self._stall = time.monotonic() - stalled + saving
             writes = (orders.Write(request.reason, part) for part in parts)
             written = await ask_each(zip(active, writes, strict=True))
-            self._damaged.discard(written[0].number)
-            await nodes.ask(orders.Expire(frozenset(self._damaged)))
-            self.step, seconds, path = (
-                step,
-                round(time.monotonic() - start, 4),
-                nodes.path_of(written[0].path),
-            )
-            entry = {
-                "path": str(path),
-                "step": step,
-                "bytes": sum(w.bytes for w in written),
-                "seconds": seconds,
-            }
+            self.damaged.discard(written[0].number)
+            await nodes.ask(orders.Expire(frozenset(self.damaged)))
+            self.step, path, size = step, nodes.path_of(written[0].path), sum(w.bytes for w in written)
+            seconds = round(time.monotonic() - start, 4)
+            entry = {"path": str(path), "step": step, "bytes": size, "seconds": seconds}
             entry["stall_seconds"] = seconds if request.suspend else round(self._stall, 4)
-            self._journal.write("checkpoint", reason=request.reason, **entry)
+            self._job.journal.write("checkpoint", reason=request.reason, **entry)
             if request.suspend:
                 self.has_suspended = True
                 with contextlib.suppress(MulliganError):  # a node that is lost now has written its part
@@ -252,7 +224,7 @@ class Checkpointer:
             await self._nodes.ask(orders.Close())
 
     def _end_suspended(self, request: Request, step: int, path: Path) -> None:
-        self._journal.write("suspended", path=str(path), step=step, reason=request.reason)
+        self._job.journal.write("suspended", path=str(path), step=step, reason=request.reason)
         resume = f"mulligan resume --job-dir {shlex.quote(str(self._settings.job_dir))}"
-        where = self._nodes.where_to_resume
-        self._stop(Suspended(f"suspended in step {step} ({request.reason}); continue with `{resume}`{where}"))
+        advice = f"continue with `{resume}`{self._nodes.where_to_resume}"
+        self._job.stop(Suspended(f"suspended in step {step} ({request.reason}); {advice}"))

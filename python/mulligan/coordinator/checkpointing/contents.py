@@ -18,7 +18,7 @@ def check(ranks: Ranks, weights: Weights) -> None:
     for trainer in sorted(ranks, key=lambda trainer: trainer.rank):
         check_replayable([trainer])
         if trainer not in weights:
-            if (snapshot := ranks.points_of(trainer).snapshot) is None:
+            if (snapshot := trainer.points.snapshot) is None:
                 why = trainer.snapshots.no_snapshot or "it has not come to a place for one"
                 raise MulliganError(f"rank {trainer.rank} has no snapshot: {why}")
             counts.append(snapshot.objects.counts)
@@ -33,14 +33,14 @@ def orders_for(ranks: Ranks, nodes: Collection[Node], weights: Weights) -> dict[
     for trainer in ranks:
         if trainer.node not in states:
             continue
-        number, held = trainer.number, ranks.points_of(trainer)
+        number, points = trainer.number, trainer.points
         if trainer in weights:
             shares[trainer.node][number] = tuple(weights[trainer])
         else:
-            held = RecoveryPoints(held.snapshot)
-        if not (newest := held.point or held.snapshot):
+            points = RecoveryPoints(points.snapshot)
+        if not (newest := points.point or points.snapshot):
             raise MulliganError(f"rank {trainer.rank} has no snapshot: {trainer.snapshots.no_snapshot}")
-        states[trainer.node][number] = trainer.persisted(held)
+        states[trainer.node][number] = trainer.persisted(points)
         steps.append(newest.iteration.number)
     step = min(steps, default=ranks.steps_done)
     return {node: orders.Capture(states[node], shares[node], step) for node in nodes}

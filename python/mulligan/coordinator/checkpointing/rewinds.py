@@ -1,5 +1,6 @@
 """Goes back to the last checkpoint when a trainer has been killed, or a node is lost."""
 
+import asyncio
 import os
 import signal
 import time
@@ -8,16 +9,14 @@ from dataclasses import dataclass
 
 from mulligan.checkpoints.store import number_of
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
-from mulligan.coordinator.nodes import Nodes, ask_each
-from mulligan.coordinator.ranks import Ranks
+from mulligan.coordinator.nodes import ask_each
 from mulligan.coordinator.recovery.attribution import UNPROVEN
 from mulligan.coordinator.recovery.incident import Incident
-from mulligan.coordinator.recovery.recoveries import Recoveries, Relaunch
-from mulligan.coordinator.steps.stalls import Stalls
+from mulligan.coordinator.recovery.recoveries import Recoveries
+from mulligan.coordinator.state import JobState
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.faults import FaultKind
 from mulligan.host.tasks import Tasks
-from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome, Source
 from mulligan.protocol import orders
 from mulligan.protocol.trainer import Trainer
@@ -44,22 +43,12 @@ class Loss:
 
 class Rewinds:
     def __init__(
-        self,
-        ranks: Ranks,
-        nodes: Nodes,
-        journal: Journal,
-        stalls: Stalls,
-        recoveries: Recoveries,
-        checkpointer: Checkpointer,
-        discard_ranks: Callable[[], None],
-        stop: Callable[[MulliganError], None],
+        self, job: JobState, recoveries: Recoveries, checkpointer: Checkpointer, discard: Callable[[], None]
     ) -> None:
-        self._ranks, self._nodes, self._journal, self._stalls = ranks, nodes, journal, stalls
-        self._recoveries, self._checkpointer = recoveries, checkpointer
-        self._discard_ranks, self._stop = discard_ranks, stop
-        self._tasks = Tasks()
-        self.is_restoring = False
-        """From the loss of the processes until they run again."""
+        self._job, self._ranks, self._nodes, self._journal = job, job.ranks, job.nodes, job.journal
+        self._recoveries, self._checkpointer, self._discard_ranks = recoveries, checkpointer, discard
+        self._tasks, self._restored = Tasks(), asyncio.Event()
+        self._restored.set()
         self._steps: list[int] = []
         self._unexplained: tuple[int, int] | None = None
         """The rank and step of a trainer that counts as killed only if the command dies of it.
@@ -71,6 +60,15 @@ class Rewinds:
     def is_possible(self) -> bool:
         return self._checkpointer.step is not None or self._checkpointer.is_writing
 
+    @property
+    def is_restoring(self) -> bool:
+        """From the loss of the processes until they run again."""
+        return not self._restored.is_set()
+
+    async def wait(self) -> None:
+        while self.is_restoring:
+            await self._restored.wait()
+
     def cancel(self) -> None:
         self._tasks.cancel()
 
@@ -79,7 +77,7 @@ class Rewinds:
 
     def on_exit(self, trainer: Trainer) -> None:
         """Only the first to die counts: a launcher kills the others once one has failed."""
-        others = [other for other in self._ranks.group_of([trainer]) if other is not trainer]
+        others = [other for other in self._ranks.group_of(trainer) if other is not trainer]
         if any(other.wait_status for other in others):
             return
         status = trainer.wait_status
@@ -101,12 +99,12 @@ class Rewinds:
             return False
         say(f"{loss.told}; the job goes back to its last checkpoint")
         self.cancel()
-        self.is_restoring = True
+        self._restored.clear()
         for node in self._nodes.active:  # at once, before the launcher has seen it
             node.order(orders.Abandon())
+        self._begin(self._rewind(loss))  # first, to get the lock ahead of whatever waits for the recovery
         self._recoveries.abandon()
         self._checkpointer.on_rewind()
-        self._begin(self._rewind(loss))
         return True
 
     def _on_killed(self, rank: int, step: int) -> None:
@@ -122,27 +120,25 @@ class Rewinds:
             try:
                 await work
             except MulliganError as error:
-                self._stop(error)
+                self._job.stop(error)
 
-        self.is_restoring = True
+        self._restored.clear()
         self._tasks.start(guarded())
 
     async def _resume(self) -> None:
         start = time.monotonic()
         async with self._checkpointer.lock:
             chosen = await self._choose()
-            relaunch = await self._restore(chosen)
-        await relaunch
+            await self._restore(chosen)
+        await self._recoveries.wait()
         path, step, seconds = self._nodes.path_of(chosen[0].path), chosen[0].step, time.monotonic() - start
-        self._journal.write(
-            "resumed", path=str(path), step=step, source=Source.DISK, seconds=round(seconds, 4)
-        )
+        self._journal.write("resumed", path=str(path), step=step, source="disk", seconds=round(seconds, 4))
         say(f"resumed in step {step} from {path} in {seconds:.2f} s")
 
     async def _rewind(self, loss: Loss) -> None:
         start = time.monotonic()
         try:
-            with self._stalls.pause():
+            with self._job.stalls.pause():
                 async with self._checkpointer.lock:  # one that is being written is the best there is
                     self._checkpointer.drop_pending()
                     self._discard_ranks()
@@ -157,21 +153,20 @@ class Rewinds:
                         guess = "; is the host out of memory?" if loss.fault == "trainer" else ""
                         raise MulliganError(f"it has gone back to step {first} {MOST_REWINDS} times{guess}")
                     self._steps = [*self._steps[-MOST_REWINDS:], first]
-                    relaunch = await self._restore(chosen)
+                    incident = await self._restore(chosen)
         except Suspended as error:
             raise Suspended(f"{loss.told}, and {error}") from None
         except MulliganError as error:
             raise MulliganError(f"{loss.told}, and the job cannot be rewound: {error}") from None
         restored = time.monotonic() - start
-        phases = {"restore": restored, **await relaunch}
-        copies = [each for each in chosen if each.is_copy]
-        source, reason = (
-            (Source.BUDDY, f"step {first}") if copies else (Source.DISK, self._nodes.path_of(chosen[0].path))
-        )
+        await self._recoveries.wait()
+        source, reason = Source.DISK, str(self._nodes.path_of(chosen[0].path))
+        if any(each.is_copy for each in chosen):
+            source, reason = Source.BUDDY, f"step {first}"
         replayed, seconds = max(loss.step - first + 1, 1), time.monotonic() - start
-        self._recoveries.note_recovered(
-            Outcome(loss.fault, loss.ranks, loss.step, source, str(reason), replayed, 0, seconds, phases)
-        )
+        phases = {"restore": restored, **incident.phases}
+        outcome = Outcome(loss.fault, loss.ranks, loss.step, source, reason, replayed, 0, seconds, phases)
+        self._recoveries.note_recovered(outcome)
 
     async def _choose(self) -> list[orders.Chosen]:
         """The newest checkpoint of which every node has a whole part."""
@@ -180,22 +175,23 @@ class Rewinds:
             chosen = await self._nodes.ask(orders.Choose(at_most))
             for each in chosen:
                 for path, problem in each.passed_over.items():
-                    self._checkpointer.pass_over([number_of(path)])
+                    self._checkpointer.damaged.add(number_of(path))
                     self._journal.write("checkpoint_damaged", path=str(path), reason=problem)
                     say(f"{problem}; an older checkpoint is used")
             if len({(each.number, each.part and each.part.token) for each in chosen}) == 1:
                 return chosen
             numbers = {each.number for each in chosen}
             at_most = min(numbers) - (len(numbers) == 1)
-            self._checkpointer.pass_over(number for number in numbers if number > at_most)
+            self._checkpointer.damaged.update(number for number in numbers if number > at_most)
 
-    async def _restore(self, chosen: Sequence[orders.Chosen]) -> Relaunch:
+    async def _restore(self, chosen: Sequence[orders.Chosen]) -> Incident:
+        """Returns the recovery that gives the ranks their proxies."""
         nodes = self._nodes
-        with self._stalls.pause():
+        with self._job.stalls.pause():
             loads = map(orders.Load, await nodes.rewire(chosen))
             await ask_each(zip(nodes.active, loads, strict=True))
             started = await nodes.ask(orders.Run())
         self._checkpointer.continue_from(chosen[0].step)
-        self.is_restoring = False
+        self._restored.set()
         trainers = [self._ranks[number] for each in started for number in each.numbers]
-        return self._recoveries.relaunch(trainers, "the resumption")
+        return self._recoveries.restart(trainers, "the resumption") if trainers else Incident()

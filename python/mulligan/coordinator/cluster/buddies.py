@@ -26,9 +26,7 @@ def choose(machines: Sequence[Hashable]) -> list[int]:
     sharing: dict[Hashable, list[int]] = {}
     for node_rank, machine in enumerate(machines):
         sharing.setdefault(machine, []).append(node_rank)
-    groups = (
-        list(sharing.values()) if len(sharing) > 1 else [[node_rank] for node_rank in range(len(machines))]
-    )
+    groups = list(sharing.values()) if len(sharing) > 1 else [[each] for each in range(len(machines))]
     buddies: dict[int, int] = {}
     for nodes, buddy in zip(groups, place(len(groups)), strict=True):
         buddies |= {node_rank: groups[buddy][at % len(groups[buddy])] for at, node_rank in enumerate(nodes)}
@@ -45,7 +43,7 @@ class Buddies:
         self._has_warned = False
 
     def copy(self, nodes: Sequence[RemoteNode], number: int, step: int) -> None:
-        """One that is overtaken before its turn is left out."""
+        """One that is overtaken before it has begun is left out."""
         self.steps[number] = step
         if len(nodes) > 1 and all(node.hello.cluster.buddy_memory for node in nodes):
             self._next = list(nodes), number
@@ -56,10 +54,7 @@ class Buddies:
         while self._next:
             (nodes, number), self._next = self._next, None
             buddies = [nodes[buddy] for buddy in choose([node.hello.addresses for node in nodes])]
-            copies = (
-                self._copy(node_rank, node, buddies[node_rank], number)
-                for node_rank, node in enumerate(nodes)
-            )
+            copies = (self._copy(at, node, buddies[at], number) for at, node in enumerate(nodes))
             if all(await asyncio.gather(*copies)):
                 self._note("buddy_copies", step=self.steps[number])
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
 from mulligan.coordinator.checkpointing.rewinds import Rewinds
@@ -19,18 +20,14 @@ def failure_of(node: RemoteNode) -> str:
     return f"the command of {node.name} has exited with status {node.command_state.exit_code}"
 
 
+@dataclass
 class ExitPolicy:
-    def __init__(
-        self,
-        membership: Membership,
-        rewinds: Rewinds,
-        checkpointer: Checkpointer,
-        lose: Callable[[RemoteNode, str], None],
-        stop: Callable[[str], None],
-    ) -> None:
-        self._membership, self._rewinds, self._checkpointer = membership, rewinds, checkpointer
-        self._lose, self._stop = lose, stop
-        self._failed_at: float | None = None
+    _membership: Membership
+    _rewinds: Rewinds
+    _checkpointer: Checkpointer
+    _lose: Callable[[RemoteNode, str], None]
+    _stop: Callable[[str], None]
+    _failed_at: float | None = None
 
     def review(self) -> bool:
         """Whether every command has exited, and nothing is left to do."""
@@ -59,10 +56,9 @@ class ExitPolicy:
         waited = time.monotonic() - when
         if any(node.command_state.was_told or node.link.heard_at < when for node in running):
             return
-        is_replaceable = (
-            self._membership.has_spare and self._rewinds.is_possible and failed.hello.cluster.rank > 0
-        )
-        if failed.command_state.was_told and is_replaceable and waited > _SIGNAL_SECONDS:
+        is_preempted = failed.command_state.was_told and waited > _SIGNAL_SECONDS
+        may_replace = failed.hello.cluster.rank > 0 and self._rewinds.is_possible
+        if is_preempted and may_replace and self._membership.has_spare:
             failed.link.send(Dismissed({"steps": None, "ranks": []}))
             self._lose(failed, "was told to end")
         elif waited > _GRACE_SECONDS and not any(node.is_silent(time.monotonic()) for node in running):

@@ -2,22 +2,19 @@
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
 from mulligan.coordinator.cluster.recall import Recalls
 from mulligan.coordinator.cluster.remote import RemoteNode
-from mulligan.coordinator.ranks import Ranks
-from mulligan.coordinator.sdc.triage import Triage
-from mulligan.coordinator.steps.gate_driver import GateDriver
-from mulligan.coordinator.steps.quiesce import Quiesce
-from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
-from mulligan.coordinator.steps.validation import Validations
-from mulligan.protocol import cluster_messages, messages, wire
-from mulligan.protocol.gate import GateState
+from mulligan.coordinator.ranks import Group
+from mulligan.coordinator.state import JobState
+from mulligan.coordinator.steps.gate_driver import GateDriver, Hear
+from mulligan.protocol import wire
+from mulligan.protocol.cluster_messages import Lease, LeaseReport
+from mulligan.protocol.gate import Arrivals, GateReplies
 from mulligan.protocol.trainer import Trainer
 
 FAN_OUT = 16
@@ -27,7 +24,7 @@ _RETRY_SECONDS = 10.0  # after which a snapshot for which there was no room is c
 @dataclass(frozen=True)
 class _Lease:
     number: int
-    group: Sequence[Trainer]
+    group: Group
     granted: float
 
 
@@ -39,56 +36,32 @@ def _by_node(trainers: Iterable[Trainer]) -> dict[RemoteNode, list[Trainer]]:
 
 
 class Leases:
-    def __init__(
-        self,
-        ranks: Ranks,
-        gate: GateState,
-        gate_driver: GateDriver,
-        quiesce: Quiesce,
-        snapshot_policy: SnapshotPolicy,
-        validations: Validations,
-        triage: Triage,
-        checkpointer: Checkpointer,
-        hear: Callable[[Trainer, int, object], None],
-    ) -> None:
-        self._ranks, self._gate, self._quiesce, self._triage = ranks, gate, quiesce, triage
-        self._snapshot_policy, self._validations = snapshot_policy, validations
-        self._gate_driver, self._checkpointer, self._hear = gate_driver, checkpointer, hear
+    def __init__(self, job: JobState, driver: GateDriver, checkpointer: Checkpointer, hear: Hear) -> None:
+        self._ranks, self._gate, self._quiesce = job.ranks, job.gate, job.quiesce
+        self._driver, self._checkpointer, self._hear = driver, checkpointer, hear
         self._lease: _Lease | None = None
         self._last_lease = 0
-        self._recalls = Recalls[RemoteNode]()
+        self.recalls = Recalls[RemoteNode]()
         self._is_catching_up = False
         self._settled = asyncio.Event()
 
-    @property
-    def is_deferring(self) -> bool:
-        return self._recalls.is_holding
-
     def discard(self) -> None:
         self._lease = None
-        self._recalls.discard()
+        self.recalls.discard()
         self._settled.set()
 
-    def defers(self, trainer: Trainer, epoch: int, message: object) -> bool:
-        """Whether it has taken the message, for the coordinator to hear once the recall is over."""
-        return self._recalls.holds((trainer.number, epoch, message))
-
-    def on_freeze(self, group: Sequence[Trainer]) -> None:
+    def on_freeze(self, group: Group) -> None:
         self._recall(_by_node(group))
 
     async def settle(self) -> None:
         if self._lease:
             self._recall(())
-        while not self._recalls.is_settled:
+        while not self.recalls.is_settled:
             await self._settled.wait()
-
-    def defer_messages(self) -> None:
-        """Until `take_over`."""
-        self._recalls.start_holding()
 
     def take_over(self, leased: Sequence[Trainer]) -> None:
         """From a coordinator that has died. Every node is recalled, whatever it holds."""
-        self._recalls.start_holding()
+        self.recalls.start_holding()
         for trainer in leased:
             trainer.is_leased = True
         self._recall(_by_node(self._ranks))
@@ -97,53 +70,46 @@ class Leases:
         if self._lease and self._lease.number == lease:
             self._recall(())
 
-    def on_lease_report(self, node: RemoteNode, report: cluster_messages.LeaseReport) -> None:
-        if self._recalls.on_report(node, report):
+    def on_lease_report(self, node: RemoteNode, report: LeaseReport) -> None:
+        if self.recalls.on_report(node, report):
             self._catch_up()
 
     def _recall(self, nodes: Collection[RemoteNode]) -> None:
         lease, self._lease = self._lease, None
         if lease:
             nodes = {*nodes, *_by_node(lease.group)}
-            self._recalls.start_holding()
-        recall = wire.pack(self._recalls.begin(nodes))
+            self.recalls.start_holding()
+        recall = wire.pack(self.recalls.begin(nodes))
         for node in nodes:
             node.link.send(recall)
         self._settled.clear()
-        if self._recalls.is_settled:
+        if self.recalls.is_settled:
             self._catch_up()
 
     def _catch_up(self) -> None:
-        recalled = self._recalls.finish(self._gate)
+        recalled = self.recalls.finish(self._gate)
         self._settled.set()
         for number, reply in recalled.replies.items():
             self._ranks[number].send(reply)
         for number, (buffer, age) in recalled.buffers.items():
             self._ranks[number].is_leased = False
-            self._gate_driver.note_leased_gates(self._ranks[number], buffer, age)
+            self._driver.note_leased_gates(self._ranks[number], buffer, age)
         self._is_catching_up = True  # a gate that opens meanwhile must not begin the next lease
         for number, epoch, message in recalled.unheard:
             if trainer := self._ranks.get(number):
                 self._hear(trainer, epoch, message)
         self._is_catching_up = False
 
-    def consider(
-        self, arrivals: Mapping[int, messages.Arrival], replies: Mapping[int, messages.GateReply]
-    ) -> None:
-        group = [self._ranks[number] for number in arrivals]
+    def consider(self, group: Group, arrivals: Arrivals, replies: GateReplies) -> None:
         kinds = {(each.at_update, each.step, bool(each.point)) for each in arrivals.values()}
         (at_update, step, _), *others = kinds
         is_routine = at_update and not others and not any(reply.snapshot for reply in replies.values())
-        is_busy = self._lease or not self._recalls.is_settled or self._is_catching_up or self._gate.saving
-        if not is_routine or is_busy or len(group) < 2 or self._triage.suspicion_of(group):
+        is_busy = self._lease or not self.recalls.is_settled or self._is_catching_up or self._gate.saving
+        if not is_routine or is_busy or len(group) < 2 or self._driver.triage.suspicion_of(group):
             return
         now = max(each.iteration.number for each in arrivals.values())
-        dues = [self._validations.due_step(group, now)]
-        dues += [
-            due(member)
-            for member in group
-            for due in (self._snapshot_policy.due_step, self._checkpointer.due_step)
-        ]
+        dues = [self._driver.validations.due_step(group, now), *map(self._checkpointer.due_step, group)]
+        dues += map(self._driver.snapshot_policy.due_step, group)
         # The dues are iterations and a lease counts updates, of which an iteration has at least one.
         until = min((step + due - now for due in dues if due is not None and due > now), default=None)
         self._last_lease = max(self._last_lease + 1, time.time_ns())  # unlike any of an earlier coordinator's
@@ -153,47 +119,31 @@ class Leases:
         self._lease = lease
         self._grant(lease, replies, until)
 
-    def _grant(self, lease: _Lease, replies: Mapping[int, messages.GateReply], until: int | None) -> None:
-        classes = {member.number: self._triage.history.class_of(member.number) for member in lease.group}
-        sizes = Counter(classes.values())
-        replicas = {
-            n: (name, sizes[name]) for n, name in classes.items() if name is not None and sizes[name] > 1
-        }
+    def _grant(self, lease: _Lease, replies: GateReplies, until: int | None) -> None:
+        replicas = self._driver.triage.history.replica_sets(lease.group.numbers)
         members = _by_node(lease.group)
         nodes = sorted(members, key=lambda node: node.node_rank or 0)
         for index, node in enumerate(nodes):
             numbers = [member.number for member in members[node]]
             for member in members[node]:
                 member.is_leased = True
-            node.link.send(
-                cluster_messages.Lease(
-                    lease.number,
-                    {number: replies[number] for number in numbers},
-                    {number: replicas[number] for number in numbers if number in replicas},
-                    until,
-                    nodes[(index - 1) // FAN_OUT].address if index else None,
-                    len(range(FAN_OUT * index + 1, min(FAN_OUT * (index + 1) + 1, len(nodes)))),
-                )
-            )
+            own_replies = {number: replies[number] for number in numbers}
+            own_replicas = {number: replicas[number] for number in numbers if number in replicas}
+            parent = nodes[(index - 1) // FAN_OUT].address if index else None
+            children = len(nodes[FAN_OUT * index + 1 : FAN_OUT * (index + 1) + 1])
+            node.link.send(Lease(lease.number, own_replies, own_replicas, until, parent, children))
 
     def _is_wanted_back(self, lease: _Lease) -> bool:
-        may_retry = time.monotonic() - lease.granted > _RETRY_SECONDS
-        return (
-            self._quiesce.is_demanded
-            or self._checkpointer.is_due
-            or any(
-                not member.alive
-                or member.shared.script_error
-                or self._snapshot_policy.is_pressed(member)
-                or (
-                    self._snapshot_policy.is_needed(member)
-                    and (may_retry or not member.snapshots.no_snapshot)
-                )
-                for member in lease.group
-            )
-        )
+        policy, may_retry = self._driver.snapshot_policy, time.monotonic() - lease.granted > _RETRY_SECONDS
 
-    def review(self, group: Sequence[Trainer]) -> bool:
+        def is_unusual(member: Trainer) -> bool:
+            if not member.alive or member.shared.script_error or policy.is_pressed(member):
+                return True
+            return policy.is_needed(member) and (may_retry or not member.snapshots.no_snapshot)
+
+        return self._quiesce.is_demanded or self._checkpointer.is_due or any(map(is_unusual, lease.group))
+
+    def review(self, group: Group) -> bool:
         """Returns whether the group is under a lease, and recalls one that is no longer wanted."""
         lease = self._lease
         if lease is None or not any(member.is_leased for member in group):

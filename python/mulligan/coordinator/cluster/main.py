@@ -61,7 +61,7 @@ async def serve(settings: Settings, secret: bytes, wal: Path, run: str) -> None:
     loop.set_exception_handler(on_bug)
     loop.add_reader(sys.stdin, on_orphaned)
     # The node that forwards a call has checked its own --allow-inject.
-    service = Service(coordinator, coordinator.wal, allow_inject=True, ready=coordinator.ready)
+    service = Service(coordinator, coordinator.wal, allow_inject=True, ready=coordinator.is_ready.wait)
     server = Server(Credentials(secret, cluster_messages.PURPOSE), coordinator.on_link)
     try:
         await server.start(listening_host(address), split_address(address)[1], service.handler)
@@ -71,10 +71,7 @@ async def serve(settings: Settings, secret: bytes, wal: Path, run: str) -> None:
         from mulligan.rpc import metrics
 
         metrics.serve(settings.metrics, coordinator.status, coordinator.wal)
-    endings: list[asyncio.Future[Any]] = [
-        coordinator.stopped,
-        asyncio.ensure_future(coordinator.is_over.wait()),
-    ]
+    endings: list[asyncio.Future[Any]] = [coordinator.stopped, coordinator.finished]
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     await asyncio.sleep(0.05)  # an operator who has suspended the job gets the answer first
     await service.drain()

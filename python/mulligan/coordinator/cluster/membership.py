@@ -15,7 +15,8 @@ from mulligan.errors import MulliganError, Suspended, say
 from mulligan.job.settings import Settings
 from mulligan.job_folder import JobFolder
 from mulligan.network.streams import SILENCE_SECONDS
-from mulligan.protocol import cluster_messages, connection_map, orders
+from mulligan.protocol import connection_map, orders
+from mulligan.protocol.cluster_messages import Assigned, Ship
 from mulligan.protocol.routes import Endpoint, Part, Route
 from mulligan.protocol.trainer import Node
 
@@ -30,13 +31,13 @@ class Membership(Nodes):
     def __init__(self, settings: Settings, journal: WriteAheadLog, run: str) -> None:
         assert settings.cluster
         self._run = run
-        self._settings, self._cluster, self._journal = settings, settings.cluster, journal
+        self._job_name, self._cluster, self._journal = settings.job, settings.cluster, journal
         self._checkpoint_dir = settings.checkpoint_dir or JobFolder(settings.job_dir).checkpoints
         self.connected: dict[str, RemoteNode] = {}
         """By identity, those whose sessions last."""
         self.by_rank: dict[int, RemoteNode] = {}
         self._namesakes: dict[str, RemoteNode] = {}
-        self.assignments = journal.assignments
+        self._assignments = journal.assignments
         self._buddies = Buddies(journal.write, journal.steps)
         self.listeners = journal.listeners
         """Where those of moved nodes are now."""
@@ -107,15 +108,11 @@ class Membership(Nodes):
 
     def assign(self, node: RemoteNode, node_rank: int | None, starts: bool = False) -> None:
         """The journal first, so that no two agents can ever claim one node rank."""
-        self.assignments += 1
+        self._assignments += 1
         self._journal.write("seated", identity=node.hello.identity, seat=node_rank, retired=node.is_retired)
         self.record(node, node_rank)
-        first = self.assignments * _NUMBERS_PER_ASSIGNMENT
-        node.link.send(
-            cluster_messages.Assigned(
-                self._settings.job, self._run, self._checkpoint_dir, node_rank, first, starts
-            )
-        )
+        first = self._assignments * _NUMBERS_PER_ASSIGNMENT
+        node.link.send(Assigned(self._job_name, self._run, self._checkpoint_dir, node_rank, first, starts))
 
     def record(self, node: RemoteNode, node_rank: int | None) -> None:
         """Only in our own records."""
@@ -134,9 +131,8 @@ class Membership(Nodes):
         """Nodes that are given a node rank later must learn of these too."""
         if listeners:
             self.listeners |= listeners
-            self._journal.write(
-                "redirected", listeners=[(*old.address, new) for old, new in listeners.items()]
-            )
+            moved = [(*old.address, new) for old, new in listeners.items()]
+            self._journal.write("redirected", listeners=moved)
 
     def plan_move(self, name: str, origin: Node | None) -> tuple[Node, Node]:
         named = next((node for node in reversed(self.connected.values()) if node.name == name), None)
@@ -146,16 +142,14 @@ class Membership(Nodes):
         spares = self.spares()
         if origin is None or origin is named:
             if named.node_rank is None:
-                raise MulliganError(
-                    f"{name} runs no rank; to move a node there, name one of its ranks with --rank"
-                )
+                advice = "to move a node there, name one of its ranks with --rank"
+                raise MulliganError(f"{name} runs no rank; {advice}")
             if not spares:
                 raise MulliganError(f"cannot move {name}: there is no spare node (see --spare-nodes)")
             return named, spares[0]
         if named not in spares:
-            raise MulliganError(
-                f"{name} is no spare node; spares: {', '.join(each.name for each in spares) or 'none'}"
-            )
+            spare_names = ", ".join(each.name for each in spares) or "none"
+            raise MulliganError(f"{name} is no spare node; spares: {spare_names}")
         return origin, named
 
     async def next_checkpoint(self) -> int:
@@ -172,9 +166,7 @@ class Membership(Nodes):
 
     async def replace_lost_nodes(self) -> None:
         deadline, has_said = time.monotonic() + self._cluster.timeout, False
-        while vacant := [
-            node_rank for node_rank in range(self._cluster.nodes) if node_rank not in self.by_rank
-        ]:
+        while vacant := [each for each in range(self._cluster.nodes) if each not in self.by_rank]:
             if spares := self.spares():
                 node_rank = vacant[0]
                 node = next((each for each in spares if each.hello.cluster.rank == node_rank), spares[0])
@@ -191,10 +183,8 @@ class Membership(Nodes):
 
     async def rewire(self, chosen: Sequence[orders.Chosen]) -> Sequence[Mapping[Route, Route]]:
         parts = [each.part for each in chosen if each.part]
-        if parts[0].nodes != len(chosen):
-            raise MulliganError(
-                f"the checkpoint is of {parts[0].nodes} nodes, and this job has {len(chosen)}"
-            )
+        if (size := parts[0].nodes) != len(chosen):
+            raise MulliganError(f"the checkpoint is of {size} nodes, and this job has {len(chosen)}")
         addresses = [node.hello.addresses for node in self.active]
         for part, own in zip(parts, addresses, strict=True):
             self.redirect(connection_map.redirects(part, own))
@@ -206,6 +196,4 @@ class Membership(Nodes):
         keeper = max(keepers, key=lambda each: each.copies[node_rank], default=node)
         if keeper is not node:
             with contextlib.suppress(MulliganError):  # there is still the disk
-                await keeper.ask(
-                    cluster_messages.Ship(node_rank, keeper.copies[node_rank], node.address, is_urgent=True)
-                )
+                await keeper.ask(Ship(node_rank, keeper.copies[node_rank], node.address, is_urgent=True))

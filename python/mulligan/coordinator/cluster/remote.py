@@ -8,11 +8,10 @@ from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages, messages, orders, wire
 from mulligan.protocol.cluster_messages import Hello, RankStats
 from mulligan.protocol.connection_map import is_loopback
-from mulligan.protocol.gate import GateState
 from mulligan.protocol.points import Count, Point, RecoveryPoints
 from mulligan.protocol.trainer import Trainer
 
-_SILENT_PULSES, _SILENT_SECONDS = 3, 1.0
+_SILENT_HEARTBEATS, _SILENT_SECONDS = 3, 1.0
 
 
 class RemoteNode:
@@ -39,12 +38,11 @@ class RemoteNode:
 
     @property
     def address(self) -> cluster_messages.Address:
-        return cluster_messages.Address(
-            "" if is_loopback(self.link.remote_host) else self.link.remote_host, self.hello.port
-        )
+        host = self.link.remote_host
+        return cluster_messages.Address("" if is_loopback(host) else host, self.hello.port)
 
     def is_silent(self, now: float) -> bool:
-        return now - self.link.heard_at > _SILENT_PULSES * self.lag + _SILENT_SECONDS
+        return now - self.link.heard_at > _SILENT_HEARTBEATS * self.lag + _SILENT_SECONDS
 
     def state(self, now: float) -> str:
         idle = "retired" if self.is_retired else "spare"
@@ -71,11 +69,10 @@ class RemoteNode:
 class RemoteTrainer(Trainer):
     shared: RankStats
 
-    def __init__(self, node: RemoteNode, attached: cluster_messages.Attached, gate: GateState) -> None:
+    def __init__(self, node: RemoteNode, attached: cluster_messages.Attached) -> None:
         super().__init__(attached.number, node, attached.pid, attached.stats.gpus, attached.log_bytes)
         self.rank, self.is_named, self.world_size = attached.rank, attached.is_named, attached.world_size
         self.communicators = dict(attached.communicators)
-        self._gate = gate
         self._counts: dict[str, Count] | None = None
         self._timings: dict[int, float] = {}
         self._timed_out: set[int] = set()
@@ -84,7 +81,7 @@ class RemoteTrainer(Trainer):
     def move_to(self, node: RemoteNode, attached: cluster_messages.Attached) -> None:
         self.node, self.pid, self.shared, self._link = node, attached.pid, attached.stats, node.link
         node.trainers[self.number] = self
-        self._held: tuple[object, ...] = ()
+        self._persisted: tuple[object, ...] = ()
         self.update(attached.stats)
 
     def update(self, stats: RankStats) -> None:
@@ -137,19 +134,10 @@ class RemoteTrainer(Trainer):
 
     def _persist(self) -> None:
         """Before any order by which the chunks or the log of the agent's recorded snapshot could go."""
-        held, validation = self._gate.points.get(self.number), self.validation
-        if held is None or validation.is_validating:  # its snapshot has yet to be found good
+        points, validation = self.all_points.get(self.number), self.validation
+        if points is None or validation.is_validating:  # its snapshot has yet to be found good
             return
-        now = (
-            held.snapshot,
-            validation.barred,
-            self.unreplayable,
-            validation.validated,
-            validation.next_validation,
-            self.checkpoint_step,
-        )
-        if now != self._held:
-            self._held = now
-            self._link.send(
-                cluster_messages.Persist(self.number, self.persisted(RecoveryPoints(held.snapshot)))
-            )
+        results = validation.barred, validation.validated, validation.next_validation
+        if (state := (points.snapshot, results, self.unreplayable, self.checkpoint_step)) != self._persisted:
+            self._persisted, persisted = state, self.persisted(RecoveryPoints(points.snapshot))
+            self._link.send(cluster_messages.Persist(self.number, persisted))

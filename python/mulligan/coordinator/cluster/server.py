@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mulligan import faults
+from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.checkpointing.rewinds import Loss
 from mulligan.coordinator.cluster import node_migration
 from mulligan.coordinator.cluster.exit_policy import ExitPolicy, failure_of
@@ -18,6 +20,7 @@ from mulligan.coordinator.cluster.membership import Membership
 from mulligan.coordinator.cluster.remote import RemoteNode, RemoteTrainer
 from mulligan.coordinator.cluster.wal import WriteAheadLog
 from mulligan.coordinator.coordinator import Coordinator
+from mulligan.coordinator.ranks import Group
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.host.pause_detector import PauseDetector
 from mulligan.job.settings import Settings
@@ -25,7 +28,7 @@ from mulligan.job_folder import JobFolder
 from mulligan.network.link import Link
 from mulligan.protocol import cluster_messages, messages, orders, wire
 from mulligan.protocol.cluster_messages import Attached, Hello
-from mulligan.protocol.gate import is_consistent
+from mulligan.protocol.gate import Arrivals, GateReplies, is_consistent
 from mulligan.protocol.points import Point, RecoveryPoints
 from mulligan.protocol.trainer import Node, Trainer
 
@@ -45,23 +48,15 @@ class CoordinatorServer(Coordinator):
         self.wal = wal = WriteAheadLog(wal_path, copy, self._publish_soon)
         self._membership = membership = Membership(settings, wal, run)
         super().__init__(settings, wal, membership, gpus=2**31)  # until all nodes have joined
-        self._leases = Leases(
-            self._ranks,
-            self._gate,
-            self._gate_driver,
-            self._quiesce,
-            self._snapshot_policy,
-            self._validations,
-            self._triage,
-            self._checkpointer,
-            self.hear,
-        )
+        self._leases = Leases(self._job, self._gate_driver, self._checkpointer, self.hear)
         self._exit_policy = ExitPolicy(membership, self._rewinds, self._checkpointer, self._lose, self.stop)
-        self.is_over = asyncio.Event()
+        self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Once every node's command has exited."""
         self._started = time.monotonic()
         self._has_begun = wal.has_begun
         """Every node rank has had an agent."""
-        self._is_returning = wal.is_continued
+        self.is_ready = asyncio.Event()
+        """After a restart, only once the agents have returned."""
         self._relays: dict[RemoteNode, RemoteNode] = {}
         self._moving: RemoteNode | None = None
         self._is_publishing = False
@@ -71,8 +66,10 @@ class CoordinatorServer(Coordinator):
         self._recoveries.continue_from(wal.recoveries)
         if wal.checkpoint_step is not None:
             self._checkpointer.continue_from(wal.checkpoint_step)
-        if self._is_returning:
-            self._leases.defer_messages()
+        if wal.is_continued:
+            self._leases.recalls.start_holding()  # until `_take_over`
+        else:
+            self.is_ready.set()
         self._tasks.start(self._watch())
 
     def on_link(self, link: Link) -> None:
@@ -123,10 +120,11 @@ class CoordinatorServer(Coordinator):
         self._journal.write("disarmed", number=injected.fault)
         super()._on_injected(trainer, injected)
 
-    async def _move_node(
-        self, node: Node, target: Node | None, capture: Callable[[], orders.Capture]
-    ) -> list[Trainer]:
+    async def _move_node(self, node: Node, target: Node | None, frozen: Group) -> list[Trainer]:
         assert isinstance(node, RemoteNode)
+        # Replicas on the other nodes have the weights. If not, there is the snapshot.
+        weights: contents.Weights = {member: () for member in frozen if member.node is node}
+        capture = functools.partial(contents.orders_for, self._ranks, [node], weights)
         with self._stalls.pause():
             async with self._checkpointer.lock:
                 spares, moved = self._membership.spares(), list[Trainer](node.trainers.values())
@@ -148,16 +146,14 @@ class CoordinatorServer(Coordinator):
     # While the agents hold a lease on the gate.
 
     def hear(self, trainer: Trainer, epoch: int, message: object) -> None:
-        if not self._leases.defers(trainer, epoch, message):
+        if not self._leases.recalls.holds((trainer.number, epoch, message)):
             super().hear(trainer, epoch, message)
 
-    def _on_gate_opened(
-        self, arrivals: Mapping[int, messages.Arrival], replies: Mapping[int, messages.GateReply]
-    ) -> None:
+    def _on_gate_opened(self, group: Group, arrivals: Arrivals, replies: GateReplies) -> None:
         if not self._recoveries.is_active:
-            self._leases.consider(arrivals, replies)
+            self._leases.consider(group, arrivals, replies)
 
-    def _freeze(self, group: Sequence[Trainer], epoch: int) -> None:
+    def _freeze(self, group: Group, epoch: int) -> None:
         super()._freeze(group, epoch)
         self._leases.on_freeze(group)
 
@@ -168,10 +164,11 @@ class CoordinatorServer(Coordinator):
         super()._discard_ranks()
         self._leases.discard()
 
-    def _review(self, group: Sequence[Trainer], now: float) -> None:
-        if not (self._leases.is_deferring or self._leases.review(group)):
+    def _review(self, group: Group, now: float) -> None:
+        recalls = self._leases.recalls
+        if not (recalls.is_holding or self._leases.review(group)):
             super()._review(group, now)
-        elif not self._leases.is_deferring:
+        elif not recalls.is_holding:
             for member in group:
                 self._snapshot_policy.trim(member)
             self._stragglers.review(group, now)
@@ -180,22 +177,20 @@ class CoordinatorServer(Coordinator):
     # Agents that come.
 
     def _object_to(self, hello: Hello) -> str:
-        theirs, ours, holder = hello.cluster, self._cluster, self._membership.by_rank.get(hello.cluster.rank)
+        theirs, ours, rival = hello.cluster, self._cluster, self._membership.by_rank.get(hello.cluster.rank)
         if theirs.rank == 0 and hello.run != self._run:
             return f"another node 0 is listening at {theirs.coordinator}; choose another with --coordinator"
         if hello.run not in ("", self._run):
             return f"node 0 has been started again at {theirs.coordinator}; start this node again too"
-        for flag, mine, other in (
-            ("--nnodes", ours.nodes, theirs.nodes),
-            ("--node-timeout", ours.timeout, theirs.timeout),
-        ):
+        flags = ("--nnodes", ours.nodes, theirs.nodes), ("--node-timeout", ours.timeout, theirs.timeout)
+        for flag, mine, other in flags:
             if mine != other:
                 return f"{flag} is {other:g} here and {mine:g} on node 0; give all nodes the same"
         if not self._has_begun and theirs.is_resuming != ours.is_resuming:
             command = "resume" if ours.is_resuming else "run"
             return f"node 0 was started with `mulligan {command}`; do the same here"
-        if holder and not self._has_begun and holder.hello.identity != hello.identity:
-            return f"{holder.name} has --node-rank {theirs.rank} already"
+        if rival and not self._has_begun and rival.hello.identity != hello.identity:
+            return f"{rival.name} has --node-rank {theirs.rank} already"
         return "the job is ending" if self.is_ending else ""
 
     def _welcome(self, link: Link, hello: Hello) -> None:
@@ -212,7 +207,7 @@ class CoordinatorServer(Coordinator):
             membership.assign(node, node_rank)  # it may never have heard of that
             for each in hello.trainers:
                 state = replace(each.persisted, points=RecoveryPoints(each.persisted.points.snapshot))
-                self.admit(RemoteTrainer(node, each, self._gate), state)
+                self.admit(RemoteTrainer(node, each), state)
         elif not self._has_begun and rank < self._cluster.nodes:
             self._add_faults(hello)
             membership.assign(node, rank, starts=not self._cluster.is_resuming)
@@ -241,11 +236,10 @@ class CoordinatorServer(Coordinator):
         if self._is_returning:
             if len(membership.by_rank) < len(self.wal.node_ranks) and not has_waited:
                 return
-            self._is_returning = False
+            self.is_ready.set()
             self.note("coordinator_restarted", nodes=len(membership.connected))
-            is_torn = any(
-                node.hello.is_torn or not node.hello.command_state.has_begun for node in membership.active
-            )
+            greetings = [node.hello for node in membership.active]
+            is_torn = any(hello.is_torn or not hello.command_state.has_begun for hello in greetings)
             if self._has_begun and (is_torn or not membership.is_full):
                 what = "was restoring the job" if membership.is_full else "had lost a node"
                 self._rewind_or_stop([], f"the coordinator {what} when it died", what)
@@ -257,7 +251,8 @@ class CoordinatorServer(Coordinator):
         if membership.is_full and not self._has_begun:
             self._has_begun = True
             self._journal.write("begun")
-            self._check_injections(sum(node.hello.gpus for node in membership.active))
+            self._injections.gpus = sum(node.hello.gpus for node in membership.active)
+            self._injections.check_pending()
             if self._cluster.is_resuming:
                 self._rewinds.resume()
 
@@ -270,7 +265,7 @@ class CoordinatorServer(Coordinator):
                 continue  # they have attached since
             kept = [known[member.number] for member in group if member.number in known]
             for each, snapshot in zip(kept, _snapshots(kept), strict=True):
-                self._ranks.set_points(self._ranks[each.number], RecoveryPoints(snapshot))
+                self._gate.admit(each.number, RecoveryPoints(snapshot))
             leases = {each.lease for each in kept}
             if len(kept) == len(group) and len(leases) == 1 and 0 not in leases:
                 leased += group
@@ -281,7 +276,7 @@ class CoordinatorServer(Coordinator):
             if each.ended:
                 self.hear(self._ranks[each.number], 0, each.ended)
         if lost:
-            self._recoveries.relaunch_soon(lost, "the return of the coordinator")
+            self._recoveries.restart(lost, "the return of the coordinator")
 
     # What they say.
 
@@ -320,21 +315,20 @@ class CoordinatorServer(Coordinator):
             return
         if isinstance(moved := self._ranks.get(attached.number), RemoteTrainer):
             moved.move_to(node, attached)
-            self._ranks.set_points(moved, attached.persisted.points)
-            self._arm(moved)
+            self._gate.admit(moved.number, attached.persisted.points)
+            self._injections.arm(moved)
         else:
-            self.admit(RemoteTrainer(node, attached, self._gate), attached.persisted)
+            self.admit(RemoteTrainer(node, attached), attached.persisted)
 
     async def _on_question(self, question: object) -> cluster_messages.Preempted:
         if not isinstance(question, cluster_messages.Preempt):
             raise MulliganError("the coordinator answers only a Preempt")
-        await self.ready()
+        await self.is_ready.wait()
         return cluster_messages.Preempted(await asyncio.shield(self.suspend_on(question.signal)))
 
-    async def ready(self) -> None:
-        """After a restart, waits for the agents to return."""
-        while self._is_returning:
-            await asyncio.sleep(_TICK_SECONDS)
+    @property
+    def _is_returning(self) -> bool:
+        return not self.is_ready.is_set()
 
     # Agents that go.
 
@@ -350,7 +344,7 @@ class CoordinatorServer(Coordinator):
             elif not was_silent:  # the others may be waiting for it, through no fault of their own
                 pause.enter_context(self._stalls.pause())
             was_silent = is_silent
-            if now - sent_at > cluster_messages.beat_seconds(cluster):
+            if now - sent_at > cluster_messages.keepalive_seconds(cluster):
                 sent_at, self._relays = now, self._membership.assign_relays(now)
                 for node in nodes:
                     self._send_keepalive(node)
@@ -367,8 +361,8 @@ class CoordinatorServer(Coordinator):
             self._review_exits()
 
     def _review_exits(self) -> None:
-        if not self._is_returning and self._exit_policy.review():
-            self.is_over.set()
+        if not self._is_returning and self._exit_policy.review() and not self.finished.done():
+            self.finished.set_result(None)
 
     def _lose(self, node: RemoteNode, what: str) -> None:
         if self._membership.connected.get(node.hello.identity) is not node or self.is_ending:
@@ -378,16 +372,13 @@ class CoordinatorServer(Coordinator):
             return
         trainers = list[Trainer](node.trainers.values())
         if node.node_rank is not None and node.command_state.exit_code == 0 and not trainers:
-            self._membership.connected.pop(
-                node.hello.identity
-            )  # its part is done, and it keeps its node rank
+            del self._membership.connected[node.hello.identity]  # it is done, and keeps its node rank
             return
         had_node_rank = node.node_rank is not None
         self._membership.drop(node)
         node.link.close(f"the coordinator has given up on {node.name}")
-        self.note(
-            "node_lost", node=node.name, ranks=sorted(each.rank for each in trainers), reason=f"it {what}"
-        )
+        ranks = sorted(each.rank for each in trainers)
+        self.note("node_lost", node=node.name, ranks=ranks, reason=f"it {what}")
         if not had_node_rank:
             say(f"the spare node {node.name} {what}")
         elif self._is_returning:
@@ -399,9 +390,8 @@ class CoordinatorServer(Coordinator):
 
     def _rewind_or_stop(self, trainers: list[Trainer], told: str, detail: str) -> None:
         step = max((each.shared.iteration for each in self._ranks), default=0)
-        if not self._rewinds.go_back(
-            Loss("node", sorted(each.rank for each in trainers), step, detail, told)
-        ):
+        loss = Loss("node", sorted(each.rank for each in trainers), step, detail, told)
+        if not self._rewinds.go_back(loss):
             self.stop(f"{told}, and there is no checkpoint to go back to (see --checkpoint-every)")
 
     def _publish_soon(self) -> None:
@@ -435,10 +425,8 @@ def _snapshots(kept: Sequence[Attached]) -> list[Point | None]:
     if _are_one(confirmed):
         return confirmed
     offered = [each.offered for each in kept]
-    is_committed = any(
-        one and other and one.position == other.position
-        for one, other in zip(confirmed, offered, strict=True)
-    )
+    pairs = zip(confirmed, offered, strict=True)
+    is_committed = any(one and other and one.position == other.position for one, other in pairs)
     return offered if is_committed and all(confirmed) and _are_one(offered) else [None] * len(kept)
 
 

@@ -40,16 +40,16 @@ class WriteAheadLog(Journal):
         self.node_ranks: dict[str, int] = {}
         """Node ranks, by the identity of their agents."""
         self.listeners: dict[Endpoint, str] = {}
-        holders: dict[int, str] = {}
+        identities: dict[int, str] = {}
         for entry in entries:
             match entry:
                 case {"event": "seated", "identity": str(identity), "seat": int() | None as node_rank}:
                     self.assignments += 1
                     self.node_ranks.pop(identity, None)
                     if node_rank is not None:
-                        if self.node_ranks.get(holders.get(node_rank, "")) == node_rank:
-                            del self.node_ranks[holders[node_rank]]
-                        self.node_ranks[identity], holders[node_rank] = node_rank, identity
+                        if self.node_ranks.get(identities.get(node_rank, "")) == node_rank:
+                            del self.node_ranks[identities[node_rank]]
+                        self.node_ranks[identity], identities[node_rank] = node_rank, identity
                     if entry.get("retired"):
                         self.retired.add(identity)
                 case {"event": "armed", "number": int(number), "fault": str(fault)}:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from mulligan.coordinator.ranks import Group
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import say
@@ -115,7 +116,7 @@ class Attribution:
     def forget(self, trainer: Trainer) -> None:
         self._suspects.pop(trainer.number, None)
 
-    def identify(self, trainer: Trainer, cause: Failed | Unproven, group: Sequence[Trainer]) -> RankFailure:
+    def identify(self, trainer: Trainer, cause: Failed | Unproven, group: Group) -> RankFailure:
         failure = RankFailure.of(trainer, cause)
         if failure.may_be_a_bug and self._validations.is_poisoned(trainer):
             self._validations.conclude(group, "failed")  # the poison was used as an index or an address
@@ -135,14 +136,13 @@ class Attribution:
         if max(last.span.start, span.start) >= min(last.span.stop, span.stop):
             return False
         say(f"rank {trainer.rank}: the error came back on a fresh context, so it is the script's")
-        self._journal.write(
-            "script_error", ranks=[trainer.rank], step=failure.step, error=failure.cause.detail
-        )
-        trainer.mark_unreplayable("its script has broken its CUDA context")
+        detail = failure.cause.detail
+        self._journal.write("script_error", ranks=[trainer.rank], step=failure.step, error=detail)
+        trainer.unreplayable = "its script has broken its CUDA context"
         trainer.node.order(orders.Blame(trainer.number, failure.script_error))
         return True
 
-    def is_scripts_stall(self, failure: RankFailure, group: Sequence[Trainer], replays: int) -> bool:
+    def is_scripts_stall(self, failure: RankFailure, group: Group, replays: int) -> bool:
         """`replays` have got to the same place without curing it."""
         if failure.kind is not FaultKind.HANG or replays < _REPLAYS_OF_A_STALL:
             return False

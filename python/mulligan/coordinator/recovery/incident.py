@@ -4,19 +4,19 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from mulligan.coordinator.ranks import Ranks
+from mulligan.coordinator.ranks import Group
 from mulligan.coordinator.recovery import planner
 from mulligan.coordinator.recovery.attribution import Planned, RankFailure, worst_for_each, worst_of
-from mulligan.coordinator.recovery.replays import Next, Replays
-from mulligan.coordinator.sdc.triage import VARYING, Suspicion
-from mulligan.coordinator.steps.validation import Validations
+from mulligan.coordinator.sdc.triage import VARYING, Cause, Suspicion
 from mulligan.errors import MulliganError, say
 from mulligan.faults import FaultKind
 from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome, Source
-from mulligan.protocol.messages import CaughtUp, Change, Report, Unproven
-from mulligan.protocol.trainer import Node, Trainer, is_exact
+from mulligan.protocol.messages import CaughtUp, Report, Unproven
+from mulligan.protocol.trainer import Node, Trainer
+
+Reports = dict[Trainer, Report]
 
 
 @dataclass
@@ -25,26 +25,24 @@ class Incident:
     failures: list[RankFailure] = field(default_factory=list)
     handled: int = 0
     announced: int = 0
-    group: list[Trainer] = field(default_factory=list)
+    group: Group = field(default_factory=Group)
     restarted: set[Trainer] = field(default_factory=set)
     moving: set[Trainer] = field(default_factory=set)
     """Those whose next proxy is to try another GPU."""
     plan: planner.Plan | None = None
     barred: str = ""
+    """Why the just-in-time point must not be used."""
     phases: dict[str, float] = field(default_factory=dict)
     is_counted: bool = False
     script_error: bool = False
     without_gpu: dict[Trainer, str] = field(default_factory=dict)
     """Those for which there is no GPU, and why."""
-    has_changed_value: bool = False
-    """Whether a replay has ended in a `Change`."""
     has_kept_weights: bool = False
     """In host memory, while a proxy that worked was replaced."""
     hopeless: str = ""
     """Why the job is to be saved, with no more tries."""
     dead_end: str = ""
     """Why no replay can bring the devices to where the script is, so that it cannot be resumed either."""
-    replays: Replays = field(default_factory=Replays)
     leaving: list[Trainer] = field(default_factory=list)
     """Those whose node is to move."""
     why_leaving: str = ""
@@ -70,8 +68,9 @@ class Incident:
         return bool(self.without_gpu or self.hopeless or self.dead_end)
 
     @property
-    def suspect_steps(self) -> list[int]:
-        return [suspicion.anomaly.step for suspicion in self.suspicions]
+    def first_suspect_step(self) -> int | None:
+        """From there on, the first run may have been corrupted."""
+        return min((suspicion.anomaly.step for suspicion in self.suspicions), default=None)
 
     @property
     def is_planned(self) -> bool:
@@ -89,9 +88,9 @@ class Incident:
     def has_new_ports(self) -> bool:
         return bool(self.restarted) and any(each.kind is FaultKind.NCCL for each in self.failures)
 
-    def choose_plan(self, ranks: Ranks, reports: Mapping[Trainer, Report], epoch: int) -> planner.Plan:
+    def choose_plan(self, reports: Reports, epoch: int = 0) -> planner.Plan:
         by_number = {
-            m.number: planner.RankReport(m.rank, ranks.points_of(m), report.checksums, m in self.restarted)
+            m.number: planner.RankReport(m.rank, m.points, report.checksums, m in self.restarted)
             for m, report in reports.items()
         }
         barred = self.barred or next((m.validation.barred for m in self.group if m.validation.barred), "")
@@ -100,21 +99,6 @@ class Incident:
         except planner.Impossible as error:
             why = next((m.snapshots.no_snapshot for m in self.group if m.snapshots.no_snapshot), "")
             raise MulliganError(f"{error} ({why})" if why else str(error)) from None
-
-    def note_change(self, trainer: Trainer, change: Change, validations: Validations) -> None:
-        self.has_changed_value = True
-        where = f"at {change.line}" if change.line else "in native code"
-        step = trainer.iteration_of(change.step)
-        value = f"a value that rank {trainer.rank} read in step {step}, {where}, came out differently"
-        match self.replays.after(trainer, change, self.suspect_steps):
-            case Next.SNAPSHOT:
-                self.barred = value
-            case Next.VARYING:
-                validations.note_varying(self.group, step)
-            case Next.MISFIT:
-                self.dead_end = f"{value} in the replay, and the calls that follow it no longer fit the data"
-            case Next.INEXACT:
-                self.dead_end = f"{value} in every replay, though the job's kernels are deterministic"
 
     def note_misled(self, suspicion: Suspicion) -> None:
         self.barred = "later updates may rest on a wrong value"
@@ -156,7 +140,7 @@ class Incident:
 def has_misled(suspicion: Suspicion, replays: Mapping[Trainer, CaughtUp]) -> bool:
     """Whether the script was given a value from the corrupt weights. No replay undoes what it did with it."""
     start = 2 * suspicion.anomaly.step  # in half steps
-    if is_exact(suspicion.group):
+    if suspicion.group.is_exact:
         exposed = [start]
     elif not suspicion.anomaly.blocks:  # the update itself went wrong
         exposed = [start + 2]
@@ -167,32 +151,24 @@ def has_misled(suspicion: Suspicion, replays: Mapping[Trainer, CaughtUp]) -> boo
     return suspicion.fault == "bitflip" and any(half <= last for half in exposed)
 
 
-def undoing(
+def announce_corruption(
     suspicion: Suspicion, outcome: Outcome, wrong_steps: Sequence[range], journal: Journal
 ) -> Outcome:
-    """Announces a corruption, now that the replay has shown it to be one."""
+    """Now that the replay has shown it to be one. Returns the outcome for it."""
     ranks, step = sorted(member.rank for member in suspicion.culprits), suspicion.iteration
-    found = {"ranks": ranks, "step": step}
-    cause, reason = ("hardware", "") if suspicion.is_proven else ("unknown", VARYING)
-    journal.write("inquiry", **found, finding=suspicion.finding, cause=cause, reason=reason)
-    journal.write(
-        "fault", fault=suspicion.fault, **found, detail=suspicion.finding, certain=suspicion.is_certain
-    )
+    cause: Cause = "hardware" if suspicion.is_proven else "unknown"
+    suspicion.report(journal, ranks, cause, "" if suspicion.is_proven else VARYING)
+    details = {"ranks": ranks, "step": step, "detail": suspicion.finding, "certain": suspicion.is_certain}
+    journal.write("fault", fault=suspicion.fault, **details)
     where = name_ranks(ranks) if len(ranks) == 1 or suspicion.is_certain else f"one of {name_ranks(ranks)}"
-    verdict = "" if suspicion.fault == "glitch" else ". A replay did not repeat that"
+    found = suspicion.finding + ("" if suspicion.fault == "glitch" else ". A replay did not repeat that")
     if suspicion.is_proven:
-        say(
-            f"silent corruption on {where} in step {step}: {suspicion.finding}{verdict},"
-            " so the GPU is at fault"
-        )
+        say(f"silent corruption on {where} in step {step}: {found}, so the GPU is at fault")
     else:
-        say(f"on {where} in step {step}, {suspicion.finding}{verdict}; no GPU is blamed, because {VARYING}")
-    ends = [
-        suspicion.group[0].iteration_of(end) for each in wrong_steps if each for end in (each[0], each[-1])
-    ]
+        say(f"on {where} in step {step}, {found}; no GPU is blamed, because {VARYING}")
+    updates = [end for each in wrong_steps if each for end in (each[0], each[-1])]
+    ends = list(map(suspicion.group[0].iteration_of, updates))
     affected: Sequence[int] = range(min(ends), max(ends) + 1) if ends else ()
-    if suspicion.anomaly.blocks or not is_exact(
-        suspicion.group
-    ):  # then the values before it have only drifted
+    if suspicion.anomaly.blocks or not suspicion.group.is_exact:  # then earlier values have only drifted
         affected = [each for each in affected if each >= step]
     return replace(outcome, fault=suspicion.fault, ranks=ranks, step=step, affected_steps=list(affected))

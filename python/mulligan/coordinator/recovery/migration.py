@@ -6,13 +6,13 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from mulligan.coordinator.ranks import Ranks, check_replayable
+from mulligan.coordinator.ranks import Group, check_replayable
+from mulligan.coordinator.recovery.placement import MAY_ROUND
 from mulligan.coordinator.recovery.recoveries import Recoveries
+from mulligan.coordinator.state import JobState
 from mulligan.coordinator.status import protection_of
-from mulligan.coordinator.steps.quiesce import Quiesce
 from mulligan.coordinator.steps.stragglers import Stragglers
 from mulligan.errors import MulliganError, say
-from mulligan.job.journal import Journal
 from mulligan.protocol import orders
 from mulligan.protocol.trainer import Node, Trainer
 
@@ -21,16 +21,10 @@ class Migrations:
     """A move that is refused leaves the job as it was."""
 
     def __init__(
-        self,
-        ranks: Ranks,
-        journal: Journal,
-        quiesce: Quiesce,
-        stragglers: Stragglers,
-        recoveries: Recoveries,
-        no_checkpoint: asyncio.Lock,
+        self, job: JobState, stragglers: Stragglers, recoveries: Recoveries, no_checkpoint: asyncio.Lock
     ) -> None:
-        self._ranks, self._journal, self._quiesce, self._stragglers = ranks, journal, quiesce, stragglers
-        self._recoveries, self._no_checkpoint = recoveries, no_checkpoint
+        self._ranks, self._journal, self._quiesce = job.ranks, job.journal, job.quiesce
+        self._stragglers, self._recoveries, self._no_checkpoint = stragglers, recoveries, no_checkpoint
 
     async def move_rank(self, trainer: Trainer, gpu: int | None) -> dict[str, Any]:
         start = time.monotonic()
@@ -44,19 +38,19 @@ class Migrations:
                     trainer.node.order(orders.TakeGpu(trainer.number, new))
                     self._stragglers.forget(trainer)
                     step, purpose = trainer.shared.iteration, f"the move of rank {trainer.rank} to GPU {new}"
-                    relaunch = self._recoveries.relaunch([trainer], purpose)
+                    self._recoveries.restart([trainer], purpose)
         except MulliganError as error:
             raise MulliganError(f"cannot move rank {trainer.rank}: {error}") from None
-        await relaunch
+        await self._recoveries.wait()
         move = {"step": step, "old_gpu": old, "gpu": new, "seconds": round(time.monotonic() - start, 4)}
         self._journal.write("migrated", ranks=[trainer.rank], **move)
-        say(f"rank {trainer.rank} has moved to GPU {new}, where sums may round differently")
+        say(f"rank {trainer.rank} has moved to GPU {new}, {MAY_ROUND}")
         return {"rank": trainer.rank, **move}
 
     async def move_if_possible(self, rank: int, old_gpu_problem: str = "") -> None:
         """To any free GPU. With a problem, its old GPU is retired."""
         try:
-            await self._recoveries.calm()
+            await self._recoveries.wait()
             trainer = self._ranks.with_rank(rank)
             move = await self.move_rank(trainer, None)
         except MulliganError as error:
@@ -72,8 +66,11 @@ class Migrations:
                 raise MulliganError("no process of it is using a GPU")
             async with self._no_checkpoint, self._at_rest(trainers):
                 step = min(each.shared.iteration for each in trainers)
-                departure = self._recoveries.depart(trainers, target)
-            await departure
+                incident = self._recoveries.restart(trainers, f"the move of {node.name}", needs_proxy=False)
+                incident.leaving, incident.destination = list(trainers), target
+            await self._recoveries.wait()
+            if incident.refusal or incident.leaving:
+                raise MulliganError(incident.refusal or "the job has ended, or has gone back to a checkpoint")
         except MulliganError as error:
             raise MulliganError(f"cannot move {node.name}: {error}") from None
         move = {
@@ -94,19 +91,19 @@ class Migrations:
             yield
 
     async def _find_gpu(self, trainer: Trainer, gpu: int | None) -> int:
-        needed = self._ranks.points_of(trainer).device_bytes
+        needed = trainer.points.device_bytes
         return (await trainer.node.ask(orders.FindGpu(trainer.number, gpu, needed))).gpu
 
-    def _check_movable(self, trainers: Sequence[Trainer]) -> list[Trainer]:
+    def _check_movable(self, trainers: Sequence[Trainer]) -> Group:
         if not all(trainer.alive and self._ranks.get(trainer.number) for trainer in trainers):
             raise MulliganError("it has exited")
-        check_replayable(group := self._ranks.group_of(trainers))
+        check_replayable(group := self._ranks.joint_group_of(trainers))
         return group
 
     def _check_ready(self, trainers: Sequence[Trainer]) -> None:
         if self._recoveries.is_active:
             raise MulliganError("the job is recovering from a fault; try again when it has")
         self._check_movable(trainers)
-        for protection, reason in (protection_of(self._ranks, trainer) for trainer in trainers):
+        for protection, reason in (protection_of(each, self._ranks.group_of(each)) for each in trainers):
             if protection is None:
                 raise MulliganError(reason)

@@ -2,30 +2,26 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 
-from mulligan.coordinator.checkpointing import contents
-from mulligan.coordinator.nodes import Nodes, ask_each
-from mulligan.coordinator.ranks import Ranks
+from mulligan.coordinator.nodes import ask_each
+from mulligan.coordinator.ranks import Group
 from mulligan.coordinator.recovery.incident import Incident
+from mulligan.coordinator.state import JobState
 from mulligan.errors import MulliganError, say
 from mulligan.job.history import name_ranks
-from mulligan.job.journal import Journal
-from mulligan.job.settings import Settings
 from mulligan.protocol import orders
 from mulligan.protocol.trainer import Node, Trainer
 
-MoveNode = Callable[[Node, Node | None, Callable[[], orders.Capture]], Awaitable[list[Trainer]]]
+MAY_ROUND = "where sums may round differently"
+MoveNode = Callable[[Node, Node | None, Group], Awaitable[list[Trainer]]]
 
 
 class Placement:
-    def __init__(
-        self, settings: Settings, ranks: Ranks, nodes: Nodes, journal: Journal, move_node: MoveNode
-    ) -> None:
-        self._settings, self._ranks, self._nodes, self._journal = settings, ranks, nodes, journal
-        self._move_node = move_node
+    def __init__(self, job: JobState, move_node: MoveNode) -> None:
+        self._job, self._move_node = job, move_node
         self._corrupters: set[str] = set()
 
-    def convict(self, trainer: Trainer) -> bool:
-        """Counts a silent corruption. Returns whether its GPU is retired for it."""
+    def count_corruption(self, trainer: Trainer) -> bool:
+        """Returns whether its GPU is retired for it."""
         if len(trainer.gpus_in_use) > 1:
             return False
         (gpu,) = trainer.gpus_in_use
@@ -36,10 +32,11 @@ class Placement:
 
     async def replace(self, incident: Incident, lost: Mapping[Trainer, bool]) -> None:
         """Their proxies have been killed. Each comes with whether that counts against its GPU."""
-        questions = [
-            (trainer.node, self._order(trainer, is_strike, trainer in incident.moving))
-            for trainer, is_strike in lost.items()
-        ]
+        may_share, questions = self._job.settings.share_gpus and not self._job.nodes.has_spare, []
+        for trainer, is_strike in lost.items():
+            needed = trainer.points.device_bytes
+            sharing, elsewhere = needed if may_share else None, needed if trainer in incident.moving else None
+            questions.append((trainer.node, orders.Replace(trainer.number, is_strike, sharing, elsewhere)))
         incident.moving -= lost.keys()
         for trainer, replaced in zip(lost, await ask_each(questions), strict=True):
             for change in replaced.changes:
@@ -52,17 +49,11 @@ class Placement:
     async def move_node(self, incident: Incident) -> list[Trainer]:
         """Moves a node that is asked to, or has a rank with no GPU. Returns the trainers that moved."""
         first = next(iter([*incident.without_gpu, *incident.leaving]), None)
-        if first is None or incident.hopeless or (incident.without_gpu and not self._nodes.has_spare):
+        if first is None or incident.hopeless or (incident.without_gpu and not self._job.nodes.has_spare):
             return []
         old, why = first.node, incident.without_gpu.get(first, "")
-        # Replicas on the other nodes have the weights. If not, there is the snapshot.
-        weights: contents.Weights = {member: () for member in incident.group if member.node is old}
-
-        def capture() -> orders.Capture:
-            return contents.orders_for(self._ranks, [old], weights)[old]
-
         try:
-            moved = await self._move_node(old, None if why else incident.destination, capture)
+            moved = await self._move_node(old, None if why else incident.destination, incident.group)
         except MulliganError as error:
             incident.leaving, incident.refusal = [], str(error)
             if why:
@@ -73,28 +64,13 @@ class Placement:
             incident.without_gpu.pop(trainer, None)
         ranks, new = sorted(trainer.rank for trainer in moved), first.node.name
         why = why or incident.why_leaving
-        self._journal.write(
-            "node_moved", ranks=ranks, old_node=old.name, node=new, reason=why or "on request"
-        )
-        say(
-            f"{why}{': ' * bool(why)}{name_ranks(ranks)} moved from {old.name} to {new},"
-            " where sums may round differently"
-        )
+        reason = why or "on request"
+        self._job.journal.write("node_moved", ranks=ranks, old_node=old.name, node=new, reason=reason)
+        say(f"{why}{': ' * bool(why)}{name_ranks(ranks)} moved from {old.name} to {new}, {MAY_ROUND}")
         return moved
 
-    def _order(self, trainer: Trainer, is_strike: bool, is_moving: bool) -> orders.Replace:
-        may_share = self._settings.share_gpus and not self._nodes.has_spare
-        held = self._ranks.points_of(trainer)
-        sharing, elsewhere = (held.device_bytes if wanted else None for wanted in (may_share, is_moving))
-        return orders.Replace(trainer.number, is_strike, sharing, elsewhere)
-
     def _announce(self, trainer: Trainer, change: orders.GpuChange) -> None:
-        old, new, reason, is_shared = change
-        self._journal.write(
-            "moved", ranks=[trainer.rank], gpu=new, retired=old, reason=reason, shared=is_shared
-        )
+        rank, (old, new, reason, is_shared) = trainer.rank, change
+        self._job.journal.write("moved", ranks=[rank], gpu=new, retired=old, reason=reason, shared=is_shared)
         how = "shares" if is_shared else "moves to"
-        say(
-            f"{trainer.name_gpu(old)} {reason}: rank {trainer.rank} {how} GPU {new},"
-            " where sums may round differently"
-        )
+        say(f"{trainer.name_gpu(old)} {reason}: rank {rank} {how} GPU {new}, {MAY_ROUND}")

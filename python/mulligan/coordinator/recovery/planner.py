@@ -28,6 +28,10 @@ class Plan:
     reason: str
     restores: Mapping[int, Restore]
 
+    @property
+    def from_snapshot(self) -> bool:
+        return any(restore.from_snapshot for restore in self.restores.values())
+
 
 class Impossible(Exception):
     """This source cannot give the ranks their exact state, for this reason."""
@@ -48,15 +52,17 @@ def has_replica(by_rank: Mapping[int, RecoveryPoints], moved_on: Collection[int]
 
     Those that have `moved_on` have run an update since their point, and no longer hold its weights.
     """
-    updating = not all(held.seal for held in by_rank.values())
+    updating = not all(points.seal for points in by_rank.values())
     reports = {}
-    for number, held in by_rank.items():
-        if updating and held.point and held.inputs is not None:
+    for number, points in by_rank.items():
+        if updating and points.point and points.inputs is not None:
             # The result is not known yet, but equal inputs will give equal results.
-            held = replace(held, seal=Seal(held.point, (held.inputs,) * len(held.point.replicated), True))
-        sums = held.seal.sums if held.seal else ()
-        gone = number == lost or number in moved_on
-        reports[number] = RankReport(number, held, (None,) * len(sums) if gone else sums, number == lost)
+            seal = Seal(points.point, (points.inputs,) * len(points.point.replicated), True)
+            points = replace(points, seal=seal)
+        checksums: tuple[int | None, ...] = points.seal.sums if points.seal else ()
+        if number == lost or number in moved_on:
+            checksums = (None,) * len(checksums)
+        reports[number] = RankReport(number, points, checksums, number == lost)
     try:
         return _just_in_time(reports, 0).source == Source.PEER
     except Impossible:
@@ -74,16 +80,13 @@ def _consistent(points: Mapping[int, Point | None], what: str) -> dict[int, Poin
 
 def _in_use(points: Mapping[int, Point]) -> frozenset[str]:
     communicators = [each for point in points.values() for each in point.objects.communicators.values()]
-    return frozenset(
-        {each.name for each in communicators} - {each.name for each in communicators if each.ended}
-    )
+    ended = {each.name for each in communicators if each.ended}
+    return frozenset(each.name for each in communicators) - ended
 
 
 def _from_snapshots(reports: Mapping[int, RankReport], why: str) -> Plan:
     try:
-        snapshots = _consistent(
-            {number: each.points.snapshot for number, each in reports.items()}, "snapshot"
-        )
+        snapshots = _consistent({n: each.points.snapshot for n, each in reports.items()}, "snapshot")
     except Impossible as error:
         raise Impossible(f"{why}, and {error}") from None
     restores, in_use = {}, _in_use(snapshots)
@@ -94,11 +97,11 @@ def _from_snapshots(reports: Mapping[int, RankReport], why: str) -> Plan:
 
 
 def _results(reports: Mapping[int, RankReport]) -> dict[int | None, Counter[tuple[int, ...]]]:
-    """What finished updates have made of each digest of inputs, and how many of them."""
+    """What finished updates have made of each checksum of inputs, and how many of them."""
     results: dict[int | None, Counter[tuple[int, ...]]] = defaultdict(Counter)
-    for held in (report.points for report in reports.values()):
-        if held.inputs is not None and held.seal and held.seal.skippable:
-            results[held.inputs][held.seal.sums] += 1
+    for points in (report.points for report in reports.values()):
+        if points.inputs is not None and points.seal and points.seal.skippable:
+            results[points.inputs][points.seal.sums] += 1
     return results
 
 
@@ -138,31 +141,26 @@ def _refills(
                 continue
             # Each receiver starts with another sender, so that several refills do not queue up at one.
             indices = itertools.chain(range(index % len(senders), len(senders)), range(len(senders)))
-            sender = next(
-                (senders[at] for at in indices if reports[senders[at]].checksums[item] == wanted), None
-            )
+            candidates = (senders[at] for at in indices)
+            sender = next((each for each in candidates if reports[each].checksums[item] == wanted), None)
             if sender is None:
-                raise Impossible(
-                    f"no rank still holds rank {report.rank}'s weights as they were at the last step"
-                )
+                whose = f"rank {report.rank}'s weights"
+                raise Impossible(f"no rank still holds {whose} as they were at the last step")
             moves.setdefault((sender, number), []).append(item)
     return moves
 
 
 def _just_in_time(reports: Mapping[int, RankReport], epoch: int) -> Plan:
-    points = _consistent(
-        {number: each.points.point for number, each in reports.items()}, "just-in-time point"
-    )
+    points = _consistent({n: each.points.point for n, each in reports.items()}, "just-in-time point")
     results = {} if all(report.points.seal for report in reports.values()) else _results(reports)
     expected = {number: _expected(report, results) for number, report in reports.items()}
     moves = _refills(reports, points, expected)
     transfers: defaultdict[int, list[Transfer]] = defaultdict(list)
     # In one order on all ranks, because each transfer waits for its other end.
     for (sender, receiver), items in sorted(moves.items()):
+        name = f"refill/{epoch}/{sender}/{receiver}"
         for number in (sender, receiver):
-            transfers[number].append(
-                Transfer(f"refill/{epoch}/{sender}/{receiver}", sender == number, tuple(items))
-            )
+            transfers[number].append(Transfer(name, sender == number, tuple(items)))
     in_use = _in_use(points)
     restores = {
         number: Restore(point, False, expected[number], tuple(transfers.get(number, ())), in_use, point.store)

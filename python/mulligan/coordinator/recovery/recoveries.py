@@ -4,36 +4,31 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from mulligan.coordinator.checkpointing import contents
-from mulligan.coordinator.nodes import Nodes
-from mulligan.coordinator.ranks import Ranks, check_replayable
-from mulligan.coordinator.recovery import planner
+from mulligan.coordinator.ranks import Group, check_replayable
+from mulligan.coordinator.recovery import host_copies
 from mulligan.coordinator.recovery.attribution import Attribution, Planned, RankFailure, worst_for_each
-from mulligan.coordinator.recovery.deposits import Deposits
-from mulligan.coordinator.recovery.escalation import Escalation
-from mulligan.coordinator.recovery.incident import Incident, has_misled, undoing
-from mulligan.coordinator.recovery.placement import Placement
-from mulligan.coordinator.recovery.remedies import Cost, Remedies
+from mulligan.coordinator.recovery.escalation import Cost, Escalation, cost_of_ending
+from mulligan.coordinator.recovery.incident import Incident, Reports, announce_corruption, has_misled
+from mulligan.coordinator.recovery.placement import MoveNode, Placement
+from mulligan.coordinator.recovery.replays import Replays
 from mulligan.coordinator.recovery.replies import Disturbed, Replies, Superseded
 from mulligan.coordinator.sdc.triage import Suspicion, Triage
+from mulligan.coordinator.state import JobState
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
-from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import MulliganError
 from mulligan.faults import FaultKind
 from mulligan.host.tasks import Tasks
-from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome, Source
-from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
-from mulligan.protocol.trainer import Node, Trainer
+from mulligan.protocol.trainer import Trainer
 
 _CONFIRM_SECONDS = 5.0
 
-Relaunch = Awaitable[Mapping[str, float]]
-"""Gives the seconds of each phase, once the ranks run again."""
+Interruption = messages.Failed | messages.Unproven | messages.Change
 Save = Callable[[str, Incident, contents.Weights], Awaitable[None]]
 """Takes the reason, and the frozen ranks' weights if those are newer than their snapshots."""
 
@@ -45,37 +40,29 @@ class _Suspended(Exception):
 class Recoveries:
     def __init__(
         self,
-        settings: Settings,
-        ranks: Ranks,
-        nodes: Nodes,
-        journal: Journal,
-        *,
+        job: JobState,
         snapshot_policy: SnapshotPolicy,
         validations: Validations,
         triage: Triage,
-        stalls: Stalls,
-        placement: Placement,
-        freeze: Callable[[Sequence[Trainer], int], None],
-        settle: Callable[[], Awaitable[None]],
+        *,
+        freeze: Callable[[Group, int], None],
+        move_node: MoveNode,
         save: Save,
         rewind: Callable[[Incident], bool],
-        stop: Callable[[str], None],
         on_over: Callable[[], None],
     ) -> None:
-        self._settings, self._ranks, self._journal, self._stalls = settings, ranks, journal, stalls
+        self._job, self._ranks, self._journal = job, job.ranks, job.journal
         self._snapshot_policy, self._validations, self._triage = snapshot_policy, validations, triage
-        self._placement, self._freeze_group, self._settle = placement, freeze, settle
-        self._save, self._rewind, self._stop, self._on_over = save, rewind, stop, on_over
-        self._attribution = Attribution(journal, validations, stalls)
-        self._escalation = Escalation(settings.hang_timeout)
-        self._remedies = Remedies(self._escalation, stalls, nodes, journal)
-        self._replies = Replies(stalls)
-        self._deposits = Deposits(ranks, snapshot_policy, self._replies)
+        self._freeze_group, self._save, self._rewind, self._on_over = freeze, save, rewind, on_over
+        self._attribution = Attribution(job.journal, validations, job.stalls)
+        self._escalation, self._placement = Escalation(job), Placement(job, move_node)
+        self._replies = Replies(job.stalls)
         self.count = 0
+        """Of those that have succeeded."""
         self._begun = 0
         self._epoch = 0
         self._incident: Incident | None = None
-        self._tasks = Tasks()
+        self._tasks, self._is_over = Tasks(), asyncio.Event()
         self._frozen: frozenset[Trainer] = frozenset()
         self._is_aborting = False
         self._silent: dict[Trainer, bool] = {}
@@ -105,41 +92,24 @@ class Recoveries:
         self._escalation.forget(trainer)
         self._silent.pop(trainer, None)
 
-    async def calm(self) -> None:
+    async def wait(self) -> None:
+        """Until none is active."""
         while self.is_active:
-            await asyncio.sleep(0.01)
+            await self._is_over.wait()
 
     async def give_way(self, reason: str) -> None:
         """To a suspension. A recovery that is waiting for a fault to pass saves the job itself."""
-        with self._remedies.save_rather_than_wait(reason):
-            await self.calm()
+        with self._escalation.save_rather_than_wait(reason):
+            await self.wait()
 
-    def relaunch(self, trainers: Sequence[Trainer], purpose: str) -> Relaunch:
-        """Gives these ranks new proxies, on the GPUs that they name. Precondition: no recovery is active."""
-        incident = self._restart_for(trainers, Planned(purpose, needs_proxy=True)) if trainers else Incident()
-
-        async def phases() -> Mapping[str, float]:
-            await self.calm()
-            return incident.phases
-
-        return phases()
-
-    def relaunch_soon(self, trainers: Sequence[Trainer], purpose: str) -> None:
-        self._restart_for(trainers, Planned(purpose, needs_proxy=True))
-
-    def depart(self, trainers: Sequence[Trainer], target: Node) -> Awaitable[None]:
-        """Moves these ranks' node to a spare. Precondition: no recovery is active."""
-        incident = self._restart_for(
-            trainers, Planned(f"the move of {trainers[0].node.name}", needs_proxy=False)
-        )
-        incident.leaving, incident.destination = list(trainers), target
-
-        async def arrival() -> None:
-            await self.calm()
-            if incident.refusal or incident.leaving:
-                raise MulliganError(incident.refusal or "the job has ended, or has gone back to a checkpoint")
-
-        return arrival()
+    def restart(self, trainers: Sequence[Trainer], purpose: str, needs_proxy: bool = True) -> Incident:
+        """Begins a recovery that no fault has caused, or starts the active one again."""
+        incident, cause = self._open(), Planned(purpose, needs_proxy)
+        incident.failures += [
+            RankFailure(each, cause, each.shared.iteration, blameless=True, planned=True) for each in trainers
+        ]
+        self._freeze(incident)
+        return incident
 
     def investigate(self, suspicion: Suspicion) -> None:
         """Replays what may have been corrupted. Nothing is said unless it turns out to have been."""
@@ -154,22 +124,13 @@ class Recoveries:
         if suspicion.from_snapshot:
             incident.barred = incident.barred or "it was the last state known to be good"
         purpose = f"the replay of step {suspicion.iteration}, in which {suspicion.finding}"
-        self._restart_for(suspicion.group, Planned(purpose, needs_proxy=False))
-
-    def _restart_for(self, trainers: Sequence[Trainer], purpose: Planned) -> Incident:
-        incident = self._open()
-        incident.failures += [
-            RankFailure(each, purpose, each.shared.iteration, blameless=True, planned=True)
-            for each in trainers
-        ]
-        self._freeze(incident)
-        return incident
+        self.restart(suspicion.group, purpose, needs_proxy=False)
 
     def continue_from(self, count: int) -> None:
         self.count = self._begun = count
 
     def count_one(self) -> None:
-        limit = self._settings.max_recoveries
+        limit = self._job.settings.max_recoveries
         if limit is not None and self._begun >= limit:
             raise MulliganError(f"--max-recoveries {limit} is used up")
         self._begun += 1
@@ -184,27 +145,24 @@ class Recoveries:
         self._replies.add(trainer, message)
         if self._incident and isinstance(message, messages.CaughtUp):
             self._incident.wrong_steps.append(message.wrong_steps)
-            has_drifted = message.drifts or self._incident.has_changed_value
+            has_drifted = message.drifts or self._replays.has_changed_value
             # A write that the replay is looking into may be the script's, and part the replicas by itself.
             if has_drifted and not any(each.anomaly.blocks for each in self._incident.suspicions):
                 self._triage.note_drift(trainer)
 
-    def on_interruption(
-        self, trainer: Trainer, cause: messages.Failed | messages.Unproven | messages.Change
-    ) -> None:
-        group = self._ranks.group_of([trainer])
-        if trainer.shared.script_error or not any(member.alive for member in group):
+    def on_interruption(self, trainer: Trainer, cause: Interruption) -> None:
+        group = self._ranks.group_of(trainer)
+        if trainer.shared.script_error or group.has_exited:
             return
         if isinstance(cause, messages.Change):
-            purpose = Planned("a replay gave another value than the script had read", needs_proxy=False)
-            self._restart_for([trainer], purpose).note_change(trainer, cause, self._validations)
+            self.restart([trainer], "a replay gave another value than the script had read", needs_proxy=False)
+            self._replays.on_change(trainer, cause)
             return
         failure = self._attribution.identify(trainer, cause, group)
         if isinstance(cause, messages.Unproven) and self._was_silent(trainer):
             failure = dataclasses.replace(failure, planned=True)
         if not self.is_active:
-            if self._escalation.reset_if_past():
-                self._stalls.be_as_patient_as_before()
+            self._escalation.reset_if_past()
             if self._attribution.is_scripts_stall(failure, group, self._escalation.hangs):
                 return
         if self._attribution.is_scripts_error(failure, self.is_aborting([trainer])):
@@ -229,11 +187,13 @@ class Recoveries:
     def _open(self) -> Incident:
         if self._incident is None:
             self._incident = Incident()
+            self._replays = Replays(self._incident, self._validations)
+            self._is_over.clear()
             self._tasks.start(self._lead(self._incident))
         return self._incident
 
     def _freeze(self, incident: Incident) -> None:
-        incident.group = self._ranks.group_of(dict.fromkeys(each.trainer for each in incident.failures))
+        incident.group = self._ranks.joint_group_of(each.trainer for each in incident.failures)
         self._epoch = max(self._epoch, *(member.shared.epoch for member in incident.group)) + 1
         self._frozen, self._is_aborting = frozenset(incident.group), True
         self._freeze_group(incident.group, self._epoch)
@@ -247,47 +207,40 @@ class Recoveries:
                     break
         except Superseded:
             if incident.dead_end and any(suspicion.is_proven for suspicion in incident.suspicions):
-                self._stop(incident.dead_end)
-            for member in incident.group:
-                member.send(messages.Release())
+                self._job.stop(incident.dead_end)
+            incident.group.send(messages.Release())
             for suspicion in incident.suspicions:
                 if suspicion.cause is None:
                     self._triage.close(suspicion, "unknown", "the script ended first")
         except MulliganError as error:
-            self._stop(f"cannot {incident.task}: {error}")
+            self._job.stop(f"cannot {incident.task}: {error}")
             return  # frozen for good
         except _Suspended:
             return
         was_silent = incident.is_planned and all(each.cause != "hardware" for each in incident.suspicions)
         self._silent |= dict.fromkeys(incident.group, was_silent)
         self._clear()
-        self._retire_corrupters(incident)
-
-    def _retire_corrupters(self, incident: Incident) -> None:
-        culprits = [
-            m
-            for suspicion in incident.suspicions
-            if suspicion.is_certain
-            for m in suspicion.culprits
-            if m.alive
-        ]
-        if evicted := [member for member in culprits if self._placement.convict(member)]:
-            self._restart_for(
-                evicted, Planned(f"the move of rank {evicted[0].rank} off its GPU", needs_proxy=True)
-            )
+        culprits = [m for each in incident.suspicions if each.is_certain for m in each.culprits if m.alive]
+        if retired := [member for member in culprits if self._placement.count_corruption(member)]:
+            self.restart(retired, f"the move of rank {retired[0].rank} off its GPU")
 
     def _clear(self) -> None:
         self._incident, self._frozen = None, frozenset()
         self._replies.clear()
+        self._is_over.set()
         self._on_over()
 
     async def _attempt(self, incident: Incident) -> None:
         start = time.monotonic()
-        await self._restart(incident)
+        await self._abort(incident)
         reports = await self._replies.gather_reports(incident, self._on_stuck)
-        await self._escalate(incident, incident.announce(self._journal), reports)
+        faults = incident.announce(self._journal)
+        if renewed := await self._escalation.after_reports(incident, faults, reports):
+            if cost_of_ending(renewed, incident, reports) is Cost.A_COPY:
+                await host_copies.for_new_proxies(incident, {m: reports[m] for m in renewed}, self._replies)
+            self.restart(renewed, f"the recovery from {faults[0]}")
         if moved := await self._placement.move_node(incident):
-            self._restart_for(moved, Planned(f"the move to {moved[0].node.name}", needs_proxy=True))
+            self.restart(moved, f"the move to {moved[0].node.name}")
         if incident.is_disturbed:
             raise Disturbed
         if incident.is_lost:
@@ -298,19 +251,15 @@ class Recoveries:
         if not (incident.is_planned or incident.is_counted):
             incident.is_counted = True
             self.count_one()
-        incident.plan = plan = self._plan(incident, reports)
+        incident.plan = plan = incident.choose_plan(reports, self._epoch)
         restarted = time.monotonic()
         is_exact = self._validations.stays_exact(incident.group, incident.has_new_ports)
-        suspect = incident.suspect_steps
-        for member, restore in incident.replays.orders(plan.restores, reports, is_exact, suspect).items():
-            member.send(restore)
+        self._replays.begin(plan, reports, is_exact)
         restored = await self._replies.gather(incident, messages.Restored)
         refilled = time.monotonic()
-        for member in incident.group:
-            member.send(messages.Replay())
+        incident.group.send(messages.Replay())
         caught_up = await self._replies.gather(incident, messages.CaughtUp)
-        for member in incident.group:
-            member.send(messages.Release())
+        incident.group.send(messages.Release())
         rebuild = max(each.phases["rebuild"] for each in restored.values())
         incident.phases = {
             "restart": restarted - start,
@@ -326,7 +275,7 @@ class Recoveries:
         if not (incident.script_error or incident.is_planned):
             self.note_recovered(outcome)
         for suspicion in (each for each in incident.suspicions if each.cause == "hardware"):
-            undone = undoing(suspicion, outcome, incident.wrong_steps, self._journal)
+            undone = announce_corruption(suspicion, outcome, incident.wrong_steps, self._journal)
             if has_misled(suspicion, caught_up):
                 self._take_back(incident, suspicion)
             self.note_recovered(undone)
@@ -339,84 +288,52 @@ class Recoveries:
         if self._rewind(incident):
             raise _Suspended
         if suspicion.is_proven:
-            self._restart_for(suspicion.group, Planned(incident.dead_end, needs_proxy=False))
+            self.restart(suspicion.group, incident.dead_end, needs_proxy=False)
             raise Disturbed
 
-    async def _emergency_checkpoint(
-        self, incident: Incident, reports: dict[Trainer, messages.Report]
-    ) -> None:
+    async def _emergency_checkpoint(self, incident: Incident, reports: Reports) -> None:
         """Saves what a recovery would have used, and ends the job."""
         why = incident.dead_end or next(iter(incident.without_gpu.values()), incident.hopeless)
         for member in incident.without_gpu:
-            point = self._ranks.points_of(member).point
+            point = member.points.point
             reports[member] = messages.Report((None,) * len(point.replicated if point else ()))
         try:
-            plan = self._plan(incident, reports)
+            plan = incident.choose_plan(reports, self._epoch)
             weights: contents.Weights = {}
-            if not any(restore.from_snapshot for restore in plan.restores.values()):
-                weights = await self._deposits.for_checkpoint(incident, plan, reports)
+            if not plan.from_snapshot:
+                weights = await host_copies.for_checkpoint(incident, plan, reports, self._replies)
             await self._save(why, incident, weights)
         except MulliganError as error:
             raise MulliganError(f"{why}; {error}") from None
 
-    async def _restart(self, incident: Incident) -> None:
+    async def _abort(self, incident: Incident) -> None:
+        """Once all ranks are frozen. Those that need a new proxy get one."""
         settled = None
         while settled != self._epoch:
             settled = self._epoch
-            await self._settle()
+            await self._job.settle()
         check_replayable(incident.group)
         fresh, incident.handled = incident.failures[incident.handled :], len(incident.failures)
         for failure in fresh:
             trainer, cause = failure.trainer, failure.cause
-            if (
-                isinstance(cause, messages.Failed)
-                and cause.kind is FaultKind.DAMAGE
-                and not self._snapshot_policy.skip_damage(trainer, cause.position)
-            ):
-                incident.dead_end = "no recovery point comes after the damage"
-            if isinstance(cause, messages.Unproven):
+            if isinstance(cause, messages.Failed) and cause.kind is FaultKind.DAMAGE:
+                if not self._snapshot_policy.skip_damage(trainer, cause.position):
+                    incident.dead_end = "no recovery point comes after the damage"
+            elif isinstance(cause, messages.Unproven):
                 if incident.plan and incident.plan.restores[trainer.number].from_snapshot:
                     raise MulliganError(f"on rank {trainer.rank}, {cause.detail}")
                 incident.barred = cause.detail
-        lost = worst_for_each(
-            each for each in fresh if each.needs_proxy and each.trainer not in incident.without_gpu
-        )
+        lost = worst_for_each(f for f in fresh if f.needs_proxy and f.trainer not in incident.without_gpu)
         for trainer in lost:
             trainer.node.order(orders.KillProxy(trainer.number))
         for member in incident.group:
-            point = self._ranks.points_of(member).point
+            point = member.points.point
             member.send(messages.Abort(self._epoch, point.replicated if point else (), member.devices_in_use))
-        await self._remedies.after_losses(incident, [each for each in lost.values() if not each.blameless])
-        strikes = {
-            each: self._escalation.is_strike(lost[each]) for each in lost if each not in incident.without_gpu
-        }
+        await self._escalation.after_lost_contexts(incident, [f for f in lost.values() if not f.blameless])
+        strikes = {m: self._escalation.is_strike(lost[m]) for m in lost if m not in incident.without_gpu}
         await self._placement.replace(incident, strikes)
         for trainer in strikes:
             self._snapshot_policy.forget_cut(trainer)
-
-    async def _escalate(
-        self, incident: Incident, told: Sequence[RankFailure], reports: dict[Trainer, messages.Report]
-    ) -> None:
-        def needs(victims: Sequence[Trainer]) -> Cost:
-            blank = {each: messages.Report((None,) * len(reports[each].checksums)) for each in victims}
-            try:
-                restores = self._plan(incident, reports | blank).restores.values()
-            except MulliganError:
-                return Cost.THE_JOB
-            return Cost.STEPS if any(each.from_snapshot for each in restores) else Cost.NOTHING
-
-        def cost_of(victims: Sequence[Trainer], may_copy: bool) -> Cost:
-            if (cost := needs(victims)) is needs(()):
-                return Cost.NOTHING
-            has_room = all(self._snapshot_policy.fits_two(each) for each in victims)
-            return Cost.A_COPY if may_copy and has_room else cost
-
-        if incident.is_lost:
-            return
-        if renewed := await self._remedies.after_waiting(incident, told, cost_of):
-            if cost_of(renewed, True) is Cost.A_COPY:
-                await self._deposits.for_new_proxies(incident, {each: reports[each] for each in renewed})
-            self._restart_for(renewed, Planned(f"the recovery from {told[0]}", needs_proxy=True))
 
     def _on_stuck(self, incident: Incident, stuck: Sequence[Trainer]) -> None:
         steps = {each.trainer: each.step for each in incident.failures}
@@ -426,13 +343,10 @@ class Recoveries:
             incident.failures.append(RankFailure(each, failed, step, is_stuck=True))
         self._freeze(incident)
 
-    def _plan(self, incident: Incident, reports: dict[Trainer, messages.Report]) -> planner.Plan:
-        return incident.choose_plan(self._ranks, reports, self._epoch)
-
     async def _confirm(self, incident: Incident) -> None:
         """An error that may be the script's counts as recovered from only once the device has got past it.
 
-        Likewise a replay that is to decide a case.
+        Likewise a replay that is to decide a suspicion.
         """
         deadline = time.monotonic() + _CONFIRM_SECONDS
         for failure in [each for each in incident.failures if each.may_be_a_bug]:
@@ -445,10 +359,8 @@ class Recoveries:
                 if incident.script_error or time.monotonic() > deadline:
                     break
                 await self._replies.wait(0.005)
-        while not incident.is_disturbed and (
-            undecided := [suspicion for suspicion in incident.suspicions if suspicion.cause is None]
-        ):
-            if incident.script_error or not any(member.alive for member in incident.group):
+        while not incident.is_disturbed and (undecided := [s for s in incident.suspicions if not s.cause]):
+            if incident.script_error or incident.group.has_exited:
                 raise Superseded
             await self._replies.wait(0.005)
             self._triage.review(undecided[0].group)

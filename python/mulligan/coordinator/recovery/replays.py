@@ -1,11 +1,12 @@
-"""How far a replay's answers may differ from those that the script was given, and what follows if they do."""
+"""How far a replay's read-backs may differ from those that the script was given, and what follows then."""
 
-import enum
 from collections import Counter
-from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from mulligan.protocol.messages import Change, Leeway, Report, Restore
+from mulligan.coordinator.recovery.incident import Incident, Reports
+from mulligan.coordinator.recovery.planner import Plan
+from mulligan.coordinator.steps.validation import Validations
+from mulligan.protocol.messages import Change, Leeway, Restore
 from mulligan.protocol.trainer import Trainer
 
 _TRIES_WITH_DECISIONS = 2  # kernels that vary may come out right the second time
@@ -13,72 +14,65 @@ _TRIES_WITH_DECISIONS = 2  # kernels that vary may come out right the second tim
 _AGREEING_STEPS, _FEWEST_AGREEING, _MOST_AGREEING = 64, 2, 16
 
 
-class Next(enum.Enum):
-    AGAIN = enum.auto()
-    SNAPSHOT = enum.auto()
-    """The just-in-time point may have lacked something."""
-    VARYING = enum.auto()
-    """Again, and from now on the job's kernels count as nondeterministic."""
-    MISFIT = enum.auto()
-    """No replay is left to try."""
-    INEXACT = enum.auto()
-    """Nor is one: the replays agree with each other, and not with the first run."""
-
-
 class Replays:
     """Those of one recovery."""
 
-    def __init__(self) -> None:
+    def __init__(self, incident: Incident, validations: Validations) -> None:
+        self._incident, self._validations = incident, validations
+        self.has_changed_value = False
+        """Whether one has ended in a `Change`."""
         self._orders: dict[Trainer, Restore] = {}
         self._tries = 0
         self._seen: dict[Trainer, Change] = {}
         """By a job that must replay exactly, from its snapshot."""
         self._agreeing: Counter[Trainer] = Counter()
 
-    def orders(
-        self,
-        restores: Mapping[int, Restore],
-        reports: Mapping[Trainer, Report],
-        is_exact: bool,
-        suspect_steps: Collection[int],
-    ) -> Mapping[Trainer, Restore]:
-        is_amending = bool(suspect_steps)
-        # The last try takes even the suspect decisions: the run that made them may have been sound.
-        suspect = min(suspect_steps, default=None) if self._tries < _TRIES_WITH_DECISIONS else None
+    def begin(self, plan: Plan, reports: Reports, is_exact: bool) -> None:
+        """Sends each rank its `Restore`."""
+        suspect = self._incident.first_suspect_step
+        lines = frozenset.intersection(*(each.kept_lines for each in reports.values()))
 
         def leeway(member: Trainer) -> Leeway:
             if not is_exact:
                 return "put_back" if self._tries else "floats"
             # The first rank to report a change ends the replay, so it has to be one that can compare.
-            return "counts" if is_amending or (self._seen and member not in self._seen) else "none"
+            return "counts" if suspect is not None or (self._seen and member not in self._seen) else "none"
 
-        lines = frozenset.intersection(*(each.kept_lines for each in reports.values()))
-        self._orders = {
-            each: replace(
-                restores[each.number],
-                amending=is_amending,
-                leeway=leeway(each),
+        self._orders = {}
+        for member in reports:
+            self._orders[member] = replace(
+                plan.restores[member.number],
+                amending=suspect is not None,
+                leeway=leeway(member),
                 common_lines=lines,
-                first_suspect_step=suspect,
+                # The last try takes even the suspect decisions: the run that made them may have been sound.
+                first_suspect_step=suspect if self._tries < _TRIES_WITH_DECISIONS else None,
             )
-            for each in reports
-        }
-        return self._orders
+            member.send(self._orders[member])
 
-    def after(self, trainer: Trainer, change: Change, suspect_steps: Collection[int]) -> Next:
-        """In `suspect_steps`, the first run may have been corrupted."""
-        order = self._orders.get(trainer)
+    def on_change(self, trainer: Trainer, change: Change) -> None:
+        """The recovery replays again, unless this is a dead end."""
+        self.has_changed_value = True
+        incident, order, step = self._incident, self._orders.get(trainer), trainer.iteration_of(change.step)
+        where = f"at {change.line}" if change.line else "in native code"
+        value = f"a value that rank {trainer.rank} read in step {step}, {where}, came out differently"
+        misfit = f"{value} in the replay, and the calls that follow it no longer fit the data"
         if order is None or order.leeway in ("floats", "put_back"):
             self._tries += 1
-            return Next.AGAIN if self._tries <= _TRIES_WITH_DECISIONS else Next.MISFIT
-        if suspect_steps:
-            return Next.VARYING if change.step < min(suspect_steps) else Next.MISFIT
-        if not order.from_snapshot:
-            return Next.SNAPSHOT
-        if self._seen.setdefault(trainer, change) != change:
-            return Next.VARYING
-        self._agreeing[trainer] += 1
-        steps = max(trainer.shared.step - order.point.step, 1)
-        needed = min(max(_AGREEING_STEPS // steps, _FEWEST_AGREEING), _MOST_AGREEING)
-        is_sure = self._agreeing[trainer] >= needed or self._agreeing.total() >= 2 * _MOST_AGREEING
-        return Next.INEXACT if is_sure else Next.AGAIN
+            if self._tries > _TRIES_WITH_DECISIONS:
+                incident.dead_end = misfit
+        elif (suspect := incident.first_suspect_step) is not None:
+            if change.step < suspect:
+                self._validations.note_varying(incident.group, step)
+            else:
+                incident.dead_end = misfit
+        elif not order.from_snapshot:  # the just-in-time point may have lacked something
+            incident.barred = value
+        elif self._seen.setdefault(trainer, change) != change:
+            self._validations.note_varying(incident.group, step)
+        else:  # the replays agree with each other, and not with the first run
+            self._agreeing[trainer] += 1
+            steps = max(trainer.shared.step - order.point.step, 1)
+            needed = min(max(_AGREEING_STEPS // steps, _FEWEST_AGREEING), _MOST_AGREEING)
+            if self._agreeing[trainer] >= needed or self._agreeing.total() >= 2 * _MOST_AGREEING:
+                incident.dead_end = f"{value} in every replay, though the job's kernels are deterministic"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from mulligan._native import lib
-from mulligan.coordinator.recovery.incident import Incident
+from mulligan.coordinator.recovery.incident import Incident, Reports
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.errors import MulliganError
 from mulligan.protocol import messages
@@ -21,7 +21,7 @@ Reply = TypeVar("Reply")
 
 
 class Disturbed(Exception):
-    """Another fault has struck."""
+    """Another fault has come."""
 
 
 class Superseded(Exception):
@@ -63,7 +63,7 @@ class Replies:
             replies, now = self._replies[kind], time.monotonic()
             if len(replies) >= len(present) and all(member in replies for member in present):
                 return {member: replies[member] for member in present}
-            exited = not any(member.alive for member in incident.group)
+            exited = incident.group.has_exited
             if exited or (incident.script_error and kind is messages.CaughtUp):
                 raise Superseded
             if now - checked < _CHECK_SECONDS:  # each of thousands of replies wakes us
@@ -80,12 +80,11 @@ class Replies:
 
     async def gather_reports(
         self, incident: Incident, on_stuck: Callable[[Incident, list[Trainer]], None]
-    ) -> dict[Trainer, messages.Report]:
+    ) -> Reports:
         """`on_stuck` is given the ranks that do not come back from their aborts."""
         stuck_before = (each.trainer for each in incident.failures if each.is_stuck)
-        deadlines = ReportDeadlines(
-            incident.present, incident.restarted, stuck_before, self._stalls.hang_timeout
-        )
+        timeout = self._stalls.hang_timeout
+        deadlines = ReportDeadlines(incident.present, incident.restarted, stuck_before, timeout)
 
         def check() -> None:
             if self._stalls.is_paused:
@@ -121,9 +120,7 @@ class ReportDeadlines:
         silent = [member for member in self._members if member not in reported]
         late = [member for member in silent if self._silence(member, now) > self._patience(member)]
         aborting = {member for member in silent if member.shared.setup & lib.MG_ABORTING}
-        awaited = {
-            member.node for member in silent if member not in aborting and member not in self._restarted
-        }
+        awaited = {each.node for each in silent if each not in aborting and each not in self._restarted}
         first: dict[Node, Trainer] = {}
         for member in late:
             if member in aborting and member.node not in awaited:

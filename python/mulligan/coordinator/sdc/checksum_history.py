@@ -70,9 +70,11 @@ class ChecksumHistory:
             return [rank]
         return [other for other in group if self._weights.get(other) == mine]
 
-    def class_of(self, rank: int) -> int | None:
-        """The same for replicas."""
-        return None if rank in self._independent else self._weights.get(rank)
+    def replica_sets(self, group: Iterable[int]) -> dict[int, tuple[int, int]]:
+        """For each rank that has a replica: a name for their set, and its size."""
+        names = {rank: self._weights.get(rank) for rank in group if rank not in self._independent}
+        sizes = Counter(names.values())
+        return {n: (name, sizes[name]) for n, name in names.items() if name is not None and sizes[name] > 1}
 
     def has_weights(self, rank: int) -> bool:
         return rank in self._weights
@@ -159,7 +161,7 @@ class ChecksumHistory:
     def _find_writes(self, reports: Reports) -> Anomaly | None:
         if not any(report.changed for report in reports.values()):
             return None
-        # No fault strikes the same block of every rank at once.
+        # No fault hits the same block of every rank at once.
         everywhere = _common([report.changed for report in reports.values()])
         unexplained_everywhere = _common([report.unexplained for report in reports.values()])
         for rank, report in reports.items():
@@ -170,14 +172,8 @@ class ChecksumHistory:
                     suspects = written if len(written) < len(replicas) else _minority(replicas)
                     return Anomaly("split", report.step, tuple(replicas), suspects, frozenset(report.changed))
             elif differing := self.suspicious_writes(rank, report, everywhere, unexplained_everywhere):
-                return Anomaly(
-                    "changed",
-                    report.step,
-                    (rank,),
-                    (rank,),
-                    differing,
-                    differing.issubset(report.unexplained),
-                )
+                is_unexplained = differing.issubset(report.unexplained)
+                return Anomaly("changed", report.step, (rank,), (rank,), differing, is_unexplained)
             if len(everywhere) <= _FEW_BLOCKS:
                 self._script_written[rank] |= everywhere
         return None
@@ -224,10 +220,9 @@ def first_difference(one: History, other: History) -> int | None:
 def culprits(first: History, replay: History) -> tuple[int, ...]:
     """The ranks whose numbers went wrong before the others'. Empty if all did at once, by a collective."""
     if (step := first_difference(first, replay)) is not None:
+        reports = [by_step.get(step) for by_step in (*first.values(), *replay.values())]
         for field in ("before", "after", "private"):
-            is_whole = all(
-                getattr(t.get(step), field, None) is not None for t in (*first.values(), *replay.values())
-            )
+            is_whole = all(getattr(report, field, None) is not None for report in reports)
             if is_whole and 0 < len(ranks := _differing(first, replay, step, field)) < len(first):
                 return tuple(ranks)
     return ()

@@ -1,9 +1,9 @@
 """Ranks that wait to let weights, or results of them, leave their GPUs, and when each can be judged."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from mulligan.coordinator.ranks import Numbers
+from mulligan.coordinator.ranks import Group
 from mulligan.coordinator.sdc.checksum_history import ChecksumHistory, Reports
 from mulligan.protocol.messages import ChecksumReport, WeightsRead
 from mulligan.protocol.trainer import Trainer
@@ -24,7 +24,7 @@ class HeldReads:
     def withdraw(self, trainer: Trainer) -> None:
         self._waiting.pop(trainer, None)
 
-    def take_ready(self, group: Sequence[Trainer]) -> Iterator[tuple[Trainer, WeightsRead, Reports]]:
+    def take_ready(self, group: Group) -> Iterator[tuple[Trainer, WeightsRead, Reports]]:
         """Each with the reports to examine: its own, and those of ranks on which the same blocks changed."""
         for member in group if self._waiting else ():
             if member not in self._waiting:
@@ -38,17 +38,15 @@ class HeldReads:
                 del self._waiting[member]
                 yield member, read, reports
 
-    def _alike(
-        self, trainer: Trainer, report: ChecksumReport, group: Sequence[Trainer]
-    ) -> dict[int, ChecksumReport]:
+    def _alike(self, trainer: Trainer, report: ChecksumReport, group: Group) -> dict[int, ChecksumReport]:
         changed = set(report.changed)
         others = (member.number for member in group if changed and member is not trainer)
         reports = {number: self._history.reports[number].get(report.step) for number in others}
         return {n: each for n, each in reports.items() if each and changed.intersection(each.changed)}
 
-    def _is_compared(self, trainer: Trainer, group: Sequence[Trainer]) -> bool:
+    def _is_compared(self, trainer: Trainer, group: Group) -> bool:
         """Its last update with the others', if they took it together."""
         step = trainer.shared.step - 1
         if trainer.updates.joint_step != step + 1 or step not in self._history.reports[trainer.number]:
             return True
-        return self._history.finished(step, Numbers(group)) is not None
+        return self._history.finished(step, group.numbers) is not None

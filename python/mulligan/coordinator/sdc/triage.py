@@ -1,20 +1,21 @@
 """Uses a replay to decide whether what looks like corruption was caused by the hardware or by the script."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from mulligan.coordinator.ranks import Numbers
-from mulligan.coordinator.sdc import checksum_history
+from mulligan.coordinator.ranks import Group
+from mulligan.coordinator.sdc import checksum_history, nan_backoff
 from mulligan.coordinator.sdc.checksum_history import Anomaly, ChecksumHistory, History
 from mulligan.coordinator.sdc.held_reads import HeldReads
-from mulligan.coordinator.sdc.nan_backoff import NanBackoff
+from mulligan.coordinator.state import JobState
 from mulligan.errors import say
 from mulligan.job.history import name_ranks
+from mulligan.job.journal import Journal
 from mulligan.protocol import messages
-from mulligan.protocol.gate import GateState
-from mulligan.protocol.trainer import Trainer, is_exact
+from mulligan.protocol.gate import Arrivals
+from mulligan.protocol.trainer import Trainer
 
 Cause = Literal["hardware", "script", "unknown"]
 
@@ -31,7 +32,7 @@ VARYING = "the kernels are not known to be deterministic"
 @dataclass(eq=False)
 class Suspicion:
     anomaly: Anomaly
-    group: Sequence[Trainer]
+    group: Group
     first: dict[int, dict[int, messages.ChecksumReport]] = field(default_factory=dict)
     """The reports of the run that is in question, once a recovery is replaying it."""
     from_snapshot: bool = True
@@ -59,50 +60,44 @@ class Suspicion:
     def finding(self) -> str:
         return _FINDINGS[self.anomaly.kind]
 
+    def report(self, journal: Journal, ranks: list[int], cause: Cause, reason: str) -> None:
+        step, finding = self.iteration, self.finding
+        journal.write("inquiry", ranks=ranks, step=step, finding=finding, cause=cause, reason=reason)
+
 
 class Triage:
-    def __init__(
-        self, gate: GateState, note: Callable[..., None], replay: Callable[[Suspicion], None]
-    ) -> None:
+    def __init__(self, job: JobState, replay: Callable[[Suspicion], None]) -> None:
         """`replay` starts a recovery, which lasts until the suspicion has its cause."""
-        self._gate, self._note, self._start_recovery = gate, note, replay
+        self._gate, self._journal, self._start_recovery = job.gate, job.journal, replay
         self.history = ChecksumHistory()
         self._suspicions: dict[int, Suspicion] = {}
         self._held_reads = HeldReads(self.history)
-        self._nan_backoff = NanBackoff(self.history)
-        self._drifted_until: dict[int, int] = {}
-        """The last iteration in which replicas may come to differ through a replay's drift."""
 
     def note_drift(self, trainer: Trainer) -> None:
         """Its script keeps values of the first run. One that had yet to read them gets the replay's."""
-        self._drifted_until[trainer.number] = trainer.shared.iteration + 1
+        trainer.triage.drifted_until = trainer.shared.iteration + 1
 
-    def suspicion_of(self, group: Sequence[Trainer]) -> Suspicion | None:
+    def suspicion_of(self, group: Group) -> Suspicion | None:
         """While there is one, the last snapshot is the last that is known to be good."""
-        return (
-            next((self._suspicions[m.number] for m in group if m.number in self._suspicions), None)
-            if self._suspicions
-            else None
-        )
+        numbers = group.numbers if self._suspicions else ()
+        return next((self._suspicions[n] for n in numbers if n in self._suspicions), None)
 
-    def reports_of(self, group: Sequence[Trainer]) -> dict[int, dict[int, messages.ChecksumReport]]:
+    def reports_of(self, group: Group) -> dict[int, dict[int, messages.ChecksumReport]]:
         return {member.number: dict(self.history.reports[member.number]) for member in group}
 
-    def on_checksums(
-        self, trainer: Trainer, report: messages.ChecksumReport, group: Sequence[Trainer]
-    ) -> None:
+    def on_checksums(self, trainer: Trainer, report: messages.ChecksumReport, group: Group) -> None:
         self.history.add(trainer.number, report)
         if not trainer.validation.is_validating:
-            snapshot = self._gate.points[trainer.number].snapshot
+            snapshot = trainer.points.snapshot
             self.history.prune(trainer.number, (snapshot.step if snapshot else report.step) - 1)
-        reports = self.history.finished(report.step, Numbers(group))
+        reports = self.history.finished(report.step, group.numbers)
         if not reports and report.changed and trainer.updates.joint_step < report.step:
             reports = {trainer.number: replace(report, after=None)}  # the others may never take this step
         if reports:
             self._examine(reports, group)
             suspicion = self.suspicion_of(group)
             # The script may never come to another gate, and meanwhile it would be given wrong values.
-            is_urgent = suspicion and not suspicion.first and (suspicion.is_from_drift or is_exact(group))
+            is_urgent = suspicion and not suspicion.first and (suspicion.is_from_drift or group.is_exact)
             if suspicion and is_urgent and not trainer.validation.is_validating:
                 self._replay(suspicion, from_snapshot=True, is_safe=True)
         self.review(group)
@@ -114,27 +109,25 @@ class Triage:
             if known is None or known.after is None:
                 suspicion.first[trainer.number][report.step] = report
 
-    def on_weights_read(self, trainer: Trainer, read: messages.WeightsRead, group: Sequence[Trainer]) -> None:
+    def on_weights_read(self, trainer: Trainer, read: messages.WeightsRead, group: Group) -> None:
         self.history.add(trainer.number, read.report)
         self._held_reads.add(trainer, read)
         self.review(group)
 
-    def on_nan_held(self, trainer: Trainer, held_nan: messages.NanHeld, group: Sequence[Trainer]) -> None:
-        suspicion = self.suspicion_of(group)
+    def on_nan_held(self, trainer: Trainer, held_nan: messages.NanHeld, group: Group) -> None:
+        suspicion, is_finite = self.suspicion_of(group), self.history.is_finite(trainer.number)
         if suspicion and suspicion.first:
             is_back = suspicion.held_nan and suspicion.held_nan[1].is_overflow == held_nan.is_overflow
             if is_back and self._go_further_back(suspicion, trainer, held_nan):
                 return
-        elif suspicion or self._nan_backoff.wants_replay(trainer, held_nan, group):
-            point = self._gate.points[trainer.number].point
+        elif suspicion or nan_backoff.wants_replay(trainer, held_nan, group, is_finite):
+            point = trainer.points.point
             is_updated = held_nan.step < trainer.shared.step or self._is_ruined(trainer)
             is_recent = not (suspicion or is_updated) and point is not None and point.step <= held_nan.step
             # After a collective, the NaN may be any rank's.
             is_local = is_recent and point is not None and point.objects.counts == trainer.counts()
-            ranks = (trainer.number,)
-            suspicion = suspicion or self._open(
-                Anomaly("nan", held_nan.step, ranks, ranks if is_local else ()), group
-            )
+            anomaly = Anomaly("nan", held_nan.step, (trainer.number,), (trainer.number,) if is_local else ())
+            suspicion = suspicion or self._open(anomaly, group)
             suspicion.held_nan = trainer, held_nan
             if self._replay(suspicion, not is_recent, is_safe=self._is_ruined(trainer)):
                 return
@@ -147,10 +140,10 @@ class Triage:
 
     def _go_further_back(self, suspicion: Suspicion, trainer: Trainer, held_nan: messages.NanHeld) -> bool:
         """A NaN has come back, but may be older than the replay's start. If not, the script made it."""
-        held = self._gate.points[trainer.number]
-        origin = held.snapshot if suspicion.from_snapshot else held.point
+        points = trainer.points
+        origin = points.snapshot if suspicion.from_snapshot else points.point
         if not held_nan.is_overflow and origin and origin.step >= held_nan.step:
-            is_older = not suspicion.from_snapshot and held.snapshot and held.snapshot.step < origin.step
+            is_older = not suspicion.from_snapshot and points.snapshot and points.snapshot.step < origin.step
             if is_older and not self._obstacle(suspicion, True, self._is_ruined(trainer)):
                 suspicion.from_snapshot, suspicion.anomaly = True, replace(suspicion.anomaly, suspects=())
                 self._start_recovery(suspicion)
@@ -161,12 +154,7 @@ class Triage:
         self.close(suspicion, "script")
         return False
 
-    def at_gate(
-        self,
-        group: Sequence[Trainer],
-        arrivals: Mapping[int, messages.Arrival],
-        can_validate: Callable[[], bool],
-    ) -> bool:
+    def at_gate(self, group: Group, arrivals: Arrivals, can_validate: Callable[[], bool]) -> bool:
         """Whether a recovery has taken over. If a suspicion stays open, the ranks must validate."""
         reports = {number: arrival.report for number, arrival in arrivals.items() if arrival.report}
         for number, report in reports.items():
@@ -181,19 +169,13 @@ class Triage:
         if suspicion.is_from_drift:
             return self._replay(suspicion, from_snapshot=True, is_safe=True)
         anomaly = suspicion.anomaly
-        has_replica = (
-            anomaly.kind == "split"
-            and anomaly.blocks
-            and all(
-                rank in reports and reports[rank].step == anomaly.step and self._gate.points[rank].seal
-                for rank in anomaly.ranks
-            )
-        )
-        if has_replica and not all(reports[rank].changed for rank in anomaly.ranks):
-            return self._replay(suspicion, from_snapshot=False, is_safe=True)
-        return not can_validate() and self._replay(
-            suspicion, from_snapshot=True, is_safe=anomaly.kind == "nan"
-        )
+        if anomaly.kind == "split" and anomaly.blocks:
+            current = [reports[n] for n in anomaly.ranks if n in reports and reports[n].step == anomaly.step]
+            has_replica = len(current) == len(anomaly.ranks) and not all(report.changed for report in current)
+            if has_replica and all(self._gate.points[number].seal for number in anomaly.ranks):
+                return self._replay(suspicion, from_snapshot=False, is_safe=True)
+        is_safe = anomaly.kind == "nan"
+        return not can_validate() and self._replay(suspicion, from_snapshot=True, is_safe=is_safe)
 
     def on_validated(self, suspicion: Suspicion, replay: History) -> None:
         """A validation leaves the job as it was, so corruption still takes a recovery."""
@@ -207,11 +189,11 @@ class Triage:
         else:
             self._repair(suspicion, replay)
 
-    def unrepeated(self, group: Sequence[Trainer], step: int, replay: History) -> None:
-        anomaly = Anomaly("unrepeated", step, tuple(member.number for member in group))
+    def unrepeated(self, group: Group, step: int, replay: History) -> None:
+        anomaly = Anomaly("unrepeated", step, tuple(group.numbers))
         self._repair(self._open(anomaly, group), replay)
 
-    def review(self, group: Sequence[Trainer]) -> None:
+    def review(self, group: Group) -> None:
         if (suspicion := self.suspicion_of(group)) and suspicion.first:
             self._follow_replay(suspicion)
         for member, read, reports in self._held_reads.take_ready(group):
@@ -221,16 +203,16 @@ class Triage:
                 member.send(read.reply)
 
     def _replay_before(self, read: messages.WeightsRead, suspicion: Suspicion) -> bool:
-        anomaly, numbers = suspicion.anomaly, Numbers(suspicion.group)
-        held = self._gate.points[anomaly.ranks[0]]
+        anomaly, numbers = suspicion.anomaly, suspicion.group.numbers
+        points = self._gate.points[anomaly.ranks[0]]
         has_replica = anomaly.kind == "changed" and len(self.history.replicas(anomaly.ranks[0], numbers)) > 1
-        is_recent = has_replica and held.seal is not None and held.seal.point.step == anomaly.step
+        is_recent = has_replica and points.seal is not None and points.seal.point.step == anomaly.step
         is_safe = is_recent or anomaly.kind == "nan"
         if read.is_held and self._obstacle(suspicion, not is_recent, is_safe) == VARYING:
             return False  # a validation at the next gate may decide it
         return self._replay(suspicion, not is_recent, is_safe)
 
-    def freeze(self, group: Sequence[Trainer]) -> None:
+    def freeze(self, group: Group) -> None:
         """A replay's reports must not be compared with another run's."""
         for member in group:
             self.history.reports[member.number].clear()
@@ -239,8 +221,6 @@ class Triage:
     def forget(self, trainer: Trainer) -> None:
         self.history.forget(trainer.number)
         self._suspicions.pop(trainer.number, None)
-        self._drifted_until.pop(trainer.number, None)
-        self._nan_backoff.forget(trainer)
 
     def close(self, suspicion: Suspicion, cause: Cause, obstacle: str = "") -> None:
         suspicion.cause = cause
@@ -249,13 +229,12 @@ class Triage:
         if cause == "hardware":
             return
         anomaly, seconds = suspicion.anomaly, time.monotonic() - suspicion.opened
-        if (
-            suspicion.held_nan and suspicion.held_nan[1].is_overflow and anomaly.kind == "nan"
-        ):  # which healthy jobs have too
-            self._nan_backoff.overflow(suspicion.group, anomaly.step, seconds, is_confirmed=cause == "script")
+        held_nan = suspicion.held_nan[1] if suspicion.held_nan and anomaly.kind == "nan" else None
+        if held_nan and held_nan.is_overflow:  # which healthy jobs have too
+            nan_backoff.after_overflow(suspicion.group, anomaly.step, seconds, is_confirmed=cause == "script")
             return
-        if suspicion.held_nan and suspicion.held_nan[1].is_unseen and anomaly.kind == "nan":
-            self._nan_backoff.nan(suspicion.group, seconds)
+        if held_nan and held_nan.is_unseen:
+            nan_backoff.after_nan(suspicion.group, seconds)
             return
         # A NaN that was not looked into may yet ruin the weights, which is then worth any replay.
         is_watched = anomaly.kind == "nan" and obstacle == VARYING
@@ -266,58 +245,48 @@ class Triage:
         if anomaly.kind == "nan":
             for member in () if is_watched else suspicion.group:
                 self.history.attribute_to_script(Anomaly("nan", anomaly.step, (member.number,)))
-            self._nan_backoff.nan(suspicion.group, max(seconds, suspicion.group[0].updates.step_seconds))
-        self._note(
-            "inquiry",
-            ranks=ranks,
-            step=suspicion.iteration,
-            finding=suspicion.finding,
-            cause=cause,
-            reason=obstacle,
-        )
+            nan_backoff.after_nan(suspicion.group, max(seconds, suspicion.group[0].updates.step_seconds))
+        suspicion.report(self._journal, ranks, cause, obstacle)
         if cause == "unknown":
-            say(
-                f"{suspicion.finding} {where}, and no replay can tell whether the GPU is at fault: {obstacle}"
-            )
+            what = f"{suspicion.finding} {where}"
+            say(f"{what}, and no replay can tell whether the GPU is at fault: {obstacle}")
         elif anomaly.kind == "nan":
             say(f"the NaN {where} came back in a replay, so the model produced it, and not the GPU")
 
-    def _examine(self, reports: checksum_history.Reports, group: Sequence[Trainer]) -> None:
+    def _examine(self, reports: checksum_history.Reports, group: Group) -> None:
         if self.suspicion_of(group):
             if reports and all(report.after is not None for report in reports.values()):
                 self.history.accept(reports)
         elif reports and (anomaly := self.history.examine(reports)):
             self._open(anomaly, group)
 
-    def _open(self, anomaly: Anomaly, group: Sequence[Trainer]) -> Suspicion:
+    def _open(self, anomaly: Anomaly, group: Group) -> Suspicion:
         suspicion = Suspicion(anomaly, group)
-        if anomaly.kind == "split" and any(
-            suspicion.iteration <= self._drifted_until.get(rank, -1) for rank in anomaly.ranks
-        ):
+        drifted = {member.number for member in group if suspicion.iteration <= member.triage.drifted_until}
+        if anomaly.kind == "split" and drifted.intersection(anomaly.ranks):
             # Drift gives other numbers to the same code, so it has written the weights of all or of none.
             reports = (self.history.reports[rank].get(anomaly.step) for rank in anomaly.ranks)
             suspicion.is_from_drift = len({bool(report and report.changed) for report in reports}) == 1
-        self._suspicions.update((member.number, suspicion) for member in group)
+        self._suspicions |= dict.fromkeys(group.numbers, suspicion)
         return suspicion
 
     def _obstacle(self, suspicion: Suspicion, from_snapshot: bool, is_safe: bool) -> str:
         if suspicion.is_from_drift:
             return ""
-        is_safe = is_safe or is_exact(suspicion.group)
+        is_safe = is_safe or suspicion.group.is_exact
         for member in suspicion.group:
-            held = self._gate.points[member.number]
+            points = member.points
             if member.unreplayable or member.shared.script_error:
                 return member.unreplayable
-            needs_snapshot = from_snapshot or member.validation.barred or not held.point
-            if not needs_snapshot:
+            if points.point and not (from_snapshot or member.validation.barred):
                 continue
-            if held.snapshot is None or held.snapshot.step > suspicion.anomaly.step:
+            if points.snapshot is None or points.snapshot.step > suspicion.anomaly.step:
                 return "there is no snapshot from before it"
             # A size that came out differently would end a job that may be healthy.
             has_own_masks = member.shared.mask_lines != suspicion.group[0].shared.mask_lines
-            if not is_safe and (has_own_masks or member.shared.last_binding > held.snapshot.position):
+            if not is_safe and (has_own_masks or member.shared.last_binding > points.snapshot.position):
                 return VARYING
-        return "" if any(member.alive for member in suspicion.group) else "the script has exited"
+        return "the script has exited" if suspicion.group.has_exited else ""
 
     def _replay(self, suspicion: Suspicion, from_snapshot: bool, is_safe: bool) -> bool:
         if obstacle := self._obstacle(suspicion, from_snapshot, is_safe):
@@ -338,12 +307,8 @@ class Triage:
         if suspicion.held_nan:
             trainer, held_nan = suspicion.held_nan
             # Other ranks' reports of the step that computed it may say whose numbers went wrong first.
-            awaited = [
-                rank
-                for rank, by_step in suspicion.first.items()
-                if suspicion.from_snapshot and held_nan.step in by_step
-            ]
-            is_reported = all(held_nan.step in history[rank] for rank in awaited)
+            awaited = (rank for rank, by_step in suspicion.first.items() if held_nan.step in by_step)
+            is_reported = not suspicion.from_snapshot or all(held_nan.step in history[n] for n in awaited)
             recurs = False if trainer.shared.done[held_nan.slot] >= held_nan.ticket and is_reported else None
         else:
             recurs = suspicion.anomaly.recurs(history)
@@ -357,21 +322,15 @@ class Triage:
     def _blame_hardware(self, suspicion: Suspicion, replay: History) -> None:
         anomaly, parted = suspicion.anomaly, checksum_history.first_difference(suspicion.first, replay)
         # A replay that parts from the first run well before the finding has only drifted.
-        is_repeatable = is_exact(suspicion.group) and (parted is None or parted >= anomaly.step - 1)
-        is_varying = any(member.validation.validated == "inconclusive" for member in suspicion.group)
+        is_repeatable = suspicion.group.is_exact and (parted is None or parted >= anomaly.step - 1)
         named = anomaly.suspects
-        if not named and not is_varying:
-            named = (
-                tuple(suspicion.first)
-                if len(suspicion.group) == 1
-                else checksum_history.culprits(suspicion.first, replay)
-            )
+        if not named and not suspicion.group.is_varying:
+            is_alone = len(suspicion.group) == 1
+            named = tuple(suspicion.first) if is_alone else checksum_history.culprits(suspicion.first, replay)
         # Where kernels vary, so may a NaN or an update, and with other weights even a write by the script.
         is_at_rest = bool(anomaly.blocks) and (parted is None or parted >= anomaly.step)
         suspicion.is_proven = is_repeatable or is_at_rest or anomaly.kind == "unrepeated"
         suspicion.is_certain = bool(named) and (is_repeatable or (is_at_rest and bool(anomaly.suspects)))
-        possible = named or (
-            suspicion.anomaly.ranks if suspicion.anomaly.kind == "split" else suspicion.first
-        )
+        possible = named or (anomaly.ranks if anomaly.kind == "split" else suspicion.first)
         suspicion.culprits = [member for member in suspicion.group if member.number in possible]
         self.close(suspicion, "hardware")

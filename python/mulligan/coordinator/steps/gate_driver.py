@@ -5,17 +5,17 @@ import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 
 from mulligan._native import lib
-from mulligan.coordinator.ranks import Numbers
+from mulligan.coordinator.ranks import Group
 from mulligan.coordinator.sdc.triage import Triage
-from mulligan.coordinator.steps.quiesce import Quiesce
-from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
+from mulligan.coordinator.state import JobState
+from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy, memory_share
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.protocol import messages, orders
-from mulligan.protocol.gate import GateState, LeaseBuffer, is_consistent
-from mulligan.protocol.points import Frontier, RecoveryPoints
+from mulligan.protocol.gate import Arrivals, GateReplies, LeaseBuffer, is_consistent
+from mulligan.protocol.points import Frontier
 from mulligan.protocol.trainer import Trainer
 
 # How long a rank is held for one that is busy on the host, which might be waiting for the held one.
@@ -23,26 +23,26 @@ _PATIENCE_SECONDS = 10.0
 _SHORT_PATIENCE_SECONDS = 0.05
 _CUT_PATIENCE_SECONDS = 1.0
 
+Hear = Callable[[Trainer, int, object], None]
+
 
 class GateDriver:
     def __init__(
         self,
-        gate: GateState,
+        job: JobState,
         snapshot_policy: SnapshotPolicy,
-        quiesce: Quiesce,
         triage: Triage,
         validations: Validations,
-        has_board: bool,
         on_step: Callable[[Trainer, int], None],
-        on_opened: Callable[[Mapping[int, messages.Arrival], Mapping[int, messages.GateReply]], None],
+        on_opened: Callable[[Group, Arrivals, GateReplies], None],
     ) -> None:
         """`on_step` is called as a rank arrives at the last update of a step, so that it can be held there.
 
         `on_opened` is called just before the gate's replies go out.
         """
-        self._has_board, self._on_step, self._on_opened = has_board, on_step, on_opened
-        self._gate, self._snapshot_policy, self._quiesce = gate, snapshot_policy, quiesce
-        self._triage, self._validations = triage, validations
+        self._has_board, self._on_step, self._on_opened = job.nodes.has_board, on_step, on_opened
+        self._gate, self._quiesce = job.gate, job.quiesce
+        self.snapshot_policy, self.triage, self.validations = snapshot_policy, triage, validations
         self._board_rounds = itertools.count(1)
         self._approaching: dict[int, messages.Arrival] = {}
         self._held_since: dict[int, float] = {}
@@ -50,46 +50,40 @@ class GateDriver:
     def approach(self, trainer: Trainer, message: messages.Approach) -> None:
         self._approaching[trainer.number] = message.arrival
 
-    def complete(self, trainer: Trainer, message: messages.Arrived) -> messages.Arrival:
-        return message.complete(self._approaching.pop(trainer.number))
-
-    def arrive(self, trainer: Trainer, arrival: messages.Arrival, group: Sequence[Trainer]) -> None:
-        iteration = arrival.iteration
+    def arrive(self, trainer: Trainer, arrival: messages.Arrival | messages.Arrived, group: Group) -> None:
+        if isinstance(arrival, messages.Arrived):
+            arrival = arrival.complete(self._approaching.pop(trainer.number))
+        iteration, may_stop = arrival.iteration, arrival.at_update and not self._gate.is_freezing
         again = functools.partial(self.arrive, trainer, arrival, group)
-        if (
-            arrival.at_update
-            and not self._gate.is_freezing
-            and self._quiesce.stops(trainer, iteration.is_first, again)
-        ):
+        if may_stop and self._quiesce.stops(trainer, iteration.is_first, again):
             return
         trainer.updates.live_bytes = arrival.live_bytes
         if arrival.at_update:
             trainer.updates.note_update(arrival, time.monotonic())
             if iteration.ending != "pending":
                 self._on_step(trainer, iteration.number)
-        behind = self._gate.arrive(trainer.number, arrival, Numbers(group))
+        behind = self._gate.arrive(trainer.number, arrival, group.numbers)
         if behind is None:
             self._open(group)
         for member in _among(group, set(behind)) if behind else ():
             self._let_through(member)
 
-    def saved(self, trainer: Trainer, message: messages.Saved, group: Sequence[Trainer]) -> None:
-        self._snapshot_policy.on_saved(trainer, message)
+    def saved(self, trainer: Trainer, message: messages.Saved, group: Group) -> None:
+        self.snapshot_policy.on_saved(trainer, message)
         if len(group) != len(saving := self._gate.saving[trainer.number]):
             group = _among(group, saving)
         # A validation needs the new snapshot, and puts the old one back unless all is well.
-        is_suspect = bool(self._triage.suspicion_of(group)) and not trainer.validation.is_validating
+        is_suspect = bool(self.triage.suspicion_of(group)) and not trainer.validation.is_validating
         committed = self._gate.saved(trainer.number, None if is_suspect else message.snapshot)
         if committed is None:
             return
         if committed or any(member.snapshots.no_snapshot for member in group):
             for member in group:
-                self._snapshot_policy.restart_interval(member)
-                snapshot = self._gate.points[member.number].snapshot
+                self.snapshot_policy.restart_interval(member)
                 if not trainer.validation.is_validating:
-                    member.node.order(orders.Shrink(member.number, snapshot))
+                    member.node.order(orders.Shrink(member.number, member.points.snapshot))
         if trainer.validation.is_validating:
-            self._validations.saved(group, committed)
+            self.validations.saved(group, committed)
         else:
             self._quiesce.saved(group)
 
@@ -97,7 +91,7 @@ class GateDriver:
         """The agents have opened them, the last `age` seconds ago. Its point has been committed."""
         if (arrival := buffer.opened) is None:
             return
-        updates, history = trainer.updates, self._triage.history
+        updates, history = trainer.updates, self.triage.history
         updates.live_bytes, updates.reason = arrival.live_bytes, arrival.reason
         updates.joint_step, updates.update_time = arrival.step, time.monotonic() - age
         if buffer.epoch == trainer.shared.epoch:
@@ -107,9 +101,7 @@ class GateDriver:
             if finished and not history.has_weights(trainer.number):  # a new coordinator knows no replicas
                 history.accept({trainer.number: finished[-1]})
 
-    def freeze(
-        self, group: Sequence[Trainer], epoch: int, hear: Callable[[Trainer, int, object], None]
-    ) -> None:
+    def freeze(self, group: Group, epoch: int, hear: Hear) -> None:
         """Puts the ranks' channels in a new epoch, and then has their last messages heard."""
         members = {member.number: member for member in group}
         old_epochs = {member.number: member.shared.epoch for member in group}
@@ -123,20 +115,20 @@ class GateDriver:
         )
         self.cancel(group)
 
-    def cancel(self, group: Sequence[Trainer]) -> None:
+    def cancel(self, group: Group) -> None:
         """Whatever waits for these ranks, which are frozen or gone."""
         self._quiesce.freeze(group)
-        self._validations.freeze(group)
-        self._triage.freeze(group)
+        self.validations.freeze(group)
+        self.triage.freeze(group)
         for member in group:
             self._held_since.pop(member.number, None)
             self._approaching.pop(member.number, None)
 
-    def review(self, group: Sequence[Trainer], now: float) -> None:
+    def review(self, group: Group, now: float) -> None:
         """Lets go of ranks that are held for others who will not come."""
         waiting = self._gate.waiting
         held = [m for m in group if m.number in waiting or m.shared.draining]
-        absent = _among(group, {m.number for m in group} - {m.number for m in held})
+        absent = _among(group, {*group.numbers} - {m.number for m in held})
         for member in absent:
             self._held_since.pop(member.number, None)
         if not held:
@@ -173,83 +165,79 @@ class GateDriver:
     def _time_out(self, trainer: Trainer, waited: float) -> None:
         trainer.updates.timeouts += 1
         self._held_since.pop(trainer.number, None)
-        self._snapshot_policy.postpone_cut(trainer, waited)
+        self.snapshot_policy.postpone_cut(trainer, waited)
 
     def _let_through(self, trainer: Trainer) -> None:
         if (arrival := self._gate.waiting[trainer.number]).at_update:
             trainer.updates.reason = "the ranks did not take their last optimizer step together"
-            self._snapshot_policy.on_let_through(trainer, arrival)
+            self.snapshot_policy.on_let_through(trainer, arrival)
         self._held_since.pop(trainer.number, None)
         reply = self._gate.let_through(trainer.number)
         trainer.send(dataclasses.replace(reply, just_in_time=not trainer.validation.barred))
 
-    def _open(self, group: Sequence[Trainer]) -> None:
+    def _open(self, group: Group) -> None:
         """Decides on a snapshot and a validation, commits the new points, and replies."""
         arrivals = {member.number: self._gate.waiting[member.number] for member in group}
-        before = {member.number: self._gate.points[member.number] for member in group}
+        sealers = _must_seal(group, arrivals)
         for member in group:
-            held = before[member.number]
-            if held.seal and held.snapshot and held.seal.point.position == held.snapshot.position:
-                member.updates.snapshot_point = held.seal.point
+            seal, snapshot = member.points.seal, member.points.snapshot
+            if seal and snapshot and seal.point.position == snapshot.position:
+                member.updates.snapshot_point = seal.point
         endings = {arrival.iteration.ending for arrival in arrivals.values()}
         quiescing, is_certain = self._quiesce.is_demanded and "pending" not in endings, endings == {"certain"}
         sampling = wanted = False
         if not self._gate.is_freezing:
-            if self._triage.at_gate(group, arrivals, lambda: self._validations.is_possible(group, arrivals)):
+            if self.triage.at_gate(group, arrivals, lambda: self.validations.is_possible(group, arrivals)):
                 return
-            sampling = self._validations.is_sampling(group, arrivals)
-            wanted = sampling or quiescing or self._validations.is_due(group, arrivals)
-            wanted = wanted or any(self._snapshot_policy.is_due(m, arrivals[m.number]) for m in group)
-            wanted = wanted and self._snapshot_policy.make_room(group)
-        validation = self._validations.plan(group, arrivals, sampling) if wanted else None
-        replies = dict(self._gate.open(list(arrivals), wanted))
+            sampling = self.validations.is_sampling(group, arrivals)
+            wanted = sampling or quiescing or self.validations.is_due(group, arrivals)
+            wanted = wanted or any(self.snapshot_policy.is_due(m, arrivals[m.number]) for m in group)
+            wanted = wanted and self.snapshot_policy.make_room(group)
+        validation = self.validations.plan(group, arrivals, sampling) if wanted else None
+        replies = self._gate.open(group.numbers, wanted)
         if wanted and quiescing:
             self._quiesce.ordered(group, is_certain)
-        round_, places = (
-            next(self._board_rounds),
-            tuple(member.number % lib.MG_BOARD_PLACES for member in group),
-        )
+        round_, places = next(self._board_rounds), tuple(n % lib.MG_BOARD_PLACES for n in group.numbers)
         # A rank that is to stop at its next update must not begin it on the board's word.
         has_board = self._has_board and (is_certain or not quiescing)
-        sealers = _must_seal(arrivals, before)
         is_joint = all(arrival.at_update for arrival in arrivals.values())
         for member, place in zip(group, places, strict=True):
-            reply = dataclasses.replace(
-                replies[member.number],
-                next_round=messages.BoardRound(round_, place, places) if has_board else None,
-                needs_seal=member.number in sealers,
+            number = member.number
+            if order := replies[number].snapshot:
+                # With no older snapshot the step would go unprotected, and a validation loads this one.
+                behind = bool(order.kept) and not (sampling or validation or quiescing)
+                lean, hold = not sampling, quiescing and is_certain
+                order = messages.Snapshot(order.kept, memory_share(member), behind, lean, hold)
+            replies[number] = messages.GateReply(
+                replies[number].opened,
+                order,
+                validate_from=validation.starts[number] if validation else None,
                 just_in_time=not member.validation.barred,
+                next_round=messages.BoardRound(round_, place, places) if has_board else None,
+                needs_seal=number in sealers,
             )
             member.updates.timeouts = 0
-            self._snapshot_policy.on_opened(member, reply)
             if is_joint:
-                member.updates.joint_step = arrivals[member.number].step
-            self._held_since.pop(member.number, None)
-            if reply.snapshot:
-                # With no older snapshot the step would go unprotected, and a validation loads this one.
-                behind = bool(reply.snapshot.kept) and not (sampling or validation or quiescing)
-                hold = quiescing and is_certain
-                order = dataclasses.replace(reply.snapshot, behind=behind, lean=not sampling, hold=hold)
-                reply = dataclasses.replace(reply, snapshot=self._snapshot_policy.complete(member, order))
-            if validation:
-                reply = dataclasses.replace(reply, validate_from=validation.starts[member.number])
-            replies[member.number] = reply
+                member.updates.joint_step = arrivals[number].step
+            self.snapshot_policy.on_opened(member, replies[number])
+            self._held_since.pop(number, None)
         if not self._gate.is_freezing:
-            self._on_opened(arrivals, replies)
+            self._on_opened(group, arrivals, replies)
         for member in group:
             member.send(replies[member.number])
 
 
-def _among(group: Sequence[Trainer], numbers: Collection[int]) -> list[Trainer]:
-    return [member for member in group if member.number in numbers]
+def _among(group: Group, numbers: Collection[int]) -> Group:
+    return Group(member for member in group if member.number in numbers)
 
 
-def _must_seal(arrivals: Mapping[int, messages.Arrival], before: Mapping[int, RecoveryPoints]) -> set[int]:
+def _must_seal(group: Group, arrivals: Arrivals) -> set[int]:
     """Ranks whose update fewer than two others repeat, unless no other had their weights either."""
-    inputs = Counter(arrival.inputs for arrival in arrivals.values() if arrival.inputs is not None)
-    alone = [number for number, each in arrivals.items() if each.inputs is None or inputs[each.inputs] < 3]
-    sums = Counter(held.seal.sums for held in before.values() if held.seal) if alone else Counter()
-    return {number for number in alone if not (seal := before[number].seal) or sums[seal.sums] > 1}
+    inputs = Counter(arrival.inputs for arrival in arrivals.values())
+    del inputs[None]  # which matches no other
+    alone = [member for member in group if inputs[arrivals[member.number].inputs] < 3]
+    weights = Counter(seal.sums for m in group if (seal := m.points.seal)) if alone else Counter()
+    return {m.number for m in alone if not (seal := m.points.seal) or weights[seal.sums] > 1}
 
 
 def _has_finished(trainer: Trainer) -> bool:

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 
+from mulligan.coordinator.ranks import Group
 from mulligan.protocol import messages
 from mulligan.protocol.trainer import Trainer
 
@@ -60,7 +61,7 @@ class Quiesce:
     def _is_at_rest(self, trainer: Trainer) -> bool:
         return trainer in self._held and trainer not in self._ordered
 
-    def ordered(self, group: Sequence[Trainer], is_certain: bool) -> None:
+    def ordered(self, group: Group, is_certain: bool) -> None:
         """They are to take a snapshot, and to stay there if it is certain to be at the end of a step."""
         self._ordered.update(group)
         (self._unconfirmed.difference_update if is_certain else self._unconfirmed.update)(group)
@@ -76,13 +77,13 @@ class Quiesce:
             self._ordered.discard(trainer)
         return is_first
 
-    def saved(self, group: Sequence[Trainer]) -> None:
+    def saved(self, group: Group) -> None:
         for trainer in self._ordered.intersection(group) - self._unconfirmed:
             self._held.setdefault(trainer, functools.partial(trainer.send, messages.Proceed()))
         self._ordered.difference_update(group)
         self._release()
 
-    def freeze(self, group: Sequence[Trainer]) -> None:
+    def freeze(self, group: Group) -> None:
         self._ordered.difference_update(group)
         self._unconfirmed.difference_update(group)
         for trainer in group:

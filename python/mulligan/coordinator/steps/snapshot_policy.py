@@ -1,18 +1,15 @@
 """Decides when snapshots are taken, and keeps them and the logs within their budgets."""
 
-import dataclasses
 import math
 import time
-from collections.abc import Callable, Sequence
 
 from mulligan._native import lib
-from mulligan.coordinator.steps.quiesce import Quiesce
+from mulligan.coordinator.ranks import Group
+from mulligan.coordinator.state import JobState
 from mulligan.errors import say
 from mulligan.host.memory import GIB, format_size
 from mulligan.job import intervals
-from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
-from mulligan.protocol.gate import GateState
 from mulligan.protocol.pool import bytes_on_disk
 from mulligan.protocol.trainer import Trainer
 
@@ -24,27 +21,22 @@ _WORTH_A_LINE = GIB
 
 
 class SnapshotPolicy:
-    def __init__(self, settings: Settings, gate: GateState, quiesce: Quiesce) -> None:
-        self._settings, self._gate, self._quiesce = settings, gate, quiesce
+    def __init__(self, job: JobState) -> None:
+        self._settings, self._journal = job.settings, job.journal
+        self._gate, self._quiesce = job.gate, job.quiesce
         self._interval = intervals.Interval(time.monotonic())
         self._reported: set[int] = set()
 
     def is_due(self, trainer: Trainer, arrival: messages.Arrival) -> bool:
         if arrival.iteration.ending == "pending":  # nothing could be exported from it
             return self._needs_cut(trainer, time.monotonic())
-        due_step = self.due_step(trainer)
-        return (
-            not arrival.at_update
-            or self.is_needed(trainer)
-            or (due_step or math.inf) <= arrival.iteration.number
-        )
+        has_reached = (self.due_step(trainer) or math.inf) <= arrival.iteration.number
+        return not arrival.at_update or self.is_needed(trainer) or has_reached
 
     def is_needed(self, trainer: Trainer) -> bool:
         """Whether the next step is to end with a snapshot, whichever it is."""
-        snapshot, state = self._gate.points[trainer.number].snapshot, trainer.snapshots
-        if snapshot is None or self._pressure(trainer) > _SNAPSHOT_AT:
-            return True
-        if state.warned_at > state.snapshot_time:
+        snapshot, state = trainer.points.snapshot, trainer.snapshots
+        if snapshot is None or _pressure(trainer) > _SNAPSHOT_AT or state.warned_at > state.snapshot_time:
             return True
         age = time.monotonic() - state.snapshot_time
         is_timed = self._settings.snapshot_every is None
@@ -52,7 +44,7 @@ class SnapshotPolicy:
 
     def due_step(self, trainer: Trainer) -> int | None:
         """By --snapshot-every."""
-        snapshot, every = self._gate.points[trainer.number].snapshot, self._settings.snapshot_every
+        snapshot, every = trainer.points.snapshot, self._settings.snapshot_every
         return (snapshot.iteration.number // every + 1) * every if snapshot and every else None
 
     def warn(self, trainer: Trainer) -> bool:
@@ -65,65 +57,57 @@ class SnapshotPolicy:
     def seconds_between(self, trainer: Trainer) -> float:
         return self._interval.seconds(trainer.snapshots.snapshot_seconds, time.monotonic())
 
-    def fits_two(self, trainer: Trainer) -> bool:
-        return self._held_bytes(trainer) + trainer.updates.live_bytes <= self._room(trainer)
-
-    def make_room(self, group: Sequence[Trainer]) -> bool:
+    def make_room(self, group: Group) -> bool:
         """Whether a snapshot fits. The old one stays until the new one is whole, unless both cannot fit."""
         for member in group:
-            if member.updates.live_bytes > self._room(member):
-                sizes = format_size(member.updates.live_bytes), format_size(self._room(member))
+            if member.updates.live_bytes > _room(member):
+                need = f"a snapshot needs {format_size(member.updates.live_bytes)}"
+                room = f"--snapshot-memory and --snapshot-disk leave a rank {format_size(_room(member))}"
                 for each in group:
-                    each.snapshots.no_snapshot = (
-                        "a snapshot needs {}, and --snapshot-memory and --snapshot-disk leave a rank {}"
-                    ).format(*sizes)
+                    each.snapshots.no_snapshot = f"{need}, and {room}"
                     self.postpone_cut(each, 1.0)
                 return False
         for member in group:
-            if not self.fits_two(member):
+            if not fits_two(member):
                 self._gate.set_snapshot(member.number, None)
         return True
 
-    def report(self, group: Sequence[Trainer], note: Callable[..., None]) -> None:
+    def report(self, group: Group) -> None:
         """Tells what the group's first snapshot has cost, and where it is."""
         if group[0].number in self._reported:
             return
-        snapshots = [each for m in group if (each := self._gate.points[m.number].snapshot) and each.position]
+        snapshots = [each for m in group if (each := m.points.snapshot) and each.position]
         if len(snapshots) < len(group):
             return
-        self._reported.update(member.number for member in group)
+        self._reported.update(group.numbers)
         size, on_disk = max(each.saved_bytes for each in snapshots), max(map(bytes_on_disk, snapshots))
         seconds = max(member.snapshots.snapshot_seconds for member in group)
-        fits_two = all(map(self.fits_two, group))
-        note(
+        has_room = all(map(fits_two, group))
+        self._journal.write(
             "first_snapshot",
-            ranks=sorted(member.rank for member in group),
+            ranks=group.ranks,
             step=snapshots[0].iteration.number,
             bytes=size,
             disk_bytes=on_disk,
             stall_seconds=round(seconds, 3),
-            fits_two=fits_two,
+            fits_two=has_room,
         )
-        if size >= _WORTH_A_LINE or on_disk or not fits_two:
+        if size >= _WORTH_A_LINE or on_disk or not has_room:
             where = f"of which {format_size(on_disk)} is on disk" if on_disk else "in host memory"
             line = f"a snapshot is {format_size(size)} a rank, {where}; the first took {seconds:.1f} s"
-            if not fits_two:
+            if not has_room:
                 line += (
                     ". Two do not fit, so a rank with no replica is unprotected while the next is taken;"
                     " raise --snapshot-memory, or give --spill-dir and --snapshot-disk"
                 )
             say(line)
 
-    def complete(self, trainer: Trainer, order: messages.Snapshot) -> messages.Snapshot:
-        """Gives an order its share of memory."""
-        return dataclasses.replace(order, memory=_share(trainer, trainer.node.snapshot_memory))
-
     def skip_damage(self, trainer: Trainer, position: int | None) -> bool:
         """Whether its snapshot comes after a damaged record. If so, a point that does not is dropped."""
-        held = self._gate.points[trainer.number]
-        if position is None or held.snapshot is None or held.snapshot.position <= position:
+        points = trainer.points
+        if position is None or points.snapshot is None or points.snapshot.position <= position:
             return False
-        if held.point and held.point.position <= position:
+        if points.point and points.point.position <= position:
             self._gate.drop_point(trainer.number)
         return True
 
@@ -155,18 +139,15 @@ class SnapshotPolicy:
         trainer.snapshots.next_cut = time.monotonic() + 20 * wasted
 
     def is_pressed(self, trainer: Trainer) -> bool:
-        return bool(trainer.shared.tail - trainer.shared.head > _SNAPSHOT_AT * _budget(trainer))
+        return trainer.shared.tail - trainer.shared.head > _SNAPSHOT_AT * _budget(trainer)
 
-    def review(self, group: Sequence[Trainer], now: float) -> None:
+    def review(self, group: Group, now: float) -> None:
         """Precondition: the group is not recovering."""
-        if any(
-            m.number in self._gate.saving or m.validation.is_validating or self._quiesce.holds(m)
-            for m in group
-        ):
+        saving = self._gate.saving
+        if any(m.number in saving or m.validation.is_validating or self._quiesce.holds(m) for m in group):
             return
-        needed = all(now >= m.snapshots.next_cut for m in group) and any(
-            self._needs_cut(m, now) for m in group
-        )
+        may_cut = all(now >= member.snapshots.next_cut for member in group)
+        needed = may_cut and any(self._needs_cut(member, now) for member in group)
         hurried = self._quiesce.is_hurried
         cut = messages.FindCut((needed or hurried) and all(member.alive for member in group), hurried)
         for member in group:
@@ -177,66 +158,65 @@ class SnapshotPolicy:
 
     def _needs_cut(self, trainer: Trainer, now: float) -> bool:
         """For a script with no optimizer steps, or one that is a long way from the next."""
-        state, pressure = trainer.snapshots, self._pressure(trainer)
+        state, pressure = trainer.snapshots, _pressure(trainer)
         quiet = now - max(state.snapshot_time, trainer.updates.update_time)
         overdue = pressure > 0 and quiet > self.seconds_between(trainer) and not self._settings.snapshot_every
         return state.missed_snapshot or pressure > _CUT_AT or overdue
 
     def trim(self, trainer: Trainer) -> None:
-        shared, held = trainer.shared, self._gate.points[trainer.number]
-        if (
-            held.point
-            and held.snapshot
-            and held.point.position < held.snapshot.position
-            and self.is_pressed(trainer)
-        ):
+        shared, is_pressed = trainer.shared, self.is_pressed(trainer)
+        point, snapshot = trainer.points.point, trainer.points.snapshot
+        if is_pressed and point and snapshot and point.position < snapshot.position:
             self._gate.drop_point(trainer.number)
+            point = None
         # The last whole step stays for `mulligan log`, while there is room.
-        wanted = [shared.needed] if self.is_pressed(trainer) else [shared.needed, shared.previous_step_start]
-        held = self._gate.points[trainer.number]
-        position = min(wanted + [point.position for point in (held.snapshot, held.point) if point])
+        wanted = [shared.needed] if is_pressed else [shared.needed, shared.previous_step_start]
+        position = min(wanted + [each.position for each in (snapshot, point) if each])
         if position - shared.head >= lib.MG_LOG_CHUNK:
             trainer.node.order(orders.Trim(trainer.number, position))
 
         full = shared.tail - shared.head > _budget(trainer) // 2
         if shared.starved and full and self._is_stuck(trainer):
             # The job comes first: it goes on with less protection, until a snapshot can be taken.
-            if held.snapshot:
-                trainer.snapshots.no_snapshot = (
-                    trainer.snapshots.no_snapshot
-                    or "the log outgrew --log-budget or the host's memory before a snapshot could be taken"
-                )
+            if snapshot:
+                why = "the log outgrew --log-budget or the host's memory before a snapshot could be taken"
+                trainer.snapshots.no_snapshot = trainer.snapshots.no_snapshot or why
                 self._gate.set_snapshot(trainer.number, None)
-            elif held.point:
+            elif point:
                 self._gate.drop_point(trainer.number)
 
     def _is_stuck(self, trainer: Trainer) -> bool:
         """Whether the proxy has run the whole log, and no snapshot is on its way to make room."""
         shared, state, now = trainer.shared, trainer.snapshots, time.monotonic()
         position = shared.head, shared.tail, shared.progress
-        held = shared.draining or shared.activity == lib.MG_WAITING
-        if position != state.stuck_at or held or shared.dispatched < shared.tail:
+        is_at_gate = shared.draining or shared.activity == lib.MG_WAITING
+        if position != state.stuck_at or is_at_gate or shared.dispatched < shared.tail:
             state.stuck_at, state.stuck_since = position, now
             return False
         # A busy device may be waiting for a peer that needs a call for which there is no room.
         patience = 0.0 if shared.activity == lib.MG_IDLE else _STUCK_SECONDS
         return now - state.stuck_since >= patience + 2 * trainer.node.lag
 
-    def _pressure(self, trainer: Trainer) -> float:
-        snapshot = self._gate.points[trainer.number].snapshot
-        return float((trainer.shared.tail - snapshot.position) / _budget(trainer)) if snapshot else 1.0
 
-    def _held_bytes(self, trainer: Trainer) -> int:
-        snapshot = self._gate.points[trainer.number].snapshot
-        return snapshot.saved_bytes if snapshot else 0
+def fits_two(trainer: Trainer) -> bool:
+    """Whether there is room for a new snapshot beside its old one."""
+    snapshot = trainer.points.snapshot
+    return (snapshot.saved_bytes if snapshot else 0) + trainer.updates.live_bytes <= _room(trainer)
 
-    def _room(self, trainer: Trainer) -> int:
-        return _share(trainer, trainer.node.snapshot_memory + trainer.node.snapshot_disk)
+
+def memory_share(trainer: Trainer) -> int:
+    """Of its node's --snapshot-memory."""
+    return trainer.node.snapshot_memory // max(trainer.node.trainer_count, 1)
+
+
+def _room(trainer: Trainer) -> int:
+    return (trainer.node.snapshot_memory + trainer.node.snapshot_disk) // max(trainer.node.trainer_count, 1)
+
+
+def _pressure(trainer: Trainer) -> float:
+    snapshot = trainer.points.snapshot
+    return (trainer.shared.tail - snapshot.position) / _budget(trainer) if snapshot else 1.0
 
 
 def _budget(trainer: Trainer) -> int:
-    return int(min(trainer.log_bytes, trainer.shared.log_limit))
-
-
-def _share(trainer: Trainer, total: int) -> int:
-    return total // max(trainer.node.trainer_count, 1)
+    return min(trainer.log_bytes, trainer.shared.log_limit)

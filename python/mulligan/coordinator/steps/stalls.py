@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mulligan._native import lib
@@ -14,7 +14,6 @@ from mulligan.protocol.trainer import Trainer, owes_progress
 _LOOK_AFTER_SECONDS = 0.5
 _MARGIN = 0.9  # so that a hang has been noticed by the time that the timeout is up
 
-Starts = Callable[[Trainer], Iterable[tuple[int, int]]]
 Counts = Mapping[Trainer, Mapping[str, Count]]
 
 
@@ -34,15 +33,13 @@ class _Watch:
     spared_at: float = 0.0
 
 
-def _mismatch(group: Sequence[Trainer], starts_of: Starts) -> tuple[str, bool]:
+def _mismatch(group: Sequence[Trainer]) -> tuple[str, bool]:
     """Describes the first collective that the ranks disagree on, and whether waiting cannot cure it."""
-    latest = {member: member.latest_collectives(at for at, _ in starts_of(member)) for member in group}
+    latest = {member: member.latest_collectives(at for at, _ in member.starts) for member in group}
     counts = {member: member.counts() for member in group}
     missing = ""
     for name in sorted({name for calls in latest.values() for name in calls}):
-        members = sorted(
-            (member for member in group if name in counts[member]), key=lambda member: member.rank
-        )
+        members = sorted((m for m in group if name in counts[m]), key=lambda member: member.rank)
         for number in sorted({number for member in members for number in latest[member].get(name, {})}):
             issued = {m.rank: latest[m][name][number] for m in members if number in latest[m].get(name, {})}
             absent = [member.rank for member in members if counts[member][name].collectives < number]
@@ -56,11 +53,12 @@ def _mismatch(group: Sequence[Trainer], starts_of: Starts) -> tuple[str, bool]:
 
 
 class Stalls:
-    def __init__(self, hang_timeout: float, starts_of: Starts, note: Callable[..., None]) -> None:
+    def __init__(self, hang_timeout: float, note: Callable[..., None]) -> None:
         self._usual_timeout = hang_timeout
         """It grows when the job shows that it needs more."""
-        self._patience = 1
-        self._starts_of, self._note = starts_of, note
+        self.patience = 1
+        """A factor on the timeouts. `Escalation` raises it while a stall returns, which may be slow work."""
+        self._note = note
         self._watches: dict[int, _Watch] = {}
         self._pauses = 0
 
@@ -80,25 +78,16 @@ class Stalls:
 
     @property
     def hang_timeout(self) -> float:
-        return self._patience * self._usual_timeout
+        return self.patience * self._usual_timeout
 
     def reset(self, trainer: Trainer) -> None:
         self._watches.pop(trainer.number, None)
 
-    def be_more_patient(self) -> None:
-        """A stall has come back in a replay, so it may only be slow work."""
-        self._patience *= 2
-
-    def be_as_patient_as_before(self) -> None:
-        self._patience = 1
-
     def ignore(self, group: Sequence[Trainer], now: float) -> None:
         """This stall keeps coming back. It starts no more recoveries until something moves."""
         for member in group:
-            since = now - self.hang_timeout
-            self._watches[member.number] = _Watch(
-                member.shared.progress, since, ignored=True, has_returned=True
-            )
+            watch = _Watch(member.shared.progress, now - self.hang_timeout, ignored=True, has_returned=True)
+            self._watches[member.number] = watch
 
     def is_ignored(self, trainer: Trainer) -> bool:
         return (watch := self._watches.get(trainer.number)) is not None and watch.ignored
@@ -123,16 +112,14 @@ class Stalls:
         hung, mismatch, has_exits = {}, None, not all(member.alive for member in group)
         for member, watch in stalled.items():
             if watch.explanation is None and len(group) > 1:
-                watch.explanation, hopeless = mismatch = mismatch or _mismatch(group, self._starts_of)
+                watch.explanation, hopeless = mismatch = mismatch or _mismatch(group)
                 watch.ignored |= hopeless
             if is_spared and not watch.ignored:
                 watch.spared_at = now
             quiet_since, timeout = max(watch.since, watch.explained_at), self.hang_timeout
             if member.shared.setup:
-                watch.setup_at, timeout = (
-                    now,
-                    max(timeout, self._patience * lib.MG_SETUP_SECONDS, _own_timeout(member)),
-                )
+                watch.setup_at = now
+                timeout = max(timeout, self.patience * lib.MG_SETUP_SECONDS, _own_timeout(member))
             else:
                 quiet_since = max(quiet_since, watch.setup_at)
             if watch.ignored or member in slowed:
@@ -166,15 +153,12 @@ class Stalls:
             involved = behind or self._watches[trainer.number].ignored
             gone = any(not m.alive and m.shared.dispatched == m.shared.tail for m in behind)
             if involved and (gone or is_late):
-                explanation = _mismatch(group, self._starts_of)[0] or "a send or a receive has no partner"
-                cause = (
-                    "waits for a rank that has exited"
-                    if gone
-                    else f"timed out after {shared.timeout_ms / 1000:g} s"
-                )
+                explanation = _mismatch(group)[0] or "a send or a receive has no partner"
+                timeout = shared.timeout_ms / 1000
+                cause = "waits for a rank that has exited" if gone else f"timed out after {timeout:g} s"
                 say(f"rank {trainer.rank} {cause}: {explanation}. This is no fault of a GPU's.")
                 self._note("timeout", ranks=[trainer.rank], reason=explanation)
-                trainer.mark_unreplayable("a collective timed out")
+                trainer.unreplayable = "a collective timed out"
                 trainer.node.order(orders.TimeOut(trainer.number, slot))
 
 

@@ -2,9 +2,10 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from mulligan.coordinator.ranks import Group
 from mulligan.protocol import orders
 from mulligan.protocol.trainer import Trainer
 
@@ -62,7 +63,7 @@ class Stragglers:
         self._watches.pop(trainer.number, None)
         trainer.slowness = None
 
-    def review(self, group: Sequence[Trainer], now: float) -> None:
+    def review(self, group: Group, now: float) -> None:
         if len(group) < 2:
             return
         watches = {member: self._read(member, now) for member in group}
