@@ -23,6 +23,6 @@ class JobState:
     quiesce: Quiesce
     stalls: Stalls
     settle: Callable[[], Awaitable[None]]
-    """Waits until every node has carried out its orders, and no agent holds a lease on the gate."""
+    """Waits until every node has carried out its orders and holds no lease. Only then may a rank abort."""
     stop: Callable[[str | MulliganError], None]
     """Ends the job."""

@@ -2,8 +2,8 @@
 
 import asyncio
 import collections
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -14,8 +14,8 @@ from mulligan.job.history import number
 from mulligan.job.journal import Entry, Journal
 
 _ANSWER_SECONDS = 10.0
-Samples = Mapping[Any, float | None]
-"""By a tuple of the labels' values."""
+Samples = Iterable[tuple[Sequence[object], float | None]]
+"""Each has its labels' values, and its own."""
 _SOURCES, _NODE_STATES = ("peer", "memory", "disk", "none"), ("running", "spare", "retired", "silent")
 _RANK_GAUGES = {
     "step": "The running step.",
@@ -57,39 +57,47 @@ class _Job(Collector):
         yield from _of_journal(self._journal.entries())
 
 
-def _family(name: str, meaning: str, labels: str, samples: Samples, kind: Any = GaugeMetricFamily) -> Metric:
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -> Metric:
     """A sample whose value is None is left out."""
-    family = kind(f"mulligan_{name}", meaning, labels=labels.split())
-    for values, value in samples.items():
+    for values, value in samples:
         if value is not None:
             family.add_metric([*map(str, values)], value)
-    return cast(Metric, family)
+    return family
+
+
+def _gauge(name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
+    return _filled(GaugeMetricFamily(f"mulligan_{name}", meaning, labels=labels), samples)
+
+
+def _counter(name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
+    return _filled(CounterMetricFamily(f"mulligan_{name}", meaning, labels=labels), samples)
 
 
 def _of_status(status: Mapping[str, Any]) -> Iterator[Metric]:
-    states = {(name,): status["state"] == name for name in ("starting", "running", "recovering")}
-    yield _family("state", "1 for the job's state.", "state", states)
+    states = [([name], status["state"] == name) for name in ("starting", "running", "recovering")]
+    yield _gauge("state", "1 for the job's state.", ["state"], states)
     if (step := status.get("checkpoint_step")) is not None:
-        yield _family("checkpoint_step", "The step of the newest checkpoint.", "", {(): step})
+        yield _gauge("checkpoint_step", "The step of the newest checkpoint.", [], [([], step)])
     ranks = {rank["rank"]: rank for rank in status["ranks"]}.values()
-    sources = {(r["rank"], r["gpu_uuid"], each): r["protection"] == each for r in ranks for each in _SOURCES}
-    yield _family("rank_protection", "1 for the source that would serve.", "rank gpu_uuid source", sources)
-    for kind, fields in ((GaugeMetricFamily, _RANK_GAUGES), (CounterMetricFamily, _RANK_COUNTERS)):
+    labels = "rank", "gpu_uuid", "source"
+    sources = [([r["rank"], r["gpu_uuid"], s], r["protection"] == s) for r in ranks for s in _SOURCES]
+    yield _gauge("rank_protection", "1 for the source that would serve.", labels, sources)
+    for make, fields in ((_gauge, _RANK_GAUGES), (_counter, _RANK_COUNTERS)):
         for field, meaning in fields.items():
-            yield _family(f"rank_{field}", meaning, "rank", {(r["rank"],): r.get(field) for r in ranks}, kind)
+            yield make(f"rank_{field}", meaning, ["rank"], [([r["rank"]], r.get(field)) for r in ranks])
     if nodes := status.get("nodes"):
-        node_states = {(node["name"], each): node["state"] == each for node in nodes for each in _NODE_STATES}
-        yield _family("node_state", "1 for the node's state.", "node state", node_states)
+        states = [([node["name"], each], node["state"] == each) for node in nodes for each in _NODE_STATES]
+        yield _gauge("node_state", "1 for the node's state.", ["node", "state"], states)
         meaning = "The step of its checkpoint in another node's memory."
-        yield _family("node_buddy_step", meaning, "node", {(n["name"],): n["buddy_step"] for n in nodes})
-        places = {(rank["rank"], rank["node"]): 1 for rank in status["ranks"]}
-        yield _family("rank_node", "1 for the rank's node.", "rank node", places)
+        yield _gauge("node_buddy_step", meaning, ["node"], [([n["name"]], n["buddy_step"]) for n in nodes])
+        places = [([rank["rank"], rank["node"]], 1) for rank in status["ranks"]]
+        yield _gauge("rank_node", "1 for the rank's node.", ["rank", "node"], places)
 
 
 def _of_journal(entries: Sequence[Entry]) -> Iterator[Metric]:
-    def count(name: str, meaning: str, counted: Sequence[Entry], labels: str) -> Metric:
-        counts = collections.Counter(tuple(str(each.get(key)) for key in labels.split()) for each in counted)
-        return _family(name, meaning, labels, counts, CounterMetricFamily)
+    def count(name: str, meaning: str, counted: Sequence[Entry], *labels: str) -> Metric:
+        counts = collections.Counter(tuple(str(each.get(label)) for label in labels) for each in counted)
+        return _counter(name, meaning, labels, counts.items())
 
     def total(name: str, meaning: str, event: str, field: str) -> Metric:
         value = sum(number(entry.get(field)) for entry in entries if entry["event"] == event)
@@ -97,7 +105,7 @@ def _of_journal(entries: Sequence[Entry]) -> Iterator[Metric]:
 
     recoveries = [entry for entry in entries if entry["event"] == "recovered"]
     yield count("events", "Entries of the journal.", entries, "event")
-    yield count("recoveries", "Recoveries.", recoveries, "fault source")
+    yield count("recoveries", "Recoveries.", recoveries, "fault", "source")
     yield total("recovery_seconds", "Time spent in recoveries.", "recovered", "seconds")
     yield total("steps_replayed", "Steps that recoveries have redone.", "recovered", "steps_replayed")
     meaning = "Time for which checkpoints held up the job."

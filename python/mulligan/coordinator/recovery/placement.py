@@ -32,10 +32,11 @@ class Placement:
 
     async def replace(self, incident: Incident, lost: Mapping[Trainer, bool]) -> None:
         """Their proxies have been killed. Each comes with whether that counts against its GPU."""
-        may_share, questions = self._job.settings.share_gpus and not self._job.nodes.has_spare, []
+        may_share = self._job.settings.share_gpus and not self._job.nodes.has_spare
+        questions = []
         for trainer, is_strike in lost.items():
-            needed = trainer.points.device_bytes
-            sharing, elsewhere = needed if may_share else None, needed if trainer in incident.moving else None
+            sharing = trainer.points.device_bytes if may_share else None
+            elsewhere = trainer.points.device_bytes if trainer in incident.moving else None
             questions.append((trainer.node, orders.Replace(trainer.number, is_strike, sharing, elsewhere)))
         incident.moving -= lost.keys()
         for trainer, replaced in zip(lost, await ask_each(questions), strict=True):

@@ -62,6 +62,8 @@ class Recoveries:
         self._begun = 0
         self._epoch = 0
         self._incident: Incident | None = None
+        self._replays: Replays
+        """Those of the active recovery."""
         self._tasks, self._is_over = Tasks(), asyncio.Event()
         self._frozen: frozenset[Trainer] = frozenset()
         self._is_aborting = False
