@@ -18,6 +18,7 @@ _GROWTH = 16
 _MODELS_VALIDATED = 16  # at once, and after that only each time that their number has doubled
 _BUDGET = 0.001
 _AGREEMENTS = 64  # of replays, before a run that differs from them is taken for the hardware's error
+_MOST_LEAN_REPLAYS = 32  # where kernels vary, before a read-back that differs in each is blamed on the point
 _FEWEST_STEPS_APART = 512  # before the budget shortens the gaps
 
 
@@ -136,8 +137,8 @@ class Validations:
                 self._order(group, True)
                 return
             self._triage.on_validated(suspicion, validation.history(-1))
-        elif not self._judge(validation, group, replays):
-            self._order(group, True)
+        elif (control := self._judge(validation, group, replays)) is not None:
+            self._order(group, control)
             return
         if trainer.number in self._validations:  # or else a recovery has taken over
             self._order(group, None)
@@ -215,8 +216,8 @@ class Validations:
             )
         return True
 
-    def _judge(self, validation: Validation, group: Group, replays: int) -> bool:
-        """False if it takes another control replay to tell."""
+    def _judge(self, validation: Validation, group: Group, replays: int) -> bool | None:
+        """If it takes another replay to tell, returns whether that is to be a control."""
         first, rounds = self._triage.reports_of(group), validation.rounds.values()
         steps = [checksum_history.first_difference(first, validation.history(n)) for n in range(replays)]
         bits = [steps[n] is None and all(each[n].same_bits for each in rounds) for n in range(replays)]
@@ -224,8 +225,10 @@ class Validations:
         if bits[0] and reads[0]:
             self.conclude(group, "passed")
         elif replays == 1:
-            return False
-        elif validation.is_lean and ((bits[1] and not bits[0]) or (reads[1] and not reads[0])):
+            return True
+        elif validation.is_lean and ((bits[1] and not bits[0]) or (reads[1] and reads.count(True) == 1)):
+            if not bits[1] and replays <= _MOST_LEAN_REPLAYS:
+                return False  # kernels vary, so the control's read-backs may have agreed by chance
             self.conclude(group, "failed")
         elif (
             steps[1] is None
@@ -234,10 +237,10 @@ class Validations:
         ):
             self.conclude(group, "inconclusive")
         elif replays + min(member.validation.agreements for member in group) < _AGREEMENTS:
-            return False
+            return True
         else:
             self._triage.unrepeated(group, steps[1], validation.history(1))
-        return True
+        return None
 
     def _order(self, group: Group, control: bool | None) -> None:
         group.send(messages.ValidateAgain(control))
