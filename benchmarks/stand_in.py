@@ -42,7 +42,7 @@ def sums_after(step: int, count: int = TENSORS) -> tuple[int, ...]:
 
 class StandIn:
     def __init__(self, cluster: Cluster, port: int, on_event: Callable[[str], None]) -> None:
-        """`on_event` is told "seated", "leased", "planned" or "released"."""
+        """`on_event` is told "joined", "leased", "planned" or "released"."""
         self.cluster, self._port, self._on_event = cluster, port, on_event
         self.on_keepalive: Callable[[cluster_messages.Keepalive], None] = lambda keepalive: None
         self.plan: Packed | None = None
@@ -157,7 +157,7 @@ class StandIn:
             case cluster_messages.Assigned():
                 self._attach(message)
             case orders.Rename():
-                self._on_event("seated")
+                self._on_event("joined")
 
     def _obey(self, message: object) -> None:
         match message:

@@ -69,7 +69,7 @@ class Crowd:
             while not rank % size and not await self._open_mux():
                 await asyncio.sleep(0.1)
             _greet(self._muxes[-1].open("127.0.0.1"), agent.greet)
-        await self._from_all("seated")
+        await self._from_all("joined")
         while size and sum(dialer.state is State.RELAYED for dialer in self._dialers) < size - 1:
             await asyncio.sleep(0.1)
 

@@ -133,7 +133,7 @@ def test_an_unsupported_call_is_one_line_even_under_torchrun(shell):
     ]
 
 
-@pytest.mark.parametrize("rank", [1, 7])
+@pytest.mark.parametrize("rank", [7, *variations(1)])
 def test_a_fault_for_a_rank_that_does_not_exist_is_one_line(shell, rank):
     result = shell.call(
         "run", "--sim-gpus", 2, "--inject", f"kill:rank={rank},step=5", "--", sys.executable, GPT

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness.cluster import GPT, Cluster
-from tests.harness.tiers import variations
+from tests.harness.tiers import variation, variations
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +24,7 @@ def test_every_loss_is_the_cpus(cluster, ranks):
     assert on_gpu == pytest.approx(on_cpu, abs=1e-4, rel=0)
 
 
+@variation
 def test_bf16_trains_and_recovers(cluster):
     result = cluster.survives(GPT, "--bf16", faults=["sticky:rank=0,step=6,phase=backward"])
     by_step = losses(result.lines)

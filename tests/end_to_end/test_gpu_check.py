@@ -17,6 +17,7 @@ from tests.harness.shell import Shell
 from tests.harness.tiers import variation, variations
 
 MEASURING = ("costs", "nccl-costs", "plan-cost")
+REPEATED = ("tma", "fp8", "compile", "cudnn", "math-libraries", "graphs")  # tests/shim runs the same paths
 
 
 def start(shell, *flags, gpus=1):
@@ -40,7 +41,7 @@ def test_every_check_passes_and_a_failure_leaves_its_calls(tmp_path):
         "import os, torch\nprint(torch.ones(1, device='cuda').item())\n"
         "if 'MULLIGAN_COPY_BUDGET' in os.environ: torch.ones(1, device='cuda').storage()._share_cuda_()\n"
     )
-    skipped = (*MEASURING, "tma")  # the next test has the first, and tests/docs has them all
+    skipped = *MEASURING, *REPEATED  # the next test has the first, and tests/docs has them all
     job = start(shell, "--results", "results", "--script", "ipc.py", "--skip", *skipped)
     table = job.communicate()[0]
     passed = {check.name: "passed" for check in checks.all_checks() if check.name not in skipped}

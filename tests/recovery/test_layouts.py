@@ -66,7 +66,7 @@ def test_a_layout_recovers_from_the_source_that_status_predicted(cluster, ranks,
         assert status[-1]["private_bytes"] % (1 << 20) <= limit
 
 
-@pytest.mark.parametrize(("ranks", "source"), [(2, "memory"), (4, "peer")])
+@pytest.mark.parametrize(("ranks", "source"), [(2, "memory"), *variations((4, "peer"))])
 def test_the_sharded_gpt(cluster, ranks, source):
     check_layout(cluster, ranks, [GPT, "--shard", 2, "--steps", 5, "--layers", 1, "--batch", 2], source)
 

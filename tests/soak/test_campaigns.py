@@ -20,7 +20,7 @@ def cluster():
         yield cluster
 
 
-@pytest.mark.parametrize("kind", ["sticky", "kill"])
+@pytest.mark.parametrize("kind", ["sticky", "kill"] if SOAK else ["sticky"])
 def test_a_fault_at_every_call_of_a_step(cluster, kind):
     calls = range(1, campaigns.calls_in_a_step(cluster) + 1)
     assert len(calls) > 80
