@@ -38,7 +38,8 @@ class FaultKind(enum.Enum):
         return self in (FaultKind.STICKY, FaultKind.DRIVER)
 
 
-# What can be injected. proxy/fault_injection.py causes each, and it is then found like a real one.
+# What can be injected, which is not the list above. proxy/fault_injection.py causes each, or has the agent
+# cause it (`lost` and `trainer`). It is then found like a real one.
 CORRUPTIONS = ("bitflip", "glitch", "nan")
 SILENT = (*CORRUPTIONS, "slow")
 KINDS = ("sticky", "kill", "hang", "nccl", "lost", "trainer", *SILENT)

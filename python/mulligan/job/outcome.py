@@ -11,7 +11,8 @@ from mulligan.job.journal import Journal
 class Source(str, enum.Enum):
     """Where a recovery gets the ranks' state from, the fastest first.
 
-    recovery/planner.py chooses among the first three, and checkpointing/rewinds.py between the others.
+    In coordinator/, recovery/planner.py chooses among the first three, and checkpointing/rewinds.py between
+    the others. `MEMORY` is a snapshot, or a host copy that goes with a just-in-time point.
     """
 
     OWN = "own"
