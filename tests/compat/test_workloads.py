@@ -15,7 +15,6 @@ from tests.harness.shell import TORCHRUN, Shell
 from tests.harness.verdicts import LATE_FAULT, LATE_STEP, NONDETERMINISTIC, check_survived_late_fault
 
 SCRIPTS = Path(__file__).parents[1] / "workloads/scripts"
-STEPS = 6
 FAULTS = [
     "kill:rank=0,step=2,phase=forward",
     "nccl:rank=0,step=3,phase=collective",
@@ -34,12 +33,14 @@ class Workload(NamedTuple):
     command: str
     sources: list
     ranks: int = 2
+    steps: int = 6
 
 
 WORKLOADS = {
     "trainer": Workload(BY_TORCHRUN, "with_trainer.py", REPLICATED),
     "trainer-lora": Workload(BY_TORCHRUN, "with_trainer.py lora", REPLICATED),
-    "accelerate": Workload([*ACCELERATE.split(), "--multi_gpu"], "with_accelerate.py", REPLICATED),
+    # Its gradient scaler skips an early update, and a step with no update is not counted.
+    "accelerate": Workload([*ACCELERATE.split(), "--multi_gpu"], "with_accelerate.py", REPLICATED, steps=8),
     "lightning": Workload([sys.executable], "with_lightning.py", REPLICATED),
     "resnet": Workload(BY_TORCHRUN, "resnet.py", REPLICATED),
     "lstm-spawn": Workload([sys.executable], "lstm.py", REPLICATED),
@@ -73,7 +74,8 @@ def run(workload, folder, flags, **environment):
     folder.mkdir()
     shell = Shell(folder)
     # Transformers would fetch kernels that exist only as machine code, which the simulator cannot run.
-    shell.environment |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "STEPS": str(STEPS)} | environment
+    shell.environment |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+    shell.environment |= {"STEPS": str(workload.steps)} | environment
     script, *arguments = workload.command.split()
     blanks = {"PORT": free_port(), "RANKS": workload.ranks}
     launcher = [blanks.get(word, word) for word in workload.launcher]
@@ -109,7 +111,7 @@ def test_a_workload_gives_the_same_bits_after_faults(name, tmp_path):
     # With no copy budget, gradients and outputs are not copied, as in a large model.
     workload, flags = WORKLOADS[name], ["--copy-budget", 0]
     expected, events = run(workload, tmp_path / "clean", flags)
-    check_progress(expected, workload.ranks, STEPS)
+    check_progress(expected, workload.ranks, workload.steps)
     assert not named(events, "fault") and not named(events, "unprotected")
     assert {entry["result"] for entry in named(events, "validated")} <= {"passed"}
 
