@@ -143,7 +143,7 @@ void deliver_answer(mg_download *download, const char *bytes, uint64_t ticket) {
 }
 
 // Only losses and other figures are looked at. Larger tensors use NaN for padding and for missing values.
-bool is_doubtful(const mg_download *download, const char *bytes) {
+bool tells_of_nan(const mg_download *download, const char *bytes) {
     enum { FIGURES = 64 };
     mg_meaning meaning = (mg_meaning)download->reading.meaning;
     if (meaning == MG_NAN_FLAG)
@@ -194,7 +194,7 @@ static change_kind classify(const mg_download *download, const char *bytes) {
     default:
         if (download->was_finite && !is_tested_and_finite(download, bytes))
             return MISFIT;
-        return is_count || is_doubtful(download, bytes) ? DISCRETE : DRIFT;
+        return is_count || tells_of_nan(download, bytes) ? DISCRETE : DRIFT;
     }
 }
 

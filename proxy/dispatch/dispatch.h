@@ -21,7 +21,7 @@ typedef enum {
     MG_FAILED,   // a vendor call failed, or the log is damaged: see `error`
     MG_TAINTED,  // the record at the cursor names memory that a recovery did not restore
     MG_DIVERGED, // a replayed answer differs from the host's by more than the leeway: see `change`
-    MG_DOUBT,    // an answer tells of a NaN, and is being kept back: see `doubt`
+    MG_NAN_HELD, // an answer tells of a NaN, and is being kept back: see `held_nan`
     MG_EXPORT,   // the record at the cursor reads the weights back
 } mg_stop;
 
@@ -81,7 +81,7 @@ typedef struct {
     bool is_reported; // set by Python
     const mg_download *download;
     const char *bytes;
-} mg_doubt;
+} mg_held_nan;
 
 // Which answers may come out differently in a replay. None may if the logged calls would no longer fit.
 typedef enum {
@@ -117,9 +117,9 @@ typedef struct {
     uint64_t work_step; // of the last work that was dispatched: a loss may be read after its step has ended
     uint64_t first_wrong_step, last_wrong_step; // of the divergences
 
-    bool doubts_nan;
-    mg_doubt doubt;
-    uint64_t excused_ticket; // its NaN is the model's
+    bool holds_nans;
+    mg_held_nan held_nan;
+    uint64_t released_ticket; // its NaN is the model's
 
     bool is_resting;        // the weights are expected to keep their checksums
     bool has_exported;      // since the last update

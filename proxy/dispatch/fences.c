@@ -261,11 +261,11 @@ static mg_stop deliver(uint32_t number, fence *finished) {
     }
     if (!is_as_exact_as_asked())
         return MG_DIVERGED;
-    if (download && state.doubts_nan && finished->ticket != state.excused_ticket &&
-        is_doubtful(download, finished->staged.memory)) {
-        state.doubt =
-            (mg_doubt){finished->ticket, finished->step, number, false, download, finished->staged.memory};
-        return MG_DOUBT;
+    if (download && state.holds_nans && finished->ticket != state.released_ticket &&
+        tells_of_nan(download, finished->staged.memory)) {
+        state.held_nan =
+            (mg_held_nan){finished->ticket, finished->step, number, false, download, finished->staged.memory};
+        return MG_NAN_HELD;
     }
     if (download)
         deliver_answer(download, finished->staged.memory, finished->ticket);
@@ -321,7 +321,7 @@ static mg_stop retire_slot(uint32_t number, uint64_t before, bool settling) {
     slot_state *slot = &slots[number];
     while (slot->first && slot->first->ticket < before) {
         if (!is_service(number) &&
-            (slot->first->ticket > first_loan() || (state.doubt.ticket && !is_frozen())))
+            (slot->first->ticket > first_loan() || (state.held_nan.ticket && !is_frozen())))
             break;
         cudaError_t status = vendor.cudaEventQuery(slot->first->event);
         if (status == cudaErrorNotReady)

@@ -132,7 +132,7 @@ void wake_after(cudaEvent_t event, int device);
 
 // answers.c
 void deliver_answer(mg_download *download, const char *bytes, uint64_t ticket);
-bool is_doubtful(const mg_download *download, const char *bytes);
+bool tells_of_nan(const mg_download *download, const char *bytes);
 bool is_put_back(const mg_download *download, uint64_t ticket);
 // These three are false if the replay must end.
 bool confirm_answer(mg_download *download, const char *bytes, uint64_t ticket, uint64_t step, uint64_t half);

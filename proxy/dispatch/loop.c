@@ -254,8 +254,8 @@ static mg_stop run(uint64_t limit, unsigned mode, int64_t deadline) {
             return MG_INTERRUPTED;
         if (!has_sound_counters())
             return MG_FAILED;
-        if (state.doubt.ticket && !state.doubt.is_reported) // it came up while NCCL was connecting
-            return MG_DOUBT;
+        if (state.held_nan.ticket && !state.held_nan.is_reported) // it came up while NCCL was connecting
+            return MG_NAN_HELD;
         if (channel->activity != MG_BUSY && (state.cursor < limit && state.cursor < tail))
             STORE(channel->activity, MG_BUSY);
         mg_stop stop = dispatch_batch(limit, mode);

@@ -132,7 +132,7 @@ static outcome await_enqueued(void) {
             if (!fence_all() || retire_fences(false) == MG_FAILED)
                 return FAILED;
             // NCCL also connects for each new algorithm. But a device that hangs holds it up too.
-            if (mg_device_is_idle() || state.doubt.ticket)
+            if (mg_device_is_idle() || state.held_nan.ticket)
                 begin_connecting();
         }
         if (!state.channel->spin || waited > MILLISECONDS)

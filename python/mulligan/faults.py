@@ -5,11 +5,12 @@ import enum
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from mulligan.errors import UsageError, say
 
 
-class FaultKind(enum.Enum):
+class FaultKind(str, enum.Enum):
     """What a rank can fail of, by its name in the journal. A proxy or an agent reports it in a `Failed`.
 
     The most telling comes first: a dead proxy also shows as a network error or a hang on the other ranks.
@@ -28,6 +29,9 @@ class FaultKind(enum.Enum):
     DRIVER = "driver"
     """A new proxy got no context."""
 
+    def __str__(self) -> str:
+        return self.value
+
     @property
     def loses_context(self) -> bool:
         """The rank needs a new proxy, even if a recovery has begun since. Other kinds need only a replay."""
@@ -38,9 +42,13 @@ class FaultKind(enum.Enum):
         return self in (FaultKind.STICKY, FaultKind.DRIVER)
 
 
-# What can be injected, which is not the list above. proxy/fault_injection.py causes each, or has the agent
-# cause it (`lost` and `trainer`). It is then found like a real one.
-CORRUPTIONS = ("bitflip", "glitch", "nan")
+Corruption = Literal["bitflip", "glitch", "nan"]
+FaultName = FaultKind | Literal[Corruption, "trainer", "node", "unproven"]
+"""All that the journal can give as a `fault`. The coordinator finds the others by itself."""
+
+# What can be injected, as users write it. proxy/fault_injection.py causes each, or has the agent cause it
+# (`lost` and `trainer`). It is then found like a real one.
+CORRUPTIONS = get_args(Corruption)
 SILENT = (*CORRUPTIONS, "slow")
 KINDS = ("sticky", "kill", "hang", "nccl", "lost", "trainer", *SILENT)
 OUTSIDE_STEPS = ("recovery", "validation")
@@ -96,9 +104,8 @@ def _parse(text: str) -> Fault:
             raise ValueError("give either a phase or a call, not both")
         if kind in CORRUPTIONS and fields["phase"] in OUTSIDE_STEPS:
             raise ValueError(f"a {kind} fault can only strike in a step")
-    return Fault(
-        kind, _number(fields, "rank"), _number(fields, "step"), fields.get("phase"), _number(fields, "call")
-    )
+    rank, step, call = (_number(fields, name) for name in ("rank", "step", "call"))
+    return Fault(kind, rank, step, fields.get("phase"), call)
 
 
 def _check_word(what: str, word: str, known: Sequence[str]) -> None:

@@ -303,14 +303,14 @@ int main(int count, char **arguments) {
     state.log_bytes = channel->log_bytes = 1 << 30;
     state.arena = channel->arena = strtoull(arguments[3], NULL, 10);
     channel->pinned = state.arena + ARENA_BYTES;
-    channel->is_timed = state.doubts_nan = true;
+    channel->is_timed = state.holds_nans = true;
     dice = mix(strtoull(arguments[4], NULL, 10));
     stand_in_for_the_vendor();
     take_samples(mmap(NULL, log.st_size, PROT_READ, MAP_PRIVATE, log_file, 0), log.st_size);
     unsigned long whole = 0, refused = 0;
     for (uint64_t left = strtoull(arguments[5], NULL, 10); left; left--) {
         state.error.flaw = NULL;
-        state.doubt.ticket = 0;
+        state.held_nan.ticket = 0;
         bool is_whole = play_round();
         whole += is_whole;
         refused += !is_whole && state.error.flaw && !strstr(state.error.flaw, "checksum");

@@ -27,7 +27,7 @@ _IMPORT_PATHS = (
 _COMMAND = sys.executable, "-I", "-S", "-c", _BOOTSTRAP
 _STOP_SECONDS = 10.0
 _UNPIN_SECONDS_PER_GIB = 2.0  # ten times the usual, since all of a node's proxies may end at once
-_FAULTS = messages.Interruption | messages.Stop | messages.Injected
+_FAULTS = messages.ProxyFailure | messages.Stop | messages.Injected
 
 
 def _loader_settings(environment: Mapping[str, str]) -> dict[str, str]:

@@ -331,8 +331,10 @@ class Coordinator:
             self._tasks.start(self._migrations.move_if_possible(trainer.rank, "is slow"))
 
     async def _emergency_checkpoint(self, reason: str, incident: Incident, weights: contents.Weights) -> None:
-        saved = await self._checkpointer.take(Request(reason, not incident.dead_end, incident.group, weights))
-        if incident.dead_end:
+        saved = await self._checkpointer.take(
+            Request(reason, not incident.why_unrecoverable, incident.group, weights)
+        )
+        if incident.why_unrecoverable:
             step, path = saved["step"], saved["path"]
             raise MulliganError(f"`mulligan export` gives the state of step {step}, from {path}")
 

@@ -72,9 +72,9 @@ class Command:
                     os.kill(self.root, signal.SIGSTOP)
         self.disown()
         spared = self._others(spared) - {child}
-        doomed = [process.pid for process in processes.descendants(spared)]
+        pids = [process.pid for process in processes.descendants(spared)]
         processes.kill_descendants(spared)
-        return lambda: processes.await_removal(doomed, child)
+        return lambda: processes.await_removal(pids, child)
 
     def strays(self) -> list[int]:
         """Its processes whose parents have exited."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from mulligan.errors import say
+from mulligan.faults import FaultName
 from mulligan.job.journal import Journal
 
 
@@ -33,7 +34,7 @@ _SOURCES = {
 
 @dataclass(frozen=True)
 class Outcome:
-    fault: str
+    fault: FaultName
     ranks: list[int]
     step: int
     source: Source

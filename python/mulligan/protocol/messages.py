@@ -244,7 +244,7 @@ class AddressRefused(Message, tag=40):
     detail: str
 
 
-Interruption = Failed | Change | Unproven | AddressRefused
+ProxyFailure = Failed | Change | Unproven | AddressRefused
 """After any of these a proxy dispatches nothing, until a recovery or its end."""
 
 

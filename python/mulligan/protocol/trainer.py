@@ -293,7 +293,7 @@ class Trainer(abc.ABC):
 
     @abc.abstractmethod
     def has_saved(self, point: Point, held_nan: messages.NanHeld) -> bool:
-        """Whether device memory held the doubted value at the point that it was last restored to."""
+        """Whether device memory held that NaN at the point that it was last restored to."""
 
 
 def owes_progress(trainer: Trainer) -> bool:

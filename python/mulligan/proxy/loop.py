@@ -29,7 +29,7 @@ _LEEWAYS: dict[messages.Leeway, int] = {
 
 
 def _nan_held() -> messages.NanHeld:
-    held, download = state.doubt, state.doubt.download
+    held, download = state.held_nan, state.held_nan.download
     value, meaning = ffi.unpack(held.bytes, download.bytes), download.reading.meaning
     is_overflow = meaning == lib.MG_OVERFLOW_FLAG
     is_unseen = meaning == lib.MG_NAN_FLAG and not lib.mg_has_found_nan()
@@ -88,9 +88,9 @@ class Loop:
             elif stop == lib.MG_CAUGHT_UP:
                 self.link.send(_caught_up())
                 state.amending = False
-            elif stop == lib.MG_DOUBT:
+            elif stop == lib.MG_NAN_HELD:
                 self.link.send(_nan_held())
-                state.doubt.is_reported = True
+                state.held_nan.is_reported = True
             elif stop == lib.MG_FAILED:
                 self._on_vendor_error(VendorError.noted())
             elif stop == lib.MG_FROZEN:
@@ -156,7 +156,7 @@ class Loop:
         self._replies.clear()
         self.network_error, self.recovered_step = None, state.channel.step
         self.replaying = state.catching_up = state.amending = False
-        state.doubt.ticket = 0
+        state.held_nan.ticket = 0
         return abort
 
     @contextlib.contextmanager
@@ -192,7 +192,7 @@ class Loop:
         self.output.restore()
 
     def _deliver(self, message: messages.Deliver) -> None:
-        state.excused_ticket, state.doubt.ticket = message.ticket, 0
+        state.released_ticket, state.held_nan.ticket = message.ticket, 0
 
     def _changed(self) -> Failure:
         reading, line = state.change.reading, ""

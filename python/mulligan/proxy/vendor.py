@@ -8,7 +8,7 @@ from typing import Any
 from mulligan._native import ffi, lib
 from mulligan.faults import FaultKind
 from mulligan.protocol.channel import DamagedLog, address_of
-from mulligan.protocol.messages import Failed, Interruption, Unproven
+from mulligan.protocol.messages import Failed, ProxyFailure, Unproven
 
 state = lib.state
 THREADS = 256
@@ -38,7 +38,7 @@ class Fatal(Exception):
 class Failure(Exception):
     """Something that the agent must hear of, and that only a recovery can mend."""
 
-    def __init__(self, message: Interruption) -> None:
+    def __init__(self, message: ProxyFailure) -> None:
         self.message = message
 
     @classmethod

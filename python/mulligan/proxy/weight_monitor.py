@@ -50,7 +50,7 @@ class WeightMonitor:
         self._listed: tuple[Block, ...] | None = None
         """The blocks as the dispatch loop last got them."""
         self._has_freed = self._had_freed = self._was_resized = False
-        state.doubts_nan, state.has_check_budget = self.is_on, mode == "auto"
+        state.holds_nans, state.has_check_budget = self.is_on, mode == "auto"
 
     @property
     def has_baseline(self) -> bool:

@@ -6,6 +6,7 @@ A step number names a recovery point: the state before that step's body, after t
 from dataclasses import dataclass
 from pathlib import Path
 
+from mulligan.faults import FaultKind
 from mulligan.protocol.wire import Message
 
 
@@ -62,7 +63,7 @@ class Left(Message, tag=305):
 class Interrupted(Message, tag=306):
     """By an exception or SIGTERM, which the trainer holds back until it is released."""
 
-    fault: str | None
+    fault: FaultKind | None
     """The kind of fault that it looks like."""
     detail: str
 

@@ -113,7 +113,7 @@ class Uplink:
         self._unsent.append((trainer.number, epoch, wire.pack(message)))
         if isinstance(message, messages.Injected):
             record.injected.append(self._unsent[-1])
-        elif isinstance(message, messages.Interruption | messages.Stop):
+        elif isinstance(message, messages.ProxyFailure | messages.Stop):
             record.unhandled.append(self._unsent[-1])
 
     def _flush(self) -> None:

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from mulligan.checkpoints.store import number_of
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
 from mulligan.coordinator.nodes import ask_each
-from mulligan.coordinator.recovery.attribution import UNPROVEN
 from mulligan.coordinator.recovery.incident import Incident
 from mulligan.coordinator.recovery.recoveries import Recoveries
 from mulligan.coordinator.state import JobState
 from mulligan.errors import MulliganError, Suspended, say
-from mulligan.faults import FaultKind
+from mulligan.faults import FaultKind, FaultName
 from mulligan.host.tasks import Tasks
 from mulligan.job.outcome import Outcome, Source
 from mulligan.protocol import orders
@@ -27,7 +26,7 @@ MOST_REWINDS = 3
 
 @dataclass(frozen=True)
 class Loss:
-    fault: str
+    fault: FaultName
     ranks: list[int]
     step: int
     detail: str
@@ -36,8 +35,8 @@ class Loss:
     @classmethod
     def of(cls, incident: Incident) -> "Loss":
         """For one that no replay can end."""
-        last, why = incident.failures[-1], incident.dead_end
-        name = last.name if last.kind is FaultKind.DAMAGE else UNPROVEN
+        last, why = incident.failures[-1], incident.why_unrecoverable
+        name: FaultName = last.name if last.kind is FaultKind.DAMAGE else "unproven"
         return cls(name, [last.trainer.rank], last.step, why, why)
 
 

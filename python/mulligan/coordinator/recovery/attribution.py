@@ -8,13 +8,12 @@ from mulligan.coordinator.ranks import Group
 from mulligan.coordinator.steps.stalls import Stalls
 from mulligan.coordinator.steps.validation import Validations
 from mulligan.errors import say
-from mulligan.faults import FaultKind
+from mulligan.faults import FaultKind, FaultName
 from mulligan.job.journal import Journal
 from mulligan.protocol import orders
 from mulligan.protocol.messages import Failed, Unproven
 from mulligan.protocol.trainer import Trainer
 
-UNPROVEN = "unproven"
 _NAMES = {None: "a doubt about the last recovery", FaultKind.DAMAGE: "damage to the log"}
 _MOST_TELLING_FIRST = list(FaultKind)
 _REPLAYS_OF_A_STALL = 3  # the last on new proxies, or on another GPU
@@ -58,9 +57,9 @@ class RankFailure:
         return self.cause.kind if isinstance(self.cause, Failed) else None
 
     @property
-    def name(self) -> str:
+    def name(self) -> FaultName:
         """In the journal, which tells of no planned one."""
-        return self.kind.value if self.kind else UNPROVEN
+        return self.kind or "unproven"
 
     @property
     def script_error(self) -> int:

@@ -157,8 +157,8 @@ class Escalation:
             elif next_try.remedy is Remedy.SAVE:  # unless there is a spare node
                 incident.without_gpu[failure.trainer] = next_try.reason
         await self._pause(incident, pause)
-        if incident.hopeless:
-            incident.without_gpu |= {failure.trainer: incident.hopeless for failure in losses}
+        if incident.why_no_more_tries:
+            incident.without_gpu |= {failure.trainer: incident.why_no_more_tries for failure in losses}
 
     async def after_reports(
         self, incident: Incident, faults: Sequence[RankFailure], reports: Reports
@@ -174,7 +174,7 @@ class Escalation:
         if kind is FaultKind.HANG and next_try.returns:
             self._job.stalls.patience *= 2
         if next_try.remedy is Remedy.SAVE:
-            incident.hopeless = next_try.reason
+            incident.why_no_more_tries = next_try.reason
         if faults[0].is_stuck:  # it has a new proxy already
             return ()
         suspects = [self._take_suspect()] if next_try.remedy is Remedy.MOVE else reporters
@@ -189,7 +189,7 @@ class Escalation:
         self._announce(next_try, suspects)
         await self._pause(incident, next_try.pause)
         # After another fault, the suspects may be the last replica.
-        if incident.hopeless or incident.is_disturbed or next_try.remedy is Remedy.COMMUNICATORS:
+        if incident.why_no_more_tries or incident.is_disturbed or next_try.remedy is Remedy.COMMUNICATORS:
             return ()
         if moves_node:
             incident.leaving, incident.destination, incident.why_leaving = suspects, None, next_try.reason
@@ -216,7 +216,7 @@ class Escalation:
         if seconds:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._save_wanted.wait(), seconds)
-                incident.hopeless = self._save_reason
+                incident.why_no_more_tries = self._save_reason
 
     def _announce(self, next_try: _Try, trainers: Sequence[Trainer]) -> None:
         if not next_try.returns:

@@ -39,9 +39,9 @@ class Incident:
     """Those for which there is no GPU, and why."""
     has_kept_weights: bool = False
     """In host memory, while a proxy that worked was replaced."""
-    hopeless: str = ""
+    why_no_more_tries: str = ""
     """Why the job is to be saved, with no more tries."""
-    dead_end: str = ""
+    why_unrecoverable: str = ""
     """Why no replay can bring the devices to where the script is, so that it cannot be resumed either."""
     leaving: list[Trainer] = field(default_factory=list)
     """Those whose node is to move."""
@@ -65,7 +65,7 @@ class Incident:
 
     @property
     def is_lost(self) -> bool:
-        return bool(self.without_gpu or self.hopeless or self.dead_end)
+        return bool(self.without_gpu or self.why_no_more_tries or self.why_unrecoverable)
 
     @property
     def first_suspect_step(self) -> int | None:
@@ -79,7 +79,7 @@ class Incident:
     @property
     def task(self) -> str:
         worst = worst_of(self.failures)[0]
-        if self.suspicions and (self.dead_end or isinstance(worst.cause, Unproven)):
+        if self.suspicions and (self.why_unrecoverable or isinstance(worst.cause, Unproven)):
             first = self.suspicions[0]
             return f"undo a suspected GPU error in step {first.iteration} ({first.finding})"
         return f"{'finish' if isinstance(worst.cause, Planned) else 'recover from'} {worst}"
@@ -102,7 +102,7 @@ class Incident:
 
     def note_misled(self, suspicion: Suspicion) -> None:
         self.barred = "later updates may rest on a wrong value"
-        self.dead_end = (
+        self.why_unrecoverable = (
             f"in step {suspicion.iteration} the script read a value that came from corrupt weights,"
             " and may have acted on it"
         )

@@ -50,7 +50,11 @@ class Placement:
     async def move_node(self, incident: Incident) -> list[Trainer]:
         """Moves a node that is asked to, or has a rank with no GPU. Returns the trainers that moved."""
         first = next(iter([*incident.without_gpu, *incident.leaving]), None)
-        if first is None or incident.hopeless or (incident.without_gpu and not self._job.nodes.has_spare):
+        if (
+            first is None
+            or incident.why_no_more_tries
+            or (incident.without_gpu and not self._job.nodes.has_spare)
+        ):
             return []
         old, why = first.node, incident.without_gpu.get(first, "")
         try:

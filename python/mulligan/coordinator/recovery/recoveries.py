@@ -117,7 +117,7 @@ class Recoveries:
         """Replays what may have been corrupted. Nothing is said unless it turns out to have been."""
         incident = self._open()
         if suspicion.is_from_drift:
-            incident.dead_end = (
+            incident.why_unrecoverable = (
                 f"{suspicion.finding} in step {suspicion.iteration}, just after a replay that drifted: one"
                 " rank may have read a value before the fault, and another after it"
             )
@@ -208,8 +208,8 @@ class Recoveries:
                     await self._attempt(incident)
                     break
         except Superseded:
-            if incident.dead_end and any(suspicion.is_proven for suspicion in incident.suspicions):
-                self._job.stop(incident.dead_end)
+            if incident.why_unrecoverable and any(suspicion.is_proven for suspicion in incident.suspicions):
+                self._job.stop(incident.why_unrecoverable)
             incident.group.send(messages.Release())
             for suspicion in incident.suspicions:
                 if suspicion.cause is None:
@@ -246,7 +246,7 @@ class Recoveries:
         if incident.is_disturbed:
             raise Disturbed
         if incident.is_lost:
-            if not (incident.dead_end and self._rewind(incident)):
+            if not (incident.why_unrecoverable and self._rewind(incident)):
                 await self._emergency_checkpoint(incident, reports)
             raise _Suspended
         self._is_aborting = False
@@ -290,12 +290,14 @@ class Recoveries:
         if self._rewind(incident):
             raise _Suspended
         if suspicion.is_proven:
-            self.restart(suspicion.group, incident.dead_end, needs_proxy=False)
+            self.restart(suspicion.group, incident.why_unrecoverable, needs_proxy=False)
             raise Disturbed
 
     async def _emergency_checkpoint(self, incident: Incident, reports: Reports) -> None:
         """Saves what a recovery would have used, and ends the job."""
-        why = incident.dead_end or next(iter(incident.without_gpu.values()), incident.hopeless)
+        why = incident.why_unrecoverable or next(
+            iter(incident.without_gpu.values()), incident.why_no_more_tries
+        )
         for member in incident.without_gpu:
             point = member.points.point
             reports[member] = messages.Report((None,) * len(point.replicated if point else ()))
@@ -320,7 +322,7 @@ class Recoveries:
             trainer, cause = failure.trainer, failure.cause
             if isinstance(cause, messages.Failed) and cause.kind is FaultKind.DAMAGE:
                 if not self._snapshot_policy.skip_damage(trainer, cause.position):
-                    incident.dead_end = "no recovery point comes after the damage"
+                    incident.why_unrecoverable = "no recovery point comes after the damage"
             elif isinstance(cause, messages.Unproven):
                 if incident.plan and incident.plan.restores[trainer.number].from_snapshot:
                     raise MulliganError(f"on rank {trainer.rank}, {cause.detail}")

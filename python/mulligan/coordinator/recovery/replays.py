@@ -60,12 +60,12 @@ class Replays:
         if order is None or order.leeway in ("floats", "put_back"):
             self._tries += 1
             if self._tries > _TRIES_WITH_DECISIONS:
-                incident.dead_end = misfit
+                incident.why_unrecoverable = misfit
         elif (suspect := incident.first_suspect_step) is not None:
             if change.step < suspect:
                 self._validations.note_varying(incident.group, step)
             else:
-                incident.dead_end = misfit
+                incident.why_unrecoverable = misfit
         elif not order.from_snapshot:  # the just-in-time point may have lacked something
             incident.barred = value
         elif self._seen.setdefault(trainer, change) != change:
@@ -75,4 +75,6 @@ class Replays:
             steps = max(trainer.shared.step - order.point.step, 1)
             needed = min(max(_AGREEING_STEPS // steps, _FEWEST_AGREEING), _MOST_AGREEING)
             if self._agreeing[trainer] >= needed or self._agreeing.total() >= 2 * _MOST_AGREEING:
-                incident.dead_end = f"{value} in every replay, though the job's kernels are deterministic"
+                incident.why_unrecoverable = (
+                    f"{value} in every replay, though the job's kernels are deterministic"
+                )

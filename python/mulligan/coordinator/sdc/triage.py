@@ -11,6 +11,7 @@ from mulligan.coordinator.sdc.checksum_history import Anomaly, ChecksumHistory, 
 from mulligan.coordinator.sdc.held_reads import HeldReads
 from mulligan.coordinator.state import JobState
 from mulligan.errors import say
+from mulligan.faults import Corruption
 from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.protocol import messages
@@ -19,7 +20,12 @@ from mulligan.protocol.trainer import Trainer
 
 Cause = Literal["hardware", "script", "unknown"]
 
-_FAULTS = {"changed": "bitflip", "split": "bitflip", "nan": "nan", "unrepeated": "glitch"}
+_FAULTS: dict[str, Corruption] = {
+    "changed": "bitflip",
+    "split": "bitflip",
+    "nan": "nan",
+    "unrepeated": "glitch",
+}
 _FINDINGS = {
     "changed": "the weights changed without an update",
     "split": "the replicas' weights stopped matching",
@@ -53,7 +59,7 @@ class Suspicion:
         return self.group[0].iteration_of(self.anomaly.step)
 
     @property
-    def fault(self) -> str:
+    def fault(self) -> Corruption:
         return _FAULTS[self.anomaly.kind]
 
     @property

@@ -112,8 +112,8 @@ class Stalls:
         hung, mismatch, has_exits = {}, None, not all(member.alive for member in group)
         for member, watch in stalled.items():
             if watch.explanation is None and len(group) > 1:
-                watch.explanation, hopeless = mismatch = mismatch or _mismatch(group)
-                watch.ignored |= hopeless
+                watch.explanation, is_permanent = mismatch = mismatch or _mismatch(group)
+                watch.ignored |= is_permanent
             if is_spared and not watch.ignored:
                 watch.spared_at = now
             quiet_since, timeout = max(watch.since, watch.explained_at), self.hang_timeout

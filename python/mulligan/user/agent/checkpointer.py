@@ -18,7 +18,6 @@ from mulligan.user.agent import planner, user_store
 from mulligan.user.agent.planner import RankState
 from mulligan.user.agent.ranks import Rank, Ranks
 
-JUST_IN_TIME = "just in time"
 # A silent rank is given the hang timeout, or only this long if its replicas have saved its state.
 _SPARE_SECONDS = 2.0
 _LEAST_SECONDS = 10.0
@@ -42,14 +41,14 @@ class Checkpointer:
             return now - self._last >= self.interval.seconds(self._cost, now)
         return every is not None and step % every == 0
 
-    async def take(self, ranks: Ranks, reason: str) -> Path | None:
+    async def take(self, ranks: Ranks, reason: str, everyone: bool = False) -> Path | None:
         """Saves the ranks' recovery point, unless it is on disk already. The gate must stay closed."""
         async with self._lock:
             if not ranks.step or ranks.step == self.step:
                 return None
             start = time.monotonic()
             try:
-                path, size = await self._write(ranks, ranks.step, everyone=reason == JUST_IN_TIME)
+                path, size = await self._write(ranks, ranks.step, everyone)
             except (MulliganError, OSError) as error:
                 self._journal.write("checkpoint_failed", reason=str(error))
                 say(f"no checkpoint of step {ranks.step}: {error}")

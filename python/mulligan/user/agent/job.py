@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mulligan.errors import MulliganError, say
-from mulligan.faults import Fault, report_missed
+from mulligan.faults import Fault, FaultKind, FaultName, report_missed
 from mulligan.host import processes
 from mulligan.host.tasks import Tasks
 from mulligan.job.command import Command
@@ -283,10 +283,10 @@ class Job:
         if killer == signal.SIGKILL or (status is None and is_in_loop):
             self._dead.add(connection.pid)
             self._on_fault("trainer", [connection.rank], "its process was killed")
-        elif killer == signal.SIGABRT and rank and rank.gpu and self._is_new_error("sticky"):
+        elif killer == signal.SIGABRT and rank and rank.gpu and self._is_new_error(FaultKind.STICKY):
             # A CUDA error aborts the process if a destructor is the first to see it.
             self._dead.add(connection.pid)
-            self._on_fault("sticky", [connection.rank], "its process aborted")
+            self._on_fault(FaultKind.STICKY, [connection.rank], "its process aborted")
         elif rank is None:
             self._has_failed_early |= bool(status)
         elif (status or is_in_loop) and not self._has_fault:
@@ -302,9 +302,9 @@ class Job:
             if self._has_fault or self._is_released:
                 continue
             if hang := self._hangs.check(self._ranks, self._connections):
-                self._on_fault("hang", *hang)
+                self._on_fault(FaultKind.HANG, *hang)
 
-    def _is_new_error(self, fault: str) -> bool:
+    def _is_new_error(self, fault: FaultName) -> bool:
         error = fault, self._ranks.step or 0
         is_new = error not in self._errors
         self._errors.add(error)
@@ -314,7 +314,7 @@ class Job:
         self._is_released = True
         self._ranks.send(messages.Release())
 
-    def _on_fault(self, fault: str, failed: list[int], detail: str) -> None:
+    def _on_fault(self, fault: FaultName, failed: list[int], detail: str) -> None:
         has_failed = self._is_released or self._has_failed_early
         if has_failed or self._command.ending_signal or self.is_ending or self.stopped.done():
             return

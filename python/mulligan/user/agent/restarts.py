@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mulligan.errors import MulliganError, say
+from mulligan.faults import FaultKind, FaultName
 from mulligan.job.command import Command
 from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome, Source
 from mulligan.job.settings import Settings
-from mulligan.user.agent.checkpointer import JUST_IN_TIME, Checkpointer
+from mulligan.user.agent.checkpointer import Checkpointer
 from mulligan.user.agent.ranks import Ranks
 from mulligan.user.agent.user_store import UserCheckpoint
 
@@ -22,7 +23,7 @@ MOST_WITHOUT_PROGRESS = 5
 class _Incident:
     """One recovery. Further faults before the job runs again are part of it."""
 
-    fault: str
+    fault: FaultName
     ranks: list[int]
     step: int
     was_in_step: bool
@@ -51,7 +52,7 @@ class Restarts:
     def is_active(self) -> bool:
         return self._incident is not None
 
-    def note_fault(self, fault: str, failed: list[int], step: int, detail: str, ranks: Ranks) -> None:
+    def note_fault(self, fault: FaultName, failed: list[int], step: int, detail: str, ranks: Ranks) -> None:
         step = self._incident.step if self._incident and ranks.step is None else step
         self._journal.write("fault", fault=fault, ranks=failed, step=step, detail=detail)
         who = f" on {name_ranks(failed)}" if failed else ""
@@ -63,7 +64,7 @@ class Restarts:
     async def save(self, ranks: Ranks) -> None:
         incident = self._incident
         assert incident
-        incident.saved = await self._checkpointer.take(ranks, JUST_IN_TIME) or incident.saved
+        incident.saved = await self._checkpointer.take(ranks, "just in time", everyone=True) or incident.saved
         if not incident.saved:
             self._checkpointer.interval.note_failure(time.monotonic())
         incident.end_phase("save")
@@ -106,7 +107,9 @@ class Restarts:
         elif self._repeats > MOST_WITHOUT_PROGRESS:
             assert self._incident
             hint = "is the host out of memory?"
-            hint = "if it is only slow, raise --hang-timeout" if self._incident.fault == "hang" else hint
+            hint = (
+                "if it is only slow, raise --hang-timeout" if self._incident.fault is FaultKind.HANG else hint
+            )
             error = MulliganError(
                 f"the job has been restarted from step {step or 0} {MOST_WITHOUT_PROGRESS} times ({hint})"
             )

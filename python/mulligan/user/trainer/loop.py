@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from mulligan.errors import MulliganError
+from mulligan.faults import FaultKind
 from mulligan.job.torch_names import USER_MODE, Feature, Probe
 from mulligan.user import Registrable, Training, messages
 from mulligan.user.trainer import checksums, files, packing
@@ -160,13 +161,13 @@ class ProtectedTraining(Training):
             watchdog.await_reply()
 
 
-def fault_behind(error: BaseException) -> str | None:
+def fault_behind(error: BaseException) -> FaultKind | None:
     """The kind of fault that an exception may stand for. PyTorch raises most as a plain RuntimeError."""
     if isinstance(error, RuntimeError) and not _SCRIPTS_OWN.search(text := str(error)):
         if _OF_THE_DEVICE.search(text):
-            return "sticky"
+            return FaultKind.STICKY
         if _OF_A_COLLECTIVE.search(text):
-            return "nccl"
+            return FaultKind.NCCL
     return fault_behind(error.__cause__) if error.__cause__ else None
 
 
