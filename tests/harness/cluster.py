@@ -17,6 +17,7 @@ from mulligan import faults as fault_notation
 from mulligan.job import journal
 from mulligan.job_folder import JobFolder
 from mulligan.rpc.client import Client
+from tests.harness import ordinary_user
 
 ROOT = Path(__file__).parents[2]
 GPT = ROOT / "examples/gpt.py"
@@ -124,11 +125,13 @@ class Run:
 class Cluster:
     """One `mulligan run` on simulated GPUs. It starts again by itself after a script has stopped it."""
 
-    def __init__(self, *flags, gpus=4, environment=None):
+    def __init__(self, *flags, gpus=4, environment=None, unprivileged=False):
         self._flags, self._environment = ["--sim-gpus", str(gpus), *flags], environment or {}
         self._temporary = tempfile.TemporaryDirectory(prefix="mulligan-test-")
         self.folder = Path(self._temporary.name)
         self.job_dir = self.folder / "job"
+        self.prefix = ordinary_user.prefix(self.folder) if unprivileged else []
+        """Put before a command, it runs it as the job's user."""
         self.client = Client(JobFolder(self.job_dir), timeout=TIMEOUT)
         self.process = None
         self.printed = []
@@ -178,7 +181,7 @@ class Cluster:
         }
         with (self.folder / "said").open("a") as said:
             self.process = subprocess.Popen(
-                [MULLIGAN, command, "--job-dir", self.job_dir, *arguments],
+                [*self.prefix, MULLIGAN, command, "--job-dir", self.job_dir, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=said,
@@ -219,6 +222,8 @@ class Cluster:
             self._settled, self._injected = True, 0
         run = Run(self, Path(tempfile.mkdtemp(dir=self.folder)), ranks)
         os.mkfifo(run.folder / "hold")
+        if self.prefix:
+            ordinary_user.give(run.folder, run.folder / "hold")
         for fault in faults:
             self.inject(fault)
         request = {
@@ -239,7 +244,7 @@ class Cluster:
     def sabotage(self, how, gpu, *flags):
         """Behind the product's back."""
         command = sys.executable, "-m", "mulligan_sim.sabotage", self.job_dir / "simulator"
-        subprocess.run([*command, how, str(gpu), *map(str, flags)], check=True)
+        subprocess.run([*self.prefix, *command, how, str(gpu), *map(str, flags)], check=True)
 
     def run(self, script, *arguments, **options):
         return self.start(script, *arguments, **options).wait()

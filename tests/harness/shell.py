@@ -8,6 +8,7 @@ import subprocess
 import textwrap
 from pathlib import Path
 
+from tests.harness import ordinary_user
 from tests.harness.cluster import MULLIGAN, TIMEOUT
 
 TORCHRUN = [str(Path(MULLIGAN).with_name("torchrun")), "--standalone", "--local-addr", "127.0.0.1"]
@@ -27,13 +28,14 @@ HOLD = """
 
 
 class Shell:
-    def __init__(self, folder):
+    def __init__(self, folder, unprivileged=False):
         self.folder = folder
+        self._prefix = ordinary_user.prefix(folder) if unprivileged else []
         self.environment = {**os.environ, "XDG_RUNTIME_DIR": str(folder), "OMP_NUM_THREADS": "1"}
 
     def start(self, *arguments, program=(MULLIGAN,), **streams):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-        command = [*program, *map(str, arguments)]
+        command = [*self._prefix, *program, *map(str, arguments)]
         return subprocess.Popen(
             command,
             env=self.environment,
