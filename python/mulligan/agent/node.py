@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, cast
 
 from mulligan.agent import environment
@@ -83,8 +83,8 @@ class Node:
         return self._command.root is not None
 
     @property
-    def trainer_count(self) -> int:
-        return len(self.supervisor.trainers)
+    def members(self) -> Collection[LocalTrainer]:
+        return self.supervisor.trainers.values()
 
     @property
     def progress(self) -> float | None:
@@ -160,7 +160,8 @@ class Node:
             case orders.KeepCalls():
                 with contextlib.suppress(OSError, MulliganError):
                     calls = json.dumps(trainer.read_log(order.starts, whole=False))
-                    (self._settings.job_dir / f"calls.{trainer.rank}.json").write_text(calls)
+                    whose = f"helper-{trainer.pid}" if trainer.is_helper else trainer.rank
+                    (self._settings.job_dir / f"calls.{whose}.json").write_text(calls)
             case _:
                 trainer.obey(order)
         return None

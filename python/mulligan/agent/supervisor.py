@@ -28,7 +28,7 @@ from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
 from mulligan.protocol.channel import BOARD_BYTES
 from mulligan.protocol.points import RecoveryPoints
-from mulligan.protocol.trainer import Node
+from mulligan.protocol.trainer import Node, who
 
 _TICK_SECONDS, _PAUSE_POLL_SECONDS = 0.25, 0.005
 _ADDRESS_TRIES = 20
@@ -119,7 +119,7 @@ class Supervisor:
         for trainer in list(self.trainers.values()):
             trainer.exit_watcher.check()
             if not trainer.alive:
-                raise orders.Exited(f"rank {trainer.rank} has exited")
+                raise orders.Exited(f"{trainer.name} has exited")
 
     def admit(self, attach: Attach, files: SharedFiles, watcher: ExitWatcher, number: int) -> LocalTrainer:
         """A new or restored trainer, which has no proxy yet. With 0 for its number, it gets the next."""
@@ -156,8 +156,8 @@ class Supervisor:
             self.watch(trainer)
 
     def stop_for(self, pid: int, reason: str) -> None:
-        rank = next((trainer.rank for trainer in self.trainers.values() if trainer.pid == pid), None)
-        self.listener.stop(reason if rank is None else f"rank {rank}: {reason}")
+        name = next((trainer.name for trainer in self.trainers.values() if trainer.pid == pid), None)
+        self.listener.stop(f"{name}: {reason}" if name else reason)
 
     async def replace(self, trainer: LocalTrainer, order: orders.Replace) -> orders.Replaced:
         in_use, proxy = trainer.gpus_in_use, trainer.proxy
@@ -199,7 +199,7 @@ class Supervisor:
         if trainer.is_sharing:
             variables["NCCL_HOSTID"] = variables["MULLIGAN_HOSTID"] = os.urandom(16).hex()
         stores = trainer.private_stores, trainer.pool, self._board
-        choices = self._choices[trainer.rank] if replacement else {}
+        choices = self._choices[trainer.pid] if replacement else {}
         every = self.settings.sdc_every
         inspection: messages.Inspection = "always" if isinstance(every, int) else every
         rest = replacement, choices, inspection
@@ -219,9 +219,9 @@ class Supervisor:
             self._recovering.discard(trainer)
         match message:
             case messages.Chose(question, answer):
-                self._choices[trainer.rank][question] = answer
+                self._choices[trainer.pid][question] = answer
             case messages.Unpinned(reason):
-                self.listener.note("unpinned", ranks=[trainer.rank], reason=reason)
+                self.listener.note("unpinned", **who(trainer), reason=reason)
             case messages.AddressRefused(detail):
                 self._try_another_proxy(trainer, detail, is_replacement)
             case messages.Injected():
@@ -280,7 +280,7 @@ class Supervisor:
             self._limit_logs()
             if not self._recovering and any(each.shared.step for each in self.trainers.values()):
                 self._standby.refill()
-            sharing = {each for each in self.trainers.values() if each.is_sharing}
+            sharing = {each for each in self.trainers.values() if each.is_sharing and not each.is_helper}
             due = sharing if sharing and not self._recovering and self.gpu_allocator.free() else set()
             due, self._offered = due - self._offered, due
             for trainer in due:

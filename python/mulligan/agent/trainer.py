@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from mulligan._native import lib
 from mulligan.agent import log_reader
 from mulligan.agent.exit_watcher import ExitWatcher
+from mulligan.agent.origins import RANK_VARIABLES, origin_of
 from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.host import binding, linux, processes
 from mulligan.host.memory import spare_memory
@@ -19,9 +20,8 @@ from mulligan.protocol import messages, orders
 from mulligan.protocol.channel import ARENA_BYTES, CHANNEL_BYTES, Channel, DamagedLog, read_count
 from mulligan.protocol.points import Count, Point
 from mulligan.protocol.pool import NO_FILE, Pool, one_after_another
-from mulligan.protocol.trainer import ChannelFields, Node, Trainer
+from mulligan.protocol.trainer import ChannelFields, Node, Trainer, share_of
 
-_RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 _MADV_REMOVE = 9
 _NCCL_TIMEOUT = 8
 _madvise = ctypes.CDLL(None).madvise
@@ -95,13 +95,14 @@ class LocalTrainer(Trainer):
         self.channel = Channel(files.channel, files.log, files.catalog)
         super().__init__(number, node, attach.pid, attach.gpus, self.channel.log_bytes)
         self.environment = variables = attach.environment
-        for rank, size in _RANK_VARIABLES:
+        for rank, size in RANK_VARIABLES:
             if variables.get(rank, "").isdecimal() and variables.get(size, "").isdecimal():
                 self.rank, self.world_size, self.is_named = int(variables[rank]), int(variables[size]), True
                 break
         if variables.get("LOCAL_WORLD_SIZE", "").isdecimal():
             self.local_size = int(variables["LOCAL_WORLD_SIZE"])
         self.binding = binding.read(self.pid, variables)
+        self.origin = origin_of(self.pid, variables)
         self.is_the_command = processes.parent_of(self.pid) == os.getpid()
         self.is_sharing = False
         """It shares another rank's GPU, because no other was left."""
@@ -213,6 +214,7 @@ class LocalTrainer(Trainer):
                 lib.mg_poke_trainer(self.shared)
             case orders.Rename():
                 self.rank, self.is_named, self.world_size = order.rank, order.is_named, order.world_size
+                self.is_helper = order.is_helper
             case orders.Preload(saved=saved):
                 self.preload = saved
             case orders.KillProxy() if self.proxy:
@@ -225,7 +227,7 @@ class LocalTrainer(Trainer):
 
     def _fit(self, order: messages.Snapshot) -> messages.Snapshot:
         """It must spare the snapshots that are lent, and spill what the host has no memory for."""
-        room = os.fstat(self.pool.memory_file).st_size + max(spare_memory(), 0) // self.node.trainer_count
+        room = os.fstat(self.pool.memory_file).st_size + share_of(self, max(spare_memory(), 0))
         return replace(order, kept=(*order.kept, *self.lent), memory=min(order.memory, room))
 
     def _trim_log(self, position: int) -> None:

@@ -35,6 +35,8 @@ class SavedRank:
     """See mulligan.checkpoints.export.description."""
     no_tensors: str = ""
     """Why there are none."""
+    is_helper: bool = False
+    """It is no rank, whatever `rank` says, and is only saved so that the job can be resumed."""
 
 
 class Input(NamedTuple):

@@ -161,7 +161,7 @@ class Store(BaseStore):
             with contextlib.suppress(MulliganError):
                 if number_of(path) not in damaged and (manifest := read_manifest(path)).job == job:
                     own.append(path)
-                    trained = path if manifest.ranks else trained
+                    trained = trained if all(each.is_helper for each in manifest.ranks) else path
         self._remove(set(own[:-kept]) - {trained})
 
 

@@ -34,7 +34,7 @@ from mulligan.job.settings import Settings
 from mulligan.protocol import messages, orders
 from mulligan.protocol.gate import Arrivals, GateReplies, GateState
 from mulligan.protocol.points import Seal
-from mulligan.protocol.trainer import Node, Trainer
+from mulligan.protocol.trainer import Node, Trainer, who
 
 _PROTECTION_SECONDS = 0.5
 _TICK_SECONDS, _QUICK_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.005, 0.5
@@ -123,7 +123,7 @@ class Coordinator:
             messages.Restored: (self._recoveries.on_reply, None),
             messages.CaughtUp: (self._recoveries.on_reply, None),
             messages.Unreplayable: always(self._on_unreplayable),
-            messages.Stop: always(lambda trainer, stop: self.stop(f"rank {trainer.rank}: {stop.reason}")),
+            messages.Stop: always(lambda trainer, stop: self.stop(f"{trainer.name}: {stop.reason}")),
             # From the rank's agent.
             orders.Ended: always(self._on_ended),
             orders.Warned: always(self._on_warned),
@@ -192,7 +192,7 @@ class Coordinator:
 
     def admit(self, trainer: Trainer, state: orders.PersistedRankState) -> None:
         self._ranks.add(trainer, state)
-        self._name(trainer)
+        self._name(trainer, may_become_rank=False)
 
     def hear(self, trainer: Trainer, epoch: int, message: object) -> None:
         if (handlers := self._handlers.get(type(message))) is None:
@@ -224,7 +224,7 @@ class Coordinator:
     def _on_join(self, trainer: Trainer, join: messages.Join) -> None:
         if join.slot is not None:
             if self._ranks.join(trainer, join.slot, join):
-                self._name(trainer)
+                self._name(trainer, may_become_rank=True)
             if trainer.world_size and (local := trainer.local_size) and join.size > local:
                 self.stop(
                     f"a communicator spans {join.size} ranks and this node has {local};"
@@ -235,6 +235,8 @@ class Coordinator:
 
     def _on_arrival(self, trainer: Trainer, arrival: messages.Arrival | messages.Arrived) -> None:
         group = self._ranks.group_of(trainer)
+        if not trainer.updates.iterations and trainer.shared.steps_logged:  # its first update
+            self._name(trainer, may_become_rank=True)
         if group[0] is trainer:  # once a round
             self._injections.check_pending()
         self._check_protection([trainer])
@@ -276,7 +278,7 @@ class Coordinator:
 
     def _on_unreplayable(self, trainer: Trainer, message: messages.Unreplayable) -> None:
         trainer.unreplayable = message.reason
-        self.note("unprotected", ranks=[trainer.rank], reason=message.reason)
+        self.note("unprotected", **who(trainer), reason=message.reason)
         self._on_unprotected("this job can no longer be recovered", message.reason)
 
     def _on_ended(self, trainer: Trainer, ended: orders.Ended) -> None:
@@ -289,8 +291,9 @@ class Coordinator:
                 self._rewinds.on_exit(trainer)
 
     def _on_warned(self, trainer: Trainer, warned: orders.Warned) -> None:
-        if self._snapshot_policy.warn(trainer):
-            self.note("warning", ranks=[trainer.rank], gpu=warned.gpu, detail=warned.detail)
+        is_told_by_rank = trainer.helped and warned.gpu in trainer.helped.gpus_in_use
+        if self._snapshot_policy.warn(trainer) and not is_told_by_rank:
+            self.note("warning", **who(trainer), gpu=warned.gpu, detail=warned.detail)
             self._checkpointer.warn()
 
     def _on_gpu_available(self, trainer: Trainer, _: orders.GpuAvailable) -> None:
@@ -323,6 +326,8 @@ class Coordinator:
             self._recoveries.investigate(suspicion)
 
     def _on_straggler(self, trainer: Trainer) -> None:
+        if trainer.is_helper:
+            return
         gpu, factor = trainer.gpus_in_use[0], round(trainer.slowness or 0, 2)
         self.note("straggler", ranks=[trainer.rank], step=trainer.shared.iteration, gpu=gpu, slowness=factor)
         finding = f"GPU {gpu} takes {factor:.1f} times as long as its peers over the same work"
@@ -396,7 +401,7 @@ class Coordinator:
         if self._settings.require_protection and not self._is_recovering:
             for trainer in trainers:
                 if trainer.alive and (reason := status.lapse_of(trainer, self._ranks.group_of(trainer))):
-                    self._on_unprotected(f"rank {trainer.rank} could not be recovered", reason)
+                    self._on_unprotected(f"{trainer.name} could not be recovered", reason)
 
     def _on_unprotected(self, what: str, reason: str) -> None:
         if self._settings.require_protection:
@@ -406,9 +411,11 @@ class Coordinator:
 
     # Ranks that come and go.
 
-    def _name(self, trainer: Trainer) -> None:
-        for each in dict.fromkeys([trainer, *self._ranks.number_the_unnamed()]):
-            each.node.order(orders.Rename(each.number, each.rank, each.is_named, each.world_size))
+    def _name(self, trainer: Trainer, may_become_rank: bool) -> None:
+        for each in dict.fromkeys([trainer, *self._ranks.assign_roles(trainer, may_become_rank)]):
+            each.node.order(
+                orders.Rename(each.number, each.rank, each.is_named, each.world_size, each.is_helper)
+            )
             self._injections.arm(each)
         self._injections.check_pending()
 

@@ -22,7 +22,7 @@ class Injections:
     def add(self, fault: Fault) -> int:
         """Returns its number."""
         self._check_rank(fault)
-        for trainer in self._ranks:
+        for trainer in self._ranks.without_helpers:
             now = trainer.shared.iteration
             if trainer.rank == (fault.rank or 0) and fault.step is not None and fault.step < now:
                 raise MulliganError(f"cannot inject {fault}: rank {trainer.rank} is already in step {now}")
@@ -37,11 +37,12 @@ class Injections:
 
     def _check_rank(self, fault: Fault) -> None:
         """Until a trainer has said how large the job is, it can have as many ranks as there are GPUs."""
-        sizes = [trainer.world_size for trainer in self._ranks if trainer.world_size]
+        ranks = self._ranks.without_helpers
+        sizes = [trainer.world_size for trainer in ranks if trainer.world_size]
         count = max(sizes, default=self.gpus)
-        if not sizes and len(self._ranks) == 1 and next(iter(self._ranks)).is_the_whole_job:
+        if not sizes and len(ranks) == 1 and ranks[0].is_the_whole_job:
             count = 1
-        if (fault.rank or 0) >= count and fault.rank not in {trainer.rank for trainer in self._ranks}:
+        if (fault.rank or 0) >= count and fault.rank not in {trainer.rank for trainer in ranks}:
             known = "only rank 0" if count == 1 else f"ranks 0 to {count - 1}"
             raise MulliganError(f"cannot inject {fault}: there is no rank {fault.rank}; this job has {known}")
 
@@ -73,4 +74,4 @@ class Injections:
         in_steps = [f for f in (*self.pending.values(), *self._unrecovered) if f.phase not in OUTSIDE_STEPS]
         latest_step = min((fault.step for fault in in_steps if fault.step is not None), default=0)
         own = {number: fault for number, fault in self.pending.items() if (fault.rank or 0) == trainer.rank}
-        trainer.send(messages.Arm(own, latest_step))
+        trainer.send(messages.Arm({} if trainer.is_helper else own, latest_step))

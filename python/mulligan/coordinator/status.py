@@ -15,7 +15,7 @@ def protection_of(trainer: Trainer, group: Group) -> tuple[Source | None, str]:
     points = {member.number: member.points for member in group}
     for member in group:
         if member.unreplayable:
-            return None, f"on rank {member.rank}, {member.unreplayable}"
+            return None, f"on {member.name}, {member.unreplayable}"
     reason = next((text for m in group if (text := m.validation.barred)), "")
     if not reason and all(each.point for each in points.values()):
         moved_on = [member.number for member in group if member.has_moved_on]
@@ -44,7 +44,7 @@ def lapse_of(trainer: Trainer, group: Group) -> str:
 def ranks_status(ranks: Ranks, snapshot_policy: SnapshotPolicy) -> list[dict[str, Any]]:
     known: dict[object, tuple[Source | None, str]] = {}
     rows = []
-    for trainer in sorted(ranks, key=lambda trainer: trainer.rank):
+    for trainer in sorted(ranks.without_helpers, key=lambda trainer: trainer.rank):
         points, group = trainer.points, ranks.group_of(trainer)
         # Replicas have one answer, and finding it takes a plan for all ranks.
         weights = points.inputs, points.seal and points.seal.sums

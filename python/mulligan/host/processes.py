@@ -173,6 +173,33 @@ def parent_of(pid: int) -> int | None:
     return process.parent if (process := _read(pid)) else None
 
 
+def ancestors(pid: int) -> list[int]:
+    """Those between us and a descendant, the nearest first."""
+    found = []
+    while (pid := parent_of(pid) or 0) not in (0, os.getpid()):
+        found.append(pid)
+    return found
+
+
+def _text(pid: int | str, name: str) -> str:
+    """A file of /proc/PID. It is empty if the process is gone, or if we may not read it."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def name_of(pid: int) -> str:
+    return _text(pid, "comm").rstrip("\n")
+
+
+def first_environment(pid: int) -> dict[str, str]:
+    """As it was when the program started."""
+    variables = (each.partition("=") for each in _text(pid, "environ").split("\0"))
+    return {name: value for name, _, value in variables}
+
+
 def wait_status(pid: int, pidfd: int) -> int | None:
     """Of another's child. Once its parent has reaped it, only Linux 6.15 or later can tell."""
     with contextlib.suppress(IndexError):

@@ -81,6 +81,9 @@ class Attached(Message, tag=200):
     """Its last snapshot, which may not have been committed."""
     lease: int = 0
     ended: orders.Ended | None = None
+    # What makes it a helper.
+    origin: orders.Origin = field(default_factory=orders.Origin)
+    is_helper: bool = False
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ class Rename(ForTrainer[None], tag=106):
     rank: int
     is_named: bool
     world_size: int | None
+    is_helper: bool
 
 
 class Remove(ForTrainer[None], tag=107):
@@ -292,6 +293,16 @@ class Run(Order[Started], tag=140):
 
 
 # What an agent reports of a trainer, besides its proxy's messages.
+
+
+class Origin(NamedTuple):
+    """Where its process came from."""
+
+    ancestors: tuple[int, ...] = ()
+    """Their pids, the nearest first."""
+    is_loader_worker: bool = False
+    inherits_rank: bool = False
+    """An ancestor that has loaded PyTorch was started as the same rank."""
 
 
 class Ended(Message, tag=141):

@@ -3,14 +3,14 @@
 import abc
 import math
 import time
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from mulligan._native import lib
 from mulligan.job.settings import DEFAULT_LOG_BUDGET
 from mulligan.protocol import messages
-from mulligan.protocol.orders import Answer, Order, PersistedRankState
+from mulligan.protocol.orders import Answer, Order, Origin, PersistedRankState
 from mulligan.protocol.points import Count, Point, RecoveryPoints
 
 _UPDATES_REMEMBERED = 4096
@@ -32,7 +32,8 @@ class Node(Protocol):
         """Whether the job's command is."""
 
     @property
-    def trainer_count(self) -> int: ...
+    def members(self) -> Collection["Trainer"]:
+        """Its trainers."""
 
     @property
     def progress(self) -> float | None:
@@ -190,6 +191,11 @@ class Trainer(abc.ABC):
         """How many ranks its launcher has started on its node."""
         self.is_named = False
         """Whether the rank is its launcher's or a communicator's, and not just a free number."""
+        self.origin = Origin()
+        self.is_helper = False
+        """It uses a GPU and is protected, but is no rank, whatever `rank` says. See coordinator/roles.py."""
+        self.helped: Trainer | None = None
+        """The rank that a helper belongs to, if that is known."""
         self.is_the_command = False
         self.alive = True
         self.wait_status: int | None = None
@@ -208,6 +214,13 @@ class Trainer(abc.ABC):
         """Why its log can never be replayed, if so."""
         self.all_points: Mapping[int, RecoveryPoints] = {}
         """`GateState.points`, once the coordinator has admitted it."""
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        if not self.is_helper:
+            return f"rank {self.rank}"
+        return f"helper process {self.pid}" + (f" of rank {self.helped.rank}" if self.helped else "")
 
     @property
     def points(self) -> RecoveryPoints:
@@ -294,6 +307,24 @@ class Trainer(abc.ABC):
     @abc.abstractmethod
     def has_saved(self, point: Point, held_nan: messages.NanHeld) -> bool:
         """Whether device memory held that NaN at the point that it was last restored to."""
+
+
+def rank_numbers(trainers: Iterable[Trainer]) -> list[int]:
+    return sorted({each.rank for each in trainers if not each.is_helper})
+
+
+def who(*trainers: Trainer) -> dict[str, Any]:
+    """The fields by which an event of the journal names them."""
+    helpers = sorted({each.pid for each in trainers if each.is_helper})
+    return {"ranks": rank_numbers(trainers)} | ({"helpers": helpers} if helpers else {})
+
+
+def share_of(trainer: Trainer, budget: int) -> int:
+    """Of its node's. A helper may take an even share, and the ranks get what the helpers do not need."""
+    members = trainer.node.members
+    even = budget // max(len(members), 1)
+    needs = [min(2 * each.updates.live_bytes, even) for each in members if each.is_helper]
+    return even if trainer.is_helper else (budget - sum(needs)) // max(len(members) - len(needs), 1)
 
 
 def owes_progress(trainer: Trainer) -> bool:

@@ -88,9 +88,10 @@ class Restorer:
         operation.until_thawed.callback(self._withdraw_unless_told_to_run)
         self._undo_log.report(self._restored.rewound)
         _rewind_inputs(self._command.streams, manifest.inputs)
+        memory = self._settings.snapshot_memory // max(sum(not each.is_helper for each in manifest.ranks), 1)
         for saved, gpus, watcher, rank in zip(trainers, placements, watchers, manifest.ranks, strict=True):
             trainer = self._admit(saved, gpus, watcher, saved.number if order.is_move else 0)
-            trainer.rank, memory = rank.rank, self._settings.snapshot_memory // len(trainers)
+            trainer.rank, trainer.is_helper = rank.rank, rank.is_helper
             points = await operation.call(_load_points, self._chosen.path / DEVICE, saved, trainer, memory)
             self._states[trainer] = orders.PersistedRankState(
                 points, saved.barred, "", "", saved.validated, saved.next_validation, rank.step

@@ -129,7 +129,7 @@ class Saver:
         self._supervisor.check_running()
         for trainer in self._capture.trainers:
             if trainer.pid not in self._frozen.pids:
-                raise MulliganError(f"rank {trainer.rank} is no longer a descendant of the job's command")
+                raise MulliganError(f"{trainer.name} is no longer a descendant of the job's command")
         inputs = input_files(self._command.streams)
         self._inputs = {name: Input(path, os.lseek(file, 0, os.SEEK_CUR)) for name, file, path in inputs}
 

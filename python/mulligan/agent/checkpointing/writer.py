@@ -43,7 +43,7 @@ def _descriptors(trainer: LocalTrainer) -> tuple[int, ...]:
     try:
         return tuple(numbers[each.st_dev, each.st_ino] for each in map(os.fstat, trainer.shared_files))
     except KeyError:
-        raise orders.Exited(f"rank {trainer.rank} has exited") from None
+        raise orders.Exited(f"{trainer.name} has exited") from None
 
 
 def _extents(*points: Point | None) -> tuple[Extent, ...]:
@@ -114,7 +114,7 @@ class Capture:
         missing = sum(each.bytes for each in exported.replicated) - sum(each.block.bytes for each in weights)
         if exported is held.point and missing > 0:
             tensors, reason = None, "its GPU was lost, and a rank of another node has its weights"
-        rank = SavedRank(trainer.rank, exported.iteration.number, (), tensors, reason)
+        rank = SavedRank(trainer.rank, exported.iteration.number, (), tensors, reason, trainer.is_helper)
         joins = trainer.communicators
         saved = SavedTrainer(
             pid=trainer.pid,

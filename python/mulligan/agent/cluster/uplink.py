@@ -150,6 +150,8 @@ class Uplink:
             record.offered,
             lease.number if lease and trainer.number in self.tree_barrier.buffers else 0,
             record.ended,
+            trainer.origin,
+            trainer.is_helper,
         )
 
     def _stats(self, trainer: LocalTrainer) -> RankStats:

@@ -31,7 +31,7 @@ Model = dict[str, tuple[str, int]]
 def export(parts: Sequence[Checkpoint], rank: int | None, output: Path | None) -> tuple[Path, int, list[str]]:
     """Writes the file from one part for each node. Returns its path, its step, and notes for the user."""
     checkpoint, everyone = parts[0], [(each, part) for part in parts for each in part.manifest.ranks]
-    everyone.sort(key=lambda pair: pair[0].rank)
+    everyone = sorted((pair for pair in everyone if not pair[0].is_helper), key=lambda pair: pair[0].rank)
     ranks = [each for each, _ in everyone if rank in (None, each.rank)]
     if not ranks:
         known = ", ".join(str(each.rank) for each, _ in everyone)

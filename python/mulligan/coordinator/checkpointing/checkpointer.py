@@ -106,7 +106,7 @@ class Checkpointer:
         """For scripts whose optimizer steps are rare, or that have none to count."""
         while every := self._settings.checkpoint_every:
             await asyncio.sleep(_TICK_SECONDS)
-            trainers = list(self._ranks)
+            trainers = self._ranks.without_helpers
             quiet = min((time.monotonic() - each.updates.update_time for each in trainers), default=0)
             stepless = quiet > _STEPLESS_SECONDS and not any(each.shared.steps_logged for each in trainers)
             if quiet > _TICK_SECONDS and self._is_time(every == "auto" or stepless):
@@ -168,7 +168,7 @@ class Checkpointer:
             raise _Recovering
         for trainer in self._ranks:
             if not trainer.alive:
-                raise Exited(f"rank {trainer.rank} has exited")
+                raise Exited(f"{trainer.name} has exited")
         frozen = set(request.frozen)
         return [trainer for trainer in self._ranks if trainer not in frozen]
 

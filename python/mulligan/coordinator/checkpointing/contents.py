@@ -20,7 +20,7 @@ def check(ranks: Ranks, weights: Weights) -> None:
         if trainer not in weights:
             if (snapshot := trainer.points.snapshot) is None:
                 why = trainer.snapshots.no_snapshot or "it has not come to a place for one"
-                raise MulliganError(f"rank {trainer.rank} has no snapshot: {why}")
+                raise MulliganError(f"{trainer.name} has no snapshot: {why}")
             counts.append(snapshot.objects.counts)
     if not is_consistent(counts):
         raise MulliganError("the ranks have no snapshot in common")
@@ -39,8 +39,9 @@ def orders_for(ranks: Ranks, nodes: Collection[Node], weights: Weights) -> dict[
         else:
             points = RecoveryPoints(points.snapshot)
         if not (newest := points.point or points.snapshot):
-            raise MulliganError(f"rank {trainer.rank} has no snapshot: {trainer.snapshots.no_snapshot}")
+            raise MulliganError(f"{trainer.name} has no snapshot: {trainer.snapshots.no_snapshot}")
         states[trainer.node][number] = trainer.persisted(points)
-        steps.append(newest.iteration.number)
+        if not trainer.is_helper:
+            steps.append(newest.iteration.number)
     step = min(steps, default=ranks.steps_done)
     return {node: orders.Capture(states[node], shares[node], step) for node in nodes}

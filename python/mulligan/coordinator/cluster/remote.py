@@ -1,7 +1,7 @@
 """Another process's node and trainers, as the coordinator sees them."""
 
 import time
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from mulligan.network.link import Link
@@ -33,8 +33,8 @@ class RemoteNode:
         return self.command_state.is_running
 
     @property
-    def trainer_count(self) -> int:
-        return len(self.trainers)
+    def members(self) -> Collection[Trainer]:
+        return self.trainers.values()
 
     @property
     def address(self) -> cluster_messages.Address:
@@ -72,7 +72,7 @@ class RemoteTrainer(Trainer):
     def __init__(self, node: RemoteNode, attached: cluster_messages.Attached) -> None:
         super().__init__(attached.number, node, attached.pid, attached.stats.gpus, attached.log_bytes)
         self.rank, self.is_named, self.world_size = attached.rank, attached.is_named, attached.world_size
-        self.communicators = dict(attached.communicators)
+        self.communicators, self.is_helper = dict(attached.communicators), attached.is_helper
         self._counts: dict[str, Count] | None = None
         self._timings: dict[int, float] = {}
         self._timed_out: set[int] = set()
@@ -80,7 +80,7 @@ class RemoteTrainer(Trainer):
 
     def move_to(self, node: RemoteNode, attached: cluster_messages.Attached) -> None:
         self.node, self.pid, self.shared, self._link = node, attached.pid, attached.stats, node.link
-        node.trainers[self.number] = self
+        node.trainers[self.number], self.origin = self, attached.origin
         self._persisted: tuple[object, ...] = ()
         self.update(attached.stats)
 

@@ -30,7 +30,7 @@ from mulligan.protocol import cluster_messages, messages, orders, wire
 from mulligan.protocol.cluster_messages import Attached, Hello
 from mulligan.protocol.gate import Arrivals, GateReplies, is_consistent
 from mulligan.protocol.points import Point, RecoveryPoints
-from mulligan.protocol.trainer import Node, Trainer
+from mulligan.protocol.trainer import Node, Trainer, rank_numbers
 
 _TICK_SECONDS = 0.1
 _LOOKS_PER_SECOND = 4096  # at all nodes together, for one that has fallen silent
@@ -377,7 +377,7 @@ class CoordinatorServer(Coordinator):
         had_node_rank = node.node_rank is not None
         self._membership.drop(node)
         node.link.close(f"the coordinator has given up on {node.name}")
-        ranks = sorted(each.rank for each in trainers)
+        ranks = rank_numbers(trainers)
         self.note("node_lost", node=node.name, ranks=ranks, reason=f"it {what}")
         if not had_node_rank:
             say(f"the spare node {node.name} {what}")
@@ -389,8 +389,8 @@ class CoordinatorServer(Coordinator):
             self._rewind_or_stop(trainers, f"{node.name} {what}", f"its node {what}")
 
     def _rewind_or_stop(self, trainers: list[Trainer], told: str, detail: str) -> None:
-        step = max((each.shared.iteration for each in self._ranks), default=0)
-        loss = Loss("node", sorted(each.rank for each in trainers), step, detail, told)
+        step = max((each.shared.iteration for each in self._ranks.without_helpers), default=0)
+        loss = Loss("node", rank_numbers(trainers), step, detail, told)
         if not self._rewinds.go_back(loss):
             self.stop(f"{told}, and there is no checkpoint to go back to (see --checkpoint-every)")
 

@@ -60,7 +60,7 @@ class GateDriver:
         trainer.updates.live_bytes = arrival.live_bytes
         if arrival.at_update:
             trainer.updates.note_update(arrival, time.monotonic())
-            if iteration.ending != "pending":
+            if iteration.ending != "pending" and not trainer.is_helper:
                 self._on_step(trainer, iteration.number)
         behind = self._gate.arrive(trainer.number, arrival, group.numbers)
         if behind is None:
@@ -184,7 +184,8 @@ class GateDriver:
             if seal and snapshot and seal.point.position == snapshot.position:
                 member.updates.snapshot_point = seal.point
         endings = {arrival.iteration.ending for arrival in arrivals.values()}
-        quiescing, is_certain = self._quiesce.is_demanded and "pending" not in endings, endings == {"certain"}
+        quiescing = self._quiesce.stops_at_gate(group) and "pending" not in endings
+        is_certain = endings == {"certain"}
         sampling = wanted = False
         if not self._gate.is_freezing:
             if self.triage.at_gate(group, arrivals, lambda: self.validations.is_possible(group, arrivals)):

@@ -18,8 +18,9 @@ _POLL_SECONDS = 0.005
 
 class Quiesce:
     def __init__(self) -> None:
-        self.is_hurried = False
+        self._is_hurried = False
         """Whether any cut will do."""
+        self._is_helpers_turn = False
         self._demands = 0
         self._ordered: set[Trainer] = set()
         self._unconfirmed: set[Trainer] = set()
@@ -39,6 +40,15 @@ class Quiesce:
 
     async def reach(self, trainers: Callable[[], Collection[Trainer]], may_wait: bool = False) -> None:
         """Within a demand. Gives up on ranks that do not come: their older snapshot and log still serve."""
+        await self._reach(lambda: [each for each in trainers() if not each.is_helper], may_wait)
+        # Only now, because a rank may need its helpers to finish its step. Theirs need not end anywhere.
+        self._is_helpers_turn = True
+        try:
+            await self._reach(lambda: [each for each in trainers() if each.is_helper], may_wait=False)
+        finally:
+            self._is_helpers_turn = False
+
+    async def _reach(self, trainers: Callable[[], Collection[Trainer]], may_wait: bool) -> None:
         start = time.monotonic()
         try:
             while absent := [each for each in trainers() if not self._is_at_rest(each) and each.alive]:
@@ -46,14 +56,21 @@ class Quiesce:
                 late = time.monotonic() - start - min(max(2 * step, _STEP_SECONDS[0]), _STEP_SECONDS[1])
                 if late > _CUT_SECONDS + 2 * step * may_wait and self._ordered.isdisjoint(absent):
                     return
-                self.is_hurried = late > 0
+                self._is_hurried = late > 0
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
-            self.is_hurried = False
+            self._is_hurried = False
 
     @property
     def is_demanded(self) -> bool:
         return self._demands > 0
+
+    def stops_at_gate(self, group: Group) -> bool:
+        return self.is_demanded and (self._is_helpers_turn or not group.has_only_helpers)
+
+    def hurries(self, group: Group) -> bool:
+        """Whether any cut will do."""
+        return self._is_helpers_turn if group.has_only_helpers else self._is_hurried
 
     def holds(self, trainer: Trainer) -> bool:
         return trainer in self._held or trainer in self._ordered or trainer in self._unconfirmed

@@ -11,7 +11,7 @@ from mulligan.host.memory import GIB, format_size
 from mulligan.job import intervals
 from mulligan.protocol import messages, orders
 from mulligan.protocol.pool import bytes_on_disk
-from mulligan.protocol.trainer import Trainer
+from mulligan.protocol.trainer import Trainer, share_of
 
 _STUCK_SECONDS = 2.0
 # Shares of the log budget used since the last snapshot.
@@ -74,7 +74,7 @@ class SnapshotPolicy:
 
     def report(self, group: Group) -> None:
         """Tells what the group's first snapshot has cost, and where it is."""
-        if group[0].number in self._reported:
+        if group[0].number in self._reported or group.has_only_helpers:
             return
         snapshots = [each for m in group if (each := m.points.snapshot) and each.position]
         if len(snapshots) < len(group):
@@ -148,7 +148,7 @@ class SnapshotPolicy:
             return
         may_cut = all(now >= member.snapshots.next_cut for member in group)
         needed = may_cut and any(self._needs_cut(member, now) for member in group)
-        hurried = self._quiesce.is_hurried
+        hurried = self._quiesce.hurries(group)
         cut = messages.FindCut((needed or hurried) and all(member.alive for member in group), hurried)
         for member in group:
             if member.snapshots.cut != cut:
@@ -206,11 +206,11 @@ def fits_two(trainer: Trainer) -> bool:
 
 def memory_share(trainer: Trainer) -> int:
     """Of its node's --snapshot-memory."""
-    return trainer.node.snapshot_memory // max(trainer.node.trainer_count, 1)
+    return share_of(trainer, trainer.node.snapshot_memory)
 
 
 def _room(trainer: Trainer) -> int:
-    return (trainer.node.snapshot_memory + trainer.node.snapshot_disk) // max(trainer.node.trainer_count, 1)
+    return share_of(trainer, trainer.node.snapshot_memory + trainer.node.snapshot_disk)
 
 
 def _pressure(trainer: Trainer) -> float:

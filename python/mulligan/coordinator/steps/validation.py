@@ -164,7 +164,11 @@ class Validations:
                 cost = 2 * (time.monotonic() - validation.started)
                 soonest = step + max(int(cost / _BUDGET / member.updates.step_seconds), _FEWEST_STEPS_APART)
                 state.next_validation = min(state.next_validation, soonest)
-        self._job.journal.write("validated", ranks=group.ranks, step=step, result=result)
+        self._note(group, step, result)
+
+    def _note(self, group: Group, step: int, result: str) -> None:
+        if not group.has_only_helpers:  # whose steps are not the job's
+            self._job.journal.write("validated", ranks=group.ranks, step=step, result=result)
 
     def begin_model(self, trainer: Trainer, step: int) -> None:
         """What a validation showed of the last does not hold for this one, whose first update that was."""
@@ -178,7 +182,7 @@ class Validations:
         """A recovery's replay has shown that the kernels are not deterministic."""
         for member in group:
             member.validation.validated, member.validation.exact_on = "inconclusive", None
-        self._job.journal.write("validated", ranks=group.ranks, step=step, result="inconclusive")
+        self._note(group, step, "inconclusive")
 
     def stays_exact(self, group: Group, has_new_ports: bool) -> bool:
         """On another GPU, or through other network ports, a collective may add in another order."""
@@ -211,7 +215,7 @@ class Validations:
         if not self._has_warned:
             self._has_warned = True
             say(
-                f"rank {lonely[0].rank} has no replica to compare with, so a number for --sdc-every"
+                f"{lonely[0].name} has no replica to compare with, so a number for --sdc-every"
                 " runs every step twice; `auto` keeps within 1%"
             )
         return True
