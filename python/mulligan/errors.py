@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import traceback
 
 
 class MulliganError(Exception):
@@ -33,6 +34,14 @@ def say(message: str) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError):
             os.write(2, f"mulligan: {message}\n".encode(errors="backslashreplace"))
+
+
+def explain(error: BaseException, where: str) -> MulliganError:
+    """Any other error is a bug, whose traceback is printed."""
+    if isinstance(error, MulliganError):
+        return error
+    say("this is a bug in Mulligan:\n" + "".join(traceback.format_exception(error)).rstrip())
+    return MulliganError(f"internal error in {where}: {error!r}")
 
 
 class Unavailable(MulliganError):

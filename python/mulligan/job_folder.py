@@ -50,13 +50,22 @@ class JobFolder:
         self.coordinator_journal = path / "coordinator.jsonl"
 
     @property
-    def rewound(self) -> Path:
-        """Where a rewind keeps the user's files: never in a default job folder or in memory."""
-        is_default = any(each.match(_INDEX_PATTERN) for each in (self.path, self.path.parent))
-        if not (is_default or (self.path.exists() and disks.is_in_memory(self.path))):
-            return self.path / _REWOUND
+    def is_default(self) -> bool:
+        """Such a folder may be in memory, and gone at logout."""
+        return any(each.match(_INDEX_PATTERN) for each in (self.path, self.path.parent))
+
+    @property
+    def lasting(self) -> "JobFolder":
+        """For what the user must not lose: never a default job folder, or one in memory."""
+        if not (self.is_default or (self.path.exists() and disks.is_in_memory(self.path))):
+            return self
         name = f"mulligan-{self.path.name}-{os.geteuid()}-{zlib.crc32(bytes(self.path)):08x}"
-        return _lasting_folder() / name / _REWOUND
+        return JobFolder(_lasting_folder() / name)
+
+    @property
+    def rewound(self) -> Path:
+        """Where a rewind keeps the user's files."""
+        return self.lasting.path / _REWOUND
 
     def find_checkpoints(self) -> Path:
         """The folder that the job was last told to keep them in."""
@@ -248,5 +257,5 @@ def _prune(index: Path) -> None:
     for entry in finished[:-FINISHED_JOBS_KEPT]:
         if entry.is_symlink():
             entry.unlink(missing_ok=True)
-        elif not (_holds_checkpoints(JobFolder(entry).checkpoints) or (entry / _REWOUND).exists()):
+        elif not (JobFolder(entry).has_checkpoints() or (entry / _REWOUND).exists()):
             shutil.rmtree(entry, ignore_errors=True)

@@ -39,7 +39,7 @@ def test_a_trainer_that_keeps_dying_ends_the_job_and_one_that_fails_by_itself_is
 
 @pytest.mark.parametrize(
     ("ranks", "fault"),
-    [(2, "lost:rank=1,step=6,phase=backward"), *variations((1, "lost:step=5,phase=backward"))],
+    variations((2, "lost:rank=1,step=6,phase=backward"), (1, "lost:step=5,phase=backward")),
 )
 def test_a_lost_gpu_with_no_spare_suspends_the_job(ranks, fault):
     with Cluster("--copy-budget", "0", gpus=ranks) as cluster:

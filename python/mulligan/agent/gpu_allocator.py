@@ -42,6 +42,15 @@ class GpuAllocator:
                 changes.append(orders.GpuChange(gpu, usable, gpus.retired[gpu], is_shared))
         return orders.Replaced(tuple(changes))
 
+    def lend(self, trainer: LocalTrainer, order: orders.Replace) -> orders.Replaced:
+        (old, *others), needed = trainer.gpus_in_use, order.sharing or 0
+        if others:
+            return orders.Replaced((), "it uses several GPUs")
+        if (new := self._roomiest(old, needed)) is None:
+            return orders.Replaced((), f"no GPU of its node has {format_size(needed)} free to replay them")
+        trainer.borrowed_gpus = trainer.gpus_with(old, new)
+        return orders.Replaced()
+
     def find(self, trainer: LocalTrainer, wanted: int | None, needed: int) -> int:
         if len(trainer.gpus_in_use) > 1:
             raise MulliganError("it uses several GPUs")
@@ -89,6 +98,8 @@ class GpuAllocator:
         """The GPU of the same model with the most free memory, among those that are not shared yet."""
         gpus = self._gpus
         crowded = {gpu for other in self._trainers.values() if other.is_sharing for gpu in other.gpus_in_use}
+        borrowers = (other for other in self._trainers.values() if other.borrowed_gpus)
+        crowded |= {other.borrowed_gpus[device] for other in borrowers for device in other.devices_in_use}
         room = {
             gpu: gpus.free_bytes(gpu) or 0
             for gpu in gpus.healthy()

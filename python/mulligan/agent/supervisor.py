@@ -169,7 +169,8 @@ class Supervisor:
         await self.gpus.examine()
         if self.trainers.get(trainer.number) is not trainer or trainer.proxy is not proxy:
             return orders.Replaced()  # a rewind or a later order has overtaken this one
-        replaced = self.gpu_allocator.after_fault(trainer, order)
+        allocator, trainer.borrowed_gpus = self.gpu_allocator, []
+        replaced = (allocator.lend if order.is_loan else allocator.after_fault)(trainer, order)
         if not replaced.why_no_gpu:
             self._start_proxy(trainer, replacement=True)
         return replaced
@@ -195,8 +196,10 @@ class Supervisor:
         shared = trainer.shared
         shared.activity, shared.draining, shared.issuing, shared.setup = lib.MG_WAITING, 0, 0, 0
         trainer.started = time.monotonic(), shared.progress
-        variables = environment.for_proxy(trainer.environment, trainer.gpus, self._machine)
-        if trainer.is_sharing:
+        variables = environment.for_proxy(
+            trainer.environment, trainer.borrowed_gpus or trainer.gpus, self._machine
+        )
+        if trainer.is_sharing or trainer.borrowed_gpus:
             variables["NCCL_HOSTID"] = variables["MULLIGAN_HOSTID"] = os.urandom(16).hex()
         stores = trainer.private_stores, trainer.pool, self._board
         choices = self._choices[trainer.pid] if replacement else {}

@@ -106,6 +106,8 @@ class LocalTrainer(Trainer):
         self.is_the_command = processes.parent_of(self.pid) == os.getpid()
         self.is_sharing = False
         """It shares another rank's GPU, because no other was left."""
+        self.borrowed_gpus: list[int] = []
+        """What its proxy has in place of `gpus`, for the replay before the job's last checkpoint."""
         self.started: tuple[float, int] | None = None
         """When its proxy was started, and the channel's progress then, until that has changed."""
         self.address_misses = 0
@@ -144,8 +146,12 @@ class LocalTrainer(Trainer):
         return {"rank": self.rank, **log_reader.read_log(self.channel, starts, whole)}
 
     def move(self, old: int, new: int) -> None:
-        """For its next proxy. A swap, in case the script has made the new GPU visible to itself."""
-        self.gpus = [{old: new, new: old}.get(gpu, gpu) for gpu in self.gpus]
+        """For its next proxy."""
+        self.gpus = self.gpus_with(old, new)
+
+    def gpus_with(self, old: int, new: int) -> list[int]:
+        """A swap, in case the script has made the new GPU visible to itself."""
+        return [{old: new, new: old}.get(gpu, gpu) for gpu in self.gpus]
 
     def counts(self) -> dict[str, Count]:
         """As dispatched so far."""
@@ -181,7 +187,7 @@ class LocalTrainer(Trainer):
         match message:
             case messages.GateReply(snapshot=messages.Snapshot() as order):
                 message = replace(message, snapshot=self._fit(order))
-            case messages.CopyOut(order=order):
+            case messages.CopyOut(order=order) | messages.ReplayTo(order=order):
                 message = replace(message, order=self._fit(order))
             case messages.Arm():
                 faults = {key: each for key, each in message.faults.items() if key not in self.injected}

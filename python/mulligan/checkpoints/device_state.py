@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from mulligan._native import ffi, lib
+from mulligan.checkpoints.manifest import Extent
 from mulligan.errors import MulliganError
 from mulligan.host.progress import Progress
 from mulligan.protocol import pool
@@ -40,13 +41,24 @@ class Writer:
     def __init__(self, file: BinaryIO, progress: Progress) -> None:
         self._file, self._progress = file, progress
         self._offsets: dict[bytes, int] = {}
+        self._written: dict[tuple[Pool, int, int], int] = {}
 
     def add(self, point: Point, pieces: Sequence[Piece]) -> Point:
         """Writes the pieces. Returns the point with their offsets in the file."""
         saved, checksums = tuple(each.block for each in pieces), tuple(each.checksum for each in pieces)
         return replace(point, saved=saved, saved_sums=checksums, places=tuple(map(self._add, pieces)))
 
+    def extents(self, pieces: Sequence[Piece]) -> tuple[Extent, ...]:
+        """Writes the pieces."""
+        return tuple(sorted(Extent(*piece.block, self._add(piece)) for piece in pieces))
+
     def _add(self, piece: Piece) -> int:
+        if (key := (piece.source, piece.place, piece.block.bytes)) not in self._written:
+            self._written[key] = self._store(piece)
+        self._progress.advance(piece.block.bytes)
+        return self._written[key]
+
+    def _store(self, piece: Piece) -> int:
         data = bytearray(piece.block.bytes)
         piece.source.read_into(piece.place, memoryview(data))
         if lib.mg_checksum(ffi.from_buffer(data), len(data)) != piece.checksum:
@@ -56,7 +68,6 @@ class Writer:
             self._offsets[sha256] = self._file.tell()
             self._file.write(data)
             self._progress.expect(len(data))  # for the checksum, which reads it again
-        self._progress.advance(len(data))
         return self._offsets[sha256]
 
 

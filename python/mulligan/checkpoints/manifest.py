@@ -8,7 +8,7 @@ import msgspec
 
 from mulligan.checkpoints import codec
 from mulligan.host.binding import Binding
-from mulligan.protocol.points import Point, RecoveryPoints
+from mulligan.protocol.points import Elsewhere, Point, RecoveryPoints
 from mulligan.protocol.routes import Part
 
 FORMAT = 2
@@ -37,6 +37,8 @@ class SavedRank:
     """Why there are none."""
     is_helper: bool = False
     """It is no rank, whatever `rank` says, and is only saved so that the job can be resumed."""
+    elsewhere: tuple[Elsewhere, ...] = ()
+    """More of its memory, which is in other nodes' parts."""
 
 
 class Input(NamedTuple):
@@ -113,7 +115,7 @@ class Manifest:
     """The SHA-256 of the file that identifies each PyTorch inside the processes. In format 1 also `shim`."""
     settings: dict[str, Any]
     trainers: tuple[dict[str, Any], ...]
-    """A SavedTrainer for each of `ranks`. Only the checkpoint's own build reads them."""
+    """A SavedTrainer for each of `ranks`, if it has the processes. Only its own build reads them."""
     retired: tuple[str, ...] = ()
     """The UUIDs of GPUs that had failed."""
     inputs: dict[str, Input] = field(default_factory=dict)
@@ -122,7 +124,9 @@ class Manifest:
     """The size of every other file."""
     part: Part | None = None
     build: Build | None = None
-    """None in format 1."""
+    """None in format 1, and without the processes."""
+    no_processes: str = ""
+    """Why it holds only the device state, if so. It can then be exported, and not resumed."""
     format: int = FORMAT
 
     def saved_trainers(self) -> list[SavedTrainer]:

@@ -12,8 +12,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,17 @@ from mulligan.host.progress import Progress
 class Checkpoint:
     path: Path
     manifest: Manifest
+    parts: "Sequence[Checkpoint]" = field(default=(), compare=False)
+    """Those of all nodes, for an export."""
 
     def read(self, rank: SavedRank, address: int, size: int) -> bytearray:
         """Device memory, which may span extents."""
+        for block in rank.elsewhere:
+            if 0 <= (start := address - block.address) <= block.bytes - size:
+                for other in self.parts:
+                    for holder in other.manifest.ranks:
+                        if holder.rank == block.rank and not holder.is_helper:
+                            return other.read(holder, block.their_address + start, size)
         data, index = bytearray(size), bisect.bisect(rank.memory, (address + 1,)) - 1
         done = 0
         with open(self.path / DEVICE, "rb", buffering=0) as file:
@@ -119,9 +127,10 @@ class Store(BaseStore):
     ) -> Choice:
         """The newest intact checkpoint. If jobs are named, it is of one of them.
 
-        `weights_only` skips those that have no ranks, and verifies no more than an export reads.
+        `weights_only` skips those that have no ranks, and verifies no more than an export reads. Without it,
+        those that have no processes are skipped.
         """
-        passed_over = {}
+        passed_over, device_only = {}, None
         for path in reversed(self._entries()):
             if at_most is not None and number_of(path) > at_most:
                 continue
@@ -131,15 +140,34 @@ class Store(BaseStore):
                 elif not path.suffix and not disks.is_own(path):
                     passed_over[path] = f"{path} belongs to another user; copy it if you trust it"
                 elif not path.suffix and belongs_to(path, jobs):
-                    only = DEVICE if weights_only else None
-                    if not weights_only or read_manifest(path).ranks:
+                    only, manifest = DEVICE if weights_only else None, read_manifest(path)
+                    if manifest.no_processes and not weights_only:
+                        device_only, jobs = device_only or manifest, [manifest.job]  # and no earlier job's
+                    elif manifest.ranks or not weights_only:
                         return Choice(open_verified(path, only, progress), passed_over)
             except Damaged as error:
                 passed_over[path] = str(error)
+        if device_only:
+            raise MulliganError("; ".join([*passed_over.values(), not_resumable(device_only)]))
         if passed_over:
             raise Damaged(f"there is no intact checkpoint: {'; '.join(passed_over.values())}")
         what = "from while this job used a GPU" if weights_only else "of this job"
         raise MulliganError(f"there is no checkpoint {what} in {self.path}")
+
+    def manifests(
+        self, jobs: Collection[str] = (), at_most: int | None = None
+    ) -> Iterator[tuple[Path, Manifest]]:
+        """The newest first, with no other file verified. If jobs are named, only theirs."""
+        for path in reversed(self.checkpoints()):
+            with contextlib.suppress(Damaged):
+                if (at_most is None or number_of(path) <= at_most) and belongs_to(path, jobs):
+                    yield path, read_manifest(path)
+
+    def newest(self, jobs: Collection[str] = (), at_most: int | None = None) -> Manifest | None:
+        return next((manifest for _, manifest in self.manifests(jobs, at_most)), None)
+
+    def with_processes(self, jobs: Collection[str] = (), at_most: int | None = None) -> Iterator[Path]:
+        return (path for path, manifest in self.manifests(jobs, at_most) if not manifest.no_processes)
 
     @contextlib.contextmanager
     def writing(self, number: int | None = None) -> Iterator[Path]:
@@ -155,14 +183,25 @@ class Store(BaseStore):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def expire(self, job: str, kept: int, damaged: Collection[int]) -> None:
-        """Keeps the job's newest `kept` and its last with weights. Damaged ones stay, and do not count."""
-        own, trained = [], None
+        """Keeps the job's newest `kept`, its last with weights and its last with processes.
+
+        Damaged ones stay, and do not count.
+        """
+        own, trained, whole = [], None, None
         for path in self.checkpoints():
             with contextlib.suppress(MulliganError):
                 if number_of(path) not in damaged and (manifest := read_manifest(path)).job == job:
                     own.append(path)
                     trained = trained if all(each.is_helper for each in manifest.ranks) else path
-        self._remove(set(own[:-kept]) - {trained})
+                    whole = whole if manifest.no_processes else path
+        self._remove(set(own[:-kept]) - {trained, whole})
+
+
+def not_resumable(newest: Manifest) -> str:
+    return (
+        f"the checkpoint of step {newest.step} has the state of the GPUs, but no processes to resume"
+        f" ({newest.no_processes}); take its weights out with `mulligan export`"
+    )
 
 
 def part_store(path: Path, node_rank: int) -> Store:
@@ -177,30 +216,27 @@ def part_stores(path: Path, node_rank: int) -> list[Store]:
 
 def newest_part(path: Path, jobs: Collection[str], node_rank: int = 0) -> Manifest | None:
     """That node's if it has one, or else any node's. None if a job of one node has a newer checkpoint."""
-
-    def newest(store: Store) -> Manifest | None:
-        for folder in reversed(store.checkpoints()):
-            with contextlib.suppress(Damaged):
-                if belongs_to(folder, jobs):
-                    return read_manifest(folder)
-        return None
-
-    part = next(filter(None, map(newest, part_stores(path, node_rank))), None)
-    single = part and newest(Store(path))
+    part = next(filter(None, (store.newest(jobs) for store in part_stores(path, node_rank))), None)
+    single = part and Store(path).newest(jobs)
     return None if part and single and single.time > part.time else part
 
 
 def choose_parts(path: Path, newest: Manifest, progress: Progress | None = None) -> list[Choice]:
     """For an export: the job's newest checkpoint whose parts are all here and intact."""
     assert newest.part
-    at_most = None
+    at_most, stores = None, [part_store(path, node_rank) for node_rank in range(newest.part.nodes)]
     while True:
-        stores = (part_store(path, node_rank) for node_rank in range(newest.part.nodes))
-        choices = [store.choose([newest.job], True, progress, at_most) for store in stores]
-        numbers = {number_of(each.checkpoint.path) for each in choices}
-        if len({part.token for each in choices if (part := each.checkpoint.manifest.part)}) == 1:
-            return choices
-        at_most = min(numbers) - (len(numbers) == 1)
+        found = filter(None, (store.newest([newest.job], at_most) for store in stores))
+        part = max(found, key=lambda manifest: manifest.time, default=newest).part
+        assert part
+        present = (store for node_rank, store in enumerate(stores) if node_rank not in part.lost)
+        choices = [store.choose([newest.job], True, progress, at_most) for store in present]
+        parts = [each.checkpoint for each in choices]
+        numbers = {number_of(each.path) for each in parts}
+        marks = {(its.token, its.lost) for each in parts if (its := each.manifest.part)}
+        if [lost for _, lost in marks] == [part.lost]:
+            return [replace(each, checkpoint=replace(each.checkpoint, parts=parts)) for each in choices]
+        at_most = min(numbers) - (len(numbers) == 1 and len(marks) > 1)
 
 
 def write_manifest(folder: Path, manifest: Manifest, progress: Progress | None = None) -> int:

@@ -25,6 +25,7 @@ _UNLIMITED_WIDTH = 10_000
 _FIGURES = {
     "recoveries": "recoveries: {}",
     "checkpoint_step": "checkpoint at step: {}",
+    "export_step": "export at step: {}",
     "steps": "steps: {}",
     "exit_code": "exit code: {}",
     "checkpoint_progress": "writing a checkpoint: {:.0%}",

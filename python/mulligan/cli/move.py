@@ -10,7 +10,7 @@ import typer
 from mulligan import job_folder
 from mulligan.cli.flags import CheckpointDir, JobDir, Json, option
 from mulligan.cli.observe import client_of
-from mulligan.errors import MulliganError, UsageError
+from mulligan.errors import MulliganError, UsageError, say
 from mulligan.host import progress
 from mulligan.host.memory import format_size
 from mulligan.job_folder import JobFolder
@@ -22,6 +22,8 @@ def checkpoint(job_dir: JobDir = None, as_json: Json = False) -> None:
         taken = client_of(folder).checkpoint()
     told = f"saved step {taken['step']} in {taken['path']} ({format_size(taken['bytes'])})"
     print(json.dumps(taken) if as_json else f"{told}; the job stood still for {taken['stall_seconds']:.1f} s")
+    if taken["device_only"]:
+        say(f"this checkpoint can be exported, but not resumed: {taken['detail']}")
 
 
 def suspend(job_dir: JobDir = None, as_json: Json = False) -> None:

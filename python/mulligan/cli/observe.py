@@ -98,12 +98,14 @@ def _status(folder: JobFolder, timeout: float = _TIMEOUT_SECONDS) -> Mapping[str
     except JobEnded:
         entries = _written_entries(folder)
     last = {entry["event"]: entry for entry in journal.last_run(entries)}
-    saved = [entry.get("step") for entry in entries if entry["event"] == "checkpoint"]
+    saved = [entry.get("step") for entry in entries if journal.is_resumable(entry)]
+    exportable = [entry["step"] for entry in entries if entry["event"] == "checkpoint" and entry.get("step")]
     return {
         "state": "finished",
         "recoveries": sum(entry["event"] == "recovered" for entry in entries),
         "ranks": [],
         "checkpoint_step": saved[-1] if saved else None,
+        "export_step": exportable[-1] if exportable else None,
         "checkpoint_progress": None,
         "exit_code": last.get("finished", {}).get("exit_code"),
         "steps": last.get("finished", {}).get("steps"),

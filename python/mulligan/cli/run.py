@@ -129,6 +129,8 @@ def run(
         handover.to_live_job(job_dir, node_rank)
     secret = node.take_secret(settings.cluster)
     folder = job_folder.claim(job_dir, node_rank)
+    if folder.is_default and not (is_user or settings.checkpoint_dir):
+        settings = replace(settings, checkpoint_dir=folder.lasting.checkpoints)
     if node_rank == 0:
         _warn_of_checkpoints(settings, folder)
     status = wrapper.run(replace(settings, job_dir=folder.path), secret)
@@ -139,7 +141,8 @@ def _warn_of_checkpoints(settings: Settings, folder: job_folder.JobFolder) -> No
     if folder.has_checkpoints():
         say("this is a new job; an earlier one's checkpoints stay, and `mulligan resume` takes the newest")
     takes_some = settings.checkpoint_every or settings.checkpoint_on or settings.mode == "user"
-    if takes_some and disks.is_in_memory(where := settings.checkpoint_dir or folder.path):
+    where = settings.checkpoint_dir or folder.path
+    if takes_some and where.exists() and disks.is_in_memory(where):
         say(f"{where} is in memory, which a reboot empties; see --checkpoint-dir")
 
 

@@ -8,7 +8,7 @@ import typer
 
 from mulligan import job_folder
 from mulligan.checkpoints import builds, codec
-from mulligan.checkpoints.store import Choice, Store, choose_parts, newest_part, part_stores
+from mulligan.checkpoints.store import Choice, Store, choose_parts, newest_part, not_resumable, part_stores
 from mulligan.cli.flags import JobFlags
 from mulligan.cli.nodes import NodeFlags
 from mulligan.errors import MulliganError, UsageError, say
@@ -41,7 +41,10 @@ class SavedJob:
         if job_dir and not (part and node_rank) and JobFolder(job_dir).is_live():
             raise MulliganError(f"the job in {job_dir} is still running; `mulligan suspend` ends it")
         if part:
-            handover.to_newest(part_stores(store.path, node_rank), [part.job])
+            stores = part_stores(store.path, node_rank)
+            if part.no_processes and not any(any(each.with_processes([part.job])) for each in stores):
+                raise MulliganError(not_resumable(part))
+            handover.to_newest(stores, [part.job])
             old = codec.decode(Settings, part.settings)
             assert old.cluster
             old = replace(old, cluster=node.apply(replace(old.cluster, is_resuming=True), scheduled))
@@ -64,6 +67,8 @@ class SavedJob:
         preflight.check_log_budget(settings.log_budget)
         secret = node.take_secret(settings.cluster)
 
+        if (newest := part or (choice and store.newest([old.job]))) and newest.no_processes:
+            say(f"{not_resumable(newest)}; the job goes on from an older one")
         build_store.pin()
         folder = job_folder.claim(job_dir or old.job_dir, node_rank if part else 0)
         elsewhere = None if store.path == folder.checkpoints else store.path

@@ -8,9 +8,9 @@ from typing import Any
 
 from mulligan._native import lib
 from mulligan.coordinator import status
-from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer, Request
 from mulligan.coordinator.checkpointing.rewinds import Loss, Rewinds
+from mulligan.coordinator.checkpointing.stopping import Stopping
 from mulligan.coordinator.injections import Injections
 from mulligan.coordinator.nodes import Nodes
 from mulligan.coordinator.ranks import Group, Ranks
@@ -50,8 +50,6 @@ class Coordinator:
     def __init__(self, settings: Settings, journal: Journal, nodes: Nodes, gpus: int) -> None:
         """`gpus` are those that the job may use."""
         self._settings, self._journal, self._nodes = settings, journal, nodes
-        self.stopped: asyncio.Future[MulliganError] = asyncio.get_running_loop().create_future()
-        """The reason, once the job must end."""
         self.is_ending = False
         """Set before the command's processes are killed, whose deaths are then expected."""
         self._preemption: asyncio.Task[bool] | None = None
@@ -75,12 +73,15 @@ class Coordinator:
             triage,
             freeze=self._freeze,
             move_node=self._move_node,
-            save=self._emergency_checkpoint,
+            suspend=self._suspend,
             rewind=self._rewind,
             on_over=self._injections.recovered,
         )
         self._checkpointer = checkpointer = Checkpointer(job, recoveries)
         self._rewinds = Rewinds(job, recoveries, checkpointer, self._discard_ranks)
+        self._stopping = Stopping(job, recoveries, checkpointer, self._rewinds)
+        self.stopped = self._stopping.stopped
+        """The reason, once the job must end and has been saved."""
         self._migrations = Migrations(job, self._stragglers, recoveries, checkpointer.lock)
         self._gate_driver = GateDriver(
             job, policy, triage, validations, checkpointer.on_step, self._on_gate_opened
@@ -131,11 +132,11 @@ class Coordinator:
         }
 
     def end(self) -> None:
-        for part in (self._recoveries, self._checkpointer, self._rewinds, self._monitor):
+        for part in (self._stopping, self._recoveries, self._checkpointer, self._rewinds, self._monitor):
             part.cancel()
         for trainer in list(self._ranks):
             self._retire(trainer)
-        if not self.stopped.done():
+        if not self._is_stopping:
             report_missed(self._injections.pending.values(), self.note)
 
     def summary(self) -> dict[str, Any]:
@@ -145,10 +146,11 @@ class Coordinator:
 
     def status(self) -> dict[str, Any]:
         state = "running" if self._ranks.have_begun else "starting"
-        shares = [node.progress for node in self._nodes.active if self._checkpointer.is_writing]
+        shares = [node.progress for node in self._nodes.active if self._checkpointer.writing]
         return {
             "state": "recovering" if self._is_recovering else state,
             "checkpoint_step": self._checkpointer.step,
+            "export_step": self._checkpointer.export_step,
             "checkpoint_progress": min((share for share in shares if share is not None), default=None),
             "recoveries": self._recoveries.count,
             "ranks": status.ranks_status(self._ranks, self._snapshot_policy),
@@ -162,7 +164,11 @@ class Coordinator:
         self._injections.add(fault)
 
     async def checkpoint(self, suspend: bool) -> dict[str, Any]:
-        return await self._checkpointer.take(Request("on request", suspend))
+        taken = await self._checkpointer.take(Request("on request", suspend))
+        if suspend and taken["device_only"]:
+            problem = f"the job could not be resumed, so it goes on: {taken['detail']}"
+            raise MulliganError(f"{problem}; {self._checkpointer.whereabouts}")
+        return taken
 
     async def migrate(self, rank: int, gpu: int | None) -> dict[str, Any]:
         return await self._migrations.move_rank(self._ranks.with_rank(rank), gpu)
@@ -177,12 +183,11 @@ class Coordinator:
         async def suspend() -> bool:
             say(f"{name}: suspending the job")
             await self._rewinds.wait()
-            try:
-                await self._checkpointer.take(Request(f"on {name}", suspend=True))
-            except MulliganError as error:
-                say(f"{error}; the command gets the signal")
-                return False
-            return True
+            if self._is_stopping or await self._checkpointer.suspend(f"on {name}"):
+                self._stopping.hurry()
+                return True
+            say(f"the job cannot be suspended, so its command gets {name}")
+            return False
 
         if self._preemption is None or (self._preemption.done() and not self._checkpointer.has_suspended):
             self._preemption = asyncio.create_task(suspend())
@@ -204,16 +209,16 @@ class Coordinator:
         self._journal.write(event, **fields)
 
     def stop(self, reason: str | MulliganError) -> None:
-        if not self.stopped.done():
-            if isinstance(reason, str):
-                for trainer in self._ranks:
-                    self._keep_calls(trainer)
-            self.stopped.set_result(MulliganError(reason) if isinstance(reason, str) else reason)
+        """Saves the state of the GPUs, and then ends the job."""
+        if isinstance(reason, str) and not self._is_stopping:
+            for trainer in self._ranks:
+                self._keep_calls(trainer)
+        self._stopping.begin(MulliganError(reason) if isinstance(reason, str) else reason)
 
     def on_no_criu(self, reason: str) -> None:
-        if self._checkpointer.disable() and not self.is_ending:
+        if self._checkpointer.on_no_criu(reason) and not self.is_ending:
             self.note("no_checkpoints", reason=reason)
-            what = "no checkpoints, so a killed trainer or a lost GPU with no spare ends the job"
+            what = "no `resume`, so a killed trainer or a lost GPU with no spare ends the job"
             if self._settings.checkpoint_every or self._settings.checkpoint_on:
                 self._on_unprotected(what, reason)
             else:
@@ -268,7 +273,7 @@ class Coordinator:
         self._on_interruption(trainer, failed)
 
     def _on_interruption(self, trainer: Trainer, cause: Interruption) -> None:
-        if self._is_recoverable:
+        if self._is_recoverable or (self._is_stopping and not self.stopped.done()):
             self._recoveries.on_interruption(trainer, cause)
 
     def _on_late_failure(self, trainer: Trainer, failed: messages.Failed) -> None:
@@ -284,7 +289,7 @@ class Coordinator:
     def _on_ended(self, trainer: Trainer, ended: orders.Ended) -> None:
         trainer.alive, trainer.wait_status = False, ended.wait_status
         self._review_wanted.set()
-        if not (self.stopped.done() or self.is_ending):
+        if not (self._is_stopping or self.is_ending):
             if ended.wait_status not in (None, 0, signal.SIGKILL):
                 self._keep_calls(trainer)
             if not ended.was_told:
@@ -335,16 +340,13 @@ class Coordinator:
         if self._settings.move_stragglers:
             self._tasks.start(self._migrations.move_if_possible(trainer.rank, "is slow"))
 
-    async def _emergency_checkpoint(self, reason: str, incident: Incident, weights: contents.Weights) -> None:
-        saved = await self._checkpointer.take(
-            Request(reason, not incident.why_unrecoverable, incident.group, weights)
-        )
-        if incident.why_unrecoverable:
-            step, path = saved["step"], saved["path"]
-            raise MulliganError(f"`mulligan export` gives the state of step {step}, from {path}")
+    def _suspend(self, error: str, cause: str) -> None:
+        self._stopping.begin(MulliganError(error), why_suspend=cause)
 
     def _rewind(self, incident: Incident) -> bool:
-        return self._rewinds.is_possible and self._rewinds.go_back(Loss.of(incident))
+        return (
+            self._rewinds.is_possible and not self._is_stopping and self._rewinds.go_back(Loss.of(incident))
+        )
 
     def _discard_ranks(self) -> None:
         """For a rewind, in which the nodes end every process by themselves."""
@@ -377,8 +379,12 @@ class Coordinator:
         if not self._recoveries.covers(group):
             # A rank that has finished stays until its group has: the others may need its weights and its log.
             if group.has_exited:
+                is_needed = self._is_stopping or self._checkpointer.needs(group[0])
                 for member in group:
-                    self._retire(member)
+                    if not is_needed:
+                        self._retire(member)
+                    elif not self._is_stopping:  # a launcher's next try needs the GPU
+                        member.node.order(orders.KillProxy(member.number))
                 return
             self._snapshot_policy.review(group, now)
             self._stragglers.review(group, now)
@@ -438,9 +444,13 @@ class Coordinator:
         trainer.node.order(orders.KeepCalls(trainer.number, trainer.starts))
 
     @property
+    def _is_stopping(self) -> bool:
+        return self._stopping.reason is not None
+
+    @property
     def _is_recovering(self) -> bool:
         return self._recoveries.is_active or self._rewinds.is_restoring
 
     @property
     def _is_recoverable(self) -> bool:
-        return not (self.stopped.done() or self._rewinds.is_restoring or self._checkpointer.has_suspended)
+        return not (self._is_stopping or self._rewinds.is_restoring or self._checkpointer.has_suspended)

@@ -65,6 +65,10 @@ class Nodes:
         """While all are frozen."""
         return [None]
 
+    def parts(self) -> Sequence[Part | None]:
+        """Of a checkpoint that has no processes, and so no connections."""
+        return [None]
+
     def on_checkpoint(self, number: int, step: int) -> None:
         """It is whole on every node."""
 

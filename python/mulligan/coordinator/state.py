@@ -25,4 +25,4 @@ class JobState:
     settle: Callable[[], Awaitable[None]]
     """Waits until every node has carried out its orders and holds no lease. Only then may a rank abort."""
     stop: Callable[[str | MulliganError], None]
-    """Ends the job."""
+    """Saves the state of the GPUs, and then ends the job."""

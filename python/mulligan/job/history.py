@@ -117,7 +117,9 @@ class History:
         ends = (
             stall.end
             for checkpoint, stall in self._checkpoints
-            if stall.start <= rewind.start and number(checkpoint.get("step")) <= first
+            if not checkpoint.get("device_only")
+            and stall.start <= rewind.start
+            and number(checkpoint.get("step")) <= first
         )
         return min(max(ends, default=0.0), rewind.start)
 

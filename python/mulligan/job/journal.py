@@ -128,6 +128,11 @@ def _is_entry(entry: object) -> bool:
     return False
 
 
+def is_resumable(entry: Entry) -> bool:
+    """Whether it tells of a checkpoint from which the job can go on."""
+    return entry["event"] == "checkpoint" and not entry.get("device_only")
+
+
 def last_run(entries: list[Entry]) -> list[Entry]:
     """A resumed job continues its journal. These are the entries since it was last started or resumed."""
     return entries[max((at for at, entry in enumerate(entries) if entry["event"] == "resuming"), default=0) :]

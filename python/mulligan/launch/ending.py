@@ -2,11 +2,10 @@
 
 import concurrent.futures
 import threading
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from mulligan.errors import MulliganError, say
+from mulligan.errors import explain, say
 from mulligan.job.journal import Journal
 
 
@@ -33,11 +32,8 @@ class Ending:
                 self._exit_code, self.reason = exit_code, reason
 
     def fail(self, error: BaseException) -> None:
-        if isinstance(error, MulliganError):
-            self.decide(error.status, str(error))
-        else:
-            say("this is a bug in Mulligan:\n" + "".join(traceback.format_exception(error)).rstrip())
-            self.decide(1, f"internal error in the agent: {error!r}")
+        reason = explain(error, "the agent")
+        self.decide(reason.status, str(reason))
 
     def report(self) -> int:
         """Returns the exit code."""

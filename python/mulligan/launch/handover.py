@@ -18,7 +18,6 @@ from mulligan.checkpoints.manifest import BUILD, Build
 from mulligan.checkpoints.store import (
     Checkpoint,
     Store,
-    belongs_to,
     open_verified,
     part_stores,
     read_manifest,
@@ -41,11 +40,9 @@ def to_live_job(job_dir: Path, node_rank: int) -> None:
 
 def to_newest(stores: Iterable[Store], jobs: Collection[str]) -> None:
     """From the first store that has a checkpoint. That build verifies the other files, which takes long."""
-    for path in (path for store in stores for path in reversed(store.checkpoints())):
+    for path in (path for store in stores for path in store.with_processes(jobs)):
         with contextlib.suppress(Damaged):
-            if belongs_to(path, jobs):
-                needed = BUILD if read_manifest(path).build else format_1.TREE
-                return to(open_verified(path, needed))
+            return to(open_verified(path, BUILD if read_manifest(path).build else format_1.TREE))
 
 
 def to(checkpoint: Checkpoint) -> None:

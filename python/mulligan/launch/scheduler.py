@@ -181,7 +181,7 @@ def has_checkpoint(job_dir: Path, job: str | None) -> bool:
         entries = journal.read(job_folder.find(job_dir).journal)
     except (MulliganError, OSError):
         return False
-    return any(entry["event"] == "checkpoint" for entry in entries) and entries[0].get("job") == job
+    return any(map(journal.is_resumable, entries)) and entries[0].get("job") == job
 
 
 def requeue_if_warned(status: int, folder: job_folder.JobFolder) -> int:

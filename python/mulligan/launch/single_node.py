@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
 from mulligan.agent.node import Node
 from mulligan.checkpoints.store import Choice
 from mulligan.coordinator.coordinator import Coordinator
 from mulligan.coordinator.nodes import Nodes
+from mulligan.errors import explain
 from mulligan.job.command import Command
 from mulligan.job.journal import Journal
 from mulligan.job.machine import Machine
@@ -22,6 +24,11 @@ class SingleNodeJob(Coordinator):
         super().__init__(settings, journal, Nodes(self._node), len(machine.gpus) - len(machine.spares))
 
     async def __aenter__(self) -> None:
+        def on_error(_: object, context: dict[str, Any]) -> None:
+            if error := context.get("exception"):
+                self.stop(explain(error, "the agent"))
+
+        asyncio.get_running_loop().set_exception_handler(on_error)
         for fault in self._settings.faults:
             self.inject(fault)
         self._node.listen_for_shims()
@@ -47,7 +54,8 @@ class SingleNodeJob(Coordinator):
 
     @property
     def may_outlast_command(self) -> bool:
-        return self._rewinds.is_possible
+        is_asked = self._settings.checkpoint_every or self._settings.checkpoint_on
+        return bool(is_asked) or self._rewinds.is_possible or self._checkpointer.is_busy or self._is_stopping
 
     async def outlasts_command(self, code: int) -> bool:
         """Either the job is rewound, or its last checkpoint is finished first."""
@@ -56,5 +64,5 @@ class SingleNodeJob(Coordinator):
             self._rewinds.on_command_exit(code)
         if self._rewinds.is_restoring:
             return True
-        async with self._checkpointer.lock:
-            return False
+        await self._checkpointer.wait()
+        return self._is_stopping

@@ -192,6 +192,13 @@ class Replay(Message, tag=16):
     pass
 
 
+class ReplayTo(Message, tag=48):
+    """In place of a Replay, when the job is to end: stop where this iteration begins, and copy memory out."""
+
+    iteration: int
+    order: Snapshot
+
+
 class Release(Message, tag=17):
     """Every rank has confirmed its old read-backs: the recovery is over."""
 

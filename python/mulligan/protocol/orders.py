@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from mulligan.errors import MulliganError
-from mulligan.protocol.points import Block, Point, RecoveryPoints
+from mulligan.protocol.points import Block, Elsewhere, Point, RecoveryPoints
 from mulligan.protocol.routes import Endpoint, Part, Route, Survey
 from mulligan.protocol.wire import Message
 
@@ -123,6 +123,8 @@ class Replace(ForTrainer[Replaced], tag=114):
     """With no spare it may share a GPU that has this many bytes free."""
     elsewhere: int | None = None
     """It is to try a free GPU that has this many bytes, though its own is not retired."""
+    is_loan: bool = False
+    """It shares a GPU only for the replay before the job's last checkpoint, which knows it by its own."""
 
 
 class Target(Message, tag=115):
@@ -156,13 +158,14 @@ class Prepared(Message, tag=119):
 
 
 class Prepare(Order[Prepared], tag=120):
-    pass
+    needs_criu: bool = True
 
 
 class Open(Order[None], tag=121):
     number: int | None
     is_move: bool = False
     """It is only to be handed to another node."""
+    device_only: bool = False
 
 
 class Pause(Order[None], tag=122):
@@ -179,6 +182,16 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Rescued:
+    """The weights of a frozen rank's just-in-time point, or else what a replay has made of its snapshot."""
+
+    weights: tuple[Share, ...] = ()
+    elsewhere: tuple[Elsewhere, ...] = ()
+    replayed: Point | None = None
+    """Only for `export`. A resumption replays from the snapshot again, on GPUs of the ranks' own."""
+
+
+@dataclass(frozen=True)
 class PersistedRankState:
     """What the coordinator knows of a rank, and must not forget."""
 
@@ -192,11 +205,15 @@ class PersistedRankState:
 
 
 class Capture(Order[None], tag=123):
-    """Note the state and freeze the processes. Ranks in `weights` are saved at their just-in-time point."""
+    """Note the state, and freeze the processes if they are to be dumped."""
 
     states: Mapping[int, PersistedRankState]
-    weights: Mapping[int, tuple[Share, ...]]
+    rescued: Mapping[int, Rescued]
     step: int
+    no_processes: str = ""
+    """Why they are not. `Write` then comes next."""
+    note: str = ""
+    """For whoever exports it."""
 
 
 class StandStill(Order[None], tag=124):

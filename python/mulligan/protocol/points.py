@@ -36,6 +36,15 @@ def _pack_blocks(blocks: tuple[Block, ...]) -> bytes:
 Blocks = Annotated[tuple[Block, ...], Custom(bytes, _pack_blocks, unpack_blocks)]
 
 
+class Elsewhere(NamedTuple):
+    """A block of a rank's weights that only a replica on another node still had."""
+
+    address: int
+    bytes: int
+    rank: int
+    their_address: int
+
+
 class Segment(NamedTuple):
     """One allocation of the trainer's."""
 

@@ -78,3 +78,5 @@ class Part:
     routes: tuple[Route, ...]
     """Their connections to the other parts."""
     listeners: tuple[Endpoint, ...]
+    lost: tuple[int, ...] = ()
+    """The node ranks that have no part. Only a checkpoint without processes can do without them."""

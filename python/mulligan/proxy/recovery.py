@@ -2,13 +2,16 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 
 from mulligan._native import lib
 from mulligan.protocol import messages
 from mulligan.protocol.channel import pointer
-from mulligan.protocol.points import Block
+from mulligan.protocol.points import Block, Point
 from mulligan.proxy import validation
 from mulligan.proxy.context import Context
+from mulligan.proxy.loop import END
+from mulligan.proxy.updates import read_map
 from mulligan.proxy.vendor import Failure, Fatal, allow_slow, state
 
 _BLOCKS_PER_GROUP = 256
@@ -18,12 +21,15 @@ def recover(context: Context) -> None:
     _report(context)
     order: object = context.loop.reply((messages.Restore, messages.CopyOut))
     if isinstance(order, messages.CopyOut):
-        _copy_out(context, order)
+        _copy_out(context, order.blocks, order.order, Point())
         order = context.loop.reply(messages.Restore)
     assert isinstance(order, messages.Restore)
     context.link.send(_restore(context, order))
-    context.loop.reply(messages.Replay)
+    replay: object = context.loop.reply((messages.Replay, messages.ReplayTo))
     context.loop.begin_replay(order)
+    if isinstance(replay, messages.ReplayTo):
+        _replay_and_copy_out(context, replay)
+        context.loop.reply(messages.Replay)  # only a freeze, or the job's end, follows
     context.injector.arm(True)
 
 
@@ -55,9 +61,27 @@ def _report(context: Context) -> None:
     context.link.send(messages.Report(tuple(checksums.get(block) for block in abort.replicated), lines))
 
 
-def _copy_out(context: Context, request: messages.CopyOut) -> None:
+def _replay_and_copy_out(context: Context, request: messages.ReplayTo) -> None:
+    mark = state.cursor
+    while context.iteration.number < request.iteration:
+        if context.loop.run(END, lib.MG_UNTIL_LIMIT) == lib.MG_MANUAL:
+            mark = state.cursor
+            context.apply()
+    context.loop.drain()
+    objects = context.objects()
+    blocks = [Block(each.address, each.bytes) for each in objects.segments]
+    if memory_map := read_map(context.channel, mark, objects):
+        dead = set(memory_map.guarded)
+        blocks = [block for block in memory_map.live if block not in dead]
+    here = Point(state.cursor, step=context.step, tensors=context.tensors, iteration=context.iteration)
+    _copy_out(context, blocks, request.order, here)
+
+
+def _copy_out(context: Context, blocks: Sequence[Block], order: messages.Snapshot, here: Point) -> None:
     try:
-        context.link.send(messages.CopiedOut(context.snapshots.copy_out(request.blocks, request.order)))
+        copy = context.snapshots.copy_out(blocks, order)
+        saved = dataclasses.replace(here, saved=copy.saved, saved_sums=copy.saved_sums, places=copy.places)
+        context.link.send(messages.CopiedOut(saved))
     except OSError as error:
         raise Fatal(f"there is no room to save the weights: {error.strerror}") from None
 

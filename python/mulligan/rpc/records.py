@@ -39,6 +39,7 @@ class Status(TypedDict):
     recoveries: int
     ranks: list[Rank]
     checkpoint_step: int | None
+    export_step: int | None
     checkpoint_progress: float | None
     nodes: list[Node]
     coordinator_pid: int | None
@@ -74,6 +75,8 @@ class Checkpoint(TypedDict):
     bytes: int
     seconds: float
     stall_seconds: float
+    device_only: bool
+    detail: str
 
 
 class Move(TypedDict):

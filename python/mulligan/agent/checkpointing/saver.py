@@ -33,7 +33,7 @@ class Saver:
     # Each is set by an earlier order than those that read it.
     _target: Store
     _folder: Path
-    _images: Path
+    _images: Path | None
     _capture: Capture
     _frozen: FrozenTree
     _inputs: dict[str, Input]
@@ -70,8 +70,9 @@ class Saver:
     async def _obey(self, order: orders.Order[Any]) -> object:
         operation, supervisor = self._operation, self._supervisor
         match order:
-            case orders.Prepare():
-                await operation.criu()
+            case orders.Prepare(needs_criu):
+                if needs_criu:
+                    await operation.criu()
                 return orders.Prepared(await operation.call(self.store.next_number))
             case orders.Open():
                 await self._open(order)
@@ -79,6 +80,8 @@ class Saver:
                 pause = supervisor.pause(supervisor.trainers.values())
                 await operation.until_thawed.enter_async_context(pause)
                 supervisor.check_running()
+            case orders.Capture() if order.no_processes:
+                self._capture, self._inputs = Capture(supervisor, order, operation.until_closed), {}
             case orders.Capture():
                 await self._freeze(order)
             case orders.StandStill():
@@ -109,7 +112,9 @@ class Saver:
             self._target = Store(self._job_folder.moving)
             stack.callback(shutil.rmtree, self._target.path, ignore_errors=True)
         self._folder = await self._operation.enter(stack, self._target.writing(order.number))
-        self._images = await self._operation.enter(stack, self._staging(self._folder))
+        self._images = None
+        if not order.device_only:
+            self._images = await self._operation.enter(stack, self._staging(self._folder))
 
     async def _freeze(self, order: orders.Capture) -> None:
         operation = self._operation
@@ -118,7 +123,7 @@ class Saver:
         self._name_strays()
         pipes = [trainer.exit_watcher.ours for trainer in self._capture.trainers]
         criu, root = await operation.criu(), self._command.root
-        assert root
+        assert root and self._images
         freezing = freeze(criu, root, self._images, outside_descriptors(self._command.streams, pipes))
         self._frozen = await operation.enter(operation.until_thawed, freezing)
 
@@ -135,7 +140,7 @@ class Saver:
 
     def _expire(self, damaged: Collection[int]) -> None:
         self.store.expire(self.job, self._settings.checkpoints_kept, damaged)
-        self._undo_log.expire(set(map(number_of, self.store.checkpoints())).difference(damaged))
+        self._undo_log.expire(set(map(number_of, self.store.with_processes([self.job]))).difference(damaged))
 
     def _name_strays(self) -> None:
         for pid in set(self._command.strays()) - self._strays:
@@ -158,8 +163,9 @@ class Saver:
 
     def _write(self, order: orders.Write) -> orders.Written:
         images, folder = self._images, self._folder
-        self.progress.expect(sum(image.stat().st_size for image in images.iterdir()))
-        if images.parent != folder:
+        if images:
+            self.progress.expect(sum(image.stat().st_size for image in images.iterdir()))
+        if images and images.parent != folder:
             (folder / PROCESSES).mkdir(mode=0o700)
             for image in images.iterdir():
                 with open(image, "rb") as source, disks.create(folder / PROCESSES / image.name) as target:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from mulligan.agent.trainer import LocalTrainer
 from mulligan.checkpoints import builds, codec, device_state
 from mulligan.checkpoints.device_state import Piece, pieces_of
 from mulligan.checkpoints.export.description import describe_newest
-from mulligan.checkpoints.manifest import DEVICE, CommunicatorRank, Extent, Manifest, SavedRank, SavedTrainer
+from mulligan.checkpoints.manifest import DEVICE, CommunicatorRank, Manifest, SavedRank, SavedTrainer
 from mulligan.errors import CriuError, MulliganError
 from mulligan.host import disks
 from mulligan.host.progress import Progress
@@ -26,11 +27,12 @@ from mulligan.protocol.pool import NO_FILE, Pool
 
 class _Captured(NamedTuple):
     rank: SavedRank
-    trainer: SavedTrainer
-    snapshot: list[Piece]
-    private: list[Piece]
-    weights: list[Piece]
-    is_point_exported: bool
+    exported: Sequence[Piece]
+    # The rest is what a resumption needs.
+    trainer: SavedTrainer | None = None
+    snapshot: Sequence[Piece] = ()
+    private: Sequence[Piece] = ()
+    weights: Sequence[Piece] = ()
 
 
 def _descriptors(trainer: LocalTrainer) -> tuple[int, ...]:
@@ -46,28 +48,27 @@ def _descriptors(trainer: LocalTrainer) -> tuple[int, ...]:
         raise orders.Exited(f"{trainer.name} has exited") from None
 
 
-def _extents(*points: Point | None) -> tuple[Extent, ...]:
-    pairs = (pair for point in points if point for pair in zip(point.saved, point.places, strict=True))
-    return tuple(sorted(Extent(*block, offset) for block, offset in pairs))
-
-
 class Capture:
-    """Made while the node is paused. It keeps the snapshots that it refers to until `stack` is closed."""
+    """It keeps the snapshots that it refers to until `stack` is closed. A dump needs the node paused."""
 
     def __init__(self, supervisor: Supervisor, order: orders.Capture, stack: AsyncExitStack) -> None:
         self._supervisor, self._order, self._stack = supervisor, order, stack
         self._borrowed: dict[Pool, Pool] = {}
-        self.trainers = sorted(supervisor.trainers.values(), key=lambda trainer: trainer.rank)
-        if supervisor.trainers.keys() != order.states.keys():
+        known, wanted = supervisor.trainers.keys(), order.states.keys()
+        if wanted - known or (known - wanted and not order.no_processes):
             raise CriuError("a process is just beginning or ceasing to use a GPU")
+        self.trainers = sorted((supervisor.trainers[number] for number in wanted), key=lambda each: each.rank)
         self._ranks = list(map(self._capture, self.trainers))
         self._retired = tuple(supervisor.gpus.uuids[gpu] for gpu in supervisor.gpus.retired)
-        self._versions, self._builds = builds.identify(trainer.pid for trainer in self.trainers)
+        self._versions, self._builds = builds.identify(
+            each.trainer.pid for each in self._ranks if each.trainer
+        )
 
     def write(self, folder: Path, settings: Settings, reason: str, progress: Progress) -> Manifest:
         """On another thread."""
-        pieces = (piece for each in self._ranks for piece in (*each.snapshot, *each.private, *each.weights))
-        progress.expect(sum(piece.block.bytes for piece in pieces))
+        for each in self._ranks:
+            pieces = *each.exported, *each.snapshot, *each.private, *each.weights
+            progress.expect(sum(piece.block.bytes for piece in pieces))
         with disks.create(folder / DEVICE) as file:
             writer = device_state.Writer(file, progress)
             written = [_write(each, writer) for each in self._ranks]
@@ -80,9 +81,10 @@ class Capture:
             ranks=tuple(rank for rank, _ in written),
             builds=self._builds,
             settings=codec.encode(replace(settings, faults=())),
-            trainers=tuple(codec.encode(trainer) for _, trainer in written),
+            trainers=tuple(codec.encode(trainer) for _, trainer in written if trainer),
             retired=self._retired,
-            build=builds.pack(folder),
+            build=None if self._order.no_processes else builds.pack(folder),
+            no_processes=self._order.no_processes,
         )
 
     def _borrow(self, pool: Pool) -> Pool:
@@ -94,8 +96,9 @@ class Capture:
         return self._borrowed[pool]
 
     def _capture(self, trainer: LocalTrainer) -> _Captured:
-        state, weights = self._order.states[trainer.number], []
-        for share in self._order.weights.get(trainer.number, ()):
+        order, weights = self._order, []
+        state, rescued = order.states[trainer.number], order.rescued.get(trainer.number, orders.Rescued())
+        for share in rescued.weights:
             pool = self._borrow(self._supervisor.trainers[share.holder].pool)
             weights.append(Piece(share.block, share.checksum, pool, share.place))
         held, shared = state.points, trainer.shared
@@ -106,15 +109,22 @@ class Capture:
             snapshot = pieces_of(held.snapshot, self._borrow(trainer.pool))
         if held.point:
             private = pieces_of(held.point, self._borrow(trainer.private_pool(held.point)))
-        points, reason = [point for point in (held.point, held.snapshot) if point], ""
+        points, reason = [point for point in (rescued.replayed, held.point, held.snapshot) if point], ""
         try:
             exported, tensors = describe_newest(points, trainer.channel)
         except MulliganError as error:
             exported, tensors, reason = points[0], None, state.no_snapshot or str(error)
-        missing = sum(each.bytes for each in exported.replicated) - sum(each.block.bytes for each in weights)
-        if exported is held.point and missing > 0:
-            tensors, reason = None, "its GPU was lost, and a rank of another node has its weights"
+        if tensors and order.note:
+            tensors["notes"].append(order.note)
         rank = SavedRank(trainer.rank, exported.iteration.number, (), tensors, reason, trainer.is_helper)
+        if exported is held.point:
+            rank, memory = replace(rank, elsewhere=rescued.elsewhere), [*private, *weights]
+        else:
+            memory = pieces_of(exported, self._borrow(trainer.pool))
+        if order.no_processes:
+            if shared.step and not tensors:  # it would only hide an older checkpoint from `export`
+                raise MulliganError(f"{trainer.name} could not be exported: {reason}")
+            return _Captured(rank, memory)
         joins = trainer.communicators
         saved = SavedTrainer(
             pid=trainer.pid,
@@ -136,16 +146,17 @@ class Capture:
             is_sharing=trainer.is_sharing,
             binding=trainer.binding,
         )
-        return _Captured(rank, saved, snapshot, private, weights, exported is held.point)
+        return _Captured(rank, memory, saved, snapshot, private, weights)
 
 
-def _write(captured: _Captured, writer: device_state.Writer) -> tuple[SavedRank, SavedTrainer]:
+def _write(captured: _Captured, writer: device_state.Writer) -> tuple[SavedRank, SavedTrainer | None]:
+    rank = replace(captured.rank, memory=writer.extents(captured.exported))
+    if captured.trainer is None:
+        return rank, None
     held, weights = captured.trainer.points, None
     if held.snapshot:
         held = replace(held, snapshot=writer.add(held.snapshot, captured.snapshot))
     if held.point:
         weights = writer.add(Point(held.point.position, objects=held.point.objects), captured.weights)
         held = replace(held, point=writer.add(held.point, captured.private))
-    memory = _extents(held.point, weights) if captured.is_point_exported else _extents(held.snapshot)
-    trainer = structs.replace(captured.trainer, points=held, weights=weights)
-    return replace(captured.rank, memory=memory), trainer
+    return rank, structs.replace(captured.trainer, points=held, weights=weights)

@@ -19,7 +19,7 @@ from mulligan.errors import MulliganError, Suspended, say
 from mulligan.host.pause_detector import PauseDetector
 from mulligan.host.tasks import Tasks
 from mulligan.job.command import Command
-from mulligan.job.journal import Journal
+from mulligan.job.journal import Journal, is_resumable
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
 from mulligan.network.credentials import Credentials
@@ -33,7 +33,6 @@ _JOIN_SECONDS = 600.0  # for which a node waits for node 0 to start
 _QUIET_SECONDS = 15.0
 _REFUSED_SECONDS = 3.0  # in which an earlier job at that address may yet end
 _START_SECONDS = 30.0
-_STOP_SECONDS = 5.0
 _POLL_SECONDS = 0.02
 
 
@@ -52,7 +51,7 @@ class ClusterJob:
         self.is_ending = False
         self._identity = os.urandom(8).hex()
         self._run = "" if self._cluster.rank else self._identity
-        self._entries, self._no_criu = 0, ""
+        self._entries, self._no_criu, self._why_stop = 0, "", ""
         self._has_checkpoint = self._cluster.is_resuming
         self._dismissal: cluster_messages.Dismissed | None = None
         self._coordinator: CoordinatorSupervisor | None = None
@@ -116,8 +115,9 @@ class ClusterJob:
         self._uplink.tell(cluster_messages.Note(event, fields))
 
     def stop(self, reason: str) -> None:
+        """The coordinator saves the job first, which needs this node."""
+        self._why_stop = self._why_stop or reason
         self._uplink.tell(cluster_messages.StopJob(reason))
-        asyncio.get_running_loop().call_later(_STOP_SECONDS, self._end, MulliganError(reason))
 
     def on_no_criu(self, reason: str) -> None:
         self._no_criu = reason
@@ -155,6 +155,8 @@ class ClusterJob:
         self._uplink.greet(link, hello)
         if self._no_criu:
             self._uplink.tell(cluster_messages.NoCriu(self._no_criu))
+        if self._why_stop:
+            self._uplink.tell(cluster_messages.StopJob(self._why_stop))
 
     def _on_message(self, message: object) -> None:
         match message:
@@ -171,7 +173,7 @@ class ClusterJob:
                 self._uplink.recall(round_)
             case cluster_messages.Keepalive(entries, relay):
                 for entry in map(json.loads, entries):
-                    self._has_checkpoint |= entry["event"] == "checkpoint"
+                    self._has_checkpoint |= is_resumable(entry)
                     self._journal.write(**entry)
                 self._entries += len(entries)
                 self._dialer.via(self._peers.text(relay) if relay else None)

@@ -90,7 +90,7 @@ class ClusterNode(Node):
         if order.is_move:
             return self.buddy_store.take_move(), True
         at_most = 2**63 if order.at_most is None else order.at_most
-        on_disk = max((n for n in map(number_of, self._saver.store.checkpoints()) if n <= at_most), default=0)
+        on_disk = next(map(number_of, self._saver.store.with_processes([self._saver.job], at_most)), 0)
         numbers = range(on_disk, at_most + 1)
         if self.node_rank is not None and (copy := self.buddy_store.take_copy(self.node_rank, numbers)):
             return copy, True

@@ -1,39 +1,54 @@
-"""Takes checkpoints: on request, at intervals, and to suspend the job."""
+"""Takes checkpoints: on request, at intervals, and to suspend the job.
+
+One whose processes cannot be dumped holds the device state alone. It can be exported, and not resumed.
+"""
 
 import asyncio
 import contextlib
 import shlex
 import time
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.nodes import ask_each
+from mulligan.coordinator.ranks import check_replayable
 from mulligan.coordinator.recovery.recoveries import Recoveries
 from mulligan.coordinator.state import JobState
 from mulligan.errors import CriuError, MulliganError, Suspended, say
 from mulligan.host.tasks import Tasks
 from mulligan.job import intervals
+from mulligan.job_folder import JobFolder
 from mulligan.protocol import orders
 from mulligan.protocol.orders import Exited
-from mulligan.protocol.trainer import Trainer
+from mulligan.protocol.routes import Part
+from mulligan.protocol.trainer import Node, Trainer
 
 # A dump can meet a process in a state that passes: starting, exiting, or connecting to the agent.
-_TRIES = 3
+_TRIES = 5
 _RETRY_SECONDS = 0.2
 _TICK_SECONDS = 3.0
+_POLL_SECONDS = 0.01
 _STEPLESS_SECONDS = 60.0  # after which a number of steps means `auto`
+# A job that cannot be suspended needs the warning's time for itself. So long may the signal wait for the
+# device state to be captured, and that for a recovery to end.
+_SIGNAL_SECONDS, _RECOVERY_SECONDS = 15.0, 5.0
+
+Entry = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Request:
     reason: str
     suspend: bool = False
-    frozen: Collection[Trainer] = ()
-    """Ranks whose recovery is waiting for this checkpoint."""
-    weights: contents.Weights = field(default_factory=dict)
+    no_processes: str = ""
+    """Why no dump is to be tried."""
+    is_halted: bool = False
+    """The ranks will take no more steps, so they are saved as they are."""
+    rescued: contents.Rescued = field(default_factory=dict)
+    not_suspended: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the job may go on or end, since its device state is safe or is not worth the wait."""
 
 
 class _Recovering(Exception):
@@ -46,19 +61,27 @@ class Checkpointer:
         self._recoveries = recoveries
         self._interval = intervals.Interval(time.monotonic())
         self.step: int | None = None
-        """Of the newest checkpoint, once it is whole."""
+        """Of the newest checkpoint that has the processes, once it is whole."""
+        self.export_step: int | None = None
+        """Of the newest that has weights, with or without the processes."""
         self.damaged: set[int] = set()
         """The numbers of those that are, or that some node has not written."""
-        self.is_writing = self.has_suspended = self._is_unavailable = False
+        self.writing: Literal["whole", "device"] | None = None
+        self.has_suspended = False
         self.lock = asyncio.Lock()
         """Held for the whole of a checkpoint, and by whatever must not meet one."""
-        self._tasks = Tasks()
+        self._uncaptured: set[Request] = set()
+        self._periodic, self._saves = Tasks(), Tasks()
+        self._newest: tuple[Mapping[int, int], Entry] = {}, {}
+        """The position of each trainer in the newest checkpoint, and its entry."""
+        self._no_criu, self._has_told_of_dump = "", False
         self._last_time, self._stall = -float("inf"), 0.0
         self._warned = False
         self._clock = asyncio.create_task(self._tick())
 
     def continue_from(self, step: int) -> None:
         self.step, self._last_time = step, time.monotonic()
+        self.export_step = self.export_step or step or None
 
     def due_step(self, trainer: Trainer) -> int | None:
         every = self._settings.checkpoint_every
@@ -68,7 +91,32 @@ class Checkpointer:
     def is_due(self) -> bool:
         """Whether the next step is to end with one, whichever it is."""
         every = self._settings.checkpoint_every
-        return bool(every) and not self._is_unavailable and self._is_time(every == "auto")
+        return bool(every) and self._is_time(every == "auto")
+
+    @property
+    def is_writing(self) -> bool:
+        """One that the job can go back to."""
+        return self.writing == "whole"
+
+    def needs(self, trainer: Trainer) -> bool:
+        """Whether its snapshot and its log must stay for now, even if it has exited."""
+        return bool(self._uncaptured) and trainer in contents.with_weights(self._ranks)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._uncaptured) or self.lock.locked()
+
+    @property
+    def whereabouts(self) -> str:
+        """For the user: where the newest weights are, and how to get them. Empty if none are saved."""
+        if self.export_step is None:
+            return ""
+        folder = self._settings.checkpoint_dir or JobFolder(self._settings.job_dir).checkpoints
+        return f"the state of step {self.export_step} is in {folder}, for `{self._command('export')}`"
+
+    async def wait(self) -> None:
+        while self.is_busy:
+            await asyncio.sleep(_POLL_SECONDS)
 
     def warn(self) -> None:
         self._warned = True
@@ -77,19 +125,19 @@ class Checkpointer:
         """The more often the job is rewound, the more often checkpoints are taken."""
         self._interval.note_failure(time.monotonic())
 
-    def disable(self) -> bool:
-        """CRIU cannot run. Returns whether that is new."""
-        is_new, self._is_unavailable = not self._is_unavailable, True
+    def on_no_criu(self, reason: str) -> bool:
+        """Returns whether that is new."""
+        is_new, self._no_criu = not self._no_criu, self._no_criu or reason
         return is_new
 
     def drop_pending(self) -> None:
-        self._tasks.cancel()
+        self._periodic.cancel()
 
     def cancel(self) -> None:
-        self.drop_pending()
-        self._clock.cancel()
+        for task in (self._periodic, self._saves, self._clock):
+            task.cancel()
 
-    async def take(self, request: Request, demand: contextlib.ExitStack | None = None) -> dict[str, Any]:
+    async def take(self, request: Request, demand: contextlib.ExitStack | None = None) -> Entry:
         """Returns its journal entry's fields once it is on the disk. `demand` holds the ranks for it."""
         try:
             with demand or contextlib.ExitStack() as demand:
@@ -100,16 +148,42 @@ class Checkpointer:
             self._job.journal.write("checkpoint_failed", reason=str(error))
             raise MulliganError(f"no checkpoint was taken: {error}") from None
         finally:
+            self._uncaptured.discard(request)
             self._last_time = time.monotonic()
+
+    async def suspend(self, reason: str) -> bool:
+        """False if the job goes on. Its device state may then still be on its way to the disk."""
+        self._save(request := Request(reason, suspend=True))
+        await request.not_suspended.wait()
+        return self.has_suspended
+
+    def save_snapshots(self, reason: str) -> None:
+        """A trainer has died for good. Only a job that asks for checkpoints pays for this."""
+        is_asked = self._settings.checkpoint_every or self._settings.checkpoint_on
+        if is_asked and contents.with_weights(self._ranks):
+            self._save(Request(reason, no_processes=reason, is_halted=True))
+
+    def _save(self, request: Request) -> None:
+        async def save() -> None:
+            try:
+                if (entry := await self.take(request))["device_only"]:
+                    say(f"no process could be saved ({entry['detail']}); {self.whereabouts}")
+            except MulliganError as error:
+                say(str(error))
+            finally:
+                request.not_suspended.set()
+
+        self._uncaptured.add(request)
+        self._saves.start(save())
 
     async def _tick(self) -> None:
         """For scripts whose optimizer steps are rare, or that have none to count."""
-        while every := self._settings.checkpoint_every:
+        while (every := self._settings.checkpoint_every) and not self._no_criu:
             await asyncio.sleep(_TICK_SECONDS)
             trainers = self._ranks.without_helpers
             quiet = min((time.monotonic() - each.updates.update_time for each in trainers), default=0)
             stepless = quiet > _STEPLESS_SECONDS and not any(each.shared.steps_logged for each in trainers)
-            if quiet > _TICK_SECONDS and self._is_time(every == "auto" or stepless):
+            if quiet > _TICK_SECONDS and self._is_time(every == "auto" or stepless) and not self._no_criu:
                 self._begin_periodic()
 
     def on_step(self, trainer: Trainer, step: int) -> None:
@@ -120,111 +194,207 @@ class Checkpointer:
             self._begin_periodic()
 
     def _is_time(self, automatic: bool) -> bool:
-        if self._tasks or not (automatic or self._warned):
+        if self._periodic or not (automatic or self._warned):
             return False
         now = time.monotonic()
         gap = intervals.shortest(self._stall) if self._warned else self._interval.seconds(self._stall, now)
         return now - self._last_time > gap
 
     def _begin_periodic(self) -> None:
-        if self._is_unavailable or not self._nodes.is_running:
+        if not self._nodes.is_running:
             return
         self._warned = False
         demand = contextlib.ExitStack()
         demand.enter_context(self._job.quiesce.demand())
-        task = self._tasks.start(self._take_periodic(demand))
+        task = self._periodic.start(self._take_periodic(demand))
         task.add_done_callback(lambda _: demand.close())  # even if it is cancelled before it starts
 
     async def _take_periodic(self, demand: contextlib.ExitStack) -> None:
         try:
-            await self.take(Request("periodic"), demand)
+            entry = await self.take(Request("periodic"), demand)
         except Exited:
-            pass
+            return
         except MulliganError as error:
-            if not self._is_unavailable:  # which has been said
-                say(f"{error}; the job goes on")
+            say(f"{error}; the job goes on")
+            return
+        is_news = entry["device_only"] and not (self._no_criu or self._has_told_of_dump)
+        if is_news and self._nodes.is_running and all(t.alive for t in self._ranks.without_helpers):
+            self._has_told_of_dump = True
+            say(f"this checkpoint can be exported, but not resumed: {entry['detail']}; the job goes on")
+        self._has_told_of_dump &= entry["device_only"]
 
-    async def _persist(self, request: Request, demand: contextlib.ExitStack) -> dict[str, Any]:
+    async def _persist(self, request: Request, demand: contextlib.ExitStack) -> Entry:
+        self._uncaptured.add(request)
+        failure = MulliganError(request.no_processes or self._no_criu)
+        if not str(failure):
+            try:
+                return await self._persist_whole(request, demand)
+            except MulliganError as error:
+                failure = error
+        self._uncaptured.add(request)
+        asyncio.get_running_loop().call_later(_SIGNAL_SECONDS, request.not_suspended.set)
+        if not request.is_halted and self._recoveries.is_active:
+            demand.close()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(
+                    self._recoveries.wait(), _RECOVERY_SECONDS if request.suspend else None
+                )
+        async with self.lock:
+            return await self._try_device_only(request, demand, failure)
+
+    async def _persist_whole(self, request: Request, demand: contextlib.ExitStack) -> Entry:
         failures = 0
         await self._nodes.ask(orders.Prepare())
         while True:
             try:
                 async with self.lock:
-                    return await self._try(request, demand)
+                    return await self._try_whole(request, demand)
             except _Recovering:
                 demand.close()
                 recoveries = self._recoveries
                 await (recoveries.give_way(request.reason) if request.suspend else recoveries.wait())
             except (CriuError, Exited):
                 if (failures := failures + 1) == _TRIES or not self._nodes.is_running:
-                    self._running(request)  # the likeliest cause
+                    self._check_running()  # the likeliest cause
                     raise
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    def _running(self, request: Request) -> list[Trainer]:
+    def _check_running(self) -> None:
         if not self._nodes.is_running:
             raise Exited("the job's command is not running")
-        if self._recoveries.is_active and not request.frozen:
-            raise _Recovering
         for trainer in self._ranks:
             if not trainer.alive:
                 raise Exited(f"{trainer.name} has exited")
-        frozen = set(request.frozen)
-        return [trainer for trainer in self._ranks if trainer not in frozen]
 
-    async def _try(self, request: Request, demand: contextlib.ExitStack) -> dict[str, Any]:
+    def _running(self, request: Request) -> list[Trainer]:
+        if self._nodes.is_running and self._recoveries.is_active and not request.is_halted:
+            raise _Recovering
+        self._check_running()
+        return [] if request.is_halted else list(self._ranks)
+
+    async def _try_whole(self, request: Request, demand: contextlib.ExitStack) -> Entry:
         start, nodes, ranks = time.monotonic(), self._nodes, self._ranks
-        async with contextlib.AsyncExitStack() as whole, contextlib.AsyncExitStack() as at_rest:
-            whole.push_async_callback(self._close)
-            if (number := await nodes.next_checkpoint()) is not None:
-                self.damaged.add(number)
-            await nodes.ask(orders.Open(number))
-            at_rest.enter_context(self._job.quiesce.demand())
-            demand.close()
+        async with self._opened(device_only=False):
+            demand.enter_context(self._job.quiesce.demand())
             await self._job.quiesce.reach(lambda: self._running(request), may_wait=not request.suspend)
             stalled = time.monotonic()
-            at_rest.enter_context(self._job.stalls.pause())
-            await self._job.settle()
-            await nodes.ask(orders.Pause())
-            self._running(request)
-            contents.check(ranks, request.weights)
-            active = nodes.active  # as they are now: one that is lost must fail the checkpoint
-            plans = contents.orders_for(ranks, active, request.weights)
-            await ask_each(plans.items())
-            parts = await nodes.survey()
-            await nodes.ask(orders.Dump())
-            self.is_writing, step = True, plans[active[0]].step
-            whole.callback(setattr, self, "is_writing", False)
-            if not request.suspend:
-                await nodes.ask(orders.Thaw())
-                await at_rest.aclose()
-                saving = max((each.snapshots.snapshot_seconds for each in ranks), default=0)
-                self._stall = time.monotonic() - stalled + saving
-            writes = (orders.Write(request.reason, part) for part in parts)
-            written = await ask_each(zip(active, writes, strict=True))
-            self.damaged.discard(written[0].number)
-            await nodes.ask(orders.Expire(frozenset(self.damaged)))
-            self.step, path, size = step, nodes.path_of(written[0].path), sum(w.bytes for w in written)
-            seconds = round(time.monotonic() - start, 4)
-            entry = {"path": str(path), "step": step, "bytes": size, "seconds": seconds}
-            entry["stall_seconds"] = seconds if request.suspend else round(self._stall, 4)
-            self._job.journal.write("checkpoint", reason=request.reason, **entry)
-            if request.suspend:
-                self.has_suspended = True
-                with contextlib.suppress(MulliganError):  # a node that is lost now has written its part
-                    await nodes.ask(orders.Kill())
-            else:
-                nodes.on_checkpoint(written[0].number, step)
+            with contextlib.ExitStack() as at_rest:
+                at_rest.enter_context(self._job.stalls.pause())
+                await self._job.settle()
+                await nodes.ask(orders.Pause())
+                self._running(request)
+                check_replayable(sorted(ranks, key=lambda trainer: trainer.rank))
+                contents.check(ranks, request.rescued)
+                # For the nodes as they are now: one that is lost must fail the checkpoint.
+                plans = contents.orders_for(ranks, nodes.active, request.rescued, ranks.steps_done)
+                positions = self._positions(request)
+                await ask_each(plans.items())
+                parts = await nodes.survey()
+                await nodes.ask(orders.Dump())
+                self.writing = "whole"
+                if not request.suspend:
+                    await nodes.ask(orders.Thaw())
+                    at_rest.close()
+                    self._let_go(demand, stalled)
+                number, entry = await self._write(request, plans, parts, positions, start)
+                self.step = step = entry["step"]
+                if request.suspend:
+                    self.has_suspended = True
+                    with contextlib.suppress(MulliganError):  # a node that is lost now has written its part
+                        await nodes.ask(orders.Kill())
+                else:
+                    nodes.on_checkpoint(number, step)
         if request.suspend:
-            self._end_suspended(request, step, path)
+            self._job.journal.write("suspended", path=entry["path"], step=step, reason=request.reason)
+            advice = f"continue with `{self._command('resume')}`{nodes.where_to_resume}"
+            self._job.stop(Suspended(f"suspended in step {step} ({request.reason}); {advice}"))
         return entry
 
-    async def _close(self) -> None:
-        with contextlib.suppress(MulliganError):  # a node that is lost holds nothing
-            await self._nodes.ask(orders.Close())
+    async def _try_device_only(
+        self, request: Request, demand: contextlib.ExitStack, why: MulliganError
+    ) -> Entry:
+        """The snapshots are in the agents' hands, so no process has to stand still, or even to exist."""
 
-    def _end_suspended(self, request: Request, step: int, path: Path) -> None:
-        self._job.journal.write("suspended", path=str(path), step=step, reason=request.reason)
-        resume = f"mulligan resume --job-dir {shlex.quote(str(self._settings.job_dir))}"
-        advice = f"continue with `{resume}`{self._nodes.where_to_resume}"
-        self._job.stop(Suspended(f"suspended in step {step} ({request.reason}); {advice}"))
+        def stepping() -> list[Trainer]:
+            trainers = ranks.without_helpers
+            is_stuck = request.is_halted or self._recoveries.is_active or not all(t.alive for t in trainers)
+            return [] if is_stuck else trainers
+
+        start, nodes, ranks = time.monotonic(), self._nodes, self._ranks
+        demand.enter_context(self._job.quiesce.demand())
+        await self._job.quiesce.reach(stepping, may_wait=not request.suspend)
+        stalled = time.monotonic()
+        if not contents.with_weights(ranks):
+            raise why
+        if not stepping() and self._positions(request) == self._newest[0]:
+            return self._newest[1] | {"device_only": True, "detail": str(why)}
+        async with self._opened(device_only=True):
+            plans = contents.device_orders_for(
+                contents.with_weights(ranks), nodes.active, request.rescued, str(why)
+            )
+            parts, positions = nodes.parts(), self._positions(request)
+            await ask_each(plans.items())
+            self.writing = "device"
+            self._let_go(demand, stalled)
+            request.not_suspended.set()
+            return (await self._write(request, plans, parts, positions, start))[1]
+
+    @contextlib.asynccontextmanager
+    async def _opened(self, device_only: bool) -> AsyncIterator[None]:
+        try:
+            if (number := await self._nodes.next_checkpoint()) is not None:
+                self.damaged.add(number)
+            await self._nodes.ask(orders.Open(number, device_only=device_only))
+            yield
+        finally:
+            self.writing = None
+            with contextlib.suppress(MulliganError):  # a node that is lost holds nothing
+                await self._nodes.ask(orders.Close())
+
+    def _positions(self, request: Request) -> dict[int, int]:
+        trainers = contents.with_weights(self._ranks)
+        return {each.number: contents.newest(each, request.rescued).position for each in trainers}
+
+    def _let_go(self, demand: contextlib.ExitStack, stalled: float) -> None:
+        demand.close()
+        saving = max((each.snapshots.snapshot_seconds for each in self._ranks), default=0)
+        self._stall = time.monotonic() - stalled + saving
+
+    async def _write(
+        self,
+        request: Request,
+        plans: Mapping[Node, orders.Capture],
+        parts: Sequence[Part | None],
+        positions: Mapping[int, int],
+        start: float,
+    ) -> tuple[int, Entry]:
+        """What the nodes have captured. Returns the checkpoint's number and its entry."""
+        self._uncaptured.discard(request)
+        plan = next(iter(plans.values()))
+        written = await ask_each(
+            zip(plans, (orders.Write(request.reason, part) for part in parts), strict=True)
+        )
+        self.damaged.discard(written[0].number)
+        await self._nodes.ask(orders.Expire(frozenset(self.damaged)))
+        seconds = round(time.monotonic() - start, 4)
+        entry = {
+            "path": str(self._nodes.path_of(written[0].path)),
+            "step": plan.step,
+            "bytes": sum(each.bytes for each in written),
+            "seconds": seconds,
+            "stall_seconds": seconds if request.suspend and self.is_writing else round(self._stall, 4),
+            "device_only": bool(plan.no_processes),
+            "detail": plan.no_processes,
+        }
+        if positions:
+            self.export_step, self._newest = plan.step, (positions, entry)
+        self._job.journal.write("checkpoint", reason=request.reason, **entry)
+        return written[0].number, entry
+
+    def _command(self, name: str) -> str:
+        """One that still works if the job folder does not last."""
+        folder, elsewhere = JobFolder(self._settings.job_dir), self._settings.checkpoint_dir
+        place = (
+            ("--checkpoint-dir", elsewhere) if elsewhere and folder.is_default else ("--job-dir", folder.path)
+        )
+        return shlex.join(["mulligan", name, *map(str, place)])

@@ -113,6 +113,7 @@ class Rewinds:
         told = f"rank {rank}'s trainer was killed in step {step}"
         if not self.go_back(Loss("trainer", [rank], step, "its process was killed", told)):
             say(f"{told}, and there is no checkpoint to go back to (see --checkpoint-every)")
+            self._checkpointer.save_snapshots(told)
 
     def _begin(self, work: Coroutine[None, None, None]) -> None:
         async def guarded() -> None:

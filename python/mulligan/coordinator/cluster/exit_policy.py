@@ -8,6 +8,7 @@ from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
 from mulligan.coordinator.checkpointing.rewinds import Rewinds
 from mulligan.coordinator.cluster.membership import Membership
 from mulligan.coordinator.cluster.remote import RemoteNode
+from mulligan.errors import MulliganError
 from mulligan.protocol.cluster_messages import Dismissed, WantHeartbeat
 
 # The other commands get this long to fail by themselves, and to say why.
@@ -26,7 +27,8 @@ class ExitPolicy:
     _rewinds: Rewinds
     _checkpointer: Checkpointer
     _lose: Callable[[RemoteNode, str], None]
-    _stop: Callable[[str], None]
+    _stop: Callable[[MulliganError], None]
+    """With no save, since the failure is the script's own."""
     _failed_at: float | None = None
 
     def review(self) -> bool:
@@ -42,7 +44,7 @@ class ExitPolicy:
                     self._rewinds.on_command_exit(node.command_state.exit_code)
             for node in nodes:
                 node.link.send(WantHeartbeat())
-        if self._rewinds.is_restoring or self._checkpointer.lock.locked():
+        if self._rewinds.is_restoring or self._checkpointer.is_busy:
             return False
         running = [node for node in nodes if node.command_state.exit_code is None]
         if not running and self._membership.is_full:
@@ -62,4 +64,4 @@ class ExitPolicy:
             failed.link.send(Dismissed({"steps": None, "ranks": []}))
             self._lose(failed, "was told to end")
         elif waited > _GRACE_SECONDS and not any(node.is_silent(time.monotonic()) for node in running):
-            self._stop(failure_of(failed))
+            self._stop(MulliganError(failure_of(failed)))

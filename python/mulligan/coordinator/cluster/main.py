@@ -7,13 +7,12 @@ import os
 import resource
 import signal
 import sys
-import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
 from mulligan.checkpoints import codec
 from mulligan.coordinator.cluster.server import CoordinatorServer
-from mulligan.errors import MulliganError, say
+from mulligan.errors import MulliganError, explain
 from mulligan.job.settings import Settings
 from mulligan.network.credentials import Credentials
 from mulligan.network.server import Server
@@ -51,8 +50,7 @@ async def serve(settings: Settings, secret: bytes, wal: Path, run: str) -> None:
 
     def on_bug(_: object, context: dict[str, Any]) -> None:
         if error := context.get("exception"):
-            say("this is a bug in Mulligan:\n" + "".join(traceback.format_exception(error)).rstrip())
-            coordinator.stop(MulliganError(f"internal error in the coordinator: {error!r}"))
+            coordinator.stop(explain(error, "the coordinator"))
 
     def on_orphaned() -> None:
         loop.remove_reader(sys.stdin)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -153,13 +154,18 @@ class Membership(Nodes):
         return origin, named
 
     async def next_checkpoint(self) -> int:
-        return max(each.number for each in await self.ask(orders.Prepare()))
+        return max(each.number for each in await self.ask(orders.Prepare(needs_criu=False)))
 
     def path_of(self, written: Path) -> Path:
-        return self._checkpoint_dir / "node-0" / written.name
+        return self._checkpoint_dir / written.parent.name / written.name
 
     async def survey(self) -> list[Part]:
         return connection_map.pair(await self.ask(orders.Look()))
+
+    def parts(self) -> list[Part]:
+        token, count = os.urandom(8).hex(), self._cluster.nodes
+        lost = tuple(node_rank for node_rank in range(count) if node_rank not in self.by_rank)
+        return [Part(node_rank, count, token, Path(), (), (), (), lost) for node_rank in sorted(self.by_rank)]
 
     def on_checkpoint(self, number: int, step: int) -> None:
         self._buddies.copy(self.active, number, step)

@@ -49,7 +49,9 @@ class CoordinatorServer(Coordinator):
         self._membership = membership = Membership(settings, wal, run)
         super().__init__(settings, wal, membership, gpus=2**31)  # until all nodes have joined
         self._leases = Leases(self._job, self._gate_driver, self._checkpointer, self.hear)
-        self._exit_policy = ExitPolicy(membership, self._rewinds, self._checkpointer, self._lose, self.stop)
+        self._exit_policy = ExitPolicy(
+            membership, self._rewinds, self._checkpointer, self._lose, self._stopping.finish
+        )
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Once every node's command has exited."""
         self._started = time.monotonic()
@@ -64,6 +66,7 @@ class CoordinatorServer(Coordinator):
         """Node 0, which has started us."""
         self._injections.continue_from(wal.pending, wal.armed)
         self._recoveries.continue_from(wal.recoveries)
+        self._checkpointer.export_step = wal.export_step
         if wal.checkpoint_step is not None:
             self._checkpointer.continue_from(wal.checkpoint_step)
         if wal.is_continued:
@@ -106,7 +109,9 @@ class CoordinatorServer(Coordinator):
     def on_first_node_gone(self) -> None:
         told = "node 0 has ended, and the coordinator with it"
         resume = Suspended(f"{told}; continue with `mulligan resume` on every node")
-        self.stop(resume if self._rewinds.is_possible else MulliganError(told))
+        self._stopping.finish(
+            self._stopping.reason or (resume if self._rewinds.is_possible else MulliganError(told))
+        )
 
     def status(self) -> dict[str, Any]:
         nodes = self._membership.status()
@@ -123,8 +128,8 @@ class CoordinatorServer(Coordinator):
     async def _move_node(self, node: Node, target: Node | None, frozen: Group) -> list[Trainer]:
         assert isinstance(node, RemoteNode)
         # Replicas on the other nodes have the weights. If not, there is the snapshot.
-        weights: contents.Weights = {member: () for member in frozen if member.node is node}
-        capture = functools.partial(contents.orders_for, self._ranks, [node], weights)
+        rescued = {member: orders.Rescued() for member in frozen if member.node is node}
+        capture = functools.partial(contents.orders_for, self._ranks, [node], rescued)
         with self._stalls.pause():
             async with self._checkpointer.lock:
                 spares, moved = self._membership.spares(), list[Trainer](node.trainers.values())
@@ -361,7 +366,10 @@ class CoordinatorServer(Coordinator):
             self._review_exits()
 
     def _review_exits(self) -> None:
-        if not self._is_returning and self._exit_policy.review() and not self.finished.done():
+        if (
+            not (self._is_returning or self._is_stopping or self.finished.done())
+            and self._exit_policy.review()
+        ):
             self.finished.set_result(None)
 
     def _lose(self, node: RemoteNode, what: str) -> None:
@@ -385,7 +393,9 @@ class CoordinatorServer(Coordinator):
             pass
         elif not self._has_begun:
             self.stop(f"{node.name} {what} before all nodes had joined")
-        elif not (self.stopped.done() or self._checkpointer.has_suspended):
+        elif self._is_stopping:
+            self._stopping.hurry()
+        elif not self._checkpointer.has_suspended:
             self._rewind_or_stop(trainers, f"{node.name} {what}", f"its node {what}")
 
     def _rewind_or_stop(self, trainers: list[Trainer], told: str, detail: str) -> None:

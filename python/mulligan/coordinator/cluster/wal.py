@@ -33,6 +33,7 @@ class WriteAheadLog(Journal):
         self.pending: dict[int, faults.Fault] = {}
         self.assignments = self.armed = self.recoveries = 0
         self.checkpoint_step: int | None = None
+        self.export_step: int | None = None
         self.steps: dict[int, int] = {}
         """Of each checkpoint, by its number."""
         self.uncopied: int | None = None
@@ -56,7 +57,10 @@ class WriteAheadLog(Journal):
                     self.pending[number], self.armed = faults.parse(fault), number
                 case {"event": "disarmed", "number": int(number)}:
                     self.pending.pop(number, None)
+                case {"event": "checkpoint", "step": int(step), "device_only": True}:
+                    self.export_step = step
                 case {"event": "checkpoint", "step": int(step), "path": str(folder)}:
+                    self.export_step = step or None
                     self.uncopied = number_of(Path(folder))
                     self.checkpoint_step = self.steps[self.uncopied] = step
                 case {"event": "buddy_copies", "step": int(step)} if step == self.checkpoint_step:

@@ -34,6 +34,8 @@ class Incident:
     """Why the just-in-time point must not be used."""
     phases: dict[str, float] = field(default_factory=dict)
     is_counted: bool = False
+    is_last: bool = False
+    """The job is ending, and its trainers may be gone already. Only their state is wanted."""
     script_error: bool = False
     without_gpu: dict[Trainer, str] = field(default_factory=dict)
     """Those for which there is no GPU, and why."""

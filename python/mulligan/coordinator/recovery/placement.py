@@ -47,6 +47,21 @@ class Placement:
             else:
                 incident.restarted.add(trainer)
 
+    async def borrow_gpus(self, incident: Incident) -> bool:
+        """For a last replay, each rank that has no GPU gets a proxy on another's. False if one does not."""
+        lacking = [member for member in incident.group if member in incident.without_gpu]
+        questions = [
+            (m.node, orders.Replace(m.number, False, m.points.device_bytes, is_loan=True)) for m in lacking
+        ]
+        for trainer, replaced in zip(lacking, await ask_each(questions), strict=True):
+            if replaced.why_no_gpu:
+                say(f"{trainer.name}'s steps since its last snapshot are not saved: {replaced.why_no_gpu}")
+                return False
+        for trainer in lacking:
+            del incident.without_gpu[trainer]
+            incident.restarted.add(trainer)
+        return True
+
     async def move_node(self, incident: Incident) -> list[Trainer]:
         """Moves a node that is asked to, or has a rank with no GPU. Returns the trainers that moved."""
         first = next(iter([*incident.without_gpu, *incident.leaving]), None)

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 
 from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.ranks import Group, check_replayable
-from mulligan.coordinator.recovery import host_copies
+from mulligan.coordinator.recovery import host_copies, rescue
 from mulligan.coordinator.recovery.attribution import Attribution, Planned, RankFailure, worst_for_each
 from mulligan.coordinator.recovery.escalation import Cost, Escalation, cost_of_ending
 from mulligan.coordinator.recovery.incident import Incident, Reports, announce_corruption, has_misled
@@ -27,14 +27,13 @@ from mulligan.protocol import messages, orders
 from mulligan.protocol.trainer import Trainer
 
 _CONFIRM_SECONDS = 5.0
+_RESCUE_TRIES = 4
 
 Interruption = messages.Failed | messages.Unproven | messages.Change
-Save = Callable[[str, Incident, contents.Weights], Awaitable[None]]
-"""Takes the reason, and the frozen ranks' weights if those are newer than their snapshots."""
 
 
 class _Suspended(Exception):
-    """The job has gone to disk, or back to a checkpoint."""
+    """The job is ending, or is going back to a checkpoint."""
 
 
 class Recoveries:
@@ -47,13 +46,14 @@ class Recoveries:
         *,
         freeze: Callable[[Group, int], None],
         move_node: MoveNode,
-        save: Save,
+        suspend: Callable[[str, str], None],
         rewind: Callable[[Incident], bool],
         on_over: Callable[[], None],
     ) -> None:
+        """`suspend` ends the job. It takes the error in case that cannot be resumed, and the bare cause."""
         self._job, self._ranks, self._journal = job, job.ranks, job.journal
         self._snapshot_policy, self._validations, self._triage = snapshot_policy, validations, triage
-        self._freeze_group, self._save, self._rewind, self._on_over = freeze, save, rewind, on_over
+        self._freeze_group, self._suspend, self._rewind, self._on_over = freeze, suspend, rewind, on_over
         self._attribution = Attribution(job.journal, validations, job.stalls)
         self._escalation, self._placement = Escalation(job), Placement(job, move_node)
         self._replies = Replies(job.stalls)
@@ -66,7 +66,7 @@ class Recoveries:
         """Those of the active recovery."""
         self._tasks, self._is_over = Tasks(), asyncio.Event()
         self._frozen: frozenset[Trainer] = frozenset()
-        self._is_aborting = False
+        self._is_aborting = self._has_given_up = False
         self._silent: dict[Trainer, bool] = {}
 
     @property
@@ -103,6 +103,36 @@ class Recoveries:
         """To a suspension. A recovery that is waiting for a fault to pass saves the job itself."""
         with self._escalation.save_rather_than_wait(reason):
             await self.wait()
+
+    def give_up(self) -> None:
+        """The job is ending. Faults are still noted, for `rescue`."""
+        self._has_given_up = True
+
+    def freeze_all(self) -> None:
+        for needs_proxy in (False, True):
+            if trainers := [each for each in self._ranks if bool(each.shared.script_error) == needs_proxy]:
+                self.restart(trainers, "the last save", needs_proxy).is_last = True
+
+    async def rescue(self, reason: str) -> contents.Rescued:
+        """After `freeze_all`: what can be had of the ranks' state that is newer than their snapshots."""
+        incident, may_replay = self._open(), True
+        groups = {group[0]: group for group in map(self._ranks.group_of, contents.with_weights(self._ranks))}
+        with self._escalation.save_rather_than_wait(reason):
+            if self._tasks:  # the attempt that was under way ends at its next step
+                await asyncio.wait(self._tasks)
+            incident.plan = None
+            for _ in range(_RESCUE_TRIES if groups else 0):
+                try:
+                    await self._abort(incident)
+                    reports = await self._replies.gather_reports(incident, self._on_stuck)
+                    rescued: dict[Trainer, orders.Rescued] = {}
+                    for incident.group in groups.values():
+                        rescued |= await self._rescue_group(incident, reports, may_replay)
+                    return rescued
+                except Disturbed:  # a replay that has only drifted is worth another
+                    is_drift = all(each.planned for each in incident.failures[incident.handled :])
+                    may_replay &= is_drift or not incident.plan
+        return {}
 
     def restart(self, trainers: Sequence[Trainer], purpose: str, needs_proxy: bool = True) -> Incident:
         """Begins a recovery that no fault has caused, or starts the active one again."""
@@ -154,7 +184,7 @@ class Recoveries:
 
     def on_interruption(self, trainer: Trainer, cause: Interruption) -> None:
         group = self._ranks.group_of(trainer)
-        if trainer.shared.script_error or group.has_exited:
+        if trainer.shared.script_error or (group.has_exited and not self._has_given_up):
             return
         if isinstance(cause, messages.Change):
             self.restart([trainer], "a replay gave another value than the script had read", needs_proxy=False)
@@ -203,13 +233,14 @@ class Recoveries:
 
     async def _lead(self, incident: Incident) -> None:
         try:
-            while True:  # a fault that keeps cutting it short escalates to a save
+            while not self._has_given_up:  # a fault that keeps cutting it short escalates to a save
                 with contextlib.suppress(Disturbed):
                     await self._attempt(incident)
                     break
         except Superseded:
             if incident.why_unrecoverable and any(suspicion.is_proven for suspicion in incident.suspicions):
                 self._job.stop(incident.why_unrecoverable)
+                return
             incident.group.send(messages.Release())
             for suspicion in incident.suspicions:
                 if suspicion.cause is None:
@@ -218,6 +249,8 @@ class Recoveries:
             self._job.stop(f"cannot {incident.task}: {error}")
             return  # frozen for good
         except _Suspended:
+            return
+        if self._has_given_up:
             return
         was_silent = incident.is_planned and all(each.cause != "hardware" for each in incident.suspicions)
         self._silent |= dict.fromkeys(incident.group, was_silent)
@@ -247,7 +280,7 @@ class Recoveries:
             raise Disturbed
         if incident.is_lost:
             if not (incident.why_unrecoverable and self._rewind(incident)):
-                await self._emergency_checkpoint(incident, reports)
+                self._end_job(incident)
             raise _Suspended
         self._is_aborting = False
         if not (incident.is_planned or incident.is_counted):
@@ -293,22 +326,33 @@ class Recoveries:
             self.restart(suspicion.group, incident.why_unrecoverable, needs_proxy=False)
             raise Disturbed
 
-    async def _emergency_checkpoint(self, incident: Incident, reports: Reports) -> None:
-        """Saves what a recovery would have used, and ends the job."""
-        why = incident.why_unrecoverable or next(
-            iter(incident.without_gpu.values()), incident.why_no_more_tries
+    def _end_job(self, incident: Incident) -> None:
+        why = next(iter(incident.without_gpu.values()), incident.why_no_more_tries)
+        if incident.why_unrecoverable:
+            self._job.stop(f"cannot {incident.task}: {incident.why_unrecoverable}")
+        else:
+            self._suspend(f"cannot {incident.task}: {why}", why)
+
+    async def _rescue_group(self, incident: Incident, reports: Reports, may_replay: bool) -> contents.Rescued:
+        """That of the incident."""
+        group = incident.group
+        if self._triage.suspicion_of(group) or any(each.cause != "script" for each in incident.suspicions):
+            return {}  # the snapshot is the last state that is known to be good
+        reports = rescue.with_blanks(incident, reports)
+        plan = incident.choose_plan(reports, self._epoch)
+        if may_replay and rescue.needs_replay(incident, plan) and await self._placement.borrow_gpus(incident):
+            reports = await self._replies.gather_reports(incident, self._on_stuck)
+            incident.barred, self._is_aborting = "only a replay gives the last step's end", False
+            incident.plan = incident.choose_plan(reports, self._epoch)
+            self._replays.begin(incident.plan, reports, self._validations.stays_exact(group, True))
+            replayed = await rescue.replay(incident, self._replies)
+            self._is_aborting = True
+            return replayed
+        return (
+            {}
+            if plan.from_snapshot
+            else await host_copies.for_checkpoint(incident, plan, reports, self._replies)
         )
-        for member in incident.without_gpu:
-            point = member.points.point
-            reports[member] = messages.Report((None,) * len(point.replicated if point else ()))
-        try:
-            plan = incident.choose_plan(reports, self._epoch)
-            weights: contents.Weights = {}
-            if not plan.from_snapshot:
-                weights = await host_copies.for_checkpoint(incident, plan, reports, self._replies)
-            await self._save(why, incident, weights)
-        except MulliganError as error:
-            raise MulliganError(f"{why}; {error}") from None
 
     async def _abort(self, incident: Incident) -> None:
         """Once all ranks are frozen. Those that need a new proxy get one."""
@@ -316,7 +360,8 @@ class Recoveries:
         while settled != self._epoch:
             settled = self._epoch
             await self._job.settle()
-        check_replayable(incident.group)
+        if not incident.is_last:
+            check_replayable(incident.group)
         fresh, incident.handled = incident.failures[incident.handled :], len(incident.failures)
         for failure in fresh:
             trainer, cause = failure.trainer, failure.cause

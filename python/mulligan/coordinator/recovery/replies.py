@@ -63,7 +63,7 @@ class Replies:
             replies, now = self._replies[kind], time.monotonic()
             if len(replies) >= len(present) and all(member in replies for member in present):
                 return {member: replies[member] for member in present}
-            exited = incident.group.has_exited
+            exited = incident.group.has_exited and not incident.is_last
             if exited or (incident.script_error and kind is messages.CaughtUp):
                 raise Superseded
             if now - checked < _CHECK_SECONDS:  # each of thousands of replies wakes us

@@ -1,0 +1,107 @@
+"""Ends the job. Whatever the reason, the newest state of its GPUs goes to disk first."""
+
+import asyncio
+import contextlib
+
+from mulligan.coordinator.checkpointing import contents
+from mulligan.coordinator.checkpointing.checkpointer import Checkpointer, Request
+from mulligan.coordinator.checkpointing.rewinds import Rewinds
+from mulligan.coordinator.recovery.recoveries import Recoveries
+from mulligan.coordinator.state import JobState
+from mulligan.errors import MulliganError, Suspended, explain, say
+from mulligan.host.tasks import Tasks
+from mulligan.protocol import orders
+
+_RESCUE_SECONDS = 900.0  # several times the longest interval that `auto` leaves between snapshots
+_WORTH_A_LINE_SECONDS = 10.0
+
+
+class Stopping:
+    def __init__(
+        self, job: JobState, recoveries: Recoveries, checkpointer: Checkpointer, rewinds: Rewinds
+    ) -> None:
+        self._job, self._recoveries, self._checkpointer, self._rewinds = (
+            job,
+            recoveries,
+            checkpointer,
+            rewinds,
+        )
+        self.stopped: asyncio.Future[MulliganError] = asyncio.get_running_loop().create_future()
+        """Only after the save, which may take far longer than the agent allows for the rest of an ending."""
+        self.reason: MulliganError | None = None
+        self._tasks, self._is_hurried = Tasks(), asyncio.Event()
+
+    def begin(self, reason: MulliganError, why_suspend: str = "") -> None:
+        """With `why_suspend` the job could go on elsewhere, so it is suspended if it can be dumped."""
+        if isinstance(reason, Suspended):
+            self.finish(reason)
+        elif self.reason is None:
+            self.reason = reason
+            if why_suspend or contents.with_weights(self._job.ranks):
+                self._recoveries.give_up()
+                self._tasks.start(self._save_and_finish(reason, why_suspend))
+            else:
+                self.finish(reason)
+
+    def finish(self, reason: MulliganError, *remarks: str) -> None:
+        """At once, with nothing more saved."""
+        if not self.stopped.done():
+            self.reason = reason
+            reason.args = ("; ".join(filter(None, (str(reason), *remarks, self._checkpointer.whereabouts))),)
+            self.stopped.set_result(reason)
+
+    def hurry(self) -> None:
+        """There is no time or no way to get anything newer than the snapshots."""
+        self._is_hurried.set()
+
+    def cancel(self) -> None:
+        self._tasks.cancel()
+        if self.reason and not self.stopped.done():
+            say(f"{self.reason}; the job was ended before its state was saved")
+
+    async def _save_and_finish(self, reason: MulliganError, why_suspend: str) -> None:
+        line = "the job is ending, and its state is being saved first; a signal gives that up"
+        reminder = asyncio.get_running_loop().call_later(_WORTH_A_LINE_SECONDS, say, line)
+        try:
+            remark = await self._save(why_suspend or str(reason), bool(why_suspend))
+        except Exception as error:
+            remark = str(explain(error, "the last save"))
+        finally:
+            reminder.cancel()
+        self.finish(reason, remark)
+
+    async def _save(self, reason: str, may_suspend: bool) -> str:
+        """Returns what the user should know of it."""
+        job = self._job
+        nodes = set(job.nodes.active)
+        # A rewind has forgotten whether the weights on the GPUs were in doubt.
+        may_rescue = not self._rewinds.is_restoring and all(each.node in nodes for each in job.ranks)
+        self._rewinds.cancel()
+        self._recoveries.freeze_all()
+        for node in () if may_suspend else job.nodes.active:
+            node.order(orders.Abandon())
+        rescued = await self._rescue(reason) if may_rescue else {}
+        no_processes = "" if may_suspend else "the job was stopped, and could not go on from here"
+
+        async def take(rescued: contents.Rescued) -> str:
+            saved = await self._checkpointer.take(Request(reason, may_suspend, no_processes, True, rescued))
+            return f"its processes could not be saved ({saved['detail']})" if may_suspend else ""
+
+        if rescued:
+            with contextlib.suppress(MulliganError):
+                return await take(rescued)
+        return await take({})
+
+    async def _rescue(self, reason: str) -> contents.Rescued:
+        rescue = asyncio.create_task(self._recoveries.rescue(reason))
+        tasks = rescue, asyncio.create_task(self._is_hurried.wait())
+        try:
+            await asyncio.wait(tasks, timeout=_RESCUE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if rescue.done():
+                return rescue.result()
+        except Exception as error:
+            say(f"only the last snapshot can be saved: {explain(error, 'the last save')}")
+        finally:
+            for task in tasks:
+                task.cancel()
+        return {}

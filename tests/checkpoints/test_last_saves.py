@@ -1,0 +1,154 @@
+"""Whatever ends a job, and whether or not CRIU works, the state of its GPUs can be exported."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from mulligan.errors import MulliganError
+from tests.harness.cluster import MULLIGAN, TIMEOUT, Cluster, script_path, wait_for
+from tests.harness.exports import NO_CRIU, SCRIPT, fault_free_runs
+from tests.harness.shell import Shell
+from tests.harness.tiers import variation, variations
+
+
+@pytest.fixture(scope="module")
+def fault_free():
+    with fault_free_runs() as runs:
+        yield runs
+
+
+def kinds(run):
+    return [(entry["step"], entry["device_only"]) for entry in run.events("checkpoint")]
+
+
+@pytest.mark.parametrize(
+    ("layout", "ranks", "phase", "has_criu"),
+    [
+        ("ddp", 2, "backward", True),
+        ("fsdp", 2, "backward", False),
+        ("fsdp", 2, "forward", True),
+        *variations(
+            ("ddp", 2, "optimizer", False), ("fsdp", 2, "optimizer", False), ("ddp", 3, "optimizer", False)
+        ),
+    ],
+)
+def test_a_lost_gpu_with_no_spare_leaves_the_last_step(fault_free, layout, ranks, phase, has_criu):
+    expected = fault_free(layout, ranks)
+    with Cluster(gpus=ranks, environment={} if has_criu else NO_CRIU, unprivileged=not has_criu) as cluster:
+        run = cluster.start(SCRIPT, layout, ranks=ranks, faults=[f"lost:rank=1,step=6,phase={phase}"])
+        result = run.wait()
+        assert cluster.process.returncode == (75 if has_criu else 1) and result.named("injected"), str(result)
+        ((step, device_only),) = kinds(run)
+        assert step in ((6, 7) if phase == "optimizer" else (6,)) and device_only != has_criu, str(result)
+        assert re.search(f"no spare is left.*the state of step {step} is in .*mulligan export", result.said)
+        assert expected.exported_step(cluster.job_dir) == step and not result.named("moved")
+        if has_criu:
+            cluster.resume("--sim-gpus", ranks + 1)
+            result = run.wait()
+            assert result.succeeded and result.lines == expected.lines, str(result)
+            assert len(result.named("resumed")) == 1 and not result.recoveries
+
+
+def test_without_criu_every_checkpoint_is_taken_and_none_is_resumed(fault_free):
+    expected = fault_free("ddp", 2)
+    with Cluster("--checkpoint-every", "4", gpus=2, environment=NO_CRIU, unprivileged=True) as cluster:
+        run = cluster.start(SCRIPT, "ddp", hold_after="step 4", faults=["lost:rank=1,step=7,phase=backward"])
+        run.await_lines("step 4")
+        wait_for(lambda: run.events("checkpoint"), "the periodic checkpoint")
+        assert kinds(run) == [(4, True)] and expected.exported_step(cluster.job_dir) == 4
+        with pytest.raises(MulliganError, match=r"so it goes on: .*CRIU.*the state of step 5 is in"):
+            cluster.client.suspend()
+        status = cluster.client.status()
+        assert (status["state"], status["checkpoint_step"], status["export_step"]) == ("running", None, 5)
+
+        result = run.wait()
+        assert cluster.process.returncode == 1 and kinds(run)[-1] == (7, True), str(result)
+        assert expected.exported_step(cluster.job_dir) == 7
+        kept = sorted(
+            str(path.relative_to(cluster.job_dir)) for path in cluster.job_dir.glob("checkpoints/[cu]*")
+        )
+        assert kept == ["checkpoints/checkpoint-000002", "checkpoints/checkpoint-000003"]  # and no undo log
+        command = [*cluster.prefix, MULLIGAN, "resume", "--job-dir", cluster.job_dir]
+        refused = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+        assert refused.returncode == 1 and re.search(
+            "step 7 has .* no processes .*mulligan export", refused.stderr
+        )
+
+
+def test_a_stopped_job_with_no_folder_can_be_exported_after_logout(fault_free, tmp_path):
+    shell = Shell(tmp_path)
+    (runtime := tmp_path / "runtime").mkdir()
+    shell.environment |= {"XDG_RUNTIME_DIR": str(runtime), "XDG_STATE_HOME": str(tmp_path / "state")}
+    flags = "--sim-gpus=1", "--max-recoveries=0", "--inject=kill:step=6,phase=backward"
+    job = shell.call("run", *flags, "--", sys.executable, script_path(SCRIPT), "ddp")
+    told = re.search(
+        "--max-recoveries 0 is used up; the state of step 6 is in .*`mulligan (.*)`\n$", job.stderr
+    )
+    assert job.returncode == 1 and told, job.stderr
+    shutil.rmtree(runtime)
+    assert shell.call(*shlex.split(told[1])).returncode == 0
+    assert fault_free("ddp", 1).step_of(tmp_path / "step-6.pt") == 6
+
+
+def test_without_criu_a_death_is_saved_and_a_warning_is_saved_and_passed_on(fault_free):
+    flags = "--checkpoint-on", "TERM", "--snapshot-every", "2"
+    with Cluster(*flags, gpus=2, environment=NO_CRIU) as cluster:
+        run = cluster.start(SCRIPT, "fsdp", faults=["trainer:rank=1,step=5,phase=backward"])
+        assert run.wait().codes == [-9, -9]
+        wait_for(lambda: run.events("checkpoint"), "the save")
+        assert kinds(run) == [(4, True)] and fault_free("fsdp", 2).exported_step(cluster.job_dir) == 4
+
+        run = cluster.start(SCRIPT, "ddp", hold_after="step 2")
+        run.await_lines("step 2")
+        cluster.process.terminate()
+        assert cluster.process.wait(TIMEOUT) == 128 + signal.SIGTERM, cluster.said()
+        assert kinds(run) == [(3, True)] and fault_free("ddp", 2).exported_step(cluster.job_dir) == 3
+
+
+@variation
+def test_a_dump_that_fails_leaves_the_weights_and_a_rewind_takes_the_last_whole_one(fault_free, tmp_path):
+    script = tmp_path / "device.py"
+    script.write_text(
+        "import os, runpy, sys, torch\n"
+        f"sys.path.insert(0, {str(script_path(SCRIPT).parent)!r})\n"
+        "import training\n"
+        "def report(step, loss, report=training.report):\n"
+        "    if step == 3: os.open('/dev/kvm' if os.path.exists('/dev/kvm') else '/dev/fuse', os.O_RDONLY)\n"
+        "    report(step, loss)\n"
+        "training.report = report\n"
+        f"runpy.run_path({str(script_path(SCRIPT))!r})\n"
+    )
+    expected = fault_free("ddp", 2)
+    with Cluster("--checkpoint-every", "3", "--keep-checkpoints", "1", gpus=2) as cluster:
+        run = cluster.start(script, "ddp", hold_after="step 6")
+        run.await_lines("step 6")
+        wait_for(lambda: len(kinds(run)) == 2, "two checkpoints")
+        assert kinds(run) == [(3, False), (6, True)] and expected.exported_step(cluster.job_dir) == 6
+        assert (
+            "exported, but not resumed" in cluster.said() and "/dev/" in run.events("checkpoint")[1]["detail"]
+        )
+        os.kill(run.rank(0)["trainer_pid"], signal.SIGKILL)
+        result = run.wait()
+        assert result.succeeded and result.lines == expected.lines, str(result)
+        assert [(each["source"], each["steps_replayed"]) for each in result.recoveries] == [("disk", 5)]
+
+
+@variation
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_with_no_gpu_to_replay_on_the_snapshot_is_saved(fault_free, ranks):
+    with Cluster("--snapshot-every", "4", gpus=ranks, environment=NO_CRIU) as cluster:
+        run = cluster.start(SCRIPT, "ddp", ranks=ranks, hold_after="step 6")
+        run.await_lines("step 6")
+        for pid in [run.rank(rank)["proxy_pid"] for rank in range(ranks)]:
+            os.kill(pid, signal.SIGSTOP)  # or it might be copied out first
+        for gpu in range(ranks):
+            cluster.sabotage("vanish", gpu)
+        assert cluster.process.wait(TIMEOUT) == 1
+        assert "the state of step 4 is in" in cluster.said(), cluster.said()
+        assert fault_free("ddp", ranks).exported_step(cluster.job_dir) == 4

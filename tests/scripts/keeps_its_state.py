@@ -1,0 +1,36 @@
+"""`ddp` or `fsdp`. With $KEEP, rank 0 saves the whole model and optimizer in that folder after every step."""
+
+import os
+
+import layout
+import torch
+import training as t
+from torch.distributed.fsdp import fully_shard
+from torch.utils._pytree import tree_map_only
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).cpu()
+
+
+layout.start()
+model = network = layout.blocks()
+if "fsdp" in layout.WORDS:
+    for module in (*model, model):
+        fully_shard(module)
+else:
+    model = t.parallel(network)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+for step, (inputs, targets) in enumerate(layout.batches(t.RANK)):
+    loss = layout.loss_of(model(inputs), targets)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if folder := os.environ.get("KEEP"):
+        state = tree_map_only(
+            torch.Tensor, whole, (dict(network.state_dict()), optimizer.state_dict()["state"])
+        )
+        if t.RANK == 0:
+            torch.save(state, f"{folder}/{step + 1}.pt")
+    t.report(step, loss)
+layout.finish(optimizer)
