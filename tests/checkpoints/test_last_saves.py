@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -15,6 +16,14 @@ from tests.harness.cluster import MULLIGAN, TIMEOUT, Cluster, script_path, wait_
 from tests.harness.exports import NO_CRIU, SCRIPT, fault_free_runs
 from tests.harness.shell import Shell
 from tests.harness.tiers import variation, variations
+
+# For the user's sitecustomize. Whatever would tell of a fault raises instead.
+BUG = """
+    import json
+    def dumps(value, real=json.dumps, **options):
+        return 1 / 0 if isinstance(value, dict) and value.get("event") == "fault" else real(value, **options)
+    json.dumps = dumps
+"""
 
 
 @pytest.fixture(scope="module")
@@ -112,27 +121,14 @@ def test_without_criu_a_death_is_saved_and_a_warning_is_saved_and_passed_on(faul
 
 
 @variation
-def test_a_dump_that_fails_leaves_the_weights_and_a_rewind_takes_the_last_whole_one(fault_free, tmp_path):
-    script = tmp_path / "device.py"
-    script.write_text(
-        "import os, runpy, sys, torch\n"
-        f"sys.path.insert(0, {str(script_path(SCRIPT).parent)!r})\n"
-        "import training\n"
-        "def report(step, loss, report=training.report):\n"
-        "    if step == 3: os.open('/dev/kvm' if os.path.exists('/dev/kvm') else '/dev/fuse', os.O_RDONLY)\n"
-        "    report(step, loss)\n"
-        "training.report = report\n"
-        f"runpy.run_path({str(script_path(SCRIPT))!r})\n"
-    )
+def test_a_dump_that_fails_leaves_the_weights_and_a_rewind_takes_the_last_whole_one(fault_free):
     expected = fault_free("ddp", 2)
     with Cluster("--checkpoint-every", "3", "--keep-checkpoints", "1", gpus=2) as cluster:
-        run = cluster.start(script, "ddp", hold_after="step 6")
+        run = cluster.start(SCRIPT, "ddp", "undumpable", hold_after="step 6")
         run.await_lines("step 6")
         wait_for(lambda: len(kinds(run)) == 2, "two checkpoints")
         assert kinds(run) == [(3, False), (6, True)] and expected.exported_step(cluster.job_dir) == 6
-        assert (
-            "exported, but not resumed" in cluster.said() and "/dev/" in run.events("checkpoint")[1]["detail"]
-        )
+        assert "exported, but not resumed" in cluster.said() and run.events("checkpoint")[1]["detail"]
         os.kill(run.rank(0)["trainer_pid"], signal.SIGKILL)
         result = run.wait()
         assert result.succeeded and result.lines == expected.lines, str(result)
@@ -152,3 +148,24 @@ def test_with_no_gpu_to_replay_on_the_snapshot_is_saved(fault_free, ranks):
         assert cluster.process.wait(TIMEOUT) == 1
         assert "the state of step 4 is in" in cluster.said(), cluster.said()
         assert fault_free("ddp", ranks).exported_step(cluster.job_dir) == 4
+
+
+@variation
+@pytest.mark.parametrize(("layout", "ranks"), [("fsdp", 2), ("ddp", 1)])
+def test_a_refused_call_ends_the_job_with_its_last_step_saved(fault_free, layout, ranks):
+    with Cluster(gpus=ranks) as cluster:
+        result = cluster.run(SCRIPT, layout, "refused", ranks=ranks)
+        reason = result.named("stopped")[0]["reason"]
+        assert re.search("cudaMallocManaged.*the state of step 5 is in", reason), str(result)
+        assert not (result.named("fault") or result.errors), str(result)
+        assert fault_free(layout, ranks).exported_step(cluster.job_dir) == 5
+
+
+@variation
+def test_a_bug_in_the_coordinator_ends_the_job_with_its_last_step_saved(fault_free, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(BUG))
+    with Cluster(gpus=2, environment={"PYTHONPATH": str(tmp_path)}) as cluster:
+        result = cluster.run(SCRIPT, "ddp", faults=["nccl:step=5,phase=backward"])
+        reason = result.named("stopped")[0]["reason"]
+        assert re.search("internal error.*ZeroDivisionError.*the state of step 5 is in", reason), str(result)
+        assert fault_free("ddp", 2).exported_step(cluster.job_dir) == 5

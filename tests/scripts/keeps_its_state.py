@@ -1,5 +1,9 @@
-"""`ddp` or `fsdp`. With $KEEP, rank 0 saves the whole model and optimizer in that folder after every step."""
+"""`ddp` or `fsdp`. With $KEEP, rank 0 saves the whole model and optimizer in that folder after every step.
 
+After step 4, `undumpable` maps memory that CRIU cannot save, and `refused` makes a refused call.
+"""
+
+import ctypes
 import os
 
 import layout
@@ -14,6 +18,7 @@ def whole(tensor):
 
 
 layout.start()
+libc = ctypes.CDLL(None)
 model = network = layout.blocks()
 if "fsdp" in layout.WORDS:
     for module in (*model, model):
@@ -33,4 +38,9 @@ for step, (inputs, targets) in enumerate(layout.batches(t.RANK)):
         if t.RANK == 0:
             torch.save(state, f"{folder}/{step + 1}.pt")
     t.report(step, loss)
+    if step == 4 and "undumpable" in layout.WORDS:
+        libc.shmat(segment := libc.shmget(0, 4096, 0o600), None, 0)
+        libc.shmctl(segment, 0, None)
+    if step == 4 and "refused" in layout.WORDS and t.RANK == 0:
+        libc.cudaMallocManaged(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(4096), 1)
 layout.finish(optimizer)

@@ -17,6 +17,7 @@ from mulligan.coordinator.ranks import check_replayable
 from mulligan.coordinator.recovery.recoveries import Recoveries
 from mulligan.coordinator.state import JobState
 from mulligan.errors import CriuError, MulliganError, Suspended, say
+from mulligan.host import disks
 from mulligan.host.tasks import Tasks
 from mulligan.job import intervals
 from mulligan.job_folder import JobFolder
@@ -112,7 +113,10 @@ class Checkpointer:
         if self.export_step is None:
             return ""
         folder = self._settings.checkpoint_dir or JobFolder(self._settings.job_dir).checkpoints
-        return f"the state of step {self.export_step} is in {folder}, for `{self._command('export')}`"
+        where = (
+            f"{folder} (which a reboot empties)" if folder.exists() and disks.is_in_memory(folder) else folder
+        )
+        return f"the state of step {self.export_step} is in {where}, for `{self._command('export')}`"
 
     async def wait(self) -> None:
         while self.is_busy:

@@ -64,6 +64,8 @@ def device_orders_for(
     """Ranks of other nodes than these are lost. Their weights must be on a rank that is not."""
     if not trainers:
         raise MulliganError("no optimizer step has run")
+    if any(each.validation.is_validating for each in trainers):
+        raise MulliganError("the newest snapshot has yet to be shown to be good")
     check(trainers, rescued)
     plans, note = orders_for(trainers, nodes, rescued), ""
     if lost := [each for each in trainers if each.node not in plans]:

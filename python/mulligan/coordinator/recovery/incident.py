@@ -90,14 +90,14 @@ class Incident:
     def has_new_ports(self) -> bool:
         return bool(self.restarted) and any(each.kind is FaultKind.NCCL for each in self.failures)
 
-    def choose_plan(self, reports: Reports, epoch: int = 0) -> planner.Plan:
+    def choose_plan(self, reports: Reports, epoch: int = 0, witnesses: int = 2) -> planner.Plan:
         by_number = {
             m.number: planner.RankReport(m.rank, m.points, report.checksums, m in self.restarted)
             for m, report in reports.items()
         }
         barred = self.barred or next((m.validation.barred for m in self.group if m.validation.barred), "")
         try:
-            return planner.plan(by_number, epoch, barred)
+            return planner.plan(by_number, epoch, barred, witnesses)
         except planner.Impossible as error:
             why = next((m.snapshots.no_snapshot for m in self.group if m.snapshots.no_snapshot), "")
             raise MulliganError(f"{error} ({why})" if why else str(error)) from None

@@ -37,12 +37,15 @@ class Impossible(Exception):
     """This source cannot give the ranks their exact state, for this reason."""
 
 
-def plan(reports: Mapping[int, RankReport], epoch: int, barred: str = "") -> Plan:
-    """`barred` says why the just-in-time point must not be used. Raises Impossible if no source is left."""
+def plan(reports: Mapping[int, RankReport], epoch: int, barred: str = "", witnesses: int = 2) -> Plan:
+    """`barred` says why the just-in-time point must not be used. Raises Impossible if no source is left.
+
+    So many `witnesses` must have finished an update for a rank that has not.
+    """
     try:
         if barred:
             raise Impossible(barred)
-        return _just_in_time(reports, epoch)
+        return _just_in_time(reports, epoch, witnesses)
     except Impossible as why_not:
         return _from_snapshots(reports, str(why_not))
 
@@ -105,7 +108,9 @@ def _results(reports: Mapping[int, RankReport]) -> dict[int | None, Counter[tupl
     return results
 
 
-def _expected(report: RankReport, known: Mapping[int | None, Counter[tuple[int, ...]]]) -> tuple[int, ...]:
+def _expected(
+    report: RankReport, known: Mapping[int | None, Counter[tuple[int, ...]]], witnesses: int
+) -> tuple[int, ...]:
     """What the rank's replicated blocks held at its point, or would have had it finished the update."""
     mine = report.points
     if mine.seal:
@@ -116,7 +121,7 @@ def _expected(report: RankReport, known: Mapping[int | None, Counter[tuple[int, 
     if len(results) > 1:
         raise Impossible(f"rank {report.rank}'s replicas got different results from the same optimizer step")
     # A bit that flips during an update shows only beside a second result.
-    if results.total() == 1:
+    if results.total() < witnesses:
         raise Impossible(f"{failed}, and no second replica confirms the result")
     return next(iter(results))
 
@@ -150,10 +155,10 @@ def _refills(
     return moves
 
 
-def _just_in_time(reports: Mapping[int, RankReport], epoch: int) -> Plan:
+def _just_in_time(reports: Mapping[int, RankReport], epoch: int, witnesses: int = 2) -> Plan:
     points = _consistent({n: each.points.point for n, each in reports.items()}, "just-in-time point")
     results = {} if all(report.points.seal for report in reports.values()) else _results(reports)
-    expected = {number: _expected(report, results) for number, report in reports.items()}
+    expected = {number: _expected(report, results, witnesses) for number, report in reports.items()}
     moves = _refills(reports, points, expected)
     transfers: defaultdict[int, list[Transfer]] = defaultdict(list)
     # In one order on all ranks, because each transfer waits for its other end.

@@ -348,6 +348,8 @@ class Recoveries:
             replayed = await rescue.replay(incident, self._replies)
             self._is_aborting = True
             return replayed
+        if plan.from_snapshot:  # a replica's own result is as good as that of a job that has no replica
+            plan = incident.choose_plan(reports, self._epoch, witnesses=1)
         return (
             {}
             if plan.from_snapshot
