@@ -16,7 +16,7 @@ pytestmark = variation
 
 @pytest.fixture(scope="module")
 def states():
-    with fault_free_runs() as runs:
+    with fault_free_runs(MULLIGAN_SIM_PLACEMENT="0") as runs:
         yield runs
 
 

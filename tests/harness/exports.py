@@ -36,7 +36,7 @@ class FaultFree(NamedTuple):
 
 
 @contextlib.contextmanager
-def fault_free_runs():
+def fault_free_runs(**variables):
     """Gives a function of the layout and the number of ranks."""
 
     @functools.cache
@@ -48,5 +48,5 @@ def fault_free_runs():
                 result.lines, {int(path.stem): torch.load(path) for path in Path(folder).iterdir()}
             )
 
-    with Cluster(gpus=4) as cluster:
+    with Cluster(gpus=4, environment=variables) as cluster:
         yield run

@@ -17,6 +17,7 @@ def whole(tensor):
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).cpu()
 
 
+t.DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 layout.start()
 libc = ctypes.CDLL(None)
 model = network = layout.blocks()
