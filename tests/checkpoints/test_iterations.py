@@ -66,6 +66,6 @@ def test_a_gpu_that_is_lost_between_two_optimizers_exports_a_whole_step():
         run = cluster.start("iterations", "gan", faults=["lost:rank=1,step=4,phase=optimizer"])
         (suspended,) = run.wait().named("suspended")
         assert suspended["step"] == 4
-        assert "its last snapshot" in assert_exports(run, suspended["path"], 2)[0]
+        assert_exports(run, suspended["path"], 4)
         cluster.resume("--sim-gpus", 3)
         assert run.wait().lines == expected
