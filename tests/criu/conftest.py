@@ -15,8 +15,9 @@ import pytest
 
 from mulligan.criu import tree
 from mulligan.criu.dump import freeze
-from mulligan.criu.installation import find
+from mulligan.criu.installation import find, preparation
 from mulligan.criu.restore import restore
+from mulligan.criu.rights import Rights
 from mulligan.host import processes
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -35,6 +36,8 @@ class Job:
         self.criu, self.folder, self.stack = criu, folder, stack
         self.aside = folder / "aside"
         self.child = self.root = None
+        self.is_always_contained = criu.rights is Rights.USER_NAMESPACE
+        """Whether a restore makes a PID namespace even if the pids are free."""
         self._numbers = itertools.count()
         # Stands for the front, which leads the job's process group.
         self.leader = os.posix_spawnp("sleep", ["sleep", "600"], os.environ, setpgroup=0)
@@ -55,14 +58,23 @@ class Job:
         self._connect({0: null, 1: null, 2: null} | (standard or {}))
         high = {int(fd): fcntl.fcntl(ours, fcntl.F_DUPFD_CLOEXEC, 200) for fd, ours in self.outside.items()}
         self.keep(*high.values())
-        self.child = self.root = os.posix_spawn(
-            sys.executable,
-            [sys.executable, str(Path(__file__).with_name("puppet.py"))],
-            os.environ | (environment or {}),
-            file_actions=[(os.POSIX_SPAWN_DUP2, ours, fd) for fd, ours in high.items()],
-            setpgroup=self.leader,
-            setsigdef=[signal.SIGINT],
+
+        for_criu = preparation(sys.executable)
+
+        def prepare():
+            for fd, ours in high.items():
+                os.dup2(ours, fd)
+            os.setpgid(0, self.leader)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            if for_criu:
+                for_criu()
+
+        command = [sys.executable, str(Path(__file__).with_name("puppet.py"))]
+        puppet = subprocess.Popen(
+            command, env=os.environ | (environment or {}), close_fds=False, preexec_fn=prepare
         )
+        self.child = self.root = puppet.pid
+        puppet.returncode = 0  # It is for us to reap.
         self.ask(f"os.chdir({str(self.folder)!r})")
         return self
 

@@ -40,19 +40,6 @@ def test_a_broken_criu_is_passed_over_unless_it_was_asked_for(tmp_path, monkeypa
         find()
 
 
-def test_an_unprivileged_user_is_told_what_is_needed():
-    said = python("""
-        from mulligan.criu.installation import find
-        from mulligan.errors import Unavailable
-        os.setuid(65534)
-        try:
-            find()
-        except Unavailable as error:
-            print(error)
-    """)
-    assert "run as root" in said
-
-
 def test_set_up_goes_on_without_apt(tmp_path):
     said = python(f"""
         from mulligan.criu.unpack import main

@@ -39,6 +39,12 @@ def status(pid, field):
     return Path(f"/proc/{pid}/status").read_text().split(f"\n{field}:")[1].split()[0]
 
 
+def known_pids(job, restored):
+    """As the tree sees them."""
+    assert job.is_always_contained or restored.child == restored.root
+    return {pid: tree.own_pid(now) for pid, now in restored.pids.items()}
+
+
 def tracer(pid):
     return int(status(pid, "TracerPid"))
 
@@ -58,10 +64,11 @@ def test_a_dump_is_complete_while_frozen_and_restores_many_times(job):
         assert job.ask("zombie.wait()") == 3
         job.crash()
         restored = job.restore(folder)
-        assert restored.pids == {pid: pid for pid in frozen.pids}
-        assert status(job.root, "SigIgn") == ignored[job.root]
-        assert status(helper := job.ask("helper.pid"), "SigIgn") == ignored[helper]
-        assert os.getpgid(restored.root) == os.getpgid(helper) == job.leader
+        assert known_pids(job, restored) == {pid: pid for pid in frozen.pids}
+        root, helper = job.ask("os.getpid(), helper.pid")
+        assert all(status(restored.pids[pid], "SigIgn") == ignored[pid] for pid in (root, helper))
+        assert os.getpgid(restored.root) == os.getpgid(restored.pids[helper])
+        assert os.getpgid(restored.child) == job.leader
     job.tell("worker.kill(); helper.kill(); worker.wait(); helper.wait(); os._exit(7)")
     assert job.wait() == 7
     assert contents(folder) == dumped
@@ -73,9 +80,10 @@ def test_a_killed_tree_runs_no_further_and_comes_straight_back(job):
         folder = job.new_folder()
         with job.dumping(folder) as frozen:
             job.tell("open('ran', 'w').close()")
+            inner = {pid: tree.own_pid(pid) for pid in frozen.pids}
             frozen.kill()
         assert job.wait() == 128 + signal.SIGKILL
-        assert job.restore(folder).pids == {pid: pid for pid in frozen.pids}
+        assert known_pids(job, job.restore(folder)) == inner
         assert job.ask(TALK) == job.ask(ECHO) == b"x"
     assert not (job.folder / "ran").exists()
 
@@ -89,7 +97,7 @@ def test_an_exception_lets_a_dumped_tree_run_and_kills_a_restored_one(job):
     for taken in (True, False):
         before = {process.pid for process in processes.descendants()}
         with pytest.raises(KeyError), job.restoring(folder) as restored:
-            assert (restored.child != restored.root) == taken
+            assert (restored.child != restored.root) == (taken or job.is_always_contained)
             assert os.readlink(f"/proc/{restored.root}/fd/100").startswith("pipe:")
             job.tell("open('ran', 'w').close()")
             raise KeyError
@@ -119,8 +127,8 @@ def test_taken_pids_give_a_namespace_that_can_be_dumped_again(job):
     finally:
         job.child = original
         job.crash()
-    assert job.restore(folder).pids[restored.root] == first
-    assert os.getpgid(first) == job.leader
+    assert known_pids(job, job.restore(folder))[restored.root] == first
+    assert os.getpgid(job.child) == job.leader
     assert job.ask(ECHO) == b"x"
 
 
@@ -169,7 +177,7 @@ def test_the_thread_that_restores_may_end(job):
     folder = job.start().dump(kill=True)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(job.restore, folder).result()
-    assert job.ask("os.getppid()") == os.getpid()
+    assert job.ask("1 + 1") == 2 and processes.parent_of(job.child) == os.getpid()
 
 
 def test_data_in_flight_survives(job):

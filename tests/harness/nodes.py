@@ -13,6 +13,7 @@ from mulligan.job import journal
 from mulligan.job_folder import JobFolder
 from mulligan.rpc.client import Client
 
+from . import ordinary_user
 from .cluster import GPT, MULLIGAN, TIMEOUT, wait_for
 from .hosts import network
 
@@ -33,7 +34,8 @@ _NOISE = re.compile(r".*hostname of the client socket.*\n")
 
 
 class Nodes:
-    def __init__(self, folder, hosts, spares):
+    def __init__(self, folder, hosts, spares, unprivileged=False):
+        self._prefix = ordinary_user.prefix(folder) if unprivileged else []
         self.folder, self.hosts, self.spares = folder, hosts, spares
         self.count = len(hosts) - spares
         self.job_dir = folder / "job"
@@ -73,7 +75,7 @@ class Nodes:
     def launch(self, rank, host, *words):
         with open(self.folder / f"out.{rank}", "a") as out, open(self.folder / f"err.{rank}", "a") as err:
             self.processes[rank] = subprocess.Popen(
-                self.hosts[host].command(*words, folder=self.folder),
+                self.hosts[host].command(*self._prefix, *words, folder=self.folder),
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=out,
@@ -83,7 +85,7 @@ class Nodes:
 
     def call(self, host, *arguments):
         words = self.hosts[host].command(
-            MULLIGAN, *arguments, f"--job-dir={self.job_dir}", folder=self.folder
+            *self._prefix, MULLIGAN, *arguments, f"--job-dir={self.job_dir}", folder=self.folder
         )
         return subprocess.run(words, env=self.environment, capture_output=True, text=True, timeout=TIMEOUT)
 
@@ -140,9 +142,9 @@ class Nodes:
 
 
 @contextlib.contextmanager
-def nodes(folder, count, spares=0):
+def nodes(folder, count, spares=0, unprivileged=False):
     with network(count + spares) as hosts:
-        job = Nodes(folder, hosts, spares)
+        job = Nodes(folder, hosts, spares, unprivileged)
         try:
             yield job
         finally:

@@ -3,6 +3,7 @@
 As a program it is started by root, with the test's folder and then the command.
 """
 
+import contextlib
 import ctypes
 import os
 import stat
@@ -51,9 +52,11 @@ def _expose(paths):
 
 def main(folder, *command):
     folder = Path(folder)
-    for path in (folder, *folder.rglob("*")):
-        if path.lstat().st_uid == 0 and not _has_capabilities(path):  # which a change of owner clears
-            give(path)
+    below = (Path(top, name) for top, folders, files in os.walk(folder) for name in (*folders, *files))
+    for path in (folder, *below):
+        with contextlib.suppress(FileNotFoundError):  # a job may be running
+            if path.lstat().st_uid == 0 and not _has_capabilities(path):  # which a change of owner clears
+                give(path)
     for fd in range(3):
         if stat.S_ISFIFO(os.fstat(fd).st_mode):
             os.fchown(fd, UID, GID)  # or /dev/stdout could not be opened

@@ -15,6 +15,7 @@ from mulligan.agent.shim_server import ShimServer
 from mulligan.agent.supervisor import Listener, Supervisor
 from mulligan.agent.trainer import LocalTrainer
 from mulligan.checkpoints.store import Choice, number_of
+from mulligan.criu.installation import preparation
 from mulligan.criu.tcp.reconnect import redirect
 from mulligan.errors import MulliganError
 from mulligan.job.command import Command
@@ -54,7 +55,7 @@ class Node:
 
     def start_command(self) -> None:
         variables = environment.for_job(self._command.environment, self._settings, self._machine)
-        self._command.start(self._settings.command, variables)
+        self._command.start(self._settings.command, variables, preparation(self._settings.command[0]))
 
     def report_exits(self) -> None:
         """The coordinator must hear of a trainer's exit before it hears of the command's."""
@@ -115,6 +116,8 @@ class Node:
 
     async def _obey_in_operation(self, order: orders.Order[Any]) -> object:
         async with self._operation.lock:
+            if isinstance(order, orders.StandStill) or getattr(order, "is_move", False):
+                await self._operation.check_can_move()
             match order:
                 case orders.Close():
                     await self._operation.close()

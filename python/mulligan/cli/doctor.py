@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pynvml
 
-from mulligan.criu import installation
-from mulligan.errors import MulliganError
+from mulligan.criu import installation, rights
+from mulligan.errors import MulliganError, Unavailable
 from mulligan.host import disks, linux
 from mulligan.host.memory import format_size, log_limit, spare_memory
 from mulligan.job.settings import DEFAULT_LOG_BUDGET, default_snapshot_memory
@@ -35,7 +35,7 @@ def examine() -> Iterator[Finding]:
         ("driver", _driver, "jobs without --sim-gpus"),
         ("shared memory", _shared_memory, "every job in transparent mode"),
         ("snapshot space", _snapshot_space, "snapshots that exceed host memory"),
-        ("criu", _criu, "checkpoints, suspending, and killed trainers"),
+        ("criu", _criu, "whole checkpoints, which `resume` and rewinds use"),
     )
     for name, check, needed_for in checks:
         try:
@@ -95,4 +95,9 @@ def _snapshot_space() -> str:
 
 
 def _criu() -> str:
-    return f"CRIU {installation.find().version} has dumped and restored a process"
+    try:
+        criu = installation.find()
+    except Unavailable as error:
+        raise Unavailable(f"this user gets checkpoints of device state alone: {error}") from None
+    trial = f"CRIU {criu.version} has dumped and restored a process"
+    return f"{trial}, so this user gets {rights.describe(criu.rights)}"

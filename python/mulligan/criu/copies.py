@@ -63,6 +63,7 @@ def create(file: SavedFile, copy: Path) -> None:
 def fill(target: IO[bytes], file: SavedFile, copy: Path) -> None:
     with contextlib.suppress(PermissionError):  # Some file systems have no owners, or none for root.
         os.fchown(target.fileno(), file.owner, file.group)
+    with contextlib.suppress(PermissionError):
         os.fchmod(target.fileno(), file.mode)
     unpack(file, copy, target)
 

@@ -4,13 +4,17 @@ import contextlib
 import os
 import signal
 import stat
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from mulligan.criu import external_fds, files, sockets, tree
+from mulligan.criu import external_fds, files, mappings, sockets, tree
 from mulligan.criu.errors import os_errors
 from mulligan.criu.installation import Criu
 from mulligan.criu.manifest import DumpManifest, Shared
+from mulligan.criu.rights import Rights
+from mulligan.criu.starter import CAP_SYS_ADMIN, has_capability
+from mulligan.criu.tcp import streams
 from mulligan.criu.tcp.socket_scan import Network
 from mulligan.criu.worker import Worker
 from mulligan.errors import CriuError
@@ -25,8 +29,16 @@ class FrozenTree:
     """A process tree that CRIU has stopped."""
 
     def __init__(
-        self, worker: Worker, root: int, pidfds: Mapping[int, int], folder: Path, shared: Mapping[str, int]
+        self,
+        worker: Worker,
+        root: int,
+        pidfds: Mapping[int, int],
+        folder: Path,
+        shared: Mapping[str, int],
+        scratch: str | None,
     ) -> None:
+        """`scratch` is a folder for what a CRIU that is not root's needs of us."""
+        self._is_root = scratch is None
         self._worker, self._root, self._pidfds, self._folder = worker, root, pidfds, folder
         self._saved = self._killed = False
         self.pids = set(pidfds)
@@ -34,7 +46,8 @@ class FrozenTree:
         inner = {pid: tree.own_pid(pid) for pid in pidfds}
         self.manifest = manifest = DumpManifest(pids=list(inner.items()))
         descriptors = [held for pid in pidfds for held in tree.descriptors(pid)]
-        self.held = own = [held for pid in pidfds for held in tree.mappings(pid)]
+        held_by = mappings.Substitutes(Path(scratch), descriptors).held_by if scratch else mappings.held_by
+        self.held = own = [held for pid in pidfds for held in held_by(pid)]
         externals = set()
         for held in descriptors:
             if (name := external_fds.name_of(held, shared)) is None:
@@ -64,6 +77,8 @@ class FrozenTree:
         if self._saved:
             return
         with _emptied_on_error(self._folder, self._worker.close):
+            if not self._is_root:
+                self.manifest.connections = streams.save(self.held, dict(self.manifest.pids))
             self._worker.go_on(external=self._externals)
             try:
                 self._worker.run_until("post-dump")
@@ -74,7 +89,7 @@ class FrozenTree:
         self._saved = True
 
     def kill(self) -> None:
-        """Returns when all are dead. The root is left for its parent to reap. No TCP peer is told."""
+        """Returns when all are dead. The root is left for its parent to reap. Root tells no TCP peer."""
         if self._killed:
             return
         self._killed = True
@@ -105,19 +120,33 @@ def freeze(criu: Criu, root: int, folder: Path, outside: Mapping[str, int]) -> I
             try:
                 inner_root = tree.own_pid(root)
                 os.readlink(f"/proc/{root}/cwd")  # A zombie has none.
-                is_contained = os.readlink(f"/proc/{root}/ns/pid") != os.readlink("/proc/self/ns/pid")
+                namespaces = _namespaces_to_enter(criu, root)
             except (FileNotFoundError, ProcessLookupError):
                 raise CriuError(f"process {root} has exited") from None
             folder_fd = os.open(folder, os.O_DIRECTORY)  # The tree's mount namespace may lack its path.
             stack.callback(os.close, folder_fd)
-            worker = Worker(criu, ("enter", root) if is_contained else ("join", 0), [folder_fd])
+            scratch = None
+            if not criu.is_root:
+                scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="mulligan-dump-"))
+            start = ("enter", root, ",".join(namespaces)) if namespaces else ("join", 0)
+            worker = Worker(criu, start, [folder_fd], scratch)
             stack.callback(worker.close)
-            images = f"/proc/self/fd/{folder_fd}"
-            worker.begin("DUMP", pid=inner_root, images_dir=images, ghost_limit=2 * files.LARGEST_GHOST)
+            options = {"ghost_limit": 2 * files.LARGEST_GHOST, "tcp_close": not criu.is_root}
+            worker.begin("DUMP", pid=inner_root, images_dir=f"/proc/self/fd/{folder_fd}", **options)
             worker.run_until("query-ext-files")  # The tree is frozen, and nothing of it has been read.
             pidfds = stack.enter_context(tree.handles(tree.members(root)))
-            frozen = FrozenTree(worker, root, pidfds, folder, outside)
+            frozen = FrozenTree(worker, root, pidfds, folder, outside, scratch)
         yield frozen
+
+
+def _namespaces_to_enter(criu: Criu, root: int) -> list[str]:
+    if criu.is_root:
+        return [] if tree.shares_namespace(root, "pid") else ["pid", "mnt"]
+    known = (name for name in ("user", "pid", "mnt", "time") if os.path.exists(f"/proc/self/ns/{name}"))
+    names = [name for name in known if not tree.shares_namespace(root, name)]
+    if criu.rights is Rights.USER_NAMESPACE and "user" not in names and not has_capability(CAP_SYS_ADMIN):
+        raise CriuError("the command runs outside a user namespace, where CRIU has no rights")
+    return names
 
 
 @contextlib.contextmanager

@@ -6,15 +6,16 @@ import os
 import stat
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from mulligan.criu import copies
+from mulligan.criu import copies, tree
 from mulligan.criu.aside import Aside
 from mulligan.criu.images import Images
 from mulligan.criu.manifest import DumpManifest, Read, SavedFile
 from mulligan.criu.tree import Held, inode_of
 from mulligan.errors import CriuError
+from mulligan.host import linux
 from mulligan.host.memory import GIB
 
 # CRIU saves unlinked files itself, but its limit on their size has only 32 bits. We take the large ones.
@@ -35,7 +36,9 @@ class FileCopier:
         self._nameless: dict[str, Held] = {}
         uses = defaultdict(list)
         for file in held:
-            if file.target.startswith("/") and not file.target.startswith(_NOT_FILES):
+            if file.is_copy:
+                self._nameless[file.key] = file
+            elif file.target.startswith("/") and not file.target.startswith(_NOT_FILES):
                 uses[file.inode].append(file)
         for inode, same in uses.items():
             if stat.S_ISREG(same[0].status.st_mode) and inode not in spared:
@@ -62,13 +65,15 @@ class FileCopier:
         saved: dict[Inode, SavedFile] = {}
         for key, file in self._nameless.items():
             if file.inode not in saved:
-                described = copies.describe(file.path, file.status)
+                described = copies.describe(file.path, os.stat(file.link))  # A copy has been filled since.
                 saved[file.inode] = copies.save(described, file.link, next(places))
             self._manifest.nameless[key] = saved[file.inode]
 
     def _classify(self, uses: list[Held]) -> None:
         file = uses[0]
-        if file.status.st_nlink == 0 and file.status.st_blocks * 512 <= LARGEST_GHOST:
+        # CRIU would give it its owner and group again, and a user namespace knows only ours.
+        is_ours = (file.status.st_uid, file.status.st_gid) == (os.geteuid(), os.getegid())
+        if file.status.st_nlink == 0 and is_ours and file.status.st_blocks * 512 <= LARGEST_GHOST:
             return
         path = _present_name(uses)
         if path is None:
@@ -165,27 +170,42 @@ def put_back(file: SavedFile, folder: Path, aside: Aside) -> bool:
 
 
 @contextlib.contextmanager
-def nameless(manifest: DumpManifest, folder: Path) -> Iterator[dict[str, int]]:
-    """Recreates the unlinked files. Returns the descriptors that CRIU has to inherit, by key."""
+def nameless(manifest: DumpManifest, folder: Path) -> Iterator[tuple[dict[str, int], dict[str, str]]]:
+    """Recreates the unlinked files. Yields by key the descriptors for CRIU to inherit, and paths to open.
+
+    Those that can have a path have one until the block ends: only root's CRIU can inherit many hundreds.
+    """
     with contextlib.ExitStack() as stack:
-        made: dict[str | None, int] = {}
+        descriptors: dict[str | None, int] = {}
+        paths: dict[str | None, str] = {}
         for file in {file.copy: file for file in manifest.nameless.values()}.values():
             assert file.copy
             home = next(parent for parent in Path(file.path).parents if parent.is_dir())
-            target = stack.enter_context(tempfile.TemporaryFile(dir=home))
-            copies.fill(target, file, folder / file.copy)
-            made[file.copy] = target.fileno()
-        yield {key: made[file.copy] for key, file in manifest.nameless.items()}
+            if file.path.startswith(tree.IN_MEMORY) or not os.access(home, os.W_OK):
+                descriptors[file.copy] = fd = linux.memfd_create("restored")
+                stack.callback(os.close, fd)
+                fd = os.dup(fd)
+            else:
+                fd, paths[file.copy] = tempfile.mkstemp(prefix=".mulligan-", dir=home)
+                stack.callback(os.unlink, paths[file.copy])
+            with open(fd, "wb") as target:
+                copies.fill(target, file, folder / file.copy)
+        keys = {key: file.copy for key, file in manifest.nameless.items()}
+        yield (
+            {key: descriptors[copy] for key, copy in keys.items() if copy in descriptors},
+            {key: paths[copy] for key, copy in keys.items() if copy in paths},
+        )
 
 
-def correct(images: Images, manifest: DumpManifest) -> None:
+def correct(images: Images, paths: Mapping[str, str]) -> None:
+    """`paths` has those that CRIU is to open, by the keys that it has stored in their place."""
     with images.edit("files") as entries:
         for file in (entry.reg for entry in entries if entry.HasField("reg")):
             file.ClearField("size")  # check() has verified the files, and knows which may differ.
-            if file.ext and file.name in manifest.nameless:
+            if file.ext and file.name in paths:
+                file.name, file.ext = paths[file.name], False
+            elif file.ext:
                 file.flags &= ~os.O_NOFOLLOW  # CRIU opens it through a link in /proc.
-            elif file.ext and file.name in manifest.paths:
-                file.name, file.ext = manifest.paths[file.name], False
 
 
 def remove_ghosts(images: Images) -> None:

@@ -16,6 +16,7 @@ Message = Any  # The classes exist only once a pycriu has been found.
 _COMMON_MAGIC = 0x54564319
 # By the start of a file's name: its own magic number if we may have to create it, and its entries' class.
 _KINDS = {
+    "core": (None, "core.core_entry"),
     "fdinfo": (None, "fdinfo.fdinfo_entry"),
     "filelocks": (None, "file_lock.file_lock_entry"),
     "files": (None, "fdinfo.file_entry"),
@@ -24,6 +25,7 @@ _KINDS = {
     "pstree": (None, "pstree.pstree_entry"),
     "remap": (None, "remap_file_path.remap_file_path_entry"),
     "tcp": (None, "tcp_stream.tcp_stream_entry"),
+    "timens": (None, "timens.timens_entry"),
     "tty": (None, "tty.tty_info_entry"),
 }
 _import_lock = threading.Lock()

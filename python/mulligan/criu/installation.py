@@ -1,67 +1,96 @@
 """Finds a CRIU that works here. `criu check` passes on releases that fail, so each does a trial dump."""
 
+import contextlib
 import importlib.util
 import os
-import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from mulligan.criu import rights, starter
+from mulligan.criu.rights import Rights
 from mulligan.errors import Unavailable
 
 UNPACKED = Path(sys.prefix) / "lib" / "mulligan-criu"
 PROGRAM = "usr/sbin/criu"
 _PYCRIU = "usr/lib/python3/dist-packages/pycriu"
 _VARIABLE = "MULLIGAN_CRIU"
-_CAP_SYS_PTRACE, _CAP_SYS_ADMIN, _CAP_NET_ADMIN = 19, 21, 12
 _PROBE_SECONDS = 60
 
 
 class Criu(NamedTuple):
     command: tuple[str, ...]
     pycriu: Path
+    rights: Rights
     version: str = ""
     """Known once it has passed its trial."""
 
+    @property
+    def is_root(self) -> bool:
+        return self.rights is Rights.ROOT
 
-def candidates() -> tuple[list[str], str]:
-    """The programs to try, and the advice to give if none works. This runs no trial, so it is fast."""
-    if not _privileged():
-        raise Unavailable(
-            "CRIU needs root with CAP_SYS_ADMIN, CAP_SYS_PTRACE and CAP_NET_ADMIN; "
-            "run as root, and in a container with --privileged"
-        )
+
+class Candidates(NamedTuple):
+    paths: list[str]
+    rights: Rights
+    fix: str
+    """The advice to give if none works."""
+
+
+def unpacked_folders() -> tuple[Path, Path]:
+    """The second is for a user who cannot write to the first."""
+    data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    return UNPACKED, Path(data, "mulligan-criu")
+
+
+def candidates() -> Candidates:
+    """The programs to try. This runs no trial dump, so it is fast."""
     if named := os.environ.get(_VARIABLE):
-        return [named], f"correct or unset {_VARIABLE}"
-    fix = "install CRIU 4.2 or newer with pycriu, or run `python -m mulligan.criu.unpack`"
-    if paths := [path for path in (shutil.which("criu"), str(UNPACKED)) if path and os.path.exists(path)]:
-        return paths, fix
-    raise Unavailable(f"CRIU is not installed; {fix}")
+        paths, fix = [named], f"correct or unset {_VARIABLE}"
+        if not os.path.exists(named):
+            raise Unavailable(f"{named} does not exist; {fix}")
+    else:
+        places = (shutil.which("criu") or shutil.which("criu", path="/usr/sbin"), *unpacked_folders())
+        paths = [str(path) for path in places if path and os.path.exists(path)]
+        fix = "install CRIU 4.2 or newer with pycriu, or run `python -m mulligan.criu.unpack`"
+    if not paths:
+        raise Unavailable(f"CRIU is not installed; {fix}")
+    if rights.is_root():
+        return Candidates(paths, Rights.ROOT, fix)
+    capable = [path for path in paths if rights.has_file_capabilities(str(_loader(Path(path)) or path))]
+    if obstacle := rights.why_filtered() or (None if capable else rights.why_no_namespace()):
+        raise Unavailable(obstacle)
+    return Candidates(capable or paths, Rights.FILE_CAPABILITIES if capable else Rights.USER_NAMESPACE, fix)
+
+
+def preparation(program: str) -> Callable[[], None] | None:
+    """What it has to do between fork and exec, for CRIU to be able to save it later."""
+    with contextlib.suppress(Unavailable):
+        stays_out = starter.has_capability(starter.CAP_SYS_ADMIN) or rights.gains_rights(program)
+        if not stays_out and candidates().rights is Rights.USER_NAMESPACE:
+            return starter.unshare_user
+    return None
 
 
 def find() -> Criu:
     """The one that MULLIGAN_CRIU names. Without that, the one on PATH if it works, or the unpacked one."""
-    paths, fix = candidates()
+    paths, granted, fix = candidates()
     reasons = []
     for path in paths:
         try:
-            criu = _locate(Path(path).absolute())
+            criu = Criu(*_locate(Path(path).absolute()), granted)
             return criu._replace(version=_probe(criu))
         except Unavailable as error:
             reasons.append(f"{path} does not work here: {error}")
     raise Unavailable("; ".join([*reasons, fix]))
 
 
-def _privileged() -> bool:
-    effective = int(re.findall(rb"CapEff:\t(\w+)", Path("/proc/self/status").read_bytes())[0], 16)
-    return all(effective >> bit & 1 for bit in (_CAP_SYS_PTRACE, _CAP_SYS_ADMIN, _CAP_NET_ADMIN))
-
-
 def _probe(criu: Criu) -> str:
     """Runs the trial dump, and returns CRIU's version."""
-    command = [sys.executable, "-m", "mulligan.criu.probe", str(criu.pycriu), *criu.command]
+    command = [sys.executable, "-m", "mulligan.criu.probe", criu.rights.name, str(criu.pycriu), *criu.command]
     try:
         result = subprocess.run(
             command,
@@ -83,21 +112,24 @@ def _probe(criu: Criu) -> str:
     return result.stdout.strip()
 
 
-def _locate(path: Path) -> Criu:
+def _loader(folder: Path) -> Path | None:
+    """An unpacked CRIU's libraries need a newer libc than the system's, and so that libc's loader."""
+    return next(folder.glob("usr/lib/*-linux-gnu*/ld-linux*"), None)
+
+
+def _locate(path: Path) -> tuple[tuple[str, ...], Path]:
     """`path` is a criu program, or a folder of unpacked packages."""
     if path.is_file():
-        return Criu((str(path),), _any_pycriu())
-    # Its libraries need a newer libc than the system's, and so that libc's loader.
-    loader = next(path.glob("usr/lib/*-linux-gnu*/ld-linux*"), None)
-    if loader is None or not (path / PROGRAM).is_file():
+        return (str(path),), _any_pycriu()
+    if (loader := _loader(path)) is None or not (path / PROGRAM).is_file():
         raise Unavailable("it is neither a criu program nor a folder with an unpacked one")
-    return Criu((str(loader), "--library-path", str(loader.parent), str(path / PROGRAM)), path / _PYCRIU)
+    return (str(loader), "--library-path", str(loader.parent), str(path / PROGRAM)), path / _PYCRIU
 
 
 def _any_pycriu() -> Path:
     spec = importlib.util.find_spec("pycriu")
     importable = map(Path, spec.submodule_search_locations or ()) if spec else ()
-    for folder in (*importable, UNPACKED / _PYCRIU, Path("/", _PYCRIU)):
+    for folder in (*importable, *(each / _PYCRIU for each in (*unpacked_folders(), Path("/")))):
         if (folder / "rpc_pb2.py").is_file():
             return folder
     raise Unavailable("its Python package, pycriu, is not installed")

@@ -10,6 +10,7 @@ import msgspec
 
 from mulligan.errors import CriuError
 from mulligan.host import disks
+from mulligan.protocol.routes import Route
 
 _NAME = "tree.json"
 
@@ -44,6 +45,20 @@ class SavedFile(NamedTuple):
     """Its mtime, if the tree could change it in place and only the size was kept."""
 
 
+class Connection(NamedTuple):
+    """One end of a TCP connection that a restore makes anew."""
+
+    holders: Sequence[tuple[int, int]]
+    """Each pid in the images, with its descriptor."""
+    route: Route
+    family: int
+    is_blocking: bool
+    options: Sequence[tuple[int, int, bytes]]
+    unread: bytes
+    has_sent_end: bool
+    has_received_end: bool
+
+
 @dataclass
 class DumpManifest:
     # Each process's pid as the dumper saw it, and in the images.
@@ -56,6 +71,8 @@ class DumpManifest:
     nameless: dict[str, SavedFile] = field(default_factory=dict)
     # Of the dump's other files. CRIU never returns from restoring memory out of one that is too short.
     sizes: dict[str, int] = field(default_factory=dict)
+    # None if CRIU has saved them itself, as it can for root.
+    connections: list[Connection] | None = None
 
     def complete(self, folder: Path) -> None:
         self.sizes = {file.name: file.stat().st_size for file in folder.iterdir()}

@@ -2,26 +2,32 @@
 
 import fcntl
 import os
+import signal
 import tempfile
+import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from mulligan.criu import external_fds, files, sockets, tree
+from mulligan.criu import external_fds, files, rights, sockets, tree
 from mulligan.criu.aside import Aside
 from mulligan.criu.errors import PidTaken, os_errors
 from mulligan.criu.images import Images
 from mulligan.criu.installation import Criu
-from mulligan.criu.manifest import DumpManifest
+from mulligan.criu.manifest import DumpManifest, Shared
 from mulligan.criu.tcp.reconnect import Reconnection
+from mulligan.criu.tcp.remake import remake
 from mulligan.criu.worker import Worker
-from mulligan.host import processes
+from mulligan.errors import CriuError
+from mulligan.host import linux, processes
 from mulligan.protocol.routes import Route
 
 # CRIU forks a few helpers of its own, which take the pids after its own.
 _ROOM_FOR_CRIU = 64
+# By this much the job's clocks may jump ahead without a timeout's running out.
+_HARMLESS_JUMP_NS = 10 * 10**9
 
 
 class Restored(NamedTuple):
@@ -42,6 +48,7 @@ def restore(
     group: int,
     aside: Path,
     routes: Mapping[Route, Route],
+    token: str = "",
 ) -> Iterator[Restored]:
     """Restores a dump, which stays as it is, into a process group of our session.
 
@@ -50,10 +57,11 @@ def restore(
     /dev/null. What has to be cut from files is first saved in `aside`.
 
     `routes` leads from old to new for the connections to other trees, which must have been settled. Within
-    the block they neither send nor receive. Their other ends must exist when it ends.
+    the block they neither send nor receive. Their other ends must exist when it ends. Without root, the other
+    trees must be restored at the same time, with the same secret `token`.
 
-    If a pid is taken, the tree gets a PID namespace and a session of its own. The child that stands in for it
-    in `group` then passes on the signals that it receives.
+    If a pid is taken, or CRIU may not choose pids here, the tree gets a PID namespace and a session of its
+    own. The child that stands in for it in `group` then passes on the signals that it receives.
     """
     with ExitStack() as stack:
         with os_errors():
@@ -61,13 +69,20 @@ def restore(
             files.check(manifest)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="mulligan-restore-"))
             images = Images(criu.pycriu, folder, Path(scratch))
-            inherited = _prepare(images, manifest, folder, outside, stack)
-            reconnection = Reconnection(images, routes)
+            if (manifest.connections is None) != criu.is_root:
+                taken = "without" if criu.is_root else "with"
+                raise CriuError(f"it was taken {taken} root's rights, and must be resumed {taken} them")
+            places, remade = _remake_connections(images, manifest, routes, token, stack)
+            inherited = _prepare(images, manifest, folder, {**outside, **remade}, places, stack)
+            reconnection = Reconnection(images, routes if criu.is_root else {})
             sockets.correct_tcp(images, routes)
             files.put_all_back(manifest, folder, tree.inodes_of(outside.values()), displaced := Aside(aside))
             try:
-                made = stack.enter_context(_attempt(criu, images, inherited, group, in_namespace=False))
-            except PidTaken:
+                in_namespace = _needs_namespace(criu, images)
+                made = stack.enter_context(_attempt(criu, images, inherited, group, in_namespace))
+            except PidTaken as error:
+                if obstacle := not criu.is_root and rights.why_no_namespace():
+                    raise CriuError(f"{error}, and {obstacle}") from None
                 made = stack.enter_context(_attempt(criu, images, inherited, group, in_namespace=True))
             child, root, pids = made
             reconnection.connect(pids)
@@ -77,20 +92,74 @@ def restore(
             reconnection.release()
 
 
+def _remake_connections(
+    images: Images, manifest: DumpManifest, routes: Mapping[Route, Route], token: str, stack: ExitStack
+) -> tuple[list[Shared], dict[str, int]]:
+    """Returns their places, and by name a socket for each."""
+    if manifest.connections is None:
+        return [], {}
+    made = remake(manifest.connections, routes, sockets.listening_ports(images), token, stack)
+    kept = (each for each in manifest.connections if each.route in made)
+    places = [Shared(pid, fd, str(each.route)) for each in kept for pid, fd in each.holders]
+    return places, {str(route): fd for route, fd in made.items()}
+
+
 def _prepare(
-    images: Images, manifest: DumpManifest, folder: Path, given: Mapping[str, int], stack: ExitStack
+    images: Images,
+    manifest: DumpManifest,
+    folder: Path,
+    given: Mapping[str, int],
+    remade: Collection[Shared],
+    stack: ExitStack,
 ) -> dict[str, int]:
     """Edits the images. Returns the descriptors that CRIU has to inherit, by key."""
     cut, closed = stack.enter_context(sockets.cut_unix(images, manifest.shared))
-    inherited = external_fds.exchange(images, [*manifest.shared, *cut], {**given, **closed})
+    inherited = external_fds.exchange(images, [*manifest.shared, *cut, *remade], {**given, **closed})
     sockets.make_folders(images)
-    files.correct(images, manifest)
-    inherited |= stack.enter_context(files.nameless(manifest, folder))
+    descriptors, paths = stack.enter_context(files.nameless(manifest, folder))
+    files.correct(images, {**manifest.paths, **paths})
+    inherited |= descriptors
+    taken = {0, 1, 2}  # CRIU has standard descriptors of its own, and closes each one that it takes.
     for key, fd in inherited.items():
-        # CRIU closes each one that it takes, and has standard descriptors of its own.
-        inherited[key] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
-        stack.callback(os.close, inherited[key])
+        if fd in taken:
+            inherited[key] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+            stack.callback(os.close, inherited[key])
+        taken.add(fd)
     return inherited
+
+
+def _clocks(images: Images) -> list[int]:
+    """The monotonic clock and the boot clock at the dump, in nanoseconds. Old kernels give none."""
+    saved = (clock for entry in images.read("timens-0") for clock in (entry.monotonic, entry.boottime))
+    return [clock.tv_sec * 10**9 + clock.tv_nsec for clock in saved]
+
+
+def _needs_namespace(criu: Criu, images: Images) -> bool:
+    """File capabilities let CRIU choose pids, but not set the clocks."""
+    if criu.rights is not rights.Rights.FILE_CAPABILITIES:
+        return not criu.is_root
+    jump = next((time.monotonic_ns() - then for then in _clocks(images)), 0)
+    if 0 <= jump <= _HARMLESS_JUMP_NS:
+        return False
+    if (obstacle := rights.why_no_namespace()) and jump < 0:  # The job would sleep for as long.
+        raise CriuError(f"this machine has been up for less time than the job's had, and {obstacle}")
+    return not obstacle
+
+
+def _keep_credentials(images: Images, threads: Collection[int]) -> None:
+    """Only root could give the processes other groups than ours, or drop from their bounding set."""
+    for thread in threads:
+        with images.edit(f"core-{thread}") as cores:
+            # A zombie has none.
+            for credentials in (
+                each.thread_core.creds for each in cores if each.thread_core.HasField("creds")
+            ):
+                credentials.ClearField("groups")
+                credentials.gid = credentials.egid = credentials.sgid = credentials.fsgid = os.getegid()
+                credentials.cap_bnd[:] = [2**32 - 1] * len(credentials.cap_bnd)
+    with images.edit("memfd") as inodes:
+        for inode in inodes:
+            inode.uid, inode.gid = os.geteuid(), os.getegid()
 
 
 @contextmanager
@@ -101,11 +170,14 @@ def _attempt(
     dumped = images.read("pstree")
     root, leaders = dumped[0].pid, {process.pid for process in dumped}
     threads = leaders.union(*(process.threads for process in dumped))
+    if not criu.is_root:
+        _keep_credentials(images, threads)
     if in_namespace:
         used = threads.union(*((process.pgid, process.sid) for process in dumped))
         criu_pid = next(pid for pid in count(2) if used.isdisjoint(range(pid, pid + _ROOM_FOR_CRIU)))
         _rehome(images, 1, criu_pid)
-        start: tuple[object, ...] = ("contain", group, criu_pid, root)
+        clocks = "" if criu.is_root else ",".join(map(str, _clocks(images)))
+        start: tuple[object, ...] = ("contain", group, criu_pid, root, clocks)
     else:
         _check_free(threads, group)
         _rehome(images, os.getsid(0), group)
@@ -115,8 +187,10 @@ def _attempt(
     try:
         keys = [{"key": key, "fd": fd} for key, fd in inherited.items()]
         options = {"inherit_fd": keys, "rst_sibling": True, "skip_file_rwx_check": True}
+        options["tcp_close"] = not criu.is_root
         worker.begin("RESTORE", images_dir=str(images.folder), **options)
-        worker.run_until("post-restore")
+        # Until the later stage they have CRIU's capabilities, which close their /proc to an ordinary user.
+        worker.run_until("post-restore" if criu.is_root else "pre-resume")
         child = worker.pid if in_namespace else root
         made = tree.members(child)
         # In a namespace, the first two are the starter and its init.
@@ -126,7 +200,9 @@ def _attempt(
         worker.run_until(None)
     except BaseException:
         # A namespace ends with a CRIU that fails.
-        with tree.handles(() if in_namespace else pids or _half_made(worker, leaders)) as pidfds:
+        with tree.handles(pids.values() or (() if in_namespace else _half_made(worker, leaders))) as pidfds:
+            for pidfd in () if criu.is_root else pidfds.values():  # From its stage, CRIU would let them run.
+                linux.send_signal(pidfd, signal.SIGKILL)
             worker.close()
             tree.kill(pidfds.values())
             tree.reap(pidfds.values())

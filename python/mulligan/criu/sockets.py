@@ -6,6 +6,7 @@ import ipaddress
 import os
 import socket
 import struct
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from mulligan.criu import external_fds
@@ -21,6 +22,8 @@ from mulligan.protocol.routes import Endpoint, Route, family_of, host_of
 _SHUT_BOTH = 3
 _UNIX_EXTERN = 1
 _LOOPBACK = "127.0.0.1", "::1"
+_TIME_WAIT_SECONDS = 65.0
+_POLL_SECONDS = 0.1
 _CLOSING = (repair.FIN_WAIT1, repair.FIN_WAIT2, repair.TIME_WAIT, repair.LAST_ACK, repair.CLOSING)
 
 
@@ -100,9 +103,9 @@ def correct_tcp(images: Images, kept: Mapping[Route, Route]) -> None:
             if end.dst_port:
                 # Gloo connects ranks through the node's own address, which another node does not have.
                 for words in (end.src_addr, end.dst_addr):
-                    if not _is_local(_host(words)):
+                    if not is_local(_host(words)):
                         _replace(words, *_LOOPBACK)
-            elif (source := route_of(end).source) in moved or not _is_local(source.host):
+            elif (source := route_of(end).source) in moved or not is_local(source.host):
                 _replace(end.src_addr, *WILDCARD)
         _evict_stale(
             {end.src_port for end in ends if end.src_port and not end.dst_port},
@@ -110,6 +113,10 @@ def correct_tcp(images: Images, kept: Mapping[Route, Route]) -> None:
         )
         for end in (end for end in ends if end.state == LISTEN):
             _check_free(end)
+
+
+def listening_ports(images: Images) -> set[int]:
+    return {file.isk.src_port for file in images.read("files") if file.isk.state == LISTEN}
 
 
 def route_of(end: Message) -> Route:
@@ -141,7 +148,7 @@ def _host(words: Sequence[int]) -> str:
     return host_of(struct.pack(f"={len(words)}I", *words))
 
 
-def _is_local(host: str) -> bool:
+def is_local(host: str) -> bool:
     with socket.socket(family_of(host)) as trial:
         try:
             trial.bind((host, 0))
@@ -162,11 +169,27 @@ def _check_free(listener: Message) -> None:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         if trial.family == socket.AF_INET6:
             trial.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, listener.v6only)
-        try:
-            trial.bind((host, port))
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise CriuError(f"TCP port {port}, on which the job listens, is in use") from None
+        deadline = time.monotonic() + _TIME_WAIT_SECONDS
+        while not _can_bind(trial, host, port):
+            # Only root can remove what the kernel keeps of closed connections. Others wait for it to expire.
+            states = {
+                each.state
+                for each in netlink.tcp_sockets((LISTEN, *_CLOSING))
+                if each.route.source.port == port
+            }
+            if not states or LISTEN in states or time.monotonic() > deadline:
+                if _can_bind(trial, host, port):
+                    return
+                raise CriuError(f"TCP port {port}, on which the job listens, is in use")
+            time.sleep(_POLL_SECONDS)
+
+
+def _can_bind(trial: socket.socket, host: str, port: int) -> bool:
+    try:
+        trial.bind((host, port))
+    except OSError as error:
+        return error.errno != errno.EADDRINUSE
+    return True
 
 
 def _evict_stale(ports: Collection[int], routes: Collection[Route]) -> None:

@@ -1,4 +1,4 @@
-"""Reads a stopped process tree's members, descriptors and mappings from /proc."""
+"""Reads a stopped process tree's members and descriptors from /proc."""
 
 import contextlib
 import os
@@ -12,7 +12,9 @@ from pathlib import Path
 from mulligan.host import linux, processes
 
 _P_PIDFD = 3
-_DELETED = " (deleted)"
+DELETED = " (deleted)"
+IN_MEMORY = ("/memfd:", "/dev/zero")
+"""How the names of shared memory begin, if it never had a path."""
 _DEATH_SECONDS = 30
 
 
@@ -30,14 +32,16 @@ class Held:
     access: int
     appends: bool = False
     """It only writes, and at the end."""
+    is_copy: bool = False
+    """Nothing reaches the file itself, so all but `target` is of a copy."""
 
     @property
     def path(self) -> str:
-        return self.target.removesuffix(_DELETED)
+        return self.target.removesuffix(DELETED)
 
     @property
     def unlinked(self) -> bool:
-        return self.target.endswith(_DELETED)
+        return self.target.endswith(DELETED)
 
     @property
     def inode(self) -> tuple[int, int]:
@@ -84,24 +88,19 @@ def descriptors(pid: int) -> Iterator[Held]:
         yield Held(pid, int(name), link, os.readlink(link), status, mount, access, appends)
 
 
-def mappings(pid: int) -> Iterator[Held]:
-    """Each mapped file once for each kind of access, and the working folder."""
-    links = {}
-    for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
-        span, permissions, _, *file = line.split(maxsplit=5)
-        if file[-1].startswith(b"/"):
-            start, end = (int(address, 16) for address in span.split(b"-"))
-            access = os.O_RDWR if permissions[1::2] == b"ws" else os.O_RDONLY
-            links[(access, *file)] = (f"/proc/{pid}/map_files/{start:x}-{end:x}", access)
-    if not links:  # A zombie.
-        return
-    for link, access in (*links.values(), (f"/proc/{pid}/cwd", os.O_RDONLY)):
-        fd = os.open(link, os.O_PATH)
-        try:
-            mount, _, _ = _details(f"/proc/self/fdinfo/{fd}")
-            yield Held(pid, None, link, os.readlink(link), os.fstat(fd), mount, access)
-        finally:
-            os.close(fd)
+def held_through(pid: int, link: str, access: int) -> Held:
+    """A file that the process holds without a descriptor."""
+    fd = os.open(link, os.O_PATH)
+    try:
+        mount, _, _ = _details(f"/proc/self/fdinfo/{fd}")
+        return Held(pid, None, link, os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd), mount, access)
+    finally:
+        os.close(fd)
+
+
+def shares_namespace(pid: int, name: str) -> bool:
+    """With this process."""
+    return os.readlink(f"/proc/{pid}/ns/{name}") == os.readlink(f"/proc/self/ns/{name}")
 
 
 @contextlib.contextmanager

@@ -13,8 +13,10 @@ from mulligan.criu.images import Message, message_class
 from mulligan.criu.installation import Criu
 from mulligan.errors import CriuError
 from mulligan.host import linux
+from mulligan.job import build_store
 
 _STARTER = Path(__file__).with_name("starter.py")
+_PRELOAD = "mulligan/lib/libmulligan_criu.so"
 _LARGEST_REPLY = 1 << 16
 _COMMON_OPTIONS = {
     "notify_scripts": True,
@@ -34,8 +36,20 @@ _COMMON_OPTIONS = {
 class Worker:
     """If we die, CRIU sees its socket close and undoes what it has begun."""
 
-    def __init__(self, criu: Criu, start: Sequence[object], passed: Collection[int] = ()) -> None:
-        """`start` is the mode and arguments for starter.py. CRIU gets `passed` under the same numbers."""
+    def __init__(
+        self, criu: Criu, start: Sequence[object], passed: Collection[int] = (), links: str | None = None
+    ) -> None:
+        """`start` is the mode and arguments for starter.py. CRIU gets `passed` under the same numbers.
+
+        `links` is the folder in which it finds the mapped files that the kernel does not give it.
+        """
+        self._is_root = criu.is_root
+        # No plugins: NVIDIA's would look for GPU state, of which these processes have none.
+        environment = {**os.environ, "LD_PRELOAD": "", "CRIU_LIBS_DIR": "/proc"}
+        if not criu.is_root:  # It would keep its findings about the kernel there, which depend on namespaces.
+            environment.pop("XDG_RUNTIME_DIR", None)
+        if links:
+            environment |= {"LD_PRELOAD": str(build_store.root() / _PRELOAD), "MULLIGAN_MAPPED_FILES": links}
         self._request = message_class(criu.pycriu, "rpc.criu_req")
         self._reply = message_class(criu.pycriu, "rpc.criu_resp")
         with contextlib.ExitStack() as stack:
@@ -52,8 +66,7 @@ class Worker:
                     stdout=self._log,
                     stderr=self._log,
                     pass_fds=(theirs.fileno(), *passed),
-                    # No plugins: NVIDIA's would look for GPU state, of which these processes have none.
-                    env={**os.environ, "LD_PRELOAD": "", "CRIU_LIBS_DIR": "/proc"},
+                    env=environment,
                     umask=0o077,
                 )
             self._resources = stack.pop_all()
@@ -66,6 +79,8 @@ class Worker:
         return ".".join(map(str, parts))
 
     def begin(self, action: str, **options: object) -> None:
+        if not self._is_root:
+            options["unprivileged"] = True
         self._send(type=action, opts={"images_dir_fd": -1, **_COMMON_OPTIONS, **options})
 
     def run_until(self, stage: str | None) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import signal
+import subprocess
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -42,12 +43,18 @@ class Command:
         """The root itself, unless that was restored into a PID namespace."""
         self.exit_code: int | None = None
 
-    def start(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    def start(
+        self,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        prepare: Callable[[], None] | None = None,
+    ) -> None:
+        """The new process calls `prepare` before it becomes the command."""
         with self._lock:
             if self.exit_code is not None:
                 return
             try:
-                pid = self._spawn(arguments, environment)
+                pid = self._spawn(arguments, environment, prepare)
             except OSError as error:
                 # The program itself was there a moment ago.
                 reason = "its interpreter is missing" if error.errno == errno.ENOENT else error.strerror
@@ -78,8 +85,9 @@ class Command:
 
     def strays(self) -> list[int]:
         """Its processes whose parents have exited."""
-        found = processes.descendants({*self._others(()), *filter(None, [self.child])})
-        return [process.pid for process in found if not process.dead]
+        found = processes.descendants({*self._others(()), *filter(None, [self.root])})
+        stand_ins = (self.child, self.root and processes.parent_of(self.root))  # of a PID namespace
+        return [process.pid for process in found if not process.dead and process.pid not in stand_ins]
 
     def _others(self, spared: Collection[int]) -> set[int]:
         return {*spared, *self.helpers, *processes.in_our_group()}
@@ -104,13 +112,28 @@ class Command:
         self.child, self.root = child, root
         threading.Thread(target=self._wait, args=(child,), name="command", daemon=True).start()
 
-    def _spawn(self, arguments: Sequence[str], environment: Mapping[str, str]) -> int:
+    def _spawn(
+        self, arguments: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], None] | None
+    ) -> int:
         defaults = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, *self._ignored}
 
+        def set_up() -> None:
+            os.setpgid(0, self.group)
+            for number in defaults:
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            if prepare:
+                with contextlib.suppress(OSError):  # The job can run without.
+                    prepare()
+
         def spawn(*words: str) -> int:
-            return os.posix_spawn(
-                words[0], words, environment, setpgroup=self.group, setsigdef=defaults, setsigmask=()
-            )
+            if prepare is None:
+                return os.posix_spawn(
+                    words[0], words, environment, setpgroup=self.group, setsigdef=defaults, setsigmask=()
+                )
+            process = subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=set_up)
+            process.returncode = 0  # It is for `_wait` to reap.
+            return process.pid
 
         try:
             return spawn(*arguments)

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, AsyncExitStack, suppress
 from typing import TypeVar
 
 from mulligan.criu.installation import Criu, candidates, find
-from mulligan.errors import Unavailable
+from mulligan.errors import MulliganError, Unavailable
 
 Result = TypeVar("Result")
 # A trial dump takes a second, which a job that has no use for CRIU yet should not pay as it starts.
@@ -38,6 +38,12 @@ class Operation:
         if isinstance(found := await asyncio.shield(self.search), str):
             raise Unavailable(found)
         return found
+
+    async def check_can_move(self) -> None:
+        """The other nodes' live connections would have to follow, which takes the kernel's repair mode."""
+        if not (await self.criu()).is_root:
+            advice = "suspend the job, and resume it with another machine in this one's place"
+            raise MulliganError(f"only root can move a node of a running job; {advice}")
 
     async def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Off the event loop, and one call at a time."""

@@ -83,7 +83,8 @@ class Restorer:
         await operation.until_closed.enter_async_context(supervisor.pause(()))
         self._is_loaded, self._is_to_run, self._states = False, False, {}
         operation.until_thawed.enter_context(contextlib.suppress(_Withdrawn))
-        restoring = restore(criu, images, outside, self._command.group, aside, order.routes)
+        token = manifest.part.token if manifest.part else ""
+        restoring = restore(criu, images, outside, self._command.group, aside, order.routes, token)
         self._restored = await operation.enter(operation.until_thawed, restoring)
         operation.until_thawed.callback(self._withdraw_unless_told_to_run)
         self._undo_log.report(self._restored.rewound)

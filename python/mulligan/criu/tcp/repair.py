@@ -29,6 +29,7 @@ _NO_QUEUE, _RECEIVE_QUEUE, _SEND_QUEUE = range(3)
 _HAS_TIMESTAMPS, _HAS_SACK, _HAS_SCALES = 1, 2, 4
 _OPTION_MSS, _OPTION_SCALES, _OPTION_SACK, _OPTION_TIMESTAMPS = 2, 3, 4, 8
 _SO_PEERNAME, _SO_RCVBUFFORCE, _SO_BUF_LOCK = 28, 33, 72
+SIOCOUTQNSD = 0x894B  # counts the bytes that have not been sent yet
 _LARGEST_MSS = 32767
 _LARGEST_BUFFER = (1 << 30) - 1
 _WORD = struct.Struct("=I")
@@ -61,7 +62,7 @@ def state(end: Socket) -> int:
 
 
 def is_settled(end: Socket) -> bool:
-    return state(end) in STEADY and not _count(end, termios.TIOCOUTQ)
+    return state(end) in STEADY and not count(end, termios.TIOCOUTQ)
 
 
 def source(end: Socket) -> Endpoint:
@@ -87,7 +88,7 @@ def read(end: Socket) -> Stream:
     with _queue(end, _SEND_QUEUE):
         sent = _get(end, _QUEUE_SEQ)
     with _queue(end, _RECEIVE_QUEUE):
-        received, size = _get(end, _QUEUE_SEQ), _count(end, termios.FIONREAD)
+        received, size = _get(end, _QUEUE_SEQ), count(end, termios.FIONREAD)
         unread = end.recv(size, socket.MSG_PEEK | socket.MSG_DONTWAIT) if size else b""
     if len(unread) != size:
         raise OSError(errno.EIO, "its unread bytes cannot be copied")
@@ -198,5 +199,5 @@ def _set(end: Socket, option: int, value: int) -> None:
     end.setsockopt(socket.IPPROTO_TCP, option, _WORD.pack(value % (1 << 32)))
 
 
-def _count(end: Socket, request: int) -> int:
+def count(end: Socket, request: int) -> int:
     return int(_WORD.unpack(fcntl.ioctl(end, request, bytes(_WORD.size)))[0])
