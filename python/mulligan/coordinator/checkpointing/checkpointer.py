@@ -75,7 +75,7 @@ class Checkpointer:
         self._periodic, self._saves = Tasks(), Tasks()
         self._newest: tuple[Mapping[int, int], Entry] = {}, {}
         """The position of each trainer in the newest checkpoint, and its entry."""
-        self._no_criu, self._has_told_of_dump = "", False
+        self._no_criu, self._is_dump_failing = "", False
         self._last_time, self._stall = -float("inf"), 0.0
         self._warned = False
         self._clock = asyncio.create_task(self._tick())
@@ -221,11 +221,11 @@ class Checkpointer:
         except MulliganError as error:
             say(f"{error}; the job goes on")
             return
-        is_news = entry["device_only"] and not (self._no_criu or self._has_told_of_dump)
+        is_news = entry["device_only"] and not (self._no_criu or self._is_dump_failing)
         if is_news and self._nodes.is_running and all(t.alive for t in self._ranks.without_helpers):
-            self._has_told_of_dump = True
+            self._is_dump_failing = True
             say(f"this checkpoint can be exported, but not resumed: {entry['detail']}; the job goes on")
-        self._has_told_of_dump &= entry["device_only"]
+        self._is_dump_failing &= entry["device_only"]
 
     async def _persist(self, request: Request, demand: contextlib.ExitStack) -> Entry:
         self._uncaptured.add(request)
@@ -247,7 +247,8 @@ class Checkpointer:
             return await self._try_device_only(request, demand, failure)
 
     async def _persist_whole(self, request: Request, demand: contextlib.ExitStack) -> Entry:
-        failures = 0
+        # A cause that has lasted since the last checkpoint is not worth several stalls at each.
+        tries = 1 if self._is_dump_failing and not request.suspend else _TRIES
         await self._nodes.ask(orders.Prepare())
         while True:
             try:
@@ -258,7 +259,7 @@ class Checkpointer:
                 recoveries = self._recoveries
                 await (recoveries.give_way(request.reason) if request.suspend else recoveries.wait())
             except (CriuError, Exited):
-                if (failures := failures + 1) == _TRIES or not self._nodes.is_running:
+                if not (tries := tries - 1) or not self._nodes.is_running:
                     self._check_running()  # the likeliest cause
                     raise
                 await asyncio.sleep(_RETRY_SECONDS)
