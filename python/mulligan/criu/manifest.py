@@ -53,8 +53,9 @@ class Connection(NamedTuple):
     route: Route
     family: int
     is_blocking: bool
-    options: Sequence[tuple[int, int, bytes]]
-    unread: bytes
+    options: Sequence[tuple[int, int, str]]
+    unread: str
+    """These bytes, and each option's value, are in hexadecimal."""
     has_sent_end: bool
     has_received_end: bool
 

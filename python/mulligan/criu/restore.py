@@ -195,6 +195,7 @@ def _attempt(
         made = tree.members(child)
         # In a namespace, the first two are the starter and its init.
         pids = {tree.own_pid(pid): pid for pid in (made[2:] if in_namespace else made)}
+        pids = {inner: pid for inner, pid in pids.items() if inner in leaders}  # and not CRIU
         yield child, root, pids
         worker.go_on()
         worker.run_until(None)

@@ -90,7 +90,7 @@ class _Maker:
 
     async def _pair(self, saved: Connection, peer: Connection | None) -> None:
         """Both ends are here, or the other one had closed."""
-        route, other = saved.route, peer or saved._replace(unread=b"", options=[])
+        route, other = saved.route, peer or saved._replace(unread="", options=[])
         if peer is saved:
             raise CriuError("it leads to itself")
         if not (peer and all(sockets.is_local(each.host) for each in (route.source, route.destination))):
@@ -185,13 +185,13 @@ async def _refill(end: socket.socket, saved: Connection) -> None:
 
     loop = asyncio.get_running_loop()
     end.setblocking(False)
-    if saved.unread:
+    if unread := bytes.fromhex(saved.unread):
         streams.make_room(end)
-    sending = loop.sock_sendall(end, _LENGTH.pack(len(saved.unread)) + saved.unread)
+    sending = loop.sock_sendall(end, _LENGTH.pack(len(unread)) + unread)
     _, theirs = await asyncio.gather(sending, receive_theirs())
     await loop.sock_sendall(end, theirs)
     for level, option, value in saved.options:
-        end.setsockopt(level, option, value)
+        end.setsockopt(level, option, bytes.fromhex(value))
     if saved.has_sent_end:
         end.shutdown(socket.SHUT_WR)
     end.setblocking(saved.is_blocking)

@@ -128,7 +128,8 @@ def _read(end: repair.Socket, route: Route, holders: list[tuple[int, int]]) -> C
             if end.getsockopt(socket.SOL_SOCKET, _SO_BUF_LOCK) >> bit & 1:
                 asked = end.getsockopt(socket.SOL_SOCKET, option) // 2
                 options.append((socket.SOL_SOCKET, option, struct.pack("i", asked)))
+    values = [(level, option, value.hex()) for level, option, value in options]
     has_sent_end, is_blocking = repair.state(end) in _HAS_SENT_END, os.get_blocking(end.fileno())
     return Connection(
-        holders, route, end.family, is_blocking, options, unread, has_sent_end, has_received_end
+        holders, route, end.family, is_blocking, values, unread.hex(), has_sent_end, has_received_end
     )
