@@ -2,7 +2,12 @@
 #include "costs.h"
 #include "sim.h"
 
+#include <fcntl.h>
+#include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
+
+enum { SHORTEST_CONTEXT_NS = 300000000 };
 
 typedef struct {
     int gpu;
@@ -21,6 +26,9 @@ static int driver_error;
 static int exclusive; /* calls that keep other threads' calls waiting */
 static bool forked;
 static uint64_t dice;
+static bool launches_block, aborts_on_exception;
+static int device_file = -1;
+static uint64_t first_context_ns;
 _Thread_local int current_device;
 static _Thread_local int last_error;
 
@@ -114,13 +122,31 @@ static void read_visible_devices(void) {
     }
 }
 
+static bool is_switched_on(const char *name) {
+    const char *value = getenv(name);
+    return value && strtol(value, NULL, 10);
+}
+
+static void read_switches(void) {
+    const char *flags = getenv("CUDA_COREDUMP_GENERATION_FLAGS");
+    launches_block = is_switched_on("CUDA_LAUNCH_BLOCKING");
+    aborts_on_exception =
+        is_switched_on("CUDA_ENABLE_COREDUMP_ON_EXCEPTION") && !(flags && strstr(flags, "skip_abort"));
+}
+
+int end_of_launch(Stream *stream) {
+    return launches_block && !stream->capture ? await_point(stream_end(stream)) : 0;
+}
+
 int find_devices(void) {
     if (forked)
         return cudaErrorInitializationError;
     if (visible < 0) {
         read_visible_devices();
+        read_switches();
         pthread_atfork(NULL, NULL, after_fork);
         if (machine()->board) {
+            device_file = open_in_folder("nvidia-uvm", O_RDONLY);
             dice = mix(mix(machine()->seed) + machine()->board->processes++);
             driver_error = suffers(0, NO_DRIVER) ? cudaErrorSystemNotReady : 0;
             charge_unlocked(costs()->driver); /* the lock stays held: every other call needs the driver too */
@@ -148,6 +174,8 @@ bool context_is_open(int device) {
 }
 
 void raise_sticky(int error) {
+    if (aborts_on_exception && (error == cudaErrorAssert || error == cudaErrorIllegalAddress))
+        abort();
     if (!sticky) {
         sticky = error;
         wake_scheduler();
@@ -178,6 +206,23 @@ void charge_exclusively(double seconds) {
     }
 }
 
+/* As with the vendor's driver, cuInit opens this file and a context maps it. Others tell a GPU's users so. */
+static void map_device_file(void) {
+    if (first_context_ns)
+        return;
+    first_context_ns = now_ns();
+    void *page = mmap(NULL, 1, PROT_NONE, MAP_SHARED, device_file, 0);
+    if (page != MAP_FAILED)
+        madvise(page, 1, MADV_DONTFORK);
+}
+
+/* Even where a context is free, no process is done with one sooner than hardware takes to make it. */
+__attribute__((destructor)) static void outlast_context(void) {
+    uint64_t age = now_ns() - first_context_ns;
+    if (first_context_ns && !forked && age < SHORTEST_CONTEXT_NS)
+        usleep((SHORTEST_CONTEXT_NS - age) / 1000);
+}
+
 static int open_context(Context *context) {
     int index = context->gpu;
     const Gpu *gpu = &machine()->board->gpus[index];
@@ -189,6 +234,7 @@ static int open_context(Context *context) {
         suffers(index, NO_PERMISSION))
         return cudaErrorDevicesUnavailable;
     *context = opened;
+    map_device_file();
     record_environment("context", index);
     return 0;
 }

@@ -118,5 +118,5 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t handle, cudaStream_t stream_handle) 
     graph->references++;
     enqueue(stream, end);
     graph->last_launch = stream_end(stream);
-    return cudaSuccess;
+    return report(end_of_launch(stream));
 }

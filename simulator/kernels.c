@@ -156,8 +156,7 @@ static uint64_t word_at(const Launch *how, int parameter) {
     return *(const uint64_t *)how->arguments[parameter];
 }
 
-int launch(Function *function, const Launch *how) {
-    Stream *stream = stream_find(how->stream);
+static int enqueue_launch(Function *function, const Launch *how, Stream *stream) {
     if (!function || !stream || function->device != stream->device)
         return cudaErrorInvalidResourceHandle;
     TRY(capture_check(stream));
@@ -193,6 +192,12 @@ int launch(Function *function, const Launch *how) {
         bracket_note_kernel(stream, function->name);
     }
     return 0;
+}
+
+int launch(Function *function, const Launch *how) {
+    Stream *stream = stream_find(how->stream);
+    TRY(enqueue_launch(function, how, stream));
+    return end_of_launch(stream);
 }
 
 static Launch launch_of(const CUlaunchConfig *config, void **arguments) {

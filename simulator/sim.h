@@ -307,6 +307,7 @@ bool has_room(Stream *stream); /* in its launch queue */
 int await_room(Stream *stream);
 void flush_device_messages(void);
 int await_device(int device);
+int end_of_launch(Stream *stream); /* waits, under CUDA_LAUNCH_BLOCKING */
 void wake_scheduler(void);
 void keep_device_busy(uint64_t ns); /* on its own thread */
 void hurry(void);

@@ -8,7 +8,7 @@
 #include "shim.h"
 
 int connect_to_agent(void) {
-    const char *folder = getenv("MULLIGAN_JOB_DIR");
+    const char *folder = mulligan_variable("MULLIGAN_JOB_DIR");
     int folder_file = folder ? open(folder, O_PATH | O_CLOEXEC) : -1;
     if (folder_file < 0)
         return -1;

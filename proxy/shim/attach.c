@@ -190,6 +190,7 @@ static cudaError_t attach_now(void) {
     attachment.log_file = files[LOG_FILE];
     attachment.catalog_file = files[CATALOG_FILE];
     attachment.pinned_file = files[PINNED_FILE];
+    read_launch_blocking();
     STORE(attachment.channel, channel);
     return cudaSuccess;
 }
@@ -238,20 +239,7 @@ static void load_stand_ins(void) {
     }
 }
 
-// Launch scripts often set PYTHONPATH outright, which would lose the step hooks.
-static void keep_python_path(void) {
-    const char *ours = getenv("MULLIGAN_PYTHONPATH"), *path = getenv("PYTHONPATH");
-    char *joined;
-    if (!ours || (path && !strncmp(path, ours, strlen(ours))))
-        return;
-    if (asprintf(&joined, path && *path ? "%s:%s" : "%s", ours, path) > 0) {
-        setenv("PYTHONPATH", joined, 1);
-        free(joined);
-    }
-}
-
 __attribute__((constructor)) static void on_load(void) {
-    keep_python_path();
     pthread_atfork(before_fork, after_fork, in_child);
     load_stand_ins();
 }

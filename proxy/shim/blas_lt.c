@@ -208,5 +208,6 @@ EXPORT cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmu
     *record = call;
     write_attributes(descriptors, MG_LT_PREFERENCE, (mg_lt_attribute *)(record + 1));
     end_record(&record->record);
+    CHECK(end_launch(on));
     return CUBLAS_STATUS_SUCCESS;
 }

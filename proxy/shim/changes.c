@@ -83,7 +83,9 @@ static bool add_path(long request, int folder, const char *path, bool follows) {
 }
 
 static long new_request(change_t change) {
-    long first = job_folder() ? syscall(SYS_memfd_create, "mulligan-change", MFD_CLOEXEC) : -1;
+    long first = mulligan_variable("MULLIGAN_JOB_DIR")
+                     ? syscall(SYS_memfd_create, "mulligan-change", MFD_CLOEXEC)
+                     : -1;
     if (first < 0)
         return NO_CHANGE;
     // The caller's own open() is to get the lowest free number.
@@ -131,7 +133,7 @@ static int send_and_wait(long folder, int request) {
 
 // The job folder, if the agent listens there.
 static long open_listener(struct stat *socket) {
-    const char *path = job_folder();
+    const char *path = mulligan_variable("MULLIGAN_JOB_DIR");
     long folder = path ? syscall(SYS_openat, AT_FDCWD, path, O_PATH | O_CLOEXEC) : -1;
     if (folder < 0 || stat_of((int)folder, SOCKET_NAME + 1, 0, socket))
         return folder;

@@ -52,4 +52,3 @@ int announce_descriptor(change_t change, int file);
 bool stat_of(int folder, const char *path, int flags, struct stat *status);
 // A file that was last changed before this is of no interest.
 time_t looks_matter_since(void);
-const char *job_folder(void);

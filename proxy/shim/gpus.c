@@ -18,7 +18,7 @@ static const char *list_item(const char *list, int index, size_t *length) {
 
 bool machine_gpu_uuid(int index, char uuid[96]) {
     size_t length;
-    const char *item = index < 0 ? NULL : list_item(getenv("MULLIGAN_GPUS"), index, &length);
+    const char *item = index < 0 ? NULL : list_item(mulligan_variable("MULLIGAN_GPUS"), index, &length);
     return item && snprintf(uuid, 96, "%.*s", (int)length, item) > 0;
 }
 

@@ -118,7 +118,7 @@ EXPORT cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t strea
     pthread_mutex_lock(&launch_lock);
     cudaError_t status = launch_graph(launched, on);
     pthread_mutex_unlock(&launch_lock);
-    return runtime_result(status);
+    return runtime_result(status ? status : end_launch(on));
 }
 
 // A graph keeps its allocations for as long as it lives, so freeing them at a launch would change nothing.

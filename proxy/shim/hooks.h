@@ -45,4 +45,7 @@ void mulligan_set_timeout(const char *group, uint64_t config, uint32_t before, i
 void mulligan_report(const char *problem, const char *name, const char *detail);
 // Has the agent look for vendor functions that the process imports and the shim lacks.
 void mulligan_check_libraries(void);
+
+// One of the job's variables, which a launch script may have kept out of the environment.
+const char *mulligan_variable(const char *name);
 void mulligan_scrub_stack(void);

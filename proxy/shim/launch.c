@@ -123,11 +123,11 @@ cudaError_t launch(const void *key, const CUlaunchConfig *config, void **argumen
                       layout->sizes[i]);
     if (!variables) {
         end_record(&record->record);
-        return cudaSuccess;
+        return end_launch(stream);
     }
     cudaError_t status = launch_with_variables(variables, stream, record);
     free(record);
-    return status;
+    return status ? status : end_launch(stream);
 }
 
 cudaError_t launch_cooperative(const void *key, CUlaunchConfig config, void **arguments) {

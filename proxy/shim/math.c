@@ -149,11 +149,11 @@ static cudaError_t log_call(const library_call *call, bool *accepted) {
         memcpy(record + 1, calls.bytes, calls.size);
     uint64_t ticket = end_record(&record->record);
     if (!is_checked)
-        return cudaSuccess;
+        return end_launch(stream);
     TRY(await_ticket(&attachment.channel->reached, ticket));
     TRY((cudaError_t)__atomic_exchange_n(&attachment.channel->call_status, 0, __ATOMIC_ACQ_REL));
     STORE(*accepted, true);
-    return cudaSuccess;
+    return end_launch(stream);
 }
 
 cudaError_t log_library(const library_call *call) {

@@ -1,10 +1,7 @@
-// libc's functions that start a program. The agent hears of each, in case it changes files without libc.
-//
-// A program whose environment lacks the shim gets libmulligan_files.so, which is the part of the shim that
-// follows files. That takes itself out of the environment again, so the program finds what it was given.
+// libc's functions that start a program. Each program gets the shim (environment.c), and the agent hears of
+// it, in case it changes files without libc.
 //
 // The children of vfork() come this way, so exec and spawn take no lock and allocate nothing.
-#include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -15,111 +12,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "environment.h"
 #include "wrappers.h"
-
-static const char PRELOAD[] = "LD_PRELOAD=", JOB[] = "MULLIGAN_JOB_DIR=", ADDED[] = "MULLIGAN_FOLLOWED_IN=";
-static const char SHIM[] = "libmulligan_shim.so", LIBRARY[] = "libmulligan_files.so";
-enum { HEADER_SIZE = 256, MOST_SCRIPTS = 4 };
-
-// Both are kept from the start, since a script may empty its own environment.
-static char job_entry[sizeof ADDED + PATH_MAX], library[PATH_MAX + sizeof LIBRARY];
-
-static char **find(char *const *environment, const char *name) {
-    for (; environment && *environment; environment++)
-        if (!strncmp(*environment, name, strlen(name)))
-            return (char **)environment;
-    return NULL;
-}
-
-static const char *value_of(char *const *environment, const char *name) {
-    char **entry = find(environment, name);
-    return entry ? *entry + strlen(name) : NULL;
-}
-
-const char *job_folder(void) {
-    const char *given = value_of(environ, JOB);
-    if (given)
-        return given;
-    return *job_entry ? job_entry + sizeof ADDED - 1 : value_of(environ, ADDED);
-}
-
-// In place, because main() gets the same array, and shells have an unsetenv() of their own.
-static void remove_entry(char **entry) {
-    for (; *entry; entry++)
-        entry[0] = entry[1];
-}
-
-__attribute__((constructor)) static void keep_job(void) {
-    const char *folder = job_folder(), *slash;
-    Dl_info self;
-    if (!folder || strlen(folder) >= PATH_MAX || !dladdr(library, &self) ||
-        !(slash = strrchr(self.dli_fname, '/')) || slash - self.dli_fname >= PATH_MAX)
-        return;
-    stpcpy(stpcpy(job_entry, ADDED), folder);
-    stpcpy(mempcpy(library, self.dli_fname, (size_t)(slash + 1 - self.dli_fname)), LIBRARY);
-    char **entry = find(environ, ADDED), *ours;
-    if (!entry)
-        return;
-    remove_entry(entry);
-    if (!(entry = find(environ, PRELOAD)) || !(ours = strstr(*entry, library)) || ours[strlen(library)])
-        return;
-    if (ours[-1] == ':')
-        ours[-1] = '\0';
-    else
-        remove_entry(entry);
-}
-
-static bool has_shim(char *const *environment) {
-    const char *preloads = value_of(environment, PRELOAD);
-    return preloads && strstr(preloads, SHIM);
-}
-
-static bool lacks_job(char *const *environment) {
-    return *library && !(has_shim(environment) && find(environment, JOB)) &&
-           !syscall(SYS_faccessat, AT_FDCWD, library, R_OK);
-}
-
-static bool read_at(long file, void *bytes, size_t size, uint64_t offset) {
-    return syscall(SYS_pread64, file, bytes, size, offset) > 0;
-}
-
-// As `loads_no_library` in mulligan/undo/binaries.py. Another loader would fail, or leave our variables in.
-static bool can_load_library(int folder, const char *path) {
-    union {
-        Elf64_Ehdr elf;
-        char text[HEADER_SIZE + 1];
-    } start;
-    long file = -1;
-    for (int depth = 0; depth < MOST_SCRIPTS && file < 0; depth++) {
-        file = *path ? syscall(SYS_openat, folder, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)
-                     : syscall(SYS_fcntl, folder, F_DUPFD_CLOEXEC, 0);
-        memset(&start, 0, sizeof start);
-        if (file < 0)
-            return false;
-        if (read_at(file, start.text, HEADER_SIZE, 0) && !strncmp(start.text, "#!", 2)) {
-            char *word = start.text + 2 + strspn(start.text + 2, " \t");
-            word[strcspn(word, " \t\n")] = '\0';
-            syscall(SYS_close, file);
-            path = word;
-            folder = AT_FDCWD;
-            file = -1;
-        }
-    }
-    bool can_load = memcmp(start.text, ELFMAG, SELFMAG) != 0; // a shell will run it
-    for (size_t i = 0; !can_load && start.text[EI_CLASS] == ELFCLASS64 && i < start.elf.e_phnum; i++) {
-        Elf64_Phdr part = {0};
-        char loader[HEADER_SIZE + 1] = {0};
-        can_load = read_at(file, &part, sizeof part, start.elf.e_phoff + (i * sizeof part)) &&
-                   part.p_type == PT_INTERP && read_at(file, loader, HEADER_SIZE, part.p_offset) &&
-                   strstr(loader, "ld-linux");
-    }
-    syscall(SYS_close, file);
-    return can_load;
-}
 
 // Where execvp() will find it.
 static const char *search(const char *name, char found[PATH_MAX]) {
-    const char *rest = value_of(environ, "PATH=");
+    const char *rest = value_of(environ, "PATH");
     size_t size = 0;
     for (rest = rest ? rest : _PATH_DEFPATH; !strchr(name, '/'); rest += size + 1) {
         size = strcspn(rest, ":");
@@ -143,32 +41,6 @@ static size_t count_of(char *const *words) {
     return count;
 }
 
-static size_t preload_size(char *const *environment) {
-    const char *theirs = value_of(environment, PRELOAD);
-    return sizeof PRELOAD + (theirs ? strlen(theirs) : 0) + 1 + strlen(library);
-}
-
-// Ours comes last, since a sanitizer has to be the first.
-static char *write_preload(char *entry, char *const *environment) {
-    const char *theirs = value_of(environment, PRELOAD);
-    char *end = stpcpy(stpcpy(entry, PRELOAD), theirs ? theirs : "");
-    if (!has_shim(environment))
-        stpcpy(stpcpy(end, theirs ? ":" : ""), library);
-    return entry;
-}
-
-static char *const *with_job(char *const *environment, size_t count, char **entries, char *preload) {
-    char **end = entries, **theirs = find(environment, PRELOAD);
-    write_preload(preload, environment);
-    for (size_t i = 0; i < count; i++)
-        *end++ = &environment[i] == theirs ? preload : environment[i];
-    if (!theirs)
-        *end++ = preload;
-    *end++ = job_entry;
-    *end = NULL;
-    return entries;
-}
-
 // `call` starts the program with the environment `followed`.
 #define START(name, parameters, folder, program, call)                                                       \
     FIND_NEXT_AS(name, start_##name)                                                                         \
@@ -176,10 +48,11 @@ static char *const *with_job(char *const *environment, size_t count, char **entr
         int error = errno;                                                                                   \
         __attribute__((unused)) char found[PATH_MAX];                                                        \
         const char *file = program;                                                                          \
-        bool adds = file && lacks_job(environment) && can_load_library(folder, file);                        \
-        size_t count = adds ? count_of(environment) : 0;                                                     \
-        char *entries[count + 3], preload[adds ? preload_size(environment) : 1];                             \
-        char *const *followed = adds ? with_job(environment, count, entries, preload) : environment;         \
+        edit_t edit = edit_for(environment, loader_of(folder, file));                                        \
+        bool edits = edit.library || edit.drops_shim;                                                        \
+        char *entries[edits ? count_of(environment) + MOST_ADDED : 1];                                       \
+        char preload[edits ? preload_size(environment, edit) : 1];                                           \
+        char *const *followed = edits ? edited(environment, edit, entries, preload) : environment;           \
         start_t start = begin_program(folder, file, words);                                                  \
         errno = error;                                                                                       \
         int result = NEXT(name) call; /* NOLINT(bugprone-macro-parentheses) */                               \
@@ -247,14 +120,21 @@ static char *quote(char *end, const char *text) {
 // libc gives its shell our own environment, so that shell starts another. Null if there is no need.
 static char *followed_command(const char *command) {
     static const char SHELL[] = "exec " _PATH_BSHELL " -c ", NAME[] = "sh";
-    if (!command || !lacks_job(environ))
+    edit_t edit = edit_for(environ, loader_of(AT_FDCWD, _PATH_BSHELL));
+    if (!command || !edit.library)
         return NULL;
-    char preload[preload_size(environ)];
-    char *text = malloc((4 * (sizeof preload + sizeof job_entry + strlen(command))) + sizeof SHELL);
+    char *entries[MOST_ADDED], preload[preload_size(environ, edit)];
+    write_edit(environ, edit, entries, preload);
+    size_t size = strlen(command) + sizeof SHELL;
+    for (char **entry = entries; *entry; entry++)
+        size += strlen(*entry);
+    char *text = malloc(4 * size), *end = text;
     if (!text)
         return NULL;
-    char *end = quote(stpcpy(text, PRELOAD), write_preload(preload, environ) + sizeof PRELOAD - 1);
-    end = quote(stpcpy(end, ADDED), job_entry + sizeof ADDED - 1);
+    for (char **entry = entries; *entry; entry++) {
+        size_t name = strcspn(*entry, "=") + 1;
+        end = quote(mempcpy(end, *entry, name), *entry + name);
+    }
     stpcpy(quote(stpcpy(end, SHELL), command), NAME);
     return text;
 }

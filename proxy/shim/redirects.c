@@ -38,7 +38,7 @@ __attribute__((constructor)) static void find_next_connect(void) {
 
 // By system calls, so that a cancelled thread leaves nothing open.
 static long open_redirects(void) {
-    const char *path = getenv("MULLIGAN_JOB_DIR");
+    const char *path = mulligan_variable("MULLIGAN_JOB_DIR");
     long folder = path ? syscall(SYS_openat, AT_FDCWD, path, O_PATH | O_CLOEXEC) : -1;
     if (folder < 0)
         return -1;

@@ -2,7 +2,7 @@
 //
 // It lives in other people's processes, so:
 //  - it does nothing until the first call that needs a device, and starts no thread but for host callbacks;
-//  - it never calls Python, and asks a vendor library for nothing but the text of an error;
+//  - it calls Python only as that starts, and asks a vendor library for nothing but the text of an error;
 //  - it holds the append lock while it waits for room in the log, and for nothing else;
 //  - a forked child does not have its parent's log mapped, and its calls fail.
 //
@@ -72,6 +72,10 @@ void retry_later(int error,
 _Noreturn void stop_job(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void refuse(const char *call, const char *reason);
 
+// environment.c. One of the job's variables, even if the process was not given it or has removed it.
+// Weak, because the NVML stand-in takes it from the shim that has loaded it.
+EXPORT __attribute__((weak)) const char *mulligan_variable(const char *name);
+
 // agent_socket.c, shared with the NVML stand-in
 int connect_to_agent(void); // -1 if it has gone
 void send_string(int connection, const char *text);
@@ -129,6 +133,15 @@ cudaError_t await_streams(int device); // -1: of every device
 cudaError_t await_work(uint32_t slot, uint64_t ticket);
 cudaError_t await_done(uint32_t slot,
                        uint64_t ticket); // leaves a deferred error for a caller that can report it
+
+// blocking.c
+extern __attribute__((visibility("hidden"))) bool launches_block;
+void read_launch_blocking(void);
+cudaError_t await_launch(uint32_t stream);
+// For every call that gives a stream a kernel, but NCCL's: a send would wait for the receive that follows it.
+static inline cudaError_t end_launch(uint32_t stream) {
+    return __builtin_expect(launches_block, false) ? await_launch(stream) : cudaSuccess;
+}
 
 // events.c
 uint32_t private_event(void);

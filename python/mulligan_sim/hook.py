@@ -16,6 +16,7 @@ import torch
 
 from mulligan_sim import generators, messages, peers, sources, timed, waits
 from mulligan_sim.launcher import Launcher, declare_kernels
+from mulligan_sim.machine import LINKING
 
 # These launch nothing.
 _UNWRAPPED = re.compile(
@@ -271,6 +272,7 @@ def install() -> None:
     if torch.version.cuda is None or _libraries:
         return
     declare_kernels()
+    os.environ.setdefault("TRITON_LIBCUDA_PATH", str(LINKING))  # a launch script may have dropped it
     if os.environ.get("MULLIGAN_SIM_TIMED") == "1":
         timed.install()
         return

@@ -16,7 +16,7 @@ from mulligan_sim import costs, parts
 PACKAGE = Path(__file__).resolve().parent
 LIBRARY = PACKAGE / "libmulligan_sim.so"
 # A trainer that is moved to another host keeps its paths, so it is given none in a machine's folder.
-_SITE, _LINKING = PACKAGE / "site", PACKAGE / "linking"
+_SITE, LINKING = PACKAGE / "site", PACKAGE / "linking"
 MAX_GPUS = 64
 SERVICES = ("layouts", "fabric", "executor")
 
@@ -95,6 +95,8 @@ class Machine:
         name = f"mulligan-sim-{secrets.token_hex(12)}"
         (self.folder / "board").unlink(missing_ok=True)
         (self.folder / "board").touch(mode=0o600)
+        self.device_file = self.folder / "nvidia-uvm"
+        self.device_file.touch(mode=0o600)
         for records in ("environments", "launches", "communicators", "pins"):
             (self.folder / records).write_text("")
         (self.folder / "machine").write_text(f"{name} {sizes}\n")
@@ -104,7 +106,7 @@ class Machine:
         self.trainer_path = [str(_SITE)]
         self.trainer_environment = {
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
-            "TRITON_LIBCUDA_PATH": str(_LINKING),
+            "TRITON_LIBCUDA_PATH": str(LINKING),
         }
         self._process = _start_services(name)
 

@@ -12,7 +12,7 @@ model = t.parallel(t.network())
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 for step in range(t.STEPS):
     if (step, t.RANK) == (3, 0):
-        dist.barrier()
+        dist.barrier(async_op=True).wait() if "async" in sys.argv else dist.barrier()
     if (step, t.RANK) == (3, 1) and "idle" in sys.argv:
         threading.Event().wait()
     t.report(step, t.update(model, optimizer))

@@ -36,6 +36,7 @@ def test_the_numbers_are_the_cpus(loops, name):
     ("mistake", "exception", "line"),
     [
         ("index_out_of_range", "device-side assert", "mulligan-sim: device-side assert in aten::"),
+        ("blocking_launch", "device-side assert", "mulligan-sim: device-side assert in aten::"),
         ("target_out_of_range", "device-side assert", "mulligan-sim: device-side assert in aten::nll_loss"),
         ("failed_assert", "device-side assert", "mulligan-sim: device-side assert in aten::_assert_async"),
         ("freed_memory", "illegal memory access", ""),

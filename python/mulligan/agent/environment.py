@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mulligan.errors import MulliganError
 from mulligan.host import processes
-from mulligan.job import build_store
+from mulligan.job import build_store, debug_switches
 from mulligan.job.build_store import SHIM
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
@@ -39,6 +39,7 @@ def for_job(base: Mapping[str, str], settings: Settings, machine: Machine) -> di
         **machine.trainer_environment,
         "LD_PRELOAD": prepend(str(build / SHIM), "LD_PRELOAD"),
         "PYTHONPATH": prepend(python_path, "PYTHONPATH"),
+        # proxy/shim/environment.c hands these on to a program that would lack them.
         "MULLIGAN_PYTHONPATH": python_path,
         "MULLIGAN_JOB_DIR": str(settings.job_dir.absolute()),
         "MULLIGAN_GPUS": ",".join(machine.gpus),
@@ -46,13 +47,16 @@ def for_job(base: Mapping[str, str], settings: Settings, machine: Machine) -> di
     }
 
 
-def for_proxy(trainer: Mapping[str, str], gpus: Sequence[int], machine: Machine) -> dict[str, str]:
+def for_proxy(
+    trainer: Mapping[str, str], gpus: Sequence[int], machine: Machine, epoch: int
+) -> dict[str, str]:
     """The trainer's environment at its first use of CUDA, without the shim."""
     preloads = [path for path in re.split(r"[\s:]+", trainer.get("LD_PRELOAD", "")) if SHIM.name not in path]
     return {
-        **trainer,
+        **debug_switches.for_proxy(trainer, epoch),
         **machine.device_environment,
         "LD_PRELOAD": ":".join(preloads),
+        "MULLIGAN_SHIM": "off",  # this job may be a program of another
         "CUDA_VISIBLE_DEVICES": ",".join(machine.gpus[gpu] for gpu in gpus),
     }
 

@@ -15,6 +15,7 @@ import msgspec
 
 from mulligan.host.memory import GIB
 from mulligan.host.processes import is_stopped
+from mulligan.job import debug_switches
 from mulligan.protocol import messages, wire
 
 # Isolated, so that nothing in the job's folder or environment can be imported in place of our own modules.
@@ -61,7 +62,8 @@ class StandbyPool:
 
     def take(self, environment: Mapping[str, str], libraries: Mapping[str, str]) -> Standby:
         """A new one, if the one that waits has loaded something else."""
-        self._wanted, loaded = (environment, libraries), (_loader_settings(environment), libraries)
+        self._wanted = debug_switches.without_logs(environment), libraries
+        loaded = _loader_settings(environment), libraries
         if self._standby and (self._standby.loaded != loaded or self._standby.process.poll() is not None):
             self.close()
         standby, self._standby = self._standby, None

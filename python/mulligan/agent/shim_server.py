@@ -19,6 +19,7 @@ from mulligan.agent.trainer import Attach
 from mulligan.errors import MulliganError
 from mulligan.host import linux
 from mulligan.host.tasks import Tasks
+from mulligan.job import debug_switches
 from mulligan.protocol.channel import ARENA_BYTES
 
 _NAME = "agent.sock"
@@ -91,8 +92,12 @@ class ShimServer:
                 case ["nvml", question] if len(question) <= _LONGEST_TEXT:
                     await loop.sock_sendall(connection, await in_background(self._gpus.answer, question))
                 case ["attach", *words] if attach := _parse_attach(pid, words, len(self._gpus.uuids)):
+                    for name, detail in debug_switches.caveats(attach.environment):
+                        self._report("debug_switch", name, detail)
                     await self._check_libraries(pid)
                     await self._attach(connection, attach)
+                case ["unshimmed"]:
+                    self._supervisor.unshimmed.report(pid)
                 case ["libraries"]:
                     await self._check_libraries(pid)
                 case ["report", problem, name, detail] if len(problem + name + detail) <= _LONGEST_TEXT:

@@ -18,6 +18,7 @@ from mulligan.agent.gpu_allocator import GpuAllocator
 from mulligan.agent.gpus import Gpus
 from mulligan.agent.proxy_process import ProxyProcess, StandbyPool
 from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles, memory_file, new_files
+from mulligan.agent.unshimmed import UnshimmedProcesses
 from mulligan.errors import MulliganError, say
 from mulligan.faults import FaultKind
 from mulligan.host import memory
@@ -67,7 +68,11 @@ class Supervisor:
         self._recovering: set[LocalTrainer] = set()
         self._offered: set[LocalTrainer] = set()
         self._endings = Tasks()
-        self._upkeep = Tasks().start(self._keep_up())
+        stop = listener.stop if settings.require_protection else None
+        self.unshimmed = UnshimmedProcesses(machine.device_file, command, listener.note, stop)
+        self._upkeep = Tasks()
+        self._upkeep.start(self._keep_up())
+        self._upkeep.start(self.unshimmed.watch())
 
     async def close(self) -> None:
         self._upkeep.cancel()
@@ -197,7 +202,7 @@ class Supervisor:
         shared.activity, shared.draining, shared.issuing, shared.setup = lib.MG_WAITING, 0, 0, 0
         trainer.started = time.monotonic(), shared.progress
         variables = environment.for_proxy(
-            trainer.environment, trainer.borrowed_gpus or trainer.gpus, self._machine
+            trainer.environment, trainer.borrowed_gpus or trainer.gpus, self._machine, shared.epoch
         )
         if trainer.is_sharing or trainer.borrowed_gpus:
             variables["NCCL_HOSTID"] = variables["MULLIGAN_HOSTID"] = os.urandom(16).hex()

@@ -182,6 +182,8 @@ class Generator:
             lines.append(f"    CHECK(check_nccl_call(a.comm, {peer}, datatype));")
         log = "log_nccl" if domain == "NCCL" else "log_work"
         lines.append(f"    CHECK({log}(MG_OP_{call.name}, on, &a.record, sizeof a));")
+        if domain != "NCCL":
+            lines.append("    CHECK(end_launch(on));")
         if call.result:
             lines.append(f"    CHECK(fetch_result(result, a.result, {call.result}, on));")
         return "\n".join([*lines, "    return 0;", "}"])

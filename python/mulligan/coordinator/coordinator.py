@@ -39,6 +39,10 @@ from mulligan.protocol.trainer import Node, Trainer, who
 _PROTECTION_SECONDS = 0.5
 _TICK_SECONDS, _QUICK_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.005, 0.5
 _RESTS_PER_REVIEW = 9  # so that reviews of thousands of ranks leave most of the time to their messages
+_NO_TRAINER = (
+    "no process used a GPU through Mulligan;"
+    " if the command starts its ranks through ssh, srun or a container, put `mulligan run` inside that"
+)
 
 
 Handler = Callable[[Trainer, Any], None]
@@ -138,6 +142,9 @@ class Coordinator:
             self._retire(trainer)
         if not self._is_stopping:
             report_missed(self._injections.pending.values(), self.note)
+            if not self._ranks.have_begun and self._checkpointer.step is None:
+                self.note("unprotected", ranks=[], reason=_NO_TRAINER)
+                say(f"this job was not protected: {_NO_TRAINER}")
 
     def summary(self) -> dict[str, Any]:
         return self._ranks.summary()

@@ -1,18 +1,17 @@
 """Puts the hooks into a PyTorch that has just been imported."""
 
-import os
 from collections.abc import Callable
 
 import torch
 
 from mulligan.hooks import operators, read_methods, saves
-from mulligan.hooks.shim import lib
+from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.wrapping import PROBE, wrap
 from mulligan.job.torch_names import Feature
 
 
 def install() -> None:
-    if torch.version.cuda is None or not hasattr(lib, "mulligan_attached"):
+    if torch.version.cuda is None:
         return
     PROBE.start()
     if torch.distributed.is_available() and PROBE.allows(Feature.TIMEOUTS):
@@ -59,7 +58,8 @@ def _install_steps() -> None:
 
     frees, metadata = Frees(), StateMetadata(lib.mulligan_add_template)
     frees.install()
-    memory_map = MemoryMap(int(os.environ["MULLIGAN_COPY_BUDGET"]), frees, metadata.frozen_parameters)
+    copy_budget = int(ffi.string(lib.mulligan_variable(b"MULLIGAN_COPY_BUDGET")))
+    memory_map = MemoryMap(copy_budget, frees, metadata.frozen_parameters)
     if PROBE.allows(Feature.MEMORY_MAP):
         memory_map.install()
     Steps(memory_map, metadata, frees).install()

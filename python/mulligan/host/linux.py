@@ -10,6 +10,7 @@ from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
+_IN_OPEN = 0x20
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 424, 434, 438  # on every architecture
 _SYS_KCMP = {"x86_64": 312, "ppc64le": 354}.get(os.uname().machine, 272)
 _KCMP_FILE = 0
@@ -27,6 +28,17 @@ def _syscall(*words: int) -> int:
 
 def memfd_create(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def watch_openings(path: str) -> int:
+    """A descriptor that becomes readable when any process opens the file."""
+    events = _checked(_libc.inotify_init1(os.O_CLOEXEC))
+    try:
+        _checked(_libc.inotify_add_watch(events, os.fsencode(path), _IN_OPEN))
+    except OSError:
+        os.close(events)
+        raise
+    return events
 
 
 def prctl(option: int, value: int) -> None:

@@ -33,3 +33,5 @@ class Machine:
     """Variables for the job's command, with CUDA_VISIBLE_DEVICES when there are spares to hide."""
     trainer_path: tuple[str, ...] = ()
     """Folders to put at the front of the trainers' PYTHONPATH."""
+    device_file: str = "/dev/nvidia-uvm"
+    """A process opens it when it starts the CUDA driver, and maps it with its first context."""

@@ -52,6 +52,7 @@ def open_machine(
             device_environment=dict(simulator.device_environment),
             trainer_environment=dict(for_trainers),
             trainer_path=tuple(map(str, simulator.trainer_path)),
+            device_file=str(simulator.device_file),
         )
         os.environ.update(machine.device_environment)
         pynvml.nvmlLib = ctypes.CDLL(machine.libraries["libnvidia-ml.so.1"])

@@ -12,6 +12,7 @@ from typing import Any
 from mulligan._native import ffi, lib
 from mulligan.errors import say
 from mulligan.faults import FaultKind
+from mulligan.job import debug_switches
 from mulligan.protocol import messages
 from mulligan.protocol.channel import DamagedLog, address_of, pointer, read_count, trailer
 from mulligan.protocol.points import Communicator, Count
@@ -86,6 +87,7 @@ def _settings(record: Any) -> tuple[str, ...]:
 def _apply(settings: Sequence[str]) -> dict[str, str]:
     """Sets NCCL's environment, and returns all the settings by name."""
     options = dict(setting.split("=", 1) for setting in settings)
+    options |= debug_switches.new_logs(options, state.channel.epoch)
     options.pop("NCCL_COMM_BLOCKING", None)  # it overrides the configuration, and aborts need ours
     if host := os.environ.get("MULLIGAN_HOSTID"):  # NCCL lets two ranks share a GPU only as two hosts
         options["NCCL_HOSTID"] = host

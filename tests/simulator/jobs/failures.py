@@ -36,7 +36,14 @@ def kernel_outside_any_operator():
     torch.cuda._sleep(1)
 
 
+def blocking_launch():
+    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+    index_out_of_range()
+    raise RuntimeError("the launch returned")
+
+
 for mistake in (
+    blocking_launch,
     index_out_of_range,
     target_out_of_range,
     failed_assert,

@@ -242,6 +242,8 @@ def numbers_that_become_tensors_on_the_device(device):
     x, edges = data(device, 6).requires_grad_(), torch.arange(4.0, device=device)
     (torch.ldexp(x, x) + torch.logaddexp2(x, 2 * x) + 1e4 ** (x / 8)).sum().backward()
     powers = torch.pow(2, edges.int(), out=edges.new_empty(4, dtype=torch.int32)), 0.5 ** edges.long()
+    with torch.device(device):
+        powers += (10000.0 ** (torch.arange(0, 8, 2).float() / 8),)
     return [x.grad, *powers, torch.bucketize(2, edges, right=True), torch.searchsorted(edges, 2)]
 
 

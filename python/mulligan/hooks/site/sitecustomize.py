@@ -2,6 +2,7 @@
 
 In user mode there are no hooks, and a rank only lets the agent know that it exists.
 
+The shim has Python run it (proxy/shim/python.c). Without the shim it is found on PYTHONPATH.
 The interpreter may not be Mulligan's own, so this file imports nothing but the standard library.
 """
 
@@ -44,20 +45,41 @@ def _import_hooks() -> None:
             sys.modules[_CFFI] = theirs
 
 
-def _install_hooks() -> None:
+def _report_first_use(torch: ModuleType) -> None:
+    """For a process without the shim. It waits for the agent, which may have to stop the job."""
+    folder, start = os.environ.get("MULLIGAN_JOB_DIR"), getattr(torch._C, "_cuda_init", None)
+    if not (folder and start):
+        return
+
+    def report_and_start() -> object:
+        import contextlib
+        import socket
+
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, opened := os.open(folder, os.O_PATH))
+            connection = stack.enter_context(socket.socket(socket.AF_UNIX))
+            connection.connect(f"/proc/self/fd/{opened}/agent.sock")
+            connection.sendall(b"unshimmed\0\0")
+            connection.recv(1)
+        return start()
+
+    torch._C._cuda_init = report_and_start
+
+
+def _install_hooks(torch: ModuleType) -> None:
+    import ctypes
+
+    if not (report := getattr(ctypes.CDLL(None), "mulligan_report", None)):
+        _report_first_use(torch)
+        return
     try:
         _import_hooks()
         from mulligan.hooks.install import install
 
         install()
     except Exception as error:
-        import ctypes
-
         detail = f"no step hooks in {sys.executable}, so only snapshots protect the job: {error!r}"[:800]
-        if report := getattr(ctypes.CDLL(None), "mulligan_report", None):
-            report(b"no_hooks", type(error).__name__.encode(), detail.encode(errors="replace"))
-        else:
-            os.write(2, f"mulligan: {detail}\n".encode(errors="replace"))
+        report(b"no_hooks", type(error).__name__.encode(), detail.encode(errors="replace"))
 
 
 class _TorchFinder:
@@ -85,7 +107,7 @@ class _TorchLoader(importlib.machinery.SourceFileLoader):
         super().exec_module(module)
         if _finder in sys.meta_path:
             sys.meta_path.remove(_finder)
-            _install_hooks()
+            _install_hooks(module)
 
 
 def _announce_rank(address: str) -> None:
