@@ -227,6 +227,17 @@ typedef struct {
     double milliseconds;
 } mg_timing;
 
+// What a process of the job tells the agent about a trainer's end. See shim/exits.c.
+typedef enum {
+    MG_REAPED,      // `value` is its wait status
+    MG_SIGNALLED,   // `value` is the signal, and `detail` the sender's pid
+    MG_WORKER_DIED, // `value` is the signal that killed a loader's worker, and `detail` the steps logged
+} mg_exit_kind;
+typedef struct {
+    int32_t kind, value;
+    int64_t detail;
+} mg_exit_note;
+
 // Fields are grouped by writer, on separate cache lines. A writer stores the data first and then,
 // with release order, the counter that announces it.
 typedef struct {
@@ -276,7 +287,11 @@ typedef struct {
     uint32_t epoch;     // a proxy that is in another epoch is frozen
     uint32_t interrupt; // also the proxy's own threads: a message is waiting
     uint64_t is_timed;  // the proxy is to take timings
-    uint64_t gap5[4];
+    // After a crash: see mulligan/agent/checkpointing/markers.py.
+    uint64_t crash_step; // the steps that the trainer had logged by then, or 0
+    int32_t crash_pid;   // the trainer's own, which a child of vfork() does not have
+    uint32_t is_held;    // it waits when it has logged as many again
+    uint64_t gap5[2];
 
     // The proxy.
     uint64_t dispatched; // goes back in a recovery

@@ -17,6 +17,7 @@ typedef enum {
     LOOK = 'o',
     LIST = 'd',
     PROGRAM = 'x',
+    CLOSE = 'z', // only in the step of a crash: see exits.c
 } change_t;
 
 enum { NO_CHANGE = -1 };

@@ -53,6 +53,10 @@ void mulligan_update_end(const mg_update *update, mg_ending ending, uint64_t set
         memcpy((char *)(record + 1) + bytes, state->words, words * sizeof *state->words);
     STORE(last_mark_end, end_record(&record->record));
     futex_bump(&attachment.channel->work); // the gate is waiting for this
+    while (LOAD(attachment.channel->is_held) && attachment.channel->crash_step == update->iteration + 1) {
+        usleep(1000);
+        check_agent();
+    }
 }
 
 void mulligan_state_freed(void) {
@@ -113,6 +117,11 @@ void mulligan_set_timeout(const char *group, uint64_t config, uint32_t before, i
 
 void mulligan_report(const char *problem, const char *name, const char *detail) {
     report_once(problem, name, detail);
+}
+
+void mulligan_worker_died(int number) {
+    if (mulligan_attached())
+        note_exit(getpid(), MG_WORKER_DIED, number, (int64_t)LOAD(attachment.channel->iterations_logged));
 }
 
 void mulligan_check_libraries(void) {

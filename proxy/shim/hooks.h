@@ -43,6 +43,8 @@ uint32_t mulligan_communicators(void);
 void mulligan_set_timeout(const char *group, uint64_t config, uint32_t before, int64_t milliseconds);
 // Has the agent tell the user and the journal, once, of something that Mulligan does not know or do.
 void mulligan_report(const char *problem, const char *name, const char *detail);
+// A DataLoader's worker has died of this signal.
+void mulligan_worker_died(int number);
 // Has the agent look for vendor functions that the process imports and the shim lacks.
 void mulligan_check_libraries(void);
 

@@ -1,7 +1,12 @@
 // NCCL. The script's unique id is only a name: the proxies make a real one each time they build the
 // communicator. A thread's group is buffered and logged as one record, because NCCL keeps groups by thread.
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
 #include <sys/random.h>
 
+#include "changes.h"
 #include "graphs.h"
 
 enum { MAX_REDUCTIONS = 1024, FIRST_REDUCTION = 1024 };
@@ -90,10 +95,53 @@ EXPORT ncclResult_t ncclGroupEnd(void) {
     return ncclSuccess;
 }
 
+typedef struct {
+    uint64_t name[2], check;
+    uint64_t place; // where `maker` is a pid
+    pid_t maker;
+} unique_id_t;
+
+static uint64_t check_of(const unique_id_t *id) {
+    return ~mix(id->name[0] ^ id->name[1]);
+}
+
+// Each node has a job folder of its own, which stays the same if its processes move to another host.
+static uint64_t own_place(void) {
+    struct stat pids = {.st_ino = 0};
+    (void)stat_of(AT_FDCWD, "/proc/self/ns/pid", 0, &pids);
+    uint64_t place = pids.st_ino;
+    for (const char *letter = job_folder(); letter && *letter; letter++)
+        place = mix(place ^ (uint8_t)*letter);
+    return place;
+}
+
 EXPORT ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
     CHECK(VALID(uniqueId));
+    unique_id_t id;
+    memset(&id, 0, sizeof id);
+    if (getrandom(id.name, sizeof id.name, 0) != sizeof id.name)
+        return ncclSystemError;
+    id.check = check_of(&id);
+    id.place = own_place();
+    id.maker = getpid();
     memset(uniqueId, 0, sizeof *uniqueId);
-    return getrandom(uniqueId, 16, 0) == 16 ? ncclSuccess : ncclSystemError;
+    memcpy(uniqueId, &id, sizeof id);
+    return ncclSuccess;
+}
+
+// To NCCL an id is an address at which its maker listens. The coordinator knows which ids have been used.
+static ncclResult_t check_id(const ncclUniqueId *given, int rank) {
+    unique_id_t id;
+    memcpy(&id, given, sizeof id);
+    bool is_id = id.check == check_of(&id);
+    if (is_id && !(id.place == own_place() && kill(id.maker, 0) && errno == ESRCH))
+        return ncclSuccess;
+    dprintf(STDERR_FILENO, "mulligan: rank %d of a new communicator was given %s, so it gets NCCL's error\n",
+            rank,
+            is_id ? "a stale NCCL id, whose maker has exited (a launcher's store may keep one from an "
+                    "earlier attempt)"
+                  : "an NCCL id that ncclGetUniqueId has not made");
+    return is_id ? ncclRemoteError : ncclInternalError;
 }
 
 uint32_t count_comms(void) {
@@ -139,6 +187,9 @@ EXPORT ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, in
     CHECK(VALID(myrank >= 0 && myrank < nranks && nId > 0 && nId <= nranks && commIds));
     if (group.depth && nranks > 1)
         refuse("ncclCommInitRank inside a group", "use ncclCommInitAll, or start one process for each GPU");
+    ncclResult_t refusal = check_id(commIds, myrank);
+    if (refusal)
+        return refusal;
     mg_comm_init record;
     memset(&record, 0, sizeof record);
     record.rank = myrank;

@@ -82,6 +82,9 @@ void send_string(int connection, const char *text);
 bool tell_agent(const char *const *request); // up to an empty string, with no answer; false if it has gone
 void report_once(const char *problem, const char *name, const char *detail); // the agent drops repeats
 
+// exits.c
+void note_exit(pid_t trainer, mg_exit_kind kind, int value, int64_t detail);
+
 // gpus.c, shared with the NVML stand-in
 int machine_gpu_count(void);
 bool machine_gpu_uuid(int index, char uuid[96]);

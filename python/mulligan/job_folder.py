@@ -44,6 +44,7 @@ class JobFolder:
         self.journal = path / "journal.jsonl"
         self.simulator = path / "simulator"
         self.checkpoints = path / "checkpoints"
+        self.exits = path / "exits"
         self.staging = path / "staging"
         self.moving = path / "moving"
         self.arriving = path / "arriving"
@@ -130,7 +131,7 @@ class JobFolder:
             with contextlib.suppress(OSError):
                 if (self.path / name).is_socket():
                     (self.path / name).unlink()
-        for folder in (self.simulator, self.staging, self.moving, self.arriving):
+        for folder in (self.simulator, self.exits, self.staging, self.moving, self.arriving):
             shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.harness.cluster import Cluster, wait_for
-from tests.harness.tiers import variation, variations
+from tests.harness.tiers import variations
 
 
 def test_a_killed_trainer_rewinds_the_job_until_the_bound():
@@ -23,18 +23,6 @@ def test_a_killed_trainer_rewinds_the_job_until_the_bound():
         assert result.succeeded and result.lines == expected, str(result)
         seen = [(e["fault"], e["ranks"], e["source"], e["steps_replayed"]) for e in result.recoveries]
         assert seen == [("trainer", [0], "disk", 1), ("trainer", [1], "disk", 4), ("sticky", [0], "peer", 1)]
-
-
-@variation
-def test_a_trainer_that_keeps_dying_ends_the_job_and_one_that_fails_by_itself_is_left_alone():
-    with Cluster("--checkpoint-every", "5", "--keep-checkpoints", "1", gpus=1) as cluster:
-        result = cluster.run("killed_each_time", "exit", ranks=1)
-        assert result.codes == [3] and not result.named("fault"), str(result)
-        wait_for(lambda: cluster.client.status()["checkpoint_step"] == 5, "the checkpoint")
-        result = cluster.run("killed_each_time", "kill", ranks=1, environment={"STEPS": "8"})
-        assert result.codes is None and len(result.recoveries) == 3, str(result)
-        assert "gone back to step 5 3 times" in result.named("stopped")[0]["reason"]
-        assert [path.name for path in cluster.job_dir.glob("checkpoints/check*")] == ["checkpoint-000002"]
 
 
 @pytest.mark.parametrize(

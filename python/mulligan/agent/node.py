@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from mulligan.agent import environment
@@ -51,6 +52,9 @@ class Node:
         self._reports = CompatibilityReports(listener.note)
         self._known_job_dir = settings.job_dir
         """The job folder that its trainers know."""
+        self._found: tuple[Choice, bool]
+        self._is_checked = False
+        """Whether that is for the next `Choose` too."""
         self._redirects: dict[Endpoint, str] = {}
 
     def start_command(self) -> None:
@@ -65,6 +69,7 @@ class Node:
     def listen_for_shims(self) -> None:
         self.stop_listening_for_shims()
         self._undo_log.known_job_dir = self._known_job_dir
+        self.supervisor.exits = JobFolder(self._known_job_dir).exits
         self._shim_server = ShimServer(self._known_job_dir, self.supervisor, self._reports.add)
         redirect(self._known_job_dir, self._redirects)
 
@@ -82,6 +87,10 @@ class Node:
     @property
     def is_running(self) -> bool:
         return self._command.root is not None
+
+    @property
+    def was_told(self) -> bool:
+        return self._command.ending_signal is not None
 
     @property
     def members(self) -> Collection[LocalTrainer]:
@@ -108,6 +117,9 @@ class Node:
                     raise orders.Exited("it has exited")
             case orders.RetireGpu(gpu, reason):
                 self.supervisor.gpus.retire(gpu, reason)
+            case orders.StopCommand(is_stopped):
+                self._is_checked = False
+                self._restorer.stop_command(is_stopped)
             case orders.Abandon():
                 self._restorer.abandon()
             case _:
@@ -130,6 +142,9 @@ class Node:
                     await self._restorer.clear()
                 case orders.Choose():
                     return await self._choose(order)
+                case orders.CheckFiles():
+                    await self._restorer.check_files()
+                    self._is_checked = True
                 case orders.Load() | orders.Run():
                     return await self._restorer.obey(order)
                 case _:
@@ -138,7 +153,10 @@ class Node:
 
     async def _choose(self, order: orders.Choose) -> orders.Chosen:
         await self.supervisor.gpus.examine()
-        choice, is_copy = await self._operation.call(self._find_checkpoint, order)
+        if not self._is_checked:  # a large one takes minutes to verify
+            self._found = await self._operation.call(self._find_checkpoint, order)
+        choice, is_copy = self._found
+        self._found, self._is_checked = (replace(choice, passed_over={}), is_copy), False
         self._restorer.choose(choice.checkpoint, order.is_move)
         path, manifest = choice.checkpoint.path, choice.checkpoint.manifest
         return orders.Chosen(path, number_of(path), manifest.step, manifest.part, choice.passed_over, is_copy)

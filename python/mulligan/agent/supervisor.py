@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import signal
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
@@ -13,7 +14,7 @@ from typing import Protocol
 from mulligan._native import lib
 from mulligan.agent import environment
 from mulligan.agent.bad_gpu_hook import BadGpuHook
-from mulligan.agent.exit_watcher import ExitWatcher
+from mulligan.agent.exit_watcher import Exit, ExitWatcher
 from mulligan.agent.gpu_allocator import GpuAllocator
 from mulligan.agent.gpus import Gpus
 from mulligan.agent.proxy_process import ProxyProcess, StandbyPool
@@ -23,9 +24,10 @@ from mulligan.errors import MulliganError, say
 from mulligan.faults import FaultKind
 from mulligan.host import memory
 from mulligan.host.tasks import Tasks
-from mulligan.job.command import Command
+from mulligan.job.command import ENDING_SIGNALS, FORWARDED_SIGNALS, Command
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
+from mulligan.job_folder import JobFolder
 from mulligan.protocol import messages, orders
 from mulligan.protocol.channel import BOARD_BYTES
 from mulligan.protocol.points import RecoveryPoints
@@ -55,6 +57,10 @@ class Supervisor:
         self.settings, self.command, self.listener = settings, command, listener
         self._machine, self._node = machine, node
         self.trainers: dict[int, LocalTrainer] = {}
+        self.exits = JobFolder(settings.job_dir).exits
+        """In the job folder that the trainers know."""
+        self.find_marker: Callable[[], str] = str
+        """See checkpointing/markers.py."""
         self._numbers = itertools.count(1)
         self._bad_gpu_hook = BadGpuHook(settings.on_bad_gpu, machine.gpus, listener.note)
         self.gpus = Gpus(machine, self._bad_gpu_hook, self._on_gpu_lost, self._on_gpu_warning)
@@ -137,14 +143,22 @@ class Supervisor:
 
     def watch(self, trainer: LocalTrainer) -> None:
         """Once the trainer holds its end of the exit watcher's pipe."""
+        command, is_root = self.command, trainer.pid == self.command.root
 
-        def on_end(wait_status: int | None) -> None:
-            trainer.alive, trainer.wait_status = False, wait_status
-            self._report(trainer, orders.Ended(wait_status, self.command.ending_signal is not None))
+        def on_end(end: Exit) -> None:
+            status = command.await_status() if end.wait_status is None and is_root else end.wait_status
+            trainer.alive, trainer.wait_status = False, status
+            fatal = {*ENDING_SIGNALS, signal.SIGKILL, os.WTERMSIG(status or 0)}
+            sent = command.forwarded | end.launcher_signals.intersection({*FORWARDED_SIGNALS, signal.SIGKILL})
+            worker_signal = end.dead_workers.get(trainer.shared.iterations_logged, 0)
+            marker = self.find_marker() if worker_signal or os.WIFSIGNALED(status or 0) else ""
+            self._report(trainer, orders.Ended(status, not fatal.isdisjoint(sent), worker_signal, marker))
 
-        trainer.exit_watcher.watch(trainer.pid, on_end)
+        trainer.exit_watcher.watch(trainer.pid, self.exits, on_end)
 
     async def attach(self, attach: Attach, hand_over: Callable[[Sequence[int]], None]) -> None:
+        if self._endings:  # a launcher has waited for its last workers, but not for their proxies' GPU memory
+            await asyncio.wait(self._endings)
         await self._await_no_pause()
         try:
             trainer = self.admit(attach, new_files(self.settings.log_budget), ExitWatcher(), 0)

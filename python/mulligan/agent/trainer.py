@@ -75,6 +75,9 @@ class LiveFields(ChannelFields, Protocol):
     pinned: int
     issuing: int
     is_timed: bool
+    crash_step: int
+    crash_pid: int
+    is_held: bool
     timing_count: int
     timings: Sequence[Any]
     comms: Mapping[int, Any]
@@ -134,6 +137,7 @@ class LocalTrainer(Trainer):
         self.shared.log_bytes, self.shared.first_device = self.channel.log_bytes, attach.device
         self.shared.log_limit = self.channel.log_bytes
         self.shared.arena, self.shared.pinned = attach.arena, attach.arena + ARENA_BYTES
+        self.shared.crash_step, self.shared.is_held = 0, False  # a checkpoint may have caught them set
         self._head: int = self.shared.head
         """Our own record, since a stray write of the script's could change the channel's."""
         self._timings_read: int = self.shared.timing_count

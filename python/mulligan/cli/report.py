@@ -16,7 +16,7 @@ from mulligan.job.history import Entry, History, Recovery, format_ranks, ranks_o
 
 _NOTED = (
     *("checkpoint", "suspended", "resumed", "moved", "migrated", "straggler", "warning"),
-    *("node_moved", "node_lost", "coordinator_restarted", "unprotected"),
+    *("node_moved", "node_lost", "coordinator_restarted", "unprotected", "exited", "restarted"),
 )
 _KINDS = {
     "training": "running",

@@ -9,15 +9,16 @@ from typing import Any
 from mulligan._native import lib
 from mulligan.coordinator import status
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer, Request
+from mulligan.coordinator.checkpointing.crashes import Crashes
 from mulligan.coordinator.checkpointing.rewinds import Loss, Rewinds
 from mulligan.coordinator.checkpointing.stopping import Stopping
 from mulligan.coordinator.injections import Injections
+from mulligan.coordinator.joins import Joins
 from mulligan.coordinator.nodes import Nodes
 from mulligan.coordinator.ranks import Group, Ranks
 from mulligan.coordinator.recovery.incident import Incident
 from mulligan.coordinator.recovery.migration import Migrations
 from mulligan.coordinator.recovery.recoveries import Interruption, Recoveries
-from mulligan.coordinator.rendezvous import Rendezvous
 from mulligan.coordinator.sdc.triage import Suspicion, Triage
 from mulligan.coordinator.state import JobState
 from mulligan.coordinator.steps.gate_driver import GateDriver
@@ -65,7 +66,7 @@ class Coordinator:
         self._job = job = JobState(
             settings, journal, nodes, self._ranks, gate, Quiesce(), self._stalls, self._settle, self.stop
         )
-        self._injections, self._rendezvous = Injections(job, gpus), Rendezvous()
+        self._injections, self._joins = Injections(job, gpus), Joins(job)
         self._snapshot_policy = policy = SnapshotPolicy(job)
         self._triage = triage = Triage(job, self._on_suspicion)
         self._validations = validations = Validations(job, triage)
@@ -86,6 +87,7 @@ class Coordinator:
         self._stopping = Stopping(job, recoveries, checkpointer, self._rewinds)
         self.stopped = self._stopping.stopped
         """The reason, once the job must end and has been saved."""
+        self._crashes = Crashes(job, self._rewinds, checkpointer)
         self._migrations = Migrations(job, self._stragglers, recoveries, checkpointer.lock)
         self._gate_driver = GateDriver(
             job, policy, triage, validations, checkpointer.on_step, self._on_gate_opened
@@ -138,6 +140,7 @@ class Coordinator:
     def end(self) -> None:
         for part in (self._stopping, self._recoveries, self._checkpointer, self._rewinds, self._monitor):
             part.cancel()
+        self._crashes.end()
         for trainer in list(self._ranks):
             self._retire(trainer)
         if not self._is_stopping:
@@ -189,6 +192,7 @@ class Coordinator:
 
         async def suspend() -> bool:
             say(f"{name}: suspending the job")
+            await self._crashes.wait()
             await self._rewinds.wait()
             if self._is_stopping or await self._checkpointer.suspend(f"on {name}"):
                 self._stopping.hurry()
@@ -205,6 +209,7 @@ class Coordinator:
     def admit(self, trainer: Trainer, state: orders.PersistedRankState) -> None:
         self._ranks.add(trainer, state)
         self._name(trainer, may_become_rank=False)
+        self._crashes.on_attach(trainer)
 
     def hear(self, trainer: Trainer, epoch: int, message: object) -> None:
         if (handlers := self._handlers.get(type(message))) is None:
@@ -220,6 +225,7 @@ class Coordinator:
         if isinstance(reason, str) and not self._is_stopping:
             for trainer in self._ranks:
                 self._keep_calls(trainer)
+        self._crashes.cancel()
         self._stopping.begin(MulliganError(reason) if isinstance(reason, str) else reason)
 
     def on_no_criu(self, reason: str) -> None:
@@ -235,6 +241,8 @@ class Coordinator:
 
     def _on_join(self, trainer: Trainer, join: messages.Join) -> None:
         if join.slot is not None:
+            if not self._joins.admits(trainer, join.slot, join):
+                return
             if self._ranks.join(trainer, join.slot, join):
                 self._name(trainer, may_become_rank=True)
             if trainer.world_size and (local := trainer.local_size) and join.size > local:
@@ -242,8 +250,7 @@ class Coordinator:
                     f"a communicator spans {join.size} ranks and this node has {local};"
                     " give `mulligan run` --nnodes, --node-rank and --coordinator on every node"
                 )
-        for number, joined in self._rendezvous.join(trainer.number, join).items():
-            self._ranks[number].send(joined)
+        self._joins.add(trainer, join)
 
     def _on_arrival(self, trainer: Trainer, arrival: messages.Arrival | messages.Arrived) -> None:
         group = self._ranks.group_of(trainer)
@@ -274,6 +281,8 @@ class Coordinator:
             self.note("injected", fault=str(fault), ranks=[trainer.rank], step=injected.step)
 
     def _on_failed(self, trainer: Trainer, failed: messages.Failed) -> None:
+        if not self._is_stopping and self._crashes.passes_on_fault(trainer):
+            return
         group = self._ranks.group_of(trainer)
         if failed.kind is FaultKind.DAMAGE and not self._triage.suspicion_of(group):
             self._validations.abandon(group)
@@ -296,11 +305,10 @@ class Coordinator:
     def _on_ended(self, trainer: Trainer, ended: orders.Ended) -> None:
         trainer.alive, trainer.wait_status = False, ended.wait_status
         self._review_wanted.set()
-        if not (self._is_stopping or self.is_ending):
-            if ended.wait_status not in (None, 0, signal.SIGKILL):
-                self._keep_calls(trainer)
-            if not ended.was_told:
-                self._rewinds.on_exit(trainer)
+        is_expected = self._is_stopping or self.is_ending
+        if not is_expected and ended.wait_status not in (None, 0, signal.SIGKILL):
+            self._keep_calls(trainer)
+        self._crashes.on_end(trainer, ended, is_expected)
 
     def _on_warned(self, trainer: Trainer, warned: orders.Warned) -> None:
         is_told_by_rank = trainer.helped and warned.gpu in trainer.helped.gpus_in_use
@@ -318,7 +326,7 @@ class Coordinator:
         for member in group:
             self._stalls.reset(member)
         self._gate_driver.freeze(group, epoch, self.hear)
-        self._rendezvous.withdraw(set(group.numbers))
+        self._joins.rendezvous.withdraw(set(group.numbers))
 
     async def _settle(self) -> None:
         """See `JobState.settle`. A single node has carried out an order once it is given."""
@@ -348,6 +356,7 @@ class Coordinator:
             self._tasks.start(self._migrations.move_if_possible(trainer.rank, "is slow"))
 
     def _suspend(self, error: str, cause: str) -> None:
+        self._crashes.cancel()
         self._stopping.begin(MulliganError(error), why_suspend=cause)
 
     def _rewind(self, incident: Incident) -> bool:
@@ -359,6 +368,8 @@ class Coordinator:
         """For a rewind, in which the nodes end every process by themselves."""
         for trainer in list(self._ranks):
             self._forget(trainer)
+        self._joins.reset()
+        self._crashes.reset()
 
     # What no message tells: hangs, stragglers, full logs, and ranks that will not come to the gate.
 
@@ -374,6 +385,7 @@ class Coordinator:
                 hurry |= any(m.number in waiting or self._snapshot_policy.is_pressed(m) for m in group)
                 if not (self._stalls.is_paused or self._recoveries.is_aborting(group)):
                     self._review(group, now)
+            self._joins.review(self._recoveries.covers)
             rest = min(_RESTS_PER_REVIEW * (time.monotonic() - now), _IDLE_TICK_SECONDS)
             await asyncio.sleep(max(_QUICK_TICK_SECONDS, rest))
             self._review_wanted.clear()
@@ -386,7 +398,9 @@ class Coordinator:
         if not self._recoveries.covers(group):
             # A rank that has finished stays until its group has: the others may need its weights and its log.
             if group.has_exited:
-                is_needed = self._is_stopping or self._checkpointer.needs(group[0])
+                is_needed = (
+                    self._is_stopping or self._crashes.is_deciding or self._checkpointer.needs(group[0])
+                )
                 for member in group:
                     if not is_needed:
                         self._retire(member)
@@ -436,12 +450,15 @@ class Coordinator:
         self._recoveries.forget(trainer)
         if not self._rewinds.is_restoring:  # or else it comes back, with its counts
             self._ranks.add_to_summary(trainer)
+        self._joins.retire(trainer)
         self._forget(trainer)
         trainer.node.order(orders.Remove(trainer.number))
+        if not self._ranks:
+            self._crashes.on_all_retired()
 
     def _forget(self, trainer: Trainer) -> None:
         self._gate_driver.cancel(Group([trainer]))
-        self._rendezvous.withdraw([trainer.number])
+        self._joins.rendezvous.withdraw([trainer.number])
         self._stalls.reset(trainer)
         self._triage.forget(trainer)
         self._stragglers.forget(trainer)

@@ -9,15 +9,16 @@ _NO_COLOR = -1
 
 class Rendezvous:
     def __init__(self) -> None:
-        self._pending: dict[str, dict[int, Join]] = {}
+        self.pending: dict[str, dict[int, Join]] = {}
+        """Those that have come, by the communicator's name and their number."""
 
     def join(self, trainer: int, join: Join) -> dict[int, Joined]:
         """The replies for all members, once the last has come."""
-        members = self._pending.setdefault(join.name, {})
+        members = self.pending.setdefault(join.name, {})
         members[trainer] = join
         if len(members) < join.size:
             return {}
-        del self._pending[join.name]
+        del self.pending[join.name]
         if join.split:
             return {member: _split(each, members.values()) for member, each in members.items()}
         unique_id = b"".join(each.unique_id for each in sorted(members.values(), key=lambda each: each.rank))
@@ -26,10 +27,10 @@ class Rendezvous:
         }
 
     def withdraw(self, trainers: Collection[int]) -> None:
-        for name, members in list(self._pending.items()):
-            self._pending[name] = {member: join for member, join in members.items() if member not in trainers}
-            if not self._pending[name]:
-                del self._pending[name]
+        for name, members in list(self.pending.items()):
+            self.pending[name] = {member: join for member, join in members.items() if member not in trainers}
+            if not self.pending[name]:
+                del self.pending[name]
 
 
 def _split(join: Join, everyone: Collection[Join]) -> Joined:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from mulligan.hooks import operators, read_methods, saves
-from mulligan.hooks.shim import ffi, lib
+from mulligan.hooks import loaders, operators, read_methods, saves
+from mulligan.hooks.shim 
 from mulligan.hooks.wrapping import PROBE, wrap
 from mulligan.job.torch_names import Feature
 
@@ -25,6 +25,8 @@ def install() -> None:
         operators.install()
     if PROBE.allows(Feature.SHARING):
         wrap(torch.multiprocessing, "set_sharing_strategy", _around_set_sharing_strategy)
+    if PROBE.allows(Feature.WORKERS):
+        loaders.install()
     if PROBE.allows(Feature.STEPS):
         _install_steps()
 

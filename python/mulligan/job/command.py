@@ -6,12 +6,15 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from mulligan.errors import CommandError
 from mulligan.host import processes
 
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+FORWARDED_SIGNALS = (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
+_EXIT_SECONDS, _POLL_SECONDS = 1.0, 0.002
 
 
 def _inherited_descriptors() -> dict[str, int]:
@@ -35,6 +38,7 @@ class Command:
         """Our other descendants."""
         self.ending_signal: int | None = None
         """The signal that asked it to end, if any."""
+        self.forwarded = frozenset[int]()
 
         # Guarded by _lock.
         self._lock = threading.Lock()
@@ -65,6 +69,15 @@ class Command:
         with self._lock:
             self._watch(child, root)
 
+    def await_status(self) -> int | None:
+        """The wait status of a root that has been reaped, as far as its exit code tells."""
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self.root and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        with self._lock:
+            code = self.exit_code
+        return None if code is None else code - 128 if code - 128 in signal.valid_signals() else code << 8
+
     def disown(self) -> None:
         """It is about to be killed on purpose, which must not end the job."""
         with self._lock:
@@ -83,6 +96,20 @@ class Command:
         processes.kill_descendants(spared)
         return lambda: processes.await_removal(pids, child)
 
+    def send_to_all(self, number: int, spared: Collection[int]) -> None:
+        """The root gets it first, as it may be a launcher that is about to see a worker's death."""
+
+        def send(pid: int) -> None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+
+        with self._lock:
+            child = self.child
+            if self.root:
+                send(self.root)
+        for process in processes.descendants(self._others(spared) - {child}):
+            send(process.pid)
+
     def strays(self) -> list[int]:
         """Its processes whose parents have exited."""
         found = processes.descendants({*self._others(()), *filter(None, [self.root])})
@@ -95,8 +122,10 @@ class Command:
     def send(self, number: int, sent_to_group: bool) -> None:
         """Forwards a signal that `mulligan run` received, unless the command received it too."""
         with self._lock:
-            if number in _ENDING_SIGNALS and number not in self._ignored:
-                self.ending_signal = number
+            if number not in self._ignored:
+                self.forwarded |= {number}
+                if number in ENDING_SIGNALS:
+                    self.ending_signal = number
             if self.exit_code is not None:
                 return
             if self.root is None:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from mulligan.job.journal import is_resumable
+
 Entry = Mapping[str, Any]
 _LONGEST_SECONDS = 1e10
 _MOST_RANKS = 100_000
@@ -37,6 +39,21 @@ def format_ranks(ranks: Iterable[int]) -> str:
 def name_ranks(ranks: Sequence[int]) -> str:
     """Such as `rank 3` or `ranks 0, 1`."""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def has_restarted(entries: Sequence[Entry]) -> bool:
+    """Whether the launcher has begun another attempt since the last checkpoint that the job took or used."""
+    saved_at = restarted_at = 0.0
+    for entry in entries:
+        if entry["event"] == "restarted":
+            restarted_at = number(entry["time"])
+        elif (
+            is_resumable(dict(entry))
+            or entry["event"] == "resumed"
+            or entry.get("source") in ("disk", "buddy")
+        ):
+            saved_at = number(entry["time"]) - number(entry.get("seconds"))
+    return restarted_at > saved_at
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Feature(enum.Enum):
     TIMEOUTS = "PyTorch keeps its NCCL timeouts, and ends the job if a recovery outlasts one"
     DOWNLOADS = "NaNs reach the script unchecked, and a replay in which a count changes stops the job"
     SHARING = "a checkpoint may fail under the file_system sharing strategy"
+    WORKERS = "a killed DataLoader worker fails the job, with no rewind"
     EXPORT = "checkpoints can be resumed but not exported"
     QUICK_EXPORT = "describing the weights for export takes longer at each step"
     USER_VERSIONS = "each rank saves a state of its own"
@@ -103,6 +104,10 @@ HOOKS = {
         "torch:utils._pytree": "tree_leaves",
     },
     Feature.SHARING: {"torch:UntypedStorage": "_new_using_filename_cpu"},
+    Feature.WORKERS: {
+        "torch:utils.data._utils.signal_handling": "_error_if_any_worker_fails",
+        "torch:utils.data.dataloader._MultiProcessingDataLoaderIter": "_mark_worker_as_unavailable ._workers",
+    },
     Feature.EXPORT: {
         "torch:_C": "_dispatch_keys DispatchKey",
         "torch:nn.Module": "._parameters ._buffers ._modules ._non_persistent_buffers_set ._state_dict_hooks"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from mulligan import job_folder
 from mulligan.errors import MulliganError, Suspended, UsageError, say
-from mulligan.job import journal
+from mulligan.job import history, journal
 
 # Below torchrun's 29400 and 29500, Kubernetes' node ports and Linux's ephemeral ones.
 _PORTS = range(20000, 29000)
@@ -180,6 +180,8 @@ def has_checkpoint(job_dir: Path, job: str | None) -> bool:
     try:
         entries = journal.read(job_folder.find(job_dir).journal)
     except (MulliganError, OSError):
+        return False
+    if history.has_restarted(entries):  # the script has gone on from a checkpoint of its own
         return False
     return any(map(journal.is_resumable, entries)) and entries[0].get("job") == job
 

@@ -61,7 +61,8 @@ class SingleNodeJob(Coordinator):
         """Either the job is rewound, or its last checkpoint is finished first."""
         self._node.report_exits()
         if self._command.ending_signal is None:
-            self._rewinds.on_command_exit(code)
+            self._crashes.on_command_exit(code)
+        await self._crashes.wait()
         if self._rewinds.is_restoring:
             return True
         await self._checkpointer.wait()

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from mulligan.errors import MulliganError, Unavailable, say
 from mulligan.host import processes
 from mulligan.job import journal
+from mulligan.job.command import FORWARDED_SIGNALS
 from mulligan.job.settings import Settings
 from mulligan.job_folder import JobFolder
 
 if TYPE_CHECKING:
     from mulligan.checkpoints.store import Choice
 
-_FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _SI_KERNEL = 0x80
 
 
@@ -28,7 +28,7 @@ def run(settings: Settings, secret: bytes, resumed: "Choice | None" = None) -> i
     inherited = {process.pid for process in processes.descendants()}
     processes.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED_SIGNALS, signal.SIGCHLD})
     pid, group = os.getpid(), os.getpgrp()
     reader, writer = os.pipe()
 
@@ -78,7 +78,7 @@ def _say_level(program: str) -> None:
 def _forward_signals(agent: int, pipe: int) -> int:
     """Returns the agent's wait status."""
     while True:
-        received = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD})
+        received = signal.sigwaitinfo({*FORWARDED_SIGNALS, signal.SIGCHLD})
         if received.si_signo == signal.SIGCHLD:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 if child[0] == agent:

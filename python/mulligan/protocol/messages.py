@@ -140,6 +140,8 @@ class Joined(Message, tag=12):
     size: int
     unique_id: bytes
     """Those of all the roots, in the order of their ranks."""
+    is_refused: bool = False
+    """The script is to get NCCL's error for a peer that cannot be reached."""
 
 
 class Abort(Message, tag=13):

@@ -261,6 +261,16 @@ class Close(Order[None], tag=132):
 # The steps of a restore.
 
 
+class StopCommand(Order[None], tag=160):
+    """Stop all its processes with SIGSTOP, or let them go on."""
+
+    is_stopped: bool
+
+
+class CheckFiles(Order[None], tag=161):
+    """Whether they can be put back as at the chosen checkpoint. If so, that stays chosen for the rewind."""
+
+
 class Abandon(Order[None], tag=133):
     """Kill the command and all its processes."""
 
@@ -292,6 +302,9 @@ class Load(Order[None], tag=137):
     routes: Mapping[Route, Route] = field(default_factory=dict)
     is_move: bool = False
     """The trainers keep their numbers."""
+    crash_step: int = 0
+    """After a crash, the steps that the trainer had logged."""
+    puts_marker_back: bool = False
 
 
 class Redirect(Order[None], tag=138):
@@ -325,7 +338,11 @@ class Origin(NamedTuple):
 class Ended(Message, tag=141):
     wait_status: int | None
     was_told: bool
-    """The command has been given a signal to end."""
+    """It or the command has been given a signal to end, by its launcher or through `mulligan run`."""
+    worker_signal: int = 0
+    """The signal that has killed a worker of its DataLoader since its last step, if any."""
+    marker: str = ""
+    """A file that it has left for itself: see agent/checkpointing/markers.py."""
 
 
 class Warned(Message, tag=142):

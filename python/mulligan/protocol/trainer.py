@@ -32,6 +32,10 @@ class Node(Protocol):
         """Whether the job's command is."""
 
     @property
+    def was_told(self) -> bool:
+        """Whether the command has been given a signal to end."""
+
+    @property
     def members(self) -> Collection["Trainer"]:
         """Its trainers."""
 

@@ -27,6 +27,10 @@ _configs: dict[tuple[str | None, ...], Any] = {}  # NCCL may keep the pointers
 _CONFIG_KEYS = "config.bytes", "config.netName", "config.commName"
 
 
+class _Refused(Exception):
+    """The members of one of the script's communicators will never all come. The coordinator has said why."""
+
+
 def _config_of(options: Mapping[str, str]) -> Any:
     """The script's configuration, but non-blocking, which aborts need. It has the size of the job's NCCL."""
     key = text, *names = tuple(map(options.get, _CONFIG_KEYS))
@@ -148,10 +152,9 @@ class Communicators:
         counts.collectives += 1
         name = f"{parent.name}/{counts.collectives}"
         join = messages.Join(name, parent.rank, parent.count.size, split=(record.color, record.key))
-        self._loop.link.send(join)
-        joined = self._loop.reply(messages.Joined)
-        if joined.size:
-            self._create(record, joined.name, joined.rank, joined.size)
+        with contextlib.suppress(_Refused):
+            if (joined := self._join(join, record.comm)).size:
+                self._create(record, joined.name, joined.rank, joined.size)
 
     def end(self, record: Any) -> None:
         slot, known = record.comm, self._named(record.comm)
@@ -198,9 +201,8 @@ class Communicators:
             with nccl(), allow_slow():
                 call("ncclGetUniqueId", made := ffi.new("ncclUniqueId *"))
             own_id = bytes(ffi.buffer(made))
-        self._loop.link.send(messages.Join(name, rank, size, own_id, None, slot))
         ids, config = ffi.new("ncclUniqueId[]", len(roots)), _config_of(options)
-        ffi.buffer(ids)[:] = self._loop.reply(messages.Joined).unique_id
+        ffi.buffer(ids)[:] = self._join(messages.Join(name, rank, size, own_id, None, slot), slot).unique_id
         vendor.use_device(device)
         with nccl(), allow_slow():
             if len(roots) == 1:
@@ -288,6 +290,15 @@ class Communicators:
             lib.mg_set_comm(slot, ffi.NULL)
         self._real.clear()
 
+    def _join(self, join: messages.Join, slot: int | None) -> messages.Joined:
+        """A replay finds a refusal in the channel, and does not ask again."""
+        if slot is None or state.channel.comms[slot].error != lib.ncclRemoteError:
+            self._loop.link.send(join)
+            if not (joined := self._loop.reply(messages.Joined)).is_refused:
+                return joined
+        state.channel.comms[slot].error = lib.ncclRemoteError
+        raise _Refused
+
     def _named(self, slot: int) -> Communicator:
         if slot not in self._known:
             raise DamagedLog(state.cursor, f"there is no communicator {slot}")
@@ -299,6 +310,8 @@ class Communicators:
         self._publish(slot, self._known[slot])
         try:
             self._build(slot)
+        except _Refused:
+            self._known[slot] = dataclasses.replace(self._known[slot], ended=True)
         except VendorError as error:
             if not error.is_misuse:
                 raise

@@ -51,6 +51,7 @@ class Change(enum.Enum):
     LOOK = "o"
     LIST = "d"
     PROGRAM = "x"
+    CLOSE = "z"
 
 
 @dataclass

@@ -38,6 +38,8 @@ class UndoLog:
         self.began = time.time_ns()
         """When the job first started."""
         self.keep_in(job_folder.checkpoints, "")
+        self.observer: Callable[[Sequence[str]], None] | None = None
+        """Hears of each request, on another thread."""
         self._server: requests.RequestServer | None = None
         self._lock = threading.RLock()
         self._unfollowed = Unfollowed(self._write, self._lock)
@@ -73,7 +75,7 @@ class UndoLog:
     def listen(self) -> None:
         """Before restored processes run."""
         if self._recorder:
-            self._server = self._server or requests.RequestServer(self.known_job_dir, self._prepare)
+            self._server = self._server or requests.RequestServer(self.known_job_dir, self.prepare)
             self._server.report_reads_since(min(self._since, self._doubts.since) - SECOND)
             self._unfollowed.survey()
 
@@ -97,6 +99,16 @@ class UndoLog:
             raise MulliganError(f"cannot put back {error.filename}: {error.strerror}") from None
         finally:
             self.report(aside.changed)
+
+    def check(self, checkpoint: int, images: Path) -> None:
+        """Raises if `go_back` would be refused."""
+        try:
+            if intervals := self._log.since(checkpoint):
+                self._plan(intervals, DumpManifest.of(images))
+            else:
+                files.check(DumpManifest.of(images))
+        except OSError as error:
+            raise MulliganError(f"cannot read {error.filename}: {error.strerror}") from None
 
     def report(self, changed: Mapping[Path, Path | None]) -> None:
         lines = [_describe(path, kept) for path, kept in changed.items()]
@@ -122,15 +134,8 @@ class UndoLog:
             self._since, self._doubts = time.time_ns(), Doubts(())
             self._begin(checkpoint, [])
             return
-        try:
-            logs = self._read(intervals)
-            rollback = Rollback(self._records(logs))
-        except MulliganError as error:
-            advice = f"to go on with the files as they are, remove {self._log.folder}"
-            raise MulliganError(f"{error}; {advice}") from None
-        files.check(manifest, rollback.covers)
-        self._since, header = self._start_of(intervals[0])
-        doubts, findings = self._audit(header, logs)
+        rollback, doubts, findings = self._plan(intervals, manifest)
+        self._since, _ = self._start_of(intervals[0])
         interval = self._log.begin(NO_CHECKPOINT, Header(records.FORMAT, self.began, []))
         interval.append(records.Rewound(intervals[0].number))
         rollback.carry_out(interval, aside)
@@ -144,7 +149,20 @@ class UndoLog:
             say(f"these changed with no record in the undo log, and stay as they are: {_some(left)}")
             self._list([f"{path} has changed with no record, and stays as it is" for path in left])
 
-    def _audit(self, header: Header, logs: Sequence[Entries]) -> tuple[Doubts, Findings]:
+    def _plan(
+        self, intervals: Sequence[Interval], manifest: DumpManifest
+    ) -> tuple[Rollback, Doubts, Findings]:
+        """It changes no file of the job's."""
+        try:
+            logs = self._read(intervals)
+            rollback = Rollback(self._records(logs))
+        except MulliganError as error:
+            advice = f"to go on with the files as they are, remove {self._log.folder}"
+            raise MulliganError(f"{error}; {advice}") from None
+        files.check(manifest, rollback.covers)
+        return rollback, *self._audit(*self._start_of(intervals[0]), logs)
+
+    def _audit(self, since: int, header: Header, logs: Sequence[Entries]) -> tuple[Doubts, Findings]:
         """Raises if the job has used a file that it may have changed with no record."""
         spared = self._spared()
         ours = tuple(f"{path}/" for path in (self._job_folder.path, self._listing.parent, self.known_job_dir))
@@ -154,7 +172,7 @@ class UndoLog:
             return path.startswith((*ours, *checkpoints)) or _inode_at(path) in spared
 
         accepted = self._accepted.stat().st_mtime_ns if self._accepted.exists() else 0
-        findings = Audit(logs, self._since, is_spared).examine(self._records(logs), accepted)
+        findings = Audit(logs, since, is_spared).examine(self._records(logs), accepted)
         earlier = [DoubtfulChange(*each) for each in header.doubts]
         doubts = Doubts([*(each for each in earlier if each.changed > accepted), *findings.doubts])
         pending = filter(None, map(doubts.met_by, header.pending))
@@ -246,9 +264,13 @@ class UndoLog:
     def _spared(self) -> set[tuple[int, int]]:
         return tree.inodes_of(self._streams.values())
 
-    def _prepare(self, request: Sequence[str], reply: int) -> bool:
+    def prepare(self, request: Sequence[str], reply: int | None = None) -> bool:
         """Records a change. Stops the job if it is about to use a file that a rewind could not restore."""
         with self._lock:
+            if observer := self.observer:
+                observer(request)
+            if request[0] == Change.CLOSE.value:
+                return True
             if doubt := self._doubts.met_by(request):
                 self._stop(self._refusal([doubt]))
                 return False
@@ -264,6 +286,8 @@ class UndoLog:
 
     def _record(self, recorder: Recorder, request: Sequence[str], reply: int | None) -> None:
         change = Change(request[0])
+        if change is Change.CLOSE:  # which a checkpoint has found under way
+            return
         if change is not Change.PROGRAM:
             recorder.prepare(request, is_waiting=reply is not None)
         elif binaries.is_unfollowed_program(request[1]):

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import signal
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from mulligan.agent.checkpointing.markers import Markers
 from mulligan.agent.checkpointing.operation import Operation, input_files, outside_descriptors
 from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.supervisor import Supervisor
@@ -34,14 +36,26 @@ class Restorer:
     def __init__(self, supervisor: Supervisor, operation: Operation, undo_log: UndoLog) -> None:
         self._supervisor, self._operation, self._undo_log = supervisor, operation, undo_log
         self._settings, self._command = supervisor.settings, supervisor.command
+        self._markers = Markers(supervisor.trainers, undo_log)
+        supervisor.find_marker = self._markers.find
         self._waits: list[Callable[[], None]] = []
         """Each returns once the pids of some killed processes are free."""
         self._states: dict[LocalTrainer, orders.PersistedRankState] = {}
         self._is_loaded = self._is_to_run = False
 
+    def stop_command(self, is_stopped: bool) -> None:
+        self._command.send_to_all(signal.SIGSTOP if is_stopped else signal.SIGCONT, self._proxies)
+
+    async def check_files(self) -> None:
+        path = self._chosen.path
+        await self._operation.call(self._undo_log.check, number_of(path), path / PROCESSES)
+
     def abandon(self) -> None:
-        proxies = {each.proxy_pid for each in self._supervisor.trainers.values()}
-        self._waits.append(self._command.kill(proxies))
+        self._waits.append(self._command.kill(self._proxies))
+
+    @property
+    def _proxies(self) -> set[int]:
+        return {each.proxy_pid for each in self._supervisor.trainers.values()}
 
     async def clear(self) -> None:
         self._supervisor.discard()
@@ -97,6 +111,7 @@ class Restorer:
             self._states[trainer] = orders.PersistedRankState(
                 points, saved.barred, "", "", saved.validated, saved.next_validation, rank.step
             )
+        self._markers.expect(order.crash_step, order.puts_marker_back)
         self._is_loaded = True
 
     def _withdraw_unless_told_to_run(self) -> None:

@@ -1,11 +1,10 @@
-"""Goes back to the last checkpoint when a trainer has been killed, or a node is lost."""
+"""Goes back to the last checkpoint when a trainer has crashed, or a node is lost."""
 
 import asyncio
-import os
-import signal
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from mulligan.checkpoints.store import number_of
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
@@ -18,10 +17,10 @@ from mulligan.faults import FaultKind, FaultName
 from mulligan.host.tasks import Tasks
 from mulligan.job.outcome import Outcome, Source
 from mulligan.protocol import orders
-from mulligan.protocol.trainer import Trainer
+from mulligan.protocol.trainer import rank_numbers
 
-MOST_REWINDS = 3
-"""To checkpoints of one step. A script that runs out of memory will do so again."""
+_MOST_REWINDS = 3
+"""To one checkpoint. A script that runs out of memory will do so again."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +30,15 @@ class Loss:
     step: int
     detail: str
     told: str
+    load: orders.Load = field(default_factory=orders.Load)
+    """What the nodes are to know of it."""
 
     @classmethod
     def of(cls, incident: Incident) -> "Loss":
         """For one that no replay can end."""
         last, why = incident.failures[-1], incident.why_unrecoverable
         name: FaultName = last.name if last.kind is FaultKind.DAMAGE else "unproven"
-        return cls(name, [last.trainer.rank], last.step, why, why)
+        return cls(name, rank_numbers([last.trainer]), last.step, why, why)
 
 
 class Rewinds:
@@ -48,12 +49,8 @@ class Rewinds:
         self._recoveries, self._checkpointer, self._discard_ranks = recoveries, checkpointer, discard
         self._tasks, self._restored = Tasks(), asyncio.Event()
         self._restored.set()
-        self._steps: list[int] = []
-        self._unexplained: tuple[int, int] | None = None
-        """The rank and step of a trainer that counts as killed only if the command dies of it.
-
-        Either it was reaped before its status could be read, or it may be a helper that the script has ended.
-        """
+        self._counts = Counter[int]()
+        """By the checkpoint's number."""
 
     @property
     def is_possible(self) -> bool:
@@ -74,22 +71,17 @@ class Rewinds:
     def resume(self) -> None:
         self._begin(self._resume())
 
-    def on_exit(self, trainer: Trainer) -> None:
-        """Only the first to die counts: a launcher kills the others once one has failed."""
-        others = [other for other in self._ranks.group_of(trainer) if other is not trainer]
-        if any(other.wait_status for other in others):
-            return
-        status = trainer.wait_status
-        if status is not None and not (os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL):
-            return
-        if status is not None and (others or trainer.shared.steps_logged):
-            self._on_killed(trainer.rank, trainer.shared.iteration)
-        else:
-            self._unexplained = trainer.rank, trainer.shared.iteration
-
-    def on_command_exit(self, code: int) -> None:
-        if self._unexplained and code == 128 + signal.SIGKILL:
-            self._on_killed(*self._unexplained)
+    async def why_not(self) -> str:
+        """Why a rewind would be refused, if so. Precondition: the job's processes are stopped."""
+        with self._job.stalls.pause():
+            async with self._checkpointer.lock:
+                self._checkpointer.drop_pending()
+                try:
+                    self._check_count((await self._choose())[0])
+                    await self._nodes.ask(orders.CheckFiles())
+                except MulliganError as error:
+                    return str(error)
+        return ""
 
     def go_back(self, loss: Loss) -> bool:
         """False if there is no checkpoint. A restore that is under way starts again."""
@@ -106,15 +98,6 @@ class Rewinds:
         self._checkpointer.on_rewind()
         return True
 
-    def _on_killed(self, rank: int, step: int) -> None:
-        self._unexplained = None
-        if self.is_restoring or self._checkpointer.has_suspended:
-            return
-        told = f"rank {rank}'s trainer was killed in step {step}"
-        if not self.go_back(Loss("trainer", [rank], step, "its process was killed", told)):
-            say(f"{told}, and there is no checkpoint to go back to (see --checkpoint-every)")
-            self._checkpointer.save_snapshots(told)
-
     def _begin(self, work: Coroutine[None, None, None]) -> None:
         async def guarded() -> None:
             try:
@@ -129,7 +112,7 @@ class Rewinds:
         start = time.monotonic()
         async with self._checkpointer.lock:
             chosen = await self._choose()
-            await self._restore(chosen)
+            await self._restore(chosen, orders.Load())
         await self._recoveries.wait()
         path, step, seconds = self._nodes.path_of(chosen[0].path), chosen[0].step, time.monotonic() - start
         self._journal.write("resumed", path=str(path), step=step, source="disk", seconds=round(seconds, 4))
@@ -148,12 +131,10 @@ class Rewinds:
                         await self._nodes.ask(order)
                     self._discard_ranks()  # any that attached as they were killed
                     chosen = await self._choose()
+                    self._check_count(chosen[0])
+                    self._counts[chosen[0].number] += 1
                     first = chosen[0].step
-                    if self._steps.count(first) == MOST_REWINDS:
-                        guess = "; is the host out of memory?" if loss.fault == "trainer" else ""
-                        raise MulliganError(f"it has gone back to step {first} {MOST_REWINDS} times{guess}")
-                    self._steps = [*self._steps[-MOST_REWINDS:], first]
-                    incident = await self._restore(chosen)
+                    incident = await self._restore(chosen, loss.load)
         except Suspended as error:
             raise Suspended(f"{loss.told}, and {error}") from None
         except MulliganError as error:
@@ -167,6 +148,10 @@ class Rewinds:
         phases = {"restore": restored, **incident.phases}
         outcome = Outcome(loss.fault, loss.ranks, loss.step, source, reason, replayed, 0, seconds, phases)
         self._recoveries.note_recovered(outcome)
+
+    def _check_count(self, chosen: orders.Chosen) -> None:
+        if self._counts[chosen.number] == _MOST_REWINDS:
+            raise MulliganError(f"it has gone back to step {chosen.step} {_MOST_REWINDS} times")
 
     async def _choose(self) -> list[orders.Chosen]:
         """The newest checkpoint of which every node has a whole part."""
@@ -184,11 +169,11 @@ class Rewinds:
             at_most = min(numbers) - (len(numbers) == 1)
             self._checkpointer.damaged.update(number for number in numbers if number > at_most)
 
-    async def _restore(self, chosen: Sequence[orders.Chosen]) -> Incident:
+    async def _restore(self, chosen: Sequence[orders.Chosen], load: orders.Load) -> Incident:
         """Returns the recovery that gives the ranks their proxies."""
         nodes = self._nodes
         with self._job.stalls.pause():
-            loads = map(orders.Load, await nodes.rewire(chosen))
+            loads = [replace(load, routes=routes) for routes in await nodes.rewire(chosen)]
             await ask_each(zip(nodes.active, loads, strict=True))
             started = await nodes.ask(orders.Run())
         self._checkpointer.continue_from(chosen[0].step)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
+from mulligan.coordinator.checkpointing.crashes import SIGNAL_SECONDS, Crashes
 from mulligan.coordinator.checkpointing.rewinds import Rewinds
 from mulligan.coordinator.cluster.membership import Membership
 from mulligan.coordinator.cluster.remote import RemoteNode
@@ -13,8 +14,6 @@ from mulligan.protocol.cluster_messages import Dismissed, WantHeartbeat
 
 # The other commands get this long to fail by themselves, and to say why.
 _GRACE_SECONDS = 10.0
-# A signal that is meant for the whole job reaches all nodes within this.
-_SIGNAL_SECONDS = 2.0
 
 
 def failure_of(node: RemoteNode) -> str:
@@ -24,6 +23,7 @@ def failure_of(node: RemoteNode) -> str:
 @dataclass
 class ExitPolicy:
     _membership: Membership
+    _crashes: Crashes
     _rewinds: Rewinds
     _checkpointer: Checkpointer
     _lose: Callable[[RemoteNode, str], None]
@@ -41,10 +41,10 @@ class ExitPolicy:
             self._failed_at = time.monotonic()
             for node in failed:
                 if node.command_state.exit_code and not node.command_state.was_told:
-                    self._rewinds.on_command_exit(node.command_state.exit_code)
+                    self._crashes.on_command_exit(node.command_state.exit_code)
             for node in nodes:
                 node.link.send(WantHeartbeat())
-        if self._rewinds.is_restoring or self._checkpointer.is_busy:
+        if self._rewinds.is_restoring or self._crashes.is_deciding or self._checkpointer.is_busy:
             return False
         running = [node for node in nodes if node.command_state.exit_code is None]
         if not running and self._membership.is_full:
@@ -58,7 +58,7 @@ class ExitPolicy:
         waited = time.monotonic() - when
         if any(node.command_state.was_told or node.link.heard_at < when for node in running):
             return
-        is_preempted = failed.command_state.was_told and waited > _SIGNAL_SECONDS
+        is_preempted = failed.command_state.was_told and waited > SIGNAL_SECONDS
         may_replace = failed.hello.cluster.rank > 0 and self._rewinds.is_possible
         if is_preempted and may_replace and self._membership.has_spare:
             failed.link.send(Dismissed({"steps": None, "ranks": []}))

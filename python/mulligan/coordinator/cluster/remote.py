@@ -33,6 +33,10 @@ class RemoteNode:
         return self.command_state.is_running
 
     @property
+    def was_told(self) -> bool:
+        return self.command_state.was_told
+
+    @property
     def members(self) -> Collection[Trainer]:
         return self.trainers.values()
 

@@ -151,7 +151,7 @@ class Stalls:
             members = [m for m in group if m is not trainer and join.name in m.counts()]
             behind = [m for m in members if m.counts()[join.name].is_behind(mine[join.name])]
             involved = behind or self._watches[trainer.number].ignored
-            gone = any(not m.alive and m.shared.dispatched == m.shared.tail for m in behind)
+            gone = any(_has_left(m) for m in behind)
             if involved and (gone or is_late):
                 explanation = _mismatch(group)[0] or "a send or a receive has no partner"
                 timeout = shared.timeout_ms / 1000
@@ -160,6 +160,13 @@ class Stalls:
                 self._note("timeout", ranks=[trainer.rank], reason=explanation)
                 trainer.unreplayable = "a collective timed out"
                 trainer.node.order(orders.TimeOut(trainer.number, slot))
+
+
+def _has_left(trainer: Trainer) -> bool:
+    """Its proxy will issue nothing more. One whose trainer has died inside an update waits there for good."""
+    return not trainer.alive and (
+        bool(trainer.wait_status) or trainer.shared.dispatched == trainer.shared.tail
+    )
 
 
 def _own_timeout(trainer: Trainer) -> float:

@@ -1,0 +1,102 @@
+"""Finds the file by which a script marks that it is about to do something risky, and puts it back.
+
+A launcher's restart would find that marker, but a rewind takes it away, and so the crash returns. Only one
+small file counts, which the script has finished writing, in a step in which the job has changed nothing else.
+It reappears as that step begins. So the script never meets a file that a crash has cut short, never meets
+one early, and never skips work on the marker's word that the rewind has undone.
+"""
+
+import asyncio
+import contextlib
+import os
+import stat
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mulligan.agent.trainer import LocalTrainer
+from mulligan.criu.tree import own_pid
+from mulligan.host.tasks import Tasks
+from mulligan.undo.recorder import Change, is_ignored, normal
+from mulligan.undo.undo_log import UndoLog
+
+_LARGEST_BYTES = 4096
+_POLL_SECONDS = 0.02
+
+
+class Marker(NamedTuple):
+    path: Path
+    data: bytes
+    mode: int
+
+
+class StepChanges:
+    """What the job does to files from the start of a step on."""
+
+    def __init__(self) -> None:
+        self._path: str | None = None
+        self._is_closed = self._has_more = False
+
+    def see(self, request: Sequence[str]) -> None:
+        """Before the change is made."""
+        change, path = Change(request[0]), normal(request[1])
+        if change in (Change.LOOK, Change.LIST, Change.PROGRAM) or is_ignored(path):
+            return
+        if change is Change.CLOSE:
+            self._is_closed |= path == self._path
+        elif self._path is None and not os.path.lexists(path):
+            self._path = path
+        elif path == self._path and change is Change.RENAME and not os.path.lexists(request[2]):
+            self._path = normal(request[2])
+        elif path != self._path or change is not Change.STATUS:
+            self._has_more = True
+
+    def marker(self) -> Marker | None:
+        if self._path and self._is_closed and not self._has_more:
+            with contextlib.suppress(OSError):
+                status = (path := Path(self._path)).lstat()
+                if stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_BYTES:
+                    return Marker(path, path.read_bytes(), stat.S_IMODE(status.st_mode))
+        return None
+
+
+class Markers:
+    def __init__(self, trainers: Mapping[int, LocalTrainer], undo_log: UndoLog) -> None:
+        self._trainers, self._undo_log, self._tasks = trainers, undo_log, Tasks()
+        self._changes: StepChanges | None = None
+        self._found: Marker | None = None
+
+    def find(self) -> str:
+        """When a trainer has crashed. Returns the marker's path, if there is one."""
+        self._found = self._found or (self._changes.marker() if self._changes else None)
+        return str(self._found.path) if self._found else ""
+
+    def expect(self, step: int, puts_back: bool) -> None:
+        """Before restored trainers run. One crashed when it had logged `step` steps, unless that is 0."""
+        marker, self._found = self._found if puts_back else None, None
+        self._changes = self._undo_log.observer = None
+        self._tasks.cancel()
+        if step:
+            for trainer in self._trainers.values():
+                shared = trainer.shared
+                shared.crash_step, shared.crash_pid, shared.is_held = step, own_pid(trainer.pid), True
+            self._release(step, marker)
+            self._tasks.start(self._await_step(step, marker))
+
+    async def _await_step(self, step: int, marker: Marker | None) -> None:
+        while any(trainer.shared.is_held for trainer in self._trainers.values()):
+            await asyncio.sleep(_POLL_SECONDS)
+            self._release(step, marker)
+
+    def _release(self, step: int, marker: Marker | None) -> None:
+        if self._changes or all(each.shared.iterations_logged < step for each in self._trainers.values()):
+            return
+        if marker:
+            self._undo_log.prepare([Change.CREATE.value, str(marker.path)])
+            with contextlib.suppress(OSError), open(marker.path, "xb") as file:  # or else the crash returns
+                os.fchmod(file.fileno(), marker.mode)
+                file.write(marker.data)
+        self._changes = StepChanges()
+        self._undo_log.observer = self._changes.see
+        for trainer in self._trainers.values():
+            trainer.shared.is_held = False
