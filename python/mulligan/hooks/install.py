@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from mulligan.hooks import loaders, operators, read_methods, saves
-from mulligan.hooks.shim 
+from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.wrapping import PROBE, wrap
 from mulligan.job.torch_names import Feature
 
