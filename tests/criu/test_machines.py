@@ -1,13 +1,17 @@
 """Machines on which CRIU is missing, broken or not allowed, and those that differ from the dump's."""
 
+import hashlib
+import lzma
 import os
 import re
 import shutil
+import subprocess
 
 import pytest
 
 from mulligan.criu.installation import UNPACKED, find
-from mulligan.errors import Unavailable
+from mulligan.criu.unpack import SUITE, unpack
+from mulligan.errors import MulliganError, Unavailable
 from mulligan.host import processes
 from tests.criu.conftest import python
 
@@ -49,6 +53,33 @@ def test_set_up_goes_on_without_apt(tmp_path):
     """)
     assert re.fullmatch(r"mulligan: cannot unpack CRIU \(this system has no apt\).*", said)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("dpkg-deb"), reason="dpkg-deb makes the packages")
+def test_criu_can_be_unpacked_from_a_mirror_without_apt(tmp_path):
+    needs = {
+        "criu": "libone (>= 1) | libother, python3:any",
+        "libone": "zlib1g",
+        "python3-pycriu": "libother",
+    }
+    listing = ""
+    for name in (*needs, "zlib1g", "libother", "python3"):
+        (tmp_path / name / "DEBIAN").mkdir(parents=True)
+        (tmp_path / name / f"of-{name}").touch()
+        entry = f"Package: {name}\nVersion: 1\nArchitecture: all\nDepends: {needs.get(name, 'base')}\n"
+        (tmp_path / name / "DEBIAN/control").write_text(entry)
+        subprocess.run(["dpkg-deb", "-Zxz", "--build", tmp_path / name], check=True, capture_output=True)
+        checksum = hashlib.sha256((tmp_path / f"{name}.deb").read_bytes()).hexdigest()
+        listing += f"{entry}Filename: {name}.deb\nSHA256: {checksum}\n\n"
+    for architecture in ("amd64", "arm64"):
+        (index := tmp_path / f"dists/{SUITE}/main/binary-{architecture}").mkdir(parents=True)
+        (index / "Packages.xz").write_bytes(lzma.compress(listing.encode()))
+    unpack(tmp_path / "whole", tmp_path.as_uri())
+    assert set(os.listdir(tmp_path / "whole")) == {f"of-{name}" for name in (*needs, "zlib1g")}
+    shutil.copy(tmp_path / "libother.deb", tmp_path / "libone.deb")
+    with pytest.raises(MulliganError, match="libone does not match its checksum"):
+        unpack(tmp_path / "damaged", tmp_path.as_uri())
+    assert not (tmp_path / "damaged").exists()
 
 
 def test_a_full_disk_leaves_the_tree_running(tmp_path):

@@ -4,13 +4,15 @@ Older releases fail on current kernels, so the packages come from a newer suite 
 """
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from mulligan.criu.installation import PROGRAM, UNPACKED
+from mulligan.criu import debian
+from mulligan.criu.installation import PROGRAM, unpacked_folders
 from mulligan.errors import MulliganError, say
 
 SUITE = "forky"
@@ -18,16 +20,18 @@ _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _APT_SECONDS = 300
 
 
-def unpack(folder: Path) -> None:
+def unpack(folder: Path, mirror: str | None = None) -> None:
     """The folder appears complete or not at all."""
-    if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
+    if not (mirror or (shutil.which("apt-get") and shutil.which("dpkg-deb"))):
         raise MulliganError("this system has no apt")
     if folder.exists() and any(folder.iterdir()):
         raise MulliganError(f"{folder} is not empty")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder.parent) as name:
         work = Path(name).resolve()
-        for package in _download(work):
+        if mirror:
+            debian.extract(mirror.rstrip("/"), SUITE, ("criu", "python3-pycriu"), work / "root")
+        for package in () if mirror else _download(work):
             _run("dpkg-deb", "--extract", str(package), str(work / "root"))
         for unused in ("usr/share", "etc"):
             shutil.rmtree(work / "root" / unused, ignore_errors=True)
@@ -95,17 +99,26 @@ def _run(*command: str, folder: Path | None = None) -> str:
     return result.stdout
 
 
+def _default_folder() -> Path:
+    shared, own = unpacked_folders()
+    return shared if shared.exists() or os.access(shared.parent, os.W_OK) else own
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=f"Unpack Debian {SUITE}'s CRIU for Mulligan to use.")
-    parser.add_argument("folder", nargs="?", type=Path, default=UNPACKED, help="default: %(default)s")
+    parser.add_argument(
+        "folder", nargs="?", type=Path, default=_default_folder(), help="default: %(default)s"
+    )
+    parser.add_argument("--mirror", metavar="URL", help="fetch from this Debian mirror, and not through apt")
     parser.add_argument("--optional", action="store_true", help="exit with 0 even if that is not possible")
     arguments = parser.parse_args()
     if (arguments.folder / PROGRAM).exists():
         return 0
     try:
-        unpack(arguments.folder)
+        unpack(arguments.folder, arguments.mirror)
     except (MulliganError, OSError) as error:
-        say(f"cannot unpack CRIU ({error}); durable checkpoints need CRIU 4.2 or newer and its pycriu")
+        advice = "" if arguments.mirror else "; to do without apt, add --mirror https://deb.debian.org/debian"
+        say(f"cannot unpack CRIU ({error}); whole checkpoints need CRIU 4.2 or newer and its pycriu{advice}")
         return 0 if arguments.optional else 1
     return 0
 
