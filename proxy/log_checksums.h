@@ -76,3 +76,8 @@ static inline bool read_entry(int catalog, void *into, uint64_t at, uint64_t byt
            pread(catalog, &checksum, sizeof checksum, (off_t)(at + bytes)) == sizeof checksum &&
            checksum == checksum_of(into, bytes, at);
 }
+
+// The other records only say what the host has seen or holds, and are not counted.
+static inline bool is_call(const mg_record *record) {
+    return record->op != MG_OP_observed && record->op != MG_OP_host_state;
+}

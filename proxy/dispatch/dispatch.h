@@ -103,6 +103,7 @@ typedef struct {
     uint64_t log_bytes, arena; // as the channel first had them: the script cannot write here
     uint64_t cursor, calls;
     uint64_t seen;
+    uint64_t host_state_at; // the last such record that the cursor has passed, or 0
     uint32_t epoch;
     bool validating;  // count answers that diverge, and go on: other ranks need the collectives
     bool catching_up; // MG_CAUGHT_UP is still to come

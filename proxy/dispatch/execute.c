@@ -142,6 +142,9 @@ static outcome carry_out(mg_record *record, uint64_t ticket) {
         return as_outcome(end_graph(((mg_graph_end *)record)->kept_at));
     case MG_OP_forget:
         return as_outcome(forget_object(((mg_forget *)record)->kept_at));
+    case MG_OP_host_state:
+        state.host_state_at = ticket - record->size;
+        return EXECUTED;
     case MG_OP_release:
         release_guards(((mg_release *)record)->address, ((mg_release *)record)->bytes);
         release_weights(((mg_release *)record)->address);

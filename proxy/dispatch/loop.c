@@ -24,7 +24,7 @@ static void publish_cursor(void) {
 }
 
 static void step_over(const mg_record *record) {
-    if (record->op != MG_OP_observed) {
+    if (is_call(record)) {
         state.calls++;
         after_fence = record->op == MG_OP_fence;
     }
@@ -49,6 +49,7 @@ void mg_reply(int status) {
 void mg_rewind(uint64_t position, uint64_t calls) {
     state.cursor = position;
     state.calls = calls;
+    state.host_state_at = 0;
     after_fence = false;
     rewind_fences(position);
     rewind_graphs();
@@ -61,7 +62,7 @@ void mg_rewind(uint64_t position, uint64_t calls) {
 }
 
 static bool is_trapped(const mg_record *record) {
-    if (record->op == MG_OP_observed)
+    if (!is_call(record))
         return false;
     if (record->op == state.trap_op)
         return record->op == MG_OP_group || (record->flags & MG_BACKWARD) == state.trap_flags;

@@ -216,6 +216,9 @@ static const char *contents_flaw(const mg_record *record, size_t size, uint64_t 
         return items_flaw(rest, end);
     case MG_OP_update_end:
         return mark_flaw(AS(update_end), trailer);
+    case MG_OP_host_state:
+        REQUIRE(AS(host_state)->bytes <= trailer && trailer - AS(host_state)->bytes < 8, BAD_SIZE);
+        return NULL;
     case MG_OP_comm_init:
         REQUIRE(AS(comm_init)->rank >= 0 && AS(comm_init)->rank < AS(comm_init)->size, BAD_INDEX);
         return index_flaw(AS(comm_init)->comm, MG_MAX_COMMS);

@@ -2,7 +2,7 @@
 #include "internal.h"
 
 bool touches_no_memory(const mg_record *record) {
-    return record->op == MG_OP_observed || record->op == MG_OP_release || record->op == MG_OP_forget ||
+    return !is_call(record) || record->op == MG_OP_release || record->op == MG_OP_forget ||
            record->op == MG_OP_event_record || record->op == MG_OP_event_wait;
 }
 
@@ -23,7 +23,7 @@ uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls) {
         if (!touches_no_memory(record) &&
             (!(record->flags & MG_ON_STREAM) || talks_to_host || record->thread != thread))
             break;
-        *calls += record->op != MG_OP_observed;
+        *calls += is_call(record);
         position += record->size;
     }
     return position;

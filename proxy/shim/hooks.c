@@ -27,6 +27,15 @@ uint64_t mulligan_add_template(const char *text, size_t bytes) {
     return mulligan_attached() ? keep_in_catalog(text, bytes) : 0;
 }
 
+void mulligan_host_state(const char *data, size_t bytes) {
+    if (!mulligan_attached() || bytes > attachment.channel->log_bytes / 8)
+        return;
+    mg_host_state *record = begin_record(MG_OP_host_state, sizeof *record + bytes, 0, 0);
+    record->bytes = bytes;
+    memcpy(record + 1, data, bytes);
+    end_record(&record->record);
+}
+
 void mulligan_update_end(const mg_update *update, mg_ending ending, uint64_t settings, uint64_t calls,
                          const mg_block *blocks, size_t count, const mg_state *state) {
     if (!mulligan_attached())

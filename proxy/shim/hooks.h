@@ -18,6 +18,8 @@ typedef struct {
     const uint64_t *words;
     size_t count;
 } mg_state;
+// The schedulers, scalers and random generators, as they are after the last end mark.
+void mulligan_host_state(const char *data, size_t bytes);
 // The map counts only if no call has been logged since `calls`.
 void mulligan_update_end(const mg_update *update, mg_ending ending, uint64_t settings, uint64_t calls,
                          const mg_block *blocks, size_t count, const mg_state *state);

@@ -236,7 +236,7 @@ uint64_t end_record(mg_record *record) {
         for (char *at = (char *)(record + 1); at < (char *)record + record->size;
              at += ((mg_record *)at)->size)
             note_work((mg_record *)at, ticket);
-    channel->calls += record->op != MG_OP_observed;
+    channel->calls += is_call(record);
     uint32_t used = record->size < PREFETCH_BYTES ? record->size : PREFETCH_BYTES;
     advance(record);
     const char *next = attachment.log + offset + PREFETCH_BYTES;

@@ -22,7 +22,7 @@ def assert_exports(run, path, step):
     torch.testing.assert_close(exported.get("models", [exported["model"]]), models, rtol=0, atol=0)
     for own in filter(None, (each["state"] for each in optimizers)):
         assert any(is_equal(each["state"], own) for each in exported["optimizers"])
-    return notes
+    return notes[:-1]  # the last is in every export
 
 
 def is_equal(state, other):

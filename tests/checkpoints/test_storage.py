@@ -129,7 +129,9 @@ def test_each_format_opens_whole_and_exports_what_its_script_saved(tmp_path, num
     checkpoint = Store(fixture(number)).choose().checkpoint
     path, step, notes = assembly.export([checkpoint], None, tmp_path / "exported.pt")
     exported, own = torch.load(path), torch.load(fixture(number) / OWN_WEIGHTS, map_location="cpu")
-    assert (checkpoint.manifest.format, step, notes) == (number, 4, [])
+    assert (checkpoint.manifest.format, step) == (number, 4)
+    is_old = "random" not in exported
+    assert len(notes) == 1 + is_old and ("kept no schedulers" in notes[0]) == is_old
     torch.testing.assert_close(exported["model"], dict(own["model"]), rtol=0, atol=0)
     torch.testing.assert_close(exported["optimizer"]["state"], own["optimizer"]["state"], rtol=0, atol=0)
     assert exported["optimizer"]["param_groups"] == own["optimizer"]["param_groups"]

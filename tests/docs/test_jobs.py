@@ -150,6 +150,8 @@ def test_saving_a_job(reader):
     finish(reader, reader.starts("mulligan resume --job-dir job"))
 
     reader.types("mulligan export --job-dir job -o weights.pt")
-    reader.types("mulligan export --job-dir job --checkpoint-dir job/checkpoints -o one.pt --rank 1")
+    reader.types(
+        "mulligan export --job-dir job --checkpoint-dir job/checkpoints --format torch -o one.pt --rank 1"
+    )
     whole, one = (torch.load(reader.folder / name) for name in ("weights.pt", "one.pt"))
     assert whole["step"] >= 6 and torch.equal(whole["model"]["token.weight"], one["model"]["token.weight"])

@@ -6,6 +6,7 @@ import json
 
 import torch
 
+from mulligan.checkpoints.export import torch_file
 from mulligan.checkpoints.export.assembly import RankTensors, assemble
 from mulligan.checkpoints.export.description import fill
 from mulligan.errors import MulliganError
@@ -40,10 +41,10 @@ class Host:
         return RankTensors(description, memory.read)
 
 
-def export(ranks):
+def export(ranks, by_name=False):
     """By way of a file, as the user gets it."""
     file = io.BytesIO()
-    torch.save(assemble(ranks), file)
+    torch_file.write(assemble(ranks, by_name), file)
     file.seek(0)
     return torch.load(file, weights_only=True)
 

@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 import torch._dynamo  # optimizers import it, and once is enough
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -17,6 +19,9 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._pytree import tree_map_only
 
+from mulligan.checkpoints.export import Format, dcp_folder
+from mulligan.checkpoints.export.assembly import assemble
+from mulligan.checkpoints.export.output import save
 from tests.export.host import Host
 
 RANKS = 4
@@ -80,10 +85,24 @@ def zero():
     return saved, {"model": model.module.state_dict(), "optimizer": state}
 
 
-def styles():
+def reloaded(saved, model, folder):
+    """What a model that is split in another way loads from the export."""
+    ranks = [None] * RANKS
+    dist.all_gather_object(ranks, saved)
+    if dist.get_rank() == 0:
+        save(assemble(dict(enumerate(ranks)), by_name=True), folder / "exported", Format.DCP)
+    dist.barrier()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1.0)
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=folder / "exported")
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    return Host().save(optimizer)
+
+
+def styles(folder):
     line, mesh = init_device_mesh("cpu", (RANKS,)), grid()
     halved = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
-    return {
+    trained = {
         "fsdp": with_dtensors(fully_shard(network(), mesh=line)),
         "fsdp left gathered": with_dtensors(fully_shard(network(), mesh=line, mp_policy=halved), True),
         "hsdp": with_dtensors(fully_shard(network(), mesh=mesh)),
@@ -95,12 +114,24 @@ def styles():
         "first fsdp with original parameters": first_fsdp(True),
         "zero": zero(),
     }
+    dcp_folder._CHUNK_BYTES = 64
+    for source, target, model in (
+        (
+            "first fsdp",
+            "fsdp and tensor parallel",
+            fully_shard(split(network(), mesh["inner"]), mesh=mesh["outer"]),
+        ),
+        ("fsdp", "hsdp", fully_shard(network(), mesh=mesh)),
+    ):
+        saved, expected = trained[source]
+        trained[f"{source} loaded as {target}"] = reloaded(saved, model, folder), expected
+    return trained
 
 
 def run_rank(folder, rank):
     try:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-        torch.save(styles(), folder / f"{rank}.pt")
+        torch.save(styles(folder), folder / f"{rank}.pt")
         dist.barrier()
     except BaseException:
         traceback.print_exc()

@@ -35,6 +35,8 @@ def job(tmp_path_factory):
         "first fsdp",
         "first fsdp with original parameters",
         "zero",
+        "first fsdp loaded as fsdp and tensor parallel",
+        "fsdp loaded as hsdp",
     ],
 )
 def test_the_ranks_make_one_state(job, style):

@@ -11,7 +11,7 @@ from mulligan._native import lib
 from mulligan.checkpoints.export.assembly import RankTensors
 from mulligan.checkpoints.export.description import describe
 from mulligan.errors import MulliganError
-from mulligan.protocol.channel import Channel
+from mulligan.protocol.channel import Channel, trailer
 from mulligan.proxy.updates import read_state
 from tests.export.host import Memory, assert_same, export
 from tests.harness.cluster import Cluster
@@ -41,11 +41,13 @@ class Rank:
         records = self.channel.records(self.channel.fields.previous_step_start, self.tail)
         *_, (mark, record) = (each for each in records if each[1].op == lib.MG_OP_update_end)
         self.state, self.mark_end = read_state(self.channel, mark), mark + record.size
+        self.host_state = trailer(self.channel.record(self.mark_end, "host_state"))
         memory, self.expected = torch.load(run.folder / f"{rank}.pt", map_location="cpu", weights_only=False)
         self.memory = Memory(memory)
 
     def saved(self, position):
-        return RankTensors(describe(self.state, self.channel, position), self.memory.read)
+        passed = self.host_state if position > self.mark_end else b""
+        return RankTensors(describe(self.state + passed, self.channel, position), self.memory.read)
 
 
 @contextlib.contextmanager
@@ -60,7 +62,8 @@ def held(cluster, disturbance, ranks):
 def test_replicas_export_what_the_script_would_save(cluster):
     with held(cluster, "none", 2) as ranks:
         exported = export({number: rank.saved(rank.mark_end) for number, rank in enumerate(ranks)})
-        assert_same(exported, ranks[0].expected | {"notes": []})
+        assert exported.pop("random").keys() == {0, 1}
+        assert_same(exported, ranks[0].expected | {"notes": [], "skipped_steps": 0})
         later = export({1: ranks[1].saved(ranks[1].tail)})
         assert_same(later["model"], ranks[1].expected["model"])
         assert "buffers may include later batches" in later["notes"][0]

@@ -173,9 +173,8 @@ def test_a_damaged_description_is_read_or_refused(channel, recording):
     )
     mark, dice, outcomes = channel.record(position, "update_end"), random.Random(0), Counter()
     end, at, size = position + mark.record.size, mark.template_at, mark.template_bytes
-    state = (
-        description.STATE_HEADER.pack(end, mark.step, at, size) + recording.log[end - 8 * mark.words : end]
-    )
+    header = description.STATE_HEADER.pack(end, mark.step, at, size, mark.words)
+    state = header + recording.log[end - 8 * mark.words : end]
     assert description.describe(state, channel, end)["tensors"]
     for _ in range(500):
         template = bytearray(recording.catalog[at : at + size])

@@ -23,11 +23,11 @@ with open(f"log.{t.RANK}", "w", buffering=1) as log:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        schedule.step()
         if t.RANK == 0 and os.environ.get("SAVE"):
             torch.save(
                 {"model": network.state_dict(), "optimizer": optimizer.state_dict()}, f"own-{step + 1}.pt"
             )
-        schedule.step()
         print(step, loss.item(), file=log)
         t.report(step, "rank", t.RANK, loss)
         sys.stdout.flush()

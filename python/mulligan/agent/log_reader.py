@@ -59,6 +59,8 @@ def read_log(channel: Channel, points: Sequence[tuple[int, int]], whole: bool) -
     kept: deque[tuple[int, int, int, int]] = deque(maxlen=_MOST_CALLS)
     count = index = 0
     for position, record in channel.records(start, tail):
+        if record.op == lib.MG_OP_host_state:
+            continue
         if record.op != lib.MG_OP_observed:
             count, index = count + 1, index + 1
         if record.op == lib.MG_OP_update_begin:

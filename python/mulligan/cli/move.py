@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from mulligan import job_folder
+from mulligan.checkpoints.export import Format
 from mulligan.cli.flags import CheckpointDir, JobDir, Json, option
 from mulligan.cli.observe import client_of
 from mulligan.errors import MulliganError, UsageError, say
@@ -64,16 +65,25 @@ def migrate(
 
 def export(
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default step-N.pt, here.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="By default step-N.pt, step-N.safetensors or step-N.dcp, here.",
+        ),
     ] = None,
     rank: Annotated[int | None, option("R", "Only this rank's part.")] = None,
     job_dir: JobDir = None,
     checkpoint_dir: CheckpointDir = None,
+    kind: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help="What PyTorch is to load it with.")
+    ] = Format.TORCH,
 ) -> None:
-    """Write the newest intact checkpoint's weights and optimizer state as a file for torch.load."""
+    """Write the newest intact checkpoint's training state, for plain PyTorch to load."""
     from mulligan.cli.saved_job import SavedJob
 
-    SavedJob(job_dir, checkpoint_dir).export(rank, output)
+    SavedJob(job_dir, checkpoint_dir).export(rank, output, kind)
 
 
 def _bar(

@@ -1,6 +1,10 @@
 """Finds a job's newest checkpoint, and resumes or exports it."""
 
+import contextlib
 import os
+import signal
+import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +12,7 @@ import typer
 
 from mulligan import job_folder
 from mulligan.checkpoints import builds, codec
+from mulligan.checkpoints.export import Format
 from mulligan.checkpoints.store import Choice, Store, choose_parts, newest_part, not_resumable, part_stores
 from mulligan.cli.flags import JobFlags
 from mulligan.cli.nodes import NodeFlags
@@ -18,6 +23,17 @@ from mulligan.job.settings import Settings
 from mulligan.job_folder import JobFolder
 from mulligan.launch import handover, preflight, scheduler, wrapper
 from mulligan.user.agent import user_store
+
+
+@contextlib.contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """So that what is half written is removed."""
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 class SavedJob:
@@ -74,7 +90,7 @@ class SavedJob:
         elsewhere = None if store.path == folder.checkpoints else store.path
         return wrapper.run(replace(settings, job_dir=folder.path, checkpoint_dir=elsewhere), secret, choice)
 
-    def export(self, rank: int | None, output: Path | None) -> None:
+    def export(self, rank: int | None, output: Path | None, kind: Format) -> None:
         from mulligan.checkpoints.export import assembly
 
         if user_store.newest_job(self._store.path, self._jobs):
@@ -86,8 +102,8 @@ class SavedJob:
             choices = [self._choose(weights_only=True)]
         for problem in (problem for choice in choices for problem in choice.passed_over.values()):
             say(f"{problem}; an older checkpoint is used")
-        with progress.bar("exporting", lambda: None):
-            path, step, notes = assembly.export([choice.checkpoint for choice in choices], rank, output)
+        with _exiting_on_signals(), progress.bar("exporting", lambda: None):
+            path, step, notes = assembly.export([choice.checkpoint for choice in choices], rank, output, kind)
         for note in (*notes, f"exported step {step} to {path}"):
             say(note)
 

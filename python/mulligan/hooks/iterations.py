@@ -162,6 +162,7 @@ class Iterations:
         """None if the next pass begins an iteration, whichever optimizer follows it."""
         self._pass: tuple[int, int] | None = None
         self._is_updating = False
+        self._site: Site = []
         self._repeats = 0
         """How often an optimizer has stepped again in this iteration."""
 
@@ -192,7 +193,7 @@ class Iterations:
             return
         history, frames, has_own_pass = self._history(optimizer), _frames(), _pass() != self._pass
         site = [(frame.f_code, frame.f_lasti) for frame in frames]
-        counters = []
+        self._site, counters = site, []
         if has_own_pass and len(self._histories) > 1:
             callers = (frame for frame in frames if frame.f_code.co_filename != _STEP_FILE)
             counters = [counter for frame in callers for counter in _read_counters(frame)]
@@ -217,6 +218,10 @@ class Iterations:
             history.lowest = site
         self._updates.setdefault(history, set()).add(part)
         self.is_first, self._latest, self._is_updating = is_new and not was_miscounted, history, True
+
+    def has_gone_round(self) -> bool:
+        """Whether the script is now further up its loop than at its last update."""
+        return _is_above([(frame.f_code, frame.f_lasti) for frame in _frames()], self._site)
 
     def _learn_loop(self, history: _History, counters: list[_Counter]) -> None:
         moved, was_known = _loop_that_moved(history.counters, counters), history.depth is not None

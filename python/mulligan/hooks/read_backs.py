@@ -72,6 +72,9 @@ class Graph(threading.local):
     _closed_at = 0
     """Autograd's node number when the graph was last closed. Each thread has numbers of its own."""
 
+    passes = 0
+    """How many backward passes have begun, on any thread."""
+
     @property
     def is_open(self) -> bool:
         return torch._C._autograd._get_sequence_nr() != self._closed_at
@@ -86,6 +89,7 @@ class Graph(threading.local):
         @functools.wraps(original)
         @uncompiled
         def run_backward(*args: Any, **kwargs: Any) -> Any:
+            Graph.passes += 1
             was_at = torch._C._autograd._get_sequence_nr()
             result = original(*args, **kwargs)
             self._closed_at = was_at  # with `create_graph`, it may have recorded more

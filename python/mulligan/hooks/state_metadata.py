@@ -91,6 +91,10 @@ class StateMetadata:
     def include(self, optimizer: Optimizer) -> None:
         self._optimizers.setdefault(id(optimizer), optimizer)
 
+    def optimizers(self) -> list[Optimizer]:
+        """In the order of a description."""
+        return list(self._optimizers.values())
+
     def frozen_parameters(self) -> list[Any]:
         """The frozen parameters of the modules in training. One that has since been deleted is None."""
         return [getattr(module(), name, None) for module, name in self._frozen]
@@ -106,7 +110,7 @@ class StateMetadata:
 
     def _describe(self, stepped: Optimizer) -> Described:
         self.include(stepped)
-        optimizers = list(self._optimizers.values())
+        optimizers = self.optimizers()
         roots = self._current_roots(optimizers)
         words = self._use_cache(roots, optimizers) or self._walk(roots, optimizers)
         if words is None:

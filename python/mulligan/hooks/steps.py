@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from mulligan.hooks import updates
 from mulligan.hooks.frees import Frees
+from mulligan.hooks.host_state import HostState
 from mulligan.hooks.iterations import Iterations
 from mulligan.hooks.memory_map import MemoryMap
 from mulligan.hooks.shim import ffi, lib
@@ -36,12 +37,17 @@ def _step_frames() -> int:
     return count
 
 
+def _log_host_state(data: bytes) -> None:
+    lib.mulligan_host_state(data, len(data))
+
+
 class Steps:
     """Only the outermost `step` counts: optimizers call their parents' and their inner optimizers'."""
 
     def __init__(self, memory_map: MemoryMap, metadata: StateMetadata, frees: Frees) -> None:
         self._map, self._metadata, self._frees = memory_map, metadata, frees
         self._step, self._iterations = 0, Iterations()
+        self._host = HostState(metadata, self._iterations, lib.mulligan_add_template, _log_host_state)
         self._thread = threading.local()
         self._graphs = weakref.WeakKeyDictionary[Any, list[weakref.ref[Optimizer]]]()
         """The optimizers that step in each CUDA graph."""
@@ -51,6 +57,8 @@ class Steps:
         wrap(torch.cuda.CUDAGraph, "capture_begin", self._around_capture)
         wrap(torch.cuda.CUDAGraph, "replay", self._around_replay)
         self._iterations.install()
+        if PROBE.allows(Feature.HOST_STATE):
+            self._host.install()
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
 
@@ -154,4 +162,6 @@ class Steps:
             update, ending, settings, calls, ffi.from_buffer("mg_block[]", words), len(words) // 3, state
         )
         self._step += 1
+        # After the mark, for which the gate is waiting: the device then works while this runs.
+        self._host.after_update(bool(described.words) and PROBE.allows(Feature.HOST_STATE))
         lib.mulligan_scrub_stack()

@@ -35,6 +35,7 @@ class Feature(enum.Enum):
     SHARING = "a checkpoint may fail under the file_system sharing strategy"
     WORKERS = "a killed DataLoader worker fails the job, with no rewind"
     EXPORT = "checkpoints can be resumed but not exported"
+    HOST_STATE = "an export has no schedulers, gradient scalers or random state"
     QUICK_EXPORT = "describing the weights for export takes longer at each step"
     USER_VERSIONS = "each rank saves a state of its own"
     USER_BUCKETS = "the first step after a restart may round its gradients differently"
@@ -134,6 +135,11 @@ HOOKS = {
         _FSDP2 + "_fsdp_param_group.FSDPParamGroup": ".fsdp_params is_sharded",
         _FSDP2 + "_fsdp_param.FSDPParam": "._module_info .sharded_param",
         _FSDP2 + "_fsdp_param.ParamModuleInfo": ".module .param_name",
+    },
+    Feature.HOST_STATE: {
+        "torch:amp.GradScaler": "._scale ._growth_tracker ._init_scale ._init_growth_tracker"
+        " ._per_optimizer_states .found_inf_per_device",
+        "torch:optim.lr_scheduler.SequentialLR": "._schedulers",
     },
     Feature.QUICK_EXPORT: {"torch:_C._dynamo.guards": "TensorGuards"},
 }

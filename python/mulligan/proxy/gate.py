@@ -13,7 +13,7 @@ from mulligan.protocol.gate import BoardRounds
 from mulligan.protocol.points import Block, Objects, Point, Seal
 from mulligan.proxy import validation
 from mulligan.proxy.context import Context
-from mulligan.proxy.updates import MemoryMap, read_map
+from mulligan.proxy.updates import MemoryMap, add_host_state, read_map
 from mulligan.proxy.vendor import state
 
 PRIVATE_LIMIT = 256 * MIB
@@ -159,6 +159,7 @@ class Gate:
         context = self._context
         context.snapshots.finish()
         if self.drain():
+            context.tensors = add_host_state(context.tensors, context.channel)
             here = self.here(context.objects())
             arrival = arrival_at(here, None, "", at_update=False)
             context.link.send(dataclasses.replace(arrival, report=self._weight_monitor.check_now(here.step)))

@@ -153,7 +153,7 @@ class Snapshots:
             if record.op == lib.MG_OP_release:
                 release = channel.record(position, "release")
                 released.add(Block(release.address, release.bytes))
-            elif record.op not in _TOUCH_NO_MEMORY:
+            elif record.op not in (*_TOUCH_NO_MEMORY, lib.MG_OP_host_state):
                 break
         return released
 

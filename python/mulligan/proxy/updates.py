@@ -1,13 +1,14 @@
 """Reads an optimizer update out of the log, ahead of the cursor."""
 
 import bisect
+import contextlib
 import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 from mulligan._native import ffi, lib
 from mulligan.checkpoints.export.description import STATE_HEADER
-from mulligan.protocol.channel import Channel
+from mulligan.protocol.channel import Channel, DamagedLog, trailer
 from mulligan.protocol.points import Block, Objects, Segment, unpack_blocks
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.vendor import state
@@ -138,5 +139,16 @@ def read_state(channel: Channel, position: int) -> bytes:
     if not mark.template_bytes:
         return b""
     size = mark.record.size
-    header = STATE_HEADER.pack(position + size, mark.step, mark.template_at, mark.template_bytes)
+    header = STATE_HEADER.pack(position + size, mark.step, mark.template_at, mark.template_bytes, mark.words)
     return header + bytes(ffi.buffer(mark, size)[size - 8 * mark.words :])
+
+
+def add_host_state(described: bytes, channel: Channel) -> bytes:
+    """For a snapshot between updates, which lets the log be trimmed past the host's last record."""
+    if described:
+        mark_end, *_, words = STATE_HEADER.unpack_from(described)
+        with contextlib.suppress(DamagedLog):  # or trimmed meanwhile: an export then names what it lacks
+            if state.host_state_at >= max(mark_end, channel.fields.head):
+                record = channel.record(state.host_state_at, "host_state")
+                return described[: STATE_HEADER.size + 8 * words] + trailer(record)
+    return described

@@ -58,6 +58,8 @@ RECORDS = [
         " u64 settings, u64 mapped, u64 template_at, u64 template_bytes, u64 words",
         "python",
     ),
+    # Followed by what hooks/host_state.py says of the last update.
+    Record("host_state", "hostState", "u64 bytes", "note"),
     Record("reserve", "cudaMalloc", "u64 address, u64 bytes", "query"),
     Record("layout", "cuFuncGetParamInfo", "u64 kernel", "query"),
     Record(

@@ -2,33 +2,44 @@
 
 The result holds only tensors and built-in values, so `torch.load(weights_only=True)` reads it anywhere:
 
-    model, optimizer    state dicts: the first model's and the first optimizer's
-    models, optimizers  all of them, if there are several
-    ranks               {rank: the same keys}, for the models or the optimizers if they do not make one
-    notes               sentences about what is under `ranks`, what is missing and what is in doubt
+    model, optimizer, scheduler, scaler      state dicts: the first of each kind
+    models, optimizers, schedulers, scalers  all of them, if there are several
+    scheduler_lag                            for each scheduler, the calls of `step` that are still to be made
+    ranks                                    {rank: the same keys}, for a kind whose ranks do not make one
+    random                                   {rank: its generators' states}
+    skipped_steps                            how many the scaler has kept from updating
+    notes                                    sentences about what is under `ranks`, missing or in doubt
 """
 
 import functools
-import os
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from mulligan.checkpoints.export import Format, named, step_end
 from mulligan.checkpoints.export.description import FORMAT
-from mulligan.checkpoints.export.tensors import Conflict, RankTensors, Tensors
+from mulligan.checkpoints.export.output import SUFFIXES, save
+from mulligan.checkpoints.export.tensors import Conflict, LazyTensor, RankTensors, Tensors, lazy
 from mulligan.checkpoints.store import Checkpoint
 from mulligan.errors import MulliganError
 
 _NAMES_IN_A_NOTE = 8
+_NEVER_SEEN = (
+    "Not in the export: the data loader's position, generators that the script made itself, moving averages,"
+    " schedulers that are not built on torch.optim's, the script's own variables, and whatever it does"
+    " after a step's last call of an optimizer, a scheduler or a scaler."
+)
 
 Model = dict[str, tuple[str, int]]
 """Each name's role and tensor."""
 
 
-def export(parts: Sequence[Checkpoint], rank: int | None, output: Path | None) -> tuple[Path, int, list[str]]:
+def export(
+    parts: Sequence[Checkpoint], rank: int | None, output: Path | None, kind: Format = Format.TORCH
+) -> tuple[Path, int, list[str]]:
     """Writes the file from one part for each node. Returns its path, its step, and notes for the user."""
     checkpoint, everyone = parts[0], [(each, part) for part in parts for each in part.manifest.ranks]
     everyone = sorted((pair for pair in everyone if not pair[0].is_helper), key=lambda pair: pair[0].rank)
@@ -44,38 +55,27 @@ def export(parts: Sequence[Checkpoint], rank: int | None, output: Path | None) -
         if each.tensors is None:
             raise MulliganError(f"cannot export rank {each.rank} of {checkpoint.path}: {each.no_tensors}")
         saved[each.rank] = RankTensors(each.tensors, functools.partial(holders[each.rank].read, each))
-    step, contents = ranks[0].step, assemble(saved)
-    path = output or Path(f"step-{step}.pt")
-    _save({"step": step, **contents}, path)
-    return path, step, contents.get("notes", [])
+    step, contents = ranks[0].step, assemble(saved, by_name=kind == Format.DCP)
+    notes = contents["notes"]
+    if not any("host" in each.description for each in saved.values()):
+        notes.append("The release that wrote this checkpoint kept no schedulers, scalers or random state.")
+    notes.append(_NEVER_SEEN)
+    path = output or Path(f"step-{step}{SUFFIXES[kind]}")
+    return path, step, notes + save({"step": step, **contents}, path, kind)
 
 
-def _save(contents: object, path: Path) -> None:
-    """An existing file is replaced only once the new one is complete."""
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device
-            with open(path, "wb") as file:
-                torch.save(contents, file)
-            return
-        with tempfile.TemporaryDirectory(prefix=".mulligan-", dir=path.resolve().parent) as folder:
-            with open(Path(folder, "export"), "wb") as file:
-                torch.save(contents, file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(file.name, path.resolve())
-    except (OSError, RuntimeError) as error:  # torch reports a short write in its own words
-        cause = error if isinstance(error, OSError) else error.__context__
-        raise MulliganError(f"cannot write {path}: {getattr(cause, 'strerror', error)}") from None
+def assemble(ranks: Mapping[int, RankTensors], by_name: bool = False) -> dict[str, Any]:
+    """Given one rank, it returns that rank's own part, with shards as they are.
 
-
-def assemble(ranks: Mapping[int, RankTensors]) -> dict[str, Any]:
-    """Given one rank, it returns that rank's own part, with shards as they are."""
+    `by_name` gives what `torch.distributed.checkpoint.state_dict.get_state_dict` would for all the optimizers
+    and the model, or a ModuleList of the models.
+    """
     if not ranks:
         raise MulliganError("the checkpoint has no rank to export")
     for rank, saved in ranks.items():
         if saved.description.get("format") != FORMAT:
             raise MulliganError(f"rank {rank} was described by another version of Mulligan; export with that")
-    return _Assembly(dict(sorted(ranks.items()))).build()
+    return _Assembly(step_end.with_final_settings(dict(sorted(ranks.items()))), by_name).build()
 
 
 def _keys(kind: str, states: list[dict[str, Any]]) -> dict[str, Any]:
@@ -87,7 +87,8 @@ def _all_equal(values: list[Any]) -> bool:
 
 
 class _Assembly:
-    def __init__(self, ranks: dict[int, RankTensors]) -> None:
+    def __init__(self, ranks: dict[int, RankTensors], by_name: bool) -> None:
+        self._ranks, self._by_name = ranks, by_name
         self._descriptions = {rank: saved.description for rank, saved in ranks.items()}
         self._tensors = Tensors(ranks)
         self._notes: list[str] = []
@@ -98,13 +99,16 @@ class _Assembly:
     def build(self) -> dict[str, Any]:
         self._add_models()
         self._add_optimizers()
+        self._add_host_state()
         self._add_notes()
         if self._apart:
             self._result["ranks"] = self._apart
         return self._result | {"notes": list(dict.fromkeys(self._notes))}
 
     def _add_models(self) -> None:
-        models = self._models()
+        models = self._models
+        if self._by_name:
+            models = {rank: named.one_model(own) for rank, own in models.items()}
         if len(models) == 1:
             [(rank, own)] = models.items()
             self._result |= _keys("model", [self._own_model(rank, model) for model in own])
@@ -120,6 +124,7 @@ class _Assembly:
             for rank, own in models.items():
                 self._apart[rank] = _keys("model", [self._own_model(rank, model) for model in own])
 
+    @functools.cached_property
     def _models(self) -> dict[int, list[Model]]:
         models = {
             rank: [{name: (role, index) for name, role, index in model} for model in description["models"]]
@@ -155,12 +160,18 @@ class _Assembly:
             stages.setdefault(parameters, []).append(rank)
         reason = "they have different parameters" if len(stages) > 1 else ""
         states: dict[int, list[dict[str, Any]]] = {}
+        has_conflict = False
         for ranks in stages.values():
             try:
                 states |= dict.fromkeys(ranks, self._merge_optimizers(ranks))
             except Conflict as conflict:
                 reason = reason or str(conflict)
                 states |= {rank: self._merge_optimizers([rank]) for rank in ranks}
+                has_conflict = True
+        if self._by_name and reason and not has_conflict:
+            firsts = [state for ranks in stages.values() for state in states[ranks[0]]]
+            if joined := named.join_stages(firsts):
+                states, reason = {0: [joined]}, ""
         if not reason:
             self._result |= _keys("optimizer", next(iter(states.values())))
             return
@@ -170,7 +181,11 @@ class _Assembly:
 
     def _merge_optimizers(self, ranks: list[int]) -> list[dict[str, Any]]:
         columns = zip(*(self._descriptions[rank]["optimizers"] for rank in ranks), strict=True)
-        return [self._merge_optimizer(dict(zip(ranks, column, strict=True))) for column in columns]
+        merged = [self._merge_optimizer(dict(zip(ranks, column, strict=True))) for column in columns]
+        if not self._by_name:
+            return merged
+        described = self._descriptions[ranks[0]]["optimizers"]
+        return named.one_optimizer(merged, described, len(self._models[ranks[0]]))
 
     def _merge_optimizer(self, optimizers: dict[int, dict[str, Any]]) -> dict[str, Any]:
         first = next(iter(optimizers.values()))
@@ -205,8 +220,13 @@ class _Assembly:
         """Merges the ranks' values. A rank that is exported alone keeps its shards."""
         forms = [next(iter(value)) if isinstance(value, dict) else "" for value in values.values()]
         (rank, first), form = next(iter(values.items())), forms[0]
-        if not _all_equal(forms) or (form in ("", "float") and not _all_equal(list(values.values()))):
+        is_leaf = form in ("", "float", "number", "bytes")
+        if not _all_equal(forms) or (is_leaf and not _all_equal(list(values.values()))):
             raise Conflict("differs between ranks")
+        if form == "number":
+            return lazy(self._ranks[rank], first[form])
+        if form == "bytes":
+            return LazyTensor.of(torch.frombuffer(bytearray.fromhex(first[form]), dtype=torch.uint8))
         if form in ("", "float"):
             return float.fromhex(first[form]) if form else first
         contents = {rank: value[form] for rank, value in values.items()}
@@ -215,16 +235,52 @@ class _Assembly:
                 return self._tensors.join(contents)
             self._left_shards |= self._tensors.is_shard(rank, first[form])
             return self._tensors.own(rank, first[form])
-        if form == "dict":
+        if form in ("dict", "counter"):
             dicts = {rank: dict(pairs) for rank, pairs in contents.items()}
             if not _all_equal([each.keys() for each in dicts.values()]):
                 raise Conflict("differs between ranks")
-            return {key: self._merge({r: dicts[r][key] for r in dicts}, alone) for key in dicts[rank]}
+            merged = {key: self._merge({r: dicts[r][key] for r in dicts}, alone) for key in dicts[rank]}
+            return Counter(merged) if form == "counter" else merged
         if not _all_equal(list(map(len, contents.values()))):
             raise Conflict("differs between ranks")
         columns = zip(*contents.values(), strict=True)
         items = [self._merge(dict(zip(contents, column, strict=True)), alone) for column in columns]
         return tuple(items) if form == "tuple" else items
+
+    def _add_host_state(self) -> None:
+        hosts = {rank: description["host"] for rank, description in self._descriptions.items()}
+        schedulers = {rank: host["schedulers"] for rank, host in hosts.items() if "schedulers" in host}
+        hosts = {rank: host for rank, host in hosts.items() if "random" in host}
+        states = {rank: [(each["state"], each["lag"]) for each in own] for rank, own in schedulers.items()}
+        self._add_kind("scheduler", states, self._schedulers)
+        self._notes += [note for own in schedulers.values() for note in step_end.scheduler_notes(own)]
+        try:
+            scalers = {
+                rank: [step_end.scaler_state(self._ranks[rank], each) for each in host["scalers"]]
+                for rank, host in hosts.items()
+            }
+            self._add_kind("scaler", scalers, lambda _, own: _keys("scaler", own))
+        except (MulliganError, OSError) as error:
+            self._notes.append(f"The gradient scaler is missing: {error}.")
+        if hosts:
+            self._result["random"] = {
+                rank: self._merge({rank: hosts[rank]["random"]}, True) for rank in hosts
+            }
+            self._result["skipped_steps"] = max(host["skipped"] for host in hosts.values())
+
+    def _schedulers(self, rank: int, own: list[Any]) -> dict[str, Any]:
+        states = [self._merge({rank: state}, True) for state, _ in own]
+        return _keys("scheduler", states) | ({"scheduler_lag": [lag for _, lag in own]} if own else {})
+
+    def _add_kind(
+        self, kind: str, values: dict[int, list[Any]], keys: Callable[[int, list[Any]], dict[str, Any]]
+    ) -> None:
+        if not _all_equal(list(values.values())):
+            self._notes.append(f'The ranks\' {kind}s differ, and are under "ranks".')
+            for rank, own in values.items():
+                self._apart.setdefault(rank, {}).update(keys(rank, own))
+        elif values:
+            self._result |= keys(*next(iter(values.items())))
 
     def _add_notes(self) -> None:
         if self._left_shards:

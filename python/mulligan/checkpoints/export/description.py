@@ -12,6 +12,7 @@ Checkpoints keep descriptions for ever. A description is a JSON object:
                   partitioned: whether a rank may have no state for a parameter that another has state for}]
     missing     [[what could not be described, what kind of thing it is]]
     notes       [sentence]
+    host        see host_state.py. Checkpoints of format 1 have none.
 
 A tensor has a `dtype` (PyTorch's name, such as "bfloat16") and a `shape`. One on the device has an `address`,
 a `stride` and perhaps an `offset` from the address, both in elements. One on the host has its only element as
@@ -22,7 +23,8 @@ a `stride` and perhaps an `offset` from the address, both in elements. One on th
     stride      only if the whole was flattened first: `runs` has one dimension, and this unflattens it
 
 A value is null, a boolean, a string, an integer, or an object with one key: {"float": its `float.hex()`},
-{"tensor": index}, {"list": [value]}, {"tuple": [value]} or {"dict": [[key, value]]}.
+{"tensor": index}, {"list": [value]}, {"tuple": [value]}, {"dict": [[key, value]]}, {"counter": the same},
+{"number": a tensor on the host} or {"bytes": a tensor of them, in hexadecimal}.
 """
 
 import json
@@ -31,13 +33,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from mulligan._native import lib
+from mulligan.checkpoints.export import host_state
 from mulligan.errors import MulliganError
 from mulligan.protocol.channel import Channel, DamagedLog
 from mulligan.protocol.points import Point
 
 FORMAT = 1
-STATE_HEADER = struct.Struct("4Q")
-"""The position after an end mark, its step, and its template's place and size. Its words follow."""
+STATE_HEADER = struct.Struct("5Q")
+"""The position after an end mark, its step, its template's place and size, and how many words follow.
+
+After those comes the last record of the host's state before the point, if the point is past one.
+"""
 
 
 def describe_newest(points: Sequence[Point], channel: Channel) -> tuple[Point, dict[str, Any]]:
@@ -71,12 +77,13 @@ def describe(state: bytes, channel: Channel, position: int) -> dict[str, Any]:
     """For memory saved at a position, from `read_state` of the last end mark before it."""
     if not state:
         raise MulliganError("its memory was not saved between two optimizer steps, or after the last")
-    mark_end, step, template_at, template_bytes = STATE_HEADER.unpack_from(state)
+    mark_end, step, template_at, template_bytes, words = STATE_HEADER.unpack_from(state)
     if position < mark_end:
         raise MulliganError("its memory was saved before the end of the optimizer step that describes it")
     template = channel.read_catalog(template_at, template_bytes, mark_end)
+    words_end = STATE_HEADER.size + 8 * words
     try:
-        description = fill(template, state[STATE_HEADER.size :])
+        description = fill(template, state[STATE_HEADER.size : words_end])
     except (ValueError, TypeError, IndexError, RecursionError):
         raise DamagedLog(mark_end, "the description of the script's state is malformed") from None
     if position > mark_end:
@@ -88,6 +95,7 @@ def describe(state: bytes, channel: Channel, position: int) -> dict[str, Any]:
             raise MulliganError(
                 "the script has freed or replaced a tensor of its model or optimizer since its last step"
             )
+    host_state.add(description, state[words_end:], channel, position)
     return description | {"later": position > mark_end}
 
 

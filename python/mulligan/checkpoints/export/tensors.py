@@ -4,9 +4,11 @@ The work is done on bytes, with an element's along a last dimension. Every dtype
 means the same bits.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,28 @@ class RankTensors(NamedTuple):
     description: dict[str, Any]
     read: Callable[[int, int], bytes | bytearray]
     """From an address and a size. It raises MulliganError for memory that the checkpoint lacks."""
+
+
+@dataclass(frozen=True, eq=False)
+class LazyTensor:
+    """A tensor of an export. It is read only as it is written, since all of them may not fit in memory."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    read_bytes: Callable[[], torch.Tensor]
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "LazyTensor":
+        return LazyTensor(tensor.dtype, tuple(tensor.shape), lambda: tensor.reshape(-1).view(torch.uint8))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> torch.Tensor:
+        if not self.nbytes:
+            return torch.empty(self.shape, dtype=self.dtype)
+        return self.read_bytes().view(-1).view(self.dtype).view(self.shape)
 
 
 class Conflict(Exception):
@@ -47,16 +71,18 @@ def _read(saved: RankTensors, tensor: dict[str, Any]) -> torch.Tensor:
         return result.copy_(torch.tensor([number], dtype=dtype).view(torch.uint8))
     strides = [stride * width for stride in tensor["stride"]]
     size = width + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    data = saved.read(tensor["address"] + tensor.get("offset", 0) * width, size)
+    try:
+        data = saved.read(tensor["address"] + tensor.get("offset", 0) * width, size)
+    except OSError as error:  # a running job may have let it expire
+        raise MulliganError(f"cannot read the checkpoint: {error}") from None
     if len(data) != size:
         raise MulliganError(f"the checkpoint gave {len(data)} bytes of a tensor that spans {size}")
     memory = torch.frombuffer(data if isinstance(data, bytearray) else bytearray(data), dtype=torch.uint8)
     return result.copy_(memory.as_strided(result.shape, (*strides, 1)))
 
 
-def _typed(raw: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    shape = raw.shape[:-1]
-    return raw.view(-1).view(dtype).view(shape) if raw.numel() else torch.empty(shape, dtype=dtype)
+def lazy(saved: RankTensors, tensor: dict[str, Any]) -> LazyTensor:
+    return LazyTensor(_dtype(tensor), tuple(tensor["shape"]), functools.partial(_read, saved, tensor))
 
 
 def _part(tensor: dict[str, Any]) -> dict[str, Any]:
@@ -86,13 +112,25 @@ def _paste(whole: torch.Tensor, shard: torch.Tensor, runs: Runs) -> None:
         whole[tuple(to for to, _ in move)] = shard[tuple(source for _, source in move)]
 
 
+def _gather(
+    shards: dict[Runs, LazyTensor], shape: list[int], stride: list[int] | None, width: int
+) -> torch.Tensor:
+    sizes = shape if stride is None else [math.prod(shape)]
+    whole = torch.empty((*sizes, width), dtype=torch.uint8)
+    for runs, shard in shards.items():
+        _paste(whole, shard.read_bytes(), runs)
+    if stride is not None and whole.numel():
+        whole = whole.as_strided((*shape, width), (*(s * width for s in stride), 1))
+    return whole.contiguous()
+
+
 class Tensors:
     """Tensors are named by rank and index. One that is asked for twice is shared, as tied weights are."""
 
     def __init__(self, ranks: Mapping[int, RankTensors]) -> None:
         self._ranks = ranks
-        self._joined: dict[tuple[tuple[int, int], ...], torch.Tensor] = {}
-        self._own: dict[tuple[int, int], torch.Tensor] = {}
+        self._joined: dict[tuple[tuple[int, int], ...], LazyTensor] = {}
+        self._own: dict[tuple[int, int], LazyTensor] = {}
 
     def _described(self, rank: int, index: int) -> dict[str, Any]:
         tensor: dict[str, Any] = self._ranks[rank].description["tensors"][index]
@@ -102,23 +140,22 @@ class Tensors:
         tensor = self._described(rank, index)
         return math.prod(tensor["shape"]) != math.prod(_part(tensor)["shape"])
 
-    def own(self, rank: int, index: int) -> torch.Tensor:
+    def own(self, rank: int, index: int) -> LazyTensor:
         """What this rank holds."""
         if not self.is_shard(rank, index):
             return self.join({rank: index})
         if (rank, index) not in self._own:
-            tensor = self._described(rank, index)
-            self._own[rank, index] = _typed(_read(self._ranks[rank], tensor), _dtype(tensor))
+            self._own[rank, index] = lazy(self._ranks[rank], self._described(rank, index))
         return self._own[rank, index]
 
-    def join(self, indices: Mapping[int, int], compare: bool = True) -> torch.Tensor:
+    def join(self, indices: Mapping[int, int], compare: bool = True) -> LazyTensor:
         """The whole tensor. If replicas are not to be compared, the first is used."""
         key = tuple(indices.items())
         if key not in self._joined:
             self._joined[key] = self._join(indices, compare)
         return self._joined[key]
 
-    def _join(self, indices: Mapping[int, int], compare: bool) -> torch.Tensor:
+    def _join(self, indices: Mapping[int, int], compare: bool) -> LazyTensor:
         described = {rank: self._described(rank, index) for rank, index in indices.items()}
         lowest, first = next(iter(described.items()))
         if not compare and not self.is_shard(lowest, indices[lowest]):
@@ -135,14 +172,16 @@ class Tensors:
         overlaps = itertools.starmap(_overlap, itertools.combinations(holders, 2))
         if sum(map(_volume, holders)) != math.prod(shape) or any(overlaps):
             raise Conflict("has shards that do not cover it exactly")
-        sizes = shape if stride is None else [math.prod(shape)]
-        whole = torch.empty((*sizes, dtype.itemsize), dtype=torch.uint8)
+        shards = {}
         for runs, (rank, *replicas) in holders.items():
-            shard = _read(self._ranks[rank], described[rank])
-            for replica in replicas if compare else ():
-                if not torch.equal(shard, _read(self._ranks[replica], described[replica])):
-                    raise Conflict(f"differs between ranks {rank} and {replica}")
-            _paste(whole, shard, runs)
-        if stride is not None and whole.numel():
-            whole = whole.as_strided((*shape, dtype.itemsize), (*(s * dtype.itemsize for s in stride), 1))
-        return _typed(whole.contiguous().view(*shape, dtype.itemsize), dtype)
+            shards[runs] = lazy(self._ranks[rank], described[rank])
+            if compare and replicas:
+                shard = shards[runs].read_bytes()
+                for replica in replicas:
+                    if not torch.equal(shard, _read(self._ranks[replica], described[replica])):
+                        raise Conflict(f"differs between ranks {rank} and {replica}")
+        if "part" not in first and len(shards) == 1:
+            return next(iter(shards.values()))
+        return LazyTensor(
+            dtype, tuple(shape), functools.partial(_gather, shards, shape, stride, dtype.itemsize)
+        )
