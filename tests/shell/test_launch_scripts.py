@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import struct
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
 from tests.harness.cluster import TIMEOUT, script_path
 from tests.harness.shell import Shell
+from tests.harness.tiers import variation
 
 PROBE = """
 import ctypes, json, os, sys
@@ -69,8 +71,8 @@ def bash(built):
 
 
 @pytest.fixture
-def job(tmp_path, built):
-    shell = Shell(tmp_path)
+def job(request, tmp_path, built):
+    shell = Shell(tmp_path, unprivileged=getattr(request, "param", False))
     shell.environment |= {"PYTHON": sys.executable, "BUILT": str(built), "USER_CODE": USER, "READER": READER}
 
     def run(script, *flags):
@@ -168,4 +170,23 @@ def test_such_a_process_stops_a_job_that_requires_protection(job):
     script = f'{FIND_DRIVER} $BUILT/static env -i $machine $PYTHON -c "$USER_CODE" $driver'
     done = job(script, "--require-protection")
     (found,) = done.named("unprotected")
+    assert done.returncode == 1 and f"--require-protection: process {found['pid']} " in done.stderr
+
+
+@variation
+@pytest.mark.parametrize("job", [True], indirect=True, ids=["unprivileged"])
+def test_an_ordinary_users_cluster_is_told_too(job):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = (
+        "--nnodes=1",
+        "--spare-nodes=1",
+        "--node-rank=0",
+        f"--coordinator={address}",
+        "--require-protection",
+    )
+    done = job("true", *flags)
+    assert done.returncode == 0 and "not protected" in done.stderr and done.named("unprotected"), done.stderr
+    done = job(f'{FIND_DRIVER} env $machine MULLIGAN_SHIM=off $PYTHON -c "$USER_CODE" $driver', *flags)
+    found = done.named("unprotected")[-1]
     assert done.returncode == 1 and f"--require-protection: process {found['pid']} " in done.stderr
