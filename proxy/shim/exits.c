@@ -16,7 +16,7 @@ static bool has_lost_worker;
 void note_exit(pid_t trainer, mg_exit_kind kind, int value, int64_t detail) {
     static const char FOLDER[] = "/exits/";
     enum { DIGITS = 10 };
-    const char *job = job_folder();
+    const char *job = mulligan_variable("MULLIGAN_JOB_DIR");
     char path[PATH_MAX];
     if (kind == MG_WORKER_DIED)
         STORE(has_lost_worker, true);

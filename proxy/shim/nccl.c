@@ -110,7 +110,7 @@ static uint64_t own_place(void) {
     struct stat pids = {.st_ino = 0};
     (void)stat_of(AT_FDCWD, "/proc/self/ns/pid", 0, &pids);
     uint64_t place = pids.st_ino;
-    for (const char *letter = job_folder(); letter && *letter; letter++)
+    for (const char *letter = mulligan_variable("MULLIGAN_JOB_DIR"); letter && *letter; letter++)
         place = mix(place ^ (uint8_t)*letter);
     return place;
 }
