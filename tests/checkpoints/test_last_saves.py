@@ -1,5 +1,6 @@
 """Whatever ends a job, and whether or not CRIU works, the state of its GPUs can be exported."""
 
+import functools
 import os
 import re
 import shlex
@@ -169,3 +170,22 @@ def test_a_bug_in_the_coordinator_ends_the_job_with_its_last_step_saved(fault_fr
         reason = result.named("stopped")[0]["reason"]
         assert re.search("internal error.*ZeroDivisionError.*the state of step 5 is in", reason), str(result)
         assert fault_free("ddp", 2).exported_step(cluster.job_dir) == 5
+
+
+@variation
+def test_a_rewind_that_is_given_up_leaves_more_than_its_checkpoint(fault_free):
+    expected = fault_free("ddp", 1)
+    flags = "--checkpoint-every", "4", "--snapshot-every", "3", "--max-recoveries", "0"
+    for is_damaged in (True, False):
+        with Cluster(*flags, gpus=1) as cluster:
+            run = cluster.start(SCRIPT, "ddp", ranks=1, hold_after="step 6")
+            run.await_lines("step 6")
+            (whole,) = wait_for(functools.partial(run.events, "checkpoint"), "the checkpoint")
+            if is_damaged:
+                os.truncate(f"{whole['path']}/device.bin", 0)
+            os.kill(run.rank(0)["trainer_pid"], signal.SIGKILL)
+            result, step = run.wait(), 6 if is_damaged else 7
+            wait_for(lambda run=run: len(kinds(run)) == 2, "the save")
+            assert kinds(run) == [(4, False), (step, True)], str(result)
+            assert expected.exported_step(cluster.job_dir) == step
+    assert "--max-recoveries 0 is used up" in result.named("stopped")[0]["reason"]

@@ -1,10 +1,11 @@
-"""What can be exported when a job of several nodes ends, and CRIU does not work."""
+"""What can be exported when a job of several nodes ends."""
 
 import signal
 
 import pytest
 import torch
 
+from mulligan.checkpoints.export import Format
 from mulligan.cli.saved_job import SavedJob
 from tests.harness.cluster import script_path
 from tests.harness.exports import NO_CRIU, SCRIPT, fault_free_runs
@@ -59,6 +60,22 @@ def test_a_lost_node_leaves_the_last_snapshot_unless_it_had_a_shard(tmp_path, st
         assert job.wait() == {0: 1, 1: -signal.SIGKILL}, job
         assert f"the state of step {step} is in" in job.said(0), job
         assert ("no rank that is left has the weights of rank 1" in job.said(0)) == (layout == "fsdp"), job
-        SavedJob(job.job_dir, None).export(None, file := tmp_path / "exported.pt")
+        SavedJob(job.job_dir, None).export(None, file := tmp_path / "exported.pt", Format.TORCH)
         assert states(layout, 2).step_of(file) == step
         assert any("A node was lost" in note for note in torch.load(file)["notes"]) == (layout == "ddp")
+
+
+def test_a_lost_node_with_no_spare_leaves_a_snapshot_to_export_and_a_checkpoint_to_resume(tmp_path, states):
+    with nodes(tmp_path, 2) as job:
+        job.hold(6)
+        flags = "--checkpoint-every=4", "--snapshot-every=3", "--node-timeout=5"
+        job.run(*flags, script=(script_path(SCRIPT), "ddp"))
+        job.await_step(6)
+        job.await_event("checkpoint")
+        job.hosts[1].kill()
+        assert job.wait() == {0: 75, 1: -signal.SIGKILL}, job
+        assert states("ddp", 2).exported_step(job.job_dir) == 6
+        job.release(6)
+        job.resume()
+        assert job.wait() == {0: 0, 1: 0} and job.events("resumed")[0]["step"] == 4, job
+        assert set(job.lines()) == set(states("ddp", 2).lines), job

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from mulligan.checkpoints.export import Format
 from mulligan.cli.saved_job import SavedJob
 from tests.harness.cluster import Cluster
 
@@ -31,7 +32,7 @@ class FaultFree(NamedTuple):
         """From a copy, since the job may have run as another user."""
         with tempfile.TemporaryDirectory() as folder:
             copy = shutil.copytree(job_dir / "checkpoints", Path(folder, "checkpoints"))
-            SavedJob(None, copy).export(None, file := Path(folder, "exported.pt"))
+            SavedJob(None, copy).export(None, file := Path(folder, "exported.pt"), Format.TORCH)
             return self.step_of(file)
 
 

@@ -161,8 +161,13 @@ class Checkpointer:
         await request.not_suspended.wait()
         return self.has_suspended
 
-    def save_snapshots(self, reason: str) -> None:
-        """A trainer has died for good. Only a job that asks for checkpoints pays for this."""
+    def save_snapshots(self, reason: str, doubts_newest: bool = False) -> None:
+        """A trainer has died for good. Only a job that asks for checkpoints pays for this.
+
+        If the newest checkpoint has those snapshots already, they are written again only if it is in doubt.
+        """
+        if doubts_newest:
+            self._newest = {}, {}
         is_asked = self._settings.checkpoint_every or self._settings.checkpoint_on
         if is_asked and contents.with_weights(self._ranks):
             self._save(Request(reason, no_processes=reason, is_halted=True))

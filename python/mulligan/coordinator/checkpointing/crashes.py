@@ -241,6 +241,7 @@ class Crashes:
             self._on_told(end)
         elif reason := check.result():
             self._leave(end, f", and the job cannot be rewound: {reason}")
+            self._checkpointer.save_snapshots(str(end), doubts_newest=True)
         else:
             self._rewound = end
             self._rewinds.go_back(loss)

@@ -88,6 +88,11 @@ class Rewinds:
         self._journal.write("fault", fault=loss.fault, ranks=loss.ranks, step=loss.step, detail=loss.detail)
         if not (self.is_possible or self.is_restoring):
             return False
+        try:
+            self._recoveries.count_one()
+        except MulliganError as error:  # while the ranks can still be saved
+            self._job.stop(MulliganError(f"{loss.told}, and the job cannot be rewound: {error}"))
+            return True
         say(f"{loss.told}; the job goes back to its last checkpoint")
         self.cancel()
         self._restored.clear()
@@ -125,7 +130,6 @@ class Rewinds:
                 async with self._checkpointer.lock:  # one that is being written is the best there is
                     self._checkpointer.drop_pending()
                     self._discard_ranks()
-                    self._recoveries.count_one()
                     await self._nodes.replace_lost_nodes()
                     for order in (orders.Close(), orders.Clear()):
                         await self._nodes.ask(order)

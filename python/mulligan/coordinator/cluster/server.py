@@ -401,6 +401,8 @@ class CoordinatorServer(Coordinator):
     def _rewind_or_stop(self, trainers: list[Trainer], told: str, detail: str) -> None:
         step = max((each.shared.iteration for each in self._ranks.without_helpers), default=0)
         loss = Loss("node", rank_numbers(trainers), step, detail, told)
+        if self._rewinds.is_possible and not (self._membership.is_full or self._membership.has_spare):
+            self._checkpointer.save_snapshots(told)  # the rewind drops them, and may then wait in vain
         if not self._rewinds.go_back(loss):
             self.stop(f"{told}, and there is no checkpoint to go back to (see --checkpoint-every)")
 
