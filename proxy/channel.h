@@ -206,6 +206,7 @@ typedef enum {
     MG_ABORTING = 2,   // NCCL again, with the device drained
     MG_LOADING = 4,    // for each thread that makes a context, a module, a plan or pinned memory
 } mg_setup;
+enum { MG_STACKS_SIGNAL = 16 }; // SIGSTKFLT, which Linux itself never sends: see shim/stacks.c
 enum { MG_SETUP_SECONDS = 1800 }; // a first all-to-all on 240 GPUs has been reported to take 20 minutes
 
 typedef struct {

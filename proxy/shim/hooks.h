@@ -53,3 +53,8 @@ void mulligan_check_libraries(void);
 // One of the job's variables, which a launch script may have kept out of the environment.
 const char *mulligan_variable(const char *name);
 void mulligan_scrub_stack(void);
+// Between these two, faulthandler installs its handler for MG_STACKS_SIGNAL. The second takes it out again.
+void mulligan_lend_signal(void);
+void mulligan_keep_handler(void);
+// From now on, the agent can have this process's Python stacks.
+void mulligan_serve_stacks(void);

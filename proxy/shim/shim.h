@@ -85,6 +85,9 @@ void report_once(const char *problem, const char *name, const char *detail); // 
 // exits.c
 void note_exit(pid_t trainer, mg_exit_kind kind, int value, int64_t detail);
 
+// stacks.c
+void serve_stacks(void);
+
 // gpus.c, shared with the NVML stand-in
 int machine_gpu_count(void);
 bool machine_gpu_uuid(int index, char uuid[96]);

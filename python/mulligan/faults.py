@@ -38,6 +38,11 @@ class FaultKind(str, enum.Enum):
         return self in (FaultKind.LOST, FaultKind.KILL, FaultKind.STICKY, FaultKind.DRIVER)
 
     @property
+    def may_hit_neighbours(self) -> bool:
+        """What has caused it may also have broken the other contexts on the GPU."""
+        return self in (FaultKind.LOST, FaultKind.STICKY, FaultKind.DRIVER)
+
+    @property
     def counts_against_gpu(self) -> bool:
         return self in (FaultKind.STICKY, FaultKind.DRIVER)
 

@@ -26,7 +26,9 @@ def _unsealed(size: int = 2) -> RecoveryPoints:
 
 
 def _plan(*ranks: tuple[RecoveryPoints, tuple], epoch: int = 1, barred: str = "") -> Plan:
-    reports = {n: RankReport(n, held, sums, sums == _UNMAPPED) for n, (held, sums) in enumerate(ranks)}
+    reports = {
+        n: RankReport(f"rank {n}", held, sums, sums == _UNMAPPED) for n, (held, sums) in enumerate(ranks)
+    }
     return plan(reports, epoch, barred)
 
 
@@ -51,6 +53,12 @@ def test_a_lost_context_is_refilled_from_a_replica():
     assert made.source == "peer"
     assert (_transfers(made, 0), _transfers(made, 1)) == ([(False, (0, 1))], [(True, (0, 1))])
     assert made.restores[0].transfers[0].name == made.restores[1].transfers[0].name
+
+
+@pytest.mark.parametrize("failed", [0, 1])
+def test_the_reason_names_the_rank_that_has_failed_even_if_another_lacks_its_weights_too(failed):
+    made = _plan(*((_sealed(), _UNMAPPED if rank == failed else _GARBAGE) for rank in range(2)))
+    _assert_snapshot(made, f"no rank still holds rank {failed}'s weights")
 
 
 def test_an_update_is_not_taken_from_replicas_that_disagree():

@@ -26,7 +26,7 @@ class Node:
 class Rank:
     """It has issued so many collectives, and stands still."""
 
-    starts = ()
+    starts, is_helper, name = (), False, "a rank"
 
     def __init__(self, number, node, collectives=1, setup=0, activity=lib.MG_BUSY, timeout=600):
         self.number = self.rank = number
@@ -49,7 +49,7 @@ class Watched:
     def __init__(self, *options):
         self.node, self.now = Node(), 0
         self.group = [Rank(number, self.node, **each) for number, each in enumerate(options)]
-        self.stalls = Stalls(TIMEOUT, lambda *_, **__: None)
+        self.stalls = Stalls(TIMEOUT, lambda *_, **__: None, lambda *_: True)
 
     def hung_within(self, seconds, is_recovering=False):
         for _ in range(seconds):

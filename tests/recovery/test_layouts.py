@@ -1,5 +1,7 @@
 """Parallel layouts. No flag says who is whose replica. tests/soak has many more variations."""
 
+import re
+
 import pytest
 
 from tests.harness.cluster import GPT, Cluster, wait_for
@@ -54,6 +56,8 @@ def check_layout(cluster, ranks, command, source):
         assert "no second replica" in result.recoveries[1]["reason"]  # the first ran the same update
     else:
         assert all(rank["protection_reason"] for rank in status)
+        for entry, failed in zip(result.recoveries, (ranks - 1, 0), strict=True):
+            assert set(re.findall(r"rank (\d+)", entry["reason"])) <= {str(failed)}, entry
     return status
 
 

@@ -41,6 +41,10 @@ def test_a_lone_barrier_ends_in_the_scripts_timeout(cluster, arguments, other):
     assert result.codes and any(result.codes) and not result.named("fault"), str(result)
     assert "timed out after 4 s" in result.said
     assert "rank 0 is in ncclAllReduce of 4 bytes" in result.said and other in result.said
+    assert ("4 s: rank 1 is stuck on its host" in result.said) == bool(arguments)
+    for stall in result.named("host_stall") if arguments else ():
+        assert stall["ranks"] == [1] and 'lone_barrier.py", line 17' in stall["stacks"][0]["stack"]
+    assert bool(result.named("host_stall")) == ('lone_barrier.py", line 17' in result.said) == bool(arguments)
 
 
 def test_a_rank_that_is_busy_on_its_host_starts_no_recovery(cluster):

@@ -12,6 +12,7 @@ from mulligan.protocol import orders
 
 _CONTEXT_BYTES = 768 << 20  # generous for a context, NCCL's buffers and the libraries' kernels
 _CONTEXT_SHARE = 0.25
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class GpuAllocator:
@@ -34,9 +35,10 @@ class GpuAllocator:
                 why = f"{trainer.name_gpu(gpu)} {gpus.retired[gpu]}, and no spare is left (see --spare-gpus)"
                 if sharing is None or len(trainer.gpus_in_use) > 1:
                     return orders.Replaced(tuple(changes), why)
-                if (usable := self._roomiest(gpu, sharing)) is None:
+                if (usable := self._roomiest(gpu, sharing, trainer.is_helper)) is None:
                     return orders.Replaced((), f"{why}, nor has another GPU room for {format_size(sharing)}")
-                trainer.is_sharing = is_shared = usable in self._users()
+                user = self._users().get(usable)
+                trainer.is_sharing = is_shared = not (user is None or user.is_helper or trainer.is_helper)
             if usable != gpu:
                 trainer.move(gpu, usable)
                 changes.append(orders.GpuChange(gpu, usable, gpus.retired[gpu], is_shared))
@@ -51,6 +53,22 @@ class GpuAllocator:
         trainer.borrowed_gpus = trainer.gpus_with(old, new)
         return orders.Replaced()
 
+    def follow_rank(self, trainer: LocalTrainer) -> None:
+        """A new helper finds its rank's GPU under the same device number, wherever the rank has moved."""
+        rank, visible = self._rank_of(trainer), trainer.environment.get(_VISIBLE)
+        if rank and rank.environment.get(_VISIBLE) == visible and len(rank.gpus) == len(trainer.gpus):
+            trainer.gpus = list(rank.gpus)
+
+    def main_gpu(self, trainer: LocalTrainer) -> int:
+        """A helper works on its rank's, and often has an idle context on device 0 too."""
+        rank = self._rank_of(trainer)
+        shared = (gpu for gpu in trainer.gpus_in_use if rank and gpu in rank.gpus_in_use)
+        return next(shared, trainer.gpus_in_use[0])
+
+    def _rank_of(self, trainer: LocalTrainer) -> LocalTrainer | None:
+        ranks = (each for each in self._trainers.values() if trainer.is_helper and not each.is_helper)
+        return next((each for each in ranks if each.pid in trainer.origin.ancestors), None)
+
     def find(self, trainer: LocalTrainer, wanted: int | None, needed: int) -> int:
         if len(trainer.gpus_in_use) > 1:
             raise MulliganError("it uses several GPUs")
@@ -61,7 +79,7 @@ class GpuAllocator:
             raise MulliganError(offer)
         new = free[-1] if wanted is None else wanted
         if new in users:
-            raise MulliganError(f"GPU {new} is in use by rank {users[new]}; {offer}")
+            raise MulliganError(f"GPU {new} is in use by {users[new].name}; {offer}")
         if new not in free:
             problem = gpus.retired.get(new, "is not the job's")
             raise MulliganError(f"GPU {new} {problem}; {offer}")
@@ -91,11 +109,13 @@ class GpuAllocator:
             self._gpus.note_move(old, new)
         return [order_gpus(each.gpus, {gpu: assigned[gpu] for gpu in each.models}, healthy) for each in saved]
 
-    def _users(self) -> dict[int, int]:
-        return {gpu: other.rank for other in self._trainers.values() for gpu in other.gpus_in_use}
+    def _users(self) -> dict[int, LocalTrainer]:
+        """Of each GPU that is in use: a rank, if there is one."""
+        ranks_last = sorted(self._trainers.values(), key=lambda each: not each.is_helper)
+        return {gpu: each for each in ranks_last for gpu in each.gpus_in_use}
 
-    def _roomiest(self, old: int, needed: int) -> int | None:
-        """The GPU of the same model with the most free memory, among those that are not shared yet."""
+    def _roomiest(self, old: int, needed: int, is_helper: bool = False) -> int | None:
+        """The GPU of the same model with the most free memory. No third rank joins two that share one."""
         gpus = self._gpus
         crowded = {gpu for other in self._trainers.values() if other.is_sharing for gpu in other.gpus_in_use}
         borrowers = (other for other in self._trainers.values() if other.borrowed_gpus)
@@ -103,7 +123,7 @@ class GpuAllocator:
         room = {
             gpu: gpus.free_bytes(gpu) or 0
             for gpu in gpus.healthy()
-            if gpu not in crowded and gpus.model(old) in ("", gpus.model(gpu))
+            if (is_helper or gpu not in crowded) and gpus.model(old) in ("", gpus.model(gpu))
         }
         best = max(room, key=room.__getitem__, default=None)
         margin = min(_CONTEXT_BYTES, _CONTEXT_SHARE * room[best]) if best is not None else 0

@@ -28,6 +28,8 @@ from mulligan.protocol import orders
 from mulligan.protocol.routes import Endpoint
 from mulligan.undo.undo_log import UndoLog
 
+_QUESTIONS = orders.ReadLog, orders.FindGpu, orders.Replace, orders.MeasureHost, orders.ReadStacks
+
 
 class Node:
     name, lag = "", 0.0
@@ -113,7 +115,7 @@ class Node:
             case orders.ForTrainer(number):
                 if trainer := self.supervisor.trainers.get(number):
                     return self._obey_for(trainer, order)
-                if isinstance(order, orders.ReadLog | orders.FindGpu | orders.Replace):
+                if isinstance(order, _QUESTIONS):
                     raise orders.Exited("it has exited")
             case orders.RetireGpu(gpu, reason):
                 self.supervisor.gpus.retire(gpu, reason)
@@ -178,6 +180,10 @@ class Node:
                 self.supervisor.gpu_allocator.take(trainer, order.gpu)
             case orders.ReadLog():
                 return orders.Calls(trainer.read_log(order.starts, order.whole))
+            case orders.MeasureHost():
+                return self.supervisor.stacks.measure(trainer, order.seconds)
+            case orders.ReadStacks():
+                return self.supervisor.stacks.read(trainer)
             case orders.KeepCalls():
                 with contextlib.suppress(OSError, MulliganError):
                     calls = json.dumps(trainer.read_log(order.starts, whole=False))

@@ -98,6 +98,8 @@ class ShimServer:
                     await self._attach(connection, attach)
                 case ["unshimmed"]:
                     self._supervisor.unshimmed.report(pid)
+                case ["stacks", text]:
+                    self._supervisor.stacks.on_answer(pid, text)
                 case ["libraries"]:
                     await self._check_libraries(pid)
                 case ["report", problem, name, detail] if len(problem + name + detail) <= _LONGEST_TEXT:

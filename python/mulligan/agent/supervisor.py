@@ -16,8 +16,10 @@ from mulligan.agent import environment
 from mulligan.agent.bad_gpu_hook import BadGpuHook
 from mulligan.agent.exit_watcher import Exit, ExitWatcher
 from mulligan.agent.gpu_allocator import GpuAllocator
+from mulligan.agent.gpu_errors import GpuErrors
 from mulligan.agent.gpus import Gpus
 from mulligan.agent.proxy_process import ProxyProcess, StandbyPool
+from mulligan.agent.stacks import Stacks
 from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles, memory_file, new_files
 from mulligan.agent.unshimmed import UnshimmedProcesses
 from mulligan.errors import MulliganError, say
@@ -64,7 +66,9 @@ class Supervisor:
         self._numbers = itertools.count(1)
         self._bad_gpu_hook = BadGpuHook(settings.on_bad_gpu, machine.gpus, listener.note)
         self.gpus = Gpus(machine, self._bad_gpu_hook, self._on_gpu_lost, self._on_gpu_warning)
+        self.stacks = Stacks(self.trainers)
         self.gpu_allocator = GpuAllocator(self.gpus, self.trainers)
+        self._gpu_errors = GpuErrors()
         self._deferred: list[Callable[[], object]] | None = None
         """During a pause, what waits for its end."""
         self._standby = StandbyPool()
@@ -170,6 +174,7 @@ class Supervisor:
         await self._await_no_pause()
         if self.trainers.get(trainer.number) is trainer:
             if trainer.proxy is None:
+                self.gpu_allocator.follow_rank(trainer)
                 self._start_proxy(trainer, replacement=False)
             hand_over([*trainer.shared_files, trainer.exit_watcher.theirs])
             self.watch(trainer)
@@ -182,7 +187,7 @@ class Supervisor:
         in_use, proxy = trainer.gpus_in_use, trainer.proxy
         self._recovering.add(trainer)
         if order.is_strike:
-            self.gpus.strike(in_use[0])
+            self.gpus.strike(self.gpu_allocator.main_gpu(trainer))
         if proxy and not await proxy.wait(_REPLACED_EXIT_SECONDS):
             self.gpus.retire(in_use[0], "keeps a killed process from ending")
         await self.gpus.examine()
@@ -248,6 +253,8 @@ class Supervisor:
                 self._try_another_proxy(trainer, detail, is_replacement)
             case messages.Injected():
                 self._on_injected(trainer, epoch, message)
+            case messages.Failed():
+                self._report_failure(trainer, epoch, message)
             case _:
                 self.listener.hear(trainer, epoch, message)
 
@@ -275,15 +282,22 @@ class Supervisor:
     def _report(self, trainer: LocalTrainer, message: object) -> None:
         self.listener.hear(trainer, trainer.shared.epoch, message)
 
+    def _report_failure(self, trainer: LocalTrainer, epoch: int, failed: messages.Failed) -> None:
+        self.listener.hear(trainer, epoch, self._gpu_errors.label(trainer, failed, self.trainers.values()))
+
     def _users_of(self, gpu: int) -> list[LocalTrainer]:
-        return [trainer for trainer in self.trainers.values() if gpu in trainer.gpus_in_use]
+        """The ranks first."""
+        users = (trainer for trainer in self.trainers.values() if gpu in trainer.gpus_in_use)
+        return sorted(users, key=lambda trainer: trainer.is_helper)
 
     def _on_gpu_lost(self, gpu: int, detail: str) -> None:
         def report() -> None:
             for trainer in self._users_of(gpu):
                 # One whose proxy is being replaced is yet to be given a GPU.
                 if not (trainer.proxy and trainer.proxy.is_killed):
-                    self._report(trainer, messages.Failed(FaultKind.LOST, detail))
+                    self._report_failure(
+                        trainer, trainer.shared.epoch, messages.Failed(FaultKind.LOST, detail)
+                    )
 
         self._after_pause(report)
 

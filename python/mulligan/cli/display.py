@@ -142,6 +142,9 @@ def _notes(status: Record) -> Iterator[Text]:
             yield Text(f"rank {rank['rank']}: a straggler, {rank['slowness']:.1f} times as slow", "yellow")
     for reason, ranks in reasons.items():
         yield Text(_printable(f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}: {reason}"))
+    if helpers := status.get("helpers"):
+        exposed = sum(helper["protection"] == "none" for helper in helpers)
+        yield Text(f"helper processes on GPUs: {len(helpers)}" + f", {exposed} unprotected" * bool(exposed))
 
 
 def _table(ranks: Sequence[Record], width: int) -> Iterator[Text]:

@@ -22,6 +22,7 @@ from mulligan.coordinator.recovery.recoveries import Interruption, Recoveries
 from mulligan.coordinator.sdc.triage import Suspicion, Triage
 from mulligan.coordinator.state import JobState
 from mulligan.coordinator.steps.gate_driver import GateDriver
+from mulligan.coordinator.steps.host_stalls import HostStalls
 from mulligan.coordinator.steps.quiesce import Quiesce
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
 from mulligan.coordinator.steps.stalls import Stalls
@@ -62,7 +63,8 @@ class Coordinator:
         self._review_wanted = asyncio.Event()
 
         self._gate = gate = GateState()
-        self._ranks, self._stalls = Ranks(gate), Stalls(settings.hang_timeout, journal.write)
+        self._ranks, self._host_stalls = Ranks(gate), HostStalls(settings.hang_timeout, journal.write)
+        self._stalls = Stalls(settings.hang_timeout, journal.write, self._host_stalls.has_shown)
         self._job = job = JobState(
             settings, journal, nodes, self._ranks, gate, Quiesce(), self._stalls, self._settle, self.stop
         )
@@ -138,7 +140,14 @@ class Coordinator:
         }
 
     def end(self) -> None:
-        for part in (self._stopping, self._recoveries, self._checkpointer, self._rewinds, self._monitor):
+        for part in (
+            self._stopping,
+            self._recoveries,
+            self._checkpointer,
+            self._rewinds,
+            self._host_stalls,
+            self._monitor,
+        ):
             part.cancel()
         self._crashes.end()
         for trainer in list(self._ranks):
@@ -164,6 +173,7 @@ class Coordinator:
             "checkpoint_progress": min((share for share in shares if share is not None), default=None),
             "recoveries": self._recoveries.count,
             "ranks": status.ranks_status(self._ranks, self._snapshot_policy),
+            "helpers": status.helpers_status(self._ranks),
         }
 
     async def read_log(self, rank: int, whole: bool) -> Mapping[str, Any]:
@@ -208,7 +218,7 @@ class Coordinator:
 
     def admit(self, trainer: Trainer, state: orders.PersistedRankState) -> None:
         self._ranks.add(trainer, state)
-        self._name(trainer, may_become_rank=False)
+        self._name([trainer, *self._ranks.assign_roles(trainer, may_become_rank=False)])
         self._crashes.on_attach(trainer)
 
     def hear(self, trainer: Trainer, epoch: int, message: object) -> None:
@@ -244,7 +254,7 @@ class Coordinator:
             if not self._joins.admits(trainer, join.slot, join):
                 return
             if self._ranks.join(trainer, join.slot, join):
-                self._name(trainer, may_become_rank=True)
+                self._name([trainer, *self._ranks.assign_roles(trainer, may_become_rank=True)])
             if trainer.world_size and (local := trainer.local_size) and join.size > local:
                 self.stop(
                     f"a communicator spans {join.size} ranks and this node has {local};"
@@ -255,7 +265,7 @@ class Coordinator:
     def _on_arrival(self, trainer: Trainer, arrival: messages.Arrival | messages.Arrived) -> None:
         group = self._ranks.group_of(trainer)
         if not trainer.updates.iterations and trainer.shared.steps_logged:  # its first update
-            self._name(trainer, may_become_rank=True)
+            self._name(self._ranks.assign_roles(trainer, may_become_rank=True))
         if group[0] is trainer:  # once a round
             self._injections.check_pending()
         self._check_protection([trainer])
@@ -325,6 +335,7 @@ class Coordinator:
         """Once `_settle` has returned, nothing that these ranks compute is delivered or committed."""
         for member in group:
             self._stalls.reset(member)
+            self._host_stalls.reset(member)
         self._gate_driver.freeze(group, epoch, self.hear)
         self._joins.rendezvous.withdraw(set(group.numbers))
 
@@ -414,6 +425,8 @@ class Coordinator:
         self._find_hangs(group, now)
 
     def _find_hangs(self, group: Group, now: float) -> None:
+        if not self._recoveries.covers(group):
+            self._host_stalls.review(group, now)
         for member, timeout in self._stalls.hung(group, now, self._recoveries.covers(group)).items():
             if not self._stalls.is_ignored(member):  # along with the rank before it
                 self._on_failed(member, messages.Failed(FaultKind.HANG, f"no progress for {timeout:g} s"))
@@ -438,8 +451,8 @@ class Coordinator:
 
     # Ranks that come and go.
 
-    def _name(self, trainer: Trainer, may_become_rank: bool) -> None:
-        for each in dict.fromkeys([trainer, *self._ranks.assign_roles(trainer, may_become_rank)]):
+    def _name(self, trainers: Iterable[Trainer]) -> None:
+        for each in dict.fromkeys(trainers):
             each.node.order(
                 orders.Rename(each.number, each.rank, each.is_named, each.world_size, each.is_helper)
             )
@@ -460,6 +473,7 @@ class Coordinator:
         self._gate_driver.cancel(Group([trainer]))
         self._joins.rendezvous.withdraw([trainer.number])
         self._stalls.reset(trainer)
+        self._host_stalls.reset(trainer)
         self._triage.forget(trainer)
         self._stragglers.forget(trainer)
         self._ranks.remove(trainer)

@@ -201,9 +201,11 @@ class Ranks:
     def group_of(self, trainer: Trainer) -> Group:
         return self._find().get(trainer) or Group([trainer])
 
+    def groups_of(self, trainers: Iterable[Trainer]) -> list[Group]:
+        return list({group[0]: group for group in map(self.group_of, trainers)}.values())
+
     def joint_group_of(self, trainers: Iterable[Trainer]) -> Group:
-        groups = {group[0]: group for group in map(self.group_of, trainers)}
-        return Group(itertools.chain.from_iterable(groups.values()))
+        return Group(itertools.chain.from_iterable(self.groups_of(trainers)))
 
     def _find(self) -> dict[Trainer, Group]:
         if self._groups is not None:

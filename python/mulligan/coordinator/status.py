@@ -54,18 +54,32 @@ def ranks_status(ranks: Ranks, snapshot_policy: SnapshotPolicy) -> list[dict[str
     return rows
 
 
-def _row(trainer: Trainer, interval: float, protection: Source | None, reason: str) -> dict[str, Any]:
-    shared, points = trainer.shared, trainer.points
+def helpers_status(ranks: Ranks) -> list[dict[str, Any]]:
+    rows = []
+    for helper in (each for each in ranks if each.is_helper):
+        protection, reason = protection_of(helper, ranks.group_of(helper))
+        rows.append({"rank": helper.helped and helper.helped.rank, **_process(helper, protection, reason)})
+    return rows
+
+
+def _process(trainer: Trainer, protection: Source | None, reason: str) -> dict[str, Any]:
     return {
-        "rank": trainer.rank,
         "node": trainer.node.name,
-        "step": shared.iteration,
         "gpu": trainer.gpus_in_use[0],
-        "gpu_uuid": trainer.node.uuids[trainer.gpus_in_use[0]],
         "trainer_pid": trainer.pid,
         "proxy_pid": trainer.proxy_pid,
         "protection": protection.value if protection else "none",
         "protection_reason": reason,
+    }
+
+
+def _row(trainer: Trainer, interval: float, protection: Source | None, reason: str) -> dict[str, Any]:
+    shared, points = trainer.shared, trainer.points
+    return {
+        "rank": trainer.rank,
+        "step": shared.iteration,
+        **_process(trainer, protection, reason),
+        "gpu_uuid": trainer.node.uuids[trainer.gpus_in_use[0]],
         "slowness": trainer.slowness,
         "calls": shared.calls,
         "round_trips": shared.round_trips,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from mulligan.hooks import loaders, operators, read_methods, saves
+from mulligan.hooks import loaders, operators, read_methods, saves, stacks
 from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.wrapping import PROBE, wrap
 from mulligan.job.torch_names import Feature
@@ -20,6 +20,7 @@ def install() -> None:
         Timeouts().install()
     _disable_cute_dsl()
     saves.install()
+    stacks.install()
     if PROBE.allows(Feature.DOWNLOADS):
         read_methods.install()
         operators.install()

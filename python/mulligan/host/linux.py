@@ -13,6 +13,7 @@ _MFD_CLOEXEC = 1
 _IN_OPEN = 0x20
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 424, 434, 438  # on every architecture
 _SYS_KCMP = {"x86_64": 312, "ppc64le": 354}.get(os.uname().machine, 272)
+_SYS_TGKILL = {"x86_64": 234, "ppc64le": 250}.get(os.uname().machine, 131)
 _KCMP_FILE = 0
 
 
@@ -53,6 +54,10 @@ def send_signal(pidfd: int, number: int) -> None:
     """Does nothing if the process has ended."""
     with contextlib.suppress(ProcessLookupError):
         _checked(_syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))
+
+
+def signal_thread(pid: int, thread: int, number: int) -> None:
+    _checked(_syscall(_SYS_TGKILL, pid, thread, number))
 
 
 def poll(fd: int, event: int, seconds: float | None = None) -> int:

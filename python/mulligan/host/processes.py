@@ -30,6 +30,8 @@ class Process(NamedTuple):
     group: int
     state: str
     threads: int
+    cpu_seconds: float
+    """With those of the children that it has reaped."""
 
     @property
     def dead(self) -> bool:
@@ -66,16 +68,20 @@ def exit_code(wait_status: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-def descendants(spared: Collection[int] = ()) -> list[Process]:
-    """Parents come before their children. The spared processes' own descendants are left out too."""
+def descendants(spared: Collection[int] = (), root: int | None = None) -> list[Process]:
+    """Ours, or those of `root`. Parents come before their children. The spared take their own with them."""
     children = defaultdict(list)
     for name in os.listdir("/proc"):
         if name.isdigit() and int(name) not in spared and (process := _read(int(name))):
             children[process.parent].append(process)
-    found = children.pop(os.getpid(), [])
+    found = children.pop(root or os.getpid(), [])
     for process in found:
         found.extend(children.pop(process.pid, ()))
     return found
+
+
+def tree_of(pid: int, spared: Collection[int]) -> list[Process]:
+    return [process, *descendants(spared, pid)] if (process := _read(pid)) else []
 
 
 def in_our_group() -> set[int]:
@@ -166,7 +172,8 @@ def _stat(pid: int | str) -> list[bytes]:
 def _read(pid: int) -> Process | None:
     if not (fields := _stat(pid)):
         return None
-    return Process(pid, int(fields[1]), int(fields[2]), fields[0].decode(), int(fields[17]))
+    cpu_seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    return Process(pid, int(fields[1]), int(fields[2]), fields[0].decode(), int(fields[17]), cpu_seconds)
 
 
 def parent_of(pid: int) -> int | None:
@@ -192,6 +199,14 @@ def _text(pid: int | str, name: str) -> str:
 
 def name_of(pid: int) -> str:
     return _text(pid, "comm").rstrip("\n")
+
+
+def thread_named(pid: int, name: str) -> int | None:
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            if _text(f"{pid}/task/{thread}", "comm") == f"{name}\n":
+                return int(thread)
+    return None
 
 
 def first_environment(pid: int) -> dict[str, str]:

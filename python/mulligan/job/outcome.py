@@ -45,6 +45,8 @@ class Outcome:
     phases: Mapping[str, float]
     affected_steps: Sequence[int] = ()
     """The steps in which the script read wrong values."""
+    helpers: Sequence[int] = ()
+    """The pids of the helper processes that the fault has hit."""
 
     def report(self, journal: Journal) -> None:
         phases = {name: round(taken, 4) for name, taken in self.phases.items()}

@@ -98,7 +98,7 @@ class ReleaseStream(Message, tag=7):
 
 
 class Probe(Message, tag=8):
-    """NVML has told of an error on this GPU, and names no process. Report it if it has hit this context."""
+    """NVML or another process has met an error on this GPU. Report it if it has hit this context."""
 
 
 @dataclass(frozen=True)
@@ -239,6 +239,8 @@ class Failed(Message, tag=21):
     """In which the proxy met it. A network error is reported only once an update has finished."""
     position: int | None = None
     """Of the damage, if it is in a record."""
+    gpu_error: int = 0
+    """The agent gives the same number to all failures that come from one error of a GPU."""
 
 
 class Unproven(Message, tag=39):

@@ -87,6 +87,34 @@ class KeepCalls(ForTrainer[None], tag=110):
     starts: tuple[tuple[int, int], ...]
 
 
+# For its process and that one's workers.
+
+
+class HostActivity(Message, tag=170):
+    is_working: bool
+
+
+class MeasureHost(ForTrainer[HostActivity], tag=171):
+    seconds: float
+
+
+class ProcessStack(NamedTuple):
+    pid: int
+    name: str
+    state: str
+    stack: str
+    """Of all its Python threads. Empty if it gives none."""
+
+
+class Stacks(Message, tag=172):
+    processes: tuple[ProcessStack, ...]
+    """The trainer first."""
+
+
+class ReadStacks(ForTrainer[Stacks], tag=173):
+    pass
+
+
 # For its proxy and its GPU.
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from mulligan._native import lib
+from mulligan.job.history import name_ranks
 from mulligan.job.settings import DEFAULT_LOG_BUDGET
 from mulligan.protocol import messages
 from mulligan.protocol.orders import Answer, Order, Origin, PersistedRankState
@@ -315,6 +316,13 @@ class Trainer(abc.ABC):
 
 def rank_numbers(trainers: Iterable[Trainer]) -> list[int]:
     return sorted({each.rank for each in trainers if not each.is_helper})
+
+
+def name_all(trainers: Collection[Trainer]) -> str:
+    ranks = rank_numbers(trainers)
+    return " and ".join(
+        [name_ranks(ranks)] * bool(ranks) + [each.name for each in trainers if each.is_helper]
+    )
 
 
 def who(*trainers: Trainer) -> dict[str, Any]:

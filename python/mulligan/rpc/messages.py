@@ -17,7 +17,7 @@ _RESPONSE_BYTES = 256 * 1024
 
 
 def decode_status(response: pb.StatusResponse) -> Record:
-    lists = {name: list(map(scalars, getattr(response, name))) for name in ("ranks", "nodes")}
+    lists = {name: list(map(scalars, getattr(response, name))) for name in ("ranks", "helpers", "nodes")}
     return scalars(response) | lists
 
 

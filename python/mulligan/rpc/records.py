@@ -27,6 +27,16 @@ class Rank(TypedDict):
     node: str
 
 
+class Helper(TypedDict):
+    rank: int | None
+    node: str
+    gpu: int
+    trainer_pid: int
+    proxy_pid: int
+    protection: Literal["peer", "memory", "none"]
+    protection_reason: str
+
+
 class Node(TypedDict):
     name: str
     seat: int | None
@@ -38,6 +48,7 @@ class Status(TypedDict):
     state: Literal["starting", "running", "recovering"]
     recoveries: int
     ranks: list[Rank]
+    helpers: list[Helper]
     checkpoint_step: int | None
     export_step: int | None
     checkpoint_progress: float | None

@@ -12,7 +12,7 @@ from mulligan.faults import FaultKind, FaultName
 from mulligan.job.journal import Journal
 from mulligan.protocol import orders
 from mulligan.protocol.messages import Failed, Unproven
-from mulligan.protocol.trainer import Trainer
+from mulligan.protocol.trainer import Trainer, who
 
 _NAMES = {None: "a doubt about the last recovery", FaultKind.DAMAGE: "damage to the log"}
 _MOST_TELLING_FIRST = list(FaultKind)
@@ -40,6 +40,8 @@ class RankFailure:
     """Mulligan caused it, so it says nothing about the script or the GPU."""
     planned: bool = False
     """Its cause is `Planned`, or goes on with a recovery that was. Nothing is said of it."""
+    is_repeat: bool = False
+    """Another process has reported the same error of their GPU. It is also `planned`, and counts no more."""
     is_stuck: bool = False
     """It did not come back from an abort, so it is the one that hung."""
 
@@ -50,6 +52,8 @@ class RankFailure:
         is_updating = shared.previous_step_start <= shared.finished < shared.step_start <= shared.dispatched
         span = range(shared.finished, min(shared.dispatched + 1, shared.tail))
         step = cause.step if isinstance(cause, Failed) else None
+        if trainer.helped:  # its own steps are not the job's
+            step = trainer.helped.shared.iteration
         return cls(trainer, cause, shared.iteration - is_updating if step is None else step, span)
 
     @property
@@ -64,6 +68,10 @@ class RankFailure:
     @property
     def script_error(self) -> int:
         return self.cause.script_error if isinstance(self.cause, Failed) else 0
+
+    @property
+    def gpu_error(self) -> int:
+        return self.cause.gpu_error if isinstance(self.cause, Failed) else 0
 
     @property
     def order(self) -> tuple[int, int]:
@@ -88,7 +96,7 @@ class RankFailure:
             return self.cause.detail
         what = _NAMES.get(self.kind, f"a {self.name} fault")
         node = f" of {self.trainer.node.name}" if self.trainer.node.name else ""
-        return f"{what} on rank {self.trainer.rank}{node} in step {self.step} ({self.cause.detail})"
+        return f"{what} on {self.trainer.name}{node} in step {self.step} ({self.cause.detail})"
 
 
 def worst_of(failures: Sequence[RankFailure]) -> list[RankFailure]:
@@ -111,6 +119,8 @@ class Attribution:
         self._suspects: dict[int, RankFailure] = {}
         """Each trainer's last error that a bug could have caused."""
         self._stalled_step = -1
+        self._reporters: dict[int, int] = {}
+        """The number of the first trainer to report each error of a GPU."""
 
     def forget(self, trainer: Trainer) -> None:
         self._suspects.pop(trainer.number, None)
@@ -121,6 +131,12 @@ class Attribution:
             self._validations.conclude(group, "failed")  # the poison was used as an index or an address
             failed = Failed(FaultKind.STICKY, f"{cause.detail}, during validation")
             return replace(failure, cause=failed, blameless=True)
+        return failure
+
+    def mark_if_repeat(self, failure: RankFailure) -> RankFailure:
+        number = failure.trainer.number
+        if failure.gpu_error and self._reporters.setdefault(failure.gpu_error, number) != number:
+            return replace(failure, planned=True, is_repeat=True)
         return failure
 
     def is_scripts_error(self, failure: RankFailure, is_aborting: bool) -> bool:
@@ -134,9 +150,9 @@ class Attribution:
             return False
         if max(last.span.start, span.start) >= min(last.span.stop, span.stop):
             return False
-        say(f"rank {trainer.rank}: the error came back on a fresh context, so it is the script's")
+        say(f"{trainer.name}: the error came back on a fresh context, so it is the script's")
         detail = failure.cause.detail
-        self._journal.write("script_error", ranks=[trainer.rank], step=failure.step, error=detail)
+        self._journal.write("script_error", **who(trainer), step=failure.step, error=detail)
         trainer.unreplayable = "its script has broken its CUDA context"
         trainer.node.order(orders.Blame(trainer.number, failure.script_error))
         return True
@@ -146,8 +162,8 @@ class Attribution:
         if failure.kind is not FaultKind.HANG or replays < _REPLAYS_OF_A_STALL:
             return False
         if failure.step != self._stalled_step:  # a deadlock moves a little as its ranks time out
-            rank, self._stalled_step = failure.trainer.rank, failure.step
-            say(f"rank {rank} stalls at the same place after a replay, so the stall is the script's")
-            self._journal.write("script_stall", ranks=[rank], step=failure.step)
+            trainer, self._stalled_step = failure.trainer, failure.step
+            say(f"{trainer.name} stalls at the same place after a replay, so the stall is the script's")
+            self._journal.write("script_stall", **who(trainer), step=failure.step)
         self._stalls.ignore(group, time.monotonic())
         return True

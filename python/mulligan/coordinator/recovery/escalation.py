@@ -16,9 +16,8 @@ from mulligan.coordinator.state import JobState
 from mulligan.coordinator.steps.snapshot_policy import fits_two
 from mulligan.errors import MulliganError, say
 from mulligan.faults import FaultKind
-from mulligan.job.history import name_ranks
 from mulligan.protocol.messages import Report
-from mulligan.protocol.trainer import Trainer
+from mulligan.protocol.trainer import Trainer, name_all, who
 
 _LONGEST_PAUSE_SECONDS = 60.0
 _FIRST_PAUSE = 1 / 120  # of the longest
@@ -86,9 +85,13 @@ def cost_of_ending(
     def cost_without(ended: Sequence[Trainer]) -> Cost:
         blank = {each: Report((None,) * len(reports[each].checksums)) for each in ended}
         try:
-            return Cost.STEPS if incident.choose_plan(reports | blank).from_snapshot else Cost.NOTHING
+            restores = incident.choose_plan(reports | blank).restores
         except MulliganError:
             return Cost.THE_JOB
+        goes_back = any(
+            restores[each.number].from_snapshot for each in incident.principals if each in reports
+        )
+        return Cost.STEPS if goes_back else Cost.NOTHING
 
     if (cost := cost_without(trainers)) is cost_without(()):
         return Cost.NOTHING
@@ -133,7 +136,7 @@ class Escalation:
             return False
         is_strike = kind is not FaultKind.DRIVER or trainer not in self._with_strike
         self._with_strike.add(trainer)
-        return is_strike
+        return is_strike and not failure.is_repeat
 
     @contextlib.contextmanager
     def save_rather_than_wait(self, reason: str) -> Iterator[None]:
@@ -219,13 +222,13 @@ class Escalation:
                 incident.why_no_more_tries = self._save_reason
 
     def _announce(self, next_try: _Try, trainers: Sequence[Trainer]) -> None:
-        if not next_try.returns:
+        if not next_try.returns or next_try.failure.is_repeat:
             return
-        failure, remedy, ranks = next_try.failure, next_try.remedy, sorted(each.rank for each in trainers)
+        failure, remedy = next_try.failure, next_try.remedy
         details = {"returns": next_try.returns, "remedy": remedy.value, "pause": round(next_try.pause, 3)}
-        self._job.journal.write("escalated", fault=failure.name, ranks=ranks, **details)
+        self._job.journal.write("escalated", fault=failure.name, **who(*trainers), **details)
         if remedy is not Remedy.SAVE:
-            plan = _PLANS[remedy].format(name_ranks(ranks))
+            plan = _PLANS[remedy].format(name_all(trainers))
             is_rerouted = failure.kind is FaultKind.NCCL and remedy is not Remedy.COMMUNICATORS
             note = "; if NCCL then takes other ports, sums may round differently" * is_rerouted
             what = failure if failure.needs_proxy else "the fault"  # which has just had its line

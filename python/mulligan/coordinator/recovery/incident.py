@@ -10,11 +10,10 @@ from mulligan.coordinator.recovery.attribution import Planned, RankFailure, wors
 from mulligan.coordinator.sdc.triage import VARYING, Cause, Suspicion
 from mulligan.errors import MulliganError, say
 from mulligan.faults import FaultKind
-from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.job.outcome import Outcome, Source
 from mulligan.protocol.messages import CaughtUp, Report, Unproven
-from mulligan.protocol.trainer import Node, Trainer
+from mulligan.protocol.trainer import Node, Trainer, name_all, rank_numbers, who
 
 Reports = dict[Trainer, Report]
 
@@ -26,6 +25,7 @@ class Incident:
     handled: int = 0
     announced: int = 0
     group: Group = field(default_factory=Group)
+    all_groups: list[Group] = field(default_factory=list)
     restarted: set[Trainer] = field(default_factory=set)
     moving: set[Trainer] = field(default_factory=set)
     """Those whose next proxy is to try another GPU."""
@@ -61,6 +61,17 @@ class Incident:
         return [member for member in self.group if member not in self.without_gpu]
 
     @property
+    def groups(self) -> list[Group]:
+        """The parts of `group` that no communicator links, such as the ranks and each of their helpers."""
+        members = set(self.group)
+        return [each for each in self.all_groups if each[0] in members]
+
+    @property
+    def principals(self) -> list[Trainer]:
+        """Those by whom the recovery is judged and told: its ranks, if it has any."""
+        return [member for member in self.group if not member.is_helper] or self.group
+
+    @property
     def is_disturbed(self) -> bool:
         """Whether a failure has come since this attempt began."""
         return len(self.failures) > self.handled
@@ -80,7 +91,7 @@ class Incident:
 
     @property
     def task(self) -> str:
-        worst = worst_of(self.failures)[0]
+        worst = self._with_repeats(worst_of(self.failures))[0]
         if self.suspicions and (self.why_unrecoverable or isinstance(worst.cause, Unproven)):
             first = self.suspicions[0]
             return f"undo a suspected GPU error in step {first.iteration} ({first.finding})"
@@ -91,15 +102,23 @@ class Incident:
         return bool(self.restarted) and any(each.kind is FaultKind.NCCL for each in self.failures)
 
     def choose_plan(self, reports: Reports, epoch: int = 0, witnesses: int = 2) -> planner.Plan:
+        """Each group has its own source: that a helper needs its snapshot costs the ranks nothing."""
+        plans = {group[0]: self._plan_for(group, reports, epoch, witnesses) for group in self.groups}
+        restores = {number: each for plan in plans.values() for number, each in plan.restores.items()}
+        told = [plans[each] for each in self.principals if each in plans] or plans.values()
+        return replace(max(told, key=lambda plan: list(Source).index(plan.source)), restores=restores)
+
+    def _plan_for(self, group: Group, reports: Reports, epoch: int, witnesses: int) -> planner.Plan:
         by_number = {
-            m.number: planner.RankReport(m.rank, m.points, report.checksums, m in self.restarted)
-            for m, report in reports.items()
+            m.number: planner.RankReport(m.name, m.points, reports[m].checksums, m in self.restarted)
+            for m in group
+            if m in reports
         }
-        barred = self.barred or next((m.validation.barred for m in self.group if m.validation.barred), "")
+        barred = self.barred or next((m.validation.barred for m in group if m.validation.barred), "")
         try:
             return planner.plan(by_number, epoch, barred, witnesses)
         except planner.Impossible as error:
-            why = next((m.snapshots.no_snapshot for m in self.group if m.snapshots.no_snapshot), "")
+            why = next((m.snapshots.no_snapshot for m in group if m.snapshots.no_snapshot), "")
             raise MulliganError(f"{error} ({why})" if why else str(error)) from None
 
     def note_misled(self, suspicion: Suspicion) -> None:
@@ -116,26 +135,38 @@ class Incident:
         causes = [each for each in fresh if each.needs_proxy] or worst_of(fresh)
         told = list(worst_for_each(causes).values())
         for failure in told:
-            ranks, detail = [failure.trainer.rank], failure.cause.detail
-            journal.write("fault", fault=failure.name, ranks=ranks, step=failure.step, detail=detail)
-            say(str(failure))
+            hit = self._with_repeats([failure])
+            whose, first = who(*(each.trainer for each in hit)), replace(hit[0], cause=failure.cause)
+            journal.write("fault", fault=first.name, **whose, step=first.step, detail=first.cause.detail)
+            others = dict.fromkeys(each.trainer.name for each in hit if each.trainer is not first.trainer)
+            say(f"{first}, which has also hit {', '.join(others)}" if others else str(first))
         return told
+
+    def _with_repeats(self, failures: Sequence[RankFailure]) -> list[RankFailure]:
+        """And the other processes' failures from the same errors of GPUs. The ranks' come first."""
+        errors = {each.gpu_error for each in failures}
+        repeats = [each for each in self.failures if each.is_repeat and each.gpu_error in errors]
+        return sorted([*failures, *repeats], key=lambda each: each.trainer.is_helper)
 
     def outcome(self, plan: planner.Plan, seconds: float, drifts: int) -> Outcome:
         worst = worst_of(self.failures)
-        first = min(restore.point.iteration.number for restore in plan.restores.values())
+        hit, principals = self._with_repeats(worst), self.principals
+        steps = [each.step for each in hit if not each.trainer.is_helper] or [hit[0].step]
+        first = min(plan.restores[each.number].point.iteration.number for each in principals)
+        victims = [*self.restarted, *(each.trainer for each in hit if not rank_numbers(self.restarted))]
         if self.has_kept_weights and plan.source == Source.PEER:
             plan = replace(plan, source=Source.MEMORY, reason="the weights waited there for a new proxy")
         return Outcome(
             fault=worst[0].name,
-            ranks=sorted({each.rank for each in self.restarted} or {each.trainer.rank for each in worst}),
-            step=min(failure.step for failure in worst),
+            ranks=rank_numbers(victims),
+            step=min(steps),
             source=plan.source,
             reason=plan.reason,
-            steps_replayed=max(1, max(failure.step for failure in worst) - first + 1),
+            steps_replayed=0 if self.group.has_only_helpers else max(1, max(steps) - first + 1),
             drifted_values=drifts,
             seconds=seconds,
             phases=self.phases,
+            helpers=who(*victims).get("helpers", ()),
         )
 
 
@@ -157,12 +188,13 @@ def announce_corruption(
     suspicion: Suspicion, outcome: Outcome, wrong_steps: Sequence[range], journal: Journal
 ) -> Outcome:
     """Now that the replay has shown it to be one. Returns the outcome for it."""
-    ranks, step = sorted(member.rank for member in suspicion.culprits), suspicion.iteration
+    culprits, step = suspicion.culprits, suspicion.iteration
+    ranks = rank_numbers(culprits)
     cause: Cause = "hardware" if suspicion.is_proven else "unknown"
     suspicion.report(journal, ranks, cause, "" if suspicion.is_proven else VARYING)
-    details = {"ranks": ranks, "step": step, "detail": suspicion.finding, "certain": suspicion.is_certain}
+    details = {**who(*culprits), "step": step, "detail": suspicion.finding, "certain": suspicion.is_certain}
     journal.write("fault", fault=suspicion.fault, **details)
-    where = name_ranks(ranks) if len(ranks) == 1 or suspicion.is_certain else f"one of {name_ranks(ranks)}"
+    where = "one of " * (len(culprits) > 1 and not suspicion.is_certain) + name_all(culprits)
     found = suspicion.finding + ("" if suspicion.fault == "glitch" else ". A replay did not repeat that")
     if suspicion.is_proven:
         say(f"silent corruption on {where} in step {step}: {found}, so the GPU is at fault")
@@ -173,4 +205,4 @@ def announce_corruption(
     affected: Sequence[int] = range(min(ends), max(ends) + 1) if ends else ()
     if suspicion.anomaly.blocks or not suspicion.group.is_exact:  # then earlier values have only drifted
         affected = [each for each in affected if each >= step]
-    return replace(outcome, fault=suspicion.fault, ranks=ranks, step=step, affected_steps=list(affected))
+    return replace(outcome, fault=suspicion.fault, **who(*culprits), step=step, affected_steps=list(affected))

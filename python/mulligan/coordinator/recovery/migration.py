@@ -14,7 +14,7 @@ from mulligan.coordinator.status import protection_of
 from mulligan.coordinator.steps.stragglers import Stragglers
 from mulligan.errors import MulliganError, say
 from mulligan.protocol import orders
-from mulligan.protocol.trainer import Node, Trainer
+from mulligan.protocol.trainer import Node, Trainer, rank_numbers
 
 
 class Migrations:
@@ -65,7 +65,7 @@ class Migrations:
             if not trainers:
                 raise MulliganError("no process of it is using a GPU")
             async with self._no_checkpoint, self._at_rest(trainers):
-                step = min(each.shared.iteration for each in trainers)
+                step = min((each.shared.iteration for each in trainers if not each.is_helper), default=0)
                 incident = self._recoveries.restart(trainers, f"the move of {node.name}", needs_proxy=False)
                 incident.leaving, incident.destination = list(trainers), target
             await self._recoveries.wait()
@@ -74,7 +74,7 @@ class Migrations:
         except MulliganError as error:
             raise MulliganError(f"cannot move {node.name}: {error}") from None
         move = {
-            "ranks": sorted(trainer.rank for trainer in trainers),
+            "ranks": rank_numbers(trainers),
             "step": step,
             "old_node": node.name,
             "node": trainers[0].node.name,

@@ -9,7 +9,7 @@ from mulligan.coordinator.state import JobState
 from mulligan.errors import MulliganError, say
 from mulligan.job.history import name_ranks
 from mulligan.protocol import orders
-from mulligan.protocol.trainer import Node, Trainer
+from mulligan.protocol.trainer import Node, Trainer, rank_numbers, who
 
 MAY_ROUND = "where sums may round differently"
 MoveNode = Callable[[Node, Node | None, Group], Awaitable[list[Trainer]]]
@@ -82,7 +82,7 @@ class Placement:
         incident.leaving = [each for each in incident.leaving if each not in moved]
         for trainer in moved:
             incident.without_gpu.pop(trainer, None)
-        ranks, new = sorted(trainer.rank for trainer in moved), first.node.name
+        ranks, new = rank_numbers(moved), first.node.name
         why = why or incident.why_leaving
         reason = why or "on request"
         self._job.journal.write("node_moved", ranks=ranks, old_node=old.name, node=new, reason=reason)
@@ -90,7 +90,11 @@ class Placement:
         return moved
 
     def _announce(self, trainer: Trainer, change: orders.GpuChange) -> None:
-        rank, (old, new, reason, is_shared) = trainer.rank, change
-        self._job.journal.write("moved", ranks=[rank], gpu=new, retired=old, reason=reason, shared=is_shared)
+        old, new, reason, is_shared = change
+        if trainer.helped and {old, new} & set(trainer.helped.gpus_in_use):  # it goes with its rank
+            return
+        self._job.journal.write(
+            "moved", **who(trainer), gpu=new, retired=old, reason=reason, shared=is_shared
+        )
         how = "shares" if is_shared else "moves to"
-        say(f"{trainer.name_gpu(old)} {reason}: rank {rank} {how} GPU {new}, {MAY_ROUND}")
+        say(f"{trainer.name_gpu(old)} {reason}: {trainer.name} {how} GPU {new}, {MAY_ROUND}")

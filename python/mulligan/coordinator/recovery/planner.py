@@ -13,7 +13,7 @@ from mulligan.protocol.points import Point, RecoveryPoints, Seal
 
 @dataclass(frozen=True)
 class RankReport:
-    rank: int
+    name: str
     """For the reasons only."""
     points: RecoveryPoints
     checksums: tuple[int | None, ...]
@@ -65,7 +65,7 @@ def has_replica(by_rank: Mapping[int, RecoveryPoints], moved_on: Collection[int]
         checksums: tuple[int | None, ...] = points.seal.sums if points.seal else ()
         if number == lost or number in moved_on:
             checksums = (None,) * len(checksums)
-        reports[number] = RankReport(number, points, checksums, number == lost)
+        reports[number] = RankReport("", points, checksums, number == lost)
     try:
         return _just_in_time(reports, 0).source == Source.PEER
     except Impossible:
@@ -115,11 +115,11 @@ def _expected(
     mine = report.points
     if mine.seal:
         return mine.seal.sums
-    failed = f"rank {report.rank} failed inside an optimizer step"
+    failed = f"{report.name} failed inside an optimizer step"
     if not (results := known.get(mine.inputs)):
         raise Impossible(f"{failed} that no replica has finished for it")
     if len(results) > 1:
-        raise Impossible(f"rank {report.rank}'s replicas got different results from the same optimizer step")
+        raise Impossible(f"{report.name}'s replicas got different results from the same optimizer step")
     # A bit that flips during an update shows only beside a second result.
     if results.total() < witnesses:
         raise Impossible(f"{failed}, and no second replica confirms the result")
@@ -137,7 +137,10 @@ def _refills(
         if id(blocks := points[number].replicated) not in layouts:
             layouts[id(blocks)] = tuple(block.bytes for block in blocks)
         alike.setdefault(layouts[id(blocks)], []).append(number)
-    for index, (number, report) in enumerate(reports.items()):
+    # If several cannot be refilled, the reason names one that has failed.
+    for index, (number, report) in sorted(
+        enumerate(reports.items()), key=lambda each: not each[1][1].context_lost
+    ):
         if report.checksums == expected[number]:
             continue
         senders = alike[layouts[id(points[number].replicated)]]
@@ -149,8 +152,7 @@ def _refills(
             candidates = (senders[at] for at in indices)
             sender = next((each for each in candidates if reports[each].checksums[item] == wanted), None)
             if sender is None:
-                whose = f"rank {report.rank}'s weights"
-                raise Impossible(f"no rank still holds {whose} as they were at the last step")
+                raise Impossible(f"no rank still holds {report.name}'s weights as they were at the last step")
             moves.setdefault((sender, number), []).append(item)
     return moves
 

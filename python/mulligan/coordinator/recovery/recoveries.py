@@ -24,7 +24,7 @@ from mulligan.faults import FaultKind
 from mulligan.host.tasks import Tasks
 from mulligan.job.outcome import Outcome, Source
 from mulligan.protocol import messages, orders
-from mulligan.protocol.trainer import Trainer
+from mulligan.protocol.trainer import Trainer, who
 
 _CONFIRM_SECONDS = 5.0
 _RESCUE_TRIES = 4
@@ -116,7 +116,7 @@ class Recoveries:
     async def rescue(self, reason: str) -> contents.Rescued:
         """After `freeze_all`: what can be had of the ranks' state that is newer than their snapshots."""
         incident, may_replay = self._open(), True
-        groups = {group[0]: group for group in map(self._ranks.group_of, contents.with_weights(self._ranks))}
+        groups = self._ranks.groups_of(contents.with_weights(self._ranks))
         with self._escalation.save_rather_than_wait(reason):
             if self._tasks:  # the attempt that was under way ends at its next step
                 await asyncio.wait(self._tasks)
@@ -126,7 +126,7 @@ class Recoveries:
                     await self._abort(incident)
                     reports = await self._replies.gather_reports(incident, self._on_stuck)
                     rescued: dict[Trainer, orders.Rescued] = {}
-                    for incident.group in groups.values():
+                    for incident.group in groups:
                         rescued |= await self._rescue_group(incident, reports, may_replay)
                     return rescued
                 except Disturbed:  # a replay that has only drifted is worth another
@@ -203,10 +203,10 @@ class Recoveries:
                 self._replies.wake()
             return
         incident = self._open()
-        incident.failures.append(failure)
+        incident.failures.append(self._attribution.mark_if_repeat(failure))
         self._escalation.note(failure)
         if failure.kind is FaultKind.HANG:  # which rank is to blame shows only after the aborts
-            self._journal.write("stalled", ranks=[trainer.rank], step=failure.step)
+            self._journal.write("stalled", **who(trainer), step=failure.step)
         # At once, not when the task next runs.
         self._freeze(incident)
 
@@ -225,7 +225,11 @@ class Recoveries:
         return self._incident
 
     def _freeze(self, incident: Incident) -> None:
-        incident.group = self._ranks.joint_group_of(each.trainer for each in incident.failures)
+        trainers = [each.trainer for each in incident.failures]
+        incident.all_groups, incident.group = (
+            self._ranks.groups_of(trainers),
+            self._ranks.joint_group_of(trainers),
+        )
         self._epoch = max(self._epoch, *(member.shared.epoch for member in incident.group)) + 1
         self._frozen, self._is_aborting = frozenset(incident.group), True
         self._freeze_group(incident.group, self._epoch)
@@ -257,7 +261,7 @@ class Recoveries:
         self._clear()
         culprits = [m for each in incident.suspicions if each.is_certain for m in each.culprits if m.alive]
         if retired := [member for member in culprits if self._placement.count_corruption(member)]:
-            self.restart(retired, f"the move of rank {retired[0].rank} off its GPU")
+            self.restart(retired, f"the move of {retired[0].name} off its GPU")
 
     def _clear(self) -> None:
         self._incident, self._frozen = None, frozenset()
@@ -288,8 +292,10 @@ class Recoveries:
             self.count_one()
         incident.plan = plan = incident.choose_plan(reports, self._epoch)
         restarted = time.monotonic()
-        is_exact = self._validations.stays_exact(incident.group, incident.has_new_ports)
-        self._replays.begin(plan, reports, is_exact)
+        exact = [
+            each for each in incident.groups if self._validations.stays_exact(each, incident.has_new_ports)
+        ]
+        self._replays.begin(plan, reports)
         restored = await self._replies.gather(incident, messages.Restored)
         refilled = time.monotonic()
         incident.group.send(messages.Replay())
@@ -305,8 +311,9 @@ class Recoveries:
         seconds = time.monotonic() - incident.started
         await self._confirm(incident)
         outcome = incident.outcome(plan, seconds, sum(each.drifts for each in caught_up.values()))
-        if is_exact and outcome.drifted_values:  # on a rank that was not the one to compare
-            self._validations.note_varying(incident.group, outcome.step)
+        for group in exact:
+            if any(caught_up[member].drifts for member in group):  # a rank that was not the one to compare
+                self._validations.note_varying(group, outcome.step)
         if not (incident.script_error or incident.is_planned):
             self.note_recovered(outcome)
         for suspicion in (each for each in incident.suspicions if each.cause == "hardware"):
@@ -344,7 +351,8 @@ class Recoveries:
             reports = await self._replies.gather_reports(incident, self._on_stuck)
             incident.barred, self._is_aborting = "only a replay gives the last step's end", False
             incident.plan = incident.choose_plan(reports, self._epoch)
-            self._replays.begin(incident.plan, reports, self._validations.stays_exact(group, True))
+            self._validations.stays_exact(group, has_new_ports=True)
+            self._replays.begin(incident.plan, reports)
             replayed = await rescue.replay(incident, self._replies)
             self._is_aborting = True
             return replayed
@@ -372,7 +380,7 @@ class Recoveries:
                     incident.why_unrecoverable = "no recovery point comes after the damage"
             elif isinstance(cause, messages.Unproven):
                 if incident.plan and incident.plan.restores[trainer.number].from_snapshot:
-                    raise MulliganError(f"on rank {trainer.rank}, {cause.detail}")
+                    raise MulliganError(f"on {trainer.name}, {cause.detail}")
                 incident.barred = cause.detail
         lost = worst_for_each(f for f in fresh if f.needs_proxy and f.trainer not in incident.without_gpu)
         for trainer in lost:

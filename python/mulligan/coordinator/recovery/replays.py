@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+from mulligan.coordinator.ranks import Group
 from mulligan.coordinator.recovery.incident import Incident, Reports
 from mulligan.coordinator.recovery.planner import Plan
 from mulligan.coordinator.steps.validation import Validations
@@ -27,19 +28,24 @@ class Replays:
         """By a job that must replay exactly, from its snapshot."""
         self._agreeing: Counter[Trainer] = Counter()
 
-    def begin(self, plan: Plan, reports: Reports, is_exact: bool) -> None:
+    def begin(self, plan: Plan, reports: Reports) -> None:
         """Sends each rank its `Restore`."""
-        suspect = self._incident.first_suspect_step
-        lines = frozenset.intersection(*(each.kept_lines for each in reports.values()))
+        self._orders = {}
+        for group in self._incident.groups:
+            self._begin(group, plan, reports)
+
+    def _begin(self, group: Group, plan: Plan, reports: Reports) -> None:
+        suspect, is_exact = self._incident.first_suspect_step, group.is_exact
+        lines = frozenset.intersection(*(reports[member].kept_lines for member in group))
+        seen = self._seen.keys() & group
 
         def leeway(member: Trainer) -> Leeway:
             if not is_exact:
                 return "put_back" if self._tries else "floats"
             # The first rank to report a change ends the replay, so it has to be one that can compare.
-            return "counts" if suspect is not None or (self._seen and member not in self._seen) else "none"
+            return "counts" if suspect is not None or (seen and member not in seen) else "none"
 
-        self._orders = {}
-        for member in reports:
+        for member in group:
             self._orders[member] = replace(
                 plan.restores[member.number],
                 amending=suspect is not None,
@@ -54,8 +60,9 @@ class Replays:
         """The recovery replays again, unless this is a dead end."""
         self.has_changed_value = True
         incident, order, step = self._incident, self._orders.get(trainer), trainer.iteration_of(change.step)
+        group = next(each for each in incident.groups if trainer in each)
         where = f"at {change.line}" if change.line else "in native code"
-        value = f"a value that rank {trainer.rank} read in step {step}, {where}, came out differently"
+        value = f"a value that {trainer.name} read in step {step}, {where}, came out differently"
         misfit = f"{value} in the replay, and the calls that follow it no longer fit the data"
         if order is None or order.leeway in ("floats", "put_back"):
             self._tries += 1
@@ -63,13 +70,13 @@ class Replays:
                 incident.why_unrecoverable = misfit
         elif (suspect := incident.first_suspect_step) is not None:
             if change.step < suspect:
-                self._validations.note_varying(incident.group, step)
+                self._validations.note_varying(group, step)
             else:
                 incident.why_unrecoverable = misfit
         elif not order.from_snapshot:  # the just-in-time point may have lacked something
             incident.barred = value
         elif self._seen.setdefault(trainer, change) != change:
-            self._validations.note_varying(incident.group, step)
+            self._validations.note_varying(group, step)
         else:  # the replays agree with each other, and not with the first run
             self._agreeing[trainer] += 1
             steps = max(trainer.shared.step - order.point.step, 1)

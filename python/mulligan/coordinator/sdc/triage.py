@@ -16,7 +16,7 @@ from mulligan.job.history import name_ranks
 from mulligan.job.journal import Journal
 from mulligan.protocol import messages
 from mulligan.protocol.gate import Arrivals
-from mulligan.protocol.trainer import Trainer
+from mulligan.protocol.trainer import Trainer, rank_numbers
 
 Cause = Literal["hardware", "script", "unknown"]
 
@@ -246,7 +246,7 @@ class Triage:
         is_watched = anomaly.kind == "nan" and obstacle == VARYING
         if not is_watched:
             self.history.attribute_to_script(anomaly)
-        ranks = sorted(member.rank for member in suspicion.group if member.number in anomaly.ranks)
+        ranks = rank_numbers(member for member in suspicion.group if member.number in anomaly.ranks)
         where = f"in step {suspicion.iteration} on {name_ranks(ranks)}"
         if anomaly.kind == "nan":
             for member in () if is_watched else suspicion.group:

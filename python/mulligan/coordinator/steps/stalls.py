@@ -9,12 +9,14 @@ from mulligan._native import lib
 from mulligan.errors import say
 from mulligan.protocol import orders
 from mulligan.protocol.points import Count, is_behind
-from mulligan.protocol.trainer import Trainer, owes_progress
+from mulligan.protocol.trainer import Trainer, name_all, owes_progress, who
 
 _LOOK_AFTER_SECONDS = 0.5
 _MARGIN = 0.9  # so that a hang has been noticed by the time that the timeout is up
 
 Counts = Mapping[Trainer, Mapping[str, Count]]
+HasShown = Callable[[Sequence[Trainer], Sequence[Trainer], float], bool]
+"""Is given ranks that are stuck on their hosts, those that wait, and for how long. See host_stalls.py."""
 
 
 @dataclass
@@ -53,12 +55,12 @@ def _mismatch(group: Sequence[Trainer]) -> tuple[str, bool]:
 
 
 class Stalls:
-    def __init__(self, hang_timeout: float, note: Callable[..., None]) -> None:
+    def __init__(self, hang_timeout: float, note: Callable[..., None], has_shown: HasShown) -> None:
         self._usual_timeout = hang_timeout
         """It grows when the job shows that it needs more."""
         self.patience = 1
         """A factor on the timeouts. `Escalation` raises it while a stall returns, which may be slow work."""
-        self._note = note
+        self._note, self._has_shown = note, has_shown
         self._watches: dict[int, _Watch] = {}
         self._pauses = 0
 
@@ -110,6 +112,7 @@ class Stalls:
         # The script's timeouts were chosen for a job that loads and connects once.
         is_spared = is_recovering or is_connecting or any(m.shared.setup >= lib.MG_LOADING for m in group)
         hung, mismatch, has_exits = {}, None, not all(member.alive for member in group)
+        may_enforce = True
         for member, watch in stalled.items():
             if watch.explanation is None and len(group) > 1:
                 watch.explanation, is_permanent = mismatch = mismatch or _mismatch(group)
@@ -119,11 +122,12 @@ class Stalls:
             quiet_since, timeout = max(watch.since, watch.explained_at), self.hang_timeout
             if member.shared.setup:
                 watch.setup_at = now
-                timeout = max(timeout, self.patience * lib.MG_SETUP_SECONDS, _own_timeout(member))
+                timeout = max(timeout, self.patience * lib.MG_SETUP_SECONDS, own_timeout(member))
             else:
                 quiet_since = max(quiet_since, watch.setup_at)
             if watch.ignored or member in slowed:
-                self._enforce_timeout(member, group, now - max(watch.since, watch.spared_at), has_exits)
+                waited = now - max(watch.since, watch.spared_at)
+                may_enforce = may_enforce and self._enforce_timeout(member, group, waited, has_exits)
                 watch.explained_at = now
             elif now - quiet_since > _MARGIN * timeout:
                 hung[member] = timeout
@@ -140,8 +144,8 @@ class Stalls:
 
     def _enforce_timeout(
         self, trainer: Trainer, group: Sequence[Trainer], waited: float, has_exits: bool
-    ) -> None:
-        """In place of PyTorch's watchdog, which cannot tell a recovery from a mismatch."""
+    ) -> bool:
+        """In place of PyTorch's watchdog, which cannot tell a recovery from a mismatch. False: not yet."""
         mine = trainer.counts()
         for slot, join in trainer.communicators.items():
             shared = trainer.shared.comms[slot]
@@ -153,13 +157,27 @@ class Stalls:
             involved = behind or self._watches[trainer.number].ignored
             gone = any(_has_left(m) for m in behind)
             if involved and (gone or is_late):
-                explanation = _mismatch(group)[0] or "a send or a receive has no partner"
+                if not (explanation := self._explain(group, waited, is_alive=not gone)):
+                    return False
                 timeout = shared.timeout_ms / 1000
                 cause = "waits for a rank that has exited" if gone else f"timed out after {timeout:g} s"
-                say(f"rank {trainer.rank} {cause}: {explanation}. This is no fault of a GPU's.")
-                self._note("timeout", ranks=[trainer.rank], reason=explanation)
+                say(f"{trainer.name} {cause}: {explanation}. This is no fault of a GPU's.")
+                self._note("timeout", **who(trainer), reason=explanation)
                 trainer.unreplayable = "a collective timed out"
                 trainer.node.order(orders.TimeOut(trainer.number, slot))
+        return True
+
+    def _explain(self, group: Sequence[Trainer], waited: float, is_alive: bool) -> str:
+        """Empty while the stacks of the ranks that are waited for have yet to be shown."""
+        waiting = [member for member in group if owes_progress(member)]
+        stuck = awaited_by(waiting, group) if is_alive else []
+        if stuck and not self._has_shown(stuck, waiting, waited):
+            return ""
+        mismatch, is_permanent = _mismatch(group)
+        if is_permanent or not stuck:
+            return mismatch or "a send or a receive has no partner"
+        where = "are stuck on their hosts" if len(stuck) > 1 else "is stuck on its host"
+        return "; ".join(filter(None, (f"{name_all(stuck)} {where}", mismatch)))
 
 
 def _has_left(trainer: Trainer) -> bool:
@@ -169,7 +187,14 @@ def _has_left(trainer: Trainer) -> bool:
     )
 
 
-def _own_timeout(trainer: Trainer) -> float:
+def awaited_by(waiting: Sequence[Trainer], group: Sequence[Trainer]) -> list[Trainer]:
+    """The other living ranks that have yet to make a call which those need."""
+    needs, known = [member.counts() for member in waiting], set(waiting)
+    others = {member: member.counts() for member in group if member.alive and member not in known}
+    return [member for member, own in others.items() if any(is_behind(own, each) for each in needs)]
+
+
+def own_timeout(trainer: Trainer) -> float:
     return max((trainer.shared.comms[slot].timeout_ms for slot in trainer.communicators), default=0) / 1000
 
 
