@@ -202,7 +202,7 @@ def build(package_dir: Path) -> None:
     shim = [source for source in NATIVE.glob("shim/*.c") if source != nvml]
     shim += [WORK / "shim_calls.c", WORK / "shim_math.c", WORK / "shim_refusals.c"]
     _link(package_dir / "lib/libmulligan_shim.so", "libcuda.so.1", shim)
-    following = ("changes", "environment", "files", "loaders", "looks", "programs", "system_calls")
+    following = ("changes", "environment", "files", "loaders", "looks", "outside", "programs", "system_calls")
     files = [NATIVE / f"shim/{name}.c" for name in following]
     _link(package_dir / "lib/libmulligan_files.so", "libmulligan_files.so", files)
     stand_in = [nvml, NATIVE / "shim/gpus.c", NATIVE / "shim/agent_socket.c", WORK / "nvml_refusals.c"]

@@ -20,6 +20,7 @@
 #include <unistd.h>
 #include <utime.h>
 
+#include "outside.h"
 #include "wrappers.h"
 
 // What fortified programs call in place of open().
@@ -50,6 +51,15 @@ int __openat64_2(int folder, const char *path, int flags);
     WRAP(int, l##name, (const char *file, UNPACK parameters), (file, UNPACK arguments),                      \
          begin_status(AT_FDCWD, file, AT_SYMLINK_NOFOLLOW))                                                  \
     WRAP(int, f##name, (int file, UNPACK parameters), (file, UNPACK arguments), begin_status(file, NULL, 0))
+#define WRAP_CHOWN(name, parameters, arguments, folder, path, flags)                                         \
+    FIND_NEXT(name)                                                                                          \
+    EXPORT int name parameters {                                                                             \
+        int request = begin_status(folder, path, flags);                                                     \
+        int result = NEXT(name) arguments; /* NOLINT(bugprone-macro-parentheses) */                          \
+        result = after_chown(result, folder, path, owner, group, flags);                                     \
+        end_change(request);                                                                                 \
+        return result;                                                                                       \
+    }
 #define UNPACK(...) __VA_ARGS__
 
 // The agent has heard of any other open() already.
@@ -147,14 +157,17 @@ WRAP(int, rmdir, (const char *path), (path), begin_change(REMOVE, AT_FDCWD, path
 WRAP(int, remove, (const char *path), (path), begin_change(REMOVE, AT_FDCWD, path))
 
 WRAP_ATTRIBUTE(chmod, (mode_t mode), (mode))
-WRAP_ATTRIBUTE(chown, (uid_t owner, gid_t group), (owner, group))
 WRAP_ATTRIBUTE(utimes, (const struct timeval times[2]), (times))
 WRAP_ATTRIBUTE(setxattr, (const char *name, const void *value, size_t size, int flags), (name, value, size, flags))
 WRAP_ATTRIBUTE(removexattr, (const char *name), (name))
 WRAP(int, fchmodat, (int at, const char *path, mode_t mode, int flags), (at, path, mode, flags),
      begin_status(at, path, flags))
-WRAP(int, fchownat, (int at, const char *path, uid_t owner, gid_t group, int flags),
-     (at, path, owner, group, flags), begin_status(at, path, flags))
+WRAP_CHOWN(chown, (const char *path, uid_t owner, gid_t group), (path, owner, group), AT_FDCWD, path, 0)
+WRAP_CHOWN(lchown, (const char *path, uid_t owner, gid_t group), (path, owner, group), AT_FDCWD, path,
+           AT_SYMLINK_NOFOLLOW)
+WRAP_CHOWN(fchown, (int file, uid_t owner, gid_t group), (file, owner, group), file, "", 0)
+WRAP_CHOWN(fchownat, (int at, const char *path, uid_t owner, gid_t group, int flags),
+           (at, path, owner, group, flags), at, path, flags)
 WRAP(int, utime, (const char *path, const struct utimbuf *times), (path, times), begin_status(AT_FDCWD, path, 0))
 WRAP(int, futimens, (int file, const struct timespec times[2]), (file, times), begin_status(file, NULL, 0))
 WRAP(int, futimesat, (int at, const char *path, const struct timeval times[2]), (at, path, times),

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "environment.h"
+#include "outside.h"
 #include "wrappers.h"
 
 // Where execvp() will find it.
@@ -41,7 +42,7 @@ static size_t count_of(char *const *words) {
     return count;
 }
 
-// `call` starts the program with the environment `followed`.
+// `call` starts the program at STARTED with the environment `followed`.
 #define START(name, parameters, folder, program, call)                                                       \
     FIND_NEXT_AS(name, start_##name)                                                                         \
     int start_##name parameters {                                                                            \
@@ -54,6 +55,10 @@ static size_t count_of(char *const *words) {
         char preload[edits ? preload_size(environment, edit) : 1];                                           \
         char *const *followed = edits ? edited(environment, edit, entries, preload) : environment;           \
         start_t start = begin_program(folder, file, words);                                                  \
+        client_t client;                                                                                     \
+        bool is_outside = (folder == AT_FDCWD || (file && *file == '/')) && runs_outside(file, &client);     \
+        char *room[is_outside ? CLIENT_WORDS + count_of(words) + 1 : 1];                                     \
+        words = is_outside ? client_words(&client, file, words, room) : words;                               \
         errno = error;                                                                                       \
         int result = NEXT(name) call; /* NOLINT(bugprone-macro-parentheses) */                               \
         end_program(start);                                                                                  \
@@ -63,20 +68,21 @@ static size_t count_of(char *const *words) {
 #define WRAP_START(name, parameters, folder, program, call)                                                  \
     EXPORT int start_##name parameters __asm__(#name);                                                       \
     START(name, parameters, folder, program, call)
+#define STARTED (is_outside ? client.paths : path)
 #define WORDS char *const words[], char *const environment[]
 #define SPAWN                                                                                                \
     (pid_t * pid, const char *path, const posix_spawn_file_actions_t *actions,                               \
      const posix_spawnattr_t *settings, WORDS)
 
 // clang-format off
-WRAP_START(execve, (const char *path, WORDS), AT_FDCWD, path, (path, words, followed))
-WRAP_START(execvpe, (const char *path, WORDS), AT_FDCWD, search(path, found), (path, words, followed))
+WRAP_START(execve, (const char *path, WORDS), AT_FDCWD, path, (STARTED, words, followed))
+WRAP_START(execvpe, (const char *path, WORDS), AT_FDCWD, search(path, found), (STARTED, words, followed))
 WRAP_START(fexecve, (int at, WORDS), at, "", (at, words, followed))
 #if __GLIBC_PREREQ(2, 34)
-WRAP_START(execveat, (int at, const char *path, WORDS, int flags), at, path, (at, path, words, followed, flags))
+WRAP_START(execveat, (int at, const char *path, WORDS, int flags), at, path, (at, STARTED, words, followed, flags))
 #endif
-WRAP_START(posix_spawn, SPAWN, AT_FDCWD, path, (pid, path, actions, settings, words, followed))
-WRAP_START(posix_spawnp, SPAWN, AT_FDCWD, search(path, found), (pid, path, actions, settings, words, followed))
+WRAP_START(posix_spawn, SPAWN, AT_FDCWD, path, (pid, STARTED, actions, settings, words, followed))
+WRAP_START(posix_spawnp, SPAWN, AT_FDCWD, search(path, found), (pid, STARTED, actions, settings, words, followed))
 // clang-format on
 
 EXPORT int execv(const char *path, char *const words[]) {

@@ -2,14 +2,16 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
+import sys
 
 import pytest
 
 from tests.checkpoints.test_suspend import RESUMABLE, end, logs, results
 from tests.harness.cluster import TIMEOUT, script_path, wait_for
-from tests.harness.ordinary_user import GID, UID
+from tests.harness.ordinary_user import GID, IS_ROOT, OTHER_GROUP, UID, give
 from tests.harness.shell import TWO_RANKS, Shell
 
 RUN = "run", "--sim-gpus", 2, "--job-dir", "job", "--", *TWO_RANKS, script_path("neighbourly")
@@ -98,3 +100,26 @@ def test_a_job_with_ddp_and_fsdp_is_suspended_resumed_and_rewound(shell):
     assert sorted(set(results(before + after))) == sorted(set(expected))
     assert logs(folder) == expected_logs
     assert {(path.stat().st_uid, path.stat().st_gid) for path in folder.glob("log.*")} == {(UID, GID)}
+
+
+@pytest.mark.skipif(not IS_ROOT, reason="it takes a second group")
+def test_what_a_user_namespace_would_prevent_goes_as_it_does_without_mulligan(shell):
+    folder, command = shell.folder, (sys.executable, script_path("outside_work"), OTHER_GROUP)
+    shutil.copy("/bin/sh", folder / "ssh")
+    give(program := shutil.copy(shutil.which("id"), folder / "set-group-id"))
+    os.chown(program, -1, OTHER_GROUP)
+    os.chmod(program, 0o2710)
+    (folder / "go").touch()
+    plain = shell.call(program=map(str, command))
+    assert plain.returncode == 0 and plain.stdout.startswith(f"['{OTHER_GROUP}', (7, "), plain
+    for name in ("go", "paused"):
+        (folder / name).unlink()
+
+    job = shell.start("run", "--sim-gpus=1", "--job-dir=job", "--", *command)
+    wait_for(lambda: (folder / "paused").exists() or job.poll() is not None, "the pause")
+    shell.call("suspend")
+    code, before, said = end(job)
+    assert code == RESUMABLE, said
+    (folder / "go").touch()
+    resumed = shell.call("resume")
+    assert before + resumed.stdout == plain.stdout, resumed.stderr

@@ -12,10 +12,12 @@ from mulligan.agent import environment
 from mulligan.agent.checkpointing.operation import Operation
 from mulligan.agent.checkpointing.restorer import Restorer
 from mulligan.agent.checkpointing.saver import Saver
+from mulligan.agent.outside_server import OutsideServer
 from mulligan.agent.shim_server import ShimServer
 from mulligan.agent.supervisor import Listener, Supervisor
 from mulligan.agent.trainer import LocalTrainer
 from mulligan.checkpoints.store import Choice, number_of
+from mulligan.criu import rights
 from mulligan.criu.installation import preparation
 from mulligan.criu.tcp.reconnect import redirect
 from mulligan.errors import MulliganError
@@ -51,6 +53,7 @@ class Node:
         self._saver = Saver(self.supervisor, self._operation, self._undo_log)
         self._restorer = Restorer(self.supervisor, self._operation, self._undo_log)
         self._shim_server: ShimServer | None = None
+        self._outside_server: OutsideServer | None = None
         self._reports = CompatibilityReports(listener.note)
         self._known_job_dir = settings.job_dir
         """The job folder that its trainers know."""
@@ -73,6 +76,8 @@ class Node:
         self._undo_log.known_job_dir = self._known_job_dir
         self.supervisor.exits = JobFolder(self._known_job_dir).exits
         self._shim_server = ShimServer(self._known_job_dir, self.supervisor, self._reports.add)
+        if not rights.is_root():
+            self._outside_server = OutsideServer(self._known_job_dir, self._command)
         redirect(self._known_job_dir, self._redirects)
 
     def stop_listening_for_shims(self) -> None:
@@ -80,6 +85,9 @@ class Node:
         if self._shim_server:
             self._shim_server.close()
             self._shim_server = None
+        if self._outside_server:
+            self._outside_server.close()
+            self._outside_server = None
 
     async def close(self) -> None:
         self._operation.search.cancel()

@@ -1,5 +1,6 @@
 """`mulligan run` and `mulligan resume`: from flags to settings."""
 
+import contextlib
 import math
 import os
 import signal
@@ -14,7 +15,7 @@ from mulligan import job_folder
 from mulligan.cli import flags
 from mulligan.cli.flags import JobFlags, option
 from mulligan.cli.nodes import NodeFlags
-from mulligan.errors import UsageError, say
+from mulligan.errors import Unavailable, UsageError, say
 from mulligan.host import disks
 from mulligan.host.memory import MIB, format_size
 from mulligan.job import build_store
@@ -131,10 +132,24 @@ def run(
     folder = job_folder.claim(job_dir, node_rank)
     if folder.is_default and not (is_user or settings.checkpoint_dir):
         settings = replace(settings, checkpoint_dir=folder.lasting.checkpoints)
+    if not is_user:
+        _say_level(resolved[0])
     if node_rank == 0:
         _warn_of_checkpoints(settings, folder)
     status = wrapper.run(replace(settings, job_dir=folder.path), secret)
     return scheduler.requeue_if_warned(status, folder) if scheduled.job else status
+
+
+def _say_level(program: str) -> None:
+    """Root has everything. A user who gets no CRIU hears that from the coordinator."""
+    from mulligan.criu import installation, rights  # from the job's own build
+
+    with contextlib.suppress(Unavailable):
+        granted = installation.candidates().rights
+        if granted is rights.Rights.USER_NAMESPACE and rights.gains_rights(program):
+            say(f"checkpoints hold device state alone, since {program} would not work in a user namespace")
+        elif granted is not rights.Rights.ROOT:
+            say(f"this user gets {rights.describe(granted)}")
 
 
 def _warn_of_checkpoints(settings: Settings, folder: job_folder.JobFolder) -> None:

@@ -1,5 +1,6 @@
 """Where CRIU gets its rights from, and what an administrator could do where it gets none."""
 
+import contextlib
 import enum
 import functools
 import os
@@ -99,7 +100,8 @@ def _try_namespaces() -> str:
         try:
             starter.unshare_pids()
             if init := os.fork():
-                os.waitpid(init, 0)
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(init, 0)
             else:
                 starter.mount_privately("proc", "/proc")
         except OSError as error:
@@ -109,7 +111,8 @@ def _try_namespaces() -> str:
     os.close(theirs)
     with open(ours) as answer:
         failure = answer.read()
-    os.waitpid(child, 0)
+    with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored.
+        os.waitpid(child, 0)
     return failure
 
 

@@ -6,7 +6,7 @@ import signal
 import traceback
 from typing import TYPE_CHECKING
 
-from mulligan.errors import MulliganError, Unavailable, say
+from mulligan.errors import MulliganError, say
 from mulligan.host import processes
 from mulligan.job import journal
 from mulligan.job.command import FORWARDED_SIGNALS
@@ -22,8 +22,6 @@ _SI_KERNEL = 0x80
 def run(settings: Settings, secret: bytes, resumed: "Choice | None" = None) -> int:
     """Runs the job and returns its exit code. Precondition: this process has claimed the job folder."""
     folder = JobFolder(settings.job_dir)
-    if settings.mode == "transparent":
-        _say_level(settings.command[0])
     # A shell makes `> >(tee log)` our child. It is no part of the job, and has output to write after it.
     inherited = {process.pid for process in processes.descendants()}
     processes.adopt_orphans()
@@ -61,18 +59,6 @@ def run(settings: Settings, secret: bytes, resumed: "Choice | None" = None) -> i
     say(reason)
     _finish_journal(folder, reason)
     return 1
-
-
-def _say_level(program: str) -> None:
-    """Root has everything. A user who gets no CRIU hears that from the coordinator."""
-    from mulligan.criu import installation, rights  # from the job's own build
-
-    with contextlib.suppress(Unavailable):
-        granted = installation.candidates().rights
-        if granted is rights.Rights.USER_NAMESPACE and rights.gains_rights(program):
-            say(f"checkpoints hold device state alone, since {program} would not work in a user namespace")
-        elif granted is not rights.Rights.ROOT:
-            say(f"this user gets {rights.describe(granted)}")
 
 
 def _forward_signals(agent: int, pipe: int) -> int:
