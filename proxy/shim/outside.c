@@ -59,7 +59,7 @@ static bool gains_rights(const char *program) {
 
 static bool is_named(const char *program) {
     const char *slash = strrchr(program, '/');
-    for (size_t i = 0; slash && i < sizeof BY_NAME / sizeof *BY_NAME; i++)
+    for (size_t i = 0; i < sizeof BY_NAME / sizeof *BY_NAME; i++)
         if (!strcmp(slash + 1, BY_NAME[i]))
             return true;
     return false;
@@ -67,13 +67,13 @@ static bool is_named(const char *program) {
 
 bool runs_outside(const char *program, client_t *client) {
     // A process that has given up gaining rights may have confined itself, and stays so.
-    if (!program || *program == '\0' || !(is_named(program) || gains_rights(program)) ||
+    if (!program || !strchr(program, '/') || !(is_named(program) || gains_rights(program)) ||
         syscall(SYS_faccessat, AT_FDCWD, program, X_OK) || prctl(PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0))
         return false;
     struct iovec text = {"?", 1};
     size_t size =
         exchange(&(struct msghdr){.msg_iov = &text, .msg_iovlen = 1}, client->paths, sizeof client->paths);
-    return size && !client->paths[size - 1];
+    return size && size < sizeof client->paths && !client->paths[size - 1];
 }
 
 char *const *client_words(client_t *client, const char *program, char *const *words, char **room) {

@@ -37,7 +37,7 @@ static const char *search(const char *name, char found[PATH_MAX]) {
 
 static size_t count_of(char *const *words) {
     size_t count = 0;
-    while (words && words[count])
+    while (words && words[count]) // NOLINT(clang-analyzer-security.ArrayBound): they end with a null
         count++;
     return count;
 }
@@ -56,7 +56,7 @@ static size_t count_of(char *const *words) {
         char *const *followed = edits ? edited(environment, edit, entries, preload) : environment;           \
         start_t start = begin_program(folder, file, words);                                                  \
         client_t client;                                                                                     \
-        bool is_outside = (folder == AT_FDCWD || (file && *file == '/')) && runs_outside(file, &client);     \
+        bool is_outside = ((folder) == AT_FDCWD || (file && *file == '/')) && runs_outside(file, &client);   \
         char *room[is_outside ? CLIENT_WORDS + count_of(words) + 1 : 1];                                     \
         words = is_outside ? client_words(&client, file, words, room) : words;                               \
         errno = error;                                                                                       \

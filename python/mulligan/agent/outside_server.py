@@ -5,6 +5,7 @@ agent is the same user, so the job can do just what it could without Mulligan. p
 """
 
 import contextlib
+import errno
 import fcntl
 import marshal
 import os
@@ -72,7 +73,7 @@ class OutsideServer:
                 connection.sendall(os.fsencode(f"{sys.executable}\0{outside_client.__file__}\0"))
             elif kind == _CHOWN:
                 ids = _IDS.unpack(connection.recv(_IDS.size, socket.MSG_WAITALL))
-                connection.sendall(NUMBER.pack(linux.chown(fds[0], *ids)))
+                connection.sendall(NUMBER.pack(_chown(fds[0], *ids)))
             elif kind == RUN:
                 process = self._start(connection, fds)
                 received.close()
@@ -99,6 +100,9 @@ class OutsideServer:
             """It never returns, since the descriptor through which Popen hears of errors may be replaced."""
             try:
                 os.fchdir(folder)
+                with contextlib.suppress(OSError):  # Another namespace's mounts ignore set-user-ID.
+                    if os.path.samefile(path := os.readlink("/proc/self/cwd"), "."):
+                        os.chdir(path)
                 os.umask(umask)
                 os.setpgid(0, self._command.group)
                 for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
@@ -123,6 +127,15 @@ def _receive_kind(connection: socket.socket) -> tuple[bytes, list[int]]:
     space = socket.CMSG_SPACE((MOST_DESCRIPTORS + 1) * NUMBER.size)
     kind, extras, _, _ = connection.recvmsg(1, space, socket.MSG_CMSG_CLOEXEC)
     return kind, [fd for _, _, data in extras for (fd,) in NUMBER.iter_unpack(data)]
+
+
+def _chown(fd: int, owner: int, group: int) -> int:
+    """The descriptor may be just a path, even of a symlink. Returns the error's number, or 0."""
+    try:
+        os.chown(f"/proc/self/fd/{fd}", owner, group)
+    except OSError as error:
+        return error.errno or errno.EINVAL
+    return 0
 
 
 def _namespace(pid: int, name: str) -> str:

@@ -15,7 +15,6 @@ _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 424, 434, 438  # on 
 _SYS_KCMP = {"x86_64": 312, "ppc64le": 354}.get(os.uname().machine, 272)
 _SYS_TGKILL = {"x86_64": 234, "ppc64le": 250}.get(os.uname().machine, 131)
 _KCMP_FILE = 0
-_AT_EMPTY_PATH = 0x1000
 
 
 def _checked(result: int) -> int:
@@ -75,11 +74,6 @@ def duplicate(pid: int, fd: int) -> int:
         return _checked(_syscall(_SYS_PIDFD_GETFD, process, fd, 0))
     finally:
         os.close(process)
-
-
-def chown(fd: int, owner: int, group: int) -> int:
-    """The descriptor may be just a path, even of a symlink. Returns the error's number, or 0."""
-    return ctypes.get_errno() if _libc.fchownat(fd, b"", owner, group, _AT_EMPTY_PATH) else 0
 
 
 def is_same_description(ours: int, pid: int, fd: int) -> bool:
