@@ -1,8 +1,8 @@
 // Gives the agent this process's Python stacks, whichever thread holds the GIL.
 //
 // A thread of ours sleeps until the agent sends a signal to it alone, so no handler is installed and no call
-// of the script's is interrupted. The stacks are written by a copy of the process: they stand still there, and
-// a crash in reading them harms nobody.
+// of the script's is interrupted. The stacks are written by a copy of the process: they stand still there,
+// and a crash in reading them harms nobody.
 #include <errno.h>
 #include <signal.h>
 #include <sys/prctl.h>

@@ -88,6 +88,14 @@ def test_helpers_leave_a_lost_gpu_with_their_rank(flags):
 
 
 @variation
+def test_periodic_checkpoints_count_the_ranks_steps_while_workers_come_and_go():
+    with Cluster("--checkpoint-every", "3", gpus=1) as cluster:
+        run = cluster.start("helpers", ranks=1, hold_after="step 4")
+        wait_for(lambda: run.events("checkpoint") or run.events("checkpoint_failed"), "the checkpoint")
+        assert [(each["step"], each["device_only"]) for each in run.events("checkpoint")] == [(3, False)]
+
+
+@variation
 def test_a_lost_gpu_with_no_spare_suspends_the_helpers_too():
     with Cluster(gpus=2) as cluster:
         expected = cluster.clean("helpers")

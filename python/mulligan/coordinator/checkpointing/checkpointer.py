@@ -29,6 +29,7 @@ from mulligan.protocol.trainer import Node, Trainer
 # A dump can meet a process in a state that passes: starting, exiting, or connecting to the agent.
 _TRIES = 5
 _RETRY_SECONDS = 0.2
+_RETIRE_SECONDS = 1.0
 _TICK_SECONDS = 3.0
 _POLL_SECONDS = 0.01
 _STEPLESS_SECONDS = 60.0  # after which a number of steps means `auto`
@@ -272,9 +273,15 @@ class Checkpointer:
     def _check_running(self) -> None:
         if not self._nodes.is_running:
             raise Exited("the job's command is not running")
-        for trainer in self._ranks:
+        for trainer in self._ranks.without_helpers:
             if not trainer.alive:
                 raise Exited(f"{trainer.name} has exited")
+
+    async def _await_exited_helpers(self) -> None:
+        """Until they are retired. A checkpoint often begins as an epoch's workers are exiting."""
+        deadline = time.monotonic() + _RETIRE_SECONDS
+        while any(each.is_helper and not each.alive for each in self._ranks) and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _running(self, request: Request) -> list[Trainer]:
         if self._nodes.is_running and self._recoveries.is_active and not request.is_halted:
@@ -287,6 +294,7 @@ class Checkpointer:
         async with self._opened(device_only=False):
             demand.enter_context(self._job.quiesce.demand())
             await self._job.quiesce.reach(lambda: self._running(request), may_wait=not request.suspend)
+            await self._await_exited_helpers()
             stalled = time.monotonic()
             with contextlib.ExitStack() as at_rest:
                 at_rest.enter_context(self._job.stalls.pause())
