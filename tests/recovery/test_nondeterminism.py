@@ -116,7 +116,7 @@ def test_replicas_that_a_replay_has_given_different_values_do_not_train_on(clust
     result = run.wait()
     assert recovery["drifted_values"] and result.codes is None and not result.named("inquiry"), str(result)
     reason = result.named("stopped")[0]["reason"]
-    assert "stopped matching in step 4" in reason and "`mulligan export`" in reason, reason
+    assert "stopped matching in step 4" in reason and "`mulligan export --job-dir" in reason, reason
 
 
 def test_calls_that_no_longer_fit_save_the_job_and_name_the_line(cluster, tmp_path):

@@ -94,7 +94,8 @@ def is_stopped_for_a_wrong_value(result):
     (fault,), (stopped,) = result.named("fault"), result.named("stopped")
     assert (fault["fault"], fault["ranks"], result.codes, result.recoveries) == ("bitflip", [1], None, [])
     return (
-        "in step 4 the script read a value" in stopped["reason"] and "`mulligan export`" in stopped["reason"]
+        "in step 4 the script read a value" in stopped["reason"]
+        and "`mulligan export --job-dir" in stopped["reason"]
     )
 
 
