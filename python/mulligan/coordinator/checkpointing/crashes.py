@@ -41,8 +41,8 @@ def _has_had_error(trainer: Trainer) -> bool:
 class _End:
     trainer: Trainer
     step: int
-    place: tuple[int, int]
-    """How far the script had got: its steps, or while it has taken none, its calls."""
+    steps_logged: int
+    calls: int
     signal: int = 0
     """The one that has killed it, or its `victim`."""
     victim: str = ""
@@ -56,6 +56,11 @@ class _End:
             return f"{self.victim} died of {_signal_name(self.signal)}"
         is_killed = self.signal == signal.SIGKILL
         return "its process was killed" if is_killed else f"its process died of {_signal_name(self.signal)}"
+
+    def repeats(self, other: "_End") -> bool:
+        """On any rank, since any may be the first. Only calls show where a script with no steps is."""
+        is_near = self.calls == other.calls or (self.steps_logged > 0 and self.step == other.step)
+        return is_near and (self.signal, self.steps_logged) == (other.signal, other.steps_logged)
 
     def __str__(self) -> str:
         trainer, when = self.trainer, f"in step {self.step}"
@@ -172,7 +177,7 @@ class Crashes:
         number, logged = os.WTERMSIG(status) if os.WIFSIGNALED(status) else 0, shared.iterations_logged
         # A kill may find it waiting for its GPU. All else comes of what it does, which may be steps ahead.
         step = shared.iteration if number == signal.SIGKILL else logged
-        end = _End(trainer, step, (logged, 0 if logged else shared.calls), number, marker=ended.marker)
+        end = _End(trainer, step, logged, shared.calls, number, marker=ended.marker)
         if status and ended.worker_signal:
             return replace(end, signal=ended.worker_signal, victim="a DataLoader worker")
         if status and not number and (helper := self._dead_helpers.get((trainer, logged))):
@@ -209,11 +214,10 @@ class Crashes:
 
     def _on_crash(self, end: _End) -> None:
         trainer, rewinds, last = end.trainer, self._rewinds, self._rewound
-        # Not by rank: if all ranks crash there, any may be the first.
-        has_returned = last is not None and (last.signal, last.place) == (end.signal, end.place)
+        has_returned = last is not None and end.repeats(last)
         marker = end.marker if has_returned and last and not last.marker else ""
         again = f", as before, but had written {marker}, which it will find there this time" * bool(marker)
-        load = orders.Load(crash_step=end.place[0], puts_marker_back=bool(marker))
+        load = orders.Load(crash_step=end.steps_logged, puts_marker_back=bool(marker))
         loss = Loss("trainer", rank_numbers([trainer]), end.step, end.detail, f"{end}{again}", load)
         if has_returned and not marker:
             self._leave(end, ", just as before the rewind, so that is the script's own crash")
