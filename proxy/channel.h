@@ -204,10 +204,13 @@ typedef enum {
 typedef enum {
     MG_CONNECTING = 1, // NCCL, which needs the peers too
     MG_ABORTING = 2,   // NCCL again, with the device drained
-    MG_LOADING = 4,    // for each thread that makes a context, a module, a plan or pinned memory
+    MG_PINNING = 4,    // for each thread that pins one piece of memory in the background
+    MG_LOADING = 256,  // for each thread that makes a context, a module, a plan or pinned memory
 } mg_setup;
 enum { MG_STACKS_SIGNAL = 16 }; // SIGSTKFLT, which Linux itself never sends: see shim/stacks.c
 enum { MG_SETUP_SECONDS = 1800 }; // a first all-to-all on 240 GPUs has been reported to take 20 minutes
+// A piece takes under a second, unless it waits for a call that is stuck behind a hung device.
+enum { MG_PINNING_SECONDS = 30 };
 
 typedef struct {
     uint64_t collectives; // dispatched

@@ -76,6 +76,13 @@ def test_a_hang_is_found_while_another_rank_compiles():
     assert Watched({**LOADING, "collectives": 2}, {}, {}).hung_within(TIMEOUT) == [1, 2]
 
 
+def test_pinning_that_waits_behind_a_hung_device_does_not_hide_the_hang():
+    pinning = {"setup": 2 * lib.MG_PINNING}
+    assert Watched({**pinning, "collectives": 0}, {}).hung_within(TIMEOUT) == [0]
+    assert overdue_by_second([Rank(0, Node(), **pinning)], 100) == (TIMEOUT + 1, [0])
+    assert Watched({"setup": lib.MG_PINNING + lib.MG_LOADING}).hung_within(1200) == []
+
+
 def test_the_hang_timeout_starts_when_the_set_up_ends():
     watched = Watched(LOADING)
     assert watched.hung_within(5 * TIMEOUT) == []

@@ -149,7 +149,7 @@ class PinnedFile:
 
     def _register(self, device: int, address: int, start: int, end: int) -> bool:
         try:
-            with allow_slow():
+            with allow_slow(lib.MG_PINNING):
                 call("cudaSetDevice", device)
                 call("cudaHostRegister", pointer(address), end - start, lib.cudaHostRegisterPortable)
         except VendorError as error:

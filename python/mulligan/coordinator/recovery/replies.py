@@ -135,11 +135,13 @@ class ReportDeadlines:
 
     def _patience(self, member: Trainer) -> float:
         shared, short = member.shared, min(max(self._hang_timeout / 4, 3.0), 20.0)
-        is_loading = shared.setup >= lib.MG_LOADING
-        if member in self._restarted and (is_loading or shared.activity == lib.MG_WAITING):
+        is_slow = shared.setup >= lib.MG_PINNING  # or loading
+        if member in self._restarted and (is_slow or shared.activity == lib.MG_WAITING):
             # After a fault, a driver that never answers is likelier than one that is slow.
             return max(_START_SECONDS * 2.0 ** self._stuck_before[member], self._hang_timeout)
-        if is_loading:  # which waits for the device, if that has work
+        if shared.setup >= lib.MG_LOADING:  # which waits for the device, if that has work
             is_idle = shared.finished >= shared.dispatched
             return max(float(lib.MG_SETUP_SECONDS) if is_idle else _START_SECONDS, self._hang_timeout)
+        if is_slow:
+            return max(float(lib.MG_PINNING_SECONDS), self._hang_timeout)
         return max(short, self._hang_timeout) if shared.setup else short

@@ -110,7 +110,7 @@ class Stalls:
         elif any(member.shared.setup for member in stalled):
             slowed |= _slowed(counts, [member for member in stalled if not member.shared.setup])
         # The script's timeouts were chosen for a job that loads and connects once.
-        is_spared = is_recovering or is_connecting or any(m.shared.setup >= lib.MG_LOADING for m in group)
+        is_spared = is_recovering or is_connecting or any(m.shared.setup >= lib.MG_PINNING for m in group)
         hung, mismatch, has_exits = {}, None, not all(member.alive for member in group)
         may_enforce = True
         for member, watch in stalled.items():
@@ -122,7 +122,7 @@ class Stalls:
             quiet_since, timeout = max(watch.since, watch.explained_at), self.hang_timeout
             if member.shared.setup:
                 watch.setup_at = now
-                timeout = max(timeout, self.patience * lib.MG_SETUP_SECONDS, own_timeout(member))
+                timeout = max(timeout, self._setup_timeout(member))
             else:
                 quiet_since = max(quiet_since, watch.setup_at)
             if watch.ignored or member in slowed:
@@ -132,6 +132,12 @@ class Stalls:
             elif now - quiet_since > _MARGIN * timeout:
                 hung[member] = timeout
         return hung
+
+    def _setup_timeout(self, member: Trainer) -> float:
+        setup = member.shared.setup
+        if setup < lib.MG_LOADING and not setup % lib.MG_PINNING:
+            return self.patience * float(lib.MG_PINNING_SECONDS)
+        return max(self.patience * float(lib.MG_SETUP_SECONDS), own_timeout(member))
 
     def _stall_of(self, member: Trainer, now: float) -> _Watch | None:
         watch = self._watches.get(member.number)
