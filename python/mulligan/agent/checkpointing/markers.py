@@ -10,18 +10,19 @@ import asyncio
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mulligan.agent.trainer import LocalTrainer
+from mulligan.agent.trainer import LiveFields, LocalTrainer
 from mulligan.criu.tree import own_pid
 from mulligan.host.tasks import Tasks
 from mulligan.undo.recorder import Change, is_ignored, normal
 from mulligan.undo.undo_log import UndoLog
 
 _LARGEST_BYTES = 4096
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _GATE_SECONDS = 0.02, 600.0
 
 
 class Marker(NamedTuple):
@@ -80,17 +81,25 @@ class Markers:
             for trainer in self._trainers.values():
                 shared = trainer.shared
                 shared.crash_step, shared.crash_pid, shared.is_held = step, own_pid(trainer.pid), True
-            self._release(step, marker)
-            self._tasks.start(self._await_step(step, marker))
+            if self._arrivals(step):
+                self._release(marker)
+            else:
+                self._tasks.start(self._await_step(step, marker))
+
+    def _arrivals(self, step: int) -> list[LiveFields]:
+        return [each.shared for each in self._trainers.values() if each.shared.iterations_logged >= step]
 
     async def _await_step(self, step: int, marker: Marker | None) -> None:
-        while any(trainer.shared.is_held for trainer in self._trainers.values()):
+        while not self._arrivals(step):
             await asyncio.sleep(_POLL_SECONDS)
-            self._release(step, marker)
+        # A host may be ahead of other ranks, which are in that step too once its GPU has passed the gate.
+        deadline = time.monotonic() + _GATE_SECONDS
+        while marker and all(each.step < each.steps_logged for each in self._arrivals(step)):
+            await asyncio.sleep(_POLL_SECONDS)
+            marker = marker if time.monotonic() < deadline else None
+        self._release(marker)
 
-    def _release(self, step: int, marker: Marker | None) -> None:
-        if self._changes or all(each.shared.iterations_logged < step for each in self._trainers.values()):
-            return
+    def _release(self, marker: Marker | None) -> None:
         if marker:
             self._undo_log.prepare([Change.CREATE.value, str(marker.path)])
             with contextlib.suppress(OSError), open(marker.path, "xb") as file:  # or else the crash returns
