@@ -51,7 +51,7 @@ class RandomState:
         self._refresh("python", (_fields(python), python.gauss_next), random.getstate)
         if module := sys.modules.get("numpy.random"):
             numpy = module.get_state.__self__
-            signature = _fields(numpy), _fields(numpy._bit_generator)
+            signature = _fields(numpy), _fields(module.get_bit_generator())
             self._refresh("numpy", signature, lambda: _numpy_state(numpy))
         cpu = _state_of(torch.default_generator)
         self._refresh("cpu", cpu, lambda: cpu)
