@@ -53,14 +53,10 @@ def train(folder, recipe, ranks, is_compiled, faults, steps=STEPS, **environment
     shell.environment |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "STEPS": str(steps)} | environment
     if not is_compiled:
         shell.environment["TORCHDYNAMO_DISABLE"] = "1"
-    flags = [
-        "--job-dir",
-        "job",
-        "--sim-gpus",
-        ranks,
-        "--hang-timeout",
-        5 * TIMEOUT,
-    ]  # a step may take a minute
+    flags = ["--job-dir", "job", "--sim-gpus", ranks]
+    flags += ["--hang-timeout", 5 * TIMEOUT]  # a step may take a minute
+    if steps == STEPS:  # A snapshot that the clock makes due just after a recovery may cause another.
+        flags += ["--snapshot-every", STEPS]
     flags += [*(f"--inject={fault}" for fault in faults)]
     command = ["--nproc-per-node", ranks, "-m", "torchtitan.train", "--module", "recipes", "--config", recipe]
     process = shell.start("run", *flags, "--", *TORCHRUN, *command)
