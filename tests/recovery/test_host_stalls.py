@@ -35,7 +35,7 @@ def test_the_stacks_are_there_after_a_resume():
     with Cluster("--hang-timeout", "5", gpus=1) as cluster:
         run = cluster.start("stuck_loader", 0, ranks=1, hold_after="step 5")
         run.await_lines("step 3")
-        cluster.client.checkpoint(suspend=True)
+        cluster.client.suspend()
         cluster.process.wait()
         cluster.resume()
         check_stall(run)

@@ -63,7 +63,8 @@ class Stacks:
 
 def _tidy(text: str) -> str:
     """Python lists the main thread last. Without the threads' ids, equal stacks are equal text."""
-    threads = re.split(r"(?m)^(?:Current thread|Thread) 0x.*\n", text)[:0:-1]
+    listed = re.split(r"(?m)^(?:Current thread|Thread) 0x.*\n", text)[:0:-1]
+    threads = listed[:1] + [frames for frames in listed[1:] if "File" in frames]  # not PyTorch's own
     titles = ["main thread", *(f"thread {number}" for number in range(2, len(threads) + 1))]
     parts = (f"{title}:\n{frames.rstrip()}" for title, frames in zip(titles, threads, strict=False))
     return "\n".join(parts)[:_MOST_CHARACTERS]
