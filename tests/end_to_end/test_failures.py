@@ -121,7 +121,8 @@ class Job:
     def repeated(self):
         counts = Counter(int(step) for step, rank, _ in self.lines("step") if rank == "1")
         repeated = sorted(step for step, count in counts.items() if count > 1)
-        assert min(repeated, default=CHECKPOINT_STEP) >= CHECKPOINT_STEP
+        # The checkpoint may find the script between the update and the line of the step before.
+        assert min(repeated, default=CHECKPOINT_STEP) >= CHECKPOINT_STEP - 1
         return repeated
 
 
