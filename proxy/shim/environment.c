@@ -55,15 +55,17 @@ static bool is_edited(char *const *environment) {
 
 // In place, because main() gets the same array, and shells have an unsetenv() of their own.
 static void undo_edit(const char *library) {
-    char **end = environ, *theirs;
-    for (char **entry = environ; *entry; entry++) {
+    char **end = environ, **entry = environ, *theirs;
+    for (; *entry; entry++) {
         const char *rest = after(after(after(*entry, PRELOAD), "="), library);
         if (rest && *rest == ':' && asprintf(&theirs, "%s=%s", PRELOAD, rest + 1) > 0)
             *end++ = theirs;
         else if (!after(*entry, ADDED) && (!rest || *rest))
             *end++ = *entry;
     }
-    *end = NULL;
+    // As unsetenv() leaves it. Go takes anything else that follows the first null for the auxiliary vector.
+    while (end < entry)
+        *end++ = NULL;
 }
 
 __attribute__((constructor)) static void keep_job(void) {

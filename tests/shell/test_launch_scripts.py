@@ -117,6 +117,12 @@ def test_a_program_has_the_shim_and_the_hooks_and_what_it_was_given(bash, built,
     assert variables.get("LD_PRELOAD", "").startswith(f"{built}/theirs.so") == has_theirs
 
 
+def test_nothing_is_left_behind_the_environment(bash):
+    """Go reads its page size from there, and dies if it finds entries but not that one."""
+    code = "import ctypes as c; print(c.POINTER(c.c_size_t).in_dll(c.CDLL(None), 'environ')[1:4])"
+    assert bash(f'env -i LC_ALL=C $PYTHON -c "{code}"').stdout == "[0, 0, 0]\n"
+
+
 def test_a_program_can_be_kept_from_the_shim(bash):
     found = json.loads(bash("MULLIGAN_SHIM=off LD_PRELOAD=$LD_PRELOAD:./theirs.so $PYTHON probe.py").stdout)
     assert not found["shim"] and found["preload"] and found["variables"]["LD_PRELOAD"] == "./theirs.so"
