@@ -37,6 +37,9 @@ def attempt():
         yield error.strerror
 
 
+TELL_GROUP = "./ssh", "-c", "cut -d' ' -f5 /proc/self/stat"
+with subprocess.Popen(TELL_GROUP, stdout=subprocess.PIPE, preexec_fn=os.setpgrp) as leader:
+    assert int(leader.stdout.read()) == leader.pid, "it is in another process group"
 print(list(attempt()), flush=True)
 Path("paused").touch()
 while not os.path.exists("go"):

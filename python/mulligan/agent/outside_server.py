@@ -75,7 +75,7 @@ class OutsideServer:
                 ids = _IDS.unpack(connection.recv(_IDS.size, socket.MSG_WAITALL))
                 connection.sendall(NUMBER.pack(_chown(fds[0], *ids)))
             elif kind == RUN:
-                process = self._start(connection, fds)
+                process = self._start(connection, fds, os.getpgid(pid))
                 received.close()
                 connection.sendall(NUMBER.pack(_follow(connection, process)))
 
@@ -88,7 +88,7 @@ class OutsideServer:
             return False
         return all(_namespace(pid, name) == _namespace(root, name) for name in ("user", "mnt"))
 
-    def _start(self, connection: socket.socket, fds: Sequence[int]) -> subprocess.Popen[bytes]:
+    def _start(self, connection: socket.socket, fds: Sequence[int], group: int) -> subprocess.Popen[bytes]:
         (size,) = NUMBER.unpack(connection.recv(NUMBER.size, socket.MSG_WAITALL))
         program, words, environment, numbers, umask, ignored = marshal.loads(
             connection.recv(size, socket.MSG_WAITALL)
@@ -104,7 +104,10 @@ class OutsideServer:
                     if os.path.samefile(path := os.readlink("/proc/self/cwd"), "."):
                         os.chdir(path)
                 os.umask(umask)
-                os.setpgid(0, self._command.group)
+                try:  # A shell gives that group the terminal, and `timeout` signals it.
+                    os.setpgid(0, group)
+                except PermissionError:  # It is in another session.
+                    os.setpgid(0, self._command.group)
                 for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
                     signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
                 above = max(places, default=0) + 1
