@@ -207,7 +207,7 @@ def build(package_dir: Path) -> None:
     _link(package_dir / "lib/libmulligan_files.so", "libmulligan_files.so", files)
     stand_in = [nvml, NATIVE / "shim/gpus.c", NATIVE / "shim/agent_socket.c", WORK / "nvml_refusals.c"]
     _link(package_dir / "lib/libmulligan_nvml.so", "libnvidia-ml.so.1", stand_in)
-    _link(package_dir / "lib/libmulligan_criu.so", "libmulligan_criu.so", [NATIVE / "criu/mapped_files.c"])
+    _link(package_dir / "lib/libmulligan_criu.so", "libmulligan_criu.so", [*NATIVE.glob("criu/*.c")])
     _bind_shim(package_dir)
     _build_dispatch(package_dir)
 

@@ -1,13 +1,17 @@
 """Mappings, connections and clocks, which CRIU saves by itself only for root."""
 
 import os
+import resource
+import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
-from mulligan.criu import restore
+from mulligan.criu import restore, worker
+from mulligan.criu.tcp import streams
 from tests.criu.test_processes import CONNECTED
-from tests.harness.ordinary_user import OTHER_GROUP
+from tests.harness.ordinary_user import IS_ROOT, OTHER_GROUP
 
 # Python's own mmap keeps a descriptor.
 MAP = """
@@ -101,15 +105,42 @@ def test_a_connection_keeps_its_addresses_its_options_its_watchers_and_its_close
 
 
 def test_the_last_words_on_a_connection_can_still_be_read(job):
+    """The longer ones do not fit the receiver's buffer, so they wait in a socket that nobody holds."""
     job.start().ask(CONNECTED)
     job.ask("""
-        accepted.send(b'goodbye')
-        accepted.close()
-        (watch := select.poll()).register(client, select.POLLRDHUP)
-        watch.poll()
+        sent = {}
+        for size in (7, 1 << 18):
+            for ending in ('', 'end.shutdown(socket.SHUT_WR)', 'end.send(b"never read")' * (size == 7)):
+                end, (peer, _) = socket.create_connection(server.getsockname()), server.accept()
+                exec(ending)
+                sent[end] = os.urandom(size)
+                with peer:
+                    peer.sendall(sent[end])
     """)
+    again(job)
+    assert job.ask("[end.makefile('rb').read() == words for end, words in sent.items()]") == [True] * 6
+
+
+@pytest.mark.skipif(IS_ROOT, reason="root's CRIU inherits no connections")
+def test_more_connections_than_criu_can_queue_or_than_we_may_open(job, monkeypatch):
+    source, library = Path(__file__).with_name("small_buffers.c"), job.folder / "small_buffers.so"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    monkeypatch.setattr(worker, "_PRELOAD", f"{worker._PRELOAD}:{library}")
+    monkeypatch.setattr(streams, "_QUEUED_SIZE", 1 << 30)
+    job.start().ask(CONNECTED)
+    job.ask("""
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+        pairs = [(socket.create_connection(server.getsockname()), server.accept()[0]) for _ in range(600)]
+        for number, (end, _) in enumerate(pairs):
+            end.send(b'%d' % number)
+    """)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    job.stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     job.restore(job.dump(kill=True))
-    assert job.ask("client.recv(99), client.recv(99)") == (b"goodbye", b"")
+    assert job.ask("[int(end.recv(9)) for _, end in pairs]") == list(range(600))
+    assert job.ask("all(end.send(b'x') and peer.recv(9) == b'x' for peer, end in pairs)")
 
 
 def test_the_clock_stands_still_between_a_dump_and_its_restore(job, monkeypatch):

@@ -77,6 +77,7 @@ class FrozenTree:
         if self._saved:
             return
         with _emptied_on_error(self._folder, self._worker.close):
+            streams.receive_last_bytes(self.held)
             if not self._is_root:
                 self.manifest.connections = streams.save(self.held, dict(self.manifest.pids))
             self._worker.go_on(external=self._externals)

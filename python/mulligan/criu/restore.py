@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import resource
 import signal
 import tempfile
 import time
@@ -17,6 +18,7 @@ from mulligan.criu.errors import PidTaken, os_errors
 from mulligan.criu.images import Images
 from mulligan.criu.installation import Criu
 from mulligan.criu.manifest import DumpManifest, Shared
+from mulligan.criu.tcp import streams
 from mulligan.criu.tcp.reconnect import Reconnection
 from mulligan.criu.tcp.remake import remake
 from mulligan.criu.worker import Worker
@@ -78,7 +80,7 @@ def restore(
             sockets.correct_tcp(images, routes)
             files.put_all_back(manifest, folder, tree.inodes_of(outside.values()), displaced := Aside(aside))
             try:
-                in_namespace = _needs_namespace(criu, images)
+                in_namespace = _needs_namespace(criu, images, len(remade))
                 made = stack.enter_context(_attempt(criu, images, inherited, group, in_namespace))
             except PidTaken as error:
                 if obstacle := not criu.is_root and rights.why_no_namespace():
@@ -98,6 +100,9 @@ def _remake_connections(
     """Returns their places, and by name a socket for each."""
     if manifest.connections is None:
         return [], {}
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)  # We hold the sockets of all its processes.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
     made = remake(manifest.connections, routes, sockets.listening_ports(images), token, stack)
     kept = (each for each in manifest.connections if each.route in made)
     places = [Shared(pid, fd, str(each.route)) for each in kept for pid, fd in each.holders]
@@ -134,12 +139,12 @@ def _clocks(images: Images) -> list[int]:
     return [clock.tv_sec * 10**9 + clock.tv_nsec for clock in saved]
 
 
-def _needs_namespace(criu: Criu, images: Images) -> bool:
-    """File capabilities let CRIU choose pids, but not set the clocks."""
+def _needs_namespace(criu: Criu, images: Images, connections: int) -> bool:
+    """File capabilities let CRIU choose pids, but not set the clocks or inherit many sockets."""
     if criu.rights is not rights.Rights.FILE_CAPABILITIES:
         return not criu.is_root
     jump = next((time.monotonic_ns() - then for then in _clocks(images)), 0)
-    if 0 <= jump <= _HARMLESS_JUMP_NS:
+    if 0 <= jump <= _HARMLESS_JUMP_NS and connections <= streams.most_inherited():
         return False
     if (obstacle := rights.why_no_namespace()) and jump < 0:  # The job would sleep for as long.
         raise CriuError(f"this machine has been up for less time than the job's had, and {obstacle}")

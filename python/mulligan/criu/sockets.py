@@ -89,7 +89,7 @@ def correct_tcp(images: Images, kept: Mapping[Route, Route]) -> None:
         routes = {route_of(end): end for end in ends if end.dst_port}
         for route, end in routes.items():
             peer = routes.get(route.reverse())
-            if peer is None and end.state == CLOSE_WAIT:  # Unread bytes stay readable, and nothing is sent.
+            if peer is None and _has_last_bytes(images, end):  # They stay readable, and nothing is sent.
                 if route.source.host != route.destination.host:
                     _replace(end.src_addr, *_LOOPBACK)
                     _replace(end.dst_addr, *_LOOPBACK)
@@ -121,6 +121,15 @@ def listening_ports(images: Images) -> set[int]:
 
 def route_of(end: Message) -> Route:
     return Route(Endpoint(_host(end.src_addr), end.src_port), Endpoint(_host(end.dst_addr), end.dst_port))
+
+
+def _has_last_bytes(images: Images, end: Message) -> bool:
+    """From a peer that has closed. A restored end is soon reset, and so leaves CLOSE_WAIT with its bytes."""
+    name = f"tcp-stream-{end.ino:x}"
+    if end.state in (CLOSE, repair.LAST_ACK, repair.CLOSING) and (images.folder / f"{name}.img").exists():
+        with images.edit_with_payload(name) as (saved, _):
+            return bool(saved.inq_len)
+    return bool(end.state == CLOSE_WAIT)
 
 
 def _deliver(images: Images, sender: Message, receiver: Message) -> None:

@@ -17,7 +17,7 @@ from mulligan.job import build_store
 
 _STARTER = Path(__file__).with_name("starter.py")
 _PRELOAD = "mulligan/lib/libmulligan_criu.so"
-_LARGEST_REPLY = 1 << 16
+_LARGEST_REQUEST, _LARGEST_REPLY = 1 << 26, 1 << 16
 _COMMON_OPTIONS = {
     "notify_scripts": True,
     "log_to_stderr": True,
@@ -46,10 +46,12 @@ class Worker:
         self._is_root = criu.is_root
         # No plugins: NVIDIA's would look for GPU state, of which these processes have none.
         environment = {**os.environ, "LD_PRELOAD": "", "CRIU_LIBS_DIR": "/proc"}
-        if not criu.is_root:  # It would keep its findings about the kernel there, which depend on namespaces.
+        if not criu.is_root:
+            environment["LD_PRELOAD"] = str(build_store.root() / _PRELOAD)
+            # It would keep its findings about the kernel there, which depend on namespaces.
             environment.pop("XDG_RUNTIME_DIR", None)
         if links:
-            environment |= {"LD_PRELOAD": str(build_store.root() / _PRELOAD), "MULLIGAN_MAPPED_FILES": links}
+            environment["MULLIGAN_MAPPED_FILES"] = links
         self._request = message_class(criu.pycriu, "rpc.criu_req")
         self._reply = message_class(criu.pycriu, "rpc.criu_resp")
         with contextlib.ExitStack() as stack:
@@ -57,6 +59,7 @@ class Worker:
             self._log = stack.enter_context(open(linux.memfd_create("criu-log"), "rb"))
             self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             stack.enter_context(self._socket)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGEST_REQUEST)
             # CRIU writes only statistics to its work folder, so it gets one in which no file can be made.
             arguments = ["--no-default-config", "--work-dir", "/proc", "swrk", theirs.fileno()]
             with theirs:

@@ -65,6 +65,10 @@ def is_settled(end: Socket) -> bool:
     return state(end) in STEADY and not count(end, termios.TIOCOUTQ)
 
 
+def has_received_end(end: Socket) -> bool:
+    return bool(linux.poll(end.fileno(), select.POLLRDHUP, 0) & select.POLLRDHUP)
+
+
 def source(end: Socket) -> Endpoint:
     host, port, *_ = end.getsockname()
     return Endpoint(host_of(socket.inet_pton(end.family, host)), port)
@@ -103,7 +107,7 @@ def read(end: Socket) -> Stream:
         timestamp=_get(end, _TIMESTAMP),
         windows=_WINDOWS.unpack(end.getsockopt(socket.IPPROTO_TCP, _WINDOW, _WINDOWS.size)),
         sent_end=info[0] == FIN_WAIT2,
-        received_end=bool(linux.poll(end.fileno(), select.POLLRDHUP, 0) & select.POLLRDHUP),
+        received_end=has_received_end(end),
     )
 
 

@@ -7,21 +7,20 @@ copied and left in place. remake.py puts them into a new connection.
 import contextlib
 import os
 import resource
-import select
 import socket
 import struct
 import termios
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from mulligan.criu import rights
 from mulligan.criu.manifest import Connection
-from mulligan.criu.tcp import repair
-from mulligan.criu.tcp.socket_scan import Place, is_tcp, sockets_among
+from mulligan.criu.tcp import netlink, repair
+from mulligan.criu.tcp.socket_scan import Network, Place, is_tcp, sockets_among
 from mulligan.criu.tree import Held
 from mulligan.errors import CriuError
-from mulligan.host import linux
 from mulligan.protocol.routes import Endpoint, Route, host_of
 
 _SETTLE_SECONDS = 3.0
@@ -36,6 +35,7 @@ _OPTIONS = {
 _HAS_SENT_END = (repair.FIN_WAIT1, repair.FIN_WAIT2, repair.CLOSING, repair.LAST_ACK, repair.CLOSE)
 # CRIU keeps the sockets that it inherits in the queue of another, where each takes up to this much.
 _QUEUED_SIZE = 1024
+_PACKED_SIZE = 64  # with proxy/criu/fd_store.c, or in our request to CRIU
 _OTHER_DESCRIPTORS = 100
 
 
@@ -64,6 +64,20 @@ def save(descriptors: Iterable[Held], inner: Mapping[int, int]) -> list[Connecti
     return saved
 
 
+def receive_last_bytes(descriptors: Iterable[Held]) -> None:
+    """What was sent on a socket that is closed by now may still wait in the kernel, where no dump sees it."""
+    if leaving := Network(descriptors).leaving:
+        closing = netlink.tcp_sockets((repair.FIN_WAIT1, repair.CLOSING, repair.LAST_ACK))
+        routes = {each.route.reverse() for each in closing if not each.held} & leaving.keys()
+        _deliver([(route, None, leaving[route]) for route in routes])
+
+
+def most_inherited(is_packed: bool = False) -> int:
+    """Outside a namespace, CRIU's file capabilities turn off the library that packs them."""
+    each_size = _PACKED_SIZE if is_packed else _QUEUED_SIZE
+    return 2 * int(Path("/proc/sys/net/core/wmem_max").read_text()) // each_size - _OTHER_DESCRIPTORS
+
+
 def make_room(end: repair.Socket) -> None:
     """Grows the receive buffer. Unlike SO_RCVBUF, this may reach the size that TCP would choose itself."""
     before = end.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT)
@@ -84,24 +98,30 @@ def _route(end: repair.Socket) -> Route | None:
 
 
 def _check_count(count: int) -> None:
-    queue = 2 * int(Path("/proc/sys/net/core/wmem_max").read_text()) // _QUEUED_SIZE
+    is_packed = count > most_inherited() and not rights.why_no_namespace()
     limits = {
-        "`sysctl net.core.wmem_max`": queue,
-        "`ulimit -n`": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        "`sysctl net.core.wmem_max`": most_inherited(is_packed),
+        "`ulimit -Hn`": resource.getrlimit(resource.RLIMIT_NOFILE)[1] - _OTHER_DESCRIPTORS,
     }
-    for name, limit in limits.items():
-        if count > (most := limit - _OTHER_DESCRIPTORS):
+    for name, most in limits.items():
+        if count > most:
             raise CriuError(f"the job has {count} TCP sockets here, and {name} allows restoring only {most}")
 
 
-def _deliver(directions: list[tuple[Route, Place, Place]]) -> None:
+def _deliver(directions: Sequence[tuple[Route, Place | None, Place]]) -> None:
     """Waits until every byte that was sent is in its receiver's queue, since no other can be read."""
 
-    def is_delivered(sender: Place, receiver: Place) -> bool:
-        with sender.borrow() as sending, receiver.borrow() as receiving:
-            if repair.state(sending) == repair.CLOSE or not repair.count(sending, termios.TIOCOUTQ):
+    def is_delivered(sender: Place | None, receiver: Place) -> bool:
+        with (
+            sender.borrow() if sender else contextlib.nullcontext() as sending,
+            receiver.borrow() as receiving,
+        ):
+            if sending is None:
+                if repair.has_received_end(receiving):
+                    return True
+            elif repair.state(sending) == repair.CLOSE or not repair.count(sending, termios.TIOCOUTQ):
                 return True
-            if repair.count(sending, repair.SIOCOUTQNSD):
+            if sending is None or repair.count(sending, repair.SIOCOUTQNSD):
                 make_room(receiving)
                 if repair.count(receiving, termios.FIONREAD):  # This announces the new room.
                     receiving.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
@@ -117,7 +137,7 @@ def _deliver(directions: list[tuple[Route, Place, Place]]) -> None:
 
 def _read(end: repair.Socket, route: Route, holders: list[tuple[int, int]]) -> Connection:
     # First, so that no byte can arrive between the copy and the end.
-    has_received_end = bool(linux.poll(end.fileno(), select.POLLRDHUP, 0) & select.POLLRDHUP)
+    has_received_end = repair.has_received_end(end)
     size = repair.count(end, termios.FIONREAD)
     if len(unread := end.recv(size, socket.MSG_PEEK | socket.MSG_DONTWAIT) if size else b"") != size:
         raise CriuError(f"the unread data of the connection {route} cannot be copied")
