@@ -37,9 +37,22 @@ def attempt():
         yield error.strerror
 
 
-TELL_GROUP = "./ssh", "-c", "cut -d' ' -f5 /proc/self/stat"
-with subprocess.Popen(TELL_GROUP, stdout=subprocess.PIPE, preexec_fn=os.setpgrp) as leader:
-    assert int(leader.stdout.read()) == leader.pid, "it is in another process group"
+def check_group():
+    """The signal reaches the program itself, which is gone by the time that the leader can act on it."""
+    script = "echo $$ $(cut -d' ' -f5 /proc/self/stat); exec sleep 600"
+    leader = subprocess.Popen(["./ssh", "-c", script], stdout=subprocess.PIPE, preexec_fn=os.setpgrp)
+    program, group = map(int, leader.stdout.readline().split())
+    assert group == leader.pid
+    if program != leader.pid:
+        leader.send_signal(signal.SIGSTOP)
+    os.killpg(group, signal.SIGTERM)
+    while program != leader.pid and os.path.exists(f"/proc/{program}"):
+        time.sleep(0.01)
+    leader.send_signal(signal.SIGCONT)
+    assert leader.wait() == -signal.SIGTERM
+
+
+check_group()
 print(list(attempt()), flush=True)
 Path("paused").touch()
 while not os.path.exists("go"):

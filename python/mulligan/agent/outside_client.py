@@ -49,7 +49,8 @@ def _await_end(agent: socket.socket) -> int | None:
             return NUMBER.unpack(answer)[0] if (answer := agent.recv(NUMBER.size)) else None
         received = signal.sigtimedwait(_PASSED_ON, 0.01)
         if received and received.si_code != _SI_KERNEL:  # A terminal signals the program too.
-            agent.send(bytes([received.si_signo]))
+            with contextlib.suppress(ConnectionError):  # Sent to the group, it may have ended the program.
+                agent.send(bytes([received.si_signo]))
 
 
 def main(folder: str, program: str, *words: str) -> NoReturn:
