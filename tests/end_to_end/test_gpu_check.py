@@ -1,5 +1,6 @@
 """`make gpu-check`, on the simulator."""
 
+import fcntl
 import json
 import os
 import signal
@@ -100,16 +101,20 @@ def test_a_run_that_is_cut_off_keeps_its_results_and_the_next_takes_up_the_rest(
         tmp_path / "first.zip",
         ("--only", "machine", "modules", "sticky"),
     )
-    # The user's own sitecustomize holds the second check up.
+    # The user's own sitecustomize holds the second check up, for as long as the test holds this lock.
+    lock = open(tmp_path / "lock", "w")  # noqa: SIM115
+    fcntl.flock(lock, fcntl.LOCK_EX)
     (tmp_path / "sitecustomize.py").write_text(
-        "import signal, sys\nif 'probes:modules' in str(sys.orig_argv):\n"
-        f"    open({str(tmp_path / 'held')!r}, 'w').close()\n    signal.pause()\n"
+        "import fcntl, os, sys\nif 'probes:modules' in str(sys.orig_argv):\n"
+        f"    open({str(tmp_path / 'held')!r}, 'w').close()\n"
+        f"    fcntl.flock(open({lock.name!r}), fcntl.LOCK_EX)\n    os._exit(1)\n"
     )
     shell.environment["PYTHONPATH"] = str(tmp_path)
     job = start(shell, "--archive", archive, *flags)
     wait_for(lambda: (tmp_path / "held").exists() or job.poll() is not None, "the second check")
     os.kill(job.pid, ending)
     job.communicate(timeout=TIMEOUT)
+    lock.close()
     shell.end_leftovers()
     assert verdicts_in(archive) == {"machine": "passed", "modules": "NOT RUN", "sticky": "NOT RUN"}
     del shell.environment["PYTHONPATH"]
