@@ -3,6 +3,7 @@
 // that trainer. The other end is mulligan/agent/exit_watcher.py.
 //
 // Signal handlers come this way, so this takes no lock and allocates nothing.
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -11,18 +12,23 @@
 
 #include "wrappers.h"
 
+enum { DIGITS = 10, LISTING_BYTES = 512 };
+
 static bool has_lost_worker;
 
-void note_exit(pid_t trainer, mg_exit_kind kind, int value, int64_t detail) {
+// Returns where a FIFO's name goes, or NULL outside a job.
+static char *write_folder(char path[PATH_MAX]) {
     static const char FOLDER[] = "/exits/";
-    enum { DIGITS = 10 };
     const char *job = mulligan_variable("MULLIGAN_JOB_DIR");
-    char path[PATH_MAX];
+    return job && strlen(job) + sizeof FOLDER + DIGITS <= PATH_MAX ? stpcpy(stpcpy(path, job), FOLDER) : NULL;
+}
+
+void note_exit(pid_t trainer, mg_exit_kind kind, int value, int64_t detail) {
+    char path[PATH_MAX], *digits = write_folder(path);
     if (kind == MG_WORKER_DIED)
         STORE(has_lost_worker, true);
-    if (!job || strlen(job) + sizeof FOLDER + DIGITS > sizeof path)
+    if (!digits)
         return;
-    char *digits = stpcpy(stpcpy(path, job), FOLDER);
     digits[DIGITS] = '\0';
     for (int at = DIGITS; at--; trainer /= 10)
         digits[at] = (char)('0' + trainer % 10);
@@ -36,9 +42,35 @@ void note_exit(pid_t trainer, mg_exit_kind kind, int value, int64_t detail) {
     errno = error;
 }
 
-static int note_signal(pid_t target, int number) {
-    if (number && target != INT_MIN)
-        note_exit(abs(target), MG_SIGNALLED, number, getpid());
+static void note_sender(pid_t target, int number) {
+    note_exit(target, MG_SIGNALLED, number, getpid());
+    if (target != getpid() && !LOAD(attachment.channel)) // like pkill, it acts for the script that ran it
+        note_exit(target, MG_SIGNALLED, number, getppid());
+}
+
+static void note_for_group(pid_t group, int number) {
+    char path[PATH_MAX];
+    _Alignas(struct dirent64) char listing[LISTING_BYTES];
+    int error = errno;
+    long folder = write_folder(path) ? syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC) : -1, size;
+    while (folder >= 0 && (size = syscall(SYS_getdents64, folder, listing, sizeof listing)) > 0) {
+        for (long at = 0; at < size; at += ((struct dirent64 *)(listing + at))->d_reclen) {
+            pid_t trainer = (pid_t)strtol(listing + at + offsetof(struct dirent64, d_name), NULL, 10);
+            if (trainer && getpgid(trainer) == group)
+                note_sender(trainer, number);
+        }
+    }
+    if (folder >= 0)
+        syscall(SYS_close, folder);
+    errno = error;
+}
+
+// `target` is as for kill().
+static int note_signal(long target, int number) {
+    if (number && target > 0)
+        note_sender((pid_t)target, number);
+    else if (number)
+        note_for_group(target ? (pid_t)-target : getpgrp(), number);
     return NO_CHANGE;
 }
 
@@ -59,7 +91,7 @@ static int begin_close(int file) {
 // clang-format off
 WRAP(int, close, (int file), (file), begin_close(file))
 WRAP(int, kill, (pid_t target, int number), (target, number), note_signal(target, number))
-WRAP(int, killpg, (pid_t target, int number), (target, number), note_signal(target, number))
+WRAP(int, killpg, (pid_t group, int number), (group, number), note_signal(-(long)group, number))
 // clang-format on
 
 FIND_NEXT(wait4)

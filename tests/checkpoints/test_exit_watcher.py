@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -14,6 +15,12 @@ from tests.harness.symbols import SHIM
 
 CHILD = "sh -c 'echo $$; read _; {}'"
 WAITS = "import subprocess, sys; subprocess.call(sys.argv[1], shell=True, close_fds=False)"
+KILLS_A_GROUP = """
+import os, subprocess
+shell = subprocess.Popen("sleep 600 & echo $!; wait", shell=True, close_fds=False, start_new_session=True)
+input()
+os.killpg(shell.pid, 9)
+"""
 
 
 @pytest.mark.parametrize(
@@ -23,6 +30,8 @@ WAITS = "import subprocess, sys; subprocess.call(sys.argv[1], shell=True, close_
         (["sh", "-c", CHILD.format("exit 3") + "; true"], 3 << 8, set()),
         ([sys.executable, "-c", WAITS, "exec " + CHILD.format("kill -KILL $$")], signal.SIGKILL, set()),
         (["bash", "-c", "sleep 600 & echo $!; read _; kill $!; wait"], signal.SIGTERM, {signal.SIGTERM}),
+        (["bash", "-c", "sleep 600 & echo $!; read _; (kill -9 $!); wait"], signal.SIGKILL, {signal.SIGKILL}),
+        ([sys.executable, "-c", KILLS_A_GROUP], None, {signal.SIGKILL}),
     ],
 )
 def test_its_parent_leaves_the_status_and_owns_up_to_its_signals(tmp_path, monkeypatch, parent, status, sent):
@@ -37,10 +46,13 @@ def test_its_parent_leaves_the_status_and_owns_up_to_its_signals(tmp_path, monke
         ) as job:
             watcher.watch(int(job.stdout.readline()), tmp_path / "exits", ends.append)
             job.communicate(b"\n")
+        select.select([watcher.ours], [], [])
         watcher.check()
         watcher.close()
         return ends
 
     (end,) = asyncio.run(watch())
-    assert (end.wait_status & ~0x80, end.launcher_signals) == (status, sent)  # with or without a core file
+    assert end.launcher_signals == sent
+    if status is not None:  # or else its parent has died with it
+        assert end.wait_status & ~0x80 == status  # with or without a core file
     assert not os.listdir(tmp_path / "exits")
