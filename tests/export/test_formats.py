@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import weakref
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -16,11 +17,11 @@ from typer.testing import CliRunner
 
 from mulligan.checkpoints.export import Format, dcp_folder
 from mulligan.checkpoints.export.assembly import assemble
-from mulligan.checkpoints.export.output import save
+from mulligan.checkpoints.export.output import SUFFIXES, save
 from mulligan.checkpoints.export.tensors import LazyTensor
 from mulligan.checkpoints.manifest import FORMAT
 from mulligan.cli.app import app
-from mulligan.cli.saved_job import _exiting_on_signals
+from mulligan.cli.saved_job import SavedJob, _exiting_on_signals
 from mulligan.errors import MulliganError
 from tests.checkpoints.formats import OWN_WEIGHTS, fixture
 from tests.export.host import Host, assert_same, export
@@ -139,6 +140,21 @@ def test_a_folder_of_other_files_is_not_replaced(tmp_path, kind):
     with pytest.raises(MulliganError, match="--output"):
         save({"step": 1, "model": {}}, tmp_path, kind)
     assert files_in(tmp_path) == {tmp_path / "thesis.tex": b"mine"}
+
+
+@pytest.mark.parametrize(("kind", "suffix"), SUFFIXES.items())
+def test_what_has_the_default_name_is_kept_and_only_a_named_file_is_replaced(
+    tmp_path, monkeypatch, capfd, kind, suffix
+):
+    monkeypatch.chdir(tmp_path)
+    path, job = tmp_path / f"step-4{suffix}", SavedJob(None, fixture(FORMAT))
+    save({"step": 4, "model": {"mine": LazyTensor.of(torch.ones(3))}}, path, kind)
+    mine = files_in(tmp_path)
+    for output in (None, None, path):
+        job.export(None, output, kind)
+    now = files_in(tmp_path)
+    assert {each: now[Path(str(each).replace("step-4.", "step-4.1."))] for each in mine} == mine
+    assert len(now) == 3 * len(mine) and f"is now step-4.2{suffix}." in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("number", range(1, FORMAT + 1))

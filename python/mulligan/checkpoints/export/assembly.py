@@ -61,7 +61,7 @@ def export(
         notes.append("The release that wrote this checkpoint kept no schedulers, scalers or random state.")
     notes.append(_NEVER_SEEN)
     path = output or Path(f"step-{step}{SUFFIXES[kind]}")
-    return path, step, notes + save({"step": step, **contents}, path, kind)
+    return path, step, notes + save({"step": step, **contents}, path, kind, may_replace=bool(output))
 
 
 def assemble(ranks: Mapping[int, RankTensors], by_name: bool = False) -> dict[str, Any]:
