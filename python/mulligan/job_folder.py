@@ -192,6 +192,22 @@ def find_saved(path: Path | None = None) -> JobFolder:
     return found[-1]
 
 
+def spare_folders() -> list[Path]:
+    """For a job's last checkpoint, if its own folder cannot take it."""
+    return list(dict.fromkeys(filter(None, (_lasting_folder(), disks.local_disk()))))
+
+
+def left_beside(checkpoints: Path) -> dict[Path, int]:
+    """If a job keeps its checkpoints there by default: other such jobs' folders, and their sizes."""
+    pattern = f"mulligan-{_INDEX_PATTERN}-{os.geteuid()}-*"
+    sizes = {}
+    for own in (each for each in checkpoints.parents if each.match(pattern)):
+        for other in set(own.parent.glob(pattern)) - {own}:
+            with contextlib.suppress(OSError):  # its job may be running
+                sizes[other] = sum(path.lstat().st_size for path in other.rglob("*"))
+    return sizes
+
+
 def _as_given(entry: Path) -> Path:
     """A node after the first is in the index with its subfolder."""
     path = entry.resolve()

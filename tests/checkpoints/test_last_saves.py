@@ -11,10 +11,14 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
+from mulligan.checkpoints.export import Format
+from mulligan.cli.saved_job import SavedJob
 from mulligan.errors import MulliganError
 from tests.harness.cluster import MULLIGAN, TIMEOUT, Cluster, script_path, wait_for
 from tests.harness.exports import NO_CRIU, SCRIPT, fault_free_runs
+from tests.harness.ordinary_user import IS_ROOT
 from tests.harness.shell import Shell
 from tests.harness.tiers import variation, variations
 
@@ -24,6 +28,15 @@ BUG = """
     def dumps(value, real=json.dumps, **options):
         return 1 / 0 if isinstance(value, dict) and value.get("event") == "fault" else real(value, **options)
     json.dumps = dumps
+"""
+# A disk on which a checkpoint's device file is not finished until the test has removed the file `slow`.
+SLOW_DISK = """
+    import os, time
+    def fsync(file, real=os.fsync):
+        while os.readlink(f"/proc/self/fd/{file}").endswith("device.bin") and os.path.exists(%r):
+            time.sleep(0.01)
+        real(file)
+    os.fsync = fsync
 """
 
 
@@ -95,12 +108,18 @@ def test_a_stopped_job_with_no_folder_can_be_exported_after_logout(fault_free, t
     shell = Shell(tmp_path)
     (runtime := tmp_path / "runtime").mkdir()
     shell.environment |= {"XDG_RUNTIME_DIR": str(runtime), "XDG_STATE_HOME": str(tmp_path / "state")}
+    (earlier := tmp_path / f"state/mulligan-job-{1:020}-{os.geteuid()}-0/device.bin").parent.mkdir(
+        parents=True
+    )
+    earlier.touch()
+    os.truncate(earlier, 12 << 30)
     flags = "--sim-gpus=1", "--max-recoveries=0", "--inject=kill:step=6,phase=backward"
     job = shell.call("run", *flags, "--", sys.executable, script_path(SCRIPT), "ddp")
     told = re.search(
         "--max-recoveries 0 is used up; the state of step 6 is in .*`mulligan (.*)`\n$", job.stderr
     )
     assert job.returncode == 1 and told, job.stderr
+    assert f"other jobs have left 12 GiB in {tmp_path}/state/mulligan-job-*" in job.stderr
     shutil.rmtree(runtime)
     assert shell.call(*shlex.split(told[1])).returncode == 0
     assert fault_free("ddp", 1).step_of(tmp_path / "step-6.pt") == 6
@@ -189,3 +208,68 @@ def test_a_rewind_that_is_given_up_leaves_more_than_its_checkpoint(fault_free):
             assert kinds(run) == [(4, False), (step, True)], str(result)
             assert expected.exported_step(cluster.job_dir) == step
     assert "--max-recoveries 0 is used up" in result.named("stopped")[0]["reason"]
+
+
+@variation
+@pytest.mark.parametrize(
+    ("variables", "step"), [({"MULLIGAN_SIM_NONDETERMINISTIC": "1"}, 6), ({"MULLIGAN_SIM_MEMORY": "200M"}, 4)]
+)
+def test_fsdp_is_replayed_if_kernels_vary_and_not_if_no_gpu_has_room(fault_free, variables, step):
+    with Cluster("--snapshot-every", "4", gpus=2, environment=NO_CRIU | variables) as cluster:
+        result = cluster.run(SCRIPT, "fsdp", "large", faults=["lost:rank=1,step=6,phase=backward"])
+        assert f"the state of step {step} is in" in result.said, str(result)
+        assert ("free to replay them" in result.said) == (step == 4), str(result)
+        SavedJob(cluster.job_dir, None).export(None, file := cluster.folder / "exported.pt", Format.TORCH)
+        expected, tolerance = fault_free("fsdp", 2).states[step][0], 1e-3 * (step == 6)
+        torch.testing.assert_close(dict(torch.load(file)["model"]), expected, rtol=0, atol=tolerance)
+
+
+@variation
+def test_a_job_that_loses_its_protection_is_saved_as_it_is_stopped(fault_free):
+    with Cluster("--require-protection", gpus=2) as cluster:
+        result = cluster.run(SCRIPT, "ddp", "unprotected")
+        reason = result.named("stopped")[0]["reason"]
+        assert re.search("--require-protection.*the state of step 5 is in", reason), str(result)
+        assert fault_free("ddp", 2).exported_step(cluster.job_dir) == 5
+
+
+@variation
+@pytest.mark.skipif(not IS_ROOT, reason="it mounts a disk")
+def test_the_last_save_goes_to_another_disk_if_its_own_is_full(fault_free, tmp_path):
+    shell = Shell(tmp_path)
+    shell.environment["XDG_STATE_HOME"] = str(tmp_path / "state")
+    (tmp_path / "disk").mkdir()
+    flags = "--job-dir=job --checkpoint-dir=disk --max-recoveries=0 --inject=kill:step=6,phase=backward"
+    commands = (
+        "mount -t tmpfs -o size=16k disk disk",
+        f"! $0 run --sim-gpus=1 {flags} -- {sys.executable} {script_path(SCRIPT)} ddp",
+        "$0 export --job-dir=job -o linked.pt 2> /dev/null",
+    )
+    job = shell.call(program=("unshare", "-m", "sh", "-c", " && ".join(commands), MULLIGAN))
+    told = re.search("No space left.*\n.*the state of step 6 is in .*/state/.*`mulligan (.*)`\n$", job.stderr)
+    assert job.returncode == 0 and told, job.stderr
+    assert shell.call(*shlex.split(told[1])).returncode == 0
+    assert [fault_free("ddp", 1).step_of(tmp_path / name) for name in ("linked.pt", "step-6.pt")] == [6, 6]
+
+
+@variation
+@pytest.mark.parametrize("second", [signal.SIGTERM, signal.SIGINT])
+def test_a_second_warning_spares_the_save_and_another_signal_leaves_none_of_it(fault_free, tmp_path, second):
+    (slow := tmp_path / "slow").touch()
+    (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(SLOW_DISK) % str(slow))
+    environment = NO_CRIU | {"PYTHONPATH": str(tmp_path)}
+    with Cluster("--checkpoint-on", "TERM", gpus=1, environment=environment) as cluster:
+        run = cluster.start(SCRIPT, "ddp", ranks=1, hold_after="step 2")
+        run.await_lines("step 2")
+        cluster.process.terminate()
+        wait_for(lambda: "its state is being saved first" in cluster.said(), "the command's end")
+        cluster.process.send_signal(second)
+        if second == signal.SIGTERM:
+            wait_for(lambda: cluster.said().count("suspending") == 2, "the second warning")
+            slow.unlink()
+        assert cluster.process.wait(TIMEOUT) == 128 + signal.SIGTERM, cluster.said()
+        if second == signal.SIGTERM:
+            assert fault_free("ddp", 1).exported_step(cluster.job_dir) == 3
+        else:
+            assert "before its newest checkpoint was written" in cluster.said(), cluster.said()
+            assert not list(cluster.job_dir.glob("checkpoints/checkpoint-*"))

@@ -1,10 +1,14 @@
 """`ddp` or `fsdp`. With $KEEP, rank 0 saves the whole model and optimizer in that folder after every step.
 
-After step 4, `undumpable` maps memory that CRIU cannot save, and `refused` makes a refused call.
+After step 4, `undumpable` maps memory that CRIU cannot save, `refused` makes a refused call, and
+`unprotected` starts a process that lacks the shim. `large` takes up 72 MiB of each GPU.
 """
 
 import ctypes
 import os
+import subprocess
+import sys
+import time
 
 import layout
 import torch
@@ -26,6 +30,7 @@ if "fsdp" in layout.WORDS:
         fully_shard(module)
 else:
     model = t.parallel(network)
+filler = torch.zeros(72 << 18, device=t.DEVICE) if "large" in layout.WORDS else None
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 for step, (inputs, targets) in enumerate(layout.batches(t.RANK)):
     loss = layout.loss_of(model(inputs), targets)
@@ -44,4 +49,8 @@ for step, (inputs, targets) in enumerate(layout.batches(t.RANK)):
         libc.shmctl(segment, 0, None)
     if step == 4 and "refused" in layout.WORDS and t.RANK == 0:
         libc.cudaMallocManaged(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(4096), 1)
+    if step == 4 and "unprotected" in layout.WORDS and t.RANK == 0:
+        command = sys.executable, "-c", "import torch; torch.cuda.init()"
+        subprocess.run(command, env=os.environ | {"MULLIGAN_SHIM": "off"})
+        time.sleep(600)  # until it is stopped
 layout.finish(optimizer)

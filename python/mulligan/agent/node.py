@@ -92,6 +92,7 @@ class Node:
     async def close(self) -> None:
         self._operation.search.cancel()
         self.stop_listening_for_shims()
+        self._saver.close()
         await self.supervisor.close()
 
     @property

@@ -94,7 +94,7 @@ class BaseStore:
         disks.sync(self.path)
         return final
 
-    def _remove(self, checkpoints: Iterable[Path]) -> None:
+    def remove(self, checkpoints: Iterable[Path]) -> None:
         for path in checkpoints:
             with contextlib.suppress(OSError):
                 shutil.rmtree(path.rename(path.with_suffix(".expired")))
@@ -194,7 +194,7 @@ class Store(BaseStore):
                     own.append(path)
                     trained = trained if all(each.is_helper for each in manifest.ranks) else path
                     whole = whole if manifest.no_processes else path
-        self._remove(set(own[:-kept]) - {trained, whole})
+        self.remove(set(own[:-kept]) - {trained, whole})
 
 
 def not_resumable(newest: Manifest) -> str:

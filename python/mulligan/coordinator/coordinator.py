@@ -204,7 +204,8 @@ class Coordinator:
             say(f"{name}: suspending the job")
             await self._crashes.wait()
             await self._rewinds.wait()
-            if self._is_stopping or await self._checkpointer.suspend(f"on {name}"):
+            is_suspended = not self._is_stopping and await self._checkpointer.suspend(f"on {name}")
+            if is_suspended or self._is_stopping:  # the signal itself would give up the last save
                 self._stopping.hurry()
                 return True
             say(f"the job cannot be suspended, so its command gets {name}")

@@ -271,10 +271,10 @@ class Agent:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(self._wrapper.group, number)
             pass_on = functools.partial(self._command.send, number, sent_to_group)
-            if self._command.exit_code is not None:  # do not wait for a checkpoint to be written
-                self._ending.decide(self._command.exit_code)
-            elif number == self._settings.checkpoint_on and self._job:
+            if number == self._settings.checkpoint_on and self._job and not self._ending.decided.done():
                 self._loop.call_soon_threadsafe(self._job.preempt, signal.Signals(number).name, pass_on)
+            elif self._command.exit_code is not None:  # do not wait for a checkpoint to be written
+                self._ending.decide(self._command.exit_code)
             elif number == self._settings.checkpoint_on and self._is_resuming:
                 where = f" in {self._resumed.checkpoint.path}" if self._resumed else ""
                 self._ending.fail(Suspended(f"the job stays suspended{where}"))

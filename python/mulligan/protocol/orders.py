@@ -264,11 +264,15 @@ class Written(Message, tag=128):
     path: Path
     number: int
     bytes: int
+    is_elsewhere: bool = False
+    """It could not be written to the store, which at best has a link to it."""
 
 
 class Write(Order[Written], tag=129):
     reason: str
     part: Part | None
+    is_last: bool = False
+    """There may be no other, so device state goes to another disk if the store cannot take it."""
 
 
 class Expire(Order[None], tag=130):

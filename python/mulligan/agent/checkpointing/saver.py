@@ -7,20 +7,23 @@ CRIU may dump the processes wherever they are. The fresh snapshot only makes tha
 import contextlib
 import os
 import shutil
+import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mulligan import job_folder
 from mulligan.agent.checkpointing.operation import Operation, input_files, outside_descriptors
 from mulligan.agent.checkpointing.writer import Capture
 from mulligan.agent.supervisor import Supervisor
 from mulligan.checkpoints.manifest import PROCESSES, Input
-from mulligan.checkpoints.store import Store, number_of, write_manifest
+from mulligan.checkpoints.store import Store, name_of, number_of, write_manifest
 from mulligan.criu.dump import FrozenTree, freeze
 from mulligan.criu.freezer import Standstill, standstill
 from mulligan.errors import CriuError, MulliganError, say
 from mulligan.host import disks
+from mulligan.host.memory import GIB, format_size
 from mulligan.host.progress import Progress
 from mulligan.job_folder import JobFolder
 from mulligan.protocol import orders
@@ -28,10 +31,13 @@ from mulligan.protocol.routes import Route
 from mulligan.undo.records import NO_CHECKPOINT
 from mulligan.undo.undo_log import UndoLog
 
+_WORTH_A_LINE = 10 * GIB
+
 
 class Saver:
     # Each is set by an earlier order than those that read it.
     _target: Store
+    _number: int | None
     _folder: Path
     _images: Path | None
     _capture: Capture
@@ -46,11 +52,18 @@ class Saver:
         self.progress = Progress()
         self._still: Standstill | None = None
         self._strays: set[int] = set()
+        self._unfinished: set[Path] = set()
+        self._has_written = self._is_closed = False
 
     def keep_in(self, store: Store, job: str) -> None:
         """A node of a cluster learns these when it joins."""
         self.store, self.job = store, job
         self._undo_log.keep_in(store.path, job)
+
+    def close(self) -> None:
+        """The job ends without waiting for the thread that writes, which would leave half a checkpoint."""
+        self._is_closed = True
+        self.store.remove(list(self._unfinished))
 
     async def obey(self, order: orders.Order[Any]) -> object:
         try:
@@ -96,7 +109,8 @@ class Saver:
             case orders.Thaw():
                 await operation.until_thawed.aclose()
             case orders.Write():
-                return await operation.call(self._write, order)
+                await operation.call(self._tell_of_other_jobs)
+                return await operation.call(self._write if self._images else self._write_device_state, order)
             case orders.Expire(spared):
                 await operation.call(self._expire, spared)
             case orders.Kill():
@@ -111,10 +125,19 @@ class Saver:
         if order.is_move:
             self._target = Store(self._job_folder.moving)
             stack.callback(shutil.rmtree, self._target.path, ignore_errors=True)
-        self._folder = await self._operation.enter(stack, self._target.writing(order.number))
-        self._images = None
+        self._number, self._images = order.number, None
         if not order.device_only:
+            await self._operation.enter(stack, self._writing())
             self._images = await self._operation.enter(stack, self._staging(self._folder))
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._target.writing(self._number) as self._folder:
+            self._unfinished.add(self._folder)
+            try:
+                yield
+            finally:
+                self._unfinished.clear()
 
     async def _freeze(self, order: orders.Capture) -> None:
         operation = self._operation
@@ -160,6 +183,44 @@ class Saver:
             yield images
         finally:
             shutil.rmtree(own.staging, ignore_errors=True)
+
+    def _tell_of_other_jobs(self) -> None:
+        """No later job lets their checkpoints expire, since each may be the only copy of its weights."""
+        if self._has_written:
+            return
+        self._has_written, sizes = True, job_folder.left_beside(self.store.path)
+        if (size := sum(sizes.values())) >= _WORTH_A_LINE:
+            where = min(sizes).with_name("mulligan-job-*")
+            say(f"other jobs have left {format_size(size)} in {where}; delete those that you do not need")
+
+    def _write_device_state(self, order: orders.Write) -> orders.Written:
+        try:
+            with self._writing():
+                return self._write(order)
+        except OSError as error:
+            for folder in job_folder.spare_folders() if order.is_last else ():
+                if not (self._is_closed or self.store.path.is_relative_to(folder)):
+                    with contextlib.suppress(OSError):
+                        written = self._write_elsewhere(order, folder)
+                        say(
+                            f"cannot write in {self.store.path} ({error.strerror}), so {written.path} is used"
+                        )
+                        return written
+            raise
+
+    def _write_elsewhere(self, order: orders.Write, folder: Path) -> orders.Written:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._target = Store(Path(tempfile.mkdtemp(prefix="mulligan-checkpoints-", dir=folder)))
+        self.progress = Progress()
+        try:
+            with self._writing():
+                written = self._write(order)
+        except OSError:
+            shutil.rmtree(self._target.path, ignore_errors=True)
+            raise
+        with contextlib.suppress(OSError, MulliganError):  # by which `export` finds it, and joins the parts
+            (self.store.path / name_of(self._number or self.store.next_number())).symlink_to(written.path)
+        return orders.Written(written.path, written.number, written.bytes, is_elsewhere=True)
 
     def _write(self, order: orders.Write) -> orders.Written:
         images, folder = self._images, self._folder

@@ -7,8 +7,9 @@ import asyncio
 import contextlib
 import shlex
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from mulligan.coordinator.checkpointing import contents
@@ -36,6 +37,7 @@ _STEPLESS_SECONDS = 60.0  # after which a number of steps means `auto`
 # A job that cannot be suspended needs the warning's time for itself. So long may the signal wait for the
 # device state to be captured, and that for a recovery to end.
 _SIGNAL_SECONDS, _RECOVERY_SECONDS = 15.0, 5.0
+_WORTH_A_LINE_SECONDS = 10.0
 
 Entry = dict[str, Any]
 
@@ -49,12 +51,24 @@ class Request:
     is_halted: bool = False
     """The ranks will take no more steps, so they are saved as they are."""
     rescued: contents.Rescued = field(default_factory=dict)
+    is_warned: bool = False
+    """A signal has said that the job's time is up."""
     not_suspended: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once the job may go on or end, since its device state is safe or is not worth the wait."""
 
 
 class _Recovering(Exception):
     """A fault came first."""
+
+
+@contextlib.contextmanager
+def explaining_the_wait() -> Iterator[None]:
+    line = "the job is ending, and its state is being saved first; a signal gives that up"
+    reminder = asyncio.get_running_loop().call_later(_WORTH_A_LINE_SECONDS, say, line)
+    try:
+        yield
+    finally:
+        reminder.cancel()
 
 
 class Checkpointer:
@@ -76,6 +90,8 @@ class Checkpointer:
         self._periodic, self._saves = Tasks(), Tasks()
         self._newest: tuple[Mapping[int, int], Entry] = {}, {}
         """The position of each trainer in the newest checkpoint, and its entry."""
+        self._elsewhere: Path | None = None
+        """The folder that has the newest, if the job's own could not take it."""
         self._no_criu, self._is_dump_failing = "", False
         self._last_time, self._stall = -float("inf"), 0.0
         self._warned = False
@@ -113,15 +129,19 @@ class Checkpointer:
         """For the user: where the newest weights are, and how to get them. Empty if none are saved."""
         if self.export_step is None:
             return ""
-        folder = self._settings.checkpoint_dir or JobFolder(self._settings.job_dir).checkpoints
+        own = self._settings.checkpoint_dir or JobFolder(self._settings.job_dir).checkpoints
+        folder = self._elsewhere or own
         where = (
             f"{folder} (which a reboot empties)" if folder.exists() and disks.is_in_memory(folder) else folder
         )
-        return f"the state of step {self.export_step} is in {where}, for `{self._command('export')}`"
+        command = self._command("export", self._elsewhere)
+        return f"the state of step {self.export_step} is in {where}, for `{command}`"
 
     async def wait(self) -> None:
-        while self.is_busy:
-            await asyncio.sleep(_POLL_SECONDS)
+        """As the job ends."""
+        with explaining_the_wait():
+            while self.is_busy:
+                await asyncio.sleep(_POLL_SECONDS)
 
     def warn(self) -> None:
         self._warned = True
@@ -158,7 +178,7 @@ class Checkpointer:
 
     async def suspend(self, reason: str) -> bool:
         """False if the job goes on. Its device state may then still be on its way to the disk."""
-        self._save(request := Request(reason, suspend=True))
+        self._save(request := Request(reason, suspend=True, is_warned=True))
         await request.not_suspended.wait()
         return self.has_suspended
 
@@ -388,15 +408,15 @@ class Checkpointer:
     ) -> tuple[int, Entry]:
         """What the nodes have captured. Returns the checkpoint's number and its entry."""
         self._uncaptured.discard(request)
-        plan = next(iter(plans.values()))
-        written = await ask_each(
-            zip(plans, (orders.Write(request.reason, part) for part in parts), strict=True)
-        )
-        self.damaged.discard(written[0].number)
-        await self._nodes.ask(orders.Expire(frozenset(self.damaged)))
+        plan, is_last = next(iter(plans.values())), request.is_halted or request.is_warned
+        writes = (orders.Write(request.reason, part, is_last) for part in parts)
+        first, *others = written = await ask_each(zip(plans, writes, strict=True))
+        self.damaged.discard(first.number)
+        if not any(each.is_elsewhere for each in written):  # which may be a disk that does not last
+            await self._nodes.ask(orders.Expire(frozenset(self.damaged)))
         seconds = round(time.monotonic() - start, 4)
         entry = {
-            "path": str(self._nodes.path_of(written[0].path)),
+            "path": str(first.path if first.is_elsewhere else self._nodes.path_of(first.path)),
             "step": plan.step,
             "bytes": sum(each.bytes for each in written),
             "seconds": seconds,
@@ -406,13 +426,13 @@ class Checkpointer:
         }
         if positions:
             self.export_step, self._newest = plan.step, (positions, entry)
+            self._elsewhere = first.path.parent if first.is_elsewhere and not others else None
         self._job.journal.write("checkpoint", reason=request.reason, **entry)
-        return written[0].number, entry
+        return first.number, entry
 
-    def _command(self, name: str) -> str:
+    def _command(self, name: str, store: Path | None = None) -> str:
         """One that still works if the job folder does not last."""
-        folder, elsewhere = JobFolder(self._settings.job_dir), self._settings.checkpoint_dir
-        place = (
-            ("--checkpoint-dir", elsewhere) if elsewhere and folder.is_default else ("--job-dir", folder.path)
-        )
+        folder = JobFolder(self._settings.job_dir)
+        store = store or (self._settings.checkpoint_dir if folder.is_default else None)
+        place = ("--checkpoint-dir", store) if store else ("--job-dir", folder.path)
         return shlex.join(["mulligan", name, *map(str, place)])

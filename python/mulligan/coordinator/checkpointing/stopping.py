@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from mulligan.coordinator.checkpointing import contents
-from mulligan.coordinator.checkpointing.checkpointer import Checkpointer, Request
+from mulligan.coordinator.checkpointing.checkpointer import Checkpointer, Request, explaining_the_wait
 from mulligan.coordinator.checkpointing.rewinds import Rewinds
 from mulligan.coordinator.recovery.recoveries import Recoveries
 from mulligan.coordinator.state import JobState
@@ -13,19 +13,14 @@ from mulligan.host.tasks import Tasks
 from mulligan.protocol import orders
 
 _RESCUE_SECONDS = 900.0  # several times the longest interval that `auto` leaves between snapshots
-_WORTH_A_LINE_SECONDS = 10.0
 
 
 class Stopping:
     def __init__(
         self, job: JobState, recoveries: Recoveries, checkpointer: Checkpointer, rewinds: Rewinds
     ) -> None:
-        self._job, self._recoveries, self._checkpointer, self._rewinds = (
-            job,
-            recoveries,
-            checkpointer,
-            rewinds,
-        )
+        self._job, self._recoveries = job, recoveries
+        self._checkpointer, self._rewinds = checkpointer, rewinds
         self.stopped: asyncio.Future[MulliganError] = asyncio.get_running_loop().create_future()
         """Only after the save, which may take far longer than the agent allows for the rest of an ending."""
         self.reason: MulliganError | None = None
@@ -57,17 +52,19 @@ class Stopping:
     def cancel(self) -> None:
         self._tasks.cancel()
         if self.reason and not self.stopped.done():
-            say(f"{self.reason}; the job was ended before its state was saved")
+            self._say_given_up(f"{self.reason}; the job was ended before its state was saved")
+        elif self._checkpointer.writing and not self.reason:
+            self._say_given_up("the job was ended before its newest checkpoint was written")
+
+    def _say_given_up(self, line: str) -> None:
+        say("; ".join(filter(None, (line, self._checkpointer.whereabouts))))
 
     async def _save_and_finish(self, reason: MulliganError, why_suspend: str) -> None:
-        line = "the job is ending, and its state is being saved first; a signal gives that up"
-        reminder = asyncio.get_running_loop().call_later(_WORTH_A_LINE_SECONDS, say, line)
         try:
-            remark = await self._save(why_suspend or str(reason), bool(why_suspend))
+            with explaining_the_wait():
+                remark = await self._save(why_suspend or str(reason), bool(why_suspend))
         except Exception as error:
             remark = str(explain(error, "the last save"))
-        finally:
-            reminder.cancel()
         self.finish(reason, remark)
 
     async def _save(self, reason: str, may_suspend: bool) -> str:

@@ -92,7 +92,7 @@ class UserStore(BaseStore):
     def expire(self, kept: int) -> None:
         """Also removes unfinished checkpoints. Damaged ones stay, and do not count."""
         with contextlib.suppress(MulliganError):  # the folder cannot be read, so the save has failed too
-            self._remove(self._candidates()[kept:])
+            self.remove(self._candidates()[kept:])
             self._remove_leftovers()
 
     def choose(self) -> UserCheckpoint | None:
