@@ -2,11 +2,9 @@
 
 import asyncio
 import signal
-import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from mulligan._native import lib
 from mulligan.coordinator import status
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer, Request
 from mulligan.coordinator.checkpointing.crashes import Crashes
@@ -14,7 +12,9 @@ from mulligan.coordinator.checkpointing.rewinds import Loss, Rewinds
 from mulligan.coordinator.checkpointing.stopping import Stopping
 from mulligan.coordinator.injections import Injections
 from mulligan.coordinator.joins import Joins
+from mulligan.coordinator.monitor import Monitor
 from mulligan.coordinator.nodes import Nodes
+from mulligan.coordinator.protection import Protection
 from mulligan.coordinator.ranks import Group, Ranks
 from mulligan.coordinator.recovery.incident import Incident
 from mulligan.coordinator.recovery.migration import Migrations
@@ -38,9 +38,6 @@ from mulligan.protocol.gate import Arrivals, GateReplies, GateState
 from mulligan.protocol.points import Seal
 from mulligan.protocol.trainer import Node, Trainer, who
 
-_PROTECTION_SECONDS = 0.5
-_TICK_SECONDS, _QUICK_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.005, 0.5
-_RESTS_PER_REVIEW = 9  # so that reviews of thousands of ranks leave most of the time to their messages
 _NO_TRAINER = (
     "no process used a GPU through Mulligan;"
     " if the command starts its ranks through ssh, srun or a container, put `mulligan run` inside that"
@@ -60,7 +57,6 @@ class Coordinator:
         """Set before the command's processes are killed, whose deaths are then expected."""
         self._preemption: asyncio.Task[bool] | None = None
         self._tasks = Tasks()
-        self._review_wanted = asyncio.Event()
 
         self._gate = gate = GateState()
         self._ranks, self._host_stalls = Ranks(gate), HostStalls(settings.hang_timeout, journal.write)
@@ -95,9 +91,19 @@ class Coordinator:
             job, policy, triage, validations, checkpointer.on_step, self._on_gate_opened
         )
         self._handlers = self._message_table()
-        self._monitor = self._tasks.start(self._monitor_groups())
-        if settings.require_protection:
-            self._tasks.start(self._watch_protection())
+        self._monitor = Monitor(
+            job,
+            policy,
+            recoveries,
+            self._crashes,
+            self._joins,
+            self._host_stalls,
+            review=self._review,
+            on_hang=self._on_failed,
+        )
+        self._monitoring = self._tasks.start(self._monitor.run())
+        self._protection = Protection(job, lambda: self._is_recovering)
+        self._tasks.start(self._protection.watch(lambda: self.is_ending))
 
     def _message_table(self) -> dict[type, tuple[Handler, Handler | None]]:
         """Each message's handler, and its handler if it is from an earlier epoch (None: it is dropped)."""
@@ -146,7 +152,7 @@ class Coordinator:
             self._checkpointer,
             self._rewinds,
             self._host_stalls,
-            self._monitor,
+            self._monitoring,
         ):
             part.cancel()
         self._crashes.end()
@@ -220,7 +226,6 @@ class Coordinator:
     def admit(self, trainer: Trainer, state: orders.PersistedRankState) -> None:
         self._ranks.add(trainer, state)
         self._name([trainer, *self._ranks.assign_roles(trainer, may_become_rank=False)])
-        self._crashes.on_attach(trainer)
 
     def hear(self, trainer: Trainer, epoch: int, message: object) -> None:
         if (handlers := self._handlers.get(type(message))) is None:
@@ -244,7 +249,7 @@ class Coordinator:
             self.note("no_checkpoints", reason=reason)
             what = "no `resume`, so a killed trainer or a lost GPU with no spare ends the job"
             if self._settings.checkpoint_every or self._settings.checkpoint_on:
-                self._on_unprotected(what, reason)
+                self._protection.on_lapse(what, reason)
             else:
                 say(f"{what}: {reason}")
 
@@ -269,10 +274,10 @@ class Coordinator:
             self._name(self._ranks.assign_roles(trainer, may_become_rank=True))
         if group[0] is trainer:  # once a round
             self._injections.check_pending()
-        self._check_protection([trainer])
+        self._protection.check([trainer])
         self._gate_driver.arrive(trainer, arrival, group)
         if trainer.number in self._gate.waiting:
-            self._review_wanted.set()
+            self._monitor.wake()
 
     def _on_seal(self, trainer: Trainer, seal: Seal | messages.Sealed) -> None:
         self._gate.seal(trainer.number, seal)
@@ -311,11 +316,11 @@ class Coordinator:
     def _on_unreplayable(self, trainer: Trainer, message: messages.Unreplayable) -> None:
         trainer.unreplayable = message.reason
         self.note("unprotected", **who(trainer), reason=message.reason)
-        self._on_unprotected("this job can no longer be recovered", message.reason)
+        self._protection.on_lapse("this job can no longer be recovered", message.reason)
 
     def _on_ended(self, trainer: Trainer, ended: orders.Ended) -> None:
         trainer.alive, trainer.wait_status = False, ended.wait_status
-        self._review_wanted.set()
+        self._monitor.wake()
         is_expected = self._is_stopping or self.is_ending
         if not is_expected and ended.wait_status not in (None, 0, signal.SIGKILL):
             self._keep_calls(trainer)
@@ -385,27 +390,6 @@ class Coordinator:
 
     # What no message tells: hangs, stragglers, full logs, and ranks that will not come to the gate.
 
-    async def _monitor_groups(self) -> None:
-        tick, positions, waiting = _TICK_SECONDS, list[int](), self._gate.waiting
-        while True:
-            now, hurry = time.monotonic(), False
-            shared = [trainer.shared for trainer in self._ranks]
-            before, positions = positions, [each.tail + each.progress for each in shared]
-            is_idle = positions == before and all(each.activity == lib.MG_IDLE for each in shared)
-            tick = min(1.25 * tick, _IDLE_TICK_SECONDS) if is_idle else _TICK_SECONDS
-            for group in self._ranks.groups():
-                hurry |= any(m.number in waiting or self._snapshot_policy.is_pressed(m) for m in group)
-                if not (self._stalls.is_paused or self._recoveries.is_aborting(group)):
-                    self._review(group, now)
-            self._joins.review(self._recoveries.covers)
-            rest = min(_RESTS_PER_REVIEW * (time.monotonic() - now), _IDLE_TICK_SECONDS)
-            await asyncio.sleep(max(_QUICK_TICK_SECONDS, rest))
-            self._review_wanted.clear()
-            if not hurry:
-                timer = asyncio.get_running_loop().call_later(tick, self._review_wanted.set)
-                await self._review_wanted.wait()
-                timer.cancel()
-
     def _review(self, group: Group, now: float) -> None:
         if not self._recoveries.covers(group):
             # A rank that has finished stays until its group has: the others may need its weights and its log.
@@ -423,32 +407,7 @@ class Coordinator:
             self._stragglers.review(group, now)
         self._triage.review(group)
         self._gate_driver.review(group, now)
-        self._find_hangs(group, now)
-
-    def _find_hangs(self, group: Group, now: float) -> None:
-        if not self._recoveries.covers(group):
-            self._host_stalls.review(group, now)
-        for member, timeout in self._stalls.hung(group, now, self._recoveries.covers(group)).items():
-            if not self._stalls.is_ignored(member):  # along with the rank before it
-                self._on_failed(member, messages.Failed(FaultKind.HANG, f"no progress for {timeout:g} s"))
-
-    async def _watch_protection(self) -> None:
-        """For the time between updates."""
-        while not self.is_ending:
-            self._check_protection(self._ranks)
-            await asyncio.sleep(_PROTECTION_SECONDS)
-
-    def _check_protection(self, trainers: Iterable[Trainer]) -> None:
-        if self._settings.require_protection and not self._is_recovering:
-            for trainer in trainers:
-                if trainer.alive and (reason := status.lapse_of(trainer, self._ranks.group_of(trainer))):
-                    self._on_unprotected(f"{trainer.name} could not be recovered", reason)
-
-    def _on_unprotected(self, what: str, reason: str) -> None:
-        if self._settings.require_protection:
-            self.stop(MulliganError(f"stopped by --require-protection: {what}: {reason}"))
-        else:
-            say(f"{what}: {reason}")
+        self._monitor.find_hangs(group, now)
 
     # Ranks that come and go.
 
@@ -458,6 +417,7 @@ class Coordinator:
                 orders.Rename(each.number, each.rank, each.is_named, each.world_size, each.is_helper)
             )
             self._injections.arm(each)
+            self._crashes.on_named(each)
         self._injections.check_pending()
 
     def _retire(self, trainer: Trainer) -> None:

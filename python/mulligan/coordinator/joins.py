@@ -35,6 +35,7 @@ class Joins:
         self._spent: set[str] = set()
         """The names of communicators that a member has left for good."""
         self._retired: set[int] = set()
+        """Ranks of the launcher's present attempt."""
         self._waits: dict[str, _Wait] = {}
 
     def reset(self) -> None:
@@ -45,7 +46,9 @@ class Joins:
         for join in trainer.communicators.values():
             self._holders.pop((join.name, join.rank), None)
             self._spent.add(join.name)
-        if not trainer.is_helper:
+        if all(each.is_helper or each is trainer for each in self._ranks):
+            self._retired.clear()
+        elif not trainer.is_helper:
             self._retired.add(trainer.rank)
 
     def admits(self, trainer: Trainer, slot: int, join: Join) -> bool:
@@ -62,13 +65,13 @@ class Joins:
             self._waits.pop(join.name, None)
             self._ranks[number].send(joined)
 
-    def review(self, is_recovering: Callable[[Sequence[Trainer]], bool]) -> None:
-        """A recovery has deadlines of its own."""
+    def review(self, is_spared: Callable[[Sequence[Trainer]], bool]) -> None:
+        """`is_spared` if the wait does not count, as in a recovery, which has deadlines of its own."""
         pending, now = self.rendezvous.pending, time.monotonic()
         self._waits = {name: self._waits.get(name) or _Wait(now) for name in pending}
         for name, wait in self._waits.items():
             waiting = [self._ranks[number] for number in pending[name]]
-            if is_recovering(waiting) or self._job.stalls.is_paused:
+            if is_spared(waiting):
                 wait.since = now
             elif any(each.alive for each in waiting):
                 self._review(waiting, pending[name], wait, now - wait.since)

@@ -5,6 +5,7 @@ One whose processes cannot be dumped holds the device state alone. It can be exp
 
 import asyncio
 import contextlib
+import math
 import shlex
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -93,7 +94,7 @@ class Checkpointer:
         self._elsewhere: Path | None = None
         """The folder that has the newest, if the job's own could not take it."""
         self._no_criu, self._is_dump_failing = "", False
-        self._last_time, self._stall = -float("inf"), 0.0
+        self._last_time, self._stall = -math.inf, 0.0
         self._warned = False
         self._clock = asyncio.create_task(self._tick())
 
@@ -210,10 +211,15 @@ class Checkpointer:
         """For scripts whose optimizer steps are rare, or that have none to count."""
         while (every := self._settings.checkpoint_every) and not self._no_criu:
             await asyncio.sleep(_TICK_SECONDS)
-            trainers = self._ranks.without_helpers
-            quiet = min((time.monotonic() - each.updates.update_time for each in trainers), default=0)
-            stepless = quiet > _STEPLESS_SECONDS and not any(each.shared.steps_logged for each in trainers)
-            if quiet > _TICK_SECONDS and self._is_time(every == "auto" or stepless) and not self._no_criu:
+            now, ranks = time.monotonic(), self._ranks.without_helpers
+            helpers = (each for each in self._ranks if each.is_helper and each.shared.steps_logged)
+            helper_trains = any(now - each.updates.update_time < _STEPLESS_SECONDS for each in helpers)
+            quiet = min(
+                (now - t.updates.update_time for t in ranks), default=math.inf if helper_trains else 0
+            )
+            has_no_steps = helper_trains or not any(each.shared.steps_logged for each in ranks)
+            is_automatic = every == "auto" or (has_no_steps and quiet > _STEPLESS_SECONDS)
+            if quiet > _TICK_SECONDS and self._is_time(is_automatic) and not self._no_criu:
                 self._begin_periodic()
 
     def on_step(self, trainer: Trainer, step: int) -> None:

@@ -114,8 +114,10 @@ class Crashes:
                 self._unwritten[trainer.shared.iteration, signal.SIGKILL].append(trainer)
         self._write()
 
-    def on_attach(self, trainer: Trainer) -> None:
-        if trainer.rank in self._failed_ranks and not (trainer.is_helper or self.is_deciding):
+    def on_named(self, trainer: Trainer) -> None:
+        """As it attaches, and again if it turns out to be a rank only later."""
+        is_rank = trainer.alive and not trainer.is_helper
+        if is_rank and trainer.rank in self._failed_ranks and not self.is_deciding:
             self._write()
             self._journal.write("restarted", ranks=sorted(self._failed_ranks))
             self.reset()

@@ -177,7 +177,7 @@ class CoordinatorServer(Coordinator):
             for member in group:
                 self._snapshot_policy.trim(member)
             self._stragglers.review(group, now)
-            self._find_hangs(group, now)
+            self._monitor.find_hangs(group, now)
 
     # Agents that come.
 

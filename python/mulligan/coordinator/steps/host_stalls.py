@@ -14,6 +14,7 @@ from typing import Any
 
 from mulligan.coordinator.nodes import ask_each
 from mulligan.coordinator.ranks import Group
+from mulligan.coordinator.roles import has_peers
 from mulligan.coordinator.steps.stalls import awaited_by, own_timeout
 from mulligan.errors import MulliganError, say
 from mulligan.host.tasks import Tasks
@@ -53,8 +54,14 @@ class HostStalls:
         self._standstills.pop(trainer, None)
         self._last_words.pop(trainer, None)
 
-    def review(self, group: Group, now: float) -> None:
-        """Precondition: the group is not recovering."""
+    def review(self, groups: Sequence[Group], now: float) -> None:
+        """Is given all that are not recovering."""
+        together = {group[0]: group for group in _waiting_together(groups)}
+        self._standstills = {key: each for key, each in self._standstills.items() if key in together}
+        for group in together.values():
+            self._review(group, now)
+
+    def _review(self, group: Group, now: float) -> None:
         position = sum(member.shared.tail + member.shared.finished for member in group)
         still = self._standstills.get(group[0])
         if still is None or still.position != position:
@@ -121,6 +128,18 @@ class HostStalls:
             )
             lines += textwrap.indent(each["stack"], "    ").splitlines()
         say("\n".join(lines))
+
+
+def _waiting_together(groups: Sequence[Group]) -> list[Group]:
+    """Ranks that no communicator links may wait for each other on their hosts, as while one prepares data."""
+    linked, unlinked = [], Group()
+    for group in groups:
+        first = group[0]
+        if (first.world_size or 1) > 1 and not (first.is_helper or has_peers(first)):
+            unlinked += group
+        else:
+            linked.append(group)
+    return [*linked, unlinked] if unlinked else linked
 
 
 def _named(trainers: Sequence[Trainer]) -> str:
