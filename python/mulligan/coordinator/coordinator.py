@@ -210,9 +210,7 @@ class Coordinator:
             say(f"{name}: suspending the job")
             await self._crashes.wait()
             await self._rewinds.wait()
-            is_suspended = not self._is_stopping and await self._checkpointer.suspend(f"on {name}")
-            if is_suspended or self._is_stopping:  # the signal itself would give up the last save
-                self._stopping.hurry()
+            if await self._stopping.suspend(f"on {name}"):
                 return True
             say(f"the job cannot be suspended, so its command gets {name}")
             return False
@@ -325,6 +323,8 @@ class Coordinator:
         if not is_expected and ended.wait_status not in (None, 0, signal.SIGKILL):
             self._keep_calls(trainer)
         self._crashes.on_end(trainer, ended, is_expected)
+        if not is_expected:
+            self._stopping.on_exit()
 
     def _on_warned(self, trainer: Trainer, warned: orders.Warned) -> None:
         is_told_by_rank = trainer.helped and warned.gpu in trainer.helped.gpus_in_use

@@ -163,6 +163,10 @@ class Checkpointer:
         for task in (self._periodic, self._saves, self._clock):
             task.cancel()
 
+    def expect(self, request: Request) -> None:
+        """It will be given to `take`. The ranks' state, and the job, stay until then."""
+        self._uncaptured.add(request)
+
     async def take(self, request: Request, demand: contextlib.ExitStack | None = None) -> Entry:
         """Returns its journal entry's fields once it is on the disk. `demand` holds the ranks for it."""
         try:
@@ -204,7 +208,7 @@ class Checkpointer:
             finally:
                 request.not_suspended.set()
 
-        self._uncaptured.add(request)
+        self.expect(request)
         self._saves.start(save())
 
     async def _tick(self) -> None:

@@ -11,6 +11,7 @@ from mulligan.coordinator.state import JobState
 from mulligan.errors import MulliganError, Suspended, explain, say
 from mulligan.host.tasks import Tasks
 from mulligan.protocol import orders
+from mulligan.protocol.trainer import Trainer
 
 _RESCUE_SECONDS = 900.0  # several times the longest interval that `auto` leaves between snapshots
 
@@ -25,6 +26,44 @@ class Stopping:
         """Only after the save, which may take far longer than the agent allows for the rest of an ending."""
         self.reason: MulliganError | None = None
         self._tasks, self._is_hurried = Tasks(), asyncio.Event()
+        self._missed = ""
+        """The warning whose save has missed the last step, as when a rank was busy on its host."""
+
+    async def suspend(self, reason: str) -> bool:
+        """For a warning. False if the command is to get the signal, which would give up a last save."""
+        reached = {each: each.shared.iteration for each in self._job.ranks.without_helpers}
+        if self.reason or await self._checkpointer.suspend(reason) or self.reason:
+            self.hurry()
+            return True
+        snapshots = [each.points.snapshot for each in reached]
+        if min(reached.values(), default=0) > min(
+            (s.iteration.number if s else 0 for s in snapshots), default=0
+        ):
+            self._missed = reason
+        return False
+
+    def on_exit(self) -> None:
+        """Proxies outlive their trainers, so a step that was missed is saved once those have been ended."""
+        job = self._job
+        if not self._missed or self._rewinds.is_restoring or any(t.alive for t in job.ranks.without_helpers):
+            return
+        reason, self._missed = self._missed, ""
+        if any(node.was_told for node in job.nodes.active):  # or else a launcher may need the GPUs
+            rescued: dict[Trainer, orders.Rescued] = {}
+            request = Request(reason, no_processes="the job had ended", is_halted=True, rescued=rescued)
+            self._checkpointer.expect(request)
+            self._recoveries.give_up()
+            self._recoveries.freeze_all()
+            self._tasks.start(self._save_missed_step(request, rescued))
+
+    async def _save_missed_step(self, request: Request, rescued: dict[Trainer, orders.Rescued]) -> None:
+        rescued |= await self._rescue(request.reason)
+        try:
+            await self._checkpointer.take(request)
+            say(self._checkpointer.whereabouts)
+        except MulliganError as error:
+            say(str(error))
+        self._recoveries.abandon()
 
     def begin(self, reason: MulliganError, why_suspend: str = "") -> None:
         """With `why_suspend` the job could go on elsewhere, so it is suspended if it can be dumped."""
@@ -32,6 +71,7 @@ class Stopping:
             self.finish(reason)
         elif self.reason is None:
             self.reason = reason
+            self._tasks.cancel()
             if why_suspend or contents.with_weights(self._job.ranks):
                 self._recoveries.give_up()
                 self._tasks.start(self._save_and_finish(reason, why_suspend))

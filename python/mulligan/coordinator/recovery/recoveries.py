@@ -88,6 +88,7 @@ class Recoveries:
         self.cancel()
         self._clear()
         self._escalation.reset()
+        self._has_given_up = False
 
     def forget(self, trainer: Trainer) -> None:
         self._attribution.forget(trainer)
