@@ -160,7 +160,7 @@ class Coordinator:
             self._retire(trainer)
         if not self._is_stopping:
             report_missed(self._injections.pending.values(), self.note)
-            if not self._ranks.have_begun and self._checkpointer.step is None:
+            if not (self._ranks.have_begun or self._rewinds.is_restoring or self._rewinds.is_possible):
                 self.note("unprotected", ranks=[], reason=_NO_TRAINER)
                 say(f"this job was not protected: {_NO_TRAINER}")
 

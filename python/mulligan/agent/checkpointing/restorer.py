@@ -138,7 +138,7 @@ class Restorer:
         attach = Attach(pid, saved.arena, saved.device, gpus, saved.environment)
         trainer = self._supervisor.admit(attach, files, watcher, number)
         trainer.is_named, trainer.world_size = saved.is_named, saved.world_size
-        trainer.is_sharing = saved.is_sharing
+        trainer.is_sharing, trainer.is_the_command = saved.is_sharing, pid == self._restored.root
         trainer.binding = binding.restore(saved.binding, pid)
         trainer.communicators = {slot: messages.Join(*each) for slot, each in saved.communicators.items()}
         return trainer
