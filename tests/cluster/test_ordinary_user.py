@@ -5,6 +5,7 @@ from tests.harness.nodes import nodes
 from tests.harness.tiers import variation
 
 
+@variation
 def test_a_job_is_rewound_cannot_move_a_node_and_resumes_on_other_hosts(tmp_path, fault_free):
     with nodes(tmp_path, 2, spares=1, unprivileged=True) as job:
         job.hold(3, 7)

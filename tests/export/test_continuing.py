@@ -36,6 +36,7 @@ def run_with_checkpoint(cluster, *arguments):
     return checkpoint["path"], result.lines
 
 
+@variation
 def test_a_sharded_job_continues_from_a_distributed_checkpoint(cluster, tmp_path):
     """The fused optimizer steps in the batch that overflows, and `waits` keeps the scheduler behind."""
     arguments = "fsdp", "fused", "waits"

@@ -31,7 +31,7 @@ ALL_DIFFERS = Validated(same_bits=False, same_read_backs=False, reports=())
 def test_a_point_is_blamed_only_for_what_chance_does_not_explain(lean, control, result, replays):
     """The last of the lean replays' outcomes repeats."""
     job, triage = Mock(), Mock(**{"suspicion_of.return_value": None, "reports_of.return_value": {}})
-    rank = Mock(number=0, rank=0, validation=ValidationState(), shared=Mock(iteration=2))
+    rank = Mock(number=0, rank=0, is_helper=False, validation=ValidationState(), shared=Mock(iteration=2))
     validations, group, outcomes = Validations(job, triage), Group([rank]), chain(lean, repeat(lean[-1]))
     validations._validations[0] = validation = Validation({0: (Point(), Point())}, is_sample=True)
     validations.saved(group, committed=True)
