@@ -207,7 +207,7 @@ typedef enum {
     MG_PINNING = 4,    // for each thread that pins one piece of memory in the background
     MG_LOADING = 256,  // for each thread that makes a context, a module, a plan or pinned memory
 } mg_setup;
-enum { MG_STACKS_SIGNAL = 16 }; // SIGSTKFLT, which Linux itself never sends: see shim/stacks.c
+enum { MG_STACKS_SIGNAL = 16 };   // SIGSTKFLT, which Linux itself never sends: see shim/stacks.c
 enum { MG_SETUP_SECONDS = 1800 }; // a first all-to-all on 240 GPUs has been reported to take 20 minutes
 // A piece takes under a second, unless it waits for a call that is stuck behind a hung device.
 enum { MG_PINNING_SECONDS = 30 };
