@@ -9,6 +9,7 @@ one early, and never skips work on the marker's word that the rewind has undone.
 import asyncio
 import contextlib
 import os
+import re
 import stat
 import time
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,8 @@ from mulligan.undo.recorder import Change, is_ignored, normal
 from mulligan.undo.undo_log import UndoLog
 
 _LARGEST_BYTES = 4096
+# Python's own names for temporary files. PyTorch makes some as a loader's worker dies, and may leave one.
+_TEMPORARY = re.compile(r".*/tmp[a-z0-9_]{8}")
 _POLL_SECONDS, _GATE_SECONDS = 0.02, 600.0
 
 
@@ -37,6 +40,8 @@ class StepChanges:
     def __init__(self) -> None:
         self._path: str | None = None
         self._is_closed = self._has_more = False
+        self._later: set[str] = set()
+        """What it has made after the first file. That does not count if it is gone again."""
 
     def see(self, request: Sequence[str]) -> None:
         """Before the change is made."""
@@ -49,11 +54,18 @@ class StepChanges:
             self._path = path
         elif path == self._path and change is Change.RENAME and not os.path.lexists(request[2]):
             self._path = normal(request[2])
+        elif change not in (Change.RENAME, Change.LINK) and (
+            path in self._later or not os.path.lexists(path)
+        ):
+            self._later.add(path)
         elif path != self._path or change is not Change.STATUS:
             self._has_more = True
 
     def marker(self) -> Marker | None:
-        if self._path and self._is_closed and not self._has_more:
+        has_left_more = any(
+            os.path.lexists(each) and not _TEMPORARY.fullmatch(each) for each in [*self._later]
+        )
+        if self._path and self._is_closed and not (self._has_more or has_left_more):
             with contextlib.suppress(OSError):
                 status = (path := Path(self._path)).lstat()
                 if stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_BYTES:
