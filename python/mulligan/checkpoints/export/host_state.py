@@ -36,11 +36,14 @@ class _Missing(Exception):
 def add(description: dict[str, Any], passed: bytes, channel: Channel, position: int) -> None:
     """For memory saved at a position. `passed` is the last record between the end mark and there, if any."""
     records, is_over = [], False
+    is_own_pass = False  # an optimizer may step inside a backward pass, whose rest begins no new step
     try:
         for at, record in channel.records(position, channel.fields.tail):
-            if is_over := record.op == lib.MG_OP_update_begin or bool(record.flags & lib.MG_BACKWARD):
+            is_backward, is_state = bool(record.flags & lib.MG_BACKWARD), record.op == lib.MG_OP_host_state
+            is_own_pass = is_backward and (is_own_pass or is_state)
+            if is_over := record.op == lib.MG_OP_update_begin or (is_backward and not is_own_pass):
                 break
-            if record.op == lib.MG_OP_host_state:
+            if is_state:
                 records.append(trailer(channel.record(at, "host_state")))
     except DamagedLog:  # which may be why the job is being saved
         pass
