@@ -9,7 +9,6 @@ from mulligan.coordinator.recovery import host_copies
 from mulligan.coordinator.recovery.incident import Incident, Reports
 from mulligan.coordinator.recovery.planner import Plan
 from mulligan.coordinator.recovery.replies import Replies
-from mulligan.errors import say
 from mulligan.protocol import messages, orders
 from mulligan.protocol.points import Point
 
@@ -38,9 +37,7 @@ def needs_replay(incident: Incident, plan: Plan) -> bool:
 async def replay(incident: Incident, replies: Replies) -> Rescued:
     """Once every rank has been told to restore its snapshot."""
     await replies.gather(incident, messages.Restored)
-    first = min((member.points.snapshot or Point()).iteration.number for member in incident.group)
     step = min(member.shared.iteration for member in incident.group)
-    say(f"the last snapshot is of step {first}, so the job is replayed up to step {step} before it is saved")
     for member in incident.group:
         member.send(messages.ReplayTo(step, host_copies.beside_snapshot(member)))
     copies = await replies.gather(incident, messages.CopiedOut)
