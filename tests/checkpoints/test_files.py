@@ -23,6 +23,8 @@ def test_a_script_finds_its_files_as_it_left_them_after_a_rewind():
 def test_a_script_finds_its_files_as_it_left_them_after_a_crash():
     with Cluster("--checkpoint-every", "8", gpus=1) as cluster:
         expected = cluster.clean("writes_files", ranks=1)
+        # Or that run's checkpoint, which may still be being written, would be taken for the next one's.
+        wait_for(lambda: any(each["event"] == "checkpoint" for each in cluster.events()), "its checkpoint")
         run = cluster.start("writes_files", ranks=1, hold_after="step 13")
         run.await_lines("step 13")
         wait_for(lambda: run.events("checkpoint"), "the checkpoint")
