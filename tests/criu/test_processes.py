@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -152,16 +153,20 @@ def test_a_signal_to_the_group_reaches_the_root(job, taken):
     assert job.wait() == 42
 
 
-def test_a_listening_socket_gets_its_folder_back(job):
-    job.start().ask("""
-        os.mkdir('temporary')
-        server = socket.create_server(os.path.abspath('temporary/socket'), family=socket.AF_UNIX)
-    """)
+@pytest.fixture
+def socket_path():
+    """A socket's path holds 107 bytes, which a test's own folder can exceed."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield f"{folder}/socket"
+
+
+def test_a_listening_socket_gets_its_folder_back(job, socket_path):
+    job.start().ask(f"server = socket.create_server({socket_path!r}, family=socket.AF_UNIX)")
     folder = job.dump(kill=True)
-    shutil.rmtree(job.folder / "temporary")
+    shutil.rmtree(Path(socket_path).parent)
     job.restore(folder)
     with socket.socket(socket.AF_UNIX) as client:
-        client.connect(str(job.folder / "temporary/socket"))
+        client.connect(socket_path)
 
 
 def test_a_command_that_ends_at_once_is_no_failure(job):
@@ -196,16 +201,15 @@ def test_data_in_flight_survives(job):
         assert job.ask(f"{sender}.send(b'x'); {receiver}.recv(9)") == b"x"
 
 
-def test_connections_to_the_world_come_back_closed(job):
-    path = str(job.folder / "socket")
+def test_connections_to_the_world_come_back_closed(job, socket_path):
     with (
         socket.create_server(("127.0.0.1", 0)) as tcp,
-        socket.create_server(path, family=socket.AF_UNIX) as unix,
+        socket.create_server(socket_path, family=socket.AF_UNIX) as unix,
     ):
         job.start().ask(f"""
             tcp = socket.create_connection({tcp.getsockname()})
             unix = socket.socket(socket.AF_UNIX)
-            unix.connect({path!r})
+            unix.connect({socket_path!r})
         """)
         with tcp.accept()[0] as tcp_peer, unix.accept()[0] as unix_peer:
             folder = job.dump()
