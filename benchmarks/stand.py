@@ -63,7 +63,7 @@ class Job:
         return [dict(rank) for rank in self.client.status()["ranks"]]
 
     def check_protection(self) -> None:
-        """In the timed mode a validation can fail by chance, and the job would then do less work."""
+        """In the timed mode a validation can fail, and the job would then do less work."""
         ranks = self.ranks()
         if any(rank["protection"] != ("peer" if len(ranks) > 1 else "memory") for rank in ranks):
             raise Failed(f"a job was not fully protected: {ranks}")

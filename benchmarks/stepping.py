@@ -17,7 +17,10 @@ def steady(
     first = stand.size(_WARM_UP, 3)
     last = first + stand.size(steps, _PARTS)
     command = script("training", "--steps", last, *flags, "--pauses", first, last, ranks=ranks)
-    with stand.start(command, [] if protected else None, ranks, timed=True) as job:
+    # As at full size, the gradients must not fit the budget. The timed mode runs no kernel that would fill
+    # DDP's buckets, but does copy them to the gradients, where a validation would find its own pattern.
+    mulligan = ["--copy-budget", 0] if stand.quick else []
+    with stand.start(command, mulligan if protected else None, ranks, timed=True) as job:
         for report in job.reports():
             if protected:
                 job.check_protection()
