@@ -62,10 +62,11 @@ class Job:
     def ranks(self) -> list[dict[str, Any]]:
         return [dict(rank) for rank in self.client.status()["ranks"]]
 
-    def check_protection(self) -> None:
+    def check_protection(self, is_sharded: bool = False) -> None:
         """In the timed mode a validation can fail, and the job would then do less work."""
         ranks = self.ranks()
-        if any(rank["protection"] != ("peer" if len(ranks) > 1 else "memory") for rank in ranks):
+        wanted = "peer" if len(ranks) > 1 and not is_sharded else "memory"
+        if any(rank["protection"] != wanted for rank in ranks):
             raise Failed(f"a job was not fully protected: {ranks}")
 
     def processes(self) -> list[int]:

@@ -23,7 +23,7 @@ def steady(
     with stand.start(command, mulligan if protected else None, ranks, timed=True) as job:
         for report in job.reports():
             if protected:
-                job.check_protection()
+                job.check_protection(is_sharded="fsdp" in flags or "tensor" in flags)
             job.go_on()
             latest = report
     return latest

@@ -1,4 +1,4 @@
-"""Trains a stack of layers under DDP, in steps of a chosen length, and prints each step's time."""
+"""Trains a stack of layers in steps of a chosen length, and prints each step's time."""
 
 import argparse
 import json
@@ -12,13 +12,41 @@ from torch import nn
 
 _BYTES_A_PARAMETER = 12  # a float, and Adam's two
 _FLOPS = 50e12  # of a GPU that gives the chosen length exactly
+_FSDP_UNITS = 8
+
+
+def _parallelize(layers: list[nn.Linear], parallel: str) -> nn.Module:
+    if parallel == "ddp":
+        return nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
+    # These take a second to import.
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    mesh = init_device_mesh("cuda", (dist.get_world_size(),))
+    if parallel == "tensor":
+        plan = {str(at): RowwiseParallel() if at % 2 else ColwiseParallel() for at in range(len(layers))}
+        model = nn.Sequential(*layers)
+        parallelize_module(model, mesh, plan, src_data_rank=None)
+    else:
+        size = -(-len(layers) // _FSDP_UNITS)
+        model = nn.Sequential(*(nn.Sequential(*layers[at : at + size]) for at in range(0, len(layers), size)))
+        for unit in (*model, model):
+            fully_shard(unit, mesh=mesh)
+    # The timed mode initializes nothing, and shards with equal bytes would pass for replicas.
+    for layer in layers:
+        shard = cast(DTensor, layer.weight.detach()).to_local()
+        shard.view(-1)[:1].copy_(torch.tensor([1.0 + dist.get_rank()]))
+    return model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--state", type=float, default=1e9, help="bytes of weights and optimizer state")
-    parser.add_argument("--layers", type=int, default=40)
+    parser.add_argument("--parallel", choices=["ddp", "fsdp", "tensor"], default="ddp")
+    parser.add_argument("--layers", type=int, default=40, help="an even number, for tensor parallel")
     parser.add_argument("--seconds", type=float, default=0.1, help="of matrix products in a step")
     parser.add_argument("--read", choices=["after", "before", "late"], default="after", help="the loss")
     parser.add_argument("--tiny", type=int, default=0, help="more kernels in a step")
@@ -28,13 +56,15 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    width = int((arguments.state / _BYTES_A_PARAMETER / arguments.layers) ** 0.5)
-    batch = max(1, int(arguments.seconds * _FLOPS / (6 * arguments.layers * width**2)))
+    # The state is the whole model's. Under tensor parallel the ranks also share each product.
+    shares = int(os.environ.get("WORLD_SIZE", 1)) if arguments.parallel == "tensor" else 1
+    width = int((arguments.state / _BYTES_A_PARAMETER / arguments.layers) ** 0.5) // shares * shares
+    batch = max(1, int(shares * arguments.seconds * _FLOPS / (6 * arguments.layers * width**2)))
     layers = [nn.Linear(width, width, device="cuda") for _ in range(arguments.layers)]
     model: nn.Module = nn.Sequential(*layers)
     if distributed := "RANK" in os.environ:
         dist.init_process_group("nccl")
-        model = nn.parallel.DistributedDataParallel(model)
+        model = _parallelize(layers, arguments.parallel)
     # So that no rank runs ahead of a pause. Gloo's thread never rests, so it is not started for a last one.
     together = distributed and len(arguments.pauses) > 1
     on_the_host = cast(dist.ProcessGroup, dist.new_group(backend="gloo")) if together else None
