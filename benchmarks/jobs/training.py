@@ -1,6 +1,7 @@
 """Trains a stack of layers in steps of a chosen length, and prints each step's time."""
 
 import argparse
+import itertools
 import json
 import os
 import time
@@ -13,6 +14,7 @@ from torch import nn
 _BYTES_A_PARAMETER = 12  # a float, and Adam's two
 _FLOPS = 50e12  # of a GPU that gives the chosen length exactly
 _FSDP_UNITS = 8
+_READS = "after", "before", "late"  # of the loss, by the update
 
 
 def _parallelize(layers: list[nn.Linear], parallel: str) -> nn.Module:
@@ -48,7 +50,7 @@ def main() -> None:
     parser.add_argument("--parallel", choices=["ddp", "fsdp", "tensor"], default="ddp")
     parser.add_argument("--layers", type=int, default=40, help="an even number, for tensor parallel")
     parser.add_argument("--seconds", type=float, default=0.1, help="of matrix products in a step")
-    parser.add_argument("--read", choices=["after", "before", "late"], default="after", help="the loss")
+    parser.add_argument("--read", choices=_READS, nargs="+", default=["after"], help="after each pause")
     parser.add_argument("--tiny", type=int, default=0, help="more kernels in a step")
     parser.add_argument("--tensors", type=int, default=0, help="more that stay alive")
     parser.add_argument("--input", type=float, default=0, help="bytes from pinned memory in a step")
@@ -75,6 +77,7 @@ def main() -> None:
 
     earlier = torch.cuda.current_stream().record_event()
     seconds, uploads = [], []
+    read, reads = arguments.read[0], itertools.cycle(arguments.read)
     for step in range(1, arguments.steps + 1):
         start, cpu = time.perf_counter(), time.thread_time()
         if arguments.input:
@@ -84,14 +87,14 @@ def main() -> None:
         loss.backward()
         for _ in range(arguments.tiny):
             counter.add_(1)
-        if arguments.read == "before":
+        if read == "before":
             loss.item()
         optimizer.step()
         optimizer.zero_grad()
-        if arguments.read == "late":  # as by a logger that keeps the host one step ahead
+        if read == "late":  # as by a logger that keeps the host one step ahead
             earlier.synchronize()
             earlier = torch.cuda.current_stream().record_event()
-        if arguments.read == "after" or step in arguments.pauses:
+        if read == "after" or step in arguments.pauses:
             loss.item()
         seconds.append(time.perf_counter() - start)
         if step in arguments.pauses:
@@ -100,7 +103,7 @@ def main() -> None:
                 input()
             if together:
                 dist.barrier(group=on_the_host)
-            seconds, uploads = [], []
+            seconds, uploads, read = [], [], next(reads)
     del kept
     if distributed:
         dist.destroy_process_group()
