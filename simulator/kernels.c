@@ -2,6 +2,8 @@
 #include "timed.h"
 
 enum { SAMPLE_BYTES = 64, MARKS = 256 };
+/* The checksum kernel waits this long for each round of loads. Reports for the H100 go from 400 to 650. */
+enum { LOAD_NS = 650, CHECKSUM_BYTES_IN_FLIGHT = 64 /* for each thread */ };
 
 typedef struct {
     uint64_t address, bytes, first_word, sum_index;
@@ -9,6 +11,7 @@ typedef struct {
 
 typedef struct {
     uint64_t pieces, sums, nan, count;
+    uint64_t threads; /* that share a piece */
 } Checksum;
 
 typedef struct {
@@ -66,9 +69,11 @@ static bool run_checksum(Work *work, Stream *stream) {
         (const Piece *)kernel_bytes(stream->device, call->pieces, call->count * sizeof(Piece));
     int error = call->pieces % 8 ? cudaErrorMisalignedAddress : 0;
     uint64_t bytes = 0;
+    uint64_t longest = 0;
     bool has_nan = false;
     for (uint64_t i = 0; pieces && i < call->count && !error; i++) {
         bytes += pieces[i].bytes;
+        longest = later(longest, pieces[i].bytes);
         error = add_piece(stream->device, pieces[i], call->sums, &has_nan);
     }
     uint32_t *flag = has_nan && call->nan ? (uint32_t *)kernel_bytes(stream->device, call->nan, 4) : NULL;
@@ -76,7 +81,10 @@ static bool run_checksum(Work *work, Stream *stream) {
         *flag = 1;
     if (error || !pieces)
         raise_sticky(pieces ? error : cudaErrorIllegalAddress);
-    work->cost_ns = duration(bytes, MEMORY_BYTES);
+    /* The last piece still has its rounds to go when the memory has served the others: the table, its bytes,
+     * and the sum. */
+    uint64_t round = call->threads * CHECKSUM_BYTES_IN_FLIGHT;
+    work->cost_ns = duration(bytes, MEMORY_BYTES) + (LOAD_NS * (2 + ((longest + round - 1) / round)));
     return pieces && !error;
 }
 
@@ -173,7 +181,8 @@ static int enqueue_launch(Function *function, const Launch *how, Stream *stream)
     if (!strcmp(function->name, "mulligan_checksum") && function->parameter_count >= 2) {
         Work *work = work_create(run_checksum, sizeof(Checksum));
         uint64_t nan = function->parameter_count > 2 ? word_at(how, 2) : 0;
-        *(Checksum *)work->data = (Checksum){word_at(how, 0), word_at(how, 1), nan, how->grid[0]};
+        uint64_t threads = (uint64_t)how->grid[1] * how->block[0];
+        *(Checksum *)work->data = (Checksum){word_at(how, 0), word_at(how, 1), nan, how->grid[0], threads};
         bracket_note_checksum(stream, word_at(how, 0), word_at(how, 1));
         enqueue_kernel(stream, work, how);
     } else if (!strcmp(function->name, "mulligan_drag") && function->parameter_count == 2) {

@@ -13,6 +13,7 @@ from mulligan.proxy.pinning import new_buffer
 from mulligan.proxy.vendor import call, check, launch
 
 MOST_BLOCKS = 16384  # in one round
+BLOCKS_A_PIECE = 4  # of threads, so that each reads 64 KiB
 _MOST_PIECES = 8192  # in one launch
 _PIECE_BYTES: int = ffi.sizeof("mg_piece")
 _SMALLEST_BUFFER = 1 << 20
@@ -82,7 +83,8 @@ class DeviceChecksums:
             for start in range(0, pieces, _MOST_PIECES):
                 count, part = min(_MOST_PIECES, pieces - start), pointer(table + start * _PIECE_BYTES)
                 call("cudaMemcpyAsync", pointer(kernel.pieces), part, count * _PIECE_BYTES, inwards, stream)
-                launch(kernel.function, stream, count, kernel.pieces, kernel.results, nan_flag)
+                arguments = kernel.pieces, kernel.results, nan_flag
+                launch(kernel.function, stream, count, *arguments, rows=BLOCKS_A_PIECE)
             results = pointer(self._buffer + 8 * first)
             call("cudaMemcpyAsync", results, pointer(kernel.results), 8 * (blocks + 1), outwards, stream)
             for index, tail in tails:

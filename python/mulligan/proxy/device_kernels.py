@@ -39,11 +39,14 @@ class Device:
         lib.mg_offer_checks(index, checksum, vendor.allocate(lib.MG_CHECK_BYTES))
 
     def check_health(self) -> None:
-        pattern, staged = os.urandom(4 * (2 * vendor.THREADS + 3)), self.staged_checksums
-        stream, source = vendor.borrow_stream(self.index), ffi.from_buffer(pattern)
-        inwards = lib.cudaMemcpyHostToDevice
-        call("cudaMemcpyAsync", pointer(self.staging), source, len(pattern), inwards, stream)
-        staged.plan([[Block(self.staging, len(pattern))]])
+        pattern, start = os.urandom(4000), self.staging + 4  # neither end is aligned for the wide loads
+        stream, source, staged = (
+            vendor.borrow_stream(self.index),
+            ffi.from_buffer(pattern),
+            self.staged_checksums,
+        )
+        call("cudaMemcpyAsync", pointer(start), source, len(pattern), lib.cudaMemcpyHostToDevice, stream)
+        staged.plan([[Block(start, len(pattern))]])
         staged.queue(stream)
         call("cudaStreamSynchronize", stream)
         has_nan = any(word & 0x7FFFFFFF > 0x7F800000 for word in array("I", pattern))

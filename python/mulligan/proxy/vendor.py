@@ -153,10 +153,10 @@ def allocate(size: int) -> int:
     return address_of(result("void *", "cudaMalloc", size))
 
 
-def launch(function: Any, stream: Any, blocks: int, *arguments: int) -> None:
-    """Launches one of the proxy's own kernels."""
+def launch(function: Any, stream: Any, blocks: int, *arguments: int, rows: int = 1) -> None:
+    """Launches one of the proxy's own kernels, with so many `blocks` in each row."""
     config = ffi.new("CUlaunchConfig *", {"hStream": stream})
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, rows, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = THREADS, 1, 1
     values = ffi.new("uint64_t[]", arguments)
     pointers = ffi.new("void *[]", [values + index for index in range(len(arguments))])
