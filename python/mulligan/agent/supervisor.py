@@ -256,7 +256,7 @@ class Supervisor:
             case messages.Failed():
                 self._report_failure(trainer, epoch, message)
             case _:
-                self.listener.hear(trainer, epoch, message)
+                self.listener.hear(trainer, epoch, trainer.for_coordinator(message))
 
     def _on_injected(self, trainer: LocalTrainer, epoch: int, injected: messages.Injected) -> None:
         faults = dict(trainer.armed.faults)

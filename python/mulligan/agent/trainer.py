@@ -14,6 +14,7 @@ from mulligan.agent import log_reader
 from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.origins import RANK_VARIABLES, origin_of
 from mulligan.agent.proxy_process import ProxyProcess
+from mulligan.agent.snapshot_table import SnapshotTable
 from mulligan.host import binding, linux, processes
 from mulligan.host.memory import spare_memory
 from mulligan.protocol import messages, orders
@@ -116,6 +117,7 @@ class LocalTrainer(Trainer):
         self.address_misses = 0
         self.proxy: ProxyProcess | None = None
         self.libraries: dict[str, str] = {}
+        self.snapshot_table = SnapshotTable()
         self.lent: list[Point] = []
         """Snapshots that a checkpoint is reading."""
         self.preload: Point | None = None
@@ -176,7 +178,7 @@ class LocalTrainer(Trainer):
         return [(timing.key, timing.milliseconds) for timing in timings]
 
     def has_saved(self, point: Point, held_nan: messages.NanHeld) -> bool:
-        address, value = held_nan.address, held_nan.value
+        address, value, point = held_nan.address, held_nan.value, self.snapshot_table.expand(point)
         source = self.pool if point.places else self.private_pool(point)
         for block, place in zip(point.saved, point.places or one_after_another(point.saved), strict=True):
             if 0 <= (offset := address - block.address) <= block.bytes - len(value):
@@ -185,12 +187,25 @@ class LocalTrainer(Trainer):
         return False
 
     def unheard(self) -> Iterable[tuple[int, object]]:
-        return self.proxy.unheard() if self.proxy and not self.proxy.is_paused else ()
+        sent = self.proxy.unheard() if self.proxy and not self.proxy.is_paused else ()
+        return ((epoch, self.for_coordinator(message)) for epoch, message in sent)
+
+    def for_coordinator(self, message: object) -> object:
+        """One of its proxy's, with a handle in place of any snapshot."""
+        if isinstance(message, messages.Saved) and message.snapshot:
+            return replace(message, snapshot=self.snapshot_table.add(message.snapshot))
+        return message
+
+    def with_handles(self, state: orders.PersistedRankState) -> orders.PersistedRankState:
+        snapshot = state.points.snapshot and self.snapshot_table.add(state.points.snapshot)
+        return replace(state, points=replace(state.points, snapshot=snapshot))
 
     def send(self, message: object) -> None:
+        expand = self.snapshot_table.expand
         match message:
-            case messages.GateReply(snapshot=messages.Snapshot() as order):
-                message = replace(message, snapshot=self._fit(order))
+            case messages.GateReply(snapshot=messages.Snapshot() as order, validate_from=start):
+                start = start and (start[0], expand(start[1]))
+                message = replace(message, snapshot=self._fit(order), validate_from=start)
             case messages.CopyOut(order=order) | messages.ReplayTo(order=order):
                 message = replace(message, order=self._fit(order))
             case messages.Arm():
@@ -200,7 +215,8 @@ class LocalTrainer(Trainer):
             case messages.Abort():
                 message = self.abort = replace(message, preload=self.preload)
             case messages.Restore(point):
-                self.restored = point
+                self.restored = point = expand(point)
+                message = replace(message, point=point)
             case messages.Replay():
                 self.preload = None
         if self.proxy:
@@ -214,7 +230,9 @@ class LocalTrainer(Trainer):
             case orders.Trim(position=position):
                 self._trim_log(position)
             case orders.Shrink(snapshot=snapshot):
-                self.pool.shrink([*self.lent, snapshot] if snapshot else self.lent)
+                self.pool.shrink(
+                    [*self.lent, self.snapshot_table.expand(snapshot)] if snapshot else self.lent
+                )
             case orders.TimeCalls(is_wanted=is_wanted):
                 self.shared.is_timed = is_wanted
             case orders.TimeOut(slot=slot):
@@ -238,7 +256,9 @@ class LocalTrainer(Trainer):
     def _fit(self, order: messages.Snapshot) -> messages.Snapshot:
         """It must spare the snapshots that are lent, and spill what the host has no memory for."""
         room = os.fstat(self.pool.memory_file).st_size + share_of(self, max(spare_memory(), 0))
-        return replace(order, kept=(*order.kept, *self.lent), memory=min(order.memory, room))
+        self.snapshot_table.keep_only(order.kept)
+        kept = *map(self.snapshot_table.expand, order.kept), *self.lent
+        return replace(order, kept=kept, memory=min(order.memory, room))
 
     def _trim_log(self, position: int) -> None:
         """The pages go back before the head moves, so the shim never meets a hole and always gets zeros."""

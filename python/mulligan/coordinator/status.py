@@ -6,7 +6,6 @@ from mulligan.coordinator.ranks import Group, Ranks
 from mulligan.coordinator.recovery import planner
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
 from mulligan.job.outcome import Source
-from mulligan.protocol.pool import bytes_on_disk
 from mulligan.protocol.trainer import Trainer
 
 
@@ -86,7 +85,7 @@ def _row(trainer: Trainer, interval: float, protection: Source | None, reason: s
         "log_bytes": shared.tail - shared.head,
         "private_bytes": points.point.saved_bytes if points.point else 0,
         "snapshot_bytes": points.snapshot.saved_bytes if points.snapshot else 0,
-        "snapshot_disk_bytes": bytes_on_disk(points.snapshot) if points.snapshot else 0,
+        "snapshot_disk_bytes": points.snapshot.disk_bytes if points.snapshot else 0,
         "snapshot_copied_bytes": trainer.snapshots.copied_bytes,
         "snapshot_seconds": trainer.snapshots.copy_seconds,
         "snapshot_stall_seconds": trainer.snapshots.snapshot_seconds,

@@ -123,6 +123,17 @@ class Iteration:
     """Whether an iteration ended just before the update."""
 
 
+class Handle(NamedTuple):
+    """Stands for the lists of a snapshot, which stay with its agent."""
+
+    number: int
+    saved_bytes: int
+    disk_bytes: int
+    device_bytes: int
+    weights: int | None
+    """A checksum of them, if the snapshot is known to hold them."""
+
+
 @dataclass(frozen=True)
 class Point:
     """A snapshot is a point that saves everything and leaves nothing to a replica."""
@@ -147,10 +158,22 @@ class Point:
     tensors: Common[bytes] = b""
     """What the step hooks last said of the weights and the optimizer. Empty inside an update."""
     iteration: Iteration = field(default_factory=Iteration)
+    handle: Handle | None = None
+    """Of a snapshot as the coordinator knows it, which has no blocks, segments or tensors."""
 
     @property
     def saved_bytes(self) -> int:
-        return sum(block.bytes for block in self.saved)
+        return self.handle.saved_bytes if self.handle else sum(block.bytes for block in self.saved)
+
+    @property
+    def disk_bytes(self) -> int:
+        """Known only from a handle."""
+        return self.handle.disk_bytes if self.handle else 0
+
+    @property
+    def device_bytes(self) -> int:
+        """What the trainer's allocations took."""
+        return self.handle.device_bytes if self.handle else sum(each.bytes for each in self.objects.segments)
 
 
 class Seal(Message, tag=90):
@@ -176,8 +199,7 @@ class RecoveryPoints:
     @property
     def device_bytes(self) -> int:
         """What its allocations took at the point or the snapshot, whichever took more."""
-        points = filter(None, (self.point, self.snapshot))
-        return max((sum(each.bytes for each in point.objects.segments) for point in points), default=0)
+        return max((each.device_bytes for each in (self.point, self.snapshot) if each), default=0)
 
 
 def is_behind(mine: Mapping[str, Count], theirs: Mapping[str, Count]) -> bool:

@@ -5,6 +5,7 @@ kept have left, so it never harms them.
 """
 
 import errno
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,11 @@ NO_FILE = -1
 
 
 def chunks(blocks: Iterable[Block]) -> tuple[Block, ...]:
+    return _chunks(tuple(blocks))
+
+
+@functools.lru_cache(maxsize=32)  # most are the same at every step
+def _chunks(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
     return tuple(
         Block(address + start, min(CHUNK_BYTES, size - start))
         for address, size in blocks
@@ -98,4 +104,6 @@ class Pool(NamedTuple):
 
 
 def bytes_on_disk(snapshot: Point) -> int:
+    if max(snapshot.places, default=0) < ON_DISK:
+        return 0
     return sum(end - start for start, end in _extents_of(snapshot) if start >= ON_DISK)

@@ -104,9 +104,10 @@ class Capture:
         held, shared = state.points, trainer.shared
         snapshot = private = []
         if held.snapshot:
-            trainer.lent.append(held.snapshot)
-            self._stack.callback(trainer.lent.remove, held.snapshot)
-            snapshot = pieces_of(held.snapshot, self._borrow(trainer.pool))
+            held = replace(held, snapshot=(lent := trainer.snapshot_table.expand(held.snapshot)))
+            trainer.lent.append(lent)
+            self._stack.callback(trainer.lent.remove, lent)
+            snapshot = pieces_of(lent, self._borrow(trainer.pool))
         if held.point:
             private = pieces_of(held.point, self._borrow(trainer.private_pool(held.point)))
         points, reason = [point for point in (rescued.replayed, held.point, held.snapshot) if point], ""

@@ -9,7 +9,6 @@ from mulligan.job.history import name_ranks
 from mulligan.protocol import orders
 from mulligan.protocol.gate import is_consistent
 from mulligan.protocol.points import Point, RecoveryPoints
-from mulligan.protocol.pool import chunks
 from mulligan.protocol.trainer import Node, Trainer
 
 Rescued = Mapping[Trainer, orders.Rescued]
@@ -69,7 +68,7 @@ def device_orders_for(
     check(trainers, rescued)
     plans, note = orders_for(trainers, nodes, rescued), ""
     if lost := [each for each in trainers if each.node not in plans]:
-        held = {_weights_of(each) for each in trainers if each.node in plans} - {()}
+        held = {_weights_of(each) for each in trainers if each.node in plans} - {None}
         if alone := sorted(each.rank for each in lost if _weights_of(each) not in held):
             raise MulliganError(f"no rank that is left has the weights of {name_ranks(alone)}")
         note = (
@@ -79,8 +78,7 @@ def device_orders_for(
     return {node: replace(plan, no_processes=no_processes, note=note) for node, plan in plans.items()}
 
 
-def _weights_of(trainer: Trainer) -> tuple[int, ...]:
-    """Their checksums in its snapshot. Empty if those are not known."""
-    snapshot = trainer.points.snapshot or Point()
-    checksums, weights = dict(zip(snapshot.saved, snapshot.saved_sums, strict=True)), chunks(snapshot.resting)
-    return tuple(checksums[each] for each in weights) if checksums.keys() >= set(weights) else ()
+def _weights_of(trainer: Trainer) -> int | None:
+    """Their checksum in its snapshot, if that is known."""
+    snapshot = trainer.points.snapshot
+    return snapshot.handle.weights if snapshot and snapshot.handle else None

@@ -10,7 +10,6 @@ from mulligan.errors import say
 from mulligan.host.memory import GIB, format_size
 from mulligan.job import intervals
 from mulligan.protocol import messages, orders
-from mulligan.protocol.pool import bytes_on_disk
 from mulligan.protocol.trainer import Trainer, share_of
 
 _STUCK_SECONDS = 2.0
@@ -80,7 +79,8 @@ class SnapshotPolicy:
         if len(snapshots) < len(group):
             return
         self._reported.update(group.numbers)
-        size, on_disk = max(each.saved_bytes for each in snapshots), max(map(bytes_on_disk, snapshots))
+        size = max(each.saved_bytes for each in snapshots)
+        on_disk = max(each.disk_bytes for each in snapshots)
         seconds = max(member.snapshots.snapshot_seconds for member in group)
         has_room = all(map(fits_two, group))
         self._journal.write(
