@@ -39,6 +39,10 @@ class Frees:
                 weakref.ref(each, functools.partial(self._release, id(each))) for each in blocks.values()
             ]
 
+    @property
+    def weights_watched(self) -> int:
+        return len(self._weights)
+
     def _release(self, key: int, _: object = None) -> None:
         if block := self._weights.pop(key, None):
             lib.mulligan_release(*block)

@@ -7,7 +7,8 @@ merely costs a copy.
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,6 +30,25 @@ def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
         yield from group["params"]
 
 
+def _has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+class Listing(NamedTuple):
+    words: "array[int]"
+    """Address, size and role of every entry of the map. An empty map asks for snapshots."""
+    weights: dict[int, int]
+    """The sizes of the replicated blocks, by address. It is the same object until the state has changed."""
+    guarded: set[int]
+
+
+NO_LISTING = Listing(array("Q"), {}, set())
+
+
+def _words(entries: Iterable[tuple[int, int, int]]) -> "array[int]":
+    return array("Q", list(chain.from_iterable(entries)))
+
+
 class MemoryMap:
     def __init__(self, copy_budget: int, frees: Frees, frozen: Callable[[], Iterable[Any]]) -> None:
         self._frees, self._frozen = frees, frozen
@@ -39,6 +59,9 @@ class MemoryMap:
         self._guards = Guards(copy_budget, self._ddp)
         self._pipelines = Pipelines(self._guards.release)
         self._opacity = 0, False
+        self._weights: dict[int, int] = {}
+        self._weight_words = array("Q")
+        self._owners: tuple[int, ...] = ()
 
     def install(self) -> None:
         if dist.is_available() and PROBE.allows(Feature.DDP):
@@ -83,27 +106,23 @@ class MemoryMap:
         self._workspaces.update((block.address, block.bytes) for block in blocks[0:count])
         return count
 
-    def blocks(self, optimizer: torch.optim.Optimizer, inputs: list[Range]) -> "array[int]":
-        """Address, size and role of every entry of the map. An empty map asks for snapshots."""
+    def list_blocks(
+        self, optimizer: torch.optim.Optimizer, inputs: list[Range], is_as_before: bool
+    ) -> Listing:
+        """`is_as_before` if the models' and optimizers' tensors are where they were at the last listing."""
         if not PROBE.allows(Feature.MEMORY_MAP):
-            return array("Q")
+            return NO_LISTING
         if not any(known() is optimizer for known in self._optimizers):
             self._optimizers = [*(known for known in self._optimizers if known()), weakref.ref(optimizer)]
+            is_as_before = False
         self._wrap_late()
         self._find_workspaces()
         segments, live, of_graphs = read_allocator()
         self._workspaces &= live.items()
+        self._take_weights(live, is_as_before)
         entries = [(*segment, lib.MG_ROLE_SEGMENT) for segment in segments]
         entries += [(*block, lib.MG_ROLE_PRIVATE) for block in of_graphs]
         entries += [(address, size, lib.MG_ROLE_INPUT) for address, size in inputs if size]
-        weights = {}
-        for storage in storages(self._replicated()):
-            if size := live.pop(address := storage.data_ptr(), 0):
-                weights[address, size] = storage
-                entries.append((address, size, lib.MG_ROLE_REPLICATED))
-        self._frees.watch_weights(weights)
-        if self._is_opaque(len(weights)):
-            entries.append((0, 0, lib.MG_ROLE_OPAQUE))
         outputs = *self._outputs.alive(), *self._pipelines.leftovers()
         guarded = self._guards.choose(_parameters(optimizer), outputs, live)
         scratch = {*self._ddp.scratch(), *self._workspaces}
@@ -116,7 +135,26 @@ class MemoryMap:
                 entries.append((address, size, lib.MG_ROLE_SCRATCH))
             elif size:
                 entries.append((address, size, lib.MG_ROLE_PRIVATE))
-        return array("Q", [word for entry in entries for word in entry])
+        parts = {address for each in guarded.values() for address, _ in each}
+        return Listing(_words(entries) + self._weight_words, self._weights, parts)
+
+    def _take_weights(self, live: dict[int, int], is_as_before: bool) -> None:
+        """Takes the replicated blocks out of `live`. Looking for them costs 2 microseconds a tensor."""
+        owners = self._ddp.count, self._fsdp.count, _has_other_ranks()
+        is_kept = self._frees.weights_watched == len(self._weights) and self._weights.items() <= live.items()
+        if is_as_before and is_kept and owners == self._owners:
+            for address in self._weights:
+                del live[address]
+            return
+        weights = {}
+        for storage in storages(self._replicated()):
+            if size := live.pop(address := storage.data_ptr(), 0):
+                weights[address, size] = storage
+        self._frees.watch_weights(weights)
+        entries = [(*block, lib.MG_ROLE_REPLICATED) for block in weights]
+        if self._is_opaque(len(weights)):
+            entries.append((0, 0, lib.MG_ROLE_OPAQUE))
+        self._weights, self._weight_words, self._owners = dict(weights.keys()), _words(entries), owners
 
     def _is_opaque(self, blocks: int) -> bool:
         """Whether any weights are not floats, and so may look like NaNs. Cached by the number of blocks."""
@@ -128,7 +166,7 @@ class MemoryMap:
     def _replicated(self) -> Iterator[Any]:
         """In an order that does not depend on addresses, which differ between replicas."""
         # Among several ranks, only DDP and FSDP know which frozen weights are the same on others.
-        if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        if not _has_other_ranks():
             yield from self._frozen()
         for optimizer in filter(None, (known() for known in self._optimizers)):
             for parameter in _parameters(optimizer):

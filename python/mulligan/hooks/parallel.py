@@ -63,6 +63,10 @@ class DataParallelModels:
         wrap(DistributedDataParallel, "_post_forward", self._around_output)
         wrap(torch._C._distributed_c10d.Reducer, "_rebuild_buckets", self._around_rebuild)
 
+    @property
+    def count(self) -> int:
+        return len(self._models)
+
     def scratch(self) -> list[Range]:
         """The buckets that the script could never reach. During a backward pass there are none."""
         if not self._models or torch._C._current_graph_task_id() != -1:
@@ -179,6 +183,10 @@ class ShardedModels:
                 self._around_output,
             ),
         ]
+
+    @property
+    def count(self) -> int:
+        return len(self._roots)
 
     def frozen_parameters(self) -> Iterator[torch.Tensor]:
         for model in self._roots:

@@ -87,6 +87,9 @@ class StateMetadata:
         self._template: Place = 0, 0
         self._cache: StateCache | None = None
         self._unavailable: dict[str, Place] = {}
+        self._addresses: list[int] | None = None
+        self.is_as_before = False
+        """The last two descriptions have the same tensors, with the same layouts and addresses."""
 
     def include(self, optimizer: Optimizer) -> None:
         self._optimizers.setdefault(id(optimizer), optimizer)
@@ -112,9 +115,13 @@ class StateMetadata:
         self.include(stepped)
         optimizers = self.optimizers()
         roots = self._current_roots(optimizers)
-        words = self._use_cache(roots, optimizers) or self._walk(roots, optimizers)
-        if words is None:
+        cached = self._use_cache(roots, optimizers)
+        if (words := cached or self._walk(roots, optimizers)) is None:
             return self.unavailable("the shapes in its model or optimizer have changed too often")
+        self.is_as_before, self._addresses = (
+            bool(cached) and words.addresses == self._addresses,
+            words.addresses,
+        )
         return Described(self._template, words.packed(), words.tensors, words.addresses)
 
     def _use_cache(self, roots: list[nn.Module], optimizers: list[Optimizer]) -> Words | None:
@@ -161,6 +168,7 @@ class StateMetadata:
 
     def unavailable(self, reason: str) -> Described:
         """Says why there is no description."""
+        self.is_as_before, self._addresses = False, None
         if reason not in self._unavailable:
             self._unavailable[reason] = self._publish({"unavailable": reason})
         return Described(self._unavailable[reason], b"", [], [])

@@ -3,7 +3,6 @@
 import sys
 import threading
 import weakref
-from array import array
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -16,10 +15,11 @@ from mulligan.hooks import updates
 from mulligan.hooks.frees import Frees
 from mulligan.hooks.host_state import HostState
 from mulligan.hooks.iterations import Iterations
-from mulligan.hooks.memory_map import MemoryMap
+from mulligan.hooks.memory_map import NO_LISTING, MemoryMap
 from mulligan.hooks.shim import ffi, lib
 from mulligan.hooks.state_metadata import StateMetadata
 from mulligan.hooks.state_walker import is_partitioned
+from mulligan.hooks.tensors import Range
 from mulligan.hooks.wrapping import PROBE, AnyFunction, untraced, wrap
 from mulligan.job.torch_names import Feature
 
@@ -49,6 +49,9 @@ class Steps:
         self._step, self._iterations = 0, Iterations()
         self._host = HostState(metadata, self._iterations, lib.mulligan_add_template, _log_host_state)
         self._thread = threading.local()
+        self._settings = updates.Settings()
+        self._has_listed = False
+        """Live memory was listed with the last description."""
         self._graphs = weakref.WeakKeyDictionary[Any, list[weakref.ref[Optimizer]]]()
         """The optimizers that step in each CUDA graph."""
         self._capturing: list[weakref.ref[Optimizer]] = []
@@ -118,7 +121,7 @@ class Steps:
             self._capturing.append(weakref.ref(optimizer))
             return
         inputs, self._thread.inputs = getattr(self._thread, "inputs", None) or [], None
-        self._end(optimizer, lambda: self._map.blocks(optimizer, inputs))
+        self._end(optimizer, inputs)
 
     def _around_capture(self, original: AnyFunction, graph: Any, *args: Any, **kwargs: Any) -> Any:
         self._graphs[graph] = self._capturing = []
@@ -135,9 +138,10 @@ class Steps:
     def _after_replay(self, optimizer: Optimizer) -> None:
         """The update is over already, and no gate could have held it. An empty map asks for snapshots."""
         lib.mulligan_update_begin(self._place(optimizer))
-        self._end(optimizer, lambda: array("Q"))
+        self._end(optimizer, None)
 
-    def _end(self, optimizer: Optimizer, list_blocks: Callable[[], "array[int]"]) -> None:
+    def _end(self, optimizer: Optimizer, inputs: list[Range] | None) -> None:
+        """Without `inputs` the map is empty."""
         is_stock = vars(self._thread).pop("is_stock", False)
         if self._step == 0:
             lib.mulligan_check_libraries()  # the script may have loaded more since its first use of CUDA
@@ -152,12 +156,19 @@ class Steps:
         blanks = ffi.from_buffer("uint64_t[]", described.words)
         state = ffi.new("mg_state *", (*described.template, blanks, len(blanks)))
         # The list of live blocks is true at the mark only if no other thread logged a call in between.
+        is_as_before = self._metadata.is_as_before and self._has_listed
+        self._has_listed, listing, settings = False, NO_LISTING, updates.UNKNOWN
         for _ in range(_MAP_TRIES):
             calls = lib.mulligan_calls()
-            words = list_blocks()
-            settings = updates.checksum(optimizer, words) if is_stock else updates.UNKNOWN
+            if inputs is not None:
+                listing = self._map.list_blocks(optimizer, inputs, is_as_before)
+                settings = (
+                    self._settings.checksum(optimizer, inputs, listing) if is_stock else updates.UNKNOWN
+                )
             if calls == lib.mulligan_calls():
                 break
+            is_as_before = False
+        self._has_listed, words = inputs is not None, listing.words
         lib.mulligan_update_end(
             update, ending, settings, calls, ffi.from_buffer("mg_block[]", words), len(words) // 3, state
         )
