@@ -28,9 +28,10 @@ def _parallelize(layers: list[nn.Linear], parallel: str) -> nn.Module:
 
     mesh = init_device_mesh("cuda", (dist.get_world_size(),))
     if parallel == "tensor":
-        plan = {str(at): RowwiseParallel() if at % 2 else ColwiseParallel() for at in range(len(layers))}
         model = nn.Sequential(*layers)
-        parallelize_module(model, mesh, plan, src_data_rank=None)
+        for at, layer in enumerate(layers):
+            style = RowwiseParallel() if at % 2 else ColwiseParallel()
+            parallelize_module(layer, mesh, style, src_data_rank=None)
     else:
         size = -(-len(layers) // _FSDP_UNITS)
         model = nn.Sequential(*(nn.Sequential(*layers[at : at + size]) for at in range(0, len(layers), size)))

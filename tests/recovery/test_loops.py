@@ -91,7 +91,7 @@ def test_an_update_that_does_more_than_its_replicas_is_not_skipped(cluster, hook
     assert first_source(cluster, "update_hooks", hook, steps=(4,) if hook == "clamp" else (1, 4)) == "memory"
 
 
-@pytest.mark.parametrize("difference", ["scalar", "slice"])
+@pytest.mark.parametrize("difference", ["scalar", "slice", "state"])
 def test_an_update_with_other_arguments_is_not_skipped(cluster, difference):
     assert first_source(cluster, "unlike_updates", difference, steps=(4,)) == "memory"
 

@@ -17,12 +17,14 @@ class Damped(torch.optim.Optimizer):
 
 t.start()
 weight = torch.zeros(t.FEATURES, device=t.DEVICE, requires_grad=True)
-optimizer = Damped([weight], {"lr": 0.1}) if "scalar" in sys.argv else torch.optim.SGD([weight], lr=0.1)
+momenta = torch.zeros(2, t.FEATURES, device=t.DEVICE)
+optimizer = Damped([weight], {"lr": 0.1}) if "scalar" in sys.argv else torch.optim.SGD([weight], 0.1, 0.9)
 for step in range(t.STEPS):
     is_odd = (t.RANK, step) == (0, 4)
     gradients, _ = t.batch()
     dist.all_reduce(gradients)
     weight.grad = gradients[1 if is_odd and "slice" in sys.argv else 0]
+    optimizer.state[weight]["momentum_buffer"] = momenta[1 if is_odd and "state" in sys.argv else 0]
     optimizer.damping = 0.5 if is_odd else 1.0
     optimizer.step()
     t.report(step, weight[0])
