@@ -1,6 +1,7 @@
 """Brings the members of a communicator together. A unique id works once, so each build gets a new one."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 
 from mulligan.protocol.messages import Join, Joined
 
@@ -20,7 +21,7 @@ class Rendezvous:
             return {}
         del self.pending[join.name]
         if join.split:
-            return {member: _split(each, members.values()) for member, each in members.items()}
+            return _split(join.name, members)
         unique_id = b"".join(each.unique_id for each in sorted(members.values(), key=lambda each: each.rank))
         return {
             member: Joined(each.name, each.rank, each.size, unique_id) for member, each in members.items()
@@ -33,11 +34,15 @@ class Rendezvous:
                 del self.pending[name]
 
 
-def _split(join: Join, everyone: Collection[Join]) -> Joined:
-    """As NCCL orders it: by key, then by rank in the parent."""
-    assert join.split
-    color, key = join.split
-    if color == _NO_COLOR:
-        return Joined("", 0, 0, b"")
-    order = sorted((each.split[1], each.rank) for each in everyone if each.split and each.split[0] == color)
-    return Joined(f"{join.name}:{color}", order.index((key, join.rank)), len(order), b"")
+def _split(name: str, members: Mapping[int, Join]) -> dict[int, Joined]:
+    """As NCCL orders each color: by key, then by rank in the parent."""
+    colors = defaultdict[int, list[tuple[int, int, int]]](list)
+    for member, join in members.items():
+        assert join.split
+        color, key = join.split
+        colors[color].append((key, join.rank, member))
+    replies = {member: Joined("", 0, 0, b"") for _, _, member in colors.pop(_NO_COLOR, ())}
+    for color, places in colors.items():
+        for rank, (_, _, member) in enumerate(sorted(places)):
+            replies[member] = Joined(f"{name}:{color}", rank, len(places), b"")
+    return replies
