@@ -9,6 +9,7 @@ struct Group {
     Operation *operations;
     size_t count;
     uint32_t polls_left;
+    uint64_t ready_ns;
     ncclResult_t error;
 };
 
@@ -158,7 +159,7 @@ static ncclResult_t group_state(const Group *group) {
 
 void group_poll(Group *group) {
     ncclResult_t state = group_state(group);
-    if (state == ncclSuccess && !group->polls_left--)
+    if (state == ncclSuccess && now_ns() >= group->ready_ns && !group->polls_left--)
         enqueue_group(group);
     else if (state != ncclSuccess && state != ncclInProgress)
         group_cancel(group);
@@ -175,8 +176,12 @@ static ncclResult_t launch_group(Group *group) {
     ncclResult_t state = group->error ? group->error : group_state(group);
     for (; blocking && state == ncclInProgress; state = group_state(group))
         await_change_for(POLL_NS);
-    if (state == ncclInProgress || (state == ncclSuccess && group->count && !blocking && hostile_chance(4))) {
-        group->polls_left = roll(3);
+    /* NCCL leaves every non-blocking group to a new thread. */
+    bool is_late =
+        state == ncclSuccess && group->count && !blocking && (machine()->timed || hostile_chance(4));
+    if (state == ncclInProgress || is_late) {
+        group->polls_left = machine()->timed ? 0 : roll(3);
+        group->ready_ns = machine()->timed ? time_after(costs()->group / 1e6) : 0;
         for (size_t i = 0; i < group->count; i++)
             group->operations[i].communicator->late = group;
         return ncclInProgress;

@@ -7,7 +7,7 @@
 /* A cost that was not asked for is 0. */
 typedef struct {
     double driver, context, module, library, plan, communicator, connection, abort, pin, unpin;
-    double queue, launch, kernel, product, memory, host, peer;
+    double queue, launch, group, kernel, product, memory, host, peer;
 } Costs;
 
 const Costs *costs(void);             /* needs a machine, and no lock */

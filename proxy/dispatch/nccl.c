@@ -14,6 +14,8 @@ typedef struct {
 } made_operator;
 static made_operator *operators;
 static size_t operator_count;
+// And its communicators.
+static uint32_t involved[MG_MAX_COMMS], involved_count;
 
 void mg_lock_nccl(void) {
     pthread_mutex_lock(&nccl_lock);
@@ -44,14 +46,14 @@ void mg_set_comm(uint32_t comm, void *real) {
     comms[comm] = real;
 }
 
-static bool poll_comms(bool *in_progress) {
+static bool poll_comms(const uint32_t *which, uint32_t count, bool *in_progress) {
     bool sound = true;
     *in_progress = false;
-    if (!live_count || !enter())
+    if (!count || !enter())
         return true;
-    for (uint32_t i = 0; i < live_count && sound; i++) {
+    for (uint32_t i = 0; i < count && sound; i++) {
         ncclResult_t status = ncclSuccess;
-        sound = CALL(NCCL, ncclCommGetAsyncError, comms[live[i]], &status) &&
+        sound = CALL(NCCL, ncclCommGetAsyncError, comms[which[i]], &status) &&
                 note_status(MG_NCCL, "a communicator", (int)status);
         *in_progress = *in_progress || status == ncclInProgress;
     }
@@ -61,7 +63,15 @@ static bool poll_comms(bool *in_progress) {
 
 bool check_comms(void) {
     bool in_progress;
-    return poll_comms(&in_progress);
+    return poll_comms(live, live_count, &in_progress);
+}
+
+static void involve(uint32_t comm) {
+    uint32_t index = 0;
+    while (index < involved_count && involved[index] != comm)
+        index++;
+    if (index == involved_count)
+        involved[involved_count++] = comm;
 }
 
 // The counts tell whether a cut across ranks leaves a collective or a message half done.
@@ -73,6 +83,7 @@ ncclComm_t count_nccl_call(uint32_t comm, int direction, int peer) {
     counts->balance += (uint64_t)direction * mix((sender << 32 | receiver) + 1);
     if (direction && peer < MG_MAX_PEERS)
         counts->exchanges[peer]++;
+    involve(comm);
     return comms[comm];
 }
 
@@ -118,18 +129,19 @@ static bool issue(const mg_record *group) {
     return false;
 }
 
-// Until NCCL says so the kernel is not on its stream, and nothing may be queued behind it. The first use of
-// a communicator waits here for its peers, so earlier answers must keep flowing meanwhile.
+// Until NCCL says so the kernel is not on its stream, and nothing may be queued behind it. Nor may other
+// streams go ahead: a product that is launched first takes the whole device, and then overlaps nothing. The
+// first use of a communicator waits here for its peers, so earlier answers must keep flowing meanwhile.
 static outcome await_enqueued(void) {
     for (int64_t start = now_ns();;) {
         bool in_progress;
-        if (!poll_comms(&in_progress))
+        if (!poll_comms(involved, involved_count, &in_progress))
             return FAILED;
         if (!in_progress)
             return is_frozen() ? BLOCKED : EXECUTED;
         int64_t waited = now_ns() - start;
         if (waited > MILLISECONDS) {
-            if (!fence_all() || retire_fences(false) == MG_FAILED)
+            if (!check_comms() || !fence_all() || retire_fences(false) == MG_FAILED)
                 return FAILED;
             // NCCL also connects for each new algorithm. But a device that hangs holds it up too.
             if (mg_device_is_idle() || state.held_nan.ticket)
@@ -144,7 +156,7 @@ outcome execute_group(const mg_record *group, uint64_t ticket) {
     if (!enter())
         return BLOCKED;
     operators = must_allocate(group->size / sizeof(mg_record) * sizeof *operators);
-    operator_count = 0;
+    operator_count = involved_count = 0;
     bool issued = issue(group);
     mg_unlock_nccl();
     STORE(state.channel->issuing, 1);

@@ -49,6 +49,12 @@ TABLE = {
         "about 1,000 in Stack Overflow question 53970187",
     ),
     "launch": Cost(4, "us", "the caller's CPU for a launch", "4 to 5 us in the same question"),
+    "group": Cost(
+        50,
+        "us",
+        "how long a non-blocking NCCL group is in progress",
+        "measured without a GPU: starting and joining a thread, as NCCL's `group.cc` does for each",
+    ),
     "kernel": Cost(2, "us", "the device's time for any launch, besides the rates below", "estimate"),
     "product": Cost(50, "TFLOPS", "a matrix product", "estimate: a round figure for an H100 in fp32"),
     "memory": Cost(3000, "GB/s", "the device's memory", "estimate: a round figure for an H100's HBM3"),

@@ -69,6 +69,7 @@ def test_every_figure_of_the_simulator_is_measured_back(tmp_path):
     """Load can spoil a figure in one run, so each counts at its best of as many runs as it takes."""
     shell, best = Shell(tmp_path), {}
     setting = "1,driver=0.4,library=0.25,module=0.1,plan=0.6,queue=700,launch=20,kernel=3,host=40,peer=20"
+    setting += ",group=400"
     charged = costs.parse(setting)
     shell.environment |= {"MULLIGAN_SIM_TIMED": "1", "MULLIGAN_SIM_COSTS": setting}
 

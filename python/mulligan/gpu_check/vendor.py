@@ -46,10 +46,15 @@ def load() -> None:
     call("cuInit", 0)
 
 
+@functools.cache
+def _function(name: str) -> Any:
+    return ctypes.CDLL(None)[name]
+
+
 def quietly(name: str, *arguments: Any) -> int:
     """For polling, which would drown the trace."""
     wide = (ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments)
-    return int(ctypes.CDLL(None)[name](*wide))
+    return int(_function(name)(*wide))
 
 
 def status(name: str, *arguments: Any) -> int:
@@ -151,6 +156,17 @@ class Device:
         """Returns once it is queued."""
         call("ncclAllReduce", address, address, count, kind, _NCCL_SUM, communicator, self.stream)
         _await_ready(communicator)
+
+    def seconds_in_progress(self, communicator: int, address: int, kind: int) -> float:
+        """From the call of a small all-reduce until it is queued."""
+        code, start = ctypes.c_int(lib.ncclInProgress), time.perf_counter()
+        error = quietly("ncclAllReduce", address, address, 1, kind, _NCCL_SUM, communicator, self.stream)
+        while code.value == lib.ncclInProgress and error in (0, lib.ncclInProgress):
+            error = quietly("ncclCommGetAsyncError", communicator, ctypes.byref(code))
+        seconds = time.perf_counter() - start
+        expect(not (error or code.value), f"an all-reduce reported error {error or code.value}")
+        self.expect_to_finish()
+        return seconds
 
 
 def architecture() -> int:
