@@ -23,8 +23,9 @@ enum {
     MG_TIMINGS = 1024,
     MG_MAILBOX_BYTES = 1048576,
     MG_LOG_CHUNK = 1048576, // the log gets and returns its memory in these units
-    MG_COPY_CHUNK = 524288, // larger host copies are split, so that any budget can carry them
+    MG_COPY_CHUNK = 524288, // the most that a staged copy has, so that any budget can carry it
     MG_LARGEST_LOAN = 8388608,
+    MG_LARGEST_DOWNLOAD = 268435456,
     MG_GRANULE = 2097152, // device memory is mapped in these units
     // The device arena and the pinned arena each span 4 TiB. With expandable segments, PyTorch reserves more
     // than twice the GPU's size for each stream.
@@ -247,7 +248,8 @@ typedef struct {
 typedef struct {
     // The shim, under its append lock.
     uint64_t tail, calls, steps_logged, iterations_logged;
-    uint64_t gap1[4];
+    uint64_t claimed; // it writes nothing from here on
+    uint64_t gap1[3];
 
     // The shim.
     uint64_t round_trips;
@@ -292,10 +294,11 @@ typedef struct {
     uint32_t interrupt; // also the proxy's own threads: a message is waiting
     uint64_t is_timed;  // the proxy is to take timings
     // After a crash: see mulligan/agent/checkpointing/markers.py.
-    uint64_t crash_step; // the steps that the trainer had logged by then, or 0
-    int32_t crash_pid;   // the trainer's own, which a child of vfork() does not have
-    uint32_t is_held;    // it waits when it has logged as many again
-    uint64_t gap5[2];
+    uint64_t crash_step;         // the steps that the trainer had logged by then, or 0
+    int32_t crash_pid;           // the trainer's own, which a child of vfork() does not have
+    uint32_t is_held;            // it waits when it has logged as many again
+    uint32_t is_releasing, gap7; // it is giving back pages that the log had kept for its next lap
+    uint64_t kept_until;         // and most likely it still has those before this
 
     // The proxy.
     uint64_t dispatched; // goes back in a recovery

@@ -70,6 +70,11 @@ static inline uint32_t default_stream(int device) {
     return (uint32_t)device | (uint32_t)device << MG_STREAM_DEVICE_SHIFT;
 }
 
+// Whether a summary of such a download tells the proxy all that it needs.
+static inline bool is_plain_reading(const mg_reading *reading) {
+    return reading->meaning <= MG_INTEGERS && !reading->is_kept && !reading->is_hidden;
+}
+
 static inline const mg_item *next_item(const mg_item *item) {
     return item + 1 + (item->bytes + 7) / 8;
 }

@@ -29,6 +29,15 @@ static uint64_t hash_bytes(const char *bytes, size_t count) {
     return mix(hash ^ word);
 }
 
+static uint64_t hash_answer(const mg_download *download, const char *bytes) {
+    return hash_bytes(bytes, is_large(download) ? sizeof(summary) : download->bytes);
+}
+
+// How many of its bytes are at hand, to tell what they are.
+static size_t seen_bytes(const mg_download *download) {
+    return is_large(download) ? SAMPLE_BYTES : download->bytes;
+}
+
 static double half_value(uint16_t bits) {
     int exponent = bits >> 10 & 31, fraction = bits & 1023;
     double value = exponent == 31 ? (fraction ? NAN : INFINITY)
@@ -54,11 +63,11 @@ static size_t floats_in(const mg_download *download) {
     static const size_t widths[MG_MEANINGS] = {
         [MG_FLOAT16] = 2, [MG_BFLOAT16] = 2, [MG_FLOAT32] = 4, [MG_FLOAT64] = 8};
     size_t width = widths[download->reading.meaning];
-    return width ? download->bytes / width : 0;
+    return width ? seen_bytes(download) / width : 0;
 }
 
 static bool is_set(const mg_download *download, const char *bytes) {
-    for (size_t i = 0; i < download->bytes; i++)
+    for (size_t i = 0; i < seen_bytes(download); i++)
         if (bytes[i])
             return true;
     return false;
@@ -84,13 +93,13 @@ static bool may_be_sizes(const void *bytes, size_t count) {
     for (size_t i = 0; i < count / sizeof *words; i++)
         if (words[i] < -LARGEST || words[i] > LARGEST)
             return false;
-    return count % sizeof *words == 0;
+    return true;
 }
 
 static bool are_counts(const mg_download *download, const char *bytes) {
     mg_meaning meaning = (mg_meaning)download->reading.meaning;
     if (meaning == MG_UNKNOWN)
-        return may_be_sizes(bytes, download->bytes);
+        return download->bytes % sizeof(int32_t) == 0 && may_be_sizes(bytes, seen_bytes(download));
     size_t count = floats_in(download);
     for (size_t i = 0; i < count; i++)
         if (element(bytes, meaning, i) != floor(element(bytes, meaning, i)))
@@ -106,7 +115,7 @@ static bool is_tested_and_finite(const mg_download *download, const char *bytes)
 
 static void remember(mg_download *download, const char *bytes) {
     begin_proxy_write(&download->record);
-    download->hash = hash_bytes(bytes, download->bytes);
+    download->hash = hash_answer(download, bytes);
     download->are_counts = are_counts(download, bytes);
     download->was_finite = is_tested_and_finite(download, bytes);
     if (download->reading.is_kept)
@@ -135,7 +144,8 @@ void deliver_answer(mg_download *download, const char *bytes, uint64_t ticket) {
         note_line(reading);
     if (reading->is_hidden)
         return;
-    memcpy(state.pinned + download->pinned_offset, bytes, download->bytes);
+    if (!is_large(download))
+        memcpy(state.pinned + download->pinned_offset, bytes, download->bytes);
     if (reading->is_binding || (reading->meaning == MG_UNKNOWN && download->are_counts))
         STORE(state.channel->last_binding, ticket);
     else if (steers(download))
@@ -206,7 +216,7 @@ static void note_divergence(uint64_t step) {
 }
 
 bool confirm_answer(mg_download *download, const char *bytes, uint64_t ticket, uint64_t step, uint64_t half) {
-    uint64_t hash = hash_bytes(bytes, download->bytes);
+    uint64_t hash = hash_answer(download, bytes);
     mg_meaning meaning = (mg_meaning)download->reading.meaning;
     note_test(download, bytes);
     if (meaning == MG_DECISION || meaning == MG_NAN_TEST || hash == download->hash)

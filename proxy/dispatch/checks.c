@@ -61,6 +61,10 @@ void mg_offer_checks(int device, void *kernel, uint64_t room) {
     devices[device].room = room;
 }
 
+void *checksum_kernel(int device) {
+    return devices[device].kernel;
+}
+
 uint64_t half_step(void) {
     // A copy or a collective may be the first use of the new weights.
     uint64_t first_half = 2 * (state.is_resting && weights.unchecked ? state.step : state.work_step);

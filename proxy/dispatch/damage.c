@@ -75,7 +75,10 @@ static const char *pinned_flaw(const mg_record *record) {
     const mg_download *download = (const mg_download *)record;
     const mg_upload *upload = (const mg_upload *)record;
     bool is_there = true;
-    if (record->op == MG_OP_download && !download->reading.is_hidden)
+    if (record->op == MG_OP_download && is_large(download))
+        is_there =
+            is_in_file(state.pinned_file, &size, pinned_offset(download->owner), download->owner_bytes);
+    else if (record->op == MG_OP_download && !download->reading.is_hidden)
         is_there = is_in_file(state.pinned_file, &size, download->pinned_offset, download->bytes);
     else if (record->op == MG_OP_upload && is_on_loan(upload))
         is_there = is_in_file(state.pinned_file, &size, pinned_offset(upload->owner), upload->owner_bytes);

@@ -1,14 +1,9 @@
 // One record, or one query, to the vendor's libraries.
 #include "internal.h"
 
-static outcome as_outcome(bool succeeded) {
-    return succeeded ? EXECUTED : FAILED;
-}
-
 static outcome upload(const mg_upload *call, cudaStream_t on, uint64_t ticket) {
     loan_kind loan = loan_of(call);
-    const char *source =
-        loan == NO_LOAN ? (const char *)(call + 1) : state.pinned + pinned_offset(call->lent);
+    const char *source = loan == NO_LOAN ? (const char *)(call + 1) : in_proxy(call->lent);
     uint64_t bytes = call->bytes;
     staging staged = {0};
     if (loan == LOAN_MUST_WAIT)
@@ -29,21 +24,6 @@ static outcome upload(const mg_upload *call, cudaStream_t on, uint64_t ticket) {
     if (loan != NO_LOAN)
         take_loan(state.cursor, source, bytes);
     return as_outcome(add_fence(call->record.stream, 0, staged.memory ? &staged : NULL, NULL));
-}
-
-static outcome download(mg_download *call, cudaStream_t on, uint64_t ticket) {
-    size_t put_back = is_put_back(call, ticket) ? call->bytes : 0;
-    staging staged;
-    if (!stage(call->bytes + put_back, &staged))
-        return FAILED;
-    if (!staged.memory)
-        return BLOCKED;
-    note_work(call->record.stream, ticket);
-    void *source = (void *)call->src, *kept = memcpy(staged.memory + call->bytes, call + 1, put_back);
-    return as_outcome(
-        CALL(RUNTIME, cudaMemcpyAsync, staged.memory, source, call->bytes, cudaMemcpyDeviceToHost, on) &&
-        (!put_back || CALL(RUNTIME, cudaMemcpyAsync, source, kept, put_back, cudaMemcpyHostToDevice, on)) &&
-        add_fence(call->record.stream, 0, &staged, call));
 }
 
 static bool record_event(const mg_event_record *call, cudaStream_t on) {
@@ -112,7 +92,7 @@ static outcome execute_on_stream(mg_record *record, uint64_t ticket) {
     if (record->op == MG_OP_upload)
         return upload((const mg_upload *)record, on, ticket);
     if (record->op == MG_OP_download)
-        return download((mg_download *)record, on, ticket);
+        return execute_download((mg_download *)record, on, ticket);
     outcome result = record->op == MG_OP_fence ? EXECUTED : work(record, on);
     if (result == EXECUTED || result == FAILED)
         note_work(record->stream, ticket);

@@ -72,8 +72,8 @@ void note_work(uint32_t stream, uint64_t ticket) {
     slot->listed = true;
 }
 
-// Copies go through the proxy's own pinned memory: a pageable copy could block the loop, and a download
-// must not reach the trainer before it is known to be good.
+// Copies go through the proxy's own pinned memory: a pageable copy could block the loop, and a small
+// download must not reach the trainer before it is known to be good.
 bool stage(size_t bytes, staging *claimed) {
     if (!staging_memory) {
         LOADING;
@@ -157,6 +157,16 @@ bool mg_follow_streams(int device) {
             return false;
     }
     return true;
+}
+
+bool has_staged_answer_in(const char *bytes, uint64_t count) {
+    for (const fence *each = first_staged; each; each = each->next_staged) {
+        const mg_download *call = each->retired ? NULL : each->download;
+        if (call && !is_large(call) && !call->reading.is_hidden &&
+            overlap(bytes, count, state.pinned + call->pinned_offset, call->bytes))
+            return true;
+    }
+    return false;
 }
 
 bool is_serviced(void) {

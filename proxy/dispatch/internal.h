@@ -54,6 +54,22 @@ static inline uint64_t pinned_offset(uint64_t address) {
     return address - state.arena - ARENA_BYTES;
 }
 
+static inline uint64_t pinned_address(uint64_t offset) {
+    return state.arena + ARENA_BYTES + offset;
+}
+
+static inline char *in_proxy(uint64_t pinned) {
+    return state.pinned + pinned_offset(pinned);
+}
+
+static inline bool overlap(const char *one, uint64_t one_count, const char *other, uint64_t other_count) {
+    return one < other + other_count && other < one + one_count;
+}
+
+static inline bool is_large(const mg_download *call) {
+    return call->bytes > MG_COPY_CHUNK;
+}
+
 // Sequentially consistent, so that an answer read before this says "no" was there before any abort.
 static inline bool is_frozen(void) {
     return __atomic_load_n(&state.channel->epoch, __ATOMIC_SEQ_CST) != state.epoch;
@@ -108,6 +124,7 @@ bool fence_all(void);
 bool has_unfenced_work(void);
 bool has_fences(void);
 bool would_delay_answer(uint32_t stream);
+bool has_staged_answer_in(const char *bytes, uint64_t count); // of pinned memory, and not yet delivered
 bool is_serviced(void);
 void watch_fences(uint64_t until); // the last up to this ticket, or else a service stream's last
 bool has_completed(uint32_t slot, uint64_t ticket, bool *completed);
@@ -122,7 +139,13 @@ typedef enum { NO_LOAN, DIRECT_LOAN, STAGED_LOAN, LOAN_MUST_WAIT } loan_kind;
 loan_kind loan_of(const mg_upload *call);
 const char *upload_bytes(const mg_upload *call);
 void take_loan(uint64_t position, const char *bytes, uint64_t count);
-uint64_t first_loan(void); // the position of the first that the log lacks, or UINT64_MAX
+bool has_loan_in(const char *bytes, uint64_t count); // one that the log lacks
+uint64_t first_loan(void);                           // the position of the first such, or UINT64_MAX
+
+// lenders.c
+typedef enum { REGISTERED, REGISTERING, REFUSED } registration;
+registration registration_of(mg_range allocation, uint64_t end, uint32_t stream); // up to the address `end`
+uint64_t room_in_piece(mg_range allocation, uint64_t address); // the driver rejects a copy that spans two
 
 // threads.c
 void be_patient(void); // undoes mg_be_punctual, for a thread that works in bulk
@@ -130,7 +153,12 @@ void be_patient(void); // undoes mg_be_punctual, for a thread that works in bulk
 // watcher.c
 void wake_after(cudaEvent_t event, int device);
 
-// answers.c
+// answers.c. For a large download, `bytes` is its summary.
+enum { SAMPLE_BYTES = 16 << 10, SUMMARY_SUMS = 512 };
+typedef struct {
+    char sample[SAMPLE_BYTES]; // taken evenly from all of it
+    uint64_t tail, sums[SUMMARY_SUMS];
+} summary;
 void deliver_answer(mg_download *download, const char *bytes, uint64_t ticket);
 bool tells_of_nan(const mg_download *download, const char *bytes);
 bool is_put_back(const mg_download *download, uint64_t ticket);
@@ -147,12 +175,18 @@ bool after_work(const mg_record *record, cudaStream_t on);
 
 // execute.c
 typedef enum { EXECUTED, BLOCKED, FAILED, NO_KERNEL } outcome;
+static inline outcome as_outcome(bool succeeded) {
+    return succeeded ? EXECUTED : FAILED;
+}
 outcome execute(mg_record *record, uint64_t ticket);
 // Only what involves neither the host nor other ranks.
 outcome enqueue_device_work(const mg_record *record, cudaStream_t on);
 outcome serve(const mg_record *request);
 bool execute_generated(const mg_record *record, cudaStream_t on);
 bool serve_generated(const mg_record *record);
+
+// downloads.c
+outcome execute_download(mg_download *call, cudaStream_t on, uint64_t ticket);
 
 // counts.c
 bool is_only_logged(const mg_download *count);
@@ -167,6 +201,7 @@ void release_weights(uint64_t address);
 outcome guard_weights(const mg_record *record); // before it is executed
 outcome end_writes(void);                       // and after
 void rewind_checks(void);
+void *checksum_kernel(int device);
 uint64_t half_step(void); // of the last work that was dispatched: see channel.h
 
 // launch.c

@@ -113,12 +113,20 @@ static const char *upload_flaw(const mg_upload *call, size_t trailer, uint64_t a
     return lent ? range_flaw(call->owner, call->owner_bytes, arena + ARENA_BYTES) : NULL;
 }
 
-static const char *download_flaw(const mg_download *call, size_t trailer) {
-    REQUIRE(call->bytes <= MG_COPY_CHUNK && trailer == (call->reading.is_kept ? ROUND_UP(call->bytes, 8) : 0),
-            BAD_SIZE);
+static const char *large_download_flaw(const mg_download *call, uint64_t arena) {
+    uint64_t pinned = arena + ARENA_BYTES;
+    REQUIRE(call->bytes <= MG_LARGEST_DOWNLOAD && is_plain_reading(&call->reading), BAD_SIZE);
+    REQUIRE(is_within(pinned + call->pinned_offset - call->owner, call->bytes, call->owner_bytes), BAD_RANGE);
+    const char *flaw = range_flaw(call->owner, call->owner_bytes, pinned);
+    return flaw ? flaw : range_flaw(call->src, call->bytes, arena);
+}
+
+static const char *download_flaw(const mg_download *call, size_t trailer, uint64_t arena) {
+    REQUIRE(trailer == (call->reading.is_kept ? ROUND_UP(call->bytes, 8) : 0), BAD_SIZE);
     REQUIRE(is_within(call->pinned_offset, call->bytes, ARENA_BYTES), BAD_RANGE);
     REQUIRE(call->reading.line_key < MG_LINE_KEYS, BAD_INDEX);
-    return index_flaw(call->reading.meaning, MG_MEANINGS);
+    REQUIRE(call->reading.meaning < MG_MEANINGS, BAD_INDEX);
+    return is_large(call) ? large_download_flaw(call, arena) : NULL;
 }
 
 static const char *mark_flaw(const mg_update_end *mark, size_t trailer) {
@@ -199,7 +207,7 @@ static const char *contents_flaw(const mg_record *record, size_t size, uint64_t 
         REQUIRE(AS(launch)->attributes * sizeof(CUlaunchAttribute) <= trailer, BAD_SIZE);
         return index_flaw(AS(launch)->function.kernel, MG_MAX_KERNELS);
     case MG_OP_download:
-        return download_flaw(AS(download), trailer);
+        return download_flaw(AS(download), trailer, arena);
     case MG_OP_upload:
         return upload_flaw(AS(upload), trailer, arena);
     case MG_OP_group:

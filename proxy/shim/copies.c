@@ -1,9 +1,9 @@
 // Copies. An upload's bytes go into the log, because the script reuses its buffers. A large one from pinned
-// memory is only lent, and the proxy puts it there. A download is an answer: the proxy writes it into pinned
-// memory once the device has finished with it.
+// memory is only lent, and the proxy puts it there. A download goes into pinned memory, and is an answer: it
+// counts once the proxy has published its ticket.
 #include "graphs.h"
 
-enum { BOUNCE_BYTES = 16 * MG_COPY_CHUNK, BOUNCE_BUFFERS = 16 };
+enum { PART_BYTES = 2 << 20, PARTS = 4, BOUNCE_BYTES = PARTS * PART_BYTES, BOUNCE_BUFFERS = 16 };
 enum { SMALLEST_LOAN = 1 << 20 };
 
 static const domain_t domain = RUNTIME;
@@ -55,23 +55,39 @@ static cudaError_t upload(char *dst, const char *src, size_t bytes, uint32_t str
 }
 
 static uint64_t log_download(uint64_t pinned_offset, const char *src, size_t bytes, uint32_t stream,
-                             mg_reading reading) {
+                             mg_reading reading, const allocation *owner) {
     size_t size = sizeof(mg_download) + (reading.is_kept ? bytes : 0);
     mg_download *record = begin_record(MG_OP_download, size, stream, MG_ON_STREAM);
-    memset(record + 1, 0, record->record.size - sizeof *record);
     *record = (mg_download){.record = record->record,
                             .pinned_offset = pinned_offset,
                             .src = (uint64_t)src,
                             .bytes = bytes,
+                            .owner = owner ? owner->address : 0,
+                            .owner_bytes = owner ? owner->bytes : 0,
                             .reading = reading};
     return end_record(&record->record);
+}
+
+// The device writes a large one itself, and checksums it on the same stream.
+static bool may_be_large(const allocation *target, const char *src, size_t bytes, uint32_t stream,
+                         const mg_reading *reading) {
+    allocation source;
+    return !target->exposed && is_plain_reading(reading) && find_allocation(src, bytes, &source) &&
+           source.device == stream_device(stream);
 }
 
 static uint64_t download_pinned(const char *dst, const char *src, size_t bytes, uint32_t stream) {
     uint64_t ticket = 0, offset = (uint64_t)dst - attachment.channel->pinned;
     mg_reading reading = current_reading ? *current_reading : (mg_reading){0};
-    for (size_t at = 0; at < bytes; at += MG_COPY_CHUNK)
-        ticket = log_download(offset + at, src + at, at_most(bytes - at, MG_COPY_CHUNK), stream, reading);
+    allocation target;
+    bool is_large = bytes > MG_COPY_CHUNK && find_allocation(dst, bytes, &target) &&
+                    may_be_large(&target, src, bytes, stream, &reading);
+    size_t most = is_large ? MG_LARGEST_DOWNLOAD : MG_COPY_CHUNK;
+    if (is_large)
+        note_loan(dst);
+    for (size_t at = 0; at < bytes; at += most)
+        ticket = log_download(offset + at, src + at, at_most(bytes - at, most), stream, reading,
+                              is_large ? &target : NULL);
     return ticket;
 }
 
@@ -81,8 +97,21 @@ bool download_hidden(const mg_reading *reading, const void *src, size_t bytes, c
     if (bytes > MG_COPY_CHUNK || !on_device(src) || !find_allocation(src, bytes, &source) ||
         find_stream(handle, &stream) || stream_device(stream) != source.device || capture_id(stream))
         return false;
-    (void)log_download(0, src, bytes, stream, *reading);
+    (void)log_download(0, src, bytes, stream, *reading, NULL);
     return true;
+}
+
+// The device fills the next parts while this thread empties one.
+static cudaError_t download_through(char *bounce, char *dst, const char *src, size_t bytes, uint32_t stream) {
+    uint64_t tickets[PARTS] = {0};
+    for (size_t at = 0, asked = 0; at < bytes; at += PART_BYTES) {
+        for (; asked < bytes && asked < at + BOUNCE_BYTES; asked += PART_BYTES)
+            tickets[asked / PART_BYTES % PARTS] = download_pinned(bounce + asked % BOUNCE_BYTES, src + asked,
+                                                                  at_most(bytes - asked, PART_BYTES), stream);
+        TRY(await_done(stream_slot(stream), tickets[at / PART_BYTES % PARTS]));
+        memcpy(dst + at, bounce + at % BOUNCE_BYTES, at_most(bytes - at, PART_BYTES));
+    }
+    return take_deferred_error();
 }
 
 static cudaError_t download_pageable(char *dst, const char *src, size_t bytes, uint32_t stream) {
@@ -91,13 +120,7 @@ static cudaError_t download_pageable(char *dst, const char *src, size_t bytes, u
         bounce = __atomic_exchange_n(&spare_bounce[i], NULL, __ATOMIC_ACQ_REL);
     if (!bounce)
         TRY(allocate_pinned(&bounce, BOUNCE_BYTES));
-    cudaError_t status = cudaSuccess;
-    for (size_t at = 0; at < bytes && !status; at += BOUNCE_BYTES) {
-        size_t part = at_most(bytes - at, BOUNCE_BYTES);
-        status = await_work(stream_slot(stream), download_pinned(bounce, src + at, part, stream));
-        if (!status)
-            memcpy(dst + at, bounce, part);
-    }
+    cudaError_t status = download_through(bounce, dst, src, bytes, stream);
     for (int i = 0; i < BOUNCE_BUFFERS && bounce; i++)
         bounce = __atomic_exchange_n(&spare_bounce[i], bounce, __ATOMIC_ACQ_REL);
     (void)free_pinned(bounce);

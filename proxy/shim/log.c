@@ -121,6 +121,17 @@ static void wait_for_trim(size_t bytes) {
     STORE(channel->starved, 0);
 }
 
+// The agent raises `is_releasing`, and then gives back the pages from `claimed` on.
+static void claim(uint64_t end) {
+    mg_channel *channel = attachment.channel;
+    STORE(channel->claimed, end);
+    FULL_FENCE();
+    while (LOAD(channel->is_releasing)) {
+        futex_sleep(&channel->is_releasing, 1, MILLISECONDS);
+        check_agent();
+    }
+}
+
 static void make_room(size_t bytes) {
     mg_channel *channel = attachment.channel;
     if (bytes > channel->log_bytes / 2)
@@ -128,6 +139,7 @@ static void make_room(size_t bytes) {
     for (; writable < channel->tail + bytes; writable += MG_LOG_CHUNK) {
         wait_for_proxy();
         wait_for_trim(bytes);
+        claim(writable + MG_LOG_CHUNK);
     }
 }
 
@@ -156,6 +168,8 @@ static void *open_record(mg_op op, size_t bytes, uint32_t stream, int flags) {
         back_with_memory(attachment.channel->tail + ROUND_UP(bytes, 8), BACKING_BYTES);
     }
     mg_record *record = (mg_record *)(attachment.log + offset);
+    // The page may hold older records, and the proxy looks for addresses even in padding.
+    memset(record, 0, op == MG_OP_upload ? sizeof(mg_upload) : ROUND_UP(bytes, 8));
     fill_header(record, op, bytes, stream, flags);
     return record;
 }

@@ -32,6 +32,10 @@ def goes_on(cluster, *command, faults, **options):
     return result
 
 
+def test_a_replay_compares_all_of_a_large_download(cluster):
+    goes_on(cluster, "drifting_download", faults=["kill:step=5,phase=backward"], ranks=1)
+
+
 def starting(result, word):
     return [line for line in result.lines if line.startswith(word)]
 

@@ -33,6 +33,11 @@ def test_a_replay_has_the_pinned_bytes_that_the_script_has_since_overwritten(clu
     assert replays == [("memory", steps) for steps in (4, 5, 6)]  # from the snapshot after the validation
 
 
+def test_a_large_download_is_right_behind_an_aborted_collective_and_is_not_repeated(cluster):
+    faults = ["kill:rank=1,step=3,phase=collective", "sticky:step=5,phase=backward"]
+    assert len(cluster.survives("large_downloads", faults=faults).recoveries) == 2
+
+
 def test_a_recovery_takes_the_proxy_that_stands_by_and_does_without_a_dead_one(cluster):
     expected = cluster.clean("plain")
     run = cluster.start("plain", hold_after="step 3")

@@ -138,12 +138,25 @@ def old_shapes():
 
 
 def shapes_behind_work():
-    """The proxy has no room for the second download until the kernel ends, which it never does."""
-    values, pinned = torch.empty(6 << 20, device="cuda"), torch.empty(2, 6 << 20, pin_memory=True)
+    """The proxy has no room to stage the last upload until the kernel ends, which it never does."""
+    values, pageable = torch.empty(6 << 20, device="cuda"), torch.empty(2, 6 << 20)
     assert cuda.cuLaunchKernel(kernel(b"mulligan_spin"), 1, 1, 1, 1, 1, 1, 0, None, None, None) == 0
-    for half in pinned:
-        half.copy_(values, non_blocking=True)
+    for half in pageable:
+        values.copy_(half, non_blocking=True)
     encode(values.data_ptr(), 8)
+    say("ok")
+    os._exit(0)
+
+
+def beside_a_download():
+    """The download never begins, and is larger than the proxy's staging memory."""
+    values, pinned = torch.ones(10 << 20, device="cuda"), torch.empty(10 << 20, pin_memory=True)
+    side = torch.cuda.Stream()
+    stream = c_void_p(side.cuda_stream)
+    assert cuda.cuLaunchKernel(kernel(b"mulligan_spin"), 1, 1, 1, 1, 1, 1, 0, stream, None, None) == 0
+    with torch.cuda.stream(side):
+        pinned.copy_(values, non_blocking=True)
+    assert values[: 1 << 20].cpu().sum() == 1 << 20
     say("ok")
     os._exit(0)
 

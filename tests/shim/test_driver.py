@@ -39,6 +39,10 @@ def test_a_descriptor_does_not_wait_for_earlier_work(cluster):
     assert not case(cluster, "shapes_behind_work").named("fault")
 
 
+def test_a_download_holds_up_no_other_stream(cluster):
+    assert not case(cluster, "beside_a_download").named("fault")
+
+
 def test_clusters_are_checked_at_once_and_replayed_with_their_kernels_settings(cluster):
     assert len(case(cluster, "clusters", faults=["kill:call=4"]).recoveries) == 1
     launches = [each for each in recorded_launches(cluster.job_dir / "simulator") if "empty" in each.kernel]

@@ -53,7 +53,8 @@ static CUresult launch(const CUlaunchConfig *config, CUfunction kernel, void **a
     (void)extra;
     if (config->numAttrs)
         (void)mg_checksum((const char *)config->attrs, config->numAttrs * sizeof *config->attrs);
-    (void)mg_checksum(arguments[0], (size_t)kernel - 1);
+    if (kernel) // the proxy's own is not loaded
+        (void)mg_checksum(arguments[0], (size_t)kernel - 1);
     return CUDA_SUCCESS;
 }
 

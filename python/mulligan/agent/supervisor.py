@@ -100,6 +100,8 @@ class Supervisor:
     @contextlib.asynccontextmanager
     async def pause(self, trainers: Collection[LocalTrainer]) -> AsyncIterator[None]:
         """Stops their proxies, so that only the trainers write to what they share."""
+        for trainer in trainers:
+            trainer.log_pages.release()  # or a dump would hold them
         proxies = [trainer.proxy for trainer in trainers if trainer.proxy]
         deferred = self._deferred = []
         try:
@@ -328,6 +330,7 @@ class Supervisor:
             return
         spare = memory.spare_memory()
         held = sum(min(each.shared.tail - each.shared.head, each.log_bytes) for each in trainers)
+        held += sum(each.log_pages.kept_bytes for each in trainers)
         limit = memory.log_limit(spare, held, len(trainers))
         for trainer in trainers:
             trainer.limit_log(limit)

@@ -1,7 +1,6 @@
 """What the agent holds for one trainer. All of it is in unnamed files, so no exit can leave any behind."""
 
 import asyncio
-import ctypes
 import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from mulligan._native import lib
 from mulligan.agent import log_reader
 from mulligan.agent.exit_watcher import ExitWatcher
+from mulligan.agent.log_pages import LogPages
 from mulligan.agent.origins import RANK_VARIABLES, origin_of
 from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.agent.snapshot_table import SnapshotTable
@@ -23,9 +23,7 @@ from mulligan.protocol.points import Count, Point
 from mulligan.protocol.pool import NO_FILE, Pool, one_after_another
 from mulligan.protocol.trainer import ChannelFields, Node, Trainer, share_of
 
-_MADV_REMOVE = 9
 _NCCL_TIMEOUT = 8
-_madvise = ctypes.CDLL(None).madvise
 
 
 class Attach(NamedTuple):
@@ -140,8 +138,7 @@ class LocalTrainer(Trainer):
         self.shared.log_limit = self.channel.log_bytes
         self.shared.arena, self.shared.pinned = attach.arena, attach.arena + ARENA_BYTES
         self.shared.crash_step, self.shared.is_held = 0, False  # a checkpoint may have caught them set
-        self._head: int = self.shared.head
-        """Our own record, since a stray write of the script's could change the channel's."""
+        self.log_pages = LogPages(self.channel)
         self._timings_read: int = self.shared.timing_count
 
     def private_pool(self, point: Point) -> Pool:
@@ -228,7 +225,7 @@ class LocalTrainer(Trainer):
                 self.abort = None
                 lib.mg_freeze(self.shared, epoch)
             case orders.Trim(position=position):
-                self._trim_log(position)
+                self.log_pages.trim(position)
             case orders.Shrink(snapshot=snapshot):
                 self.pool.shrink(
                     [*self.lent, self.snapshot_table.expand(snapshot)] if snapshot else self.lent
@@ -250,6 +247,7 @@ class LocalTrainer(Trainer):
 
     def limit_log(self, limit: int) -> None:
         is_raised, self.shared.log_limit = limit > self.shared.log_limit, limit
+        self.log_pages.review()
         if is_raised and self.shared.starved:
             lib.mg_poke_trainer(self.shared)
 
@@ -259,17 +257,6 @@ class LocalTrainer(Trainer):
         self.snapshot_table.keep_only(order.kept)
         kept = *map(self.snapshot_table.expand, order.kept), *self.lent
         return replace(order, kept=kept, memory=min(order.memory, room))
-
-    def _trim_log(self, position: int) -> None:
-        """The pages go back before the head moves, so the shim never meets a hole and always gets zeros."""
-        position = min(position, self.shared.tail, self._head + self.log_bytes)
-        head, new_head = self._head, position - position % lib.MG_LOG_CHUNK
-        if new_head > head:
-            start = self.channel.log + head % self.channel.log_bytes
-            if _madvise(ctypes.c_void_p(start), ctypes.c_size_t(new_head - head), _MADV_REMOVE):
-                ctypes.memset(start, 0, new_head - head)
-            self.shared.head = self._head = new_head
-            lib.mg_poke_trainer(self.shared)
 
     def close(self) -> None:
         self.channel.close()

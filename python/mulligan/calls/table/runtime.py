@@ -18,7 +18,7 @@ QUERIES = [
 ]
 
 _SHAPE = "u32 grid[3], u32 block[3], u32 shared, u32 attributes"
-_LOAN = "u64 lent, u64 owner, u64 owner_bytes"
+_OWNER = "u64 owner, u64 owner_bytes"
 _RESULT = "u64 data_checksum, u64 hash, u32 are_counts, u32 was_finite"  # set on delivery
 _CLUSTERS = "u32 of_clusters, u32 cluster[3]"
 _TILE = "u32 rank, u32 im2col, u32 modes[6], u32 box[5], u32 steps[5], i32 lower[3], i32 upper[3]"
@@ -28,12 +28,12 @@ _PITCHED = "u64 dst, u64 dpitch, u64 src, u64 spitch, u64 width, u64 height"
 RECORDS = [
     Record("launch", "cudaLaunchKernel", f"mg_function function, {_SHAPE}"),  # [attributes, arguments]
     # [the bytes]. Until they have their checksum, they are still at `lent`, in the pinned allocation `owner`.
-    Record("upload", "cudaMemcpyAsync", f"u64 dst, u64 bytes, {_LOAN}, u64 data_checksum"),
-    # [the bytes that were delivered, if they are kept]
+    Record("upload", "cudaMemcpyAsync", f"u64 dst, u64 bytes, u64 lent, {_OWNER}, u64 data_checksum"),
+    # [the bytes that were delivered, if they are kept]. A large one fills part of `owner` directly.
     Record(
         "download",
         "cudaMemcpyAsync",
-        f"u64 pinned_offset, u64 src, u64 bytes, mg_reading reading, {_RESULT}",
+        f"u64 pinned_offset, u64 src, u64 bytes, {_OWNER}, mg_reading reading, {_RESULT}",
     ),
     Record("copy", "cudaMemcpyAsync", "u64 dst, u64 src, u64 bytes, u32 dst_device, u32 src_device"),
     Record("variable_copy", "copyDeviceVariable", "u32 variable, u32 direction, u64 shadow, u64 bytes"),
