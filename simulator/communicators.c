@@ -59,7 +59,7 @@ static void take_reply(Communicator *communicator, const Reply *reply) {
         become_ready(communicator, reply);
     } else if (reply->verb == CONNECTED) {
         communicator->unanswered--;
-        communicator->connected_ns = time_after(costs()->connection);
+        communicator->connected_ns = time_after(costs()->connection * communicator->rounds);
     } else if (reply->verb == FAILED) {
         fail(communicator, (ncclResult_t)reply->values[0],
              reply->values[0] == ncclInvalidUsage

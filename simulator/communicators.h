@@ -64,8 +64,8 @@ typedef struct Communicator {
     int ids; /* how many it was made with; 0 for a split */
     bool ready, finalized, closing, aborted, awaits_local_peers;
     bool asked, *asked_peers; /* to connect: for collectives; from and to each peer */
-    int unanswered;
-    uint64_t connected_ns; /* when the connections that were answered are ready */
+    int unanswered, rounds;   /* of connecting, one after another, in its last group */
+    uint64_t connected_ns;    /* when the connections that were answered are ready */
     ncclResult_t error;
     uint32_t network_errors;     /* the board's count when it was made */
     struct Communicator *parent; /* while it is being split off */
@@ -105,7 +105,7 @@ ncclResult_t config_read(const ncclConfig_t *given, Config *config);
 void config_record(const Communicator *communicator);
 
 /* connections.c */
-void connect_for(const Operation *operation);
+void connect_for(const Operation *operations, size_t count);
 bool is_connecting(const Communicator *communicator);
 bool aborts_await_local_peers(void);
 void join_local_peers(Communicator *communicator);

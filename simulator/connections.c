@@ -16,7 +16,7 @@ static void connect_peer(Communicator *communicator, int kind, int peer) {
         ask(communicator, &communicator->asked_peers[(2 * peer) + (kind == SEND)], kind, peer);
 }
 
-void connect_for(const Operation *operation) {
+static void connect_one(const Operation *operation) {
     Communicator *communicator = operation->communicator;
     int kind = operation->kind;
     if (suffers(gpu_of(communicator->device), CABLE) || nic_has_failed(communicator->device)) {
@@ -35,6 +35,23 @@ void connect_for(const Operation *operation) {
     } else if (communicator->size > 1) {
         ask(communicator, &communicator->asked, ALL_REDUCE, 0);
     }
+}
+
+/* A group connects for all its messages at once, and then for each communicator's collectives in turn. */
+void connect_for(const Operation *operations, size_t count) {
+    int for_messages = 0;
+    int for_collectives = 0;
+    for (const Operation *operation = operations; operation < operations + count; operation++) {
+        int before = operation->communicator->unanswered;
+        if (operation->stream)
+            connect_one(operation);
+        if (operation->kind >= ALL_TO_ALL)
+            for_messages |= operation->communicator->unanswered > before;
+        else
+            for_collectives += operation->communicator->unanswered > before;
+    }
+    for (const Operation *operation = operations; operation < operations + count; operation++)
+        operation->communicator->rounds = for_messages + for_collectives;
 }
 
 bool is_connecting(const Communicator *communicator) {

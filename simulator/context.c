@@ -231,7 +231,7 @@ static int open_context(Context *context) {
     /* The counts come first: a sabotage raises them after it has begun a condition. */
     Context opened = {index, true, gpu->ecc_errors, gpu->resets, gpu->nic_errors, 500 + (int)roll(1000), {0}};
     if (suffers(index, LOST) || suffers(index, NEEDS_RESET) || suffers(index, NO_CONTEXT) ||
-        suffers(index, NO_PERMISSION))
+        suffers(index, NO_PERMISSION) || suffers(0, NO_DRIVER))
         return cudaErrorDevicesUnavailable;
     *context = opened;
     map_device_file();

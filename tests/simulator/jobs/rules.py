@@ -367,6 +367,17 @@ def costly_a_communicators_life():
         call("ncclCommAbort", ranks[0])
 
 
+def costly_a_group_connects_its_communicators_in_turn():
+    both = communicators(2), communicators(2)
+    with taking(2 * SECONDS):
+        for rank in range(2):
+            call("ncclGroupStart")
+            for ranks in both:
+                issue("ncclAllReduce", ranks, rank, [SUM])
+            status("ncclGroupEnd")
+        assert [v.settle(each) for ranks in both for each in ranks] == [0] * 4
+
+
 def endless_set_up_is_in_progress_and_can_be_aborted():
     """With a cost of hours, only calls that do not wait for it can return."""
     made = [v.join(v.unique_id(), 0, 1) for _ in range(3)]
