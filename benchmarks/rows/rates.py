@@ -24,7 +24,8 @@ def _refills(stand: Stand, size: int) -> list[float]:
             recovery = job.kill_proxy(1)
             if recovery["source"] != "peer":
                 raise Failed(f"a recovery did not use a replica: {recovery}")
-            rates.append(size / recovery["phases"]["refill"] / 1e9)
+            phases = recovery["phases"]  # its communicator is built together with the script's
+            rates.append(size / (phases["rebuild"] + phases["refill"]) / 1e9)
             job.go_on()
     return rates
 

@@ -15,6 +15,10 @@ typedef struct {
 } descriptors;
 
 static handle_state handles[MG_MAX_BLAS_HANDLES];
+static struct {
+    bool is_warm;
+    cublasHandle_t unused; // destroying one waits for the device, so the next that is needed is this
+} first_handles[MG_MAX_DEVICES];
 static cublasLtHandle_t light_handles[MG_MAX_DEVICES];
 
 const void *unpack_scalar(const mg_scalar *scalar, scalar_space *space) {
@@ -47,8 +51,10 @@ bool blas_handle(const mg_blas *wanted, cudaStream_t on, cublasHandle_t *handle)
     }
     if (!has->real) {
         LOADING;
-        *has = (handle_state){.device = device, .state.handle = wanted->handle};
-        if (!CALL(BLAS, cublasCreate_v2, &has->real))
+        *has = (handle_state){first_handles[device].unused, .device = device, .state.handle = wanted->handle};
+        first_handles[device].unused = NULL;
+        first_handles[device].is_warm = true;
+        if (!has->real && !CALL(BLAS, cublasCreate_v2, &has->real))
             return false;
     }
     *handle = has->real;
@@ -94,6 +100,18 @@ static bool build(descriptors *built, int device, const mg_lt_attribute *entries
             return false;
     }
     return true;
+}
+
+void warm_up_blas(const mg_record *record) {
+    int device = record->device;
+    if (record->op == MG_OP_matmul) {
+        (void)(mg_use_device(device) && build(NULL, device, NULL, 0));
+    } else if (!first_handles[device].is_warm && mg_use_device(device)) {
+        LOADING;
+        first_handles[device].is_warm = true;
+        if (!CALL(BLAS, cublasCreate_v2, &first_handles[device].unused))
+            first_handles[device].unused = NULL;
+    }
 }
 
 static void discard(const descriptors *built) {

@@ -74,6 +74,15 @@ typedef struct {
 
 enum { MG_CHECK_BYTES = 2097152 }; // on each device
 
+// The calls that NCCL has been given on one of its communicators. Unlike the channel's counts, never rewound.
+typedef struct {
+    uint64_t collectives, balance;
+} mg_issued;
+
+typedef struct {
+    uint64_t position, updates;
+} mg_look_ahead;
+
 // An answer that the host has not been given. No other is delivered until `ticket` is cleared.
 typedef struct {
     uint64_t ticket, step;
@@ -200,6 +209,9 @@ void mg_set_variable(uint32_t variable, int device, uint64_t address, uint64_t i
 void mg_set_comm(uint32_t comm, void *real);
 // The loop sets bit 0 for a collective, bit 1 + 2p for a send to rank p, and the next for a receive from it.
 void mg_track_connections(uint32_t comm, uint8_t *bits, size_t bytes);
+mg_issued *mg_issued_on(uint32_t comm); // guarded by the NCCL lock
+// Goes a little further: MG_TIMED_OUT, or MG_NEED_KERNEL, or MG_DONE at the end of a step.
+mg_stop mg_warm_up(mg_look_ahead *ahead);
 bool mg_has_found_nan(void); // one of the script's tests has, since the last update
 bool mg_device_is_idle(void);
 bool mg_script_has_work(void);           // on the device

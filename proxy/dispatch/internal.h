@@ -206,6 +206,7 @@ uint64_t half_step(void); // of the last work that was dispatched: see channel.h
 
 // launch.c
 outcome execute_launch(const mg_launch *launch, cudaStream_t on);
+bool lacks_kernel(const mg_launch *launch); // if so, names it as for MG_NEED_KERNEL
 outcome copy_variable(const mg_variable_copy *call, cudaStream_t on);
 outcome serve_occupancy(const mg_occupancy *request);
 bool serve_tensor_map(const mg_tensor_map *request);
@@ -231,9 +232,11 @@ typedef struct {
 const void *unpack_scalar(const mg_scalar *scalar, scalar_space *space);
 bool blas_handle(const mg_blas *wanted, cudaStream_t on, cublasHandle_t *handle);
 bool execute_matmul(const mg_matmul *call, cudaStream_t on);
+void warm_up_blas(const mg_record *record);
 
 // math.c
 bool execute_math(const mg_math *call, cudaStream_t on);
+void warm_up_math(const mg_math *call);
 bool forget_object(uint64_t kept_at);
 
 // connections.c

@@ -60,6 +60,12 @@ static outcome prepare(const mg_function *wanted, int device, bool is_variable, 
     return applied ? EXECUTED : FAILED;
 }
 
+bool lacks_kernel(const mg_launch *launch) {
+    state.kernel = launch->function.kernel;
+    state.device = launch->record.device;
+    return !functions[state.device][state.kernel];
+}
+
 outcome execute_launch(const mg_launch *launch, cudaStream_t on) {
     function *loaded;
     outcome prepared = prepare(&launch->function, launch->record.device, false, &loaded);

@@ -211,6 +211,18 @@ bool execute_math(const mg_math *call, cudaStream_t on) {
     return run_items(&call->record, call + 1, on, false);
 }
 
+// Items that have others inside are followed by them, so one pass meets all.
+void warm_up_math(const mg_math *call) {
+    const char *end = (const char *)call + call->record.size;
+    for (const mg_item *item = (const mg_item *)(call + 1); (const char *)item < end;) {
+        uint64_t real;
+        if (item->kind == MG_KEPT)
+            (void)mg_kept_object((const mg_kept *)(item + 1), call->record.device, &real);
+        bool has_items = item->kind == MG_OBJECT || item->kind == MG_ARRAY || item->kind == MG_CALL;
+        item = has_items ? item + 1 : next_item(item);
+    }
+}
+
 bool mg_serve_math(const mg_math_query *request) {
     state.channel->reply_bytes = 0;
     return mg_use_device(request->record.device) && run_items(&request->record, request + 1, NULL, true);

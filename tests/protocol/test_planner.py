@@ -85,6 +85,15 @@ def test_a_second_attempt_refills_on_a_communicator_of_another_name():
     assert len({_plan(*ranks, epoch=epoch).restores[0].transfers[0].name for epoch in (1, 2)}) == 2
 
 
+def test_both_ends_agree_on_the_few_transfers_whose_communicators_are_built_at_once():
+    made = _plan((_sealed(4), _NEW), *[(_sealed(4), _UNMAPPED)] * 3)
+    sent = [(each.name, each.is_early) for each in made.restores[0].transfers]
+    assert [is_early for _, is_early in sent] == [True, True, False]
+    assert [
+        (each.name, each.is_early) for rank in (1, 2, 3) for each in made.restores[rank].transfers
+    ] == sent
+
+
 def test_one_healthy_rank_refills_two_lost_ones():
     made = _plan((_sealed(3), _UNMAPPED), (_sealed(3), _NEW), (_sealed(3), _UNMAPPED))
     assert _transfers(made, 1) == [(True, (0, 1))] * 2

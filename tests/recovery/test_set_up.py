@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.cluster import Cluster
+from tests.harness.cluster import GPT, Cluster
 from tests.harness.tiers import variation, variations
 
 HANG_TIMEOUT, SLOW = 2, 3
@@ -40,6 +40,13 @@ def test_a_new_proxys_slow_start_is_no_hang_and_no_timeout(cost):
 def test_slow_connecting_is_no_hang_while_the_device_waits_for_a_message():
     with slow("connection") as cluster:
         assert cluster.clean("posted_receive") == [f"received {[3.0] * 4}"] * 2
+
+
+@variation
+def test_the_modules_handles_and_plans_that_are_made_while_nccl_sets_up_give_the_same_bits():
+    with slow("communicator") as cluster:
+        flags = "--bf16", "--steps", 5, "--layers", 1, "--batch", 2
+        check_one_fault(cluster.survives(GPT, *flags, faults=["kill:rank=1,step=3,phase=backward"]))
 
 
 @variation

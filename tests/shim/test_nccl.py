@@ -40,7 +40,10 @@ def test_a_communicator_is_built_and_rebuilt_as_in_a_direct_run(cluster, tmp_pat
     wait_for(lambda: run.events("recovered"), "the recovery")
     result = run.wait()
     assert result.succeeded, str(result)
-    assert built(cluster.job_dir / "simulator") == expected * 2
+    both = built(cluster.job_dir / "simulator")
+    assert both[:3] == expected and sorted(both[3:], key=expected.index) == sorted(
+        expected, key=expected.index
+    )
     assert [entry["name"] for entry in result.named("compatibility")] == ["splitShare"]
 
 

@@ -5,83 +5,16 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
-import _cffi_backend
-import msgspec
-
+from mulligan.agent.standbys import Standby
 from mulligan.host.memory import GIB
 from mulligan.host.processes import is_stopped
-from mulligan.job import debug_switches
 from mulligan.protocol import messages, wire
 
-# Isolated, so that nothing in the job's folder or environment can be imported in place of our own modules.
-_BOOTSTRAP = "import sys; sys.path[:0] = sys.argv[2:]; from mulligan.proxy.main import main; main()"
-_IMPORT_PATHS = (
-    Path(__file__).parents[2],
-    Path(_cffi_backend.__file__).parent,
-    Path(msgspec.__file__).parents[1],
-)
-_COMMAND = sys.executable, "-I", "-S", "-c", _BOOTSTRAP
 _STOP_SECONDS = 10.0
 _UNPIN_SECONDS_PER_GIB = 2.0  # ten times the usual, since all of a node's proxies may end at once
 _FAULTS = messages.ProxyFailure | messages.Stop | messages.Injected
-
-
-def _loader_settings(environment: Mapping[str, str]) -> dict[str, str]:
-    """What may be read as a library loads. A preload of the user's may read anything."""
-    if environment.get("LD_PRELOAD"):
-        return dict(environment)
-    early = (name for name in environment if name.startswith(("LD_", "GLIBC_", "CUDA_", "CUBLAS")))
-    return {name: environment[name] for name in early if name != "CUDA_VISIBLE_DEVICES"}
-
-
-class Standby:
-    """A proxy that loads its code and the vendor's, and then waits to be given a trainer."""
-
-    def __init__(self, environment: Mapping[str, str], libraries: Mapping[str, str]) -> None:
-        self.loaded = _loader_settings(environment), libraries
-        self.socket, theirs = socket.socketpair()
-        with theirs:
-            command = [*_COMMAND, str(theirs.fileno()), *map(str, _IMPORT_PATHS)]
-            self.process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
-            )
-            self.socket.sendall(wire.frame(messages.Load(libraries)))
-
-
-class StandbyPool:
-    """Keeps one proxy ready, so that a recovery does not wait for Python and the libraries to load."""
-
-    def __init__(self) -> None:
-        self._standby: Standby | None = None
-        self._wanted: tuple[Mapping[str, str], Mapping[str, str]] | None = None
-
-    def take(self, environment: Mapping[str, str], libraries: Mapping[str, str]) -> Standby:
-        """A new one, if the one that waits has loaded something else."""
-        self._wanted = debug_switches.without_logs(environment), libraries
-        loaded = _loader_settings(environment), libraries
-        if self._standby and (self._standby.loaded != loaded or self._standby.process.poll() is not None):
-            self.close()
-        standby, self._standby = self._standby, None
-        return standby or Standby(environment, libraries)
-
-    def refill(self) -> None:
-        """For a moment when no recovery needs the CPU."""
-        wanted, self._wanted = self._wanted, None
-        if wanted:
-            with contextlib.suppress(OSError):  # a recovery tries again, and reports it
-                self._standby = Standby(*wanted)
-
-    def close(self) -> None:
-        if standby := self._standby:
-            self._standby = None
-            standby.socket.close()
-            standby.process.kill()
-            standby.process.wait()
 
 
 class ProxyProcess:

@@ -18,8 +18,9 @@ from mulligan.agent.exit_watcher import Exit, ExitWatcher
 from mulligan.agent.gpu_allocator import GpuAllocator
 from mulligan.agent.gpu_errors import GpuErrors
 from mulligan.agent.gpus import Gpus
-from mulligan.agent.proxy_process import ProxyProcess, StandbyPool
+from mulligan.agent.proxy_process import ProxyProcess
 from mulligan.agent.stacks import Stacks
+from mulligan.agent.standbys import Setup, StandbyPool
 from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles, memory_file, new_files
 from mulligan.agent.unshimmed import UnshimmedProcesses
 from mulligan.errors import MulliganError, say
@@ -71,7 +72,8 @@ class Supervisor:
         self._gpu_errors = GpuErrors()
         self._deferred: list[Callable[[], object]] | None = None
         """During a pause, what waits for its end."""
-        self._standby = StandbyPool()
+        self._standby = StandbyPool(bool(machine.spares))
+        self._setups: dict[LocalTrainer, Setup] = {}
         self._has_told_of_low_memory = False
         self._choices: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
         self._board = memory_file("board", BOARD_BYTES)
@@ -123,6 +125,7 @@ class Supervisor:
         del self.trainers[trainer.number]
         self._recovering.discard(trainer)
         self._offered.discard(trainer)
+        self._setups.pop(trainer, None)
         trainer.is_armed.set()
         trainer.close()
 
@@ -233,7 +236,8 @@ class Supervisor:
         inspection: messages.Inspection = "always" if isinstance(every, int) else every
         rest = replacement, choices, inspection
         start = messages.Start(variables, *trainer.shared_files, *stores, *rest, binding=trainer.binding)
-        standby = self._standby.take(variables, trainer.libraries)
+        self._setups[trainer] = Setup(variables, trainer.libraries, trainer.binding)
+        standby = self._standby.take(self._setups[trainer], replacement)
         trainer.proxy = proxy = ProxyProcess(standby, start, on_message, on_exit)
         trainer.proxy_pid = proxy.pid
         for message in filter(None, (trainer.armed, trainer.abort)):
@@ -317,7 +321,8 @@ class Supervisor:
                 self._check_start(trainer)
             self._limit_logs()
             if not self._recovering and any(each.shared.step for each in self.trainers.values()):
-                self._standby.refill()
+                setups = self._setups.items()
+                self._standby.refill({each.proxy_pid: setup for each, setup in setups if not each.is_helper})
             sharing = {each for each in self.trainers.values() if each.is_sharing and not each.is_helper}
             due = sharing if sharing and not self._recovering and self.gpu_allocator.free() else set()
             due, self._offered = due - self._offered, due

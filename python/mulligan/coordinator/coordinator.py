@@ -133,6 +133,7 @@ class Coordinator:
             messages.Failed: (self._on_failed, self._on_late_failure),
             messages.Unproven: (self._on_interruption, None),
             messages.Change: (self._on_interruption, None),
+            messages.Issued: (self._recoveries.on_issued, None),
             messages.Report: (self._recoveries.on_reply, None),
             messages.CopiedOut: (self._recoveries.on_reply, None),
             messages.Restored: (self._recoveries.on_reply, None),

@@ -23,6 +23,10 @@ class Load(Message, tag=1):
     """The first message. The proxy may then stand by for long, with no GPU and no trainer."""
 
     libraries: Mapping[str, str]
+    mapped: tuple[str, ...] = ()
+    """The files that working proxies have mapped, which show what other libraries the job calls."""
+    binding: Binding | None = None
+    """Given if its environment already names its GPUs. It then takes this on, and starts the driver."""
 
 
 class Start(Message, tag=2):
@@ -152,6 +156,14 @@ class Abort(Message, tag=13):
     devices: frozenset[int]
     preload: Point | None = None
     """Replicated blocks that a checkpoint has brought, to put on the device first."""
+    spared: frozenset[str] = frozenset()
+    """Its communicators that have lost no member. If any, it sends Issued, and aborts only at the Keep."""
+
+
+class Keep(Message, tag=60):
+    """Abort all communicators but these."""
+
+    names: frozenset[str]
 
 
 class CopyOut(Message, tag=14):
@@ -168,6 +180,8 @@ class Transfer:
     name: str
     sending: bool
     items: tuple[int, ...]
+    is_early: bool = True
+    """Its communicator is built together with the script's, and not after the transfers before it."""
 
 
 class Restore(Message, tag=15):
@@ -391,6 +405,11 @@ class Validated(Message, tag=35):
     same_bits: bool
     same_read_backs: bool
     reports: tuple[ChecksumReport, ...]
+
+
+class Issued(Message, tag=61):
+    counts: Mapping[str, Count]
+    """Of those spared communicators that are sound: all that NCCL has been given since it made them."""
 
 
 class Report(Message, tag=36):

@@ -36,8 +36,8 @@ class Link:
         assert isinstance(start, messages.Start)
         return start.with_files(files)
 
-    def send(self, *several: object) -> None:
-        data = b"".join([wire.frame(message, state.epoch) for message in several])
+    def send(self, *several: object, epoch: int = 0) -> None:
+        data = b"".join([wire.frame(message, epoch or state.epoch) for message in several])
         try:
             with self._sending:
                 self._socket.sendall(data)
@@ -49,15 +49,15 @@ class Link:
         self.inbox.put(message)
         lib.mg_interrupt(state.channel)
 
-    def listen(self, on_freeze: Callable[[], None]) -> None:
+    def listen(self, on_freeze: Callable[[messages.Abort | messages.Keep], None]) -> None:
         def forward() -> None:
             while True:
                 message = self.read()
-                if isinstance(message, messages.Abort):
-                    on_freeze()
+                if isinstance(message, messages.Abort | messages.Keep):
+                    on_freeze(message)
                 if isinstance(message, messages.ReleaseStream):
                     lib.mg_release_checks()
-                else:
+                elif not isinstance(message, messages.Keep):
                     self.post(message)
 
         threading.Thread(target=forward, name="link", daemon=True).start()

@@ -64,12 +64,12 @@ class Loop:
         self.abort: messages.Abort | None = None
         self.network_error: Failure | None = None
         """An injected one. Like a real one, it shows when the communicators are next polled."""
-        self._memory, self._device_kernels, self._kernels = memory, device_kernels, ScriptKernels(channel)
+        self._memory, self._device_kernels, self.kernels = memory, device_kernels, ScriptKernels(channel)
         self._replies: deque[object] = deque()
         self._guards = ffi.NULL
         self._ignores_freeze = False
         self.output = Output()
-        self._rejections: set[str] = set()
+        self.rejections: set[str] = set()
 
     def run(self, limit: int, mode: int, timeout: float | None = None) -> int:
         """Runs the log up to `limit`. Returns the first `mg_stop` that it cannot handle by itself."""
@@ -82,7 +82,7 @@ class Loop:
                 self._serve_query(ffi.cast("mg_record *", state.channel.request))
             elif stop == lib.MG_NEED_KERNEL:
                 with allow_slow():
-                    self._kernels.load(state.kernel, state.device)
+                    self.kernels.load(state.kernel, state.device)
             elif stop == lib.MG_TRAPPED:
                 self.on_trap()
             elif stop == lib.MG_CAUGHT_UP:
@@ -223,7 +223,7 @@ class Loop:
                 elif request.op == lib.MG_OP_math_query:
                     check(lib.mg_serve_math(ffi.cast("mg_math_query *", request)))
                 else:
-                    layout = self._kernels.load(ffi.cast("mg_layout *", request).kernel, request.device)
+                    layout = self.kernels.load(ffi.cast("mg_layout *", request).kernel, request.device)
                     ffi.memmove(state.channel.reply, layout, ffi.sizeof(layout[0]))
         except VendorError as error:
             if not error.is_misuse:
@@ -260,8 +260,8 @@ class Loop:
         if record.op == lib.MG_OP_math and ffi.cast("mg_math *", record).is_checked:
             state.channel.call_status = error.runtime_code
         else:
-            if str(error) not in self._rejections:
-                self._rejections.add(str(error))
+            if str(error) not in self.rejections:
+                self.rejections.add(str(error))
                 say(f"a queued call was rejected, and the script's next wait for the GPU will fail: {error}")
             is_foreign = error.domain == lib.MG_MATH
             state.channel.deferred_error = lib.cudaErrorInvalidValue if is_foreign else error.runtime_code

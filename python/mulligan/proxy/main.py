@@ -5,12 +5,13 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from mulligan._native import ffi, lib
 from mulligan.faults import FaultKind
-from mulligan.host import binding
+from mulligan.host import binding, variables
 from mulligan.job.machine import LIBRARIES
 from mulligan.protocol import messages
 from mulligan.protocol.channel import DamagedLog
@@ -34,6 +35,8 @@ _ON_DEMAND = {
     "libcusolver.so.12": "libcusparse.so.12",
     "libcusparse.so.12": "",
 }
+# Their files, and those that they load by themselves, in the order of need.
+_ON_DEMAND_FILES = "cudnn.", "cudnn_graph.", "cudnn_ops.", "cudnn_", "cufft.", "cusparse.", "cusolver."
 
 
 def _load_libraries(libraries: Mapping[str, str]) -> None:
@@ -47,6 +50,13 @@ def _load_libraries(libraries: Mapping[str, str]) -> None:
     for soname, needed in _ON_DEMAND.items():
         first = libraries[needed].encode() if needed else ffi.NULL
         lib.mg_offer_library(soname.encode(), libraries[soname].encode(), first)
+
+
+def _preload(mapped: Sequence[str]) -> None:
+    """A failure is left for the first call to meet."""
+    for name in _ON_DEMAND_FILES:
+        for path in (path for path in mapped if Path(path).name.startswith(f"lib{name}")):
+            lib.mg_load_library(b"", os.fsencode(path))
 
 
 def _dispatch(context: Context, gate: Gate, held_updates: HeldUpdates) -> NoReturn:
@@ -81,12 +91,17 @@ def _stand_by(link: Link) -> messages.Start:
     load = link.read()
     assert isinstance(load, messages.Load)
     _load_libraries(load.libraries)
+    _preload(load.mapped)
+    if load.binding:
+        binding.adopt(load.binding)
+        # This takes no memory on any GPU, unlike a context. A process that it fails in never gets a driver.
+        if lib.mg_call_cuInit(0):
+            os._exit(1)
     gc.freeze()
     start = link.read_start()
     binding.adopt(start.binding)
-    # The driver and NCCL read theirs at the first call, which is still to come.
-    os.environ.clear()
-    os.environ.update(start.environment)
+    # NCCL reads its own at the first call, which is still to come. The driver's are the same, if it has.
+    variables.replace(start.environment)
     return start
 
 
@@ -108,7 +123,7 @@ def _serve(start: messages.Start, link: Link) -> NoReturn:
     context = Context(start, link)
     gate = Gate(context)
     held_updates = HeldUpdates(context, gate, start.board)
-    link.listen(context.communicators.abort_all)
+    link.listen(context.communicators.on_freeze)
     started, recovering = False, start.replacement
     while True:
         try:

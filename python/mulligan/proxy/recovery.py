@@ -1,20 +1,30 @@
 """One rank's part in a recovery. The coordinator leads; any step may be cut short by a new freeze."""
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from mulligan._native import lib
+from mulligan._native import ffi, lib
 from mulligan.protocol import messages
-from mulligan.protocol.channel import pointer
-from mulligan.protocol.points import Block, Point
+from mulligan.protocol.channel import DamagedLog, pointer
+from mulligan.protocol.points import Block, Communicator, Point
 from mulligan.proxy import validation
 from mulligan.proxy.context import Context
 from mulligan.proxy.loop import END
 from mulligan.proxy.updates import read_map
-from mulligan.proxy.vendor import Failure, Fatal, allow_slow, state
+from mulligan.proxy.vendor import Failure, Fatal, VendorError, allow_slow, state
 
 _BLOCKS_PER_GROUP = 256
+
+
+class _Part(NamedTuple):
+    """Of a transfer: what is on one GPU."""
+
+    pair: Communicator
+    blocks: list[Block]
+    is_early: bool
 
 
 def recover(context: Context) -> None:
@@ -91,18 +101,14 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
     context.kept_store, context.point_to_renew = order.kept_store, order.point_to_renew
     context.rewind(point)
     context.injector.during("recovery")
-    context.communicators.rebuild(order.communicators)
-    rebuilt = time.monotonic()
-    for transfer in order.transfers:
-        # A model may span several GPUs. Its replicas span theirs in the same order.
-        by_device: dict[int, list[Block]] = {}
-        for block in (point.replicated[item] for item in transfer.items):
-            by_device.setdefault(context.memory.device_of(block), []).append(block)
-        for part, blocks in enumerate(by_device.values()):
-            _transfer(context, dataclasses.replace(transfer, name=f"{transfer.name}/{part}"), blocks)
-    if order.from_snapshot:
-        context.snapshots.load(point)
-    else:
+    parts = [part for transfer in order.transfers for part in _parts(context, transfer, point)]
+    early = [part.pair for part in parts if part.is_early]
+    with context.snapshots.loading(point) if order.from_snapshot else contextlib.nullcontext():
+        reals = iter(context.communicators.rebuild(order.communicators, early, _warm_up(context)))
+        rebuilt = time.monotonic()
+    for part in parts:
+        _transfer(context, part, next(reals) if part.is_early else None)
+    if not order.from_snapshot:
         context.private_stores[point.store].load(point.saved)
     context.loop.drain()
     if context.device_kernels.checksums(point.replicated + point.saved) != order.checksums + point.saved_sums:
@@ -116,13 +122,36 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
     return messages.Restored({"rebuild": rebuilt - start, "refill": time.monotonic() - rebuilt})
 
 
-def _transfer(context: Context, transfer: messages.Transfer, blocks: list[Block]) -> None:
-    """GPU to GPU, on a communicator made for the purpose."""
-    communicators, device = context.communicators, context.memory.device_of(blocks[0])
-    rank = 0 if transfer.sending else 1
-    real = communicators.connect(transfer.name, rank, 2, device, communicators.settings(), None)
-    function = "ncclSend" if transfer.sending else "ncclRecv"
-    calls = [(function, (pointer(address), size, lib.ncclUint8, 1 - rank)) for address, size in blocks]
+def _warm_up(context: Context) -> Iterator[None]:
+    """Loads the kernels, and makes the handles and plans, that the first step of the replay will need."""
+    ahead = ffi.new("mg_look_ahead *", {"position": state.cursor})
+    with contextlib.suppress(DamagedLog, VendorError):  # the replay meets them again
+        while (stop := lib.mg_warm_up(ahead)) != lib.MG_DONE:
+            if stop == lib.MG_NEED_KERNEL:
+                with allow_slow():
+                    context.loop.kernels.load(state.kernel, state.device)
+            yield
+
+
+def _parts(context: Context, transfer: messages.Transfer, point: Point) -> Iterator[_Part]:
+    """A model may span several GPUs. Its replicas span theirs in the same order."""
+    by_device: dict[int, list[Block]] = {}
+    for block in (point.replicated[item] for item in transfer.items):
+        by_device.setdefault(context.memory.device_of(block), []).append(block)
+    for number, (device, blocks) in enumerate(by_device.items()):
+        pair = context.communicators.pair(f"{transfer.name}/{number}", transfer.sending, device)
+        yield _Part(pair, blocks, transfer.is_early)
+
+
+def _transfer(context: Context, part: _Part, real: int | None) -> None:
+    """GPU to GPU, on a communicator made for the purpose.
+
+    On one of the script's, the connection could not overlap that one's own, and would keep its buffers.
+    """
+    nccl, pair = context.communicators.nccl, part.pair
+    real = real or nccl.make([(pair, None)])[0]
+    function = "ncclRecv" if pair.rank else "ncclSend"
+    calls = [(function, (pointer(at), size, lib.ncclUint8, 1 - pair.rank)) for at, size in part.blocks]
     for start in range(0, len(calls), _BLOCKS_PER_GROUP):
-        communicators.run(real, device, calls[start : start + _BLOCKS_PER_GROUP])
-    communicators.close(real)
+        nccl.run(real, pair.device, calls[start : start + _BLOCKS_PER_GROUP])
+    nccl.close(real)

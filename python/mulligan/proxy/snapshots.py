@@ -4,9 +4,10 @@ What may change is copied before the device goes on. Weights and optimizer state
 next update, so they are copied during the step. Each chunk must then still have the checksum of the point.
 """
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mulligan._native import lib
@@ -110,6 +111,12 @@ class Snapshots:
             self._unfinished = None
 
     def load(self, snapshot: Point, only: Container[Block] | None = None) -> None:
+        with self.loading(snapshot, only):
+            pass
+
+    @contextlib.contextmanager
+    def loading(self, snapshot: Point, only: Container[Block] | None = None) -> Iterator[None]:
+        """Behind work that leaves the script's memory alone."""
         with self._loop.ignoring_freeze():
             self._loop.drain()
         items = [
@@ -117,8 +124,14 @@ class Snapshots:
             for chunk, place in zip(snapshot.saved, snapshot.places, strict=True)
             if only is None or chunk in only
         ]
+        copy = self._copier.load(items)
         try:
-            self._copier.load(items).result()
+            yield
+        except BaseException:
+            copy.cancel()
+            raise
+        try:
+            copy.result()
         except OSError as error:
             raise Fatal(f"cannot read a snapshot back: {error.strerror}") from None
 

@@ -10,6 +10,8 @@ from mulligan.protocol.gate import is_consistent
 from mulligan.protocol.messages import Restore, Transfer
 from mulligan.protocol.points import Point, RecoveryPoints, Seal
 
+_EARLY_TRANSFERS = 2  # of a rank; each takes a communicator's memory on its GPU
+
 
 @dataclass(frozen=True)
 class RankReport:
@@ -166,8 +168,9 @@ def _just_in_time(reports: Mapping[int, RankReport], epoch: int, witnesses: int 
     # In one order on all ranks, because each transfer waits for its other end.
     for (sender, receiver), items in sorted(moves.items()):
         name = f"refill/{epoch}/{sender}/{receiver}"
+        is_early = max(len(transfers[sender]), len(transfers[receiver])) < _EARLY_TRANSFERS
         for number in (sender, receiver):
-            transfers[number].append(Transfer(name, sender == number, tuple(items)))
+            transfers[number].append(Transfer(name, sender == number, tuple(items), is_early))
     in_use = _in_use(points)
     restores = {
         number: Restore(point, False, expected[number], tuple(transfers.get(number, ())), in_use, point.store)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from mulligan.coordinator.checkpointing import contents
 from mulligan.coordinator.ranks import Group, check_replayable
@@ -15,6 +15,7 @@ from mulligan.coordinator.recovery.incident import Incident, Reports, announce_c
 from mulligan.coordinator.recovery.placement import MoveNode, Placement
 from mulligan.coordinator.recovery.replays import Replays
 from mulligan.coordinator.recovery.replies import Disturbed, Replies, Superseded
+from mulligan.coordinator.recovery.sparing import Sparing
 from mulligan.coordinator.sdc.triage import Suspicion, Triage
 from mulligan.coordinator.state import JobState
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
@@ -34,6 +35,14 @@ Interruption = messages.Failed | messages.Unproven | messages.Change
 
 class _Suspended(Exception):
     """The job is ending, or is going back to a checkpoint."""
+
+
+def _sparing_for(incident: Incident, fresh: Sequence[RankFailure], lost: Collection[Trainer]) -> Sparing:
+    """Only lost contexts say where a fault is. After any other, every communicator is in doubt."""
+    if not lost or incident.is_last or any(each.kind is FaultKind.HANG for each in fresh):
+        return Sparing({}, ())
+    names = {m.number: [join.name for join in m.communicators.values()] for m in incident.group}
+    return Sparing(names, [each.number for each in (*lost, *incident.restarted, *incident.without_gpu)])
 
 
 class Recoveries:
@@ -68,6 +77,7 @@ class Recoveries:
         self._frozen: frozenset[Trainer] = frozenset()
         self._is_aborting = self._has_given_up = False
         self._silent: dict[Trainer, bool] = {}
+        self._sparing = Sparing({}, ())
 
     @property
     def is_active(self) -> bool:
@@ -183,6 +193,11 @@ class Recoveries:
             if has_drifted and not any(each.anomaly.blocks for each in self._incident.suspicions):
                 self._triage.note_drift(trainer)
 
+    def on_issued(self, trainer: Trainer, issued: messages.Issued) -> None:
+        for number, names in self._sparing.hear(trainer.number, issued.counts).items():
+            if member := self._ranks.get(number):
+                member.send(messages.Keep(names))
+
     def on_interruption(self, trainer: Trainer, cause: Interruption) -> None:
         group = self._ranks.group_of(trainer)
         if trainer.shared.script_error or (group.has_exited and not self._has_given_up):
@@ -233,6 +248,7 @@ class Recoveries:
         )
         self._epoch = max(self._epoch, *(member.shared.epoch for member in incident.group)) + 1
         self._frozen, self._is_aborting = frozenset(incident.group), True
+        self._sparing = Sparing({}, ())
         self._freeze_group(incident.group, self._epoch)
         self._replies.clear()
 
@@ -386,9 +402,11 @@ class Recoveries:
         lost = worst_for_each(f for f in fresh if f.needs_proxy and f.trainer not in incident.without_gpu)
         for trainer in lost:
             trainer.node.order(orders.KillProxy(trainer.number))
+        self._sparing = _sparing_for(incident, fresh, lost)
         for member in incident.group:
-            point = member.points.point
-            member.send(messages.Abort(self._epoch, point.replicated if point else (), member.devices_in_use))
+            point, spared = member.points.point, self._sparing.spared.get(member.number, frozenset())
+            replicated = point.replicated if point else ()
+            member.send(messages.Abort(self._epoch, replicated, member.devices_in_use, spared=spared))
         await self._escalation.after_lost_contexts(incident, [f for f in lost.values() if not f.blameless])
         strikes = {m: self._escalation.is_strike(lost[m]) for m in lost if m not in incident.without_gpu}
         await self._placement.replace(incident, strikes)
@@ -396,6 +414,9 @@ class Recoveries:
             self._snapshot_policy.forget_cut(trainer)
 
     def _on_stuck(self, incident: Incident, stuck: Sequence[Trainer]) -> None:
+        if self._sparing.spared:  # a rank that hangs holds up its peers on the communicators that are left
+            self.restart(stuck, "the abort of all communicators", needs_proxy=False)
+            return
         steps = {each.trainer: each.step for each in incident.failures}
         failed = messages.Failed(FaultKind.HANG, "it did not come back from an abort")
         for each in stuck:
