@@ -294,11 +294,13 @@ typedef struct {
     uint32_t interrupt; // also the proxy's own threads: a message is waiting
     uint64_t is_timed;  // the proxy is to take timings
     // After a crash: see mulligan/agent/checkpointing/markers.py.
-    uint64_t crash_step;         // the steps that the trainer had logged by then, or 0
-    int32_t crash_pid;           // the trainer's own, which a child of vfork() does not have
-    uint32_t is_held;            // it waits when it has logged as many again
-    uint32_t is_releasing, gap7; // it is giving back pages that the log had kept for its next lap
-    uint64_t kept_until;         // and most likely it still has those before this
+    uint64_t crash_step; // the steps that the trainer had logged by then, or 0
+    int32_t crash_pid;   // the trainer's own, which a child of vfork() does not have
+    uint32_t is_held;    // it waits when it has logged as many again
+    // The log has pages for these positions, from its last lap: see mulligan/agent/log_pages.py.
+    uint64_t kept_from, kept_until;
+    uint32_t is_releasing, gap7; // some are being given back
+    uint64_t gap5[7];
 
     // The proxy.
     uint64_t dispatched; // goes back in a recovery

@@ -24,15 +24,9 @@ const char *upload_bytes(const mg_upload *call) {
     return is_on_loan(call) ? in_proxy(call->lent) : (const char *)(call + 1);
 }
 
-// Asking for the pages turns a lack of them from SIGBUS into a failure.
-static bool write_kept_pages(uint64_t position, const char *bytes, uint64_t count) {
-    char *target = state.log + position % state.log_bytes;
-    uint64_t before = (uint64_t)target % (uint64_t)getpagesize();
-    if (position + count > LOAD(state.channel->kept_until) ||
-        madvise(target - before, before + count, MADV_POPULATE_WRITE))
-        return false;
-    memcpy(target, bytes, count);
-    return true;
+// Then no write to them can give SIGBUS. Asking the kernel would take as long as the copy.
+static bool has_kept_pages(uint64_t position, uint64_t count) {
+    return position + count <= LOAD(state.channel->kept_until) && LOAD(state.channel->kept_from) <= position;
 }
 
 // By way of the file, whose new pages then need neither zeroing nor mapping. Each write holds its lock.
@@ -59,7 +53,9 @@ static void *settle(void *unused) {
             futex_sleep(&taken, settled, 3600 * SECONDS);
         const loan *next = &loans[settled % MOST_LOANS];
         mg_upload *call = (mg_upload *)record_at(next->position);
-        if (!write_kept_pages(next->position + sizeof *call, next->bytes, next->count))
+        if (has_kept_pages(next->position + sizeof *call, next->count))
+            memcpy(call + 1, next->bytes, next->count);
+        else
             write_new_pages(next->position + sizeof *call, next->bytes, next->count);
         STORE(call->data_checksum, upload_checksum(call, next->bytes, next->count));
         STORE(settled, settled + 1);

@@ -1,6 +1,7 @@
 """A fast log keeps its pages for its next lap, and gives them back without harm to what it holds."""
 
 import os
+import signal
 
 import pytest
 
@@ -8,7 +9,9 @@ from mulligan.agent import log_pages
 from mulligan.agent.trainer import new_files
 from mulligan.host.memory import MIB
 from mulligan.protocol.channel import Channel
-from tests.harness.logs import log_of
+from tests.harness.cluster import Cluster
+from tests.harness.logs import channel_of, log_of
+from tests.harness.tiers import variation
 
 SIZE = 16 * MIB
 
@@ -58,6 +61,7 @@ def test_a_fast_log_keeps_its_pages_until_it_is(log, why):
         log.pages.trim(log.shared.tail - 2 * MIB)
         log.pages.review()
     assert log.mibs == 16 and log.pages.kept_bytes == 14 * MIB
+    assert (log.shared.kept_from, log.shared.kept_until) == (SIZE, log.shared.head + SIZE)
     log.append(3)
     log.shared.claimed += MIB  # a record that is being written
     if why == "slow":
@@ -69,3 +73,17 @@ def test_a_fast_log_keeps_its_pages_until_it_is(log, why):
     else:
         log.pages.release()
     assert log.mibs == 6 and not log.pages.kept_bytes and log.is_whole() and not log.shared.is_releasing
+    assert log.shared.kept_until == log.shared.claimed
+
+
+@variation
+def test_inputs_are_replayed_from_pages_that_held_earlier_ones():
+    """The script itself checks the sum of all its inputs."""
+    with Cluster("--log-budget", "256MiB", "--snapshot-every", "1000", "--no-validate", gpus=1) as cluster:
+        run = cluster.start("large_inputs", ranks=1, hold_after="step 15 ")
+        run.await_lines("step 15 ")
+        with channel_of(run.pids[0]) as channel:
+            assert 0 < channel.fields.kept_from < channel.fields.tail - 64 * MIB < channel.fields.kept_until
+        os.kill(run.rank(0)["proxy_pid"], signal.SIGKILL)
+        result = run.wait()
+    assert result.succeeded and [entry["source"] for entry in result.recoveries] == ["memory"], str(result)

@@ -21,11 +21,11 @@ _RELEASE_BYTES = 64 * MIB  # at a time, since the trainer may have to wait for i
 class LogPages:
     def __init__(self, channel: Channel) -> None:
         self._channel, self._shared, self._size = channel, channel.fields, channel.log_bytes
-        self._shared.is_releasing = False  # a checkpoint may have caught it set
+        self._shared.is_releasing, self._shared.kept_until = False, 0  # a checkpoint may have caught them set
         self._head: int = self._shared.head
         """Our own record, since a stray write of the script's could change the channel's."""
         self._kept = range(0)
-        """The positions, on the next lap, whose pages may have been kept."""
+        """The positions, on the next lap, whose pages have been kept."""
         self._is_fast = False
         self._measured: tuple[float, int] = time.monotonic(), self._shared.tail
 
@@ -40,8 +40,7 @@ class LogPages:
         if new_head <= head:
             return
         if self._is_worth_keeping():
-            self._kept = range(self._kept.start if self._kept else head + self._size, new_head + self._size)
-            self._shared.kept_until = self._kept.stop
+            self._keep(range(head + self._size, new_head + self._size))
         else:
             self._remove(range(head, new_head))
         self._shared.head = self._head = new_head
@@ -62,10 +61,20 @@ class LogPages:
         try:
             lib.mg_poke_trainer(self._shared)  # as a memory barrier
             unclaimed = self._unclaimed()
-            self._remove(released := unclaimed[:most])
-            self._kept = unclaimed[len(released) :]
+            released = unclaimed[-most:] if most else unclaimed
+            self._kept = unclaimed[: len(unclaimed) - len(released)]
+            self._shared.kept_until = min(released.start, self._shared.kept_until)
+            self._remove(released)
         finally:
             self._shared.is_releasing = False
+
+    def _keep(self, positions: range) -> None:
+        if self._kept and self._kept.stop == positions.start:
+            positions = range(self._kept.start, positions.stop)
+        else:
+            self.release()
+            self._shared.kept_from = positions.start
+        self._kept, self._shared.kept_until = positions, positions.stop
 
     def _unclaimed(self) -> range:
         used = -(-max(self._shared.claimed, self._shared.tail) // lib.MG_LOG_CHUNK) * lib.MG_LOG_CHUNK
