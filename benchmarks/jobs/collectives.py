@@ -17,7 +17,7 @@ def main() -> None:
     torch.cuda.set_device(rank)
     dist.init_process_group("nccl")
     large, small = torch.empty(_BUSY_SIDE, _BUSY_SIDE, device="cuda"), torch.zeros(1024, device="cuda")
-    side, report = torch.cuda.Stream(), dict[str, list[float]]()
+    side, report = torch.Stream("cuda"), dict[str, list[float]]()
     for name, between in (("alone", 0), ("among kernels", kernels)):
         for _ in range(1 + _ROUNDS):
             dist.all_reduce(small)

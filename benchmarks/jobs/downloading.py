@@ -27,10 +27,10 @@ def main() -> None:
     sources = [data.view(dtype) for dtype in _DTYPES for _ in range(_REPEATS)]
     report = {"existing": [_seconds(lambda: host.view(each.dtype).copy_(each)) for each in sources]}  # noqa: B023
     if where == "pinned":
-        side, number, report["other"] = torch.cuda.Stream(), torch.zeros(1, device="cuda"), []
+        side, number, report["other"] = torch.Stream("cuda"), torch.zeros(1, device="cuda"), []
 
         def beside() -> float:
-            with torch.cuda.stream(side):
+            with side:
                 host.copy_(data, non_blocking=True)
             return number.add_(1).item()
 

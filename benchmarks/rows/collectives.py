@@ -11,7 +11,10 @@ _KERNELS = 10  # about half a transformer's layer, which has one all-reduce unde
 def measure(stand: Stand) -> Iterator[Figure]:
     if not stand.has(2):
         return
-    command, reports = script("collectives", stand.size(60, 3), _KERNELS, ranks=2), []
+    command, reports = (
+        script("collectives", stand.size(60, 3), _KERNELS, ranks=2),
+        list[dict[str, list[float]]](),
+    )
     for flags in (list[object](), None):
         with stand.start(command, flags, 2, timed=True) as job:
             reports += job.reports()
