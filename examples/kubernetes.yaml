@@ -53,6 +53,7 @@ spec:
             - --job-dir=/shared/train
             - --checkpoint-every=auto
             - --checkpoint-on=TERM
+            - --checkpoint-notice=300s
             - --
             - torchrun
             - --nnodes=3

@@ -25,6 +25,7 @@
 job_dir=$PWD/job-$SLURM_JOB_ID
 first_host=$(scontrol show hostnames | head -n 1)
 
-srun mulligan run --job-dir "$job_dir" --checkpoint-on USR1 --checkpoint-every auto $MULLIGAN_FLAGS -- \
+srun mulligan run --job-dir "$job_dir" --checkpoint-on USR1 --checkpoint-notice 120s \
+    --checkpoint-every auto $MULLIGAN_FLAGS -- \
     torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu \
     --rdzv-backend c10d --rdzv-endpoint "$first_host" --rdzv-id "$SLURM_JOB_ID" "$@"

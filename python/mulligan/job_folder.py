@@ -204,7 +204,8 @@ def left_beside(checkpoints: Path) -> dict[Path, int]:
     for own in (each for each in checkpoints.parents if each.match(pattern)):
         for other in set(own.parent.glob(pattern)) - {own}:
             with contextlib.suppress(OSError):  # its job may be running
-                sizes[other] = sum(path.lstat().st_size for path in other.rglob("*"))
+                files = {status.st_ino: status.st_size for status in map(os.lstat, other.rglob("*"))}
+                sizes[other] = sum(files.values())  # checkpoints share files
     return sizes
 
 

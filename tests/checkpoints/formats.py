@@ -20,11 +20,13 @@ from pathlib import Path
 import msgspec
 
 from mulligan.checkpoints import codec
+from mulligan.checkpoints.chunks import Chunk
 from mulligan.checkpoints.manifest import (
     BUILD,
     DEVICE,
     FORMAT,
     MANIFEST,
+    MEMORY,
     PROCESSES,
     SUMS,
     Manifest,
@@ -44,6 +46,7 @@ RECORDS = {
     "manifest": Manifest,
     "settings": Settings,
     "trainer": SavedTrainer,
+    "chunk": Chunk,
     "tree": DumpManifest,
     "user_manifest": UserManifest,
 }
@@ -110,9 +113,11 @@ def _write_checkpoint(target):
         shutil.rmtree(target, ignore_errors=True)
         checkpoint = target / "checkpoint-000001"
         taken = shell.folder / "job/checkpoints" / checkpoint.name
-        shutil.copytree(taken, checkpoint, ignore=shutil.ignore_patterns(PROCESSES))
+        shutil.copytree(taken, checkpoint, ignore=shutil.ignore_patterns(PROCESSES, MEMORY))
         shutil.copy(shell.folder / "own-4.pt", target / OWN_WEIGHTS)
-    assert (checkpoint / DEVICE).stat().st_size < 1 << 20, "it is too large to commit"
+    assert sum(path.stat().st_size for path in (checkpoint / DEVICE).iterdir()) < 1 << 20, (
+        "it is too large to commit"
+    )
     with zipfile.ZipFile(checkpoint / BUILD, "w") as archive:
         archive.writestr(zipfile.ZipInfo("__main__.py"), _STAND_IN)
     fields = json.loads((checkpoint / MANIFEST).read_bytes())

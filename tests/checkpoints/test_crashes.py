@@ -88,7 +88,7 @@ def test_a_scripts_error_is_not_rewound_and_nor_is_the_next_attempt_into_this_on
 
 def test_a_crash_that_cannot_be_rewound_is_left_to_a_launcher_that_still_runs(cluster):
     run = start(cluster, "segv", "none", ranks=1)
-    damaged = list(cluster.job_dir.glob("checkpoints/*/device.bin"))
+    damaged = list(cluster.job_dir.glob("checkpoints/*/device/*.bin"))
     for path in damaged:
         path.write_bytes(b"damaged")
     result = run.wait()

@@ -33,7 +33,7 @@ BUG = """
 SLOW_DISK = """
     import os, time
     def fsync(file, real=os.fsync):
-        while os.readlink(f"/proc/self/fd/{file}").endswith("device.bin") and os.path.exists(%r):
+        while os.readlink(f"/proc/self/fd/{file}").endswith(".bin") and os.path.exists(%r):
             time.sleep(0.01)
         real(file)
     os.fsync = fsync
@@ -201,7 +201,7 @@ def test_a_rewind_that_is_given_up_leaves_more_than_its_checkpoint(fault_free):
             run.await_lines("step 6")
             (whole,) = wait_for(functools.partial(run.events, "checkpoint"), "the checkpoint")
             if is_damaged:
-                os.truncate(f"{whole['path']}/device.bin", 0)
+                os.truncate(f"{whole['path']}/device/index.json", 0)
             os.kill(run.rank(0)["trainer_pid"], signal.SIGKILL)
             result, step = run.wait(), 6 if is_damaged else 7
             wait_for(lambda run=run: len(kinds(run)) == 2, "the save")

@@ -21,7 +21,7 @@ from mulligan.job_folder import JobFolder
 from tests.checkpoints.formats import OWN_WEIGHTS, fixture
 
 FORMAT_1 = fixture(1)
-CHANGES = ("open", "write", "writelines", "mkdir", "fsync", "rename", "unlink", "rmdir", "close")
+CHANGES = ("open", "write", "writelines", "mkdir", "link", "fsync", "rename", "unlink", "rmdir", "close")
 
 
 def write(store, step, job="job", kept=2, damaged=()):

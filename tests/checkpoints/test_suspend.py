@@ -105,7 +105,7 @@ def test_to_a_file_then_a_pipe_then_a_terminal_and_back_past_a_damaged_checkpoin
     assert (events.count("suspended"), events.count("resumed"), events[-1]) == (2, 2, "finished")
 
     # The logs have now grown past both checkpoints.
-    device = folder / "job/checkpoints/checkpoint-000002/device.bin"
+    device = min(folder.glob("job/checkpoints/checkpoint-000002/device/000002-*.bin"))
     with open(device, "r+b") as file:
         byte = file.read(1)
         os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), 0)

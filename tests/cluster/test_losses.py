@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.harness.cluster import GPT
+from tests.harness.cluster import GPT, script_path
 from tests.harness.nodes import nodes
 from tests.harness.tiers import variation
 
@@ -66,14 +66,20 @@ def test_a_node_that_is_cut_off_ends_its_ranks_before_a_spare_starts_them(tmp_pa
         assert set(job.lines()) == fault_free(2) and len(job.events("recovered")) == 1, job
 
 
-def test_a_killed_trainer_rewinds_every_node(tmp_path, fault_free):
+def test_a_killed_trainer_rewinds_every_node_to_replicas_that_were_written_once(tmp_path, fault_free):
     with nodes(tmp_path, 2) as job:
-        job.hold(3)
-        job.run("--inject=trainer:rank=1,step=7")
-        checkpoint_in(job, 3)
+        job.hold(6)
+        job.run(
+            "--checkpoint-every=3", "--inject=trainer:rank=1,step=7", script=(script_path("mostly_frozen"),)
+        )
+        job.await_event("checkpoint", 2)
+        job.await_step(6)
+        job.release(6)
         assert job.wait() == {0: 0, 1: 0}, job
+        first, second = (each["device_bytes"] for each in job.events("checkpoint")[:2])
+        assert 24 << 20 < first < 48 << 20 and 0.9 < second / (3 * 2000 * 64) < 1.5, (first, second)
         assert [(each["fault"], each["ranks"]) for each in job.events("recovered")] == [("trainer", [1])], job
-        assert set(job.lines()) == fault_free(2), job
+        assert set(job.lines()) == fault_free(2, "mostly_frozen"), job
 
 
 def test_without_node_0_the_others_ask_to_be_resumed(tmp_path, fault_free):

@@ -82,7 +82,7 @@ def test_a_running_job_and_its_checkpoint_are_out_of_reach(job, place):
     job.client.checkpoint()
     folders = job.job_dir, job.folder / "mulligan", job.folder / place
     files = [path for folder in folders for path in (folder, *folder.rglob("*")) if path != shared]
-    assert {path.name for path in files} >= {"agent.sock", "coordinator.sock", "journal.jsonl", "device.bin"}
+    assert {path.name for path in files} >= {"agent.sock", "coordinator.sock", "journal.jsonl", "index.json"}
     ways, targets = holdings(job.processes())
     assert any(target.startswith("/memfd:mulligan-channel") for target in targets)
     named = [target for target in targets if target.startswith("/dev/shm/")]

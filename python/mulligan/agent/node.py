@@ -133,6 +133,11 @@ class Node:
                 self._restorer.stop_command(is_stopped)
             case orders.Abandon():
                 self._restorer.abandon()
+            case orders.LeaderDone():
+                self._saver.stop_waiting()
+            case orders.Close():
+                self._saver.stop_waiting()  # or the order that waits would keep the lock
+                return self._obey_in_operation(order)
             case _:
                 return self._obey_in_operation(order)
         return None

@@ -12,15 +12,19 @@ from mulligan.protocol.points import Elsewhere, Point, RecoveryPoints
 from mulligan.protocol.routes import Part
 
 FORMAT = 2
-MANIFEST, SUMS, DEVICE, PROCESSES = "manifest.json", "SHA256SUMS", "device.bin", "processes"
-BUILD = "build.zip"
+MANIFEST, SUMS, PROCESSES, BUILD = "manifest.json", "SHA256SUMS", "processes", "build.zip"
+DEVICE, MEMORY, INDEX = "device", "memory", "index.json"
+"""The folders of the GPUs' memory and the processes', and the file that lists the chunks in each."""
+FORMAT_1_DEVICE = "device.bin"
+STAGING = "staging"
+"""No part of the checkpoint. A restore may need the room."""
 
 
 class Extent(NamedTuple):
     address: int
     bytes: int
     offset: int
-    """In the device file."""
+    """Its chunk's place in the index. In format 1, its offset in the device file."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class CommunicatorRank(NamedTuple):
 
 
 class SavedTrainer(msgspec.Struct, frozen=True):
-    """The agent's side of a trainer. The `places` of its points are offsets in the device file."""
+    """The agent's side of a trainer. The `places` of its points are places in the device index."""
 
     pid: int
     descriptors: tuple[int, ...]

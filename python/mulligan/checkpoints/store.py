@@ -6,21 +6,20 @@ A checkpoint is written under the suffix `.unfinished` and renamed once it is co
 `BaseStore` does that for both modes. `Store` adds transparent mode's files, and `UserStore` user mode's.
 """
 
-import bisect
 import contextlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from mulligan.checkpoints import codec
-from mulligan.checkpoints.manifest import DEVICE, FORMAT, MANIFEST, SUMS, Manifest, SavedRank
+from mulligan.checkpoints.manifest import DEVICE, FORMAT, MANIFEST, SUMS, Manifest
 from mulligan.errors import Damaged, MulliganError
-from mulligan.host import disks
+from mulligan.host import disks, threads
 from mulligan.host.progress import Progress
 
 
@@ -28,29 +27,8 @@ from mulligan.host.progress import Progress
 class Checkpoint:
     path: Path
     manifest: Manifest
-    parts: "Sequence[Checkpoint]" = field(default=(), compare=False)
-    """Those of all nodes, for an export."""
-
-    def read(self, rank: SavedRank, address: int, size: int) -> bytearray:
-        """Device memory, which may span extents."""
-        for block in rank.elsewhere:
-            if 0 <= (start := address - block.address) <= block.bytes - size:
-                for other in self.parts:
-                    for holder in other.manifest.ranks:
-                        if holder.rank == block.rank and not holder.is_helper:
-                            return other.read(holder, block.their_address + start, size)
-        data, index = bytearray(size), bisect.bisect(rank.memory, (address + 1,)) - 1
-        done = 0
-        with open(self.path / DEVICE, "rb", buffering=0) as file:
-            for extent in rank.memory[max(index, 0) :]:
-                start = address + done - extent.address
-                if done == size or not 0 <= start < extent.bytes:
-                    break
-                part = memoryview(data)[done : done + extent.bytes - start]
-                done += os.preadv(file.fileno(), [part], extent.offset + start)
-        if done < size:
-            raise MulliganError(f"{self.path} lacks rank {rank.rank}'s memory at {address + done:#x}")
-        return data
+    sums: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The SHA-256 of each file."""
 
 
 @dataclass(frozen=True)
@@ -235,21 +213,23 @@ def choose_parts(path: Path, newest: Manifest, progress: Progress | None = None)
         numbers = {number_of(each.path) for each in parts}
         marks = {(its.token, its.lost) for each in parts if (its := each.manifest.part)}
         if [lost for _, lost in marks] == [part.lost]:
-            return [replace(each, checkpoint=replace(each.checkpoint, parts=parts)) for each in choices]
+            return choices
         at_most = min(numbers) - (len(numbers) == 1 and len(marks) > 1)
 
 
-def write_manifest(folder: Path, manifest: Manifest, progress: Progress | None = None) -> int:
-    """Adds the manifest and the checksums, syncs every file, and returns the checkpoint's size."""
+def write_manifest(folder: Path, manifest: Manifest, known: Mapping[str, str] | None = None) -> int:
+    """Adds the manifest and the checksums, syncs every file, and returns the checkpoint's size.
+
+    `known` has the checksums of files that need not be read again.
+    """
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in paths}
     with disks.create(folder / MANIFEST) as file:
         file.write(codec.dumps(replace(manifest, files=sizes)).encode())
     with disks.create(folder / SUMS) as file:
         for name in (MANIFEST, *sizes):
-            file.write(f"{disks.sha256_of(folder / name, progress)}  {name}\n".encode())
-    for path in folder.rglob("*"):
-        disks.sync(path)
+            file.write(f"{(known or {}).get(name) or disks.sha256_of(folder / name)}  {name}\n".encode())
+    threads.in_parallel(disks.sync, list(folder.rglob("*")))
     return sum(sizes.values())
 
 
@@ -266,13 +246,16 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def open_verified(folder: Path, only: str | None = None, progress: Progress | None = None) -> Checkpoint:
-    """Verifies every file, or with `only`, the manifest and that file."""
+    """Verifies every file, or with `only`, the manifest and the files whose paths begin so."""
     manifest = read_manifest(folder)
-    sizes = {name: size for name, size in manifest.files.items() if only in (None, name)}
+    sizes = {name: size for name, size in manifest.files.items() if name.startswith(only or "")}
     if progress:
         progress.expect(sum(sizes.values()))
-    _verify_files(folder, sizes, progress)
-    return Checkpoint(folder, manifest)
+    sums = _read_sums(folder, manifest.files)
+    threads.in_parallel(
+        lambda name: verify(folder / name, sizes[name], sums[name], SUMS, progress), list(sizes)
+    )
+    return Checkpoint(folder, manifest, sums)
 
 
 def check_format(folder: Path, found: object, newest: int) -> None:
@@ -295,17 +278,17 @@ def verify(
 
 
 def _manifest_fields(folder: Path) -> Any:
-    _verify_files(folder, {MANIFEST: None})
+    verify(folder / MANIFEST, None, _read_sums(folder, [MANIFEST])[MANIFEST], SUMS)
     return json.loads((folder / MANIFEST).read_bytes())
 
 
-def _verify_files(folder: Path, sizes: Mapping[str, int | None], progress: Progress | None = None) -> None:
+def _read_sums(folder: Path, needed: Iterable[str]) -> dict[str, str]:
     try:
         lines = (folder / SUMS).read_text(errors="replace").splitlines()
     except OSError as error:
         raise Damaged(f"{folder / SUMS} cannot be read: {error.strerror}") from None
-    checksums = {line[66:]: line[:64] for line in lines}
-    for name, size in sizes.items():
-        if name not in checksums:
+    sums = {line[66:]: line[:64] for line in lines}
+    for name in needed:
+        if name not in sums:
             raise Damaged(f"{folder / SUMS} has no line for {name}")
-        verify(folder / name, size, checksums[name], SUMS, progress)
+    return sums

@@ -145,6 +145,10 @@ class JobFlags:
     checkpoint_on: Annotated[
         int | None, option("SIGNAL", "On this signal, suspend the job with exit status 75.", _warning_signal)
     ] = None
+    checkpoint_notice: Annotated[
+        str | None,
+        option("TIME", "Warn if a checkpoint takes longer than that signal's notice; by default 30s."),
+    ] = None
     checkpoint_dir: CheckpointDir = None
     metrics: Annotated[
         str | None, option("[HOST:]PORT", "Serve Prometheus metrics, on loopback or HOST.", _metrics_address)
@@ -175,6 +179,7 @@ class JobFlags:
         if sim_gpus and sim_gpus + spare_gpus > _MOST_SIMULATED_GPUS:
             raise UsageError(f"--sim-gpus and --spare-gpus may add up to {_MOST_SIMULATED_GPUS} at most")
         memory, disk, spill_dir = snapshot_room(self.snapshot_memory, self.snapshot_disk, self.spill_dir)
+        notice = self.checkpoint_notice
         return dataclasses.replace(
             base,
             sim_gpus=sim_gpus,
@@ -184,6 +189,7 @@ class JobFlags:
             spill_dir=spill_dir,
             checkpoint_every=self.checkpoint_every or base.checkpoint_every,
             checkpoint_on=self.checkpoint_on or base.checkpoint_on,
+            checkpoint_notice=duration("--checkpoint-notice", notice) if notice else base.checkpoint_notice,
             metrics=self.metrics or base.metrics,
             allow_inject=self.allow_inject or base.allow_inject,
             faults=tuple(self.inject or ()),

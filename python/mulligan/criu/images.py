@@ -2,12 +2,14 @@
 
 import contextlib
 import importlib
+import itertools
+import mmap
 import struct
 import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mulligan.errors import CriuError
 
@@ -28,6 +30,7 @@ _KINDS = {
     "timens": (None, "timens.timens_entry"),
     "tty": (None, "tty.tty_info_entry"),
 }
+_PRESENT = 4  # a flag in a pagemap: the pages are in this dump's image
 _import_lock = threading.Lock()
 
 
@@ -61,19 +64,8 @@ class Images:
 
     def read(self, name: str) -> list[Message]:
         """CRIU leaves out a file that would have no entries."""
-        from google.protobuf.message import DecodeError
-
         path = self.folder / f"{name}.img"
-        data = path.read_bytes() if path.exists() else b""
-        entries, position = [], 8
-        try:
-            while position < len(data):
-                (size,) = struct.unpack_from("=I", data, position)
-                entries.append(self.new(name).FromString(data[position + 4 : position + 4 + size]))
-                position += 4 + size
-        except (struct.error, DecodeError):
-            raise CriuError(f"{path.resolve()} is damaged") from None
-        return entries
+        return _entries(path, itertools.repeat(type(self.new(name)))) if path.exists() else []
 
     @contextlib.contextmanager
     def edit(self, name: str) -> Iterator[list[Message]]:
@@ -99,6 +91,47 @@ class Images:
         yield entry, payload
         path.unlink()
         path.write_bytes(data[:8] + _framed(entry) + payload)
+
+
+class PageImage(NamedTuple):
+    name: str
+    owner: str
+    """A process's pid, or the name of some shared memory."""
+    spans: list[tuple[int, int]]
+    """The address and size of each run of pages. The image has them one after another."""
+
+    @property
+    def bytes(self) -> int:
+        return sum(size for _, size in self.spans)
+
+
+def page_images(pycriu: Path, dump: Path) -> list[PageImage]:
+    """As the dump's pagemaps describe them."""
+    head, entry = (message_class(pycriu, f"pagemap.pagemap_{name}") for name in ("head", "entry"))
+    images = []
+    for path in sorted(dump.glob("pagemap-*.img")):
+        first, *runs = _entries(path, itertools.chain([head], itertools.repeat(entry)))
+        spans = [
+            (run.vaddr, (run.nr_pages or getattr(run, "compat_nr_pages", 0)) * mmap.PAGESIZE)
+            for run in runs
+            if run.flags & _PRESENT
+        ]
+        images.append(PageImage(f"pages-{first.pages_id}.img", path.stem.removeprefix("pagemap-"), spans))
+    return images
+
+
+def _entries(path: Path, classes: Iterator[Any]) -> list[Message]:
+    from google.protobuf.message import DecodeError
+
+    data, entries, position = path.read_bytes(), [], 8
+    try:
+        while position < len(data):
+            (size,) = struct.unpack_from("=I", data, position)
+            entries.append(next(classes).FromString(data[position + 4 : position + 4 + size]))
+            position += 4 + size
+    except (struct.error, DecodeError):
+        raise CriuError(f"{path.resolve()} is damaged") from None
+    return entries
 
 
 def _framed(entry: Message) -> bytes:

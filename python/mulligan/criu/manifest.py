@@ -81,6 +81,14 @@ class DumpManifest:
             file.write(json.dumps(msgspec.to_builtins(self)).encode())
 
     @classmethod
+    def remove(cls, folder: Path, names: Sequence[str]) -> None:
+        """Takes files out of a dump. They must be put back for a restore."""
+        manifest = cls.of(folder)
+        for name in (*names, _NAME):
+            (folder / name).unlink()
+        manifest.complete(folder)
+
+    @classmethod
     def of(cls, folder: Path) -> "DumpManifest":
         try:
             manifest = msgspec.convert(json.loads((folder / _NAME).read_bytes()), cls)

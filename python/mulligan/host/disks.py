@@ -140,6 +140,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def drop_cache(path: Path) -> None:
+    """So that the file is next read from the disk."""
+    with open(path, "rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 @contextlib.contextmanager
 def lock(folder: Path) -> Iterator[None]:
     """Waits until no other process, on any node, holds the folder's lock."""

@@ -9,16 +9,18 @@ _QUIET_SECONDS, _REDRAW_SECONDS = 0.5, 0.2
 
 
 class Progress:
-    """One thread counts bytes, and any may read the share."""
+    """Any thread may count bytes, or read the share."""
 
     def __init__(self) -> None:
         self._done = self._total = 0
+        self._lock = threading.Lock()
 
     def expect(self, size: int) -> None:
         self._total += size
 
     def advance(self, size: int) -> None:
-        self._done += size
+        with self._lock:
+            self._done += size
 
     def share(self) -> float | None:
         return min(self._done / self._total, 1.0) if self._total else None

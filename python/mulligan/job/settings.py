@@ -65,6 +65,8 @@ class Settings:
     """Steps between checkpoints, or None to take them only on demand."""
     checkpoint_on: int | None = None
     """The signal that suspends the job."""
+    checkpoint_notice: float = 30.0
+    """Seconds from that signal until the job is killed. By default, what Kubernetes gives."""
     checkpoint_dir: Path | None = None
     """None for a folder inside the job's."""
     checkpoints_kept: int = 2

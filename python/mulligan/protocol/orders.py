@@ -260,10 +260,29 @@ class Thaw(Order[None], tag=127):
     pass
 
 
+class Sketch(Message, tag=185):
+    checksums: tuple[int, ...]
+
+
+class ListChunks(Order[Sketch], tag=186):
+    """Only in a job of several nodes. See checkpoints/replicas.py."""
+
+    token: str
+
+
+class Sizes(NamedTuple):
+    total: int
+    new: int
+    """Of that, what no other checkpoint or part had."""
+    new_device: int
+
+
 class Written(Message, tag=128):
     path: Path
     number: int
-    bytes: int
+    sizes: Sizes
+    damaged: Mapping[Path, str]
+    """Earlier checkpoints that it could not build on, and why."""
     is_elsewhere: bool = False
     """It could not be written to the store, which at best has a link to it."""
 
@@ -273,6 +292,14 @@ class Write(Order[Written], tag=129):
     part: Part | None
     is_last: bool = False
     """There may be no other, so device state goes to another disk if the store cannot take it."""
+    partner: int | None = None
+    """The rank of a node that has much of the same device state."""
+    follows: bool = False
+    """That node writes it, and `LeaderDone` tells when."""
+
+
+class LeaderDone(Order[None], tag=187):
+    """It comes while the `Write` is under way, and also if the leader has failed."""
 
 
 class Expire(Order[None], tag=130):

@@ -5,15 +5,15 @@ import os
 import signal
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 
+from mulligan.agent.checkpointing import process_memory
 from mulligan.agent.checkpointing.markers import Markers
 from mulligan.agent.checkpointing.operation import Operation, input_files, outside_descriptors
 from mulligan.agent.exit_watcher import ExitWatcher
 from mulligan.agent.supervisor import Supervisor
 from mulligan.agent.trainer import Attach, LocalTrainer, SharedFiles
 from mulligan.checkpoints import builds, device_state
-from mulligan.checkpoints.manifest import DEVICE, PROCESSES, Input, SavedTrainer
+from mulligan.checkpoints.manifest import PROCESSES, Input, SavedTrainer
 from mulligan.checkpoints.store import Checkpoint, number_of
 from mulligan.criu.restore import Restored, restore
 from mulligan.errors import MulliganError, say
@@ -87,18 +87,21 @@ class Restorer:
         builds.follow(self._chosen)
         trainers = manifest.saved_trainers()
         placements, criu = supervisor.gpu_allocator.place(trainers, manifest.retired), await operation.criu()
-        images, watchers = self._chosen.path / PROCESSES, [ExitWatcher() for _ in placements]
+        path, own = self._chosen.path, JobFolder(self._settings.job_dir)
+        unpacking = process_memory.unpacked(criu.pycriu, path, own.staging)
+        images = await operation.enter(operation.until_closed, unpacking)
+        reader = await operation.call(device_state.Reader, path)
+        watchers = [ExitWatcher() for _ in placements]
         if order.is_move:
             await operation.call(self._undo_log.take_over)
         else:
-            await operation.call(self._undo_log.go_back, number_of(self._chosen.path), images)
+            await operation.call(self._undo_log.go_back, number_of(path), path / PROCESSES)
         outside = outside_descriptors(self._command.streams, (each.theirs for each in watchers))
-        aside = JobFolder(self._settings.job_dir).rewound
         await operation.until_closed.enter_async_context(supervisor.pause(()))
         self._is_loaded, self._is_to_run, self._states = False, False, {}
         operation.until_thawed.enter_context(contextlib.suppress(_Withdrawn))
         token = manifest.part.token if manifest.part else ""
-        restoring = restore(criu, images, outside, self._command.group, aside, order.routes, token)
+        restoring = restore(criu, images, outside, self._command.group, own.rewound, order.routes, token)
         self._restored = await operation.enter(operation.until_thawed, restoring)
         operation.until_thawed.callback(self._withdraw_unless_told_to_run)
         self._undo_log.report(self._restored.rewound)
@@ -107,7 +110,7 @@ class Restorer:
         for saved, gpus, watcher, rank in zip(trainers, placements, watchers, manifest.ranks, strict=True):
             trainer = self._admit(saved, gpus, watcher, saved.number if order.is_move else 0)
             trainer.rank, trainer.is_helper = rank.rank, rank.is_helper
-            points = await operation.call(_load_points, self._chosen.path / DEVICE, saved, trainer, memory)
+            points = await operation.call(_load_points, reader, saved, trainer, memory)
             self._states[trainer] = orders.PersistedRankState(
                 points, saved.barred, "", "", saved.validated, saved.next_validation, rank.step
             )
@@ -127,7 +130,7 @@ class Restorer:
         await self._operation.until_thawed.aclose()
         self._command.adopt(self._restored.child, self._restored.root)
         for trainer, state in states.items():
-            self._supervisor.listener.admit(trainer, state)
+            self._supervisor.listener.admit(trainer, trainer.with_handles(state))
             self._supervisor.watch(trainer)
         await self._operation.close()
         return orders.Started(tuple(trainer.number for trainer in states))
@@ -144,13 +147,15 @@ class Restorer:
         return trainer
 
 
-def _load_points(path: Path, saved: SavedTrainer, trainer: LocalTrainer, memory: int) -> RecoveryPoints:
+def _load_points(
+    reader: device_state.Reader, saved: SavedTrainer, trainer: LocalTrainer, memory: int
+) -> RecoveryPoints:
     snapshot, point = saved.points.snapshot, saved.points.point
-    snapshot = snapshot and device_state.load_snapshot(path, snapshot, trainer.pool, (), memory)
+    snapshot = snapshot and device_state.load_snapshot(reader, snapshot, trainer.pool, (), memory)
     if point and saved.weights:
         kept = [snapshot] if snapshot else []
-        trainer.preload = device_state.load_snapshot(path, saved.weights, trainer.pool, kept, memory)
-        point = device_state.load_private(path, point, trainer.private_pool(point))
+        trainer.preload = device_state.load_snapshot(reader, saved.weights, trainer.pool, kept, memory)
+        point = device_state.load_private(reader, point, trainer.private_pool(point))
     return replace(saved.points, snapshot=snapshot, point=point)
 
 

@@ -8,17 +8,21 @@ import contextlib
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mulligan import job_folder
+from mulligan.agent.checkpointing import process_memory
 from mulligan.agent.checkpointing.operation import Operation, input_files, outside_descriptors
 from mulligan.agent.checkpointing.writer import Capture
 from mulligan.agent.supervisor import Supervisor
-from mulligan.checkpoints.manifest import PROCESSES, Input
-from mulligan.checkpoints.store import Store, name_of, number_of, write_manifest
+from mulligan.checkpoints import replicas
+from mulligan.checkpoints.draft import Draft
+from mulligan.checkpoints.manifest import DEVICE, PROCESSES, Input
+from mulligan.checkpoints.store import Store, name_of, number_of, part_store, write_manifest
 from mulligan.criu.dump import FrozenTree, freeze
 from mulligan.criu.freezer import Standstill, standstill
 from mulligan.errors import CriuError, MulliganError, say
@@ -42,6 +46,7 @@ class Saver:
     _images: Path | None
     _capture: Capture
     _frozen: FrozenTree
+    _pycriu: Path
     _inputs: dict[str, Input]
 
     def __init__(self, supervisor: Supervisor, operation: Operation, undo_log: UndoLog) -> None:
@@ -54,6 +59,7 @@ class Saver:
         self._strays: set[int] = set()
         self._unfinished: set[Path] = set()
         self._has_written = self._is_closed = False
+        self._leader_done = threading.Event()
 
     def keep_in(self, store: Store, job: str) -> None:
         """A node of a cluster learns these when it joins."""
@@ -64,6 +70,11 @@ class Saver:
         """The job ends without waiting for the thread that writes, which would leave half a checkpoint."""
         self._is_closed = True
         self.store.remove(list(self._unfinished))
+        self.stop_waiting()
+
+    def stop_waiting(self) -> None:
+        """For the leader's part. It is called while the order that waits is under way."""
+        self._leader_done.set()
 
     async def obey(self, order: orders.Order[Any]) -> object:
         try:
@@ -108,6 +119,10 @@ class Saver:
                 await self._dump()
             case orders.Thaw():
                 await operation.until_thawed.aclose()
+            case orders.ListChunks(token):
+                keys = await operation.call(lambda: self._capture.device.sources.keys())
+                await operation.enter(operation.until_closed, replicas.listed(self.store.path, token, keys))
+                return orders.Sketch(await operation.call(replicas.sketch, keys))
             case orders.Write():
                 await operation.call(self._tell_of_other_jobs)
                 return await operation.call(self._write if self._images else self._write_device_state, order)
@@ -122,6 +137,7 @@ class Saver:
         stack = self._operation.until_closed
         stack.callback(setattr, self, "progress", Progress())
         self._target = self.store
+        self._leader_done.clear()
         if order.is_move:
             self._target = Store(self._job_folder.moving)
             stack.callback(shutil.rmtree, self._target.path, ignore_errors=True)
@@ -147,6 +163,7 @@ class Saver:
         pipes = [trainer.exit_watcher.ours for trainer in self._capture.trainers]
         criu, root = await operation.criu(), self._command.root
         assert root and self._images
+        self._pycriu = criu.pycriu
         freezing = freeze(criu, root, self._images, outside_descriptors(self._command.streams, pipes))
         self._frozen = await operation.enter(operation.until_thawed, freezing)
 
@@ -220,19 +237,34 @@ class Saver:
             raise
         with contextlib.suppress(OSError, MulliganError):  # by which `export` finds it, and joins the parts
             (self.store.path / name_of(self._number or self.store.next_number())).symlink_to(written.path)
-        return orders.Written(written.path, written.number, written.bytes, is_elsewhere=True)
+        return replace(written, is_elsewhere=True)
 
     def _write(self, order: orders.Write) -> orders.Written:
-        images, folder = self._images, self._folder
-        if images:
-            self.progress.expect(sum(image.stat().st_size for image in images.iterdir()))
-        if images and images.parent != folder:
-            (folder / PROCESSES).mkdir(mode=0o700)
-            for image in images.iterdir():
-                with open(image, "rb") as source, disks.create(folder / PROCESSES / image.name) as target:
-                    shutil.copyfileobj(source, target)
-        settings = replace(self._settings, job=self.job)
-        manifest = self._capture.write(folder, settings, order.reason, self.progress)
-        size = write_manifest(folder, replace(manifest, inputs=self._inputs, part=order.part), self.progress)
-        path = self._target.commit(folder)
-        return orders.Written(path, number_of(path), size)
+        draft, device = Draft(self._folder, self.progress), self._capture.device
+        dump = process_memory.Dump(self._pycriu, self._images) if self._images else None
+        self.progress.expect(device.bytes + (dump.bytes if dump else 0))
+        manifest = self._capture.describe(draft.folder, replace(self._settings, job=self.job), order.reason)
+        if dump:  # first, so that CRIU's images are gone before they reach the disk
+            last = next(self._target.with_processes([self.job]), None)
+            dump.write(draft, last)
+            if last:
+                draft.link_unchanged(last)
+        last = next((path for path, _ in self._target.manifests([self.job])), None)
+        device.write(draft, last, self._pairing(order))
+        manifest = replace(manifest, inputs=self._inputs, part=order.part)
+        size = write_manifest(draft.folder, manifest, draft.sums)
+        sizes = orders.Sizes(size, draft.new_bytes("**/*"), draft.new_bytes(f"{DEVICE}/*.bin"))
+        path = self._target.commit(draft.folder)
+        return orders.Written(path, number_of(path), sizes, draft.damaged)
+
+    def _pairing(self, order: orders.Write) -> replicas.Pairing:
+        if order.partner is None or order.part is None or self._target is not self.store:
+            return replicas.Pairing()
+        theirs = part_store(self.store.path.parent, order.partner).path
+
+        def await_leader() -> Path:
+            self._leader_done.wait()
+            return theirs / name_of(number_of(self._folder))
+
+        keys = replicas.read_list(theirs, self.store.path, order.part.token)
+        return replicas.Pairing(keys, await_leader if order.follows else None)

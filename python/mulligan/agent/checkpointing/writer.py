@@ -1,5 +1,6 @@
 """What a checkpoint holds besides the processes: captured during the pause, and written afterwards."""
 
+import functools
 import os
 import time
 from collections.abc import Sequence
@@ -15,10 +16,8 @@ from mulligan.agent.trainer import LocalTrainer
 from mulligan.checkpoints import builds, codec, device_state
 from mulligan.checkpoints.device_state import Piece, pieces_of
 from mulligan.checkpoints.export.description import describe_newest
-from mulligan.checkpoints.manifest import DEVICE, CommunicatorRank, Manifest, SavedRank, SavedTrainer
+from mulligan.checkpoints.manifest import CommunicatorRank, Manifest, SavedRank, SavedTrainer
 from mulligan.errors import CriuError, MulliganError
-from mulligan.host import disks
-from mulligan.host.progress import Progress
 from mulligan.job.settings import Settings
 from mulligan.protocol import orders
 from mulligan.protocol.points import Point
@@ -64,14 +63,18 @@ class Capture:
             each.trainer.pid for each in self._ranks if each.trainer
         )
 
-    def write(self, folder: Path, settings: Settings, reason: str, progress: Progress) -> Manifest:
+    @functools.cached_property
+    def device(self) -> device_state.Writer:
         """On another thread."""
-        for each in self._ranks:
-            pieces = *each.exported, *each.snapshot, *each.private, *each.weights
-            progress.expect(sum(piece.block.bytes for piece in pieces))
-        with disks.create(folder / DEVICE) as file:
-            writer = device_state.Writer(file, progress)
-            written = [_write(each, writer) for each in self._ranks]
+        return device_state.Writer(
+            (each.rank.rank, piece)
+            for each in self._ranks
+            for piece in (*each.exported, *each.snapshot, *each.private, *each.weights)
+        )
+
+    def describe(self, folder: Path, settings: Settings, reason: str) -> Manifest:
+        """On another thread. It also adds the build to the folder."""
+        written = [_describe(each, self.device) for each in self._ranks]
         return Manifest(
             job=settings.job,
             step=self._order.step,
@@ -150,14 +153,14 @@ class Capture:
         return _Captured(rank, memory, saved, snapshot, private, weights)
 
 
-def _write(captured: _Captured, writer: device_state.Writer) -> tuple[SavedRank, SavedTrainer | None]:
+def _describe(captured: _Captured, writer: device_state.Writer) -> tuple[SavedRank, SavedTrainer | None]:
     rank = replace(captured.rank, memory=writer.extents(captured.exported))
     if captured.trainer is None:
         return rank, None
     held, weights = captured.trainer.points, None
     if held.snapshot:
-        held = replace(held, snapshot=writer.add(held.snapshot, captured.snapshot))
+        held = replace(held, snapshot=writer.placed(held.snapshot, captured.snapshot))
     if held.point:
-        weights = writer.add(Point(held.point.position, objects=held.point.objects), captured.weights)
-        held = replace(held, point=writer.add(held.point, captured.private))
+        weights = writer.placed(Point(held.point.position, objects=held.point.objects), captured.weights)
+        held = replace(held, point=writer.placed(held.point, captured.private))
     return rank, structs.replace(captured.trainer, points=held, weights=weights)

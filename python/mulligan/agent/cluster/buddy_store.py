@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from mulligan.agent.cluster.peers import Peers
+from mulligan.checkpoints.manifest import STAGING
 from mulligan.checkpoints.store import Choice, name_of, open_verified
 from mulligan.errors import MulliganError, say
 from mulligan.host import disks, linux
@@ -99,7 +100,8 @@ class BuddyStore:
 
     def _source(self, order: Ship, folder: Path | None) -> tuple[Offer, Iterator[bytes]]:
         if folder:
-            paths = sorted(path for path in folder.rglob("*") if path.is_file())
+            found = (path for path in folder.rglob("*") if not path.is_relative_to(folder / STAGING))
+            paths = sorted(path for path in found if path.is_file())
             files = tuple((str(path.relative_to(folder)), path.stat().st_size) for path in paths)
             offer = Offer(order.node_rank, order.number, order.is_move, order.is_urgent, files)
             if files:

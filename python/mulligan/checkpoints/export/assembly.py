@@ -21,6 +21,7 @@ import torch
 
 from mulligan.checkpoints.export import Format, named, step_end
 from mulligan.checkpoints.export.description import FORMAT
+from mulligan.checkpoints.export.memory import DeviceMemory
 from mulligan.checkpoints.export.output import SUFFIXES, save
 from mulligan.checkpoints.export.tensors import Conflict, LazyTensor, RankTensors, Tensors, lazy
 from mulligan.checkpoints.store import Checkpoint
@@ -41,7 +42,11 @@ def export(
     parts: Sequence[Checkpoint], rank: int | None, output: Path | None, kind: Format = Format.TORCH
 ) -> tuple[Path, int, list[str]]:
     """Writes the file from one part for each node. Returns its path, its step, and notes for the user."""
-    checkpoint, everyone = parts[0], [(each, part) for part in parts for each in part.manifest.ranks]
+    try:
+        checkpoint, memories = parts[0], list(map(DeviceMemory, parts))
+    except OSError as error:  # a running job may have let it expire
+        raise MulliganError(f"cannot read the checkpoint: {error}") from None
+    everyone = [(each, memory) for memory in memories for each in memory.ranks]
     everyone = sorted((pair for pair in everyone if not pair[0].is_helper), key=lambda pair: pair[0].rank)
     ranks = [each for each, _ in everyone if rank in (None, each.rank)]
     if not ranks:
@@ -54,7 +59,9 @@ def export(
     for each in ranks:
         if each.tensors is None:
             raise MulliganError(f"cannot export rank {each.rank} of {checkpoint.path}: {each.no_tensors}")
-        saved[each.rank] = RankTensors(each.tensors, functools.partial(holders[each.rank].read, each))
+        saved[each.rank] = RankTensors(
+            each.tensors, functools.partial(holders[each.rank].read, each, memories)
+        )
     step, contents = ranks[0].step, assemble(saved, by_name=kind == Format.DCP)
     notes = contents["notes"]
     if not any("host" in each.description for each in saved.values()):

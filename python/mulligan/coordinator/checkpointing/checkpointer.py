@@ -7,13 +7,15 @@ import asyncio
 import contextlib
 import math
 import shlex
+import signal
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from mulligan.coordinator.checkpointing import contents
+from mulligan.checkpoints.store import number_of
+from mulligan.coordinator.checkpointing import contents, writing
 from mulligan.coordinator.nodes import ask_each
 from mulligan.coordinator.ranks import check_replayable
 from mulligan.coordinator.recovery.recoveries import Recoveries
@@ -95,7 +97,7 @@ class Checkpointer:
         """The folder that has the newest, if the job's own could not take it."""
         self._no_criu, self._is_dump_failing = "", False
         self._last_time, self._stall = -math.inf, 0.0
-        self._warned = False
+        self._warned = self._has_told_of_notice = False
         self._clock = asyncio.create_task(self._tick())
 
     def continue_from(self, step: int) -> None:
@@ -419,8 +421,18 @@ class Checkpointer:
         """What the nodes have captured. Returns the checkpoint's number and its entry."""
         self._uncaptured.discard(request)
         plan, is_last = next(iter(plans.values())), request.is_halted or request.is_warned
-        writes = (orders.Write(request.reason, part, is_last) for part in parts)
-        first, *others = written = await ask_each(zip(plans, writes, strict=True))
+        writes, began = [orders.Write(request.reason, part, is_last) for part in parts], time.monotonic()
+        first, *others = written = await writing.write_parts(list(plans), writes)
+        figures = {
+            "device_bytes": sum(each.sizes.new_device for each in written),
+            "total_bytes": sum(each.sizes.total for each in written),
+            "write_seconds": round(time.monotonic() - began, 4),
+        }
+        for path, problem in (pair for each in written for pair in each.damaged.items()):
+            if number_of(path) not in self.damaged:
+                self.damaged.add(number_of(path))
+                self._job.journal.write("checkpoint_damaged", path=str(path), reason=problem)
+                say(f"{problem}; the new checkpoint does not depend on it")
         self.damaged.discard(first.number)
         if not any(each.is_elsewhere for each in written):  # which may be a disk that does not last
             await self._nodes.ask(orders.Expire(frozenset(self.damaged)))
@@ -428,7 +440,7 @@ class Checkpointer:
         entry = {
             "path": str(first.path if first.is_elsewhere else self._nodes.path_of(first.path)),
             "step": plan.step,
-            "bytes": sum(each.bytes for each in written),
+            "bytes": sum(each.sizes.new for each in written),
             "seconds": seconds,
             "stall_seconds": seconds if request.suspend and self.is_writing else round(self._stall, 4),
             "device_only": bool(plan.no_processes),
@@ -437,8 +449,19 @@ class Checkpointer:
         if positions:
             self.export_step, self._newest = plan.step, (positions, entry)
             self._elsewhere = first.path.parent if first.is_elsewhere and not others else None
-        self._job.journal.write("checkpoint", reason=request.reason, **entry)
+        self._job.journal.write("checkpoint", reason=request.reason, **entry, **figures)
+        self._compare_with_notice(seconds)
         return first.number, entry
+
+    def _compare_with_notice(self, seconds: float) -> None:
+        number, notice = self._settings.checkpoint_on, self._settings.checkpoint_notice
+        if number and seconds > notice and not self._has_told_of_notice:
+            self._has_told_of_notice = True
+            say(
+                f"this checkpoint took {seconds:.1f} s, longer than a notice of {notice:g} s, so the job may"
+                f" be killed before one is written; have {signal.Signals(number).name} sent earlier, and say"
+                " how early with --checkpoint-notice"
+            )
 
     def _command(self, name: str, store: Path | None = None) -> str:
         """One that still works if the job folder does not last."""

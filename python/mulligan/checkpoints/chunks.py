@@ -1,0 +1,106 @@
+"""How a checkpoint stores memory, a GPU's or a process's, and how that is read back.
+
+Each kind of memory has a folder, with data files and an index, which lists the chunks. A chunk starts as
+zeros, and its layers are applied in their order. A layer is either all of its bytes, or a patch: a mask with
+a bit for each word of 8 bytes, compressed with Zstandard, and then the words whose bits are set.
+"""
+
+import errno
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from mulligan.checkpoints.manifest import INDEX
+from mulligan.errors import Damaged
+
+WORD = 8
+Words = NDArray[np.uint64]
+
+
+class Layer(NamedTuple):
+    file: str
+    offset: int
+    bytes: int
+    mask_bytes: int
+    """0 if it is no patch."""
+
+
+class Chunk(NamedTuple):
+    name: str
+    """Where it was in the job. The next checkpoint compares it with what is there then."""
+    bytes: int
+    layers: tuple[Layer, ...]
+    checksum: int | None
+    """The proxy's, for device memory. It finds chunks that may be equal, and proves nothing."""
+    sample: str
+    """A byte of each of a few words, in hexadecimal. If all differ, a patch would not pay."""
+    sha256: str = ""
+    """Only if other nodes may hold the same bytes."""
+
+
+def read_index(folder: Path) -> list[Chunk]:
+    """Precondition: the index has been verified."""
+    return msgspec.json.decode((folder / INDEX).read_bytes(), type=list[Chunk])
+
+
+def bytes_of(words: Words, size: int) -> memoryview:
+    return words.view(np.uint8).data[:size]
+
+
+class Buffer:
+    """Room for one chunk at a time. It is used again, since new pages cost more than a copy."""
+
+    def __init__(self) -> None:
+        self._words: Words = np.empty(0, np.uint64)
+
+    def take(self, size: int) -> Words:
+        """What fills up the last word is zero, and the rest is undefined."""
+        count = max(-(-size // WORD), 1)
+        if count > len(self._words):
+            self._words = np.empty(count, np.uint64)
+        words = self._words[:count]
+        words[-1] = 0
+        return words
+
+    def load(self, folder: Path, layers: Sequence[Layer], size: int) -> Words:
+        """Raises OSError or Damaged if the layers cannot be read."""
+        words = self.take(size)
+        if not layers or layers[0].mask_bytes:
+            words[:] = 0
+        for layer in layers:
+            path = folder / layer.file
+            if layer.mask_bytes:
+                read_into(path, layer.offset, patch := memoryview(bytearray(layer.bytes)))
+                try:
+                    _apply(patch[: layer.mask_bytes], patch[layer.mask_bytes :], words)
+                except (zstandard.ZstdError, ValueError):
+                    raise Damaged(f"{path} has a damaged patch at byte {layer.offset}") from None
+            else:
+                read_into(path, layer.offset, bytes_of(words, size))
+        return words
+
+
+def make_patch(words: Words, differs: NDArray[np.bool_]) -> tuple[memoryview, memoryview]:
+    """The mask, and the words."""
+    mask, changed = zstandard.compress(np.packbits(differs).tobytes(), 1), words[differs]
+    return memoryview(mask), bytes_of(changed, changed.nbytes)
+
+
+def _apply(mask: memoryview, changed: memoryview, words: Words) -> None:
+    packed = zstandard.ZstdDecompressor().stream_reader(mask).read(-(-len(words) // 8))
+    differs = np.unpackbits(np.frombuffer(packed, np.uint8), count=len(words)).view(np.bool_)
+    words[differs] = np.frombuffer(changed, np.uint64)
+
+
+def read_into(path: Path, offset: int, data: memoryview) -> None:
+    with open(path, "rb", buffering=0) as file:
+        while data:
+            if not (count := os.preadv(file.fileno(), [data], offset)):
+                raise OSError(errno.EIO, f"{path} is shorter than it was")
+            data, offset = data[count:], offset + count
