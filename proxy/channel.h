@@ -219,6 +219,7 @@ typedef struct {
     int64_t timeout_ms;   // written by the shim, through the file: the script's, or 0
     int32_t rank, size;
     int32_t error;                    // an ncclResult_t that is the script's to see
+    uint32_t is_crossing;             // it links stages of a pipeline, so what it brings is kept
     uint64_t exchanges[MG_MAX_PEERS]; // sends and receives dispatched, by peer
 } mg_comm;
 
@@ -319,6 +320,7 @@ typedef struct {
         last_unchecked[2];   // the last of each kind in which a result left before its weights were checked
     uint64_t last_corrected; // that of the last answer which a repair has found to be different
     uint64_t mask_lines;     // a digest of the lines whose masks a replay may have to put back
+    uint64_t messages_since, messages_until; // in this stretch, all from other stages are kept
     uint32_t activity, setup;
     uint32_t devices_used; // a bit for each device that it has made a context on
     uint32_t issuing;      // the NCCL group at the cursor is counted, and not yet on its streams

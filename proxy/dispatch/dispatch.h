@@ -105,6 +105,30 @@ typedef struct {
     mg_reading reading;
 } mg_changed_answer;
 
+// What one NCCL call on a communicator between stages wrote, or a part of that. The bytes follow it, padded
+// to its own size. A call that writes nothing has one too.
+typedef struct {
+    uint64_t position; // of its group
+    uint64_t address, bytes;
+    uint32_t stream, gap;
+} mg_message;
+
+// Messages follow it.
+enum { MG_MESSAGE_PAGE = 4194304 };
+typedef struct {
+    uint64_t used, last; // no message's position is after `last`
+    uint64_t gap[2];
+} mg_message_page;
+
+typedef struct {
+    bool has_crossings;
+    mg_message_page **pages; // pinned, and owned by Python
+    size_t page_count;
+    mg_message_page *page;         // the one that is being filled
+    uint64_t received;             // what keeping all would have taken, since Python last cleared it
+    uint64_t exchanged, collected; // bytes between stages: of sends and receives, and of collectives
+} mg_kept_messages;
+
 typedef struct {
     mg_channel *channel;
     char *log, *pinned;
@@ -150,6 +174,8 @@ typedef struct {
 
     mg_range *guards; // sorted, and owned by Python
     size_t guard_count;
+
+    mg_kept_messages messages;
 
     uint32_t kernel;
     int device;
@@ -212,7 +238,10 @@ void mg_track_connections(uint32_t comm, uint8_t *bits, size_t bytes);
 mg_issued *mg_issued_on(uint32_t comm); // guarded by the NCCL lock
 // Goes a little further: MG_TIMED_OUT, or MG_NEED_KERNEL, or MG_DONE at the end of a step.
 mg_stop mg_warm_up(mg_look_ahead *ahead);
-bool mg_has_found_nan(void); // one of the script's tests has, since the last update
+size_t mg_free_message_pages(void);
+bool mg_finish_message_copies(void);            // once the receives have finished; before memory is unmapped
+bool mg_put_message(const mg_message *message); // in place of a call of the group at the cursor
+bool mg_has_found_nan(void);                    // one of the script's tests has, since the last update
 bool mg_device_is_idle(void);
 bool mg_script_has_work(void);           // on the device
 bool mg_forget_lender(uint64_t address); // a pinned allocation that is being freed

@@ -110,9 +110,11 @@ static outcome carry_out(mg_record *record, uint64_t ticket) {
     if (record->flags & MG_ON_STREAM)
         return execute_on_stream(record, ticket);
     switch (record->op) {
-    case MG_OP_group:
+    case MG_OP_group: {
         restart_timing_count();
-        return execute_group(record, ticket);
+        outcome result = execute_group(record, ticket);
+        return result == EXECUTED ? as_outcome(keep_messages(record)) : result;
+    }
     case MG_OP_observed:
         if (!has_completed((uint32_t)((mg_observed *)record)->slot, ((mg_observed *)record)->ticket,
                            &completed))

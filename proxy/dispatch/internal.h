@@ -242,6 +242,9 @@ bool forget_object(uint64_t kept_at);
 // connections.c
 bool note_connections(const mg_record *call); // whether it needs a new one
 
+// messages.c
+bool keep_messages(const mg_record *group); // once it is on its streams
+
 // nccl.c
 outcome execute_group(const mg_record *group, uint64_t ticket);
 ncclComm_t count_nccl_call(uint32_t comm, int direction, int peer);

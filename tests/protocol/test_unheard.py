@@ -17,7 +17,9 @@ SEALED, FAILED = messages.Sealed(8, (1,)), messages.Failed(FaultKind.NCCL, "a pe
 def test_the_agent_gets_its_own_messages_and_the_faults_and_the_freeze_gets_the_rest():
     async def freeze(ours, theirs, file):
         to_agent = []
-        start = messages.Start({}, file, file, file, file, (file, file), Pool(file, NO_FILE), file, False, {})
+        start = messages.Start(
+            {}, file, file, file, file, (file, file), Pool(file, NO_FILE), file, False, {}, kept_messages=file
+        )
         standby = SimpleNamespace(process=SimpleNamespace(pid=0), socket=ours)
         proxy = ProxyProcess(standby, start, lambda *sent: to_agent.append(sent), lambda: None)
         theirs.sendall(b"".join(wire.frame(each, 3) for each in (CHOSE, SEALED, UNPINNED, FAILED)))

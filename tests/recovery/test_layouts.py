@@ -51,6 +51,12 @@ def check_layout(cluster, ranks, command, source):
     # No rank has two replicas, so a fault inside an update needs a snapshot.
     assert [entry["source"] for entry in result.recoveries] == [source, "memory"], str(result)
     assert [rank["protection"] for rank in status] == [source] * ranks, status
+    if "pipeline" in command:
+        width = ranks // 2
+        replayed = [list(range(ranks - width, ranks)), list(range(width))]
+        assert [entry["replayed_ranks"] for entry in result.recoveries] == replayed, str(result)
+    elif "send_and_receive" not in command:
+        assert all(entry["replayed_ranks"] == list(range(ranks)) for entry in result.recoveries), str(result)
     if source == "peer":
         assert result.recoveries[0]["steps_replayed"] == 1
         assert "no second replica" in result.recoveries[1]["reason"]  # the first ran the same update

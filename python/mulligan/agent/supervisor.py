@@ -235,7 +235,14 @@ class Supervisor:
         every = self.settings.sdc_every
         inspection: messages.Inspection = "always" if isinstance(every, int) else every
         rest = replacement, choices, inspection
-        start = messages.Start(variables, *trainer.shared_files, *stores, *rest, binding=trainer.binding)
+        start = messages.Start(
+            variables,
+            *trainer.shared_files,
+            *stores,
+            *rest,
+            binding=trainer.binding,
+            kept_messages=trainer.kept_messages,
+        )
         self._setups[trainer] = Setup(variables, trainer.libraries, trainer.binding)
         standby = self._standby.take(self._setups[trainer], replacement)
         trainer.proxy = proxy = ProxyProcess(standby, start, on_message, on_exit)

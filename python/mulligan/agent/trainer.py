@@ -132,6 +132,7 @@ class LocalTrainer(Trainer):
 
         self.shared_files, self.exit_watcher = files, exit_watcher
         self.private_stores = memory_file("private"), memory_file("private")
+        self.kept_messages = memory_file("messages")
         self.pool = Pool(memory_file("snapshots"), _spill_file(spill_dir))
         self.shared = self.channel.fields
         self.shared.log_bytes, self.shared.first_device = self.channel.log_bytes, attach.device
@@ -211,9 +212,10 @@ class LocalTrainer(Trainer):
                 self.is_armed.set()
             case messages.Abort():
                 message = self.abort = replace(message, preload=self.preload)
-            case messages.Restore(point):
+            case messages.Restore(point, alone=alone):
                 self.restored = point = expand(point)
-                message = replace(message, point=point)
+                alone = alone and replace(alone, snapshot=expand(alone.snapshot))
+                message = replace(message, point=point, alone=alone)
             case messages.Replay():
                 self.preload = None
         if self.proxy:
@@ -262,5 +264,5 @@ class LocalTrainer(Trainer):
         self.channel.close()
         del self.shared
         self.exit_watcher.close()
-        for file in (*self.shared_files, *self.private_stores, *self.pool.files):
+        for file in (*self.shared_files, *self.private_stores, self.kept_messages, *self.pool.files):
             os.close(file)

@@ -43,6 +43,10 @@ class Outcome:
     drifted_values: int
     seconds: float
     phases: Mapping[str, float]
+    replayed_ranks: Sequence[int]
+    """In a pipeline, the stages whose weights were restored. Otherwise all that took part."""
+    exact: bool = True
+    """No sample was lost or repeated."""
     affected_steps: Sequence[int] = ()
     """The steps in which the script read wrong values."""
     helpers: Sequence[int] = ()

@@ -46,17 +46,28 @@ class Start(Message, tag=2):
     """The algorithms that this rank was given. A rewound trainer has forgotten some, and asks again."""
     inspection: Inspection = "auto"
     binding: Binding = field(default_factory=Binding)
+    kept_messages: int = NO_FILE
 
     @property
     def files(self) -> list[int]:
         shared = self.channel, self.log, self.catalog, self.pinned
-        return [*shared, *self.private_stores, self.board, *self.pool.files]
+        return [*shared, *self.private_stores, self.kept_messages, self.board, *self.pool.files]
 
     def with_files(self, files: Sequence[int]) -> "Start":
-        channel, log, catalog, pinned, first, second, board, memory, *disk = files
+        channel, log, catalog, pinned, first, second, kept, board, memory, *disk = files
         stores = (first, second), Pool(memory, disk[0] if disk else NO_FILE), board
         rest = self.replacement, self.choices, self.inspection
-        return Start(self.environment, channel, log, catalog, pinned, *stores, *rest, binding=self.binding)
+        return Start(
+            self.environment,
+            channel,
+            log,
+            catalog,
+            pinned,
+            *stores,
+            *rest,
+            binding=self.binding,
+            kept_messages=kept,
+        )
 
 
 class Arm(Message, tag=3):
@@ -114,6 +125,16 @@ class BoardRound:
     places: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class KeepMessages:
+    """For a pipeline's stage."""
+
+    crossing: tuple[int, ...]
+    """The communicators between stages, by their numbers in the channel."""
+    since: int
+    """No replay will start before this position."""
+
+
 class GateReply(Message, tag=9):
     opened: bool = False
     """Every rank has arrived, and the points that they brought replace their old ones."""
@@ -125,6 +146,7 @@ class GateReply(Message, tag=9):
     next_round: BoardRound | None = None
     needs_seal: bool = False
     """A replica has the weights, but could not stand in for this rank's seal."""
+    keep: KeepMessages | None = None
 
 
 class ValidateAgain(Message, tag=10):
@@ -184,6 +206,15 @@ class Transfer:
     """Its communicator is built together with the script's, and not after the transfers before it."""
 
 
+@dataclass(frozen=True)
+class Alone:
+    """In place of a transfer: the rank's stage replays up to the point, with no other stage."""
+
+    snapshot: Point
+    inputs: int | None
+    """If the rank has no seal, and so no checksums: see `RecoveryPoints.inputs`."""
+
+
 class Restore(Message, tag=15):
     point: Point
     from_snapshot: bool
@@ -202,6 +233,12 @@ class Restore(Message, tag=15):
     """The keys of the script's lines at which every rank has read integers or masks."""
     first_suspect_step: int | None = None
     """From there on counts may change, and none of the first run's is put back."""
+    alone: Alone | None = None
+
+    @property
+    def start(self) -> Point:
+        """The earliest that the rank goes back to."""
+        return self.alone.snapshot if self.alone else self.point
 
 
 class Replay(Message, tag=16):
@@ -416,6 +453,8 @@ class Report(Message, tag=36):
     checksums: Common[tuple[int | None, ...]]
     """Of the replicated blocks as they are now. None for one that is not mapped."""
     kept_lines: frozenset[int] = frozenset()
+    kept_messages: tuple[int, int] = (0, 0)
+    """The positions between which it has all that other stages have sent it."""
 
 
 class Restored(Message, tag=37):

@@ -151,6 +151,20 @@ class SnapshotState:
 
 
 @dataclass
+class StageState:
+    """Its place in a pipeline. coordinator/stages.py writes it."""
+
+    balances: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """By communicator: its `Count.balance`, and a bit for each recent gate at which that had changed."""
+    layout: object = None
+    """What the rest was found from."""
+    crossing: tuple[int, ...] = ()
+    """Its communicators with other stages, by their numbers in the channel."""
+    since: int = 0
+    """The update after which these last changed."""
+
+
+@dataclass
 class ValidationState:
     """`Validations` writes it."""
 
@@ -208,7 +222,7 @@ class Trainer(abc.ABC):
         self.proxy_pid = 0
         self.communicators: dict[int, messages.Join] = {}
         self.updates, self.snapshots, self.validation = UpdateState(), SnapshotState(), ValidationState()
-        self.triage = TriageState()
+        self.triage, self.stage = TriageState(), StageState()
         self.checkpoint_step = 0
         """Of its last periodic checkpoint. `Checkpointer` writes it."""
         self.slowness: float | None = None

@@ -12,6 +12,7 @@ from mulligan.protocol.points import Block, Ending, Iteration, Objects, Point, S
 from mulligan.proxy.communicators import Communicators
 from mulligan.proxy.device_kernels import DeviceKernels
 from mulligan.proxy.fault_injection import FaultInjector
+from mulligan.proxy.kept_messages import KeptMessages
 from mulligan.proxy.link import Link
 from mulligan.proxy.loop import Loop
 from mulligan.proxy.memory import Memory
@@ -45,6 +46,7 @@ class Context:
         self.injector = FaultInjector(self.loop, self.memory, self.device_kernels, self.weight_monitor)
         self.private_stores = [Store(file, self.memory) for file in start.private_stores]
         self.snapshots = Snapshots(start.pool, self.loop, self.memory, self.device_kernels)
+        self.kept_messages = KeptMessages(start.kept_messages, self.channel)
         self.tensors = b""
         self.step = self.step_calls = 0
         self.iteration = Iteration()

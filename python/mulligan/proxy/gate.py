@@ -236,6 +236,8 @@ class Gate:
         state.channel.met = position
         self._just_in_time = reply.just_in_time
         self.board_rounds.expect(reply, state.epoch)
+        if reply.keep:
+            self._context.kept_messages.at_gate(reply.keep)
         if reply.opened and point:
             self._context.kept_store = point.store
         return reply
@@ -248,6 +250,7 @@ class Gate:
             return
         self.cut = messages.FindCut(False)
         context = self._context
+        context.kept_messages.at_snapshot(here.position, reply.snapshot)
         live, resting = _live(here.objects, memory_map), memory_map.replicated if memory_map else ()
         # A replay from here would not know which of the weights have been freed.
         is_resting = self._weight_monitor.has_baseline and not state.has_freed_weights

@@ -140,7 +140,7 @@ class HeldUpdates:
         checksums, weights, saved = self._before.read(), self._weights.read(), len(point.saved)
         held.report = self._weight_monitor.note_before(held.step, point.replicated, weights)
         may_skip = memory_map.settings and shape and not self._unskippable_until
-        inputs = hash((memory_map.settings, shape, weights, checksums[saved:])) if may_skip else None
+        inputs = memory_map.inputs_checksum(shape, weights, checksums[saved:]) if may_skip else None
         link.send(messages.Arrived(checksums[:saved], inputs, held.report))
         held.point = replace(point, saved_sums=checksums[:saved])
         return True

@@ -91,6 +91,7 @@ class Memory:
             call("cudaHostUnregister", pointer(address))
             reserve(self._exposed.pop(address), at=address)
         elif address in self.segments:
+            check(lib.mg_finish_message_copies())
             self._unmap(self.segments.pop(address))
 
     def expose(self, block: Block) -> None:
@@ -108,6 +109,7 @@ class Memory:
 
     def restore(self, objects: Objects) -> None:
         """The device must be idle. What stays mapped keeps its contents."""
+        check(lib.mg_finish_message_copies())
         for segment in set(self._mapped) - set(objects.segments):
             self._unmap(segment)
         self.segments = {}

@@ -10,7 +10,7 @@ from mulligan._native import ffi, lib
 from mulligan.protocol import messages
 from mulligan.protocol.channel import DamagedLog, pointer
 from mulligan.protocol.points import Block, Communicator, Point
-from mulligan.proxy import validation
+from mulligan.proxy import stage_replay, validation
 from mulligan.proxy.context import Context
 from mulligan.proxy.loop import END
 from mulligan.proxy.updates import read_map
@@ -68,7 +68,8 @@ def _report(context: Context) -> None:
         loop.drain()
     state.epoch = abort.epoch
     lines = frozenset(key for key, is_kept in enumerate(state.channel.kept_lines) if is_kept)
-    context.link.send(messages.Report(tuple(checksums.get(block) for block in abort.replicated), lines))
+    found = tuple(checksums.get(block) for block in abort.replicated)
+    context.link.send(messages.Report(found, lines, context.kept_messages.stop()))
 
 
 def _replay_and_copy_out(context: Context, request: messages.ReplayTo) -> None:
@@ -100,14 +101,20 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
     start, point = time.monotonic(), order.point
     context.kept_store, context.point_to_renew = order.kept_store, order.point_to_renew
     context.rewind(point)
+    context.kept_messages.rewind(point.position, order.from_snapshot)
     context.injector.during("recovery")
     parts = [part for transfer in order.transfers for part in _parts(context, transfer, point)]
     early = [part.pair for part in parts if part.is_early]
-    with context.snapshots.loading(point) if order.from_snapshot else contextlib.nullcontext():
+    if order.alone:
+        stage_replay.go_back(context, order)
+    needs_snapshot = order.from_snapshot or order.alone
+    with context.snapshots.loading(order.start) if needs_snapshot else contextlib.nullcontext():
         reals = iter(context.communicators.rebuild(order.communicators, early, _warm_up(context)))
         rebuilt = time.monotonic()
     for part in parts:
         _transfer(context, part, next(reals) if part.is_early else None)
+    if order.alone:
+        order = stage_replay.refill(context, order)
     if not order.from_snapshot:
         context.private_stores[point.store].load(point.saved)
     context.loop.drain()

@@ -78,6 +78,10 @@ class MemoryMap:
     is_opaque: bool
     """A word of a replicated block may look like a NaN without being one."""
 
+    def inputs_checksum(self, shape: int, replicated: tuple[int, ...], inputs: tuple[int, ...]) -> int:
+        """Of all that the update reads, from the digest of its calls and the checksums of those blocks."""
+        return hash((self.settings, shape, replicated, inputs))
+
     @functools.cached_property
     def live(self) -> tuple[Block, ...]:
         """Everything that a snapshot saves. Gradients may lie inside a bucket."""

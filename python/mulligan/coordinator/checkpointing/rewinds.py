@@ -150,7 +150,10 @@ class Rewinds:
             source, reason = Source.BUDDY, f"step {first}"
         replayed, seconds = max(loss.step - first + 1, 1), time.monotonic() - start
         phases = {"restore": restored, **incident.phases}
-        outcome = Outcome(loss.fault, loss.ranks, loss.step, source, reason, replayed, 0, seconds, phases)
+        everyone = incident.group.ranks
+        outcome = Outcome(
+            loss.fault, loss.ranks, loss.step, source, reason, replayed, 0, seconds, phases, everyone
+        )
         self._recoveries.note_recovered(outcome)
 
     def _check_count(self, chosen: orders.Chosen) -> None:

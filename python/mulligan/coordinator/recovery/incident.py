@@ -1,11 +1,12 @@
 """All that is known of the faults that one recovery deals with."""
 
 import time
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mulligan.coordinator.ranks import Group
-from mulligan.coordinator.recovery import planner
+from mulligan.coordinator.recovery import planner, stage_plans
 from mulligan.coordinator.recovery.attribution import Planned, RankFailure, worst_for_each, worst_of
 from mulligan.coordinator.sdc.triage import VARYING, Cause, Suspicion
 from mulligan.errors import MulliganError, say
@@ -108,6 +109,13 @@ class Incident:
         told = [plans[each] for each in self.principals if each in plans] or plans.values()
         return replace(max(told, key=lambda plan: list(Source).index(plan.source)), restores=restores)
 
+    def narrow(self, plan: planner.Plan, reports: Reports) -> planner.Plan:
+        """To the stages of a pipeline that must replay. Only the first plan after a fault is."""
+        if self.plan or self.barred or self.suspicions or self.is_planned:
+            return plan
+        narrowed = [stage_plans.narrow(group, plan.restores, reports) for group in self.groups]
+        return replace(plan, restores=dict(ChainMap(*narrowed, dict(plan.restores))))
+
     def _plan_for(self, group: Group, reports: Reports, epoch: int, witnesses: int) -> planner.Plan:
         by_number = {
             m.number: planner.RankReport(m.name, m.points, reports[m].checksums, m in self.restarted)
@@ -152,7 +160,7 @@ class Incident:
         worst = worst_of(self.failures)
         hit, principals = self._with_repeats(worst), self.principals
         steps = [each.step for each in hit if not each.trainer.is_helper] or [hit[0].step]
-        first = min(plan.restores[each.number].point.iteration.number for each in principals)
+        first = min(plan.restores[each.number].start.iteration.number for each in principals)
         victims = [*self.restarted, *(each.trainer for each in hit if not rank_numbers(self.restarted))]
         if self.has_kept_weights and plan.source == Source.PEER:
             plan = replace(plan, source=Source.MEMORY, reason="the weights waited there for a new proxy")
@@ -166,6 +174,7 @@ class Incident:
             drifted_values=drifts,
             seconds=seconds,
             phases=self.phases,
+            replayed_ranks=rank_numbers(stage_plans.replayed(self.groups, plan.restores)),
             helpers=who(*victims).get("helpers", ()),
         )
 

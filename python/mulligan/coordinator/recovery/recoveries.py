@@ -307,7 +307,7 @@ class Recoveries:
         if not (incident.is_planned or incident.is_counted):
             incident.is_counted = True
             self.count_one()
-        incident.plan = plan = incident.choose_plan(reports, self._epoch)
+        incident.plan = plan = incident.narrow(incident.choose_plan(reports, self._epoch), reports)
         restarted = time.monotonic()
         exact = [
             each for each in incident.groups if self._validations.stays_exact(each, incident.has_new_ports)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 
 from mulligan._native import lib
+from mulligan.coordinator import stages
 from mulligan.coordinator.ranks import Group
 from mulligan.coordinator.sdc.triage import Triage
 from mulligan.coordinator.state import JobState
@@ -202,6 +203,7 @@ class GateDriver:
         # A rank that is to stop at its next update must not begin it on the board's word.
         has_board = self._has_board and (is_certain or not quiescing)
         is_joint = all(arrival.at_update for arrival in arrivals.values())
+        keep = stages.review(group, arrivals)
         for member, place in zip(group, places, strict=True):
             number = member.number
             if order := replies[number].snapshot:
@@ -216,6 +218,7 @@ class GateDriver:
                 just_in_time=not member.validation.barred,
                 next_round=messages.BoardRound(round_, place, places) if has_board else None,
                 needs_seal=number in sealers,
+                keep=keep.get(number),
             )
             member.updates.timeouts = 0
             if is_joint:

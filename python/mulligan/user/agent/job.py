@@ -223,7 +223,7 @@ class Job:
             return
         if self._ranks.have_reached and not self._is_running:
             self._is_running = True
-            self._restarts.on_running(self._choice)
+            self._restarts.on_running(self._choice, sorted(self._ranks))
         elif self._ranks.have_reached and self._is_checkpoint_due:
             self._start_task(self._pause_for_checkpoint(self._ranks, "periodic"))
         self._injections.inject_if_due(rank, "forward")

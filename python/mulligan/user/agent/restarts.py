@@ -73,7 +73,7 @@ class Restarts:
         if self._incident:
             self._incident.end_phase("restart")
 
-    def on_running(self, choice: UserCheckpoint | None) -> None:
+    def on_running(self, choice: UserCheckpoint | None, everyone: list[int]) -> None:
         first = choice.manifest.step if choice else 0
         if incident := self._incident:
             self._incident = None
@@ -87,7 +87,9 @@ class Restarts:
             replayed = max(incident.step - first + incident.was_in_step, 0)
             seconds = time.monotonic() - incident.start
             fault, ranks, step = incident.fault, incident.ranks, incident.step
-            outcome = Outcome(fault, ranks, step, source, reason, replayed, 0, seconds, incident.phases)
+            outcome = Outcome(
+                fault, ranks, step, source, reason, replayed, 0, seconds, incident.phases, everyone
+            )
             outcome.report(self._journal)
         elif choice:
             self._journal.write("resumed", path=choice.path, step=first, source=Source.DISK)
