@@ -11,22 +11,29 @@ _WARM_UP = 40  # past the validations of steps 1 and 32; the next is at step 512
 _PARTS = 9
 
 
-def steady(
-    stand: Stand, protected: bool, steps: int, flags: Sequence[object], ranks: int = 1
-) -> dict[str, Any]:
-    first = stand.size(_WARM_UP, 3)
-    last = first + stand.size(steps, _PARTS)
-    command = script("training", "--steps", last, *flags, "--pauses", first, last, ranks=ranks)
+def stretches(
+    stand: Stand, protected: bool, steps: int, count: int, flags: Sequence[object], ranks: int = 1
+) -> list[dict[str, Any]]:
+    """The reports of `count` stretches of so many steps, between which the job pauses."""
+    first = stand.size(_WARM_UP if protected else 10, 3)
+    pauses = [first + number * stand.size(steps, _PARTS) for number in range(count + 1)]
+    command = script("training", "--steps", pauses[-1], *flags, "--pauses", *pauses, ranks=ranks)
     # As at full size, the gradients must not fit the budget. The timed mode runs no kernel that would fill
     # DDP's buckets, but does copy them to the gradients, where a validation would find its own pattern.
-    mulligan = ["--copy-budget", 0] if stand.quick else []
+    mulligan, reports = ["--copy-budget", 0] if stand.quick else [], []
     with stand.start(command, mulligan if protected else None, ranks, timed=True) as job:
         for report in job.reports():
             if protected:
                 job.check_protection(is_sharded="fsdp" in flags or "tensor" in flags)
             job.go_on()
-            latest = report
-    return latest
+            reports.append(report)
+    return reports[1:]
+
+
+def steady(
+    stand: Stand, protected: bool, steps: int, flags: Sequence[object], ranks: int = 1
+) -> dict[str, Any]:
+    return stretches(stand, protected, steps, 1, flags, ranks)[0]
 
 
 def step_time(name: str, ours: Sequence[float], theirs: Sequence[float], most: float | None) -> Figure:

@@ -4,23 +4,23 @@ from collections.abc import Iterator
 
 from benchmarks.figures import Figure
 from benchmarks.stand import Stand
-from benchmarks.stepping import steady, step_time
+from benchmarks.stepping import step_time, stretches
 
-_JOBS = (
-    (1, 1e9, "after"),
-    (2, 1e8, "late"),
-    (2, 1e8, "after"),
-    (2, 1e9, "late"),
-    (2, 1e9, "after"),
-    (2, 1e9, "before"),
+# Each rank has 1 GB of state. DTensor's Python for 40 layers would take longer than the device's work.
+_LAYOUTS = (
+    ("DDP", 2, 1e9, ()),
+    ("FSDP", 2, 2e9, ("--parallel", "fsdp", "--layers", 8)),
+    ("tensor parallel", 2, 2e9, ("--parallel", "tensor", "--layers", 8)),
+    ("1 GPU", 1, 1e9, ()),
 )
-_READS = {"after": "loss read after the update", "before": "loss read before it", "late": "host a step ahead"}
+_READS = {"late": "host a step ahead", "after": "loss read after the update", "before": "loss read before it"}
 
 
 def measure(stand: Stand) -> Iterator[Figure]:
-    for ranks, state, read in _JOBS[-1:] if stand.quick else _JOBS:
+    for layout, ranks, state, own_flags in _LAYOUTS[: stand.size(len(_LAYOUTS), 1)]:
         if stand.has(ranks):
-            flags = "--state", state / stand.size(1, 100), "--read", read
-            ours, theirs = steady(stand, True, 450, flags, ranks), steady(stand, False, 135, flags, ranks)
-            name = f"step, {ranks} GPU{'s' * (ranks > 1)}, {state / 1e9:g} GB, {_READS[read]}"
-            yield step_time(name, ours["seconds"], theirs["seconds"], 1.01)
+            flags = "--state", state / stand.size(1, 100), "--read", *_READS, *own_flags
+            ours = stretches(stand, True, 36, len(_READS), flags, ranks)
+            theirs = stretches(stand, False, 18, len(_READS), flags, ranks)
+            for read, with_it, without in zip(_READS.values(), ours, theirs, strict=True):
+                yield step_time(f"step, {layout}, {read}", with_it["seconds"], without["seconds"], 1.01)

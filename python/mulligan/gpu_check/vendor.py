@@ -16,6 +16,7 @@ import mulligan.proxy
 from mulligan._native import ffi, lib
 from mulligan.gpu_check.worker import await_file, publish
 from mulligan.protocol.channel import address_of
+from mulligan.proxy.checksums import BLOCKS_A_PIECE
 
 _NCCL_SUM = 0
 _COMPUTE_CAPABILITY = (75, 76)
@@ -86,10 +87,12 @@ def _poll(pending: int, ask: Callable[[], int]) -> int:
 class Launch:
     """Of one of the proxy's kernels. It is prepared, so that a call adds little of Python's time."""
 
-    def __init__(self, function: int, stream: int, blocks: int, threads: int, *words: int) -> None:
+    def __init__(
+        self, function: int, stream: int, blocks: int, threads: int, *words: int, rows: int = 1
+    ) -> None:
         self._values = [ctypes.c_uint64(word) for word in words]
         pointers = (ctypes.c_void_p * len(words))(*map(ctypes.addressof, self._values))
-        shape = map(ctypes.c_uint64, (function, blocks, 1, 1, threads, 1, 1, 0, stream))
+        shape = map(ctypes.c_uint64, (function, blocks, rows, 1, threads, 1, 1, 0, stream))
         self.arguments = (*shape, pointers, None)
         """They point into this object, and are valid only while it lives."""
         self.run = functools.partial(ctypes.CDLL(None).cuLaunchKernel, *self.arguments)
@@ -144,7 +147,8 @@ class Device:
         pieces[0].address = address
         lib.mg_cut_pieces(block, 1, pieces)
         table, total = self.holding(bytes(ffi.buffer(pieces))), self.holding(bytes(16))
-        return Launch(function, self.stream, len(pieces), 256 if size else 32, table, total, total + 8), total
+        threads, rows = (256, BLOCKS_A_PIECE) if size else (32, 1)
+        return Launch(function, self.stream, len(pieces), threads, table, total, total + 8, rows=rows), total
 
     def expect_to_see(self, address: int, data: bytes) -> None:
         launch, total = self.checksum(address, len(data))

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import functools
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,19 +85,28 @@ class MemoryMap:
 
     @functools.cached_property
     def live(self) -> tuple[Block, ...]:
-        """Everything that a snapshot saves. Gradients may lie inside a bucket."""
-        live: list[Block] = []
+        """Everything that a snapshot saves."""
+        return tuple(sorted(self.replicated + self._others))
+
+    @property
+    def live_bytes(self) -> int:
+        return sum(map(operator.itemgetter(1), self.replicated + self._others))
+
+    @functools.cached_property
+    def _others(self) -> tuple[Block, ...]:
+        """The live blocks that are not replicated. Gradients may lie inside a bucket."""
+        others: list[Block] = []
         end = 0
-        for block in sorted(self.replicated + self.private + self.guarded + self.scratch):
+        for block in sorted(self.private + self.guarded + self.scratch):
             address, size = block
             if address >= end:
-                live.append(block)
-            elif address == live[-1].address:
-                live[-1] = block
+                others.append(block)
+            elif address == others[-1].address:
+                others[-1] = block
             else:
                 continue
             end = address + size
-        return tuple(live)
+        return tuple(others)
 
 
 @functools.lru_cache(maxsize=1)
