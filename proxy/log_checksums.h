@@ -26,17 +26,26 @@ static inline uint64_t folded_product(uint64_t left, uint64_t right) {
 }
 
 // One multiplication for 16 bytes, and none waits for another. Every place has its own pair of keys.
-static inline uint64_t checksum_of(const void *start, size_t count, uint64_t seed) {
+// The bytes also go to `copy`, unless that is NULL: one pass over memory is quicker than two.
+__attribute__((always_inline)) static inline uint64_t copy_and_checksum(char *copy, const void *start,
+                                                                        size_t count, uint64_t seed) {
     const char *bytes = start;
     uint64_t sum = count, left = seed ^ UINT64_C(0x8EBC6AF09C88C6E3), right = UINT64_C(0x589965CC75374CC3);
     for (; count >= 16; bytes += 16, count -= 16) {
         uint64_t first, second;
         memcpy(&first, bytes, 8);
         memcpy(&second, bytes + 8, 8);
+        if (copy) {
+            memcpy(copy, &first, 8);
+            memcpy(copy + 8, &second, 8);
+            copy += 16;
+        }
         sum += folded_product(first ^ left, second ^ right);
         left += UINT64_C(0x9E3779B97F4A7C15);
         right += UINT64_C(0xD6E8FEB86659FD93);
     }
+    if (copy)
+        memcpy(copy, bytes, count);
     uint64_t word = 0, rest = 0;
     if (count >= 8)
         memcpy(&word, bytes, 8);
@@ -44,6 +53,10 @@ static inline uint64_t checksum_of(const void *start, size_t count, uint64_t see
         rest = rest << 8 | (uint8_t)bytes[at];
     sum += folded_product(word ^ left, rest ^ right);
     return sum << 1;
+}
+
+static inline uint64_t checksum_of(const void *start, size_t count, uint64_t seed) {
+    return copy_and_checksum(NULL, start, count, seed);
 }
 
 // Where a record has its data_checksum, or 0.

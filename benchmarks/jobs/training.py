@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument("--tiny", type=int, default=0, help="more kernels in a step")
     parser.add_argument("--tensors", type=int, default=0, help="more that stay alive")
     parser.add_argument("--input", type=float, default=0, help="bytes from pinned memory in a step")
+    parser.add_argument("--blocking", action="store_true", help="wait for their upload")
     parser.add_argument("--pauses", type=int, nargs="*", default=[], help="steps after which to read a line")
     arguments = parser.parse_args()
 
@@ -82,7 +83,7 @@ def main() -> None:
     for step in range(1, arguments.steps + 1):
         start, cpu = time.perf_counter(), time.thread_time()
         if arguments.input:
-            pinned.to("cuda", non_blocking=True)
+            pinned.to("cuda", non_blocking=not arguments.blocking)
             uploads.append(time.thread_time() - cpu)
         loss = model(torch.randn(batch, width, device="cuda")).mean()
         loss.backward()

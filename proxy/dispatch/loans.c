@@ -1,24 +1,28 @@
 // Uploads whose bytes are still in the trainer's pinned memory. The device copies straight from there, while
-// a thread puts them into the log. The script may not reuse its buffer before it has seen the copy finish, so
+// threads put them into the log. The script may not reuse its buffer before it has seen the copy finish, so
 // nothing from that ticket on finishes until the log has them.
 //
 // Until that memory has been registered with the driver, loans are staged.
 #include <errno.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 
 #include "internal.h"
 
-enum { MOST_LOANS = 1024 };
+enum { MOST_LOANS = 1024, MOST_THREADS = 4 /* together as fast as the link */ };
 
 typedef struct {
     uint64_t position;
     const char *bytes;
     uint64_t count;
+    bool is_in_log;
 } loan;
 
 static loan loans[MOST_LOANS];
-static uint32_t taken, settled; // the loop writes the first, and the thread the second
+static uint32_t taken;                                   // the loop writes it
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; // for the threads, which write these
+static uint32_t begun, settled;
 
 const char *upload_bytes(const mg_upload *call) {
     return is_on_loan(call) ? in_proxy(call->lent) : (const char *)(call + 1);
@@ -46,22 +50,51 @@ static void write_new_pages(uint64_t position, const char *bytes, uint64_t count
     }
 }
 
+static void put_in_log(const loan *next) {
+    mg_upload *call = (mg_upload *)record_at(next->position);
+    uint64_t start = next->position + sizeof *call, offset = next->position % state.log_bytes;
+    if (has_kept_pages(start, next->count)) {
+        STORE(call->data_checksum, copy_and_checksum((char *)(call + 1), next->bytes, next->count, offset));
+    } else {
+        write_new_pages(start, next->bytes, next->count);
+        STORE(call->data_checksum, upload_checksum(call, next->bytes, next->count));
+    }
+}
+
+static loan *await_loan(void) {
+    for (;;) {
+        pthread_mutex_lock(&lock);
+        uint32_t seen = LOAD(taken);
+        loan *next = begun == seen ? NULL : &loans[begun++ % MOST_LOANS];
+        pthread_mutex_unlock(&lock);
+        if (next)
+            return next;
+        futex_sleep(&taken, seen, 3600 * SECONDS);
+    }
+}
+
 static void *settle(void *unused) {
     be_patient();
     for (;;) {
-        while (LOAD(taken) == settled)
-            futex_sleep(&taken, settled, 3600 * SECONDS);
-        const loan *next = &loans[settled % MOST_LOANS];
-        mg_upload *call = (mg_upload *)record_at(next->position);
-        if (has_kept_pages(next->position + sizeof *call, next->count))
-            memcpy(call + 1, next->bytes, next->count);
-        else
-            write_new_pages(next->position + sizeof *call, next->bytes, next->count);
-        STORE(call->data_checksum, upload_checksum(call, next->bytes, next->count));
-        STORE(settled, settled + 1);
+        loan *next = await_loan();
+        put_in_log(next);
+        pthread_mutex_lock(&lock);
+        next->is_in_log = true;
+        while (settled != begun && loans[settled % MOST_LOANS].is_in_log)
+            STORE(settled, settled + 1);
+        pthread_mutex_unlock(&lock);
         futex_bump(&state.channel->work);
     }
     return unused;
+}
+
+static void start_threads(void) {
+    cpu_set_t cores;
+    int count = sched_getaffinity(0, sizeof cores, &cores) ? MOST_THREADS : CPU_COUNT(&cores);
+    pthread_t thread;
+    for (int i = 0; i < count && i < MOST_THREADS; i++)
+        if (pthread_create(&thread, NULL, settle, NULL) && !i)
+            abort();
 }
 
 loan_kind loan_of(const mg_upload *call) {
@@ -77,11 +110,10 @@ loan_kind loan_of(const mg_upload *call) {
 
 void take_loan(uint64_t position, const char *bytes, uint64_t count) {
     static bool started;
-    pthread_t thread;
-    if (!started && pthread_create(&thread, NULL, settle, NULL))
-        abort();
+    if (!started)
+        start_threads();
     started = true;
-    loans[taken % MOST_LOANS] = (loan){position, bytes, count};
+    loans[taken % MOST_LOANS] = (loan){position, bytes, count, false};
     futex_bump(&taken);
 }
 
