@@ -6,7 +6,6 @@ The names and units are those of the simulator's table of costs, and of `figures
 import ctypes
 import functools
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -217,7 +216,7 @@ def nccl(size: int, is_sharing: bool) -> None:
     barrier("connecting")
     say("connection", _seconds(small_all_reduce) - min(_seconds(small_all_reduce) for _ in range(_REPEATS)))
     waits = [device.seconds_in_progress(communicator, memory, _NCCL_FLOAT) for _ in range(10 * _REPEATS)]
-    say("group", 1e6 * statistics.median(waits))
+    say("group", 1e6 * min(waits))
     times = []
     for _ in range(_REPEATS):
         clock.hold(2 * _HOLD_SECONDS)
