@@ -10,7 +10,7 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -90,8 +90,7 @@ class Dump:
 def unpacked(pycriu: Path, checkpoint: Path, staging: Path) -> Iterator[Path]:
     """The dump as CRIU wrote it. It is made in the job folder's `staging`, or else in the checkpoint."""
     kept, chunks = checkpoint / PROCESSES, {chunk.name: chunk for chunk in read_index(checkpoint / MEMORY)}
-    images = [image for image in page_images(pycriu, kept) if not (kept / image.name).exists()]
-    parent = _with_room([staging, checkpoint / STAGING], sum(image.bytes for image in images))
+    images, parent = _packed(pycriu, checkpoint), find_room(pycriu, checkpoint, staging)
 
     def unpack(image: PageImage) -> None:
         buffer = Buffer()
@@ -114,8 +113,15 @@ def unpacked(pycriu: Path, checkpoint: Path, staging: Path) -> Iterator[Path]:
         shutil.rmtree(parent, ignore_errors=True)
 
 
-def _with_room(folders: Sequence[Path], size: int) -> Path:
-    """A disk is better than memory, which the processes are about to need."""
+def _packed(pycriu: Path, checkpoint: Path) -> list[PageImage]:
+    kept = checkpoint / PROCESSES
+    return [image for image in page_images(pycriu, kept) if not (kept / image.name).exists()]
+
+
+def find_room(pycriu: Path, checkpoint: Path, staging: Path) -> Path:
+    """For `unpacked`. A disk is better than memory, which the processes are about to need."""
+    folders = staging, checkpoint / STAGING
+    size = sum(image.bytes for image in _packed(pycriu, checkpoint))
 
     def merit(folder: Path) -> tuple[bool, bool]:
         has_room = os.access(folder.parent, os.W_OK) and shutil.disk_usage(folder.parent).free > size

@@ -47,8 +47,10 @@ class Restorer:
         self._command.send_to_all(signal.SIGSTOP if is_stopped else signal.SIGCONT, self._proxies)
 
     async def check_files(self) -> None:
-        path = self._chosen.path
+        path, staging = self._chosen.path, JobFolder(self._settings.job_dir).staging
         await self._operation.call(self._undo_log.check, number_of(path), path / PROCESSES)
+        criu = await self._operation.criu()
+        await self._operation.call(process_memory.find_room, criu.pycriu, path, staging)
 
     def abandon(self) -> None:
         self._waits.append(self._command.kill(self._proxies))
