@@ -1,6 +1,7 @@
 """Has a buffer of as many MiB as the argument says, all of which changes in every step.
 
-With a second argument, it also uploads a batch in every step, from a pinned block of that many MiB.
+With a second argument, it also uploads a batch in every step, from a pinned block of that many MiB, and
+in the end downloads into that.
 """
 
 import sys
@@ -20,4 +21,8 @@ for step in range(t.STEPS):
         state[: len(batch)] += batch.fill_(step).to(t.DEVICE, non_blocking=True)
     state += 1
     t.report(step, t.update(model, optimizer), state[:: 1 << 10].sum())
+if pinned is not None:
+    middle = pinned[len(pinned) // 2 - (1 << 18) :][: 1 << 19]
+    assert torch.equal(middle.copy_(state[: 1 << 19]), state[: 1 << 19].cpu())
+    assert middle.sum() == state[: 1 << 19].sum().item()
 t.finish(model, optimizer, state[:: 1 << 10])
