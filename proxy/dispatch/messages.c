@@ -120,7 +120,7 @@ static bool keep(uint32_t stream, nccl_output left) {
 }
 
 bool keep_messages(const mg_record *group) {
-    if (!state.messages.has_crossings || state.validating)
+    if (state.validating)
         return true;
     bool has_inner = false, has_crossing = false;
     const char *end = (const char *)group + group->size;
@@ -129,6 +129,9 @@ bool keep_messages(const mg_record *group) {
         nccl_output output = output_of(call);
         if (!state.channel->comms[output.comm].is_crossing) {
             has_inner = true;
+            // The next gate may find a pipeline, and then needs room at once. The set-up's scatters are over.
+            if (call->op == MG_OP_ncclRecv && !state.messages.has_crossings && state.step)
+                state.messages.received += output.bytes;
             continue;
         }
         has_crossing = true;

@@ -66,6 +66,13 @@ def test_so_it_does_with_no_flags(command):
     assert told(result, "replayed_ranks") == [[1], [0], [3], [1]], str(result)
 
 
+@variation
+def test_room_is_made_for_messages_that_span_pages(cluster):
+    faults = ["kill:rank=1,step=4,phase=optimizer"]
+    result = cluster.survives("send_and_receive", "huge", "eager", "norm", faults=faults)
+    assert told(result, "replayed_ranks") == [[1]] and told(result, "steps_replayed") == [3], str(result)
+
+
 def messages_file(proxy):
     return next(each for each in Path(f"/proc/{proxy}/fd").iterdir() if "-messages" in os.readlink(each))
 

@@ -4,7 +4,7 @@
 `uneven`: the first stage steps only every second time.
 `ahead`: the first stage learns from a loss of its own, and steps before it sends anything.
 `norm`: the stages clip by the norm of all their gradients, and all learn the loss.
-`large`: a message is over 1 MiB.
+`large`: a message is over 1 MiB, or with `huge` over two of the pages that keep it.
 """
 
 import layout
@@ -18,7 +18,7 @@ layout.start()
 depth = 4 if "deep" in WORDS else 2
 replica, place = divmod(t.RANK, depth)
 first, last = place == 0, place == depth - 1
-repeats = 1100 if "large" in WORDS else 1
+repeats = 9000 if "huge" in WORDS else 1100 if "large" in WORDS else 1
 model = layout.blocks(depth)[place]
 if depth < t.RANKS:
     groups = [dist.new_group(list(range(stage, t.RANKS, depth))) for stage in range(depth)]

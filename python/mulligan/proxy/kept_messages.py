@@ -78,7 +78,7 @@ class KeptMessages:
             )
         elif self._is_worthwhile:
             channel.messages_since, channel.messages_until = position, END
-            self._make_room()
+            self._make_room(at_once=self._budget)  # or the first message might be missing again
 
     def rewind(self, position: int, is_snapshot: bool) -> None:
         """For a recovery, whose replay keeps the later messages again. The device must be idle."""
@@ -125,14 +125,14 @@ class KeptMessages:
             self._address, self._mapped_bytes = map_file(self._file, size), size
         return (ffi.cast("mg_message_page *", self._address + at) for at in range(0, size, _PAGE))
 
-    def _make_room(self) -> None:
+    def _make_room(self, at_once: int = _PINNED_AT_ONCE) -> None:
         self._list_pinned_pages()
         if (lacking := 2 * self._step_bytes // _PAGE + 2 - lib.mg_free_message_pages()) <= 0:
             return
         size = os.fstat(self._file).st_size
         if (wanted := min((state.messages.page_count + lacking) * _PAGE, self._budget)) > size:
             os.ftruncate(self._file, size := wanted)
-        if size - self._pinned.pinned_bytes <= _PINNED_AT_ONCE and lib.mg_device_is_idle():
+        if size - self._pinned.pinned_bytes <= at_once and lib.mg_device_is_idle():
             self._pinned.cover(size)
         self._pinned.pin_in_background()
         self._list_pinned_pages()
