@@ -21,7 +21,7 @@ def main() -> None:
     tables = [nn.Embedding(rows, WIDTH, sparse=is_sparse, device="cuda") for _ in range(LAYERS)]
     trained = tables if is_sparse else tables[:1]
     optimizer = torch.optim.SGD([table.weight for table in trained], lr=0.1)
-    count = max(rows // 1000, 1) if is_sparse else rows
+    count = max(rows // 1000, 2) if is_sparse else rows
     while True:
         touched = torch.zeros(LAYERS, rows, dtype=torch.bool)
         for _ in range(arguments.every):
