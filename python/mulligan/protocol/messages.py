@@ -147,6 +147,8 @@ class GateReply(Message, tag=9):
     needs_seal: bool = False
     """A replica has the weights, but could not stand in for this rank's seal."""
     keep: KeepMessages | None = None
+    may_have_replica: bool = True
+    """If not, no other rank could finish an update for this one."""
 
 
 class ValidateAgain(Message, tag=10):

@@ -80,6 +80,7 @@ class ChannelFields(Protocol):
     previous_step_start: int = 0
     last_binding: int = 0
     mask_lines: int = 0
+    overhead_ns: int = 0
     progress: int = 0
     activity: int = 0
     setup: int = 0

@@ -1,5 +1,6 @@
 """Checksums of device memory. They are planned ahead, queued like any other work, and read afterwards."""
 
+import contextlib
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from mulligan._native import ffi, lib
 from mulligan.protocol.channel import address_of, pointer
 from mulligan.protocol.points import Block
-from mulligan.proxy import vendor
+from mulligan.proxy import overhead, vendor
 from mulligan.proxy.memory import Memory
 from mulligan.proxy.pinning import new_buffer
 from mulligan.proxy.vendor import call, check, launch
@@ -167,9 +168,15 @@ class Checksums:
         return self.read()
 
 
-def queue_behind_job(*several: Checksums) -> None:
-    """Has the planned checksums taken once all that has been dispatched is finished."""
-    for device in {device for each in several for device in each.devices}:
+def queue_behind_job(*several: Checksums, then: Callable[[], None] = lambda: None) -> None:
+    """Has the planned checksums taken once all that has been dispatched is finished.
+
+    `then` queues more of the proxy's own work, which is timed with them.
+    """
+    devices = {device for each in several for device in each.devices}
+    for device in devices:
         check(lib.mg_follow_streams(device))
-    for each in several:
-        each.queue()
+    with overhead.on_device(min(devices)) if devices else contextlib.nullcontext():
+        for each in several:
+            each.queue()
+        then()

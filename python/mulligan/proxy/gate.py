@@ -5,14 +5,16 @@ Most updates are held before they begin: see held_update.py. Any other arrives h
 """
 
 import dataclasses
+import time
 
 from mulligan._native import lib
 from mulligan.host.memory import MIB, format_size
 from mulligan.protocol import messages
-from mulligan.protocol.gate import BoardRounds
+from mulligan.protocol.gate import BoardRounds, is_routine
 from mulligan.protocol.points import Block, Objects, Point, Seal
-from mulligan.proxy import validation
+from mulligan.proxy import overhead, validation
 from mulligan.proxy.context import Context
+from mulligan.proxy.loop import END
 from mulligan.proxy.updates import MemoryMap, add_host_state, read_map
 from mulligan.proxy.vendor import state
 
@@ -31,7 +33,8 @@ def arrival_at(
     point: Point | None = None,
     at_update: bool = True,
 ) -> messages.Arrival:
-    objects, live_bytes = place.objects, sum(size for _, size in _live(place.objects, memory_map))
+    objects = place.objects
+    live_bytes = memory_map.live_bytes if memory_map else sum(each.bytes for each in objects.segments)
     return messages.Arrival(
         objects.counts,
         place.step,
@@ -51,6 +54,7 @@ class Gate:
         self.board_rounds = BoardRounds()
         self.obstacle = ""
         """Why the last update could not be held."""
+        self.may_have_replica = True
         self._just_in_time = True
         self._given_up = False
         context.loop.handlers[messages.FindCut] = self._find_cut
@@ -131,17 +135,36 @@ class Gate:
         self, step: int, arrival: messages.Arrival, here: Point, memory_map: MemoryMap | None
     ) -> None:
         """A rank with no peers waits for nobody, so the reply can travel while the device runs the update."""
-        weight_monitor, inspected = self._weight_monitor, memory_map if self._weight_monitor.is_on else None
-        if inspected:
+        weight_monitor, link = self._weight_monitor, self._context.link
+        if memory_map and weight_monitor.is_on:
             self._await_own_work()
-            arrival = dataclasses.replace(arrival, report=weight_monitor.findings(step))
-            weight_monitor.queue(inspected.replicated)
-        self._context.link.send(arrival)
-        if self.drain(step) and inspected:
-            weight_monitor.read_after(step, inspected)
+            report = weight_monitor.findings(step)
+            weight_monitor.queue(memory_map.replicated)
+            link.send(dataclasses.replace(arrival, report=report))
+            with self._loop.deferring_nans():  # the verdict on one depends on the report of the weights
+                self._await_checksums(may_be_overtaken=is_routine(report))
+                start = time.monotonic_ns()
+                weight_monitor.read_after(step, memory_map)
+            if state.cursor == here.position:
+                self.drain(step)
         else:
+            link.send(arrival)
+            self.drain(step)
+            start = time.monotonic_ns()
             self.inspect_after(step, memory_map, False)
-        self.take_snapshot(self.await_reply(None, state.cursor), here, memory_map, None)
+        reply = self.await_reply(None, here.position)
+        overhead.add_since(start)
+        self.take_snapshot(reply, here, memory_map, None)
+
+    def _await_checksums(self, may_be_overtaken: bool) -> None:
+        """Once the reply has come and orders nothing, a script that only reads its loss gets it meanwhile."""
+        limit, mode = state.cursor, lib.MG_UNTIL_SERVICED | lib.MG_READS_ONLY | lib.MG_SERVE_EARLY
+        while self._loop.run(limit, mode) != lib.MG_DONE:
+            reply = self._loop.next_reply
+            is_plain = isinstance(reply, messages.GateReply) and not reply.snapshot
+            if may_be_overtaken and is_plain:
+                state.stops_any_read = False  # the coordinator has seen what the update found
+                limit = END if lib.mg_only_reads_follow() else state.cursor
 
     def _await_own_work(self) -> None:
         while self._loop.run(state.cursor, lib.MG_UNTIL_SERVICED | lib.MG_SERVE_EARLY) != lib.MG_DONE:
@@ -234,7 +257,7 @@ class Gate:
     def await_reply(self, point: Point | None, position: int, mode: int = 0) -> messages.GateReply:
         reply = self._loop.reply(messages.GateReply, lib.MG_SERVE_EARLY | mode)
         state.channel.met = position
-        self._just_in_time = reply.just_in_time
+        self._just_in_time, self.may_have_replica = reply.just_in_time, reply.may_have_replica
         self.board_rounds.expect(reply, state.epoch)
         if reply.keep:
             self._context.kept_messages.at_gate(reply.keep)

@@ -13,6 +13,7 @@ from mulligan.protocol import messages
 from mulligan.protocol.channel import BOARD_BYTES, map_file
 from mulligan.protocol.gate import is_routine
 from mulligan.protocol.points import Objects, Point, Seal
+from mulligan.proxy import overhead
 from mulligan.proxy.checksums import queue_behind_job
 from mulligan.proxy.context import Context
 from mulligan.proxy.gate import Gate, arrival_at
@@ -67,6 +68,7 @@ class HeldUpdates:
         elif not gate.wants_point():
             gate.begin_unheld(inspect=self._weight_monitor.has_baseline)
         else:
+            start, is_idle = time.monotonic_ns(), not lib.mg_script_has_work()
             update = Update(obstacle="the optimizer step changes memory that is not replicated")
             if context.step >= self._unskippable_until:
                 update = look_ahead(self._loop)
@@ -75,7 +77,10 @@ class HeldUpdates:
                 # Queued behind a collective that is then aborted, it would ruin weights that a replica needs.
                 gate.begin_unheld(inspect=True)
             else:
-                self._hold(self._describe(update), board_round)
+                held = self._describe(update)
+                if is_idle and self._is_steady:
+                    overhead.add_since(start)
+                self._hold(held, board_round)
 
     def _hold(self, held: _Held, board_round: messages.BoardRound | None) -> None:
         if not self._arrive(held):
@@ -83,15 +88,19 @@ class HeldUpdates:
             return
         has_passed = self._passes_board(held, board_round)
         reply = None if has_passed else self._gate.await_reply(held.point, held.end)
+        start = time.monotonic_ns()
         self._begin(held)
+        overhead.add_since(start)
         if reply and not reply.opened and reply.snapshot is None:
             return  # there is no new point to protect, so the dispatch loop runs the update
         # Once one rank may have overwritten the old weights, every healthy rank must reach the new ones.
         with self._loop.ignoring_freeze():
             here, reply = self._run(held, reply)
+            start = time.monotonic_ns()
             seal, report = self._seal(held, reply)
         if seal:
             self._send_seal(seal, report, reply)
+            overhead.add_since(start)
         if reply.snapshot:
             with self._loop.ignoring_freeze():
                 self._loop.drain()
@@ -129,20 +138,24 @@ class HeldUpdates:
         if not (was_steady and store.is_ready_for(point.saved)) and not self._gate.drain():
             return False
         self._weights.plan(point.replicated)
-        self._before.plan(point.saved + memory_map.inputs)
-        queue_behind_job(self._before, self._weights)
-        store.save(point.saved)
+        # Only a replica, or a stage that replays alone, has a use for the checksums of the gradients.
+        is_stage = any(count.exchanges for count in held.arrival.counts.values())
+        may_skip = (self._gate.may_have_replica or is_stage) and not self._unskippable_until
+        self._before.plan(point.saved + memory_map.inputs if may_skip else point.saved)
+        queue_behind_job(self._before, self._weights, then=lambda: store.save(point.saved))
         self._after.plan(point.saved)
         shape = lib.mg_update_shape(state.cursor, point.position)
         link.send(messages.Approach(held.arrival))
         if not self._gate.drain():
             return False
+        start = time.monotonic_ns()
         checksums, weights, saved = self._before.read(), self._weights.read(), len(point.saved)
         held.report = self._weight_monitor.note_before(held.step, point.replicated, weights)
-        may_skip = memory_map.settings and shape and not self._unskippable_until
+        may_skip = may_skip and bool(memory_map.settings and shape)
         inputs = memory_map.inputs_checksum(shape, weights, checksums[saved:]) if may_skip else None
         link.send(messages.Arrived(checksums[:saved], inputs, held.report))
         held.point = replace(point, saved_sums=checksums[:saved])
+        overhead.add_since(start)
         return True
 
     def _passes_board(self, held: _Held, board_round: messages.BoardRound | None) -> bool:

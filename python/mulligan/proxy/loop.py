@@ -68,6 +68,7 @@ class Loop:
         self._replies: deque[object] = deque()
         self._guards = ffi.NULL
         self._ignores_freeze = False
+        self._send_nan: Callable[[messages.NanHeld], None] = link.send
         self.output = Output()
         self.rejections: set[str] = set()
 
@@ -89,7 +90,7 @@ class Loop:
                 self.link.send(_caught_up())
                 state.amending = False
             elif stop == lib.MG_NAN_HELD:
-                self.link.send(_nan_held())
+                self._send_nan(_nan_held())
                 state.held_nan.is_reported = True
             elif stop == lib.MG_FAILED:
                 self._on_vendor_error(VendorError.noted())
@@ -134,6 +135,23 @@ class Loop:
         message = self._replies.popleft()
         assert isinstance(message, kind), message
         return message
+
+    @property
+    def next_reply(self) -> object:
+        """The one that `reply` would return, if it has come."""
+        return self._replies[0] if self._replies else None
+
+    @contextlib.contextmanager
+    def deferring_nans(self) -> Iterator[None]:
+        """The agent hears of a NaN that is being held only afterwards, so the device cannot be drained."""
+        held: list[messages.NanHeld] = []
+        self._send_nan = held.append
+        try:
+            yield
+        finally:
+            self._send_nan = self.link.send
+        for each in held:
+            self.link.send(each)
 
     @property
     def has_message(self) -> bool:

@@ -179,7 +179,7 @@ class GateDriver:
     def _open(self, group: Group) -> None:
         """Decides on a snapshot and a validation, commits the new points, and replies."""
         arrivals = {member.number: self._gate.waiting[member.number] for member in group}
-        sealers = _must_seal(group, arrivals)
+        sealers, unique = _must_seal(group, arrivals)
         for member in group:
             seal, snapshot = member.points.seal, member.points.snapshot
             if seal and snapshot and seal.point.position == snapshot.position:
@@ -218,6 +218,7 @@ class GateDriver:
                 just_in_time=not member.validation.barred,
                 next_round=messages.BoardRound(round_, place, places) if has_board else None,
                 needs_seal=number in sealers,
+                may_have_replica=number not in unique,
                 keep=keep.get(number),
             )
             member.updates.timeouts = 0
@@ -235,13 +236,14 @@ def _among(group: Group, numbers: Collection[int]) -> Group:
     return Group(member for member in group if member.number in numbers)
 
 
-def _must_seal(group: Group, arrivals: Arrivals) -> set[int]:
-    """Ranks whose update fewer than two others repeat, unless no other had their weights either."""
+def _must_seal(group: Group, arrivals: Arrivals) -> tuple[set[int], set[int]]:
+    """Ranks whose update fewer than two others repeat: those whose weights another had, and the rest."""
     inputs = Counter(arrival.inputs for arrival in arrivals.values())
     del inputs[None]  # which matches no other
     alone = [member for member in group if inputs[arrivals[member.number].inputs] < 3]
     weights = Counter(seal.sums for m in group if (seal := m.points.seal)) if alone else Counter()
-    return {m.number for m in alone if not (seal := m.points.seal) or weights[seal.sums] > 1}
+    unique = {m.number for m in alone if (seal := m.points.seal) and weights[seal.sums] == 1}
+    return {m.number for m in alone} - unique, unique
 
 
 def _has_finished(trainer: Trainer) -> bool:
