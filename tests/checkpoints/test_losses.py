@@ -23,6 +23,7 @@ def test_a_killed_trainer_rewinds_the_job_until_the_bound():
         assert result.succeeded and result.lines == expected, str(result)
         seen = [(e["fault"], e["ranks"], e["source"], e["steps_replayed"]) for e in result.recoveries]
         assert seen == [("trainer", [0], "disk", 1), ("trainer", [1], "disk", 4), ("sticky", [0], "peer", 1)]
+        assert all(entry["replayed_ranks"] == [0, 1] and entry["exact"] for entry in result.recoveries)
 
 
 @pytest.mark.parametrize(

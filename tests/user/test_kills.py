@@ -73,6 +73,7 @@ def test_a_kill_inside_the_update_of_one_of_three_ranks(jobs, backend):
     result = jobs.survives(Layout(backend, ranks=3), "update 3 0 kill")
     assert summary(result) == [("trainer", [0], "peer")]
     assert result.recoveries[0]["steps_replayed"] == 0
+    assert result.recoveries[0]["replayed_ranks"] == [0, 1, 2] and result.recoveries[0]["exact"]
 
 
 @variation
