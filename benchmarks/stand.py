@@ -123,6 +123,8 @@ class Stand:
     """0: they are simulated."""
     quick: bool
     """Small sizes and few repeats, which show only that the benchmarks work."""
+    more_costs: str = ""
+    """Entries to add to MULLIGAN_SIM_COSTS."""
 
     def has(self, gpus: int) -> bool:
         return not self.real_gpus or self.real_gpus >= gpus
@@ -149,6 +151,7 @@ class Stand:
             environment = os.environ | {"XDG_RUNTIME_DIR": name, "OMP_NUM_THREADS": "1"}
             environment |= {"GLOO_SOCKET_IFNAME": "lo"}
             environment.setdefault("MULLIGAN_SIM_COSTS", "0" if self.quick else "1")
+            environment["MULLIGAN_SIM_COSTS"] += f",{self.more_costs}" if self.more_costs else ""
             environment |= {"MULLIGAN_SIM_SEED": "off", "MULLIGAN_SIM_MEMORY": "80G"}
             environment |= {"MULLIGAN_SIM_TIMED": str(int(timed)), "PYTHONPATH": str(ROOT)}
             with (

@@ -12,10 +12,16 @@ _PARTS = 9
 
 
 def stretches(
-    stand: Stand, protected: bool, steps: int, count: int, flags: Sequence[object], ranks: int = 1
+    stand: Stand,
+    protected: bool,
+    steps: int,
+    count: int,
+    flags: Sequence[object],
+    ranks: int = 1,
+    warm_up: int = _WARM_UP,
 ) -> list[dict[str, Any]]:
     """The reports of `count` stretches of so many steps, between which the job pauses."""
-    first = stand.size(_WARM_UP if protected else 10, 3)
+    first = stand.size(warm_up if protected else warm_up // 4 + 1, 3)
     pauses = [first + number * stand.size(steps, _PARTS) for number in range(count + 1)]
     command = script("training", "--steps", pauses[-1], *flags, "--pauses", *pauses, ranks=ranks)
     # As at full size, the gradients must not fit the budget. The timed mode runs no kernel that would fill

@@ -1,10 +1,12 @@
-"""What full protection adds to steps of 100 ms."""
+"""What full protection adds to steps of 100 ms, and to those of a 7B model."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from benchmarks.figures import Figure
 from benchmarks.stand import Stand
 from benchmarks.stepping import step_time, stretches
+from mulligan_sim.costs import TABLE
 
 # Each rank has 1 GB of state. DTensor's Python for 40 layers would take longer than the device's work.
 _LAYOUTS = (
@@ -14,6 +16,16 @@ _LAYOUTS = (
     ("1 GPU", 1, 1e9, ()),
 )
 _READS = {"late": "host a step ahead", "after": "loss read after the update", "before": "loss read before it"}
+_SHARD_GB = 7 * 12 / 8
+
+
+def _large_model(stand: Stand) -> Figure:
+    """Two of eight ranks. Bytes move so much slower that each rank's 1 GB stands for its whole shard."""
+    rates = (f"{name}={cost.value / _SHARD_GB}" for name, cost in TABLE.items() if cost.unit == "GB/s")
+    stand = dataclasses.replace(stand, more_costs=",".join(rates))
+    flags = "--state", 2e9, "--parallel", "fsdp", "--layers", 32, "--seconds", 1
+    ours, theirs = (stretches(stand, protected, 9, 1, flags, 2, 8)[0] for protected in (True, False))
+    return step_time("step of 1 s, 7B under FSDP (modelled)", ours["seconds"], theirs["seconds"], 1.01)
 
 
 def measure(stand: Stand) -> Iterator[Figure]:
@@ -24,3 +36,5 @@ def measure(stand: Stand) -> Iterator[Figure]:
             theirs = stretches(stand, False, 18, len(_READS), flags, ranks)
             for read, with_it, without in zip(_READS.values(), ours, theirs, strict=True):
                 yield step_time(f"step, {layout}, {read}", with_it["seconds"], without["seconds"], 1.01)
+    if not (stand.quick or stand.real_gpus):
+        yield _large_model(stand)
