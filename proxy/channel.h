@@ -321,7 +321,7 @@ typedef struct {
     uint64_t last_corrected; // that of the last answer which a repair has found to be different
     uint64_t mask_lines;     // a digest of the lines whose masks a replay may have to put back
     uint64_t messages_since, messages_until; // in this stretch, all from other stages are kept
-    uint64_t overhead_ns;    // see mulligan/proxy/overhead.py
+    uint64_t overhead_ns;                    // see mulligan/proxy/overhead.py
     uint32_t activity, setup;
     uint32_t devices_used; // a bit for each device that it has made a context on
     uint32_t issuing;      // the NCCL group at the cursor is counted, and not yet on its streams
