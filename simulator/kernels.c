@@ -81,10 +81,10 @@ static bool run_checksum(Work *work, Stream *stream) {
         *flag = 1;
     if (error || !pieces)
         raise_sticky(pieces ? error : cudaErrorIllegalAddress);
-    /* The last piece still has its rounds to go when the memory has served the others: the table, its bytes,
-     * and the sum. */
+    /* The last piece may still have all its rounds to go when the memory has served the others. The `kernel`
+     * cost covers the table and the sum: it is measured with this kernel on no bytes. */
     uint64_t round = call->threads * CHECKSUM_BYTES_IN_FLIGHT;
-    work->cost_ns = duration(bytes, MEMORY_BYTES) + (LOAD_NS * (2 + ((longest + round - 1) / round)));
+    work->cost_ns = duration(bytes, MEMORY_BYTES) + (LOAD_NS * ((longest + round - 1) / round));
     return pieces && !error;
 }
 
