@@ -18,7 +18,7 @@ from benchmarks.stand import Failed, Stand
 ROWS = (
     *("steps", "launches", "calls", "round_trips", "stall", "rates", "saves"),
     *("uploads", "start_up", "aging", "growth", "checkpoints", "goodput", "scale"),
-    *("downloads", "collectives", "splits"),
+    *("downloads", "collectives", "splits", "snapshots"),
 )
 """Each is a module of `benchmarks.rows`, whose `measure` takes the stand and yields figures."""
 

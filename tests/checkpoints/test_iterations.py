@@ -32,7 +32,9 @@ def is_equal(state, other):
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Cluster("--checkpoint-every", "3", "--copy-budget", "0", gpus=2) as cluster:
+    with Cluster(
+        "--checkpoint-every", "3", "--copy-budget", "0", "--snapshot-every", "1000", gpus=2
+    ) as cluster:
         yield cluster
 
 

@@ -63,7 +63,8 @@ def kinds(run):
 )
 def test_a_lost_gpu_with_no_spare_leaves_the_last_step(fault_free, layout, ranks, phase, has_criu):
     expected = fault_free(layout, ranks)
-    with Cluster(gpus=ranks, environment={} if has_criu else NO_CRIU, unprivileged=True) as cluster:
+    flags = "--snapshot-every", "1000"  # so that the last step takes a replay
+    with Cluster(*flags, gpus=ranks, environment={} if has_criu else NO_CRIU, unprivileged=True) as cluster:
         run = cluster.start(SCRIPT, layout, ranks=ranks, faults=[f"lost:rank=1,step=6,phase={phase}"])
         result = run.wait()
         assert cluster.process.returncode == (75 if has_criu else 1) and result.named("injected"), str(result)

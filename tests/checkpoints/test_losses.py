@@ -31,7 +31,7 @@ def test_a_killed_trainer_rewinds_the_job_until_the_bound():
     variations((2, "lost:rank=1,step=6,phase=backward"), (1, "lost:step=5,phase=backward")),
 )
 def test_a_lost_gpu_with_no_spare_suspends_the_job(ranks, fault):
-    with Cluster("--copy-budget", "0", gpus=ranks) as cluster:
+    with Cluster("--copy-budget", "0", "--snapshot-every", "1000", gpus=ranks) as cluster:
         expected = cluster.clean("batch_norm", ranks=ranks)
         run = cluster.start("batch_norm", ranks=ranks, faults=[fault])
         result = run.wait()

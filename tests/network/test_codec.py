@@ -75,7 +75,7 @@ def test_a_wrong_header_is_refused(data, reason):
         (Deliver(1), b'\xc1{"ticket": "1"}'),
         (Stop(""), b"\x81\xa6reason\xa1\xff"),
         (CaughtUp(0, range(0)), msgspec.msgpack.encode([0, [0, 1, 0], 0, []])),
-        (CopyOut((), Snapshot(())), msgspec.msgpack.encode([b"half a block", [[], 0, False, False, False]])),
+        (CopyOut((), Snapshot(())), msgspec.msgpack.encode([b"half a block", [[], 0, *[False] * 4]])),
     ],
 )
 def test_wrong_fields_are_refused(message, body):

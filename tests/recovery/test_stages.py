@@ -61,7 +61,7 @@ def test_only_the_failed_stage_replays(cluster, command, stages):
 @variation
 @pytest.mark.parametrize("command", ["pipeline deep 1f1b", "send_and_receive deep"])
 def test_so_it_does_with_no_flags(command):
-    with Cluster(environment=STEPS) as cluster:
+    with Cluster(*RARE_SNAPSHOTS, environment=STEPS) as cluster:
         result = cluster.survives(*command.split(), ranks=4, faults=faults_on(0, 1, 3))
     assert told(result, "replayed_ranks") == [[1], [0], [3], [1]], str(result)
 

@@ -4,7 +4,7 @@ import torch
 import training as t
 
 t.start()
-model = t.parallel(t.network(torch.nn.Linear(32, 32768), torch.nn.Linear(32768, 32)))
+model = t.parallel(t.network(torch.nn.Linear(32, 32768), torch.nn.Linear(32768, 40), torch.nn.Linear(40, 32)))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.001)
 for step in range(t.STEPS):
     loss = t.update(model, optimizer)

@@ -228,10 +228,9 @@ class LocalTrainer(Trainer):
                 lib.mg_freeze(self.shared, epoch)
             case orders.Trim(position=position):
                 self.log_pages.trim(position)
-            case orders.Shrink(snapshot=snapshot):
-                self.pool.shrink(
-                    [*self.lent, self.snapshot_table.expand(snapshot)] if snapshot else self.lent
-                )
+            case orders.Shrink(snapshot=snapshot, room=room):
+                kept = [self.snapshot_table.expand(snapshot)] if snapshot else []
+                self.pool.shrink(self.lent + kept, room)
             case orders.TimeCalls(is_wanted=is_wanted):
                 self.shared.is_timed = is_wanted
             case orders.TimeOut(slot=slot):

@@ -74,6 +74,7 @@ def _process(trainer: Trainer, protection: Source | None, reason: str) -> dict[s
 
 def _row(trainer: Trainer, interval: float, protection: Source | None, reason: str) -> dict[str, Any]:
     shared, points = trainer.shared, trainer.points
+    snapshot_step = points.snapshot.iteration.number if points.snapshot else None
     return {
         "rank": trainer.rank,
         "step": shared.iteration,
@@ -90,5 +91,5 @@ def _row(trainer: Trainer, interval: float, protection: Source | None, reason: s
         "snapshot_seconds": trainer.snapshots.copy_seconds,
         "snapshot_stall_seconds": trainer.snapshots.snapshot_seconds,
         "snapshot_interval_seconds": interval,
-        "snapshot_step": points.snapshot.iteration.number if points.snapshot else None,
+        "snapshot_step": trainer.snapshots.leased_step or snapshot_step,
     }

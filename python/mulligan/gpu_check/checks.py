@@ -114,6 +114,7 @@ def _default_kernels(harness: Harness) -> str:
     size, fault_step = ((64, 1, 8), 12) if harness.simulated else ((512, 2, 512), _WARM_UP + _LONG_REPLAY)
     program = Program("jobs:default_kernels", (*size, fault_step + (3 if harness.simulated else 20)))
     natives = [harness.native(program).lines() for _ in range(2)]
+    harness.use_flags("--snapshot-every", str(100 * fault_step))
     run = harness.protected(program, f"sticky:step={fault_step},phase=backward").wait()
     recovered = _the_recovery(run, "sticky", "memory")
     replayed = f"{recovered['steps_replayed']} steps were replayed"

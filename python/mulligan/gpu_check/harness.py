@@ -44,7 +44,7 @@ class Side:
     """One long-lived worker. It is started when it is first needed, and again after it has been stopped."""
 
     def __init__(self, title: str, launcher: Sequence[str], folder: Path) -> None:
-        self.title, self._launcher, self._folder = title, launcher, folder
+        self.title, self.launcher, self._folder = title, launcher, folder
         self.output = folder / "output"
         self.job = JobFolder(folder / "job")
         self._process: subprocess.Popen[bytes] | None = None
@@ -61,7 +61,7 @@ class Side:
         self._folder.mkdir()
         with self.output.open("ab") as output:
             self._process = subprocess.Popen(
-                [*self._launcher, sys.executable, "-m", worker.__name__],
+                [*self.launcher, sys.executable, "-m", worker.__name__],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -199,9 +199,10 @@ class Harness:
         run = [sys.executable, "-m", "mulligan", "run", "--job-dir", str(scratch / "mulligan/job")]
         hang_seconds = _SIMULATED_HANG_SECONDS if sim_gpus else HANG_SECONDS * slowness
         run += ["--allow-inject", "--hang-timeout", str(hang_seconds)]
-        run += ["--sim-gpus", str(sim_gpus), "--"] if sim_gpus else ["--"]
+        run += ["--sim-gpus", str(sim_gpus)] if sim_gpus else []
         self._native = Side("without Mulligan", bare, scratch / "native")
-        self._protected = Side("with Mulligan", run, scratch / "mulligan")
+        self._protected = Side("with Mulligan", [*run, "--"], scratch / "mulligan")
+        self._run = run
         self._runs: list[Run] = []
         """Those of the check that is under way."""
         self._held: Run | None = None
@@ -234,6 +235,12 @@ class Harness:
         self._held = self._start(self._protected, program, planned)
         return self._held
 
+    def use_flags(self, *flags: str) -> None:
+        """For `mulligan run`, until the check ends."""
+        self.release()
+        self._protected.stop()
+        self._protected.launcher = [*self._run, *flags, "--"]
+
     def release(self) -> None:
         if self._held:
             self._held.release()
@@ -254,6 +261,8 @@ class Harness:
                 run.release()
             else:
                 run.side.stop()
+        if self._protected.launcher != [*self._run, "--"]:
+            self.use_flags()
 
     def stop(self) -> None:
         self._runs, self._held = [], None

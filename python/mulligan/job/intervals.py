@@ -5,7 +5,11 @@ from collections import deque
 
 BUDGET = 0.005
 """The share of a job's time for snapshots, and again for checkpoints: 1% together."""
-_SHORTEST_SECONDS = 10.0
+EXTRA_BUDGET = 0.0025
+"""The share for snapshots that are taken only because they hide."""
+_EXTRA_CREDIT_SECONDS = 0.1
+SHORTEST_SECONDS = 10.0
+"""Between saves that stop the job, however quick the last one was."""
 _ASSUMED_SECONDS_BETWEEN_FAILURES = 6 * 3600.0
 _FAILURES_REMEMBERED = 4
 
@@ -28,8 +32,21 @@ class Interval:
 
     def seconds(self, cost: float, now: float) -> float:
         """Young and Daly's optimum, unless that would exceed the budget."""
-        return max(math.sqrt(2 * cost * self.between_failures(now)) - cost, shortest(cost))
+        return max(math.sqrt(2 * cost * self.between_failures(now)) - cost, cost / BUDGET)
+
+
+class Allowance:
+    """Keeps what extra snapshots really cost within their budget. What is not used is saved up."""
+
+    def __init__(self) -> None:
+        self._paid_until = -math.inf
+
+    def spend(self, cost: float, now: float) -> float:
+        """Returns how long the next must wait."""
+        self._paid_until = max(self._paid_until, now - _EXTRA_CREDIT_SECONDS / EXTRA_BUDGET)
+        self._paid_until += cost / EXTRA_BUDGET
+        return max(self._paid_until - now, 0.0)
 
 
 def shortest(cost: float) -> float:
-    return max(cost / BUDGET, _SHORTEST_SECONDS)
+    return max(cost / BUDGET, SHORTEST_SECONDS)

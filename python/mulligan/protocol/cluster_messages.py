@@ -11,7 +11,7 @@ from mulligan.errors import CriuError, Damaged, MulliganError, Unavailable
 from mulligan.faults import Fault
 from mulligan.job.settings import Cluster
 from mulligan.protocol import messages, orders
-from mulligan.protocol.gate import LeaseBuffer, Tally
+from mulligan.protocol.gate import NOT_SAVING, LeaseBuffer, Saving, Tally
 from mulligan.protocol.orders import Order, PersistedRankState
 from mulligan.protocol.points import Count, Point
 from mulligan.protocol.trainer import ChannelFields
@@ -61,6 +61,8 @@ class RankStats(ChannelFields):
     timings: tuple[tuple[int, float], ...] = ()
     collectives: Mapping[str, Mapping[int, str]] | None = None
     """While it seems to be stalled."""
+    snapshot_step: int | None = None
+    """Of the last that it has saved under the present lease."""
 
 
 COPIED = tuple(each.name for each in dataclasses.fields(ChannelFields))
@@ -163,6 +165,8 @@ class LeaseReport(Message, tag=207):
     age: float = 0.0
     """Seconds since the last."""
     buffers: Mapping[int, LeaseBuffer] = field(default_factory=dict)
+    saving: Saving = NOT_SAVING
+    """As agreed at the last gate."""
 
 
 class Preempt(Message, tag=208):
@@ -235,6 +239,10 @@ class Lease(Message, tag=214):
     until_step: int | None
     parent: Address | None
     children: int
+    orders: Mapping[int, messages.Snapshot] = field(default_factory=dict)
+    """For the extra snapshots, if they take any."""
+    is_saving: bool = False
+    """One has been ordered at the gate at which the lease begins."""
 
 
 class Recall(Message, tag=215):
@@ -280,11 +288,13 @@ class Summary(Message, tag=220):
     step: int
     tallies: Mapping[str, Tally]
     """Of the communicators and sets of replicas that have ranks on other nodes."""
+    saving: Saving = NOT_SAVING
 
 
 class Opened(Message, tag=221):
     lease: int
     gate: int
+    saving: Saving = NOT_SAVING
 
 
 class Offer(Message, tag=222):

@@ -45,6 +45,22 @@ class Tally(NamedTuple):
     balance: int = 0
 
 
+class Saving(NamedTuple):
+    """What the ranks that have come to a leased gate can all say of their extra snapshots."""
+
+    is_whole: bool = False
+    """They have saved the one that was ordered at the last gate, which therefore counts."""
+    is_due: bool = False
+    """They can afford one at this gate."""
+
+    @staticmethod
+    def of_all(parts: Collection["Saving"]) -> "Saving":
+        return Saving(all(each.is_whole for each in parts), all(each.is_due for each in parts))
+
+
+NOT_SAVING = Saving()
+
+
 def tally(counts: Mapping[str, Count]) -> dict[str, Tally]:
     return {name: Tally(count.size, 1, (count.collectives,), count.balance) for name, count in counts.items()}
 
@@ -96,7 +112,11 @@ class GateState:
         self.waiting: dict[int, Arrival] = {}
         self.saving: dict[int, frozenset[int]] = {}
         """For each rank that was told to take a snapshot, all that were told with it."""
+        self.extras: set[int] = set()
+        """Those of them for which it is an extra one."""
         self._saved: dict[int, Point | None] = {}
+        self.fallbacks: dict[int, Point] = {}
+        """A snapshot that extra ones have replaced. It is still whole, in case they hold corruption."""
         self.is_freezing = False
         """While `freeze` hears the last messages."""
 
@@ -127,15 +147,28 @@ class GateState:
         opened = all(arrival.point for arrival in arrivals.values())
         # A freeze would cancel the snapshot, which might have pushed the old one out by then.
         snapshot = snapshot and not self.is_freezing
-        replies, everyone = {}, frozenset(group)
+        replies = {}
+        if snapshot:
+            self.begin_saving(group)
         for member, arrival in arrivals.items():
-            if snapshot:
-                self.saving[member] = everyone
-            old = self._points[member].snapshot
-            order = messages.Snapshot((old,) if old else ()) if snapshot else None
+            order = messages.Snapshot(self.kept(member)) if snapshot else None
             replies[member] = GateReply(opened, order)
             self.commit(member, arrival, replies[member])
         return replies
+
+    def kept(self, rank: int) -> tuple[Point, ...]:
+        """What a new snapshot must not overwrite."""
+        return tuple(filter(None, (self._points[rank].snapshot, self.fallbacks.get(rank))))
+
+    def begin_saving(self, group: Collection[int]) -> None:
+        self.end_saving(group)
+        self.saving |= dict.fromkeys(group, frozenset(group))
+
+    def end_saving(self, group: Iterable[int]) -> None:
+        for member in group:
+            self.saving.pop(member, None)
+            self._saved.pop(member, None)
+            self.extras.discard(member)
 
     def commit(self, rank: int, arrival: Arrival, reply: GateReply) -> None:
         """The point that the rank brought replaces its old one, because its update may run from now on."""
@@ -166,16 +199,29 @@ class GateState:
         group = self.saving[rank]
         if not group <= self._saved.keys():
             return None
-        snapshots = {member: self._saved.pop(member) for member in group}
-        whole = all(snapshots.values())
-        for member in group:
-            del self.saving[member]
-            if whole:
-                self.set_snapshot(member, snapshots[member])
+        whole = all(self._saved[member] for member in group)
+        for member in group if whole else ():
+            fallback = self.fallbacks.get(member) or self._points[member].snapshot
+            self.set_snapshot(member, self._saved[member], fallback if member in self.extras else None)
+        self.end_saving(group)
         return whole
 
-    def set_snapshot(self, rank: int, snapshot: Point | None) -> None:
-        self._points[rank] = replace(self._points[rank], snapshot=snapshot)
+    def set_snapshot(self, rank: int, snapshot: Point | None, fallback: Point | None = None) -> None:
+        old = self._points[rank]
+        self._points[rank] = RecoveryPoints(snapshot, old.point, old.inputs, old.seal)
+        self.fallbacks.pop(rank, None)
+        if fallback:
+            self.fallbacks[rank] = fallback
+
+    def fall_back(self, group: Collection[int]) -> None:
+        """The extra snapshots may hold what a replay is to look into."""
+        if all(member in self.fallbacks for member in group):
+            for member in group:
+                self.set_snapshot(member, self.fallbacks[member])
+
+    def drop_fallbacks(self, group: Iterable[int]) -> None:
+        for member in group if self.fallbacks else ():
+            self.fallbacks.pop(member, None)
 
     def drop_point(self, rank: int) -> None:
         self._points[rank] = RecoveryPoints(self._points[rank].snapshot)
@@ -202,12 +248,12 @@ class GateState:
             self.is_freezing = False
         self.cancel(old_epochs)
 
-    def cancel(self, group: Iterable[int]) -> None:
+    def cancel(self, group: Collection[int]) -> None:
         """No gate opens and no snapshot commits for what these ranks began before now."""
         for member in group:
             self.waiting.pop(member, None)
-            self.saving.pop(member, None)
-            self._saved.pop(member, None)
+        self.end_saving(group)
+        self.drop_fallbacks(group)  # a recovery may need their room
 
 
 class BoardRounds:
@@ -239,6 +285,12 @@ class LeaseBuffer:
     """Up to that gate. All were routine."""
     pending: list[Buffered] = field(default_factory=list)
     """Since that gate."""
+    order: messages.Snapshot | None = None
+    """For the next extra snapshot, if the rank takes any. It keeps the newest, then any fallback."""
+    is_saving: bool = False
+    """One was ordered at the last gate."""
+    committed: messages.Saved | None = None
+    """The last that has come to count under the lease."""
 
     def add(self, message: Buffered) -> None:
         """Raises NeedsCoordinator, but keeps the message, if the coordinator must hear it now."""
@@ -246,8 +298,29 @@ class LeaseBuffer:
             message = message.complete(approach.arrival)
         self.pending.append(message)
         is_urgent = isinstance(message, ChecksumReport) and (message.has_nan or message.is_new_model)
-        if is_urgent or not isinstance(message, Routine):
+        if is_urgent or not isinstance(message, (Routine | messages.Saved) if self.is_saving else Routine):
             raise NeedsCoordinator
+
+    @property
+    def saved(self) -> messages.Saved | None:
+        """What has become of the snapshot that was ordered at the last gate."""
+        return next((each for each in self.pending if isinstance(each, messages.Saved)), None)
+
+    @property
+    def is_unsuspicious(self) -> bool:
+        """Whether nothing since the last gate could be a sign of corruption."""
+        reports = (each.report if isinstance(each, Arrival) else each for each in self.pending)
+        are_routine = all(is_routine(each) for each in reports if isinstance(each, ChecksumReport))
+        return are_routine and all(isinstance(each, Routine | messages.Saved) for each in self.pending)
+
+    def saving(self, is_affordable: bool) -> Saving:
+        """Precondition: it has arrived."""
+        arrival, saved = self.arrival, self.saved
+        assert arrival
+        if self.is_saving and not saved:
+            raise NeedsCoordinator
+        is_due = is_affordable and self.order is not None and arrival.iteration.ending != "pending"
+        return Saving(bool(saved and saved.snapshot), is_due)
 
     @property
     def arrival(self) -> Arrival | None:
@@ -266,11 +339,22 @@ class LeaseBuffer:
             tallies[f"replicas {replicas[0]}"] = Tally(replicas[1], 1, checksums)
         return tallies
 
-    def open(self) -> None:
+    def open(self, saving: Saving = NOT_SAVING) -> GateReply:
         """Every rank has arrived."""
+        if saving.is_whole:
+            self.commit_snapshot()
         self.reports += self._new_reports()
         self.opened = self.arrival
         del self.pending[: self._through_arrival()]
+        self.is_saving = saving.is_due
+        return replace(self.reply, snapshot=self.order) if self.is_saving else self.reply
+
+    def commit_snapshot(self) -> None:
+        """Every rank has saved its part."""
+        self.committed = saved = self.saved
+        assert self.order and saved and saved.snapshot
+        self.order = replace(self.order, kept=(saved.snapshot, *self.order.kept[1:]))
+        self.is_saving = False
 
     def _through_arrival(self) -> int:
         return next(at for at, each in enumerate(self.pending, 1) if isinstance(each, Arrival))

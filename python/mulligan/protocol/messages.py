@@ -102,6 +102,8 @@ class Snapshot:
     """Leave out what the log shows to be freed unread."""
     hold: bool = False
     """Afterwards, wait for a Proceed."""
+    is_extra: bool = False
+    """It is taken only because it costs next to nothing. If it would not, the proxy may decline."""
 
 
 class Proceed(Message, tag=6):
@@ -429,11 +431,17 @@ class Sealed(Message, tag=32):
 class Saved(Message, tag=33):
     snapshot: Point | None
     seconds: float
-    """For which it held up the device."""
+    """For which it held up the job."""
     copied_bytes: int = 0
     copy_seconds: float = 0.0
     obstacle: str = ""
     """Why there is none, unless the next try will do better."""
+    idle_seconds: float = 0.0
+    """For which it held up the device, whether or not the job had work for that."""
+    wait: float = 0.0
+    """Seconds until the rank can afford an extra one."""
+    may_hide_nans: bool = False
+    """Its weights are not scanned, so a NaN in them may show only steps later."""
 
 
 class CopiedOut(Message, tag=34):

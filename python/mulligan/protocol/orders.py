@@ -42,6 +42,8 @@ class Shrink(ForTrainer[None], tag=102):
     """Give back the memory of all snapshots but this one."""
 
     snapshot: Point | None
+    room: int = 2
+    """For how many of its size the pool keeps its pages."""
 
 
 class TimeCalls(ForTrainer[None], tag=103):

@@ -139,7 +139,17 @@ class SnapshotState:
     """Why the last one could not be taken, or was dropped."""
     snapshot_time: float = field(default_factory=time.monotonic)
     snapshot_seconds: float = 0.0
-    """For which the last one held up the device."""
+    """For which the last one held up the job."""
+    idle_seconds: float = 0.0
+    """And the device."""
+    takes_extras: bool = False
+    """Its group gets a snapshot at every step that can afford one."""
+    affordable_at: float = 0.0
+    may_hide_nans: bool = False
+    fallback_time: float = 0.0
+    """Since when it has kept its fallback."""
+    leased_step: int | None = None
+    """Of the last snapshot that it has saved under a lease."""
     copied_bytes: int = 0
     copy_seconds: float = 0.0
     warned_at: float = -math.inf

@@ -75,6 +75,15 @@ class DeviceChecksums:
             self._rounds.append(_Round(first, len(blocks), table, count, tails))
             first, table = first + len(blocks) + 1, table + count * _PIECE_BYTES
 
+    def shift(self, number: int, offsets: Sequence[int]) -> None:
+        """Has each block of a round count as the part of a larger one that begins at its offset.
+
+        The checksums of a block's parts then add up to its own.
+        """
+        each = self._rounds[number]
+        for piece in ffi.cast("mg_piece *", each.table)[0 : each.pieces]:
+            piece.first_word += offsets[piece.sum_index] // 4
+
     def queue(self, stream: Any, number: int | None = None) -> None:
         """The round with this number, or else all rounds."""
         kernel, inwards, outwards = self._kernel, lib.cudaMemcpyHostToDevice, lib.cudaMemcpyDeviceToHost

@@ -24,8 +24,10 @@ from mulligan.proxy.vendor import VendorError, call, result
 
 _MOST_THREADS = 4
 _ALIGNMENT = 256
-_POLL_SECONDS = 0.0001
+_POLL_SECONDS, _SLOW_POLL_SECONDS = 0.0001, 0.0005
 _BATCHES_AHEAD = 16  # waiting for the device this often shows progress, and lets a copy be cancelled
+NOWHERE = -1
+"""The place of a chunk of which only the checksum is wanted."""
 
 
 class Item(NamedTuple):
@@ -34,6 +36,15 @@ class Item(NamedTuple):
     place: int
     checksum: int | None = None
     """The checksum that the bytes must have, if the job may be changing them."""
+    offset: int = 0
+    """In its block, if its share of that one's checksum is wanted."""
+
+
+class Found(NamedTuple):
+    """Of a chunk's bytes as they were copied."""
+
+    checksum: int
+    share: int
 
 
 Batch = list[tuple[Item, int]]
@@ -44,7 +55,7 @@ def _batches(items: Iterable[Item], room: int) -> Iterator[Batch]:
     batch: Batch = []
     used = 0
     for item in items:
-        is_full = used + item.chunk.bytes > room or len(batch) == checksums.MOST_BLOCKS
+        is_full = used + item.chunk.bytes > room or len(batch) == checksums.MOST_BLOCKS // 2
         if batch and (is_full or item.device != batch[0][0].device):
             yield batch
             batch, used = [], 0
@@ -62,12 +73,26 @@ def _copy(target: int, source: int, size: int, stream: Any) -> None:
     call("cudaMemcpyAsync", pointer(target), pointer(source), size, lib.cudaMemcpyDefault, stream)
 
 
-def _await(stream: Any) -> None:
+def _await(stream: Any, pause: float = _POLL_SECONDS) -> None:
     while (status := lib.mg_call_cudaStreamQuery(stream)) == lib.cudaErrorNotReady:
-        time.sleep(_POLL_SECONDS)
+        time.sleep(pause)
     if status:
         raise VendorError(lib.MG_RUNTIME, "cudaStreamQuery", status)
     vendor.note_progress()
+
+
+def _stretches(batch: Batch) -> Iterator[list[int]]:
+    """The offset, place and size of each run of chunks that are adjacent both in a buffer and in the pool."""
+    run: list[int] = []
+    for item, at in batch:
+        if run and (run[0] + run[2], run[1] + run[2]) == (at, item.place):
+            run[2] += item.chunk.bytes
+            continue
+        if run:
+            yield run
+        run = [at, item.place, item.chunk.bytes]
+    if run:
+        yield run
 
 
 class _DirectWorker:
@@ -75,30 +100,82 @@ class _DirectWorker:
 
     def __init__(self, device: Device, pool: PinnedFile) -> None:
         self._device, self._pool, self._stream = device, pool, _new_stream()
+        self._planned: list[list[tuple[int, int]]] = []
 
     def move(self, saving: bool, items: Sequence[Item], cancelled: threading.Event) -> list[Block]:
         """Returns the chunks that had changed."""
+        if items[0].checksum is not None:
+            found = self.stage(items, cancelled, None)
+            return [item.chunk for item in items if found and found[item.chunk].checksum != item.checksum]
         call("cudaSetDevice", self._device.index)
-        staging, staged = self._device.staging, self._device.staged_checksums
-        batches, checked = list(_batches(items, STAGING_BYTES)), items[0].checksum is not None
-        if checked:
-            staged.plan([[Block(staging + at, item.chunk.bytes) for item, at in batch] for batch in batches])
-        for number, batch in enumerate(batches):
+        for number, batch in enumerate(_batches(items, STAGING_BYTES)):
             if number % _BATCHES_AHEAD == 0:
                 _await(self._stream)
                 if cancelled.is_set():
                     return []
-            for ((address, size), _, place, _), at in batch:
-                if checked:
-                    _copy(staging + at, address, size, self._stream)
-                for host, offset, part in self._pool.spans(place, size):
-                    ends = host, (staging + at if checked else address) + offset
-                    _copy(*(ends if saving else ends[::-1]), part, self._stream)
-            if checked:
-                staged.queue(self._stream, number)
+            for item, _ in batch:
+                self.queue(saving, item.chunk, item.place, self._stream)
         _await(self._stream)
-        found = zip(items, staged.read(), strict=True) if checked else ()
-        return [item.chunk for item, checksum in found if checksum != item.checksum]
+        return []
+
+    def queue(self, saving: bool, block: Block, place: int, stream: Any) -> None:
+        for host, offset, part in self._pool.spans(place, block.bytes):
+            ends = host, block.address + offset
+            _copy(*(ends if saving else ends[::-1]), part, stream)
+
+    def stage(
+        self, items: Sequence[Item], cancelled: threading.Event, buffered: "_BufferedWorker | None"
+    ) -> dict[Block, Found]:
+        """`buffered` is for places that are not pinned. Finds nothing if it is cancelled."""
+        call("cudaSetDevice", self._device.index)
+        staging, staged, limit = self._device.staging, self._device.staged_checksums, self._pool.pinned_bytes
+        self._plan(batches := list(_batches(items, STAGING_BYTES)))
+        for number, batch in enumerate(batches):
+            if number % _BATCHES_AHEAD == 0:
+                _await(self._stream, _SLOW_POLL_SECONDS)
+            if cancelled.is_set():
+                _await(self._stream)
+                return {}
+            direct, unpinned = Batch(), []
+            for item, at in batch:
+                _copy(staging + at, *item.chunk, self._stream)
+                if item.place + item.chunk.bytes > limit and item.place != NOWHERE:
+                    unpinned.append(Item(Block(staging + at, item.chunk.bytes), item.device, item.place))
+                elif item.place != NOWHERE:
+                    direct.append((item, at))
+            staged.queue(self._stream, number)
+            for at, place, size in _stretches(direct):
+                self.queue(True, Block(staging + at, size), place, self._stream)
+            if unpinned:
+                assert buffered
+                _await(self._stream)
+                buffered.move(True, deque(_batches(unpinned, CHUNK_BYTES)), cancelled)
+        _await(self._stream, _SLOW_POLL_SECONDS)
+        sums, found = iter(staged.read()), {}
+        for item in items:
+            checksum = next(sums)
+            found[item.chunk] = Found(checksum, next(sums) if item.offset else checksum)
+        return {} if cancelled.is_set() else found
+
+    def _plan(self, batches: Sequence[Batch]) -> None:
+        """Most snapshots have the chunks of the last."""
+        shape = [[(item.chunk.bytes, item.offset) for item, _ in batch] for batch in batches]
+        if shape == self._planned:
+            return
+        self._planned, staged = [], self._device.staged_checksums
+        rounds = [
+            [
+                (Block(self._device.staging + at, item.chunk.bytes), offset)
+                for item, at in batch
+                for offset in ((0, item.offset) if item.offset else (0,))
+            ]
+            for batch in batches
+        ]
+        staged.plan([[block for block, _ in each] for each in rounds])
+        for number, each in enumerate(rounds):
+            if any(offsets := [offset for _, offset in each]):
+                staged.shift(number, offsets)
+        self._planned = shape
 
 
 class _BufferedWorker:
@@ -187,6 +264,32 @@ class Copier:
     def load(self, items: Iterable[Item]) -> Copy:
         return self._start(False, list(items))
 
+    def queue_saving(self, items: Sequence[Item]) -> None:
+        """Of one device, which must be idle. They are saved once its service stream has finished."""
+        limit, worker = self._pinned.pinned_bytes, self._direct_worker(items[0].device)
+        if any(item.place + item.chunk.bytes > limit for item in items):
+            self.save(item._replace(checksum=None) for item in items).result()
+            return
+        stream = vendor.borrow_stream(items[0].device)
+        for item in items:
+            worker.queue(True, item.chunk, item.place, stream)
+
+    def start(self, device: int, part: Part) -> Copy:
+        """For one that uses `stage`."""
+        self._direct_worker(device)
+        self._buffered_workers(1, [device])
+        return Copy([part], self._threads)
+
+    def stage(self, items: Sequence[Item], cancelled: threading.Event) -> dict[Block, Found]:
+        """Saves chunks of one device that the job may be changing, and tells what it has found."""
+        return self._direct[items[0].device].stage(items, cancelled, self._buffered[0]) if items else {}
+
+    def _direct_worker(self, device: int) -> _DirectWorker:
+        if device not in self._direct:
+            vendor.use_device(device)
+            self._direct[device] = _DirectWorker(self._device_kernels.prepare(device), self._pinned)
+        return self._direct[device]
+
     def _start(self, saving: bool, items: list[Item]) -> Copy:
         self._pinned.drop_cut_pages()
         limit = self._pinned.pinned_bytes
@@ -194,18 +297,16 @@ class Copier:
         buffered = (item for item in items if item.place + item.chunk.bytes > limit)
         parts: list[Part] = []
         for index in {item.device for item in direct}:
-            if index not in self._direct:
-                vendor.use_device(index)
-                self._direct[index] = _DirectWorker(self._device_kernels.prepare(index), self._pinned)
             own = [item for item in direct if item.device == index]
-            parts.append(functools.partial(self._direct[index].move, saving, own))
+            parts.append(functools.partial(self._direct_worker(index).move, saving, own))
         batches = deque(_batches(buffered, CHUNK_BYTES))
-        parts += [functools.partial(worker.move, saving, batches) for worker in self._workers_for(batches)]
+        workers = self._buffered_workers(len(batches), {batch[0][0].device for batch in batches})
+        parts += [functools.partial(worker.move, saving, batches) for worker in workers]
         return Copy(parts, self._threads)
 
-    def _workers_for(self, batches: Sequence[Batch]) -> list[_BufferedWorker]:
-        wanted = min(self._count, len(batches))
-        for device in {batch[0][0].device for batch in batches}:
+    def _buffered_workers(self, batches: int, devices: Iterable[int]) -> list[_BufferedWorker]:
+        wanted = min(self._count, batches)
+        for device in devices:
             vendor.use_device(device)
             self._buffered += [_BufferedWorker(self._pool) for _ in range(wanted - len(self._buffered))]
             for worker in self._buffered[:wanted]:

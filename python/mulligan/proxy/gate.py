@@ -274,11 +274,11 @@ class Gate:
         self.cut = messages.FindCut(False)
         context = self._context
         context.kept_messages.at_snapshot(here.position, reply.snapshot)
-        live, resting = _live(here.objects, memory_map), memory_map.replicated if memory_map else ()
+        live = _live(here.objects, memory_map)
         # A replay from here would not know which of the weights have been freed.
         is_resting = self._weight_monitor.has_baseline and not state.has_freed_weights
         here = dataclasses.replace(here, resting=self._weight_monitor.blocks if is_resting else ())
-        snapshot = context.snapshots.take(here, live, resting, reply.snapshot, self._weight_monitor.is_intact)
+        snapshot = context.snapshots.take(here, live, memory_map, reply.snapshot, self._weight_monitor)
         if reply.validate_from:
             validation.validate(context, *reply.validate_from, snapshot, seal)
         if reply.snapshot.hold:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from mulligan._native import ffi, lib
@@ -67,6 +67,8 @@ class Loop:
         self._memory, self._device_kernels, self.kernels = memory, device_kernels, ScriptKernels(channel)
         self._replies: deque[object] = deque()
         self._guards = ffi.NULL
+        self._is_untouched: bool | None = None
+        """Of the blocks that are being watched, if any are."""
         self._ignores_freeze = False
         self._send_nan: Callable[[messages.NanHeld], None] = link.send
         self.output = Output()
@@ -96,6 +98,8 @@ class Loop:
                 self._on_vendor_error(VendorError.noted())
             elif stop == lib.MG_FROZEN:
                 raise Frozen
+            elif stop == lib.MG_TAINTED and self._is_untouched:
+                self._is_untouched, state.guard_count = False, 0
             elif stop == lib.MG_TAINTED:
                 raise Failure.unproven(
                     f"the script may use memory at {state.address:#x} that was presumed dead"
@@ -189,13 +193,28 @@ class Loop:
     @property
     def guards(self) -> tuple[Block, ...]:
         """The blocks that a recovery has left out, and that the script has not released since."""
-        guards = state.guards[0 : state.guard_count] if state.guard_count else ()
-        return tuple(Block(guard.address, guard.bytes) for guard in guards)
+        return () if self._is_untouched else self.watched
 
     @guards.setter
     def guards(self, blocks: tuple[Block, ...]) -> None:
         state.guards = self._guards = ffi.new("mg_range[]", sorted(blocks))
-        state.guard_count = len(blocks)
+        state.guard_count, self._is_untouched = len(blocks), None
+
+    def watch(self, blocks: Iterable[Block]) -> None:
+        """Like guards, of which there must be none. But a record that may reach one is only noted."""
+        self.guards, self._is_untouched = tuple(blocks), True
+
+    @property
+    def watched(self) -> tuple[Block, ...]:
+        """Those that have not been released."""
+        guards = state.guards[0 : state.guard_count] if state.guard_count else ()
+        return tuple(Block(guard.address, guard.bytes) for guard in guards)
+
+    def end_watch(self) -> bool | None:
+        """Whether no record could have reached a block before its release. None if none was watched."""
+        if (is_untouched := self._is_untouched) is not None:
+            self.guards = ()
+        return is_untouched
 
     def _take(self, message: object) -> None:
         if isinstance(message, messages.Abort):

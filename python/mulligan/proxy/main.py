@@ -25,6 +25,7 @@ from mulligan.proxy.recovery import recover
 from mulligan.proxy.vendor import Failure, Fatal, Frozen, VendorError, allow_slow, state
 
 _QUIET_SECONDS = 0.5
+_SWITCH_SECONDS = 0.0002  # for which a thread that copies a snapshot can keep the device thread waiting
 _REQUIRED = ("libcuda.so.1", "libcudart.so.13")
 # cuBLASLt and cuDNN compile some kernels at run time, and open the compiler by its bare name.
 _OPTIONAL = ("libnvrtc.so.13", "libcublasLt.so.13", "libcublas.so.13", "libnccl.so.2")
@@ -162,6 +163,7 @@ def main() -> NoReturn:
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     lib.mg_be_punctual()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     link = Link(int(sys.argv[1]))
     try:
         _serve(_stand_by(link), link)

@@ -71,7 +71,7 @@ class PinnedFile:
         self._pieces: list[_Piece] = []
         self._wanted = 0
         self._pinned_end = 0
-        self._is_refused = False
+        self.is_refused = False
         self._thread = ThreadPoolExecutor(1, "pinning")
         self._work: Future[None] | None = None
 
@@ -79,6 +79,16 @@ class PinnedFile:
     def pinned_bytes(self) -> int:
         """How much of the file, from its start, is pinned by now."""
         return min(self._pinned_end, self._wanted)
+
+    @property
+    def bytes_to_pin(self) -> int:
+        return 0 if self.is_refused else max(os.fstat(self._file).st_size - self.pinned_bytes, 0)
+
+    def extend(self, size: int) -> None:
+        """The new pages are made as they are pinned."""
+        if size > os.fstat(self._file).st_size:
+            os.ftruncate(self._file, size)
+        self.pin_in_background()
 
     def pin_in_background(self) -> None:
         """Pins all that the file holds."""
@@ -141,7 +151,7 @@ class PinnedFile:
             address = map_file(self._file, end - start, offset=start)
             # Or the driver would make the pages, with its lock held.
             _madvise(ctypes.c_void_p(address), ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
-            is_pinned = not self._is_refused and self._register(device, address, start, end)
+            is_pinned = not self.is_refused and self._register(device, address, start, end)
             self._pieces.append(_Piece(start, end, address, is_pinned))
             if is_pinned and start == self._pinned_end:
                 self._pinned_end = end
@@ -155,7 +165,7 @@ class PinnedFile:
         except VendorError as error:
             # A broken context is the loop's to find.
             if error.is_misuse and end <= _whole_pages(os.fstat(self._file).st_size):
-                self._is_refused = True
+                self.is_refused = True
                 _refusals.append(f"{error}, with {format_size(start)} pinned")
             return False
         return True

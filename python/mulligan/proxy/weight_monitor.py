@@ -92,6 +92,10 @@ class WeightMonitor:
         if any(address < start + size and start < address + length for address, length in self.blocks):
             self._expected, self._listed, state.is_resting = None, None, False
 
+    def expected_of(self, blocks: tuple[Block, ...]) -> tuple[int, ...] | None:
+        """Their checksums as the last update left them, if those were taken."""
+        return self._expected if blocks == self.blocks else None
+
     def is_intact(self) -> bool:
         return self._expected is None or self._weights.take(self.blocks) == self._expected
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from mulligan.agent.cluster.peers import Peers
 from mulligan.network.link import Link
 from mulligan.protocol.cluster_messages import Lease, LeaseReport, Opened, Summary, WantRecall
-from mulligan.protocol.gate import Buffered, LeaseBuffer, NeedsCoordinator, add_up
+from mulligan.protocol.gate import NOT_SAVING, Buffered, LeaseBuffer, NeedsCoordinator, Saving, add_up
+from mulligan.protocol.messages import Saved
 from mulligan.protocol.trainer import Trainer
 
 _PATIENCE_SECONDS = 1.0
@@ -26,12 +27,20 @@ class TreeBarrier:
         self._has_reported = self._is_stopped = self._wants_recall = False
         self._opened_at = self._step_seconds = 0.0
         self._held_since: float | None = None
+        self._saving = NOT_SAVING
+        self._affordable_at: dict[int, float] = {}
+        """When each trainer can afford its next extra snapshot."""
 
     def begin(self, lease: Lease) -> None:
         self.lease, self._gates_opened, self._opened_at, self._held_since = lease, 0, time.monotonic(), None
         self._has_reported = self._is_stopped = self._wants_recall = False
         self.buffers = {
-            number: LeaseBuffer(self._trainers[number].shared.epoch, reply)
+            number: LeaseBuffer(
+                self._trainers[number].shared.epoch,
+                reply,
+                order=lease.orders.get(number),
+                is_saving=lease.is_saving,
+            )
             for number, reply in lease.replies.items()
             if number in self._trainers
         }
@@ -50,12 +59,15 @@ class TreeBarrier:
         self._is_stopped |= number in self.buffers
 
     def end(self, round_: int) -> LeaseReport:
-        report = LeaseReport(round_, self._gates_opened, time.monotonic() - self._opened_at, self.buffers)
-        self.lease, self.buffers, self._gates_opened = None, {}, 0
+        age = time.monotonic() - self._opened_at
+        report = LeaseReport(round_, self._gates_opened, age, self.buffers, self._saving)
+        self.lease, self.buffers, self._gates_opened, self._saving = None, {}, 0, NOT_SAVING
         return report
 
     def take(self, number: int, epoch: int, message: object) -> bool:
         """False if the message is for the coordinator right away."""
+        if isinstance(message, Saved) and message.wait:
+            self._affordable_at[number] = time.monotonic() + message.wait
         buffer = self.buffers.get(number)
         if buffer is None or epoch != buffer.epoch or not isinstance(message, Buffered):
             return False
@@ -103,14 +115,19 @@ class TreeBarrier:
             tallies = add_up([*own, *(child.tallies for child in children)])
             if others or step >= (lease.until_step or step + 1) or (tallies and lease.parent is None):
                 raise NeedsCoordinator
+            now = time.monotonic()
+            votes = [each.saving(now >= self._affordable_at.get(n, 0)) for n, each in self.buffers.items()]
+            saving = Saving.of_all(votes + [child.saving for child in children])
         except NeedsCoordinator:
             self.stop()
             return
         self._has_reported = True
         if lease.parent:
-            self._peers.send(lease.parent, Summary(lease.number, self._gates_opened + 1, step, tallies))
+            self._peers.send(
+                lease.parent, Summary(lease.number, self._gates_opened + 1, step, tallies, saving)
+            )
         else:
-            self.on_opened(Opened(lease.number, self._gates_opened + 1))
+            self.on_opened(Opened(lease.number, self._gates_opened + 1, saving))
 
     def on_summary(self, link: Link, summary: Summary) -> None:
         self._summaries = {each: old for each, old in self._summaries.items() if old.lease >= summary.lease}
@@ -127,6 +144,6 @@ class TreeBarrier:
         now = time.monotonic()
         self._gates_opened, self._has_reported, self._held_since = opened.gate, False, None
         self._step_seconds, self._opened_at = now - self._opened_at, now
+        self._saving = opened.saving
         for number, buffer in self.buffers.items():
-            buffer.open()
-            self._trainers[number].send(buffer.reply)
+            self._trainers[number].send(buffer.open(opened.saving))

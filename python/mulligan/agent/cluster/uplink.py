@@ -48,6 +48,7 @@ class Uplink:
 
     def greet(self, link: Link, hello: cluster_messages.Hello) -> None:
         self.link, self._told_command_state = link, self._command_state()
+        self._note_leased_snapshots()
         known = (self._describe(each) for each in self._trainers.values() if each.number in self._records)
         link.send(replace(hello, command_state=self._told_command_state, trainers=tuple(known)))
         records = self._records.values()
@@ -75,14 +76,23 @@ class Uplink:
             record.unhandled.clear()
 
     def recall(self, round_: int) -> None:
+        self._note_leased_snapshots()
         report = self.tree_barrier.end(round_)
         if report.buffers:
             self.heartbeat()
         self.tell(report)
 
     def hold(self, held: cluster_messages.Persist) -> None:
-        if record := self._records.get(held.number):
-            record.persisted = held.persisted
+        """Under a lease, the coordinator may name a snapshot that a newer one has overwritten."""
+        if (record := self._records.get(held.number)) and (trainer := self._trainers.get(held.number)):
+            snapshot, points = held.persisted.points.snapshot, record.persisted.points
+            is_gone = snapshot and snapshot not in trainer.snapshot_table
+            record.persisted = replace(held.persisted, points=points) if is_gone else held.persisted
+
+    def _note_leased_snapshots(self) -> None:
+        for number, buffer in self.tree_barrier.buffers.items():
+            if buffer.committed and (record := self._records.get(number)):
+                record.persisted = replace(record.persisted, points=RecoveryPoints(buffer.committed.snapshot))
 
     def admit(self, trainer: LocalTrainer, persisted: orders.PersistedRankState) -> None:
         record = self._records[trainer.number] = _Record(persisted)
@@ -169,5 +179,8 @@ class Uplink:
         if is_stalled and record.collectives is None:
             snapshot = record.persisted.points.snapshot
             record.collectives = trainer.latest_collectives([snapshot.position] if snapshot else [])
-        stats.collectives = record.collectives
+        stats.collectives, buffer = record.collectives, self.tree_barrier.buffers.get(trainer.number)
+        for saved in (buffer.committed, buffer.saved) if buffer else ():
+            if saved and saved.snapshot:
+                stats.snapshot_step = saved.snapshot.iteration.number
         return stats

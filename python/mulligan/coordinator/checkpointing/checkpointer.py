@@ -239,7 +239,9 @@ class Checkpointer:
         if self._periodic or not (automatic or self._warned):
             return False
         now = time.monotonic()
-        gap = intervals.shortest(self._stall) if self._warned else self._interval.seconds(self._stall, now)
+        gap = max(
+            intervals.shortest(self._stall), 0 if self._warned else self._interval.seconds(self._stall, now)
+        )
         return now - self._last_time > gap
 
     def _begin_periodic(self) -> None:
@@ -374,6 +376,8 @@ class Checkpointer:
         demand.enter_context(self._job.quiesce.demand())
         await self._job.quiesce.reach(stepping, may_wait=not request.suspend)
         stalled = time.monotonic()
+        if all(each.node in nodes.active for each in ranks):  # a node that is lost would never answer
+            await self._job.settle()
         if not contents.with_weights(ranks):
             raise why
         if not stepping() and self._positions(request) == self._newest[0]:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from mulligan.coordinator.checkpointing.checkpointer import Checkpointer
@@ -94,6 +94,8 @@ class Leases:
         for number, (buffer, age) in recalled.buffers.items():
             self._ranks[number].is_leased = False
             self._driver.note_leased_gates(self._ranks[number], buffer, age)
+        if buffers := {number: buffer for number, (buffer, _) in recalled.buffers.items() if buffer.order}:
+            self._driver.take_over_saving(self._ranks.group_of(self._ranks[min(buffers)]), buffers)
         self._is_catching_up = True  # a gate that opens meanwhile must not begin the next lease
         for number, epoch, message in recalled.unheard:
             if trainer := self._ranks.get(number):
@@ -103,8 +105,8 @@ class Leases:
     def consider(self, group: Group, arrivals: Arrivals, replies: GateReplies) -> None:
         kinds = {(each.at_update, each.step, bool(each.point)) for each in arrivals.values()}
         (at_update, step, _), *others = kinds
-        is_routine = at_update and not others and not any(reply.snapshot for reply in replies.values())
-        is_busy = self._lease or not self.recalls.is_settled or self._is_catching_up or self._gate.saving
+        is_routine = at_update and not others and self._gate.saving.keys() <= self._gate.extras
+        is_busy = self._lease or not self.recalls.is_settled or self._is_catching_up
         if not is_routine or is_busy or len(group) < 2 or self._driver.triage.suspicion_of(group):
             return
         now = max(each.iteration.number for each in arrivals.values())
@@ -121,6 +123,10 @@ class Leases:
 
     def _grant(self, lease: _Lease, replies: GateReplies, until: int | None) -> None:
         replicas = self._driver.triage.history.replica_sets(lease.group.numbers)
+        orders = self._driver.snapshot_policy.extra_orders(lease.group)
+        is_saving = any(reply.snapshot for reply in replies.values())
+        if is_saving:
+            replies = {number: replace(reply, snapshot=None) for number, reply in replies.items()}
         members = _by_node(lease.group)
         nodes = sorted(members, key=lambda node: node.node_rank or 0)
         for index, node in enumerate(nodes):
@@ -131,7 +137,11 @@ class Leases:
             own_replicas = {number: replicas[number] for number in numbers if number in replicas}
             parent = nodes[(index - 1) // FAN_OUT].address if index else None
             children = len(nodes[FAN_OUT * index + 1 : FAN_OUT * (index + 1) + 1])
-            node.link.send(Lease(lease.number, own_replies, own_replicas, until, parent, children))
+            own_orders = {number: orders[number] for number in numbers if orders}
+            tree = parent, children
+            node.link.send(
+                Lease(lease.number, own_replies, own_replicas, until, *tree, own_orders, is_saving)
+            )
 
     def _is_wanted_back(self, lease: _Lease) -> bool:
         policy, may_retry = self._driver.snapshot_policy, time.monotonic() - lease.granted > _RETRY_SECONDS

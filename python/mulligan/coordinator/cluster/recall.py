@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from mulligan.protocol import cluster_messages, messages
-from mulligan.protocol.gate import GateState, LeaseBuffer
+from mulligan.protocol.gate import NOT_SAVING, GateState, LeaseBuffer
 
 Node = TypeVar("Node", bound=Hashable)
 Message = tuple[int, int, object]
@@ -69,15 +69,17 @@ class Recalls(Generic[Node]):
     def finish(self, gate: GateState) -> Recalled:
         """Commits the last gate that has opened on any node: a rank there may have begun its update."""
         recalled, last_gate = Recalled(), max((report.gate for report in self._reports), default=0)
+        saving = next((each.saving for each in self._reports if each.gate == last_gate), NOT_SAVING)
         for report in self._reports:
             for rank, buffer in report.buffers.items():
                 if rank not in gate.points:  # it has been removed since
                     continue
                 if report.gate < last_gate:
-                    buffer.open()
-                    recalled.replies[rank] = buffer.reply
+                    recalled.replies[rank] = buffer.open(saving)
                 if buffer.opened:
                     gate.commit(rank, buffer.opened, buffer.reply)
+                if buffer.order:
+                    gate.set_snapshot(rank, *buffer.order.kept)
                 recalled.buffers[rank] = buffer, report.age
                 recalled.unheard += [(rank, buffer.epoch, message) for message in buffer.pending]
         # Arrivals last: the next gate may open only once the reports and seals of all ranks have been heard.

@@ -97,6 +97,8 @@ class RemoteTrainer(Trainer):
             stats.comms[slot] = stats.comms[slot]._replace(error=1)
         if stats.step > old.step and self.is_leased:
             self.updates.update_time = time.monotonic()
+        if stats.snapshot_step != self.snapshots.leased_step and self.is_leased and stats.snapshot_step:
+            self.snapshots.leased_step, self.snapshots.snapshot_time = stats.snapshot_step, time.monotonic()
         self.gpus, self.proxy_pid = list(stats.gpus), stats.proxy_pid
         for key, milliseconds in stats.timings:
             self._timings[key] = min(milliseconds, self._timings.get(key, milliseconds))

@@ -439,7 +439,15 @@ def _snapshots(kept: Sequence[Attached]) -> list[Point | None]:
     offered = [each.offered for each in kept]
     pairs = zip(confirmed, offered, strict=True)
     is_committed = any(one and other and one.position == other.position for one, other in pairs)
-    return offered if is_committed and all(confirmed) and _are_one(offered) else [None] * len(kept)
+    if is_committed and all(confirmed) and _are_one(offered):
+        return offered
+    # Under a lease, an agent that has committed one may have offered the next already.
+    newest = max(each.step if each else 0 for each in confirmed)
+    mixed = [
+        one if one and one.step == newest else other for one, other in zip(confirmed, offered, strict=True)
+    ]
+    is_one_step = all(each and each.step == newest for each in mixed)
+    return mixed if is_one_step and all(confirmed) and _are_one(mixed) else [None] * len(kept)
 
 
 def _are_one(snapshots: Sequence[Point | None]) -> bool:

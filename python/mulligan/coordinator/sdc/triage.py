@@ -94,8 +94,8 @@ class Triage:
     def on_checksums(self, trainer: Trainer, report: messages.ChecksumReport, group: Group) -> None:
         self.history.add(trainer.number, report)
         if not trainer.validation.is_validating:
-            snapshot = trainer.points.snapshot
-            self.history.prune(trainer.number, (snapshot.step if snapshot else report.step) - 1)
+            oldest = min((each.step for each in self._gate.kept(trainer.number)), default=report.step)
+            self.history.prune(trainer.number, oldest - 1)
         reports = self.history.finished(report.step, group.numbers)
         if not reports and report.changed and trainer.updates.joint_step < report.step:
             reports = {trainer.number: replace(report, after=None)}  # the others may never take this step
@@ -267,7 +267,10 @@ class Triage:
             self._open(anomaly, group)
 
     def _open(self, anomaly: Anomaly, group: Group) -> Suspicion:
-        suspicion = Suspicion(anomaly, group)
+        suspicion, snapshot = Suspicion(anomaly, group), group[0].points.snapshot
+        # Only weights that have changed at rest are known to have been sound when their step began.
+        if not anomaly.blocks or (snapshot and snapshot.step > anomaly.step):
+            self._gate.fall_back(group.numbers)
         drifted = {member.number for member in group if suspicion.iteration <= member.triage.drifted_until}
         if anomaly.kind == "split" and drifted.intersection(anomaly.ranks):
             # Drift gives other numbers to the same code, so it has written the weights of all or of none.

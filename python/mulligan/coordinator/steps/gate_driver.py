@@ -5,7 +5,7 @@ import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from mulligan._native import lib
 from mulligan.coordinator import stages
@@ -71,25 +71,51 @@ class GateDriver:
 
     def saved(self, trainer: Trainer, message: messages.Saved, group: Group) -> None:
         self.snapshot_policy.on_saved(trainer, message)
-        if len(group) != len(saving := self._gate.saving[trainer.number]):
+        if (saving := self._gate.saving.get(trainer.number)) is None:
+            return
+        if len(group) != len(saving):
             group = _among(group, saving)
         # A validation needs the new snapshot, and puts the old one back unless all is well.
         is_suspect = bool(self.triage.suspicion_of(group)) and not trainer.validation.is_validating
+        is_extra = trainer.number in self._gate.extras
         committed = self._gate.saved(trainer.number, None if is_suspect else message.snapshot)
         if committed is None:
             return
-        if committed or any(member.snapshots.no_snapshot for member in group):
+        if committed or (not is_extra and any(member.snapshots.no_snapshot for member in group)):
             for member in group:
                 self.snapshot_policy.restart_interval(member)
-                if not trainer.validation.is_validating:
-                    member.node.order(orders.Shrink(member.number, member.points.snapshot))
+                if not (is_extra or trainer.validation.is_validating):
+                    self.snapshot_policy.shrink(member)
         if trainer.validation.is_validating:
             self.validations.saved(group, committed)
         else:
             self._quiesce.saved(group)
 
+    def take_over_saving(self, group: Group, buffers: Mapping[int, LeaseBuffer]) -> None:
+        """As a lease ends under which the agents have taken extra snapshots, and before its last messages."""
+        self._gate.end_saving(buffers)
+        is_frozen = any(buffers[m.number].epoch != m.shared.epoch for m in group if m.number in buffers)
+        if is_frozen:
+            self._gate.drop_fallbacks(buffers)
+        if len(buffers) != len(group) or not all(each.is_saving for each in buffers.values()):
+            return
+        if not is_frozen:
+            self._gate.begin_saving(buffers)
+            self._gate.extras.update(buffers)
+            return
+        # Their reports will not be examined, so there must be nothing in them to look into or to compare.
+        is_whole = all(
+            each.saved and each.saved.snapshot and each.is_unsuspicious for each in buffers.values()
+        )
+        if is_whole and not self.triage.history.replica_sets(group.numbers):
+            for number, buffer in buffers.items():
+                self._gate.set_snapshot(number, buffer.saved.snapshot if buffer.saved else None)
+
     def note_leased_gates(self, trainer: Trainer, buffer: LeaseBuffer, age: float) -> None:
         """The agents have opened them, the last `age` seconds ago. Its point has been committed."""
+        trainer.snapshots.leased_step = None
+        if buffer.committed:
+            self.snapshot_policy.on_saved(trainer, dataclasses.replace(buffer.committed, wait=0.0))
         if (arrival := buffer.opened) is None:
             return
         updates, history = trainer.updates, self.triage.history
@@ -187,16 +213,21 @@ class GateDriver:
         endings = {arrival.iteration.ending for arrival in arrivals.values()}
         quiescing = self._quiesce.stops_at_gate(group) and "pending" not in endings
         is_certain = endings == {"certain"}
-        sampling = wanted = False
+        sampling = wanted = is_extra = False
         if not self._gate.is_freezing:
             if self.triage.at_gate(group, arrivals, lambda: self.validations.is_possible(group, arrivals)):
                 return
             sampling = self.validations.is_sampling(group, arrivals)
             wanted = sampling or quiescing or self.validations.is_due(group, arrivals)
             wanted = wanted or any(self.snapshot_policy.is_due(m, arrivals[m.number]) for m in group)
+            is_free = not (self.triage.suspicion_of(group) or self.validations.replays_everything(group))
+            self.snapshot_policy.allow_extras(group, arrivals, is_free)
+            is_extra = not wanted and "pending" not in endings and self.snapshot_policy.affords_extra(group)
             wanted = wanted and self.snapshot_policy.make_room(group)
         validation = self.validations.plan(group, arrivals, sampling) if wanted else None
-        replies = self._gate.open(group.numbers, wanted)
+        extra_orders = self.snapshot_policy.begin_extra(group) if is_extra else {}
+        replies = self._gate.open(group.numbers, wanted or is_extra)
+        self._gate.extras.update(extra_orders)
         if wanted and quiescing:
             self._quiesce.ordered(group, is_certain)
         round_, places = next(self._board_rounds), tuple(n % lib.MG_BOARD_PLACES for n in group.numbers)
@@ -206,7 +237,7 @@ class GateDriver:
         keep = stages.review(group, arrivals)
         for member, place in zip(group, places, strict=True):
             number = member.number
-            if order := replies[number].snapshot:
+            if (order := extra_orders.get(number, replies[number].snapshot)) and not is_extra:
                 # With no older snapshot the step would go unprotected, and a validation loads this one.
                 behind = bool(order.kept) and not (sampling or validation or quiescing)
                 lean, hold = not sampling, quiescing and is_certain

@@ -1,7 +1,11 @@
-"""Decides when snapshots are taken, and keeps them and the logs within their budgets."""
+"""Decides when snapshots are taken, and keeps them and the logs within their budgets.
+
+A group in which some rank has no replica also gets an extra one at every step at which all can afford it.
+"""
 
 import math
 import time
+from collections import Counter
 
 from mulligan._native import lib
 from mulligan.coordinator.ranks import Group
@@ -10,6 +14,7 @@ from mulligan.errors import say
 from mulligan.host.memory import GIB, format_size
 from mulligan.job import intervals
 from mulligan.protocol import messages, orders
+from mulligan.protocol.gate import Arrivals
 from mulligan.protocol.trainer import Trainer, share_of
 
 _STUCK_SECONDS = 2.0
@@ -17,6 +22,9 @@ _STUCK_SECONDS = 2.0
 _SNAPSHOT_AT = 0.4
 _CUT_AT = 0.6
 _WORTH_A_LINE = GIB
+_HIDDEN_COST = 0.02
+"""Of a copy's time, for which it has the device's memory to itself. That is some 50 times as fast as PCIe."""
+_MISSED_EXTRAS = 16
 
 
 class SnapshotPolicy:
@@ -39,7 +47,7 @@ class SnapshotPolicy:
             return True
         age = time.monotonic() - state.snapshot_time
         is_timed = self._settings.snapshot_every is None
-        return is_timed and (snapshot.step == 0 or age > self.seconds_between(trainer))
+        return is_timed and (snapshot.step == 0 or age > self._longest_wait(trainer))
 
     def due_step(self, trainer: Trainer) -> int | None:
         """By --snapshot-every."""
@@ -54,7 +62,69 @@ class SnapshotPolicy:
         return is_heeded
 
     def seconds_between(self, trainer: Trainer) -> float:
-        return self._interval.seconds(trainer.snapshots.snapshot_seconds, time.monotonic())
+        """As `auto` goes on now."""
+        state, longest = trainer.snapshots, self._longest_wait(trainer)
+        if not state.takes_extras:
+            return longest
+        return max(
+            min(state.snapshot_seconds / intervals.EXTRA_BUDGET, longest), trainer.updates.step_seconds
+        )
+
+    def _longest_wait(self, trainer: Trainer) -> float:
+        state = trainer.snapshots
+        cost = state.idle_seconds + _HIDDEN_COST * state.copy_seconds
+        seconds = self._interval.seconds(cost, time.monotonic()) if cost else intervals.SHORTEST_SECONDS
+        # Or the coordinator would order each snapshot of a job with long steps itself.
+        return max(seconds, _MISSED_EXTRAS * trainer.updates.step_seconds) if state.takes_extras else seconds
+
+    def _long_wait(self, trainer: Trainer) -> float:
+        return max(self._longest_wait(trainer), intervals.SHORTEST_SECONDS)
+
+    def allow_extras(self, group: Group, arrivals: Arrivals, is_free: bool) -> None:
+        """At each gate, before it opens. `is_free` is false while a replay is to start from the snapshot."""
+        is_allowed = (
+            is_free
+            and self._settings.snapshot_every is None
+            and not group.has_only_helpers
+            and all(arrival.at_update for arrival in arrivals.values())
+            and _lacks_replica(group, arrivals)
+            and all(m.points.snapshot and not m.unreplayable and _fit_in_memory(m, 2) for m in group)
+        )
+        for member in group:
+            member.snapshots.takes_extras = is_allowed
+
+    def affords_extra(self, group: Group) -> bool:
+        now, is_busy = time.monotonic(), self._quiesce.is_demanded or group[0].number in self._gate.saving
+        return not is_busy and all(
+            m.snapshots.takes_extras and now >= m.snapshots.affordable_at for m in group
+        )
+
+    def begin_extra(self, group: Group) -> dict[int, messages.Snapshot]:
+        """It takes the room of the fallback, unless that is to stay for as long as a snapshot would have."""
+        now = time.monotonic()
+        is_young = all(now - m.snapshots.fallback_time < self._long_wait(m) for m in group)
+        if not (_needs_old_fallback(group) and is_young):
+            self._gate.drop_fallbacks(group.numbers)
+            for member in group:
+                member.snapshots.fallback_time = now
+        return self.extra_orders(group)
+
+    def extra_orders(self, group: Group) -> dict[int, messages.Snapshot]:
+        """Each keeps the snapshot, and then any that is to stay as the fallback."""
+        if not group[0].snapshots.takes_extras:
+            return {}
+        extra_orders, keeps_two = {}, _needs_old_fallback(group)
+        for member in group:
+            kept = self._gate.kept(member.number)
+            kept = (kept[0], kept[-1]) if keeps_two else kept[:1]
+            order = messages.Snapshot(kept, memory_share(member), behind=True, lean=True, is_extra=True)
+            extra_orders[member.number] = order
+        return extra_orders
+
+    def shrink(self, trainer: Trainer) -> None:
+        """Extra snapshots go on beside one that a checkpoint is reading, so they may need a third's room."""
+        room = 3 if trainer.snapshots.takes_extras else 2
+        trainer.node.order(orders.Shrink(trainer.number, trainer.points.snapshot, room))
 
     def make_room(self, group: Group) -> bool:
         """Whether a snapshot fits. The old one stays until the new one is whole, unless both cannot fit."""
@@ -66,6 +136,7 @@ class SnapshotPolicy:
                     each.snapshots.no_snapshot = f"{need}, and {room}"
                     self.postpone_cut(each, 1.0)
                 return False
+        self._gate.drop_fallbacks(group.numbers)
         for member in group:
             if not fits_two(member):
                 self._gate.set_snapshot(member.number, None)
@@ -121,8 +192,11 @@ class SnapshotPolicy:
 
     def on_saved(self, trainer: Trainer, saved: messages.Saved) -> None:
         state = trainer.snapshots
-        state.snapshot_seconds, state.copied_bytes = saved.seconds, saved.copied_bytes
-        state.copy_seconds, state.no_snapshot = saved.copy_seconds, saved.obstacle
+        state.no_snapshot, state.may_hide_nans = saved.obstacle, saved.may_hide_nans
+        state.affordable_at = time.monotonic() + saved.wait
+        if saved.snapshot:
+            state.snapshot_seconds, state.idle_seconds = saved.seconds, saved.idle_seconds
+            state.copied_bytes, state.copy_seconds = saved.copied_bytes, saved.copy_seconds
 
     def restart_interval(self, trainer: Trainer) -> None:
         trainer.snapshots.snapshot_time = time.monotonic()
@@ -143,9 +217,14 @@ class SnapshotPolicy:
 
     def review(self, group: Group, now: float) -> None:
         """Precondition: the group is not recovering."""
-        saving = self._gate.saving
-        if any(m.number in saving or m.validation.is_validating or self._quiesce.holds(m) for m in group):
+        if any(m.validation.is_validating or self._quiesce.holds(m) for m in group):
             return
+        if any(m.number in self._gate.saving for m in group):
+            for member in group:
+                self._trim_log(member)
+            return
+        if any(map(self.is_pressed, group)):
+            self._gate.drop_fallbacks(group.numbers)
         may_cut = all(now >= member.snapshots.next_cut for member in group)
         needed = may_cut and any(self._needs_cut(member, now) for member in group)
         hurried = self._quiesce.hurries(group)
@@ -160,10 +239,10 @@ class SnapshotPolicy:
         """For a script with no optimizer steps, or one that is a long way from the next."""
         state, pressure = trainer.snapshots, _pressure(trainer)
         quiet = now - max(state.snapshot_time, trainer.updates.update_time)
-        overdue = pressure > 0 and quiet > self.seconds_between(trainer) and not self._settings.snapshot_every
+        overdue = pressure > 0 and quiet > self._long_wait(trainer) and not self._settings.snapshot_every
         return state.missed_snapshot or pressure > _CUT_AT or overdue
 
-    def trim(self, trainer: Trainer) -> None:
+    def _trim_log(self, trainer: Trainer) -> None:
         shared, is_pressed = trainer.shared, self.is_pressed(trainer)
         point, snapshot = trainer.points.point, trainer.points.snapshot
         if is_pressed and point and snapshot and point.position < snapshot.position:
@@ -171,10 +250,13 @@ class SnapshotPolicy:
             point = None
         # The last whole step stays for `mulligan log`, while there is room.
         wanted = [shared.needed] if is_pressed else [shared.needed, shared.previous_step_start]
-        position = min(wanted + [each.position for each in (snapshot, point) if each])
+        position = min(wanted + [each.position for each in (*self._gate.kept(trainer.number), point) if each])
         if position - shared.head >= lib.MG_LOG_CHUNK:
             trainer.node.order(orders.Trim(trainer.number, position))
 
+    def trim(self, trainer: Trainer) -> None:
+        self._trim_log(trainer)
+        shared, point, snapshot = trainer.shared, trainer.points.point, trainer.points.snapshot
         full = shared.tail - shared.head > _budget(trainer) // 2
         if shared.starved and full and self._is_stuck(trainer):
             # The job comes first: it goes on with less protection, until a snapshot can be taken.
@@ -196,6 +278,23 @@ class SnapshotPolicy:
         # A busy device may be waiting for a peer that needs a call for which there is no room.
         patience = 0.0 if shared.activity == lib.MG_IDLE else _STUCK_SECONDS
         return now - state.stuck_since >= patience + 2 * trainer.node.lag
+
+
+def _lacks_replica(group: Group, arrivals: Arrivals) -> bool:
+    """Whether a fault on some rank would send them all back to their snapshots."""
+    if any(not arrivals[member.number].point or member.validation.barred for member in group):
+        return True
+    seals = [member.points.seal for member in group]
+    return all(seals) and 1 in Counter(seal.sums for seal in seals if seal).values()
+
+
+def _needs_old_fallback(group: Group) -> bool:
+    """Whether corruption could pass through several extra snapshots unseen, and there is room to go back."""
+    return any(m.snapshots.may_hide_nans for m in group) and all(_fit_in_memory(m, 3) for m in group)
+
+
+def _fit_in_memory(trainer: Trainer, snapshots: int) -> bool:
+    return snapshots * trainer.updates.live_bytes <= memory_share(trainer)
 
 
 def fits_two(trainer: Trainer) -> bool:

@@ -79,7 +79,7 @@ class Validations:
         if self._triage.suspicion_of(group):
             return True
         every = self._settings.sdc_every
-        if not isinstance(every, int) or not self._replays_everything(group):
+        if not isinstance(every, int) or not self.replays_everything(group):
             return False
         return any(
             (snapshot := member.points.snapshot)
@@ -90,14 +90,14 @@ class Validations:
     def due_step(self, group: Group, step: int) -> int | None:
         """The next after this one at which a replay may need a snapshot."""
         dues = [member.validation.next_validation for member in group if self._settings.validate]
-        if isinstance(every := self._settings.sdc_every, int) and self._replays_everything(group):
+        if isinstance(every := self._settings.sdc_every, int) and self.replays_everything(group):
             dues.append((step // every + 1) * every)
         return min((due for due in dues if due > step), default=None)
 
     def plan(self, group: Group, arrivals: Arrivals, sampling: bool) -> Validation | None:
         """For a gate at which a snapshot is to be taken, before it opens."""
         is_pending = self._triage.suspicion_of(group) is not None
-        is_wanted = sampling or is_pending or self._replays_everything(group)
+        is_wanted = sampling or is_pending or self.replays_everything(group)
         if not (is_wanted and self.is_possible(group, arrivals)):
             return None
         starts: dict[int, tuple[Point | None, Point]] = {}
@@ -109,7 +109,7 @@ class Validations:
             starts[member.number] = point, snapshot
             is_sample &= start == arrival.iteration.number - 1 >= member.validation.next_validation
             is_lean &= bool(arrival.point and point and point.position == snapshot.position)
-        if not (is_sample or is_pending or self._replays_everything(group)):
+        if not (is_sample or is_pending or self.replays_everything(group)):
             return None
         if not (is_sample and is_lean):
             starts = {number: (None, snapshot) for number, (_, snapshot) in starts.items()}
@@ -203,7 +203,7 @@ class Validations:
             if validation := self._validations.pop(member.number, None):
                 self._job.gate.set_snapshot(member.number, validation.starts[member.number][1])
 
-    def _replays_everything(self, group: Group) -> bool:
+    def replays_everything(self, group: Group) -> bool:
         """A number for --sdc-every asks that every update be checked: with no replica, by a replay."""
         if not isinstance(self._settings.sdc_every, int):
             return False
