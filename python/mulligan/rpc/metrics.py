@@ -23,7 +23,7 @@ _RANK_GAUGES = {
     "private_bytes": "Device memory that is copied to the host at each step.",
     "snapshot_bytes": "The size of the newest snapshot.",
     "snapshot_step": "The step of the newest snapshot.",
-    "snapshot_stall_seconds": "For how long the newest snapshot held up the device.",
+    "snapshot_stall_seconds": "For how long the newest snapshot held up the job.",
     "slowness": "For a straggler, how many times as long as its peers' its GPU takes.",
 }
 _RANK_COUNTERS = {"calls": "Logged calls.", "round_trips": "Calls that waited for the proxy."}
