@@ -88,9 +88,10 @@ static void *settle(void *unused) {
     return unused;
 }
 
+// They leave half the cores to the trainer and the loop, which are launching the step meanwhile.
 static void start_threads(void) {
     cpu_set_t cores;
-    int count = sched_getaffinity(0, sizeof cores, &cores) ? MOST_THREADS : CPU_COUNT(&cores);
+    int count = sched_getaffinity(0, sizeof cores, &cores) ? MOST_THREADS : (CPU_COUNT(&cores) + 1) / 2;
     pthread_t thread;
     for (int i = 0; i < count && i < MOST_THREADS; i++)
         if (pthread_create(&thread, NULL, settle, NULL) && !i)
