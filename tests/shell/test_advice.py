@@ -44,6 +44,7 @@ def journal(text="kill"):
         {**recovered, "time": 1102, "seconds": 2, "source": "peer"},
         {"event": "checkpoint", "time": 1200, "stall_seconds": 3, "path": text},
         {**recovered, "time": 1242, "seconds": 10, "source": "disk"},
+        {"event": "measured", "time": 1290, "step": 8, "step_seconds": 1, "gpus": 2, "state_bytes": 1},
         {"event": "stopped", "time": 1300, "reason": text},
         {"event": "finished", "time": 1300, "exit_code": 1, "steps": 9, "ranks": [{"rank": 0}, {"rank": 1}]},
     ]
@@ -127,6 +128,36 @@ def test_the_plan_goes_up_to_the_largest_job(node):
     for flag, value in (("--gpus", 100_001), ("--mtbf", "often"), ("--step-time", 0), ("--overhead", "nan")):
         result = node.call(*PLAN, flag, value)
         assert result.returncode == 2 and flag in result.stderr
+
+
+def test_the_plan_and_the_report_take_a_jobs_own_figures(node):
+    def plan(*flags):
+        result = node.call("plan", "--job-dir", node.job_dir, "--mtbf", "4000s", "--json", *flags)
+        return json.loads(result.stdout) if result.returncode == 0 else result.stderr
+
+    node.start_job().communicate()
+    assert "has not been measured" in plan() and "--state-size and --step-time" in node.call("plan").stderr
+    measured = {"event": "measured", "gpus": 4, "step_seconds": 2, "state_bytes": 10 << 30}
+    entries = [
+        {"event": "started", "time": 1000, "format": 1},
+        {"event": "recovered", "time": 1030, "seconds": 3, "source": "memory"},
+        {**measured, "time": 1055, "step": 20, "overhead_seconds": 0.5, "snapshot_every": 1},
+        {**measured, "time": 1183, "step": 84, "overhead_seconds": 0.125, "snapshot_every": 9},
+        {"event": "finished", "time": 1215, "exit_code": 0, "steps": 100},
+    ]
+    (node.job_dir / "journal.jsonl").write_text("".join(json.dumps(e) + "\n" for e in entries))
+    found = plan()
+    wanted = {"step": 1.875, "overhead": 0.0625, "restart": 12, "recovery": 3, "snapshot_every": 9, "save": 1}
+    assert found["assumptions"].items() >= {**wanted, "length": 187.5}.items()
+    ((ours,), (often,)) = found["estimates"], plan("--snapshot-every", 1)["estimates"]
+    assert ours["gpus"] == 4 and 0.05 < often["mulligan_waste"] < ours["mulligan_waste"]
+    assert plan("--steps", 1)["estimates"][0]["periodic_waste"] < ours["periodic_waste"] / 2
+
+    assert node.call("report", "-o", "page.html").returncode == 0
+    page = Page((node.folder / "page.html").read_text())
+    # 20 steps at 0.5 s and 80 at 0.125 s; a restart takes 12 s, and redoes the first 27.
+    figures = [page.after(name) for name in ("Overhead", "Restarts would have lost", "Time saved")]
+    assert figures == ["20 s", "39 s", "16 s"]
 
 
 def test_the_doctor_dumps_a_process_and_says_what_to_fix(node):

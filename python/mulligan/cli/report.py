@@ -85,12 +85,15 @@ def _summary(history: History, interval: float, restart: float) -> Iterator[Elem
     if history.entries[-2:-1] and (ending := history.entries[-2])["event"] == "stopped":
         yield _tag("p", f"Mulligan stopped it: {ending.get('reason')}")
     lost, otherwise = history.seconds_lost(), history.seconds_lost_to_restarts(interval, restart)
+    overhead = history.seconds_of_overhead()
+    saved = otherwise - lost - overhead
     figures = {
         "Length": format_duration(history.seconds),
         "Recoveries": str(len(history.recoveries)),
         "Time lost": format_duration(lost),
+        "Overhead": format_duration(overhead) if history.measured else "not measured",
         "Restarts would have lost": format_duration(otherwise),
-        "Time saved": format_duration(max(otherwise - lost, 0)),
+        "Time saved" if saved >= 0 else "Time added": format_duration(abs(saved)),
     }
     yield _tag("dl", *(_tag("div", _tag("dt", name), _tag("dd", value)) for name, value in figures.items()))
     assumed = (

@@ -24,6 +24,10 @@ class Assumptions:
     """What Mulligan adds to a healthy step."""
     fatal_share: float
     """Of failures that take a trainer with them, so that Mulligan too needs a checkpoint."""
+    snapshot_every: int
+    """The steps between two recovery points."""
+    length: float | None
+    """Of the job's work, if it has an end."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,17 @@ def best_interval(save: float, step: float, between: float) -> float:
 
 def estimate(gpus: int, given: Assumptions) -> Estimate:
     def with_checkpoints(between: float) -> float:
-        return goodput(best_interval(given.save, given.step, between), given.save, given.restart, between)
+        saving = goodput(interval_for(between), given.save, given.restart, between)
+        # A short job does better never to save.
+        return max(saving, goodput(given.length, 0, given.restart, between)) if given.length else saving
+
+    def interval_for(between: float) -> float:
+        return min(best_interval(given.save, given.step, between), given.length or math.inf)
 
     between, fatal = given.gpu_lifetime / gpus, given.fatal_share
     between_recoveries = between / (1 - fatal) if fatal < 1 else math.inf
-    ours = goodput(given.step, given.overhead * given.step, given.recovery, between_recoveries)
+    work = min(given.snapshot_every * given.step, given.length or math.inf)
+    ours = goodput(work, given.overhead * work, given.recovery, between_recoveries)
     if fatal:
         ours *= with_checkpoints(between / fatal)
-    interval = best_interval(given.save, given.step, between)
-    return Estimate(gpus, between, interval, 1 - with_checkpoints(between), 1 - ours)
+    return Estimate(gpus, between, interval_for(between), 1 - with_checkpoints(between), 1 - ours)

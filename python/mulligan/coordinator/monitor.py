@@ -11,6 +11,7 @@ from mulligan.coordinator.ranks import Group
 from mulligan.coordinator.recovery.recoveries import Recoveries
 from mulligan.coordinator.state import JobState
 from mulligan.coordinator.steps.host_stalls import HostStalls
+from mulligan.coordinator.steps.measurements import Measurements
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
 from mulligan.faults import FaultKind
 from mulligan.protocol import messages
@@ -36,6 +37,7 @@ class Monitor:
         self._ranks, self._gate, self._stalls = job.ranks, job.gate, job.stalls
         self._snapshot_policy, self._recoveries, self._crashes = snapshot_policy, recoveries, crashes
         self._joins, self._host_stalls, self._review, self._on_hang = joins, host_stalls, review, on_hang
+        self._measurements = Measurements(job)
         self._is_wanted = asyncio.Event()
 
     def wake(self) -> None:
@@ -65,6 +67,10 @@ class Monitor:
         for group in self._ranks.groups():
             if not (self._stalls.is_paused or self._recoveries.is_aborting(group)):
                 self._review(group, now)
+        if self._are_waits_judged and not self._recoveries.is_active:
+            self._measurements.review(now)
+        else:
+            self._measurements.skip()
         if self._are_waits_judged:
             self._host_stalls.review([group for group in self._ranks.groups() if not covers(group)], now)
         self._joins.review(lambda waiting: covers(waiting) or not self._are_waits_judged)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -64,12 +65,28 @@ class Recovery:
     seconds: float
     phases: Mapping[str, float]
 
+    @property
+    def is_rewind(self) -> bool:
+        return self.entry.get("source") in ("disk", "buddy")
+
 
 class Span(NamedTuple):
     """In seconds since the job started."""
 
     start: float
     end: float
+
+
+class Measured(NamedTuple):
+    """What a job's healthy steps took, and what it holds. Times are in seconds."""
+
+    gpus: int
+    step: float
+    overhead: float
+    """The share of a step that is Mulligan's."""
+    state_bytes: int
+    snapshot_every: int
+    start_up: float
 
 
 class History:
@@ -89,11 +106,7 @@ class History:
         self._checkpoints = [(entry, self._stall(entry)) for entry in self.named("checkpoint")]
         self.stalls = [stall for _, stall in self._checkpoints]
         self.stalls += map(self._span, self.named("migrated", "resumed"))
-        self.undone = [
-            Span(self._saved_at(each), each.start)
-            for each in self.recoveries
-            if each.entry.get("source") in ("disk", "buddy")
-        ]
+        self.undone = [Span(self._saved_at(each), each.start) for each in self.recoveries if each.is_rewind]
         """From a checkpoint to the fault that sent the job back to it."""
 
     def named(self, *events: str) -> list[Entry]:
@@ -102,11 +115,51 @@ class History:
     def time_of(self, entry: Entry) -> float:
         return number(entry["time"]) - self._origin
 
+    @property
+    def measured(self) -> Measured | None:
+        if not (entries := [each for each in self.named("measured") if number(each.get("step_seconds"))]):
+            return None
+        first, last = entries[0], entries[-1]
+        step, at = number(last["step_seconds"]), self.time_of(first)
+        # What went neither into steps nor into faults, up to the first measurement.
+        other = (Span(start, min(end, at)) for start, end in (*self._losses(), *self.breaks) if start < at)
+        start_up = at - number(first.get("step")) * number(first["step_seconds"]) - _length(other)
+        size = last.get("state_bytes")
+        return Measured(
+            gpus=min(int(number(last.get("gpus"))), _MOST_RANKS) or 1,
+            step=step,
+            overhead=min(number(last.get("overhead_seconds")) / step, 1.0),
+            state_bytes=size if isinstance(size, int) and 0 <= size < 2**64 else 0,
+            snapshot_every=int(number(last.get("snapshot_every"))) or 1,
+            start_up=max(start_up, 0.0),
+        )
+
+    @property
+    def steps(self) -> int | None:
+        """If it has run to its end."""
+        last = self.entries[-1]
+        has_ended = last["event"] == "finished" and last.get("exit_code") == 0
+        return (int(number(last.get("steps"))) or None) if has_ended else None
+
+    @property
+    def recovery_seconds(self) -> float | None:
+        """The median of those that needed no checkpoint."""
+        replays = [each.seconds for each in self.recoveries if not each.is_rewind]
+        return statistics.median(replays) if replays else None
+
+    def seconds_of_overhead(self) -> float:
+        """Each measurement stands for the steps since the one before, and the last also for the rest."""
+        total = reached = cost = 0.0
+        for entry in self.named("measured"):
+            step, cost = number(entry.get("step")), number(entry.get("overhead_seconds"))
+            total, reached = total + cost * max(step - reached, 0.0), max(reached, step)
+        end = max((number(entry.get("steps")) for entry in self.named("finished")), default=0.0)
+        return total + cost * max(end - reached, 0.0)
+
     def seconds_lost(self) -> float:
         """To recoveries, checkpoints and moves, and to the work that a rewind made the script do again."""
-        spans = [*self.undone, *self.stalls, *map(self._span, self.named("recovered"))]
         # Two rewinds to one checkpoint overlap, and one may reach back over a break.
-        return _length([*spans, *self.breaks]) - _length(self.breaks)
+        return _length([*self._losses(), *self.breaks]) - _length(self.breaks)
 
     def seconds_lost_to_restarts(self, interval: float, restart: float) -> float:
         """Had each fault sent the job back to a checkpoint, with one at no cost every `interval`."""
@@ -116,6 +169,9 @@ class History:
             lost += restart + math.fmod(max(recovery.start - stalled - idle, 0.0), interval)
             stalled += recovery.seconds
         return lost
+
+    def _losses(self) -> list[Span]:
+        return [*self.undone, *self.stalls, *map(self._span, self.named("recovered"))]
 
     def _span(self, entry: Entry) -> Span:
         """An event is written when it is over."""
