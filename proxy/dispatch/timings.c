@@ -21,9 +21,11 @@ static uint64_t count; // of work since a place that all ranks have in common
 static uint64_t mask;  // a narrower choice is part of a wider one, so ranks always have some in common
 static int64_t period_start;
 static unsigned taken;
+static bool has_met_backward; // since that place
 
 void restart_timing_count(void) {
     count = 0;
+    has_met_backward = false;
 }
 
 static bool is_chosen(void) {
@@ -81,6 +83,11 @@ static bool drag(const mg_record *record, cudaStream_t on, uint64_t factor) {
 bool before_work(const mg_record *record, cudaStream_t on) {
     int device = stream_device(record->stream);
     open_sample = NULL;
+    // A backward pass begins at such a place, whatever one rank has evaluated before it.
+    if (record->flags & MG_BACKWARD && !has_met_backward) {
+        count = 0;
+        has_met_backward = true;
+    }
     // A graph may hold collectives.
     if (record->op != MG_OP_graph_launch && is_chosen()) {
         read_samples(device);

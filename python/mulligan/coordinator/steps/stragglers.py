@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from mulligan.coordinator.ranks import Group
@@ -28,12 +28,21 @@ def slowness(times: Mapping[int, Times]) -> dict[int, float]:
     for rank, own in times.items():
         for key, taken in own.items():
             by_key[key][rank] = taken
+    exact = {key: ranks for key, ranks in by_key.items() if key % 2 == 0}
+    # An upper bound accuses nobody. As the usual time it can only understate another rank's slowness, so it
+    # serves only for a rank that has too few exact times beside its own.
+    bounded = (ranks if len(ranks) > 1 else by_key.get(key + 1, {}) | ranks for key, ranks in exact.items())
+    return _factors(zip(exact.values(), bounded, strict=True)) | _factors(
+        (each, each) for each in exact.values()
+    )
+
+
+def _factors(pieces: Iterable[tuple[Mapping[int, float], Mapping[int, float]]]) -> dict[int, float]:
+    """Each piece of work has the times to judge, and those that give its usual time."""
     ratios: defaultdict[int, list[tuple[float, float]]] = defaultdict(list)
-    for key, exact in by_key.items():
-        # An upper bound accuses nobody. As the usual time it can only understate another rank's slowness.
-        ranks = exact if len(exact) > 1 else by_key.get(key + 1, {}) | exact
-        if key % 2 == 0 and len(ranks) > 1 and (usual := statistics.median_low(ranks.values())) > 0:
-            for rank, taken in exact.items():
+    for judged, known in pieces:
+        if len(known) > 1 and (usual := statistics.median_low(known.values())) > 0:
+            for rank, taken in judged.items():
                 ratios[rank].append((taken / usual, min(taken, usual)))
     return {rank: _weighted_median(pairs) for rank, pairs in ratios.items() if len(pairs) >= _FEWEST_CALLS}
 
