@@ -13,5 +13,5 @@ for step in range(t.STEPS):
     t.report(step, t.update(model, optimizer))
     with torch.no_grad():
         for _ in range(6 * (t.RANK == 0)):
-            t.loss_of(model.module)
+            t.loss_of(getattr(model, "module", model))
 t.finish(model, optimizer)

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from mulligan.coordinator import status
 from mulligan.coordinator.state import JobState
-from mulligan.job.outcome import Source
 from mulligan.protocol.trainer import Trainer
 
 _WARM_UP_STEPS = 4  # they load kernels, and have the first snapshots and a validation
@@ -46,6 +44,8 @@ class Measurements:
             totals.steps += steps
             totals.seconds += now - last[2]
             totals.overhead_seconds += (overhead - last[3]) / 1e9
+            if snapshot and snapshot.iteration.number > last[1]:
+                totals.overhead_seconds += trainer.snapshots.snapshot_seconds
             totals.snapshot_ages += steps * (step - (snapshot.iteration.number if snapshot else 0))
         if totals.steps >= self._due:
             self._write(trainer)
@@ -56,8 +56,7 @@ class Measurements:
         replicas: dict[object, list[Trainer]] = {}
         for each in ranks:
             replicas.setdefault(each.points.inputs or each, []).append(each)
-        source, _ = status.protection_of(trainer, self._ranks.group_of(trainer))
-        has_replicas = source is Source.PEER and all(len(alike) > 1 for alike in replicas.values())
+        has_replicas = not trainer.validation.barred and all(len(alike) > 1 for alike in replicas.values())
         snapshots = [alike[0].points.snapshot for alike in replicas.values()]
         # Snapshots that are N steps apart are (N - 1) / 2 steps old on average.
         apart = round(2 * totals.snapshot_ages / totals.steps + 1)
