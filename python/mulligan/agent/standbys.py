@@ -29,6 +29,7 @@ _IMPORT_PATHS = (
 )
 _COMMAND = sys.executable, "-I", "-S", "-c", _BOOTSTRAP
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_READ_EARLY = "LD_", "GLIBC_", "CUDA_", "CUBLAS", "NVIDIA_", "__NV"
 _EXIT_SECONDS = 2.0
 
 
@@ -41,7 +42,7 @@ class Setup(NamedTuple):
 
     def key(self, has_driver: bool) -> object:
         """What cannot be changed once it is loaded. A preload of the user's may have read any variable."""
-        read = ("",) if self.environment.get("LD_PRELOAD") else ("LD_", "GLIBC_", "CUDA_", "CUBLAS")
+        read = ("",) if self.environment.get("LD_PRELOAD") else _READ_EARLY
         early = {name: value for name, value in self.environment.items() if name.startswith(read)}
         visible = early.pop(_VISIBLE, None)
         return early, self.libraries, (visible, self.binding) if has_driver else None

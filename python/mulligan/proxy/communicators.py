@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import threading
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from mulligan._native import ffi, lib
@@ -116,14 +116,18 @@ class Communicators:
             self._publish(slot, known)
 
     def rebuild(
-        self, names: Container[str], own: Sequence[Communicator], meanwhile: Iterable[None]
+        self,
+        names: Container[str],
+        own: Sequence[Communicator],
+        while_making: Iterable[None],
+        while_connecting: Callable[[], None],
     ) -> list[int]:
         """Builds those that the freeze has not left, and with them the proxy's `own`, which it returns."""
         wanted = {slot: each for slot, each in sorted(self._known.items()) if each.name in names}
         wanted = {slot: each for slot, each in wanted.items() if not each.is_local}
         surplus = [self._release(slot) for slot in self._held.keys() - wanted.keys()]
         missing = [(each, slot) for slot, each in wanted.items() if slot not in self._held]
-        reals = self.nccl.make([*missing, *((each, None) for each in own)], meanwhile)
+        reals = self.nccl.make([*missing, *((each, None) for each in own)], while_making)
         for (_, slot), real in zip(missing, reals, strict=False):
             self._hold(slot, real)
         for name in {known.name for known in self._known.values() if known.is_local and not known.ended}:
@@ -132,7 +136,7 @@ class Communicators:
             nccl.set_environment(self._latest)
         # Also those that were left, whose last replay may have been cut short of their later connections.
         members = {self._held[slot][0]: each for slot, each in wanted.items()}
-        self.nccl.connect(members | dict(zip(reals[len(missing) :], own, strict=True)))
+        self.nccl.connect(members | dict(zip(reals[len(missing) :], own, strict=True)), while_connecting)
         for real in surplus:  # the replay makes them again
             self.nccl.close(real)
         return reals[len(missing) :]

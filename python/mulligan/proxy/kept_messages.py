@@ -83,7 +83,7 @@ class KeptMessages:
     def rewind(self, position: int, is_snapshot: bool) -> None:
         """For a recovery, whose replay keeps the later messages again. The device must be idle."""
         channel = state.channel
-        if not (state.messages.has_crossings and os.fstat(self._file).st_size):
+        if not self._is_in_use:
             return
         state.messages.page, state.messages.received, self._counted_from = ffi.NULL, 0, state.step
         for page in self._pages():
@@ -94,7 +94,11 @@ class KeptMessages:
             channel.messages_since, channel.messages_until = position, END
         elif channel.messages_until >= position:
             channel.messages_since, channel.messages_until = min(channel.messages_since, position), END
-        self._make_room()
+
+    def pin_for_replay(self) -> None:
+        """After `rewind`. Pinning holds up other calls, so this is for when the proxy has none to make."""
+        if self._is_in_use:
+            self._make_room()
 
     def between(self, start: int, end: int) -> list[tuple[int, list[Any]]]:
         """In order, the position of each NCCL group that crossed stages, and what it wrote."""
@@ -104,6 +108,10 @@ class KeptMessages:
                 if start <= message.position < end:
                     groups[message.position].append(message)
         return sorted(groups.items())
+
+    @property
+    def _is_in_use(self) -> bool:
+        return bool(state.messages.has_crossings and os.fstat(self._file).st_size)
 
     @property
     def _is_worthwhile(self) -> bool:

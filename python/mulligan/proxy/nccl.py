@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mulligan._native import ffi, lib
@@ -179,14 +179,15 @@ class Nccl:
         self._await_ready(reals)
         return reals
 
-    def connect(self, members: Mapping[int, Communicator]) -> None:
+    def connect(self, members: Mapping[int, Communicator], meanwhile: Callable[[], None]) -> None:
         """A first collective or message waits on the host for its peers, and later ones do not.
 
         So an order of calls that was safe on the old communicator could deadlock on a new one.
 
         One group would connect its communicators' collectives one after another. Separate groups connect
         together, but launch their kernels in an order that differs between ranks, which can deadlock too.
-        So each group goes into a graph that is never launched.
+        So each group goes into a graph that is never launched. `meanwhile` must not synchronize the device,
+        which would end the captures.
         """
         buffers = {real: self._device_kernels.prepare(each.device).staging for real, each in members.items()}
         for real, member in members.items():
@@ -196,6 +197,7 @@ class Nccl:
                 call("cudaStreamBeginCapture", stream, lib.cudaStreamCaptureModeRelaxed)
                 self._captures.append(stream)
                 _issue(real, stream, calls)
+        meanwhile()
         self._await_ready(members)
         self._discard_captures()
 

@@ -109,7 +109,8 @@ def _restore(context: Context, order: messages.Restore) -> messages.Restored:
         stage_replay.go_back(context, order)
     needs_snapshot = order.from_snapshot or order.alone
     with context.snapshots.loading(order.start) if needs_snapshot else contextlib.nullcontext():
-        reals = iter(context.communicators.rebuild(order.communicators, early, _warm_up(context)))
+        meanwhile = _warm_up(context), context.kept_messages.pin_for_replay
+        reals = iter(context.communicators.rebuild(order.communicators, early, *meanwhile))
         rebuilt = time.monotonic()
     for part in parts:
         _transfer(context, part, next(reals) if part.is_early else None)

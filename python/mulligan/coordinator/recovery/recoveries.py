@@ -414,7 +414,8 @@ class Recoveries:
             self._snapshot_policy.forget_cut(trainer)
 
     def _on_stuck(self, incident: Incident, stuck: Sequence[Trainer]) -> None:
-        if self._sparing.spared:  # a rank that hangs holds up its peers on the communicators that are left
+        # A rank that hangs holds up its peers on the communicators that are left.
+        if self._sparing.spared and not incident.restarted.issuperset(stuck):
             self.restart(stuck, "the abort of all communicators", needs_proxy=False)
             return
         steps = {each.trainer: each.step for each in incident.failures}
