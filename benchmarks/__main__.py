@@ -16,7 +16,7 @@ from benchmarks.figures import Figure
 from benchmarks.stand import Failed, Stand
 
 ROWS = (
-    *("steps", "launches", "calls", "round_trips", "stall", "rates", "saves"),
+    *("steps", "launches", "calls", "round_trips", "stall", "groups", "rates", "saves"),
     *("uploads", "start_up", "aging", "growth", "checkpoints", "goodput", "scale"),
     *("downloads", "collectives", "splits", "snapshots"),
 )

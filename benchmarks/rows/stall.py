@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks import faults
-from benchmarks.faults import Way
+from benchmarks.faults import Way, Workload
 from benchmarks.figures import Figure, ratio
 from benchmarks.stand import Stand
 
@@ -20,7 +20,7 @@ _PEERS = (
 
 def _stalls(stand: Stand, way: Way, count: int) -> tuple[list[float], list[float]]:
     """Of the rank that failed, and of the other."""
-    periods = faults.strike(stand, way, stand.size(count, 1), stand.size(_SECONDS, 0))
+    periods = faults.strike(stand, Workload(), way, stand.size(count, 1), stand.size(_SECONDS, 0))
     return [1000 * faults.stall(each, 1) for each in periods], [
         1000 * faults.stall(each, 0) for each in periods
     ]
