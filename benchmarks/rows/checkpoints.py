@@ -52,9 +52,9 @@ def _checkpoints(stand: Stand, way: str, size: int, every: int, count: int) -> I
 def _rates(stand: Stand) -> Iterator[Figure]:
     written, whole, plain = [], [], []
     for entry, _ in _checkpoints(stand, "all", 10**9, 1, stand.size(3, 1)):
-        written.append(entry["bytes"] / entry["write_seconds"] / 1e9)
-        whole.append(entry["bytes"] / entry["seconds"] / 1e9)
-        plain.append(_plain_write(Path(entry["path"]).parent, entry["bytes"]))
+        written.append(entry["new_bytes"] / entry["write_seconds"] / 1e9)
+        whole.append(entry["new_bytes"] / entry["seconds"] / 1e9)
+        plain.append(_plain_write(Path(entry["path"]).parent, entry["new_bytes"]))
     beside, is_met = "a plain parallel write", ratio(written, plain) >= 0.7
     yield Figure("writing a checkpoint", "GB/s", written, beside, plain, "at least 0.7", is_met)
     yield Figure("the same, with its snapshot and dump", "GB/s", whole, beside, plain)
@@ -63,11 +63,15 @@ def _rates(stand: Stand) -> Iterator[Figure]:
 def _sizes(stand: Stand) -> Iterator[Figure]:
     for way, name in (("frozen", "95% of the weights frozen"), ("embedding", "1% of an embedding's rows")):
         (first, _), (second, changed) = _checkpoints(stand, way, 2 * 10**8, 10, 2)
-        ours, theirs = [second["device_bytes"] / 1e6], [changed / 1e6]
+        ours, theirs = [second["new_device_bytes"] / 1e6], [changed / 1e6]
         is_met = ratio(ours, theirs) <= 1.2
         yield Figure(f"second checkpoint, {name}", "MB", ours, "what changed", theirs, "at most 1.2", is_met)
         yield Figure(
-            "the same, with its processes", "MB", [second["bytes"] / 1e6], "the first", [first["bytes"] / 1e6]
+            "the same, with its processes",
+            "MB",
+            [second["new_bytes"] / 1e6],
+            "the first",
+            [first["new_bytes"] / 1e6],
         )
 
 

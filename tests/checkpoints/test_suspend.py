@@ -105,10 +105,11 @@ def test_to_a_file_then_a_pipe_then_a_terminal_and_back_past_a_damaged_checkpoin
     assert (events.count("suspended"), events.count("resumed"), events[-1]) == (2, 2, "finished")
 
     # The logs have now grown past both checkpoints.
-    device = min(folder.glob("job/checkpoints/checkpoint-000002/device/000002-*.bin"))
-    with open(device, "r+b") as file:
-        byte = file.read(1)
-        os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), 0)
+    stripes = sorted(folder.glob("job/checkpoints/checkpoint-000002/device/000002-*.bin"))
+    for device in stripes[:2]:  # which is more than parity makes up for
+        with open(device, "r+b") as file:
+            byte = file.read(1)
+            os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), 0)
     again = shell.call("resume", "--inject", "sticky:rank=0,step=9")
     assert again.returncode == 0 and f"{device} does not match its checksum" in again.stderr, again.stderr
     assert "recovered" in again.stderr

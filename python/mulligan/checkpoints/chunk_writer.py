@@ -1,4 +1,4 @@
-"""Writes one kind of memory into a checkpoint, on several threads, each with a file of its own.
+"""Writes one kind of memory into a checkpoint, on several threads, each with a data file of its own.
 
 Only what differs is written: from the last checkpoint, from a chunk that is much the same, or from zeros.
 Bytes count as equal only when they have been compared. A file of the last checkpoint is kept only if it
@@ -6,6 +6,7 @@ still matches its checksum on the disk, and otherwise whatever needed it is writ
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
@@ -13,12 +14,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
 from mulligan._native import ffi, lib
+from mulligan.checkpoints import stripes
 from mulligan.checkpoints.chunks import WORD, Buffer, Chunk, Layer, Words, bytes_of, make_patch, read_index
 from mulligan.checkpoints.draft import Draft
 from mulligan.checkpoints.manifest import INDEX
@@ -28,9 +30,8 @@ from mulligan.host import disks, threads
 from mulligan.host.memory import MIB
 
 _LEAST_RUN_BYTES = 16 * MIB  # less is not worth a thread and a file
-_FLUSH_BYTES = 16 * MIB
 _MOST_PATCHES = 16
-_LARGEST_PATCH, _LARGEST_PATCH_OF_ZEROS = 7 / 8, 1 / 2  # as shares of the chunk
+_LARGEST_PATCH, _LARGEST_PATCH_OF_ZEROS = 15 / 16, 1 / 2  # as shares of the chunk
 _CHEAP_TO_DROP = 1 / 8  # what is written again to drop a file, as a share of the room that this frees
 # By the golden ratio, so that they fall in step with no length of a row.
 _SAMPLE_PLACES = np.arange(1, 33) * 0.6180339887498949 % 1
@@ -87,36 +88,6 @@ def _sample(words: Words) -> bytes:
     return bytes(picked.view(np.uint8).reshape(-1, WORD).sum(1, np.uint8))
 
 
-class _DataFile:
-    """It is made on first use, and hashed as it is written."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.size, self.sha256 = path, 0, hashlib.sha256()
-        self._file: BinaryIO | None = None
-        self._flushed = 0
-
-    def add(self, data: memoryview, mask: memoryview | None = None) -> Layer:
-        file = self._file = self._file or disks.create(self.path)
-        offset = self.size
-        for part in filter(None, (mask, data)):
-            self.sha256.update(part)
-            self.size += file.write(part)
-        if self.size - self._flushed >= _FLUSH_BYTES:
-            # This starts the disk now, not at the sync, and spares the job's own files in the page cache.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            self._flushed = self.size
-        return Layer(self.path.name, offset, self.size - offset, len(mask or b""))
-
-    def sync(self) -> None:
-        if self._file:
-            self._file.flush()
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-
-
 class _Bases:
     """The chunks of the last checkpoint that new ones may build on."""
 
@@ -140,7 +111,7 @@ class _Bases:
 class _Run:
     """One thread's work."""
 
-    def __init__(self, file: _DataFile, bases: _Bases) -> None:
+    def __init__(self, file: stripes.Writer, bases: _Bases) -> None:
         self._file, self._bases = file, bases
         self._first, self._other, self._old = Buffer(), Buffer(), Buffer()
 
@@ -170,13 +141,16 @@ class _Run:
             if (count := int(np.count_nonzero(differs := words != base))) < fewest:
                 fewest, best = count, (layers, differs)
         if best is None:
-            layers = (self._file.add(bytes_of(words, source.bytes)),)
+            layers = (self._add(bytes_of(words, source.bytes)),)
         elif fewest:
             mask, changed = make_patch(words, best[1])
-            layers = (*best[0], self._file.add(changed, mask))
+            layers = (*best[0], self._add(memoryview(b"".join((mask, changed))), len(mask)))
         else:
             layers = best[0]
         return Chunk(source.name, source.bytes, layers, source.checksum, sample.hex())
+
+    def _add(self, data: memoryview, mask_bytes: int = 0) -> Layer:
+        return Layer(self._file.path.name, self._file.add(data), len(data), mask_bytes)
 
 
 class ChunkWriter:
@@ -195,21 +169,20 @@ class ChunkWriter:
             self._store(part, bases)
         if earlier is None:
             return
-        sizes = {file: earlier.manifest.files[self._name(file)] for file in linked}
+        sizes = {file: stripes.STRIPES * earlier.manifest.files[self._names(file)[0]] for file in linked}
         kept = _worth_keeping(sizes, list(itertools.chain(*parts)))
-        intact = threads.in_parallel(lambda file: self._draft.is_intact(earlier, self._name(file)), kept)
-        dropped = set(linked).difference(itertools.compress(kept, intact))
+        names = [name for file in kept for name in self._names(file)]
+        intact = threads.in_parallel(functools.partial(self._draft.is_intact, earlier), names)
+        good = set(itertools.compress(names, intact))
+        dropped = {file for file in linked if not good.issuperset(self._names(file))}
         for file in dropped:
-            self._draft.unlink(self._name(file))
+            self._draft.unlink(self._names(file))
         for part in parts:
             self._store([group for group in part if group.files & dropped], _Bases())
 
     def adopt(self, other: Checkpoint, chunk: Chunk) -> bool:
         """Links the files of a chunk that another node has just written or verified."""
-        names = (self._name(layer.file) for layer in chunk.layers)
-        return all(
-            self._draft.sums.get(name) == other.sums[name] or self._draft.link(other, name) for name in names
-        )
+        return all(self._draft.link(other, self._names(layer.file)) for layer in chunk.layers)
 
     def finish(self, groups: Iterable[Group]) -> list[Chunk]:
         """Writes the index, with the groups' chunks in their order."""
@@ -221,6 +194,9 @@ class ChunkWriter:
     def _name(self, file: str) -> str:
         return f"{self._kind}/{file}"
 
+    def _names(self, data_file: str) -> list[str]:
+        return stripes.names_of(self._name(data_file))
+
     def _open(self, last: Path | None) -> tuple[Checkpoint | None, list[Chunk]]:
         if last:
             try:
@@ -230,27 +206,26 @@ class ChunkWriter:
         return None, []
 
     def _link(self, earlier: Checkpoint, file: str) -> bool:
-        name = self._name(file)
-        with contextlib.suppress(OSError):
-            if (earlier.path / name).stat().st_size == earlier.manifest.files[name]:
-                disks.drop_cache(earlier.path / name)  # what counts is what the disk has
-                return self._draft.link(earlier, name)
-        self._draft.note_damage(earlier.path, f"{earlier.path / name} is not as it was written")
-        return False
+        for name in self._names(file):
+            with contextlib.suppress(OSError):
+                if (earlier.path / name).stat().st_size == earlier.manifest.files[name]:
+                    disks.drop_cache(earlier.path / name)  # what counts is what the disk has
+                    continue
+            self._draft.note_damage(earlier.path, f"{earlier.path / name} is not as it was written")
+            return False
+        return self._draft.link(earlier, self._names(file))
 
     def _store(self, groups: Sequence[Group], bases: _Bases) -> None:
         def store(run: Sequence[Group]) -> None:
             # No other node or checkpoint has the name, so the file keeps it wherever it is linked.
-            name = f"{number_of(self._draft.folder):06}-{os.urandom(8).hex()}.bin"
-            with contextlib.closing(_DataFile(self._folder / name)) as file:
+            name = f"{number_of(self._draft.folder):06}-{os.urandom(8).hex()}"
+            with contextlib.closing(stripes.Writer(self._folder / name)) as file:
                 worker = _Run(file, bases)
                 for group in run:
                     done = 0 if group.chunks else sum(source.bytes for source in group.sources)
                     worker.store(group)
                     self._draft.progress.advance(done)
-                file.sync()
-            if file.size:
-                self._draft.sums[self._name(name)] = file.sha256.hexdigest()
+                self._draft.sums.update({self._name(name): sha256 for name, sha256 in file.finish().items()})
 
         in_runs(store, groups)
 
@@ -259,7 +234,7 @@ def _worth_keeping(sizes: dict[str, int], groups: Sequence[Group]) -> list[str]:
     """Which of these older files. What they hold of no use must not outweigh all that is of use."""
     used, costs = Counter[str](), Counter[str]()
     for layer in {layer for group in groups for chunk in group.chunks for layer in chunk.layers}:
-        used[layer.file] += layer.bytes
+        used[layer.file] += stripes.STRIPES * stripes.piece_bytes(layer.bytes)
     for group in groups:
         costs.update(dict.fromkeys(group.files, group.sources[0].bytes))
     unused = {file: size - used[file] for file, size in sizes.items() if used[file]}

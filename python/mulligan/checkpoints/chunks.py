@@ -5,8 +5,6 @@ zeros, and its layers are applied in their order. A layer is either all of its b
 a bit for each word of 8 bytes, compressed with Zstandard, and then the words whose bits are set.
 """
 
-import errno
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +14,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
+from mulligan.checkpoints import stripes
 from mulligan.checkpoints.manifest import INDEX
 from mulligan.errors import Damaged
 
@@ -25,6 +24,7 @@ Words = NDArray[np.uint64]
 
 class Layer(NamedTuple):
     file: str
+    """A data file; see stripes.py."""
     offset: int
     bytes: int
     mask_bytes: int
@@ -76,13 +76,13 @@ class Buffer:
         for layer in layers:
             path = folder / layer.file
             if layer.mask_bytes:
-                read_into(path, layer.offset, patch := memoryview(bytearray(layer.bytes)))
+                stripes.read_into(path, layer.offset, patch := memoryview(bytearray(layer.bytes)))
                 try:
                     _apply(patch[: layer.mask_bytes], patch[layer.mask_bytes :], words)
                 except (zstandard.ZstdError, ValueError):
                     raise Damaged(f"{path} has a damaged patch at byte {layer.offset}") from None
             else:
-                read_into(path, layer.offset, bytes_of(words, size))
+                stripes.read_into(path, layer.offset, bytes_of(words, size))
         return words
 
 
@@ -96,11 +96,3 @@ def _apply(mask: memoryview, changed: memoryview, words: Words) -> None:
     packed = zstandard.ZstdDecompressor().stream_reader(mask).read(-(-len(words) // 8))
     differs = np.unpackbits(np.frombuffer(packed, np.uint8), count=len(words)).view(np.bool_)
     words[differs] = np.frombuffer(changed, np.uint64)
-
-
-def read_into(path: Path, offset: int, data: memoryview) -> None:
-    with open(path, "rb", buffering=0) as file:
-        while data:
-            if not (count := os.preadv(file.fileno(), [data], offset)):
-                raise OSError(errno.EIO, f"{path} is shorter than it was")
-            data, offset = data[count:], offset + count

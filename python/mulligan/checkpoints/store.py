@@ -16,9 +16,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mulligan.checkpoints import codec
+from mulligan.checkpoints import codec, stripes
 from mulligan.checkpoints.manifest import DEVICE, FORMAT, MANIFEST, SUMS, Manifest
-from mulligan.errors import Damaged, MulliganError
+from mulligan.errors import Damaged, MulliganError, say
 from mulligan.host import disks, threads
 from mulligan.host.progress import Progress
 
@@ -220,16 +220,19 @@ def choose_parts(path: Path, newest: Manifest, progress: Progress | None = None)
 def write_manifest(folder: Path, manifest: Manifest, known: Mapping[str, str] | None = None) -> int:
     """Adds the manifest and the checksums, syncs every file, and returns the checkpoint's size.
 
-    `known` has the checksums of files that need not be read again.
+    `known` has the checksums of files that are synced already, and need not be read again.
     """
+    known = known or {}
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in paths}
     with disks.create(folder / MANIFEST) as file:
         file.write(codec.dumps(replace(manifest, files=sizes)).encode())
     with disks.create(folder / SUMS) as file:
         for name in (MANIFEST, *sizes):
-            file.write(f"{(known or {}).get(name) or disks.sha256_of(folder / name)}  {name}\n".encode())
-    threads.in_parallel(disks.sync, list(folder.rglob("*")))
+            file.write(f"{known.get(name) or disks.sha256_of(folder / name)}  {name}\n".encode())
+    threads.in_parallel(
+        disks.sync, [path for path in folder.rglob("*") if str(path.relative_to(folder)) not in known]
+    )
     return sum(sizes.values())
 
 
@@ -246,16 +249,57 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def open_verified(folder: Path, only: str | None = None, progress: Progress | None = None) -> Checkpoint:
-    """Verifies every file, or with `only`, the manifest and the files whose paths begin so."""
+    """Verifies every file, or with `only`, the manifest and the files whose paths begin so.
+
+    A damaged stripe is rebuilt.
+    """
     manifest = read_manifest(folder)
     sizes = {name: size for name, size in manifest.files.items() if name.startswith(only or "")}
     if progress:
         progress.expect(sum(sizes.values()))
     sums = _read_sums(folder, manifest.files)
-    threads.in_parallel(
-        lambda name: verify(folder / name, sizes[name], sums[name], SUMS, progress), list(sizes)
-    )
-    return Checkpoint(folder, manifest, sums)
+
+    def find_damage(name: str) -> str:
+        try:
+            verify(folder / name, sizes[name], sums[name], SUMS, progress)
+        except Damaged as error:
+            if not stripes.others_of(name):
+                raise
+            return str(error)
+        return ""
+
+    found = zip(sizes, threads.in_parallel(find_damage, list(sizes)), strict=True)
+    damage = {name: problem for name, problem in found if problem}
+    for name, problem in damage.items():
+        if also := next(filter(None, map(damage.get, stripes.others_of(name))), None):
+            raise Damaged(f"{problem}, and {also}")
+    checkpoint = Checkpoint(folder, manifest, sums)
+    for name, problem in damage.items():
+        _rebuild(checkpoint, name, problem)
+    return checkpoint
+
+
+def _rebuild(checkpoint: Checkpoint, name: str, problem: str) -> None:
+    """As a new file, so other checkpoints keep the old one until they are read."""
+    path, size = checkpoint.path / name, checkpoint.manifest.files[name]
+    new = path.with_name(f"rebuilt-{os.urandom(8).hex()}")
+    try:
+        with disks.create(new) as file:
+            others = [checkpoint.path / each for each in stripes.others_of(name)]
+            file.writelines(stripes.rebuilt(others, size))
+        disks.sync(new)
+        if disks.sha256_of(new) != checkpoint.sums[name]:
+            raise Damaged(problem)
+        new.replace(path)
+    except OSError as error:
+        raise Damaged(
+            f"{problem}, and cannot be rebuilt there ({error.strerror}); make room, or copy the checkpoint to"
+            " a disk that you can write to"
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            new.unlink()
+    say(f"{problem}; it has been rebuilt from parity")
 
 
 def check_format(folder: Path, found: object, newest: int) -> None:

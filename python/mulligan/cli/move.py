@@ -21,7 +21,7 @@ def checkpoint(job_dir: JobDir = None, as_json: Json = False) -> None:
     """Write the whole job to disk. The job goes on."""
     with _bar("saving the job", folder := job_folder.find(job_dir), "checkpoint_progress"):
         taken = client_of(folder).checkpoint()
-    told = f"saved step {taken['step']} in {taken['path']} ({format_size(taken['bytes'])} written)"
+    told = f"saved step {taken['step']} in {taken['path']} ({format_size(taken['bytes'])})"
     print(json.dumps(taken) if as_json else f"{told}; the job stood still for {taken['stall_seconds']:.1f} s")
     if taken["device_only"]:
         say(f"this checkpoint can be exported, but not resumed: {taken['detail']}")
@@ -31,7 +31,7 @@ def suspend(job_dir: JobDir = None, as_json: Json = False) -> None:
     """Write the whole job to disk, and end it. `mulligan resume` continues it."""
     with _bar("saving the job", folder := job_folder.find(job_dir), "checkpoint_progress"):
         taken = client_of(folder).suspend()
-    told = f"suspended step {taken['step']} in {taken['path']} ({format_size(taken['bytes'])} written)"
+    told = f"suspended step {taken['step']} in {taken['path']} ({format_size(taken['bytes'])})"
     print(json.dumps(taken) if as_json else told)
 
 

@@ -127,6 +127,17 @@ def sha256_of(path: Path, progress: Progress | None = None) -> str:
     return digest.hexdigest()
 
 
+def read_into(path: Path | str, offset: int, data: memoryview) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        while data:
+            if not (count := os.preadv(descriptor, [data], offset)):
+                raise OSError(errno.EIO, f"{path} is shorter than it was")
+            data, offset = data[count:], offset + count
+    finally:
+        os.close(descriptor)
+
+
 def create(path: Path) -> BinaryIO:
     """A new file that only this user can read."""
     return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")

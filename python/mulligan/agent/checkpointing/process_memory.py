@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from mulligan.checkpoints.chunk_writer import ChunkWriter, Group, Source
-from mulligan.checkpoints.chunks import Buffer, bytes_of, read_index, read_into
+from mulligan.checkpoints.chunks import Buffer, bytes_of, read_index
 from mulligan.checkpoints.draft import Draft
 from mulligan.checkpoints.manifest import MEMORY, PROCESSES, STAGING
 from mulligan.criu.images import PageImage, page_images
@@ -53,7 +53,7 @@ def _read(path: Path, stretch: _Stretch, data: memoryview) -> None:
     if sum(end - start for start, end, _ in stretch.spans) < len(data):
         np.frombuffer(data, np.uint8).fill(0)
     for start, end, offset in stretch.spans:
-        read_into(path, offset, data[start:end])
+        disks.read_into(path, offset, data[start:end])
 
 
 class Dump:

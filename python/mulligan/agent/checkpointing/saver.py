@@ -5,6 +5,7 @@ CRIU may dump the processes wherever they are. The fresh snapshot only makes tha
 """
 
 import contextlib
+import itertools
 import os
 import shutil
 import tempfile
@@ -245,16 +246,16 @@ class Saver:
         self.progress.expect(device.bytes + (dump.bytes if dump else 0))
         manifest = self._capture.describe(draft.folder, replace(self._settings, job=self.job), order.reason)
         if dump:  # first, so that CRIU's images are gone before they reach the disk
-            last = next(self._target.with_processes([self.job]), None)
-            dump.write(draft, last)
-            if last:
-                draft.link_unchanged(last)
+            kept = list(itertools.islice(self._target.with_processes([self.job]), 2))
+            dump.write(draft, next(iter(kept), None))
+            draft.link_unchanged(kept)
         last = next((path for path, _ in self._target.manifests([self.job])), None)
         device.write(draft, last, self._pairing(order))
         manifest = replace(manifest, inputs=self._inputs, part=order.part)
         size = write_manifest(draft.folder, manifest, draft.sums)
         sizes = orders.Sizes(size, draft.new_bytes("**/*"), draft.new_bytes(f"{DEVICE}/*.bin"))
         path = self._target.commit(draft.folder)
+        draft.repair_earlier()
         return orders.Written(path, number_of(path), sizes, draft.damaged)
 
     def _pairing(self, order: orders.Write) -> replicas.Pairing:

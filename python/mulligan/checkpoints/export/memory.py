@@ -3,10 +3,11 @@
 import bisect
 from collections.abc import Sequence
 
-from mulligan.checkpoints.chunks import Buffer, bytes_of, read_index, read_into
+from mulligan.checkpoints.chunks import Buffer, bytes_of, read_index
 from mulligan.checkpoints.manifest import DEVICE, FORMAT_1_DEVICE, Extent, SavedRank
 from mulligan.checkpoints.store import Checkpoint
 from mulligan.errors import MulliganError
+from mulligan.host import disks
 
 
 class DeviceMemory:
@@ -41,7 +42,7 @@ class DeviceMemory:
 
     def _read_into(self, extent: Extent, start: int, part: memoryview) -> None:
         if self._chunks is None:
-            read_into(self._path / FORMAT_1_DEVICE, extent.offset + start, part)
+            disks.read_into(self._path / FORMAT_1_DEVICE, extent.offset + start, part)
             return
         index, data = self._last
         if index != extent.offset:

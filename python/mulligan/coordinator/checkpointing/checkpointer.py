@@ -428,8 +428,8 @@ class Checkpointer:
         writes, began = [orders.Write(request.reason, part, is_last) for part in parts], time.monotonic()
         first, *others = written = await writing.write_parts(list(plans), writes)
         figures = {
-            "device_bytes": sum(each.sizes.new_device for each in written),
-            "total_bytes": sum(each.sizes.total for each in written),
+            "new_bytes": sum(each.sizes.new for each in written),
+            "new_device_bytes": sum(each.sizes.new_device for each in written),
             "write_seconds": round(time.monotonic() - began, 4),
         }
         for path, problem in (pair for each in written for pair in each.damaged.items()):
@@ -444,7 +444,7 @@ class Checkpointer:
         entry = {
             "path": str(first.path if first.is_elsewhere else self._nodes.path_of(first.path)),
             "step": plan.step,
-            "bytes": sum(each.sizes.new for each in written),
+            "bytes": sum(each.sizes.total for each in written),
             "seconds": seconds,
             "stall_seconds": seconds if request.suspend and self.is_writing else round(self._stall, 4),
             "device_only": bool(plan.no_processes),
