@@ -63,7 +63,7 @@ def _rates(stand: Stand) -> Iterator[Figure]:
 def _sizes(stand: Stand) -> Iterator[Figure]:
     for way, name in (("frozen", "95% of the weights frozen"), ("embedding", "1% of an embedding's rows")):
         (first, _), (second, changed) = _checkpoints(stand, way, 2 * 10**8, 10, 2)
-        ours, theirs = [second["new_device_bytes"] / 1e6], [changed / 1e6]
+        ours, theirs = [second["device_bytes"] / 1e6], [changed / 1e6]
         is_met = ratio(ours, theirs) <= 1.2
         yield Figure(f"second checkpoint, {name}", "MB", ours, "what changed", theirs, "at most 1.2", is_met)
         yield Figure(

@@ -288,8 +288,8 @@ def test_a_job_goes_on_from_a_damaged_copy_of_its_last_checkpoint_after_damage_t
         run = cluster.start("mostly_frozen", ranks=1, hold_after="step 4")
         run.await_lines("step 4")
         first, second = wait_for(lambda: run.events("checkpoint")[1:] and run.events("checkpoint"), "two")
-        assert first["new_device_bytes"] > 24 * MIB and first["new_bytes"] > 0.99 * first["bytes"]
-        assert 0.9 < second["new_device_bytes"] / (2 * 2000 * 64) < 1.5, second  # the head is small
+        assert first["device_bytes"] > 24 * MIB and first["new_bytes"] > 0.99 * first["bytes"]
+        assert 0.9 < second["device_bytes"] / (2 * 2000 * 64) < 1.5, second  # the head is small
         assert second["new_bytes"] < first["new_bytes"] / 10 and second["bytes"] > first["bytes"] * 0.9
         assert cluster.said().count("longer than a notice of 0.001 s") == 1
 

@@ -76,7 +76,7 @@ def test_a_killed_trainer_rewinds_every_node_to_replicas_that_were_written_once(
         job.await_step(6)
         job.release(6)
         assert job.wait() == {0: 0, 1: 0}, job
-        first, second = (each["new_device_bytes"] for each in job.events("checkpoint")[:2])
+        first, second = (each["device_bytes"] for each in job.events("checkpoint")[:2])
         assert 24 << 20 < first < 48 << 20 and 0.9 < second / (3 * 2000 * 64) < 1.5, (first, second)
         assert [(each["fault"], each["ranks"]) for each in job.events("recovered")] == [("trainer", [1])], job
         assert set(job.lines()) == fault_free(2, "mostly_frozen"), job

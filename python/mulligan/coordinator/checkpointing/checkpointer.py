@@ -429,7 +429,7 @@ class Checkpointer:
         first, *others = written = await writing.write_parts(list(plans), writes)
         figures = {
             "new_bytes": sum(each.sizes.new for each in written),
-            "new_device_bytes": sum(each.sizes.new_device for each in written),
+            "device_bytes": sum(each.sizes.new_device for each in written),
             "write_seconds": round(time.monotonic() - began, 4),
         }
         for path, problem in (pair for each in written for pair in each.damaged.items()):
