@@ -19,6 +19,7 @@ def _marking(original: Callable[..., None]) -> Callable[..., None]:
     def update(*lists: Any, **settings: Any) -> None:
         original(*lists, **settings)
         tensors = [each for place, some in enumerate(lists) if place != _GRADIENTS for each in some]
+        tensors = [getattr(each, "_local_tensor", each) for each in tensors]  # a DTensor has no memory
         device = tensors[0].get_device()
         if device >= 0:
             spans = array("Q", [word for each in tensors for word in (each.data_ptr(), each.nbytes)])
