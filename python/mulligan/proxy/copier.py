@@ -81,20 +81,6 @@ def _await(stream: Any, pause: float = _POLL_SECONDS) -> None:
     vendor.note_progress()
 
 
-def _stretches(batch: Batch) -> Iterator[list[int]]:
-    """The offset, place and size of each run of chunks that are adjacent both in a buffer and in the pool."""
-    run: list[int] = []
-    for item, at in batch:
-        if run and (run[0] + run[2], run[1] + run[2]) == (at, item.place):
-            run[2] += item.chunk.bytes
-            continue
-        if run:
-            yield run
-        run = [at, item.place, item.chunk.bytes]
-    if run:
-        yield run
-
-
 class _DirectWorker:
     """Copies for one device. A chunk that may be changing is staged there, and that copy is checked."""
 
@@ -144,8 +130,8 @@ class _DirectWorker:
                 elif item.place != NOWHERE:
                     direct.append((item, at))
             staged.queue(self._stream, number)
-            for at, place, size in _stretches(direct):
-                self.queue(True, Block(staging + at, size), place, self._stream)
+            for item, at in direct:
+                self.queue(True, Block(staging + at, item.chunk.bytes), item.place, self._stream)
             if unpinned:
                 assert buffered
                 _await(self._stream)
