@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from mulligan.host.memory import MIB
+from mulligan_sim import machine
 from tests.harness import cluster as harness
 from tests.harness.cluster import Cluster, wait_for
 from tests.harness.tiers import variation
@@ -58,7 +59,14 @@ def test_one_step_is_redone_and_only_what_has_changed_is_copied(cluster):
     assert 21 * MIB < status["snapshot_bytes"] < 28 * MIB, status
     assert 8 * MIB < status["snapshot_copied_bytes"] < 11 * MIB, status
     turns.kill()
-    turns.await_snapshot(6)
+    # A new proxy takes none until it has pinned the pool, which it begins in its first update.
+    turns.run_to(6)
+    proxy, simulator = turns.run.rank(0)["proxy_pid"], cluster.job_dir / "simulator"
+    wait_for(
+        lambda: any(pin.pid == proxy and pin.size > 40 * MIB for pin in machine.recorded_pins(simulator)),
+        "the pinning",
+    )
+    turns.await_snapshot(7)
     turns.kill()
     assert turns.finish() == [("kill", "memory", 1)] * 2
 
@@ -69,6 +77,15 @@ def test_gradients_that_are_read_after_the_update_are_not_left_out(cluster):
     assert [entry["source"] for entry in result.recoveries] == ["memory"] * 2, str(result)
 
 
+def test_a_weight_that_an_update_has_ruined_is_undone_when_it_gives_a_nan_steps_later(cluster):
+    turns = Turns(cluster, "fragile", faults=["bitflip:step=3,phase=optimizer"])
+    for step in range(2, 6):
+        turns.await_snapshot(step)
+    ((fault, source, _),) = turns.finish()
+    assert (fault, source) == ("nan", "memory")
+
+
+@variation
 def test_a_nan_that_has_passed_through_several_snapshots_is_undone(cluster):
     turns = Turns(cluster, "unscanned", faults=["nan:step=4,phase=forward"])
     for step in range(2, 8):
@@ -78,11 +95,14 @@ def test_a_nan_that_has_passed_through_several_snapshots_is_undone(cluster):
 
 
 @variation
-def test_replicas_get_none(cluster):
-    run = cluster.start("plain", hold_after="step 5")
-    run.await_lines("step 5")
-    status = run.rank(0)
-    assert status["snapshot_step"] < 6 and status["snapshot_interval_seconds"] > 1 and run.wait().succeeded
+def test_replicas_get_none():
+    """In a job of its own, since faults shorten the interval."""
+    with Cluster(*FLAGS, gpus=2, environment=SMALL_WORKSPACES) as cluster:
+        run = cluster.start("plain", hold_after="step 5")
+        run.await_lines("step 5")
+        status = run.rank(0)
+        assert run.wait().succeeded
+    assert status["snapshot_step"] < 6 and status["snapshot_interval_seconds"] > 1
 
 
 def test_shards_get_them_under_a_lease_with_no_coordinator(monkeypatch):
@@ -100,3 +120,16 @@ def test_shards_get_them_under_a_lease_with_no_coordinator(monkeypatch):
             turns.await_snapshot(step)
         turns.kill(rank=1)
         assert turns.finish() == [("kill", "memory", 1)]
+
+
+@variation
+def test_shards_keep_a_way_back_under_a_lease(monkeypatch):
+    monkeypatch.setattr(harness, "IS_REMOTE", True)
+    with Cluster(*FLAGS, gpus=2, environment=SMALL_WORKSPACES) as cluster:
+        turns = Turns(
+            cluster, "sharded", "fragile", ranks=2, faults=["bitflip:rank=1,step=3,phase=optimizer"]
+        )
+        for step in range(2, 6):
+            turns.await_snapshot(step)
+        ((fault, source, _),) = turns.finish()
+        assert (fault, source) == ("nan", "memory")

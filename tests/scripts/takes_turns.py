@@ -3,6 +3,7 @@
 `at_once`: it does not wait. `large`: some weights take several chunks, and some of those never change.
 `sharded`: under FSDP. `reads_gradients`: after the update, and only then lets go of them.
 `unscanned`: one weight is a double, and no loss is read before the last.
+`fragile`: the loss of step 5 is a NaN if the first weight, which nothing trains, has changed.
 """
 
 import sys
@@ -25,12 +26,15 @@ if "sharded" in WORDS:
     from torch.distributed.fsdp import fully_shard
 
     fully_shard(model)
-optimizer = torch.optim.SGD([*model.parameters(), *extra], lr=0.01)
+fragile = [torch.ones(8, device=t.DEVICE, requires_grad=True)] if "fragile" in WORDS else []
+optimizer = torch.optim.SGD([*fragile, *model.parameters(), *extra], lr=0.01)
 total = torch.zeros((), device=t.DEVICE)
 for step in range(t.STEPS):
     inputs, targets = t.batch()
     logits = model(inputs + table(targets)[:, : t.FEATURES] if "large" in WORDS else inputs)
     loss = nn.functional.cross_entropy(logits, targets)
+    if fragile and step == 5:
+        loss = loss * (1.0 - 2.0 * (fragile[0] != 1).any()).sqrt()
     loss.backward()
     optimizer.step()
     if "reads_gradients" in WORDS:

@@ -440,8 +440,6 @@ class Saved(Message, tag=33):
     """For which it held up the device, whether or not the job had work for that."""
     wait: float = 0.0
     """Seconds until the rank can afford an extra one."""
-    may_hide_nans: bool = False
-    """Its weights are not scanned, so a NaN in them may show only steps later."""
 
 
 class CopiedOut(Message, tag=34):

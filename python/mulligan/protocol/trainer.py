@@ -145,7 +145,6 @@ class SnapshotState:
     takes_extras: bool = False
     """Its group gets a snapshot at every step that can afford one."""
     affordable_at: float = 0.0
-    may_hide_nans: bool = False
     fallback_time: float = 0.0
     """Since when it has kept its fallback."""
     leased_step: int | None = None

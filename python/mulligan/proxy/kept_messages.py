@@ -73,9 +73,8 @@ class KeptMessages:
         """Memory is still as it was there. After a missing message, this is where keeping begins again."""
         channel = state.channel
         if channel.messages_until == END:  # under a lease, the gate's order is an old one
-            channel.messages_since = max(
-                channel.messages_since, min((old.position for old in order.kept), default=0)
-            )
+            newest = order.kept[0].position if order.kept else 0
+            channel.messages_since = max(channel.messages_since, newest)
         elif self._is_worthwhile:
             channel.messages_since, channel.messages_until = position, END
             self._make_room(at_once=self._budget)  # or the first message might be missing again

@@ -75,7 +75,6 @@ class Snapshots:
         self._tools = Tools(loop, self._copier, self._pinned, device_kernels.new_checksums())
         self._unfinished: _Unfinished | None = None
         self._resting, self._dead, self._allowance = _Presumption(), _Presumption(), Allowance()
-        self._may_hide_nans = False
         loop.handlers[_CopyMoved] = lambda _: self._report_if_done()
 
     def take(
@@ -88,8 +87,6 @@ class Snapshots:
     ) -> Point | None:
         """The device must be idle. Tells the agent, and returns the snapshot if it is whole already."""
         start, resting = time.monotonic(), memory_map.replicated if memory_map else ()
-        if memory_map:
-            self._may_hide_nans = weight_monitor.is_on and (memory_map.is_opaque or not resting)
         self._pinned.drop_cut_pages()
         if order.is_extra and (here.guarded or self._pinned.bytes_to_pin > MOST_UNPINNED):
             self._report(messages.Saved(None, 0.0), order)
@@ -288,4 +285,4 @@ class Snapshots:
 
     def _report(self, saved: messages.Saved, order: messages.Snapshot) -> None:
         wait = max(self._allowance.spend(saved.seconds * order.is_extra, time.monotonic()), saved.wait)
-        self._loop.link.send(dataclasses.replace(saved, wait=wait, may_hide_nans=self._may_hide_nans))
+        self._loop.link.send(dataclasses.replace(saved, wait=wait))

@@ -149,6 +149,8 @@ class Leases:
         def is_unusual(member: Trainer) -> bool:
             if not member.alive or member.shared.script_error or policy.is_pressed(member):
                 return True
+            if policy.has_old_fallback(member):
+                return True
             return policy.is_needed(member) and (may_retry or not member.snapshots.no_snapshot)
 
         return self._quiesce.is_demanded or self._checkpointer.is_due or any(map(is_unusual, lease.group))

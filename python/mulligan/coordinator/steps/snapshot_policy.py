@@ -90,8 +90,22 @@ class SnapshotPolicy:
             and _lacks_replica(group, arrivals)
             and all(m.points.snapshot and not m.unreplayable and _fit_in_memory(m, 2) for m in group)
         )
+        if any(self.has_old_fallback(m) or self.is_pressed(m) for m in group if m.snapshots.takes_extras):
+            self._gate.drop_fallbacks(group.numbers)
+        now = time.monotonic()
         for member in group:
             member.snapshots.takes_extras = is_allowed
+            if member.number not in self._gate.fallbacks:
+                member.snapshots.fallback_time = now
+
+    def has_old_fallback(self, trainer: Trainer) -> bool:
+        """It stays for as long as a snapshot would have, were there no extra ones."""
+        state = trainer.snapshots
+        return state.takes_extras and time.monotonic() - state.fallback_time > self._long_wait(trainer)
+
+    def _keeps_fallback(self, group: Group) -> bool:
+        """Corruption may pass through several extra snapshots before it gives a NaN."""
+        return self._settings.sdc_every != "off" and all(_fit_in_memory(m, 3) for m in group)
 
     def affords_extra(self, group: Group) -> bool:
         now, is_busy = time.monotonic(), self._quiesce.is_demanded or group[0].number in self._gate.saving
@@ -100,20 +114,16 @@ class SnapshotPolicy:
         )
 
     def begin_extra(self, group: Group) -> dict[int, messages.Snapshot]:
-        """It takes the room of the fallback, unless that is to stay for as long as a snapshot would have."""
-        now = time.monotonic()
-        is_young = all(now - m.snapshots.fallback_time < self._long_wait(m) for m in group)
-        if not (_needs_old_fallback(group) and is_young):
+        """It takes the room of the fallback, unless that is to stay."""
+        if not self._keeps_fallback(group):
             self._gate.drop_fallbacks(group.numbers)
-            for member in group:
-                member.snapshots.fallback_time = now
         return self.extra_orders(group)
 
     def extra_orders(self, group: Group) -> dict[int, messages.Snapshot]:
         """Each keeps the snapshot, and then any that is to stay as the fallback."""
         if not group[0].snapshots.takes_extras:
             return {}
-        extra_orders, keeps_two = {}, _needs_old_fallback(group)
+        extra_orders, keeps_two = {}, self._keeps_fallback(group)
         for member in group:
             kept = self._gate.kept(member.number)
             kept = (kept[0], kept[-1]) if keeps_two else kept[:1]
@@ -122,8 +132,8 @@ class SnapshotPolicy:
         return extra_orders
 
     def shrink(self, trainer: Trainer) -> None:
-        """Extra snapshots go on beside one that a checkpoint is reading, so they may need a third's room."""
-        room = 3 if trainer.snapshots.takes_extras else 2
+        """Extra snapshots go on beside the fallback, and beside one that a checkpoint is reading."""
+        room = 4 if trainer.snapshots.takes_extras else 2
         trainer.node.order(orders.Shrink(trainer.number, trainer.points.snapshot, room))
 
     def make_room(self, group: Group) -> bool:
@@ -192,7 +202,7 @@ class SnapshotPolicy:
 
     def on_saved(self, trainer: Trainer, saved: messages.Saved) -> None:
         state = trainer.snapshots
-        state.no_snapshot, state.may_hide_nans = saved.obstacle, saved.may_hide_nans
+        state.no_snapshot = saved.obstacle
         state.affordable_at = time.monotonic() + saved.wait
         if saved.snapshot:
             state.snapshot_seconds, state.idle_seconds = saved.seconds, saved.idle_seconds
@@ -286,11 +296,6 @@ def _lacks_replica(group: Group, arrivals: Arrivals) -> bool:
         return True
     seals = [member.points.seal for member in group]
     return all(seals) and 1 in Counter(seal.sums for seal in seals if seal).values()
-
-
-def _needs_old_fallback(group: Group) -> bool:
-    """Whether corruption could pass through several extra snapshots unseen, and there is room to go back."""
-    return any(m.snapshots.may_hide_nans for m in group) and all(_fit_in_memory(m, 3) for m in group)
 
 
 def _fit_in_memory(trainer: Trainer, snapshots: int) -> bool:
