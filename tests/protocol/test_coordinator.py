@@ -113,6 +113,28 @@ def test_a_wait_for_a_dead_rank_is_ended_unless_that_may_be_rewound(play, status
     play(scenario)
 
 
+@pytest.mark.parametrize("at_update", [True, False])
+@pytest.mark.parametrize("is_on_host", [True, False])
+def test_a_gate_does_not_wait_for_ever_for_a_gpu_that_waits_for_a_host(play, at_update, is_on_host):
+    """That host may be waiting for the rank that is held, as when the two are to make a communicator."""
+
+    async def scenario(job):
+        held, awaited, busy = job.attach(1, 0), job.attach(2, 1), job.attach(3, 2)
+        for slot, pair in enumerate([(held, awaited), (awaited, busy)], 1):
+            for rank, each in enumerate(pair):
+                each.shared.comms[slot] = SimpleNamespace(timeout_ms=120_000, error=0)
+                job.hear(each, 0, messages.Join(f"pair {slot}", rank, 2, slot=slot))
+        busy.collectives, busy.shared.activity = 1, lib.MG_BUSY
+        awaited.shared.activity = lib.MG_WAITING if is_on_host else lib.MG_BUSY
+        sent = []
+        held.send = sent.append
+        job.hear(held, 0, messages.Arrival(held.counts(), 1, 0, at_update))
+        await job.let_pass(15)
+        assert any(isinstance(each, messages.GateReply) for each in sent) == is_on_host
+
+    play(scenario)
+
+
 async def fail_an_attempt(job):
     for each in job.join("first", job.attach(1, 0), job.attach(2, 1)):
         job.hear(each, 0, orders.Ended(1 << 8, False))

@@ -51,6 +51,12 @@ def test_a_rank_that_is_busy_on_its_host_starts_no_recovery(cluster):
     assert cluster.clean("slow_host", "4") == cluster.clean("slow_host", "0")
 
 
+@variation
+def test_the_gate_lets_go_of_a_rank_for_which_a_host_waits_and_a_gpu_behind_that():
+    with Cluster(environment={"STEPS": "5"}) as cluster:
+        assert len(set(cluster.clean("waits_in_a_chain", ranks=3)[5::6])) == 1
+
+
 def test_a_full_launch_queue_keeps_no_other_thread_from_its_answer(cluster):
     assert cluster.clean("full_queue") == [f"sums {[8.0] * 4} {[0.0] * 4}"] * 2
 

@@ -17,7 +17,7 @@ from mulligan.coordinator.steps.validation import Validations
 from mulligan.protocol import messages, orders
 from mulligan.protocol.gate import Arrivals, GateReplies, LeaseBuffer, is_consistent
 from mulligan.protocol.points import Frontier
-from mulligan.protocol.trainer import Trainer
+from mulligan.protocol.trainer import Trainer, owes_progress
 
 # How long a rank is held for one that is busy on the host, which might be waiting for the held one.
 _PATIENCE_SECONDS = 10.0
@@ -164,7 +164,11 @@ class GateDriver:
         frontier, is_whole = Frontier(counts.values()), is_consistent(counts.values())
         finished = [member for member in group if _has_finished(member)][:2]
         # A rank whose device is working, or hung, is worth the wait: it arrives, or starts a recovery.
-        is_worthwhile = any(m.shared.activity == lib.MG_BUSY or m.number in self._gate.saving for m in absent)
+        # Unless it is waiting for a rank that is busy on its host, which might be waiting for a held one.
+        is_working = any(m.shared.activity == lib.MG_BUSY for m in absent) and not any(
+            frontier.awaits(counts[m]) for m in absent if not owes_progress(m)
+        )
+        is_worthwhile = is_working or any(m.number in self._gate.saving for m in absent)
         for member in held:
             if is_worthwhile:
                 self._held_since[member.number] = now
