@@ -44,7 +44,10 @@ class Communicators:
         self._connections: dict[int, Any] = {}  # the dispatch loop writes them
         self._known: dict[int, Communicator] = {}
         self._held: dict[int, tuple[int, Communicator]] = {}
-        """By slot: NCCL's communicator, and what it was made as. The link's thread reads copies of this."""
+        """By slot: NCCL's communicator, and what it was made as. The link's thread reads copies of this.
+
+        From a freeze until its aborts none may leave, because the other members may be told to keep it.
+        """
         self._is_decided = threading.Event()
         """Whether the last freeze's aborts have begun."""
 
@@ -91,7 +94,8 @@ class Communicators:
     def end(self, record: Any) -> None:
         slot, known = record.comm, self._named(record.comm)
         if slot in self._held:
-            real, _ = self._held.pop(slot)
+            with nccl.unfrozen():
+                real, _ = self._held.pop(slot)
             try:
                 if record.aborted:
                     self._loop.run(state.cursor, lib.MG_UNTIL_DRAINED, _ABORT_GRACE_SECONDS)
@@ -125,7 +129,8 @@ class Communicators:
         """Builds those that the freeze has not left, and with them the proxy's `own`, which it returns."""
         wanted = {slot: each for slot, each in sorted(self._known.items()) if each.name in names}
         wanted = {slot: each for slot, each in wanted.items() if not each.is_local}
-        surplus = [self._release(slot) for slot in self._held.keys() - wanted.keys()]
+        with nccl.unfrozen():
+            surplus = [self._release(slot) for slot in self._held.keys() - wanted.keys()]
         missing = [(each, slot) for slot, each in wanted.items() if slot not in self._held]
         reals = self.nccl.make([*missing, *((each, None) for each in own)], while_making)
         for (_, slot), real in zip(missing, reals, strict=False):

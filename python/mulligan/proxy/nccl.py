@@ -85,7 +85,7 @@ def locked() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _unfrozen() -> Iterator[None]:
+def unfrozen() -> Iterator[None]:
     """Once the proxy is frozen, its communicators belong to the threads that abort them."""
     with locked():
         if state.channel.epoch != state.epoch:
@@ -100,7 +100,7 @@ def _enter_device(device: int) -> None:
 
 def _is_pending(real: int) -> bool:
     status = ffi.new("int *")
-    with _unfrozen():
+    with unfrozen():
         call("ncclCommGetAsyncError", pointer(real), status)
     if status[0] not in (0, lib.ncclInProgress):
         raise VendorError(lib.MG_NCCL, "a communicator", status[0])
@@ -108,7 +108,7 @@ def _is_pending(real: int) -> bool:
 
 
 def _issue(real: int, stream: Any, calls: Iterable[Call]) -> None:
-    with _unfrozen():
+    with unfrozen():
         call("ncclGroupStart")
         try:
             for function, arguments in calls:
@@ -163,7 +163,7 @@ class Nccl:
     def make_local(self, members: Sequence[Communicator]) -> list[int]:
         """All the members of one communicator."""
         handles, unique_id = [ffi.new("void **") for _ in members], ffi.new("ncclUniqueId *")
-        with _unfrozen(), allow_slow():
+        with unfrozen(), allow_slow():
             set_environment(members[0])
             call("ncclGetUniqueId", unique_id)
             call("ncclGroupStart")
@@ -216,23 +216,23 @@ class Nccl:
         def finish() -> None:
             with contextlib.suppress(Frozen, VendorError):
                 _enter_device(device)
-                with _unfrozen():
+                with unfrozen():
                     call("ncclCommFinalize", pointer(real))
                 while _is_pending(real):
                     time.sleep(0.01)
-                with _unfrozen():
+                with unfrozen():
                     del self._abortable[real]
                 # Outside the lock: this waits for the device, which may be waiting for an abort.
                 call("ncclCommDestroy", pointer(real))
 
-        with _unfrozen():
+        with unfrozen():
             device = self._abortable[real]
         thread = threading.Thread(target=finish, name="close", daemon=True)
         thread.start()
         self._endings.put(thread)
 
     def abort(self, real: int) -> None:
-        with _unfrozen():
+        with unfrozen():
             del self._abortable[real]
         call("ncclCommAbort", pointer(real))
 
@@ -273,7 +273,7 @@ class Nccl:
         vendor.use_device(member.device)
         own_id = b""
         if member.rank in _roots_of(member):
-            with _unfrozen(), allow_slow():
+            with unfrozen(), allow_slow():
                 call("ncclGetUniqueId", made := ffi.new("ncclUniqueId *"))
             own_id = bytes(ffi.buffer(made))
         self._loop.link.send(messages.Join(member.name, member.rank, member.count.size, own_id, None, slot))
@@ -283,7 +283,7 @@ class Nccl:
         ffi.buffer(ids)[:] = unique_ids
         size, rank = member.count.size, member.rank
         vendor.use_device(member.device)
-        with _unfrozen(), allow_slow():
+        with unfrozen(), allow_slow():
             if len(ids) == 1:
                 handle = result("void *", "ncclCommInitRankConfig", size, ids[0], rank, config)
             else:
