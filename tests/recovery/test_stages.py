@@ -116,7 +116,12 @@ def test_messages_keep_to_the_budget_and_go_with_the_next_snapshot():
 def test_where_kernels_vary_no_stage_replays_what_the_others_have_used(flags):
     varying = {"MULLIGAN_SIM_NONDETERMINISTIC": "1"}
     with Cluster(*flags, "--snapshot-every", "4", environment=varying) as cluster:
-        result = cluster.run("send_and_receive", faults=["kill:rank=0,step=6,phase=backward"])
+        run = cluster.start(
+            "send_and_receive", faults=["kill:rank=0,step=6,phase=backward"], hold_after="step 4"
+        )
+        sizes = [messages_file(rank["proxy_pid"]).stat().st_size for rank in status_when_held(run, 4)]
+        result = run.wait()
+    assert all(sizes) if flags else sizes == [0, 0]
     assert result.succeeded and told(result, "replayed_ranks") == [[0, 1]], str(result)
     assert ("replayed alone" in told(result, "reason")[0]) == bool(flags), str(result)
 

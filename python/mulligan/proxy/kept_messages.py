@@ -15,7 +15,7 @@ from mulligan.protocol import messages
 from mulligan.protocol.channel import Channel, DamagedLog, map_file, unmap
 from mulligan.proxy.loop import END
 from mulligan.proxy.pinning import PinnedFile
-from mulligan.proxy.vendor import state
+from mulligan.proxy.vendor import check, state
 
 _PAGE: int = lib.MG_MESSAGE_PAGE
 _PINNED_AT_ONCE = 32 * MIB  # more is pinned in the background, and no message is kept that finds no room
@@ -60,6 +60,8 @@ class KeptMessages:
                 channel.comms[slot].is_crossing = slot in order.crossing
             self._crossing, counted.has_crossings = order.crossing, bool(order.crossing)
             channel.messages_until = counted.exchanged = counted.collected = 0
+        if not self._crossing and os.fstat(self._file).st_size and lib.mg_device_is_idle():
+            self._give_back_pages()
         latest = counted.received // max(state.step - self._counted_from, 1)
         counted.received, self._counted_from = 0, state.step
         self._step_bytes = max(latest, self._step_bytes * 7 // 8)  # a step may have several updates
@@ -143,6 +145,12 @@ class KeptMessages:
             self._pinned.cover(size)
         self._pinned.pin_in_background()
         self._list_pinned_pages()
+
+    def _give_back_pages(self) -> None:
+        check(lib.mg_finish_message_copies())
+        state.messages.page, state.messages.page_count = ffi.NULL, 0
+        os.ftruncate(self._file, 0)
+        self._pinned.drop_cut_pages()
 
     def _list_pinned_pages(self) -> None:
         if (count := self._pinned.pinned_bytes // _PAGE) > state.messages.page_count:
