@@ -2,12 +2,17 @@
 
 import os
 import signal
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from mulligan.agent import log_reader
+from mulligan.agent.trainer import Attach, LocalTrainer, new_files
 from mulligan.coordinator.stages import crossing, sending
-from mulligan.protocol.points import Count
+from mulligan.protocol.messages import Alone, Restore
+from mulligan.protocol.points import Count, Point
 from mulligan.protocol.trainer import StageState
 from tests.harness.cluster import Cluster, wait_for
 from tests.harness.tiers import variation, variations
@@ -124,6 +129,19 @@ def test_where_kernels_vary_no_stage_replays_what_the_others_have_used(flags):
     assert all(sizes) if flags else sizes == [0, 0]
     assert result.succeeded and told(result, "replayed_ranks") == [[0, 1]], str(result)
     assert ("replayed alone" in told(result, "reason")[0]) == bool(flags), str(result)
+
+
+def test_a_hang_in_a_stages_replay_cannot_pass_for_collectives_that_do_not_match(monkeypatch):
+    """Its ranks may be at different calls between stages, and those are not counted."""
+    found = {"world": {7: "ncclAllReduce of 4 bytes"}}
+    monkeypatch.setattr(log_reader, "latest_collectives", lambda *_: found)
+    attach, watcher = Attach(os.getpid(), 0, 0, [0], {}), SimpleNamespace(close=lambda: None)
+    with closing(LocalTrainer(1, None, attach, new_files(4 << 20), watcher, None)) as trainer:
+        trainer.send(Restore(Point(800), False, (), (), frozenset(), 0, alone=Alone(Point(80), None)))
+        trainer.shared.dispatched = 400
+        assert not trainer.latest_collectives(())
+        trainer.shared.dispatched = 800
+        assert trainer.latest_collectives(()) == found
 
 
 def test_a_job_that_is_no_pipeline_keeps_nothing(cluster):

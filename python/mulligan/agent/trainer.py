@@ -163,6 +163,8 @@ class LocalTrainer(Trainer):
         return {join.name: read_count(shared[slot]) for slot, join in self.communicators.items()}
 
     def latest_collectives(self, starts: Iterable[int]) -> dict[str, dict[int, str]]:
+        if self.restored and self.shared.dispatched < self.restored.position:
+            return {}  # a stage that replays alone has the counts of that point, so they number nothing
         names = {slot: join.name for slot, join in self.communicators.items()}
         try:
             return log_reader.latest_collectives(self.channel, names, starts)
