@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import tempfile
-import time
+from datetime import datetime
 from pathlib import Path
 
 from mulligan.errors import MulliganError, say
@@ -48,7 +48,7 @@ def _arguments() -> tuple[argparse.Namespace, list[runner.Check]]:
 
 
 def _results_folder(wanted: Path | None) -> Path:
-    folder = (wanted or _RESULTS / time.strftime("%Y%m%d-%H%M%S")).resolve()
+    folder = (wanted or _RESULTS / datetime.now().astimezone().strftime("%Y%m%d-%H%M%S-%f")).resolve()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
