@@ -86,11 +86,6 @@ def test_two_ranks_at_once_share_the_third(cluster):
     assert {source for _, _, source, _ in summary(result)} == {"peer"}, str(result)
 
 
-def test_all_replicas_at_once_fall_back_on_the_snapshot(cluster):
-    (recovery,) = cluster.survives_kill("plain", "step 4", victims=[0, 1]).recoveries
-    assert (recovery["source"], recovery["ranks"]) == ("memory", [0, 1]) and recovery["steps_replayed"] > 1
-
-
 @pytest.mark.parametrize("kind", ["kill", *variations("sticky", "nccl")])
 def test_a_fault_during_validation(cluster, kind):
     result = cluster.survives("plain", faults=[f"{kind}:rank=1,phase=validation"])

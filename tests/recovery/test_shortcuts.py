@@ -33,6 +33,11 @@ def test_a_replay_has_the_pinned_bytes_that_the_script_has_since_overwritten(clu
     assert replays == [("memory", steps) for steps in (4, 5, 6)]  # from the snapshot after the validation
 
 
+def test_all_replicas_at_once_fall_back_on_the_snapshot(cluster):
+    (recovery,) = cluster.survives_kill("plain", "step 4", victims=[0, 1]).recoveries
+    assert (recovery["source"], recovery["ranks"]) == ("memory", [0, 1]) and recovery["steps_replayed"] > 1
+
+
 def test_a_large_download_is_right_behind_an_aborted_collective_and_is_not_repeated(cluster):
     faults = ["kill:rank=1,step=3,phase=collective", "sticky:step=5,phase=backward"]
     assert len(cluster.survives("large_downloads", faults=faults).recoveries) == 2
