@@ -95,14 +95,15 @@ def test_a_nan_that_has_passed_through_several_snapshots_is_undone(cluster):
 
 
 @variation
-def test_replicas_get_none():
-    """In a job of its own, since faults shorten the interval."""
-    with Cluster(*FLAGS, gpus=2, environment=SMALL_WORKSPACES) as cluster:
-        run = cluster.start("plain", hold_after="step 5")
-        run.await_lines("step 5")
-        status = run.rank(0)
-        assert run.wait().succeeded
-    assert status["snapshot_step"] < 6 and status["snapshot_interval_seconds"] > 1
+def test_replicas_get_none_and_keep_their_way_back_however_often_they_fail(cluster):
+    faults = [f"kill:rank=1,step={step},phase=optimizer" for step in (2, 3)]
+    run = cluster.start("plain", faults=faults, hold_after="step 5")
+    run.await_lines("step 5")
+    status, result = run.rank(0), run.wait()
+    assert result.succeeded and [entry["source"] for entry in result.recoveries] == ["memory"] * 2, str(
+        result
+    )
+    assert status["snapshot_step"] < 6 and status["snapshot_interval_seconds"] >= 10
 
 
 def test_shards_get_them_under_a_lease_with_no_coordinator(monkeypatch):

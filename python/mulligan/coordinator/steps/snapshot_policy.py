@@ -71,14 +71,12 @@ class SnapshotPolicy:
         )
 
     def _longest_wait(self, trainer: Trainer) -> float:
+        """For one that is no extra. It leaves no fallback, so it cuts short the way back from corruption."""
         state = trainer.snapshots
         cost = state.idle_seconds + _HIDDEN_COST * state.copy_seconds
-        seconds = self._interval.seconds(cost, time.monotonic()) if cost else intervals.SHORTEST_SECONDS
+        seconds = max(self._interval.seconds(cost, time.monotonic()), intervals.SHORTEST_SECONDS)
         # Or the coordinator would order each snapshot of a job with long steps itself.
         return max(seconds, _MISSED_EXTRAS * trainer.updates.step_seconds) if state.takes_extras else seconds
-
-    def _long_wait(self, trainer: Trainer) -> float:
-        return max(self._longest_wait(trainer), intervals.SHORTEST_SECONDS)
 
     def allow_extras(self, group: Group, arrivals: Arrivals, is_free: bool) -> None:
         """At each gate, before it opens. `is_free` is false while a replay is to start from the snapshot."""
@@ -101,7 +99,7 @@ class SnapshotPolicy:
     def has_old_fallback(self, trainer: Trainer) -> bool:
         """It stays for as long as a snapshot would have, were there no extra ones."""
         state = trainer.snapshots
-        return state.takes_extras and time.monotonic() - state.fallback_time > self._long_wait(trainer)
+        return state.takes_extras and time.monotonic() - state.fallback_time > self._longest_wait(trainer)
 
     def _keeps_fallback(self, group: Group) -> bool:
         """Corruption may pass through several extra snapshots before it gives a NaN."""
@@ -249,7 +247,7 @@ class SnapshotPolicy:
         """For a script with no optimizer steps, or one that is a long way from the next."""
         state, pressure = trainer.snapshots, _pressure(trainer)
         quiet = now - max(state.snapshot_time, trainer.updates.update_time)
-        overdue = pressure > 0 and quiet > self._long_wait(trainer) and not self._settings.snapshot_every
+        overdue = pressure > 0 and quiet > self._longest_wait(trainer) and not self._settings.snapshot_every
         return state.missed_snapshot or pressure > _CUT_AT or overdue
 
     def _trim_log(self, trainer: Trainer) -> None:
