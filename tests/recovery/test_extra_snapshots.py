@@ -134,3 +134,13 @@ def test_shards_keep_a_way_back_under_a_lease(monkeypatch):
             turns.await_snapshot(step)
         ((fault, source, _),) = turns.finish()
         assert (fault, source) == ("nan", "memory")
+
+
+@variation
+def test_with_no_room_for_a_way_back_the_old_snapshot_stays():
+    with Cluster(*FLAGS, "--snapshot-memory", "110M", gpus=1, environment=SMALL_WORKSPACES) as cluster:
+        run = cluster.start(SCRIPT, "large", "at_once", ranks=1, hold_after="step 5")
+        run.await_lines("step 5")
+        status, result = run.rank(0), run.wait()
+    assert result.succeeded and result.named("first_snapshot")[0]["fits_two"], str(result)
+    assert status["snapshot_interval_seconds"] >= 10 and status["snapshot_bytes"] > 110 * MIB / 3

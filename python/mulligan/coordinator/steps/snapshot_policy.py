@@ -86,7 +86,8 @@ class SnapshotPolicy:
             and not group.has_only_helpers
             and all(arrival.at_update for arrival in arrivals.values())
             and _lacks_replica(group, arrivals)
-            and all(m.points.snapshot and not m.unreplayable and _fit_in_memory(m, 2) for m in group)
+            and all(m.points.snapshot and not m.unreplayable for m in group)
+            and all(_fit_in_memory(m, 3 if self._keeps_fallback else 2) for m in group)
         )
         if any(self.has_old_fallback(m) or self.is_pressed(m) for m in group if m.snapshots.takes_extras):
             self._gate.drop_fallbacks(group.numbers)
@@ -101,9 +102,10 @@ class SnapshotPolicy:
         state = trainer.snapshots
         return state.takes_extras and time.monotonic() - state.fallback_time > self._longest_wait(trainer)
 
-    def _keeps_fallback(self, group: Group) -> bool:
+    @property
+    def _keeps_fallback(self) -> bool:
         """Corruption may pass through several extra snapshots before it gives a NaN."""
-        return self._settings.sdc_every != "off" and all(_fit_in_memory(m, 3) for m in group)
+        return self._settings.sdc_every != "off"
 
     def affords_extra(self, group: Group) -> bool:
         now, is_busy = time.monotonic(), self._quiesce.is_demanded or group[0].number in self._gate.saving
@@ -113,7 +115,7 @@ class SnapshotPolicy:
 
     def begin_extra(self, group: Group) -> dict[int, messages.Snapshot]:
         """It takes the room of the fallback, unless that is to stay."""
-        if not self._keeps_fallback(group):
+        if not self._keeps_fallback:
             self._gate.drop_fallbacks(group.numbers)
         return self.extra_orders(group)
 
@@ -121,10 +123,10 @@ class SnapshotPolicy:
         """Each keeps the snapshot, and then any that is to stay as the fallback."""
         if not group[0].snapshots.takes_extras:
             return {}
-        extra_orders, keeps_two = {}, self._keeps_fallback(group)
+        extra_orders = {}
         for member in group:
             kept = self._gate.kept(member.number)
-            kept = (kept[0], kept[-1]) if keeps_two else kept[:1]
+            kept = (kept[0], kept[-1]) if self._keeps_fallback else kept[:1]
             order = messages.Snapshot(kept, memory_share(member), behind=True, lean=True, is_extra=True)
             extra_orders[member.number] = order
         return extra_orders
