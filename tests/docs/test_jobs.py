@@ -91,7 +91,7 @@ def test_looking_at_a_job_and_striking_it(reader):
     reader.hold_after_step_5()
     job = reader.starts(
         "mulligan run --sim-gpus 2 --spare-gpus 1 --job-dir job --allow-inject --"
-        " torchrun --nproc-per-node 2 train.py"
+        " torchrun --nproc-per-node 2 train.py --steps 32"
     )
     await_step_5(job)
     follower = reader.starts("mulligan events --job-dir job --follow --json")
@@ -112,6 +112,8 @@ def test_looking_at_a_job_and_striking_it(reader):
     assert [entry["ranks"] for entry in entries if entry["event"] == "recovered"] == [[0], [0], [1]]
     reader.types("mulligan report --job-dir job -o page.html --checkpoint-interval 1h --restart-time 90s")
     assert "recovered" in (reader.folder / "page.html").read_text()
+    plan = json.loads(reader.types("mulligan plan --job-dir job --gpus 2 --mtbf 9000h --json"))["assumptions"]
+    assert plan["length"] == pytest.approx(32 * plan["step"]) and plan["overhead"] > 0
 
 
 def test_the_python_client_and_a_watch(reader):
