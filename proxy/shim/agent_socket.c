@@ -37,7 +37,8 @@ void send_string(int connection, const char *text) {
     }
 }
 
-bool tell_agent(const char *const *request) {
+// Up to an empty string, with no answer. False if the agent has gone.
+static bool tell_agent(const char *const *request) {
     int connection = connect_to_agent();
     if (connection < 0)
         return false;

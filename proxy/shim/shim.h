@@ -79,7 +79,6 @@ EXPORT __attribute__((weak)) const char *mulligan_variable(const char *name);
 // agent_socket.c, shared with the NVML stand-in
 int connect_to_agent(void); // -1 if it has gone
 void send_string(int connection, const char *text);
-bool tell_agent(const char *const *request); // up to an empty string, with no answer; false if it has gone
 void report_once(const char *problem, const char *name, const char *detail); // the agent drops repeats
 
 // exits.c

@@ -1,13 +1,17 @@
 """Whatever Mulligan does not know in a PyTorch or a library is named, and gives no wrong result."""
 
 import ast
+import importlib.util
 import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
+from mulligan.agent import symbols
+from mulligan.host import processes
 from mulligan.job import torch_names
 from mulligan.job.torch_names import Feature, Probe
 from tests.harness import names
@@ -121,3 +125,11 @@ def test_a_vendor_function_that_the_shim_lacks_is_named(cluster, tmp_path):
         result
     )
     assert f"{library} imports ncclFromTheFuture" in result.said
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_process_that_ends_while_its_libraries_are_listed_lacks_nothing(monkeypatch, has_ended):
+    without_shim = {str(Path(importlib.util.find_spec("torch").origin).with_name("lib") / "libc10_cuda.so")}
+    lists = iter([without_shim, set() if has_ended else without_shim])
+    monkeypatch.setattr(processes, "mapped_files", lambda *_, **__: next(lists))
+    assert ("cudaMalloc" in symbols.unserved(0)) != has_ended

@@ -63,6 +63,8 @@ def vendor_symbols(path: str) -> Symbols:
 def unserved(pid: int) -> dict[str, str]:
     """Each with a library that imports it. The shim is among those that the process has loaded."""
     paths = sorted(processes.mapped_files(pid, only_code=True))
+    if not processes.mapped_files(pid):  # it has ended, so the list may stop short of the shim
+        return {}
     libraries = {each: vendor_symbols(each) for each in paths if not _VENDORS_OWN.match(Path(each).name)}
     served = set(TABLE.host_only).union(*(symbols.defined for symbols in libraries.values()))
     return {
