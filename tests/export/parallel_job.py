@@ -140,6 +140,5 @@ def run_rank(folder, rank):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     pids = [os.fork() or run_rank(Path(sys.argv[1]), rank) for rank in range(RANKS)]
     sys.exit(max(os.waitpid(pid, 0)[1] != 0 for pid in pids))

@@ -15,9 +15,8 @@ from tests.harness.cluster import ROOT, TIMEOUT
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parallel")
     command = [sys.executable, "-m", "tests.export.parallel_job", folder]
-    subprocess.run(
-        command, cwd=ROOT, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=TIMEOUT, check=True
-    )
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    subprocess.run(command, cwd=ROOT, env=environment, timeout=TIMEOUT, check=True)
     ranks = [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(4)]
     return {
         style: ({r: own[style][0] for r, own in enumerate(ranks)}, ranks[0][style][1]) for style in ranks[0]

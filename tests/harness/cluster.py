@@ -96,7 +96,7 @@ class Run:
             return sum(line.startswith(start) for line in self.lines()) >= (count or self.ranks)
 
         wait_for(lambda: enough() or self.cluster.has_reply(), f"lines that start with {start!r}")
-        assert enough(), self.wait()
+        assert enough(), str(self.wait())
 
     def rank(self, rank):
         return next(entry for entry in self.cluster.client.status()["ranks"] if entry["rank"] == rank)
@@ -254,10 +254,10 @@ class Cluster:
         key = script, arguments, ranks
         if key not in self._clean:
             result = self.run(script, *arguments, ranks=ranks)
-            assert result.succeeded and result.lines and not result.named("fault"), result
-            assert all(entry["result"] == "passed" for entry in result.named("validated")), result
-            assert all(entry["cause"] == "script" for entry in result.named("inquiry")), result
-            assert not result.named("straggler"), result
+            assert result.succeeded and result.lines and not result.named("fault"), str(result)
+            assert all(entry["result"] == "passed" for entry in result.named("validated")), str(result)
+            assert all(entry["cause"] == "script" for entry in result.named("inquiry")), str(result)
+            assert not result.named("straggler"), str(result)
             self._clean[key] = result.lines
         return self._clean[key]
 

@@ -1,6 +1,9 @@
 """A job that runs one script after another, so that a test need not wait for PyTorch to be imported.
 
 Each line of input is a request. Its ranks are forked, with what torchrun would put in their environment.
+
+Only OMP_NUM_THREADS may limit the threads. After `torch.set_num_threads` and a fork, autograd's threads race
+to rebuild PyTorch's thread pool, and the loser can abort the process.
 """
 
 import functools
@@ -81,7 +84,6 @@ def do_once_for_all_ranks():
 
 
 def main():
-    torch.set_num_threads(1)
     do_once_for_all_ranks()
     gc.freeze()  # or each rank would copy every page of PyTorch's objects
     gc.enable()
