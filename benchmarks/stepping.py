@@ -1,14 +1,25 @@
 """Times the steady steps of `jobs/training.py`, with Mulligan and without."""
 
+import dataclasses
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.figures import Figure
 from benchmarks.stand import Stand, script
+from mulligan_sim.costs import TABLE
 
-_WARM_UP = 40  # past the validations of steps 1 and 32; the next is at step 512
+WARM_UP = 40  # past the validations of steps 1 and 32; the next is at step 512
 _PARTS = 9
+_SHARD_GB = 7 * 12 / 8
+LARGE_MODEL = "--state", 2e9, "--parallel", "fsdp", "--layers", 32, "--seconds", 1
+"""Two of a 7B model's eight ranks, if they run on `for_large_model`'s stand."""
+
+
+def for_large_model(stand: Stand) -> Stand:
+    """Bytes move so much slower that each rank's 1 GB stands for its whole shard."""
+    rates = (f"{name}={cost.value / _SHARD_GB}" for name, cost in TABLE.items() if cost.unit == "GB/s")
+    return dataclasses.replace(stand, more_costs=",".join(rates))
 
 
 def stretches(
@@ -18,7 +29,7 @@ def stretches(
     count: int,
     flags: Sequence[object],
     ranks: int = 1,
-    warm_up: int = _WARM_UP,
+    warm_up: int = WARM_UP,
 ) -> list[dict[str, Any]]:
     """The reports of `count` stretches of so many steps, between which the job pauses."""
     first = stand.size(warm_up if protected else warm_up // 4 + 1, 3)

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from benchmarks.figures import Figure, ratio
 from benchmarks.stand import ROOT, Failed, Stand, script
+from benchmarks.stepping import LARGE_MODEL, for_large_model
 from mulligan.agent.snapshot_table import SnapshotTable
 from mulligan.coordinator.cluster.remote import RemoteNode, RemoteTrainer
 from mulligan.coordinator.coordinator import Coordinator
@@ -22,10 +23,8 @@ from mulligan.job.settings import Cluster, Settings
 from mulligan.protocol import cluster_messages, messages, orders, wire
 from mulligan.protocol.points import Block, Communicator, Count, Iteration, Objects, Point, RecoveryPoints
 from mulligan.protocol.pool import CHUNK_BYTES
-from mulligan_sim.costs import TABLE
 
 _FAULT_STEP, _ROUNDS = 8, 3
-_SHARD_GB = 7 * 12 / 8
 _TARGET = "1, or 2 if the fault meets the copy"
 
 
@@ -46,13 +45,8 @@ def _steps_redone(stand: Stand) -> Iterator[Figure]:
         ("GPT in 2 shards", stand, script(gpt, *steps, "--pause", 0.3, "--shard", 2, ranks=2), 2, False),
     ]
     if not (stand.quick or stand.real_gpus):
-        # Two of eight ranks. Bytes move so much slower that each rank's 1 GB stands for its whole shard.
-        rates = (f"{name}={cost.value / _SHARD_GB}" for name, cost in TABLE.items() if cost.unit == "GB/s")
-        flags = "--state", 2e9, "--parallel", "fsdp", "--layers", 32, "--seconds", 1
-        slower = dataclasses.replace(stand, more_costs=",".join(rates))
-        jobs.append(
-            ("7B under FSDP (modelled)", slower, script("training", *steps, *flags, ranks=2), 2, True)
-        )
+        command = script("training", *steps, *LARGE_MODEL, ranks=2)
+        jobs.append(("7B under FSDP (modelled)", for_large_model(stand), command, 2, True))
     for name, own_stand, command, ranks, timed in jobs[: stand.size(len(jobs), 1)]:
         if stand.has(ranks):
             ours = _redone(own_stand, command, ranks, timed, [])

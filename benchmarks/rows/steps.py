@@ -1,12 +1,10 @@
 """What full protection adds to steps of 100 ms, and to those of a 7B model."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from benchmarks.figures import Figure
 from benchmarks.stand import Stand
-from benchmarks.stepping import step_time, stretches
-from mulligan_sim.costs import TABLE
+from benchmarks.stepping import LARGE_MODEL, WARM_UP, for_large_model, step_time, stretches
 
 # Each rank has 1 GB of state. DTensor's Python for 40 layers would take longer than the device's work.
 _LAYOUTS = (
@@ -16,15 +14,13 @@ _LAYOUTS = (
     ("1 GPU", 1, 1e9, ()),
 )
 _READS = {"late": "host a step ahead", "after": "loss read after the update", "before": "loss read before it"}
-_SHARD_GB = 7 * 12 / 8
+# With no replica, until the room for three snapshots is pinned and their budget's advance is spent.
+_LONG_WARM_UP = 400
 
 
 def _large_model(stand: Stand) -> Figure:
-    """Two of eight ranks. Bytes move so much slower that each rank's 1 GB stands for its whole shard."""
-    rates = (f"{name}={cost.value / _SHARD_GB}" for name, cost in TABLE.items() if cost.unit == "GB/s")
-    stand = dataclasses.replace(stand, more_costs=",".join(rates))
-    flags = "--state", 2e9, "--parallel", "fsdp", "--layers", 32, "--seconds", 1
-    ours, theirs = (stretches(stand, protected, 9, 1, flags, 2, 8)[0] for protected in (True, False))
+    slower = for_large_model(stand)
+    ours, theirs = (stretches(slower, protected, 9, 1, LARGE_MODEL, 2, 8)[0] for protected in (True, False))
     return step_time("step of 1 s, 7B under FSDP (modelled)", ours["seconds"], theirs["seconds"], 1.01)
 
 
@@ -32,7 +28,8 @@ def measure(stand: Stand) -> Iterator[Figure]:
     for layout, ranks, state, own_flags in _LAYOUTS[: stand.size(len(_LAYOUTS), 1)]:
         if stand.has(ranks):
             flags = "--state", state / stand.size(1, 100), "--read", *_READS, *own_flags
-            ours = stretches(stand, True, 36, len(_READS), flags, ranks)
+            warm_up = WARM_UP if layout == "DDP" else _LONG_WARM_UP
+            ours = stretches(stand, True, 36, len(_READS), flags, ranks, warm_up)
             theirs = stretches(stand, False, 18, len(_READS), flags, ranks)
             for read, with_it, without in zip(_READS.values(), ours, theirs, strict=True):
                 yield step_time(f"step, {layout}, {read}", with_it["seconds"], without["seconds"], 1.01)

@@ -37,19 +37,20 @@ void send_string(int connection, const char *text) {
     }
 }
 
-// Up to an empty string, with no answer. False if the agent has gone.
-static bool tell_agent(const char *const *request) {
+bool tell_agent(const char *const *request, bool waits) {
     int connection = connect_to_agent();
     if (connection < 0)
         return false;
     do
         send_string(connection, *request);
     while (**request++);
+    for (char none; waits && read(connection, &none, 1) < 0 && errno == EINTR;) {
+    }
     close(connection);
     return true;
 }
 
 void report_once(const char *problem, const char *name, const char *detail) {
-    if (!tell_agent((const char *[]){"report", problem, name, detail, ""}))
+    if (!tell_agent((const char *[]){"report", problem, name, detail, ""}, false))
         dprintf(STDERR_FILENO, "mulligan: %s\n", detail);
 }

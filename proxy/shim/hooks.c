@@ -1,7 +1,5 @@
 // The marks that the step hooks put in the log. All but mulligan_attached do nothing in a process without a
 // log.
-#include <errno.h>
-
 #include "shim.h"
 
 #pragma GCC visibility push(default)
@@ -137,14 +135,7 @@ void mulligan_worker_died(int number) {
 
 // It waits, or a short script would be gone before the agent has looked.
 void mulligan_check_libraries(void) {
-    int connection = connect_to_agent();
-    if (connection < 0)
-        return;
-    send_string(connection, "libraries");
-    send_string(connection, "");
-    for (char none; read(connection, &none, 1) < 0 && errno == EINTR;)
-        ;
-    close(connection);
+    tell_agent((const char *[]){"libraries", ""}, true);
 }
 
 // PyTorch passes kernels large structs that it fills only in part, so whatever was on the stack ends up

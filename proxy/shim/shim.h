@@ -79,6 +79,8 @@ EXPORT __attribute__((weak)) const char *mulligan_variable(const char *name);
 // agent_socket.c, shared with the NVML stand-in
 int connect_to_agent(void); // -1 if it has gone
 void send_string(int connection, const char *text);
+// Up to an empty string, with no answer. It may wait until the agent has acted. False if that has gone.
+bool tell_agent(const char *const *request, bool waits);
 void report_once(const char *problem, const char *name, const char *detail); // the agent drops repeats
 
 // exits.c

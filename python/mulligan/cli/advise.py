@@ -70,8 +70,8 @@ def plan(
             raise UsageError(f"{flag} must be from 0 to 1, not {share:g}")
     job, recovery = _ASSUMED, _ASSUMED_RECOVERY_SECONDS
     if job_dir or state_size is None or step_time is None:
-        history = _measured_history(job_dir)
-        job, recovery = history.measured or job, history.recovery_seconds or recovery
+        job, history = _measured_job(job_dir)
+        recovery = history.recovery_seconds or recovery
         gpus, steps = gpus or [job.gpus], steps or history.steps
     step = job.step * (1 - job.overhead) if step_time is None else flags.duration("--step-time", step_time)
     size = job.state_bytes if state_size is None else flags.size("--state-size", state_size)
@@ -142,10 +142,11 @@ def _history(folder: job_folder.JobFolder) -> History:
     return History(entries)
 
 
-def _measured_history(job_dir: Path | None) -> History:
+def _measured_job(job_dir: Path | None) -> tuple[Measured, History]:
     advice = "give --state-size and --step-time, or the --job-dir of a job that has run about 20 steps"
     if job_dir is None:
         raise UsageError(advice)
-    if not (history := _history(job_folder.find(job_dir))).measured:
+    history = _history(job_folder.find(job_dir))
+    if not history.measured:
         raise UsageError(f"the job in {job_dir} has not been measured; {advice}")
-    return history
+    return history.measured, history

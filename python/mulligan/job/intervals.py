@@ -35,7 +35,7 @@ class Interval:
         return max(math.sqrt(2 * cost * self.between_failures(now)) - cost, cost / BUDGET)
 
 
-class Allowance:
+class ExtraBudget:
     """Keeps what extra snapshots really cost within their budget. What is not used is saved up."""
 
     def __init__(self) -> None:

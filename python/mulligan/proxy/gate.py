@@ -154,14 +154,18 @@ class Gate:
             self.inspect_after(step, memory_map, False)
         reply = self.await_reply(None, here.position)
         overhead.add_since(start)
+        if reply.snapshot and state.cursor != here.position:
+            self._loop.drain()
         self.take_snapshot(reply, here, memory_map, None)
 
     def _await_checksums(self, may_be_overtaken: bool) -> None:
-        """Once the reply has come and orders nothing, a script that only reads its loss gets it meanwhile."""
+        """Once a plain reply has come, a script that only reads its loss gets it meanwhile."""
         limit, mode = state.cursor, lib.MG_UNTIL_SERVICED | lib.MG_READS_ONLY | lib.MG_SERVE_EARLY
         while self._loop.run(limit, mode) != lib.MG_DONE:
             reply = self._loop.next_reply
-            is_plain = isinstance(reply, messages.GateReply) and not reply.snapshot
+            is_plain = isinstance(reply, messages.GateReply) and (
+                not reply.snapshot or reply.snapshot.is_extra
+            )
             if may_be_overtaken and is_plain:
                 state.stops_any_read = False  # the coordinator has seen what the update found
                 limit = END if lib.mg_only_reads_follow() else state.cursor

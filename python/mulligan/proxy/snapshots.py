@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mulligan._native import lib
-from mulligan.job.intervals import SHORTEST_SECONDS, Allowance
+from mulligan.job.intervals import SHORTEST_SECONDS, ExtraBudget
 from mulligan.protocol import messages
 from mulligan.protocol.points import Block, Point
 from mulligan.protocol.pool import ON_DISK, Layout, Pool, chunks
@@ -74,7 +74,7 @@ class Snapshots:
         self._copier = Copier(pool, self._pinned, device_kernels)
         self._tools = Tools(loop, self._copier, self._pinned, device_kernels.new_checksums())
         self._unfinished: _Unfinished | None = None
-        self._resting, self._dead, self._allowance = _Presumption(), _Presumption(), Allowance()
+        self._resting, self._dead, self._budget = _Presumption(), _Presumption(), ExtraBudget()
         loop.handlers[_CopyMoved] = lambda _: self._report_if_done()
 
     def take(
@@ -284,5 +284,5 @@ class Snapshots:
             self._report(messages.Saved(None, cost, obstacle=obstacle), order)
 
     def _report(self, saved: messages.Saved, order: messages.Snapshot) -> None:
-        wait = max(self._allowance.spend(saved.seconds * order.is_extra, time.monotonic()), saved.wait)
+        wait = max(self._budget.spend(saved.seconds * order.is_extra, time.monotonic()), saved.wait)
         self._loop.link.send(dataclasses.replace(saved, wait=wait))
