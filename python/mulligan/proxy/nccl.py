@@ -302,7 +302,7 @@ class Nccl:
                         FaultKind.NCCL, f"a communicator was not ready after {lib.MG_SETUP_SECONDS} seconds"
                     )
                 if next(work, True):
-                    self._loop.pause(min(0.0002 + waited / 10, 0.01))
+                    self._loop.pause(min(0.0002 + waited / 10, 0.003))
 
     def _discard_captures(self) -> None:
         """A broken context shows at the next call, and a broken capture has shown as NCCL's error."""

@@ -24,6 +24,7 @@ PIECE_BYTES = 256 * MIB
 """The driver keeps the job's launches waiting while it registers one."""
 _MADV_POPULATE_WRITE = 23
 _RETRY_SECONDS = 0.01
+_LULL_SECONDS, _LULL_TRIES = 0.01, 8
 _madvise = ctypes.CDLL(None).madvise
 _pageable: list[Any] = []
 _refusals = deque[str]()
@@ -38,6 +39,16 @@ class _Piece(NamedTuple):
 
 def _whole_pages(size: int) -> int:
     return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _await_lull() -> None:
+    """Waits, but not long, until the device has work and is being given no more. That work hides a piece."""
+    channel = state.channel
+    for _ in range(_LULL_TRIES):
+        dispatched = channel.dispatched
+        time.sleep(_LULL_SECONDS)
+        if channel.finished < dispatched == channel.dispatched:
+            return
 
 
 def take_refusals() -> Iterator[str]:
@@ -71,7 +82,7 @@ class PinnedFile:
         self._pieces: list[_Piece] = []
         self._wanted = 0
         self._pinned_end = 0
-        self.is_refused = False
+        self._is_awaited = self.is_refused = False
         self._thread = ThreadPoolExecutor(1, "pinning")
         self._work: Future[None] | None = None
 
@@ -103,9 +114,11 @@ class PinnedFile:
             with allow_slow():
                 while not self._allocate(size):
                     time.sleep(_RETRY_SECONDS)
+                self._is_awaited = True
                 self.pin_in_background()
                 assert self._work
                 self._work.result()
+                self._is_awaited = False
 
     def drop_cut_pages(self) -> None:
         """Pages that were cut off stay pinned, but are no longer the file's. The device must be idle."""
@@ -151,6 +164,8 @@ class PinnedFile:
             address = map_file(self._file, end - start, offset=start)
             # Or the driver would make the pages, with its lock held.
             _madvise(ctypes.c_void_p(address), ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
+            if end - start == PIECE_BYTES and not (self._is_awaited or self.is_refused):
+                _await_lull()
             is_pinned = not self.is_refused and self._register(device, address, start, end)
             self._pieces.append(_Piece(start, end, address, is_pinned))
             if is_pinned and start == self._pinned_end:
