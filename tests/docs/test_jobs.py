@@ -48,13 +48,13 @@ def test_commands_that_need_no_job(reader):
 
 def test_the_plan_is_near_the_measured_goodput(reader):
     table = reader.types(
-        "mulligan plan --gpus 1 --mtbf 30s --step-time 0.1s --state-size 0 --restart-time 7.6s"
-        " --recovery-time 4.6s --fatal-share 0 --overhead 0"
+        "mulligan plan --gpus 1 --mtbf 1min --step-time 0.5s --state-size 0 --recovery-time 2.3s"
+        " --fatal-share 0"
     )
-    theirs, ours = map(float, re.findall(r"([\d.]+)%", table)[:2])
-    assert f"torchrun to waste {theirs}% and Mulligan {ours}%" in TEXT
-    row = re.search(r"^\| Goodput \| ([\d.]+)%[^|]*\| torchrun[^:]*: ([\d.]+)", TEXT, re.MULTILINE)
-    assert 0 <= 100 - float(row[1]) - ours < 2 and 0 <= 100 - float(row[2]) - theirs < 6
+    expected = float(re.findall(r"([\d.]+)%", table)[1])
+    wasted = 100 - float(re.search(r"^\| Goodput under FSDP \| ([\d.]+)%", TEXT, re.MULTILINE)[1])
+    assert f"Mulligan to waste {expected}%. The benchmark wasted {wasted:.1f}%" in TEXT
+    assert 0 <= wasted - expected < 1
 
 
 @pytest.mark.skipif(not UNPACKED.exists(), reason="it would download CRIU")
