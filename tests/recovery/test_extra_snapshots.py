@@ -60,13 +60,15 @@ def test_one_step_is_redone_and_only_what_has_changed_is_copied(cluster):
     assert 8 * MIB < status["snapshot_copied_bytes"] < 11 * MIB, status
     turns.kill()
     # A new proxy takes none until it has pinned the pool, which it begins in its first update.
-    turns.run_to(6)
+    (stay := turns.run.folder / "stay").touch()
+    (turns.run.folder / "go-4").touch()
     proxy, simulator = turns.run.rank(0)["proxy_pid"], cluster.job_dir / "simulator"
     wait_for(
         lambda: any(pin.pid == proxy and pin.size > 40 * MIB for pin in machine.recorded_pins(simulator)),
         "the pinning",
     )
-    turns.await_snapshot(7)
+    stay.unlink()
+    turns.await_snapshot(6)
     turns.kill()
     assert turns.finish() == [("kill", "memory", 1)] * 2
 

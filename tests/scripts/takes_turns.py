@@ -1,5 +1,7 @@
 """Waits after each step for a file `go-STEP` or `go`, so a snapshot has all the time that it needs.
 
+With `large`, it also waits at the start of an update for as long as there is a file `stay`.
+
 `at_once`: it does not wait. `large`: some weights take several chunks, and some of those never change.
 `sharded`: under FSDP. `reads_gradients`: after the update, and only then lets go of them.
 `unscanned`: one weight is a double, and no loss is read before the last.
@@ -15,6 +17,13 @@ import training as t
 from torch import nn
 
 WORDS = sys.argv[1:]
+
+
+def stay(*_):
+    while Path("stay").exists():
+        time.sleep(0.005)
+
+
 t.start()
 table = nn.Embedding(3 << 15, 32)  # three chunks, of which only the first is ever looked up
 frozen = nn.Linear(32, 40000).requires_grad_(False)
@@ -28,6 +37,8 @@ if "sharded" in WORDS:
     fully_shard(model)
 fragile = [torch.ones(8, device=t.DEVICE, requires_grad=True)] if "fragile" in WORDS else []
 optimizer = torch.optim.SGD([*fragile, *model.parameters(), *extra], lr=0.01)
+if "large" in WORDS:
+    optimizer.register_step_pre_hook(stay)
 total = torch.zeros((), device=t.DEVICE)
 for step in range(t.STEPS):
     inputs, targets = t.batch()
