@@ -63,7 +63,11 @@ def test_a_new_proxy_refills_the_device_before_it_pins_the_pool(quick):
     wait_for(lambda: run.events("recovered"), "the recovery")
     proxy = run.rank(0)["proxy_pid"]
     assert sum(pins(quick, proxy)) < 100 * MIB
-    assert run.wait().lines == expected and sum(pins(quick, proxy)) > 2 * 130 * MIB
+    (stay := run.folder / "stay").touch()
+    with (run.folder / "hold").open("r+b", buffering=0):
+        wait_for(lambda: sum(pins(quick, proxy)) > 2 * 130 * MIB, "the pinning")
+    stay.unlink()
+    assert run.wait().lines == expected
 
 
 @variation

@@ -1,10 +1,12 @@
 """Has a buffer of as many MiB as the argument says, all of which changes in every step.
 
 With a second argument, it also uploads a batch in every step, from a pinned block of that many MiB, and
-in the end downloads into that.
+in the end downloads into that. It does not end for as long as there is a file `stay`.
 """
 
 import sys
+import time
+from pathlib import Path
 
 import torch
 import training as t
@@ -26,3 +28,5 @@ if pinned is not None:
     assert torch.equal(middle.copy_(state[: 1 << 19]), state[: 1 << 19].cpu())
     assert middle.sum() == state[: 1 << 19].sum().item()
 t.finish(model, optimizer, state[:: 1 << 10])
+while Path("stay").exists():
+    time.sleep(0.005)
