@@ -33,7 +33,8 @@ def goes_on(cluster, *command, faults, **options):
 
 
 def test_a_replay_compares_all_of_a_large_download(cluster):
-    goes_on(cluster, "drifting_download", faults=["kill:step=5,phase=backward"], ranks=1)
+    """Each step has one product, which a replay repeats by chance one time in eight."""
+    goes_on(cluster, "drifting_download", faults=["kill:step=6,phase=backward"], ranks=1)
 
 
 def starting(result, word):
