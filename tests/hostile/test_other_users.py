@@ -1,9 +1,7 @@
 """Another user of the machine can read nothing of a job's and put nothing into it."""
 
 import contextlib
-import json
 import os
-import socket
 import stat
 from pathlib import Path
 
@@ -16,44 +14,10 @@ from mulligan.errors import MulliganError
 from mulligan.user.agent import user_store
 from tests.harness.cluster import TIMEOUT
 from tests.harness.tiers import variations
+from tests.hostile.stranger import STRANGER, as_stranger, is_heard, reachable
 
-STRANGER = 54321
 _LISTENING = "00010000"  # in /proc/net/unix
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
-
-
-def as_stranger(work, *arguments):
-    ours, theirs = os.pipe()
-    if (pid := os.fork()) == 0:
-        try:
-            os.setgroups([])
-            os.setgid(STRANGER)
-            os.setuid(STRANGER)
-            with open(theirs, "w") as reply:
-                json.dump(work(*arguments), reply)
-        finally:
-            os._exit(0)
-    os.close(theirs)
-    with open(ours) as reply:
-        text = reply.read()
-    os.waitpid(pid, 0)
-    return json.loads(text)
-
-
-def reachable(paths):
-    """Those that can be read, written to or connected to."""
-    return [str(path) for path in paths if os.access(path, os.R_OK) or os.access(path, os.W_OK)]
-
-
-def is_heard(address, data):
-    """False if the other end hangs up. It must be able to connect."""
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(TIMEOUT)
-        connection.connect(address)
-        with contextlib.suppress(ConnectionError):
-            connection.sendall(data)
-            return bool(connection.recv(1))
-    return False
 
 
 def holdings(pids):
@@ -93,12 +57,12 @@ def test_a_running_job_and_its_checkpoint_are_out_of_reach(job, place):
     names = [row[-1] for row in listeners("unix", targets, lambda row: row[3] == _LISTENING, 6)]
     assert any(name.endswith("agent.sock") for name in names)
     for name in names:
-        assert not name.startswith("@") or not as_stranger(is_heard, "\0" + name[1:], b""), name
+        assert not name.startswith("@") or not as_stranger(is_heard, "\0" + name[1:], "", TIMEOUT), name
 
     job.job_dir.chmod(0o755)
-    agent, question = str(job.job_dir / "agent.sock"), b"nvml\0nvmlDeviceGetMemoryInfo 0 00\0\0"
-    assert is_heard(agent, question) and not as_stranger(is_heard, agent, question)
-    assert not as_stranger(is_heard, agent, b"stop\0a stranger says so\0\0")
+    agent, question = str(job.job_dir / "agent.sock"), "nvml\0nvmlDeviceGetMemoryInfo 0 00\0\0"
+    assert is_heard(agent, question, TIMEOUT) and not as_stranger(is_heard, agent, question, TIMEOUT)
+    assert not as_stranger(is_heard, agent, "stop\0a stranger says so\0\0", TIMEOUT)
     job.finish()
 
 
