@@ -321,9 +321,10 @@ class Coordinator:
         trainer.alive, trainer.wait_status = False, ended.wait_status
         self._monitor.wake()
         is_expected = self._is_stopping or self.is_ending
+        # First, since it must stop a launcher before that has seen a crash, and the calls take time to read.
+        self._crashes.on_end(trainer, ended, is_expected)
         if not is_expected and ended.wait_status not in (None, 0, signal.SIGKILL):
             self._keep_calls(trainer)
-        self._crashes.on_end(trainer, ended, is_expected)
         if not is_expected:
             self._stopping.on_exit()
 
