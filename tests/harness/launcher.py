@@ -14,6 +14,7 @@ import os
 import runpy
 import signal
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -75,6 +76,16 @@ def start_store():
     return pid, port
 
 
+def await_verdict(pids):
+    """Until the agent has let go of ranks that failed. If it rewinds them instead, it kills this process.
+
+    Codes that were printed before then could not be taken back, and would pass for the run's end.
+    """
+    exits = Path(os.environ["MULLIGAN_JOB_DIR"], "exits")
+    while any((exits / f"{pid:010}").exists() for pid in pids):
+        time.sleep(0.01)
+
+
 def do_once_for_all_ranks():
     """What would otherwise take a quarter of a short script's time."""
     importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)
@@ -100,6 +111,8 @@ def main():
                 os.kill(other, signal.SIGKILL)  # as torchrun does
         os.kill(store, signal.SIGKILL)
         os.waitpid(store, 0)
+        if any(codes.values()):
+            await_verdict(pids)
         print(json.dumps([codes[pid] for pid in pids]), flush=True)
 
 
