@@ -43,8 +43,9 @@ def _text(path: Path, start: int = 0) -> str:
 class Side:
     """One long-lived worker. It is started when it is first needed, and again after it has been stopped."""
 
-    def __init__(self, title: str, launcher: Sequence[str], folder: Path) -> None:
+    def __init__(self, title: str, launcher: Sequence[str], folder: Path, slowness: float) -> None:
         self.title, self.launcher, self._folder = title, launcher, folder
+        self.grace = _GRACE_SECONDS * slowness
         self.output = folder / "output"
         self.job = JobFolder(folder / "job")
         self._process: subprocess.Popen[bytes] | None = None
@@ -99,7 +100,7 @@ class Side:
                 os.killpg(process.pid, number)
             # A process that is stuck in the driver cannot die, and must not hold up the other checks.
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_GRACE_SECONDS)
+                process.wait(self.grace)
 
 
 class Run:
@@ -107,7 +108,7 @@ class Run:
 
     def __init__(self, side: Side, program: Program, folder: Path) -> None:
         self.side, self.ranks, self.folder = side, range(program.ranks), folder
-        self.client = Client(side.job, timeout=_GRACE_SECONDS)
+        self.client = Client(side.job, timeout=side.grace)
         self.injected, self.is_over = 0, False
         self._events, self._output = len(side.events()), side.output.stat().st_size
 
@@ -200,8 +201,8 @@ class Harness:
         hang_seconds = _SIMULATED_HANG_SECONDS if sim_gpus else HANG_SECONDS * slowness
         run += ["--allow-inject", "--hang-timeout", str(hang_seconds)]
         run += ["--sim-gpus", str(sim_gpus)] if sim_gpus else []
-        self._native = Side("without Mulligan", bare, scratch / "native")
-        self._protected = Side("with Mulligan", [*run, "--"], scratch / "mulligan")
+        self._native = Side("without Mulligan", bare, scratch / "native", slowness)
+        self._protected = Side("with Mulligan", [*run, "--"], scratch / "mulligan", slowness)
         self._run = run
         self._runs: list[Run] = []
         """Those of the check that is under way."""
