@@ -13,7 +13,7 @@ def test_one_job_meets_every_kind_of_trouble(tmp_path, fault_free):
         job.environment["MULLIGAN_SIM_NETWORK_TIMEOUT"] = "3"
         job.hold(6, 9, 12, 16, 20)
         job.run(
-            "--node-timeout=8",
+            "--node-timeout=16",  # a stopped coordinator is replaced within half of it
             "--snapshot-every=100",
             "--inject=sticky:rank=1,step=5,phase=backward",
             script=script,
@@ -58,12 +58,13 @@ def test_one_job_meets_every_kind_of_trouble(tmp_path, fault_free):
         job.await_step(20)
         job.hosts[2].kill()
         os.rename(job.job_dir / "checkpoints/node-2", tmp_path / "lost")
+        expected = fault_free(3, *script)  # while the node's timeout runs out
         recovery = job.await_event("recovered", 3)
         assert (recovery["fault"], recovery["source"], recovery["ranks"]) == ("node", "buddy", [2]), job
         job.release(20)
 
         assert job.wait() == {0: 0, 1: 0, 2: -signal.SIGKILL, 3: 0}, job
-        assert set(job.lines()) == fault_free(3, *script), job
+        assert set(job.lines()) == expected, job
         assert len(job.events("recovered")) == 3 and job.events("recovered", rank=3) == job.events(
             "recovered"
         )

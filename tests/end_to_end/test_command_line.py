@@ -31,6 +31,13 @@ def read_until_held(job, ranks):
     return lines
 
 
+def open_files(pid):
+    """They come and go, as in a standby that is importing its modules."""
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield os.readlink(link)
+
+
 def test_a_killed_proxy_changes_no_line_and_the_trainer_never_sees_a_driver(shell):
     (shell.folder / "decoy.c").write_text("int cuInit(unsigned flags) { return 0; }")
     for soname in ("libcuda.so.1", "libnvidia-ml.so.1"):
@@ -103,12 +110,7 @@ def test_nothing_is_left_behind(shell, how):
     read_until_held(job, 1)
     assert shell.json("status")[0]["ranks"][0]["proxy_pid"] in shell.processes()
     # No file of the job's has a name, so none can outlive its processes.
-    held = [
-        os.readlink(link)
-        for pid in shell.processes()
-        for link in Path(f"/proc/{pid}/fd").iterdir()
-        if link.exists()
-    ]
+    held = [path for pid in shell.processes() for path in open_files(pid)]
     assert all(
         path.endswith("(deleted)") for path in held if path.startswith("/dev/shm/") and path[9:] not in named
     )

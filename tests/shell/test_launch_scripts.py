@@ -34,7 +34,9 @@ print(json.dumps({
 """
 # These reach the simulator as a program reaches the vendor's driver. The first has no context.
 READER = "import ctypes, sys; d = ctypes.CDLL(sys.argv[1]); assert d.nvmlInit_v2() == d.cuInit(0) == 0"
-USER = "import ctypes, sys; assert ctypes.CDLL(sys.argv[1]).cudaSetDevice(0) == 0"
+# The second stays until it has been reported, since the agent can only find a process that is still there.
+USER = """import ctypes, os, sys, time; assert ctypes.CDLL(sys.argv[1]).cudaSetDevice(0) == 0
+while f"process {os.getpid()} " not in open("job/journal.jsonl").read(): time.sleep(0.01)"""
 FIND_DRIVER = """
 machine=$($PYTHON -c 'import pathlib, sys; from mulligan_sim import machine as m
 print(*map("=".join, m.device_environment(pathlib.Path(sys.argv[1])).items()))' $PWD/job/simulator)

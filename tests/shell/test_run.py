@@ -112,7 +112,7 @@ def test_terminal_is_read_and_its_signals_arrive_once(node):
 )
 def test_nothing_outlives_the_job(node, victim, number, status, journalled):
     job = node.start_job(TREE)
-    assert len(node.processes()) >= 6
+    node.wait_until(lambda: len(node.processes()) >= 6)  # within an exec, a process shows no environment
     os.kill(
         {"front": job.pid, "group": -job.pid, "agent": node.entries()["started"]["agent_pid"]}[victim], number
     )
