@@ -193,7 +193,9 @@ def test_a_job_that_is_stopped_as_a_whole_loses_no_node(tmp_path):
                     os.kill(pid, number)
             time.sleep(seconds)
         (tmp_path / "go").touch()
-        assert job.wait() == {0: 0, 1: 0} and job.said(0) == job.said(1) == "", job
+        assert job.wait() == {0: 0, 1: 0}, job
+        (only_line,) = (job.said(0) + job.said(1)).splitlines()
+        assert "no process used a GPU" in only_line, job
 
 
 @variation

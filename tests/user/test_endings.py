@@ -39,8 +39,11 @@ def test_the_scripts_own_error_passes_through(jobs, layout, plan, code):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 @pytest.mark.parametrize("layout", [Layout(ranks=1), Layout("simulator", torchrun=True)])
 def test_a_signal_ends_the_job(jobs, layout, number):
-    job = jobs.launch(layout, "backward 2 0 wait")
-    jobs.await_line(job, "waiting")
+    """SIGINT cannot end a rank that waits in a collective, with Mulligan or without. SIGTERM must."""
+    waiting, line = range(layout.ranks if number == signal.SIGINT else 1), -1
+    job = jobs.launch(layout, *(f"backward 2 {rank} wait" for rank in waiting))
+    for _ in waiting:
+        line = jobs.await_line(job, "waiting", line + 1)
     job.send_signal(number)
     result = jobs.result(job)
     assert result.codes == [1 if layout.torchrun else 128 + number], str(result)
