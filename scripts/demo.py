@@ -47,12 +47,12 @@ def train(flags: list[str], folder: Path) -> list[str]:
 
 
 def show_comparison(clean: list[str], struck: list[str]) -> None:
-    table = Table("", "without a fault", "with the fault", "", box=None)
+    table = Table("", "without a fault", "with the fault", "", box=None, pad_edge=False)
     for before, after in zip(clean, struck, strict=False):
         label, _, value = before.rpartition(" ")
         note = "equal" if before == after else "DIFFERENT"
         if label.startswith(f"step {FAULT_STEP} rank 1 "):
-            note += ", killed here"
+            note += ", killed"
         table.add_row(
             label, value[:20], after.rpartition(" ")[2][:20], note, style=None if before == after else "red"
         )

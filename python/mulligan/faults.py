@@ -84,7 +84,7 @@ class Fault:
 def parse(text: str) -> Fault:
     """Read a fault as the user writes it, or raise UsageError."""
     try:
-        return _parse(text)
+        return _parse(text.lower())
     except ValueError as error:
         raise UsageError(f"bad fault {text!r}: {error}") from None
 
@@ -116,7 +116,7 @@ def _parse(text: str) -> Fault:
 def _check_word(what: str, word: str, known: Sequence[str]) -> None:
     if word in known:
         return
-    close = difflib.get_close_matches(word.lower(), known, n=1)
+    close = difflib.get_close_matches(word, known, n=1)
     advice = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(known)}"
     raise ValueError(f"unknown {what} {word!r}; {advice}")
 

@@ -87,7 +87,7 @@ def test_a_node_that_does_not_fit_is_told_why_and_the_job_waits_for_one_that_doe
             ("--nnodes=0", "must be 1 or more"),
             ("--node-rank=1", "add --nnodes"),
             ("--nnodes=2 --node-rank=1 --coordinator=localhost", "must be HOST:PORT"),
-            ("--nnodes=2 --node-rank=1 --coordinator=localhost:1 --node-timeout=nan", "2 seconds or more"),
+            ("--nnodes=2 --node-rank=1 --coordinator=localhost:1 --node-timeout=1500ms", "2 seconds or more"),
             (
                 "--nnodes=2 --node-rank=1 --coordinator=localhost:1 --secret-file=none",
                 "cannot read the secret",

@@ -36,7 +36,9 @@ def reader(new_reader):
 
 
 def test_the_demo(reader):
-    assert "equal the fault-free run's" in reader.types("make demo")
+    output = reader.types("make demo")
+    assert "equal the fault-free run's" in output
+    assert re.search(r"^step 7 rank 1 loss +(\S+) +\1 +equal, killed *$", output, re.MULTILINE), output
 
 
 def test_the_hardware_check(reader):

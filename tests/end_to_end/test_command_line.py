@@ -99,6 +99,8 @@ def test_a_killed_proxy_changes_no_line_and_the_trainer_never_sees_a_driver(shel
         1,
     )
     assert (events[-1]["event"], events[-1]["exit_code"], events[-1]["steps"]) == ("finished", 0, 12)
+    assert [rank["protection"] for rank in events[-1]["ranks"]] == ["peer", "peer"]
+    assert "protection at the end: peer" in shell.call("status").stdout
     assert not shell.processes()
 
 

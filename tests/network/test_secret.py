@@ -29,6 +29,14 @@ def test_a_path_comes_before_the_environment_and_that_before_the_own_file(own_fi
     assert secret.load(write(tmp_path / "given", "g" * 32 + "\n")) == b"g" * 32
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_secret_is_the_same_from_any_editor(tmp_path, encoding):
+    path, lines = write(tmp_path / "given"), ["a secret of two lines", "0123456789abcdef"]
+    for ending in ("\n", "\r\n"):
+        path.write_bytes("".join(line + ending for line in lines).encode(encoding))
+        assert secret.load(path) == "\n".join(lines).encode()
+
+
 def test_nodes_that_start_at_once_make_one_private_secret(own_file):
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(secret.load, [None] * 8)) == {own_file.read_bytes().strip()}

@@ -43,7 +43,7 @@ class Job:
 
     def exit(self, *pids):
         for process in [self.ranks[pid] for pid in pids]:
-            self.ranks.add_to_summary(process)
+            self.ranks.add_to_summary(process, {})
             self.ranks.remove(process)
             self.node.members.remove(process)
 

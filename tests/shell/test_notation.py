@@ -1,8 +1,9 @@
-"""Faults and sizes as users write them."""
+"""Faults, sizes and times as users write them."""
 
 import pytest
 
 from mulligan import faults
+from mulligan.cli import flags
 from mulligan.errors import MulliganError
 from mulligan.host import memory
 
@@ -14,6 +15,36 @@ def test_fault_round_trips(text):
 
 def test_fault_fields_come_in_any_order():
     assert faults.parse("lost:call=3, step=2,rank=1") == faults.Fault("lost", 1, 2, None, 3)
+
+
+def test_words_take_any_case():
+    assert faults.parse("Kill:RANK=1,phase=Backward") == faults.parse("kill:rank=1,phase=backward")
+    assert [flags.steps("--every", text) for text in ("AUTO", " Auto", "12 ")] == [None, None, 12]
+
+
+def test_times():
+    for seconds, texts in {
+        0.25: ("250ms", ".25", "0.25 S", "2.5e-1"),
+        300: ("300", "300.", "300s", "5m", "5min", "5 Minutes", " 5M "),
+        5400: ("1.5h", "1h30m", "1 hour 30 mins"),
+        604_800: ("7d", "7 days"),
+    }.items():
+        assert {flags.duration("--time", text) for text in texts} == {seconds}
+    for text in ("", "-1", "nan", "inf", "5 months", "1h30", "m", "1:30"):
+        with pytest.raises(MulliganError, match=r"--time: .* is not a time"):
+            flags.duration("--time", text)
+
+
+def test_a_size_that_has_lost_its_unit_is_refused():
+    assert [flags.size("--room", text) for text in ("0", "10Gi", "10 gib", ".5G")] == [
+        0,
+        10 << 30,
+        10 << 30,
+        1 << 29,
+    ]
+    for text in ("64", "0.5", "512K"):
+        with pytest.raises(MulliganError, match="--room must be 0 or at least 1 MiB"):
+            flags.size("--room", text)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def plan(
     given = waste.Assumptions(
         gpu_lifetime=flags.duration("--mtbf", mtbf),
         step=step or job.step,
-        save=size / flags.size("--save-rate", save_rate, 1),
+        save=size / flags.size("--save-rate", save_rate, may_be_zero=False),
         restart=_time("--restart-time", restart_time, job.start_up),
         recovery=_time("--recovery-time", recovery_time, recovery),
         overhead=job.overhead if overhead is None else overhead,

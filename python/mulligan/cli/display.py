@@ -1,7 +1,6 @@
 """Formats a job's status, log and events. All is built as `Text`, so nothing from a job is read as markup."""
 
 import collections
-import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from mulligan.cli import event_text
 from mulligan.host.memory import format_size
 from mulligan.job.history import format_ranks
 
@@ -89,16 +89,16 @@ def show_log(log: Record) -> None:
 
 
 def show_entries(entries: Iterable[Record]) -> None:
-    console = _console()
+    console, day = _console(), ""
     for entry in entries:
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"]))
-        fields = " ".join(
-            f"{name}={json.dumps(value, ensure_ascii=False)}"
-            for name, value in entry.items()
-            if name not in ("event", "time")
-        )
-        line = Text.assemble((when, "dim"), "  ", _word(entry["event"]), "  ", _printable(fields))
-        console.print(line, soft_wrap=True)
+        when = time.localtime(entry["time"])
+        if day != (day := time.strftime("%Y-%m-%d", when)):
+            console.print(Text(day, "bold"))
+        first, *more = map(_printable, event_text.lines(entry))
+        line = Text.assemble((time.strftime("%H:%M:%S", when), "dim"), "  ", _word(entry["event"]))
+        console.print(line.append(f": {first}" if first else ""), soft_wrap=True)
+        for each in more:
+            console.print(Text(f"{'':10}{each}"), soft_wrap=True)
 
 
 def _status(status: Record, width: int, height: int | None = None) -> Text:
@@ -131,6 +131,9 @@ def _notes(status: Record) -> Iterator[Text]:
         yield Text(_printable(f"stopped: {status['reason']}"))
     elif status["state"] == "finished" and status["exit_code"] is None:
         yield Text("its journal has no ending: its node died, it was killed, or the file is cut off")
+    if status.get("protection"):
+        why = f" ({status['protection_reason']})" if status["protection_reason"] else ""
+        yield Text.assemble("protection at the end: ", _word(status["protection"]), _printable(why))
     for state in ("silent", "retired", "spare"):
         if names := [node["name"] for node in status.get("nodes", ()) if node["state"] == state]:
             yield Text.assemble(f"{_printable(', '.join(names))}: ", _word(state))

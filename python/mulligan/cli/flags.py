@@ -15,12 +15,21 @@ from mulligan import faults
 from mulligan.errors import UsageError
 from mulligan.faults import Fault
 from mulligan.host import disks
-from mulligan.host.memory import format_size, parse_size
+from mulligan.host.memory import MIB, format_size, parse_size
 from mulligan.job.settings import Settings, default_snapshot_memory
 
 _MOST_SIMULATED_GPUS = 16
 _WARNING_SIGNALS = ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGQUIT")
 _TIME_UNITS = {"d": 86400.0, "h": 3600.0, "min": 60.0, "s": 1.0, "ms": 0.001}
+_TIME_NAMES = {
+    **dict.fromkeys(("d", "day", "days"), "d"),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), "h"),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), "min"),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), "s"),
+    "ms": "ms",
+}
+_NUMBER = r"(?:[0-9]{1,12}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})(?:e[+-]?[0-9]{1,2})?"
+_TIME_PART = f"({_NUMBER}) *([a-z]+) *"
 # Every other flag is about proxies, snapshots or nodes, which user mode does not have.
 _FOR_USER_MODE = (
     *("command", "job_dir", "mode", "sim_gpus", "hang_timeout", "max_recoveries", "metrics"),
@@ -49,21 +58,27 @@ def _metrics_address(text: str) -> str:
     return f"{host or '127.0.0.1'}:{port}"
 
 
-def size(flag: str, text: str, least: int = 0) -> int:
+def size(flag: str, text: str, least: int = MIB, may_be_zero: bool = True) -> int:
+    """A size under `least` has as a rule lost its unit."""
     try:
         amount = parse_size(text)
     except ValueError as error:
         raise UsageError(f"{flag}: {error}") from None
-    if amount < least:
-        raise UsageError(f"{flag} must be at least {format_size(least)}, not {format_size(amount)}")
+    if amount < least and (amount or not may_be_zero):
+        allowed = "0 or " * may_be_zero + f"at least {format_size(least)}"
+        raise UsageError(f"{flag} must be {allowed}, not {format_size(amount)}; write it like 64MiB or 2G")
     return amount
+
+
+def word(text: str) -> str:
+    return text.strip().lower()
 
 
 def steps(flag: str, text: str, words: str = "auto") -> int | None:
     """None for `auto`. `words` names what the flag takes besides numbers."""
-    if text != "auto" and not (text.isdecimal() and int(text)):
+    if (given := word(text)) != "auto" and not (given.isdecimal() and int(given)):
         raise UsageError(f"{flag} must be {words} or a positive number of steps, not {text!r}")
-    return None if text == "auto" else int(text)
+    return None if given == "auto" else int(given)
 
 
 def _checkpoint_interval(text: str) -> int | Literal["auto"]:
@@ -73,7 +88,7 @@ def _checkpoint_interval(text: str) -> int | Literal["auto"]:
 def _warning_signal(text: str) -> int:
     for name in _WARNING_SIGNALS:
         number = signal.Signals[name].value
-        if text.upper() in (name, name.removeprefix("SIG"), str(number)):
+        if text.strip().upper() in (name, name.removeprefix("SIG"), str(number)):
             return number
     raise UsageError(f"--checkpoint-on must be one of {', '.join(_WARNING_SIGNALS)}, not {text!r}")
 
@@ -104,13 +119,17 @@ def snapshot_room(
 
 
 def duration(flag: str, text: str, may_be_zero: bool = False) -> float:
-    """Reads `90`, `250ms`, `1.5 h` or `30min` as seconds."""
-    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,12})?) *(d|h|min|s|ms)?", text.strip().lower())
-    if not match:
+    """Reads `90`, `250ms`, `5m`, `1.5 hours` or `1h30min` as seconds."""
+    given = word(text)
+    parts = re.findall(_TIME_PART, given) if re.fullmatch(f"(?:{_TIME_PART})+", given) else []
+    if re.fullmatch(_NUMBER, given):
+        parts = [(given, "s")]
+    if not parts or any(unit not in _TIME_NAMES for _, unit in parts):
         raise UsageError(f"{flag}: {text!r} is not a time; write it like 250ms, 90s, 30min, 12h or 7d")
-    if not (float(match[1]) or may_be_zero):
+    seconds = sum(float(number) * _TIME_UNITS[_TIME_NAMES[unit]] for number, unit in parts)
+    if not (seconds or may_be_zero):
         raise UsageError(f"{flag} must be more than 0")
-    return float(match[1]) * _TIME_UNITS[match[2] or "s"]
+    return seconds
 
 
 def format_duration(seconds: float) -> str:

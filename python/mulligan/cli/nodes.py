@@ -1,6 +1,5 @@
 """The flags that place one `mulligan run` or `mulligan resume` in a job of several nodes."""
 
-import math
 import os
 import socket
 import sys
@@ -30,7 +29,7 @@ class NodeFlags:
     node_name: Annotated[str | None, option("NAME", "This node's name; by default its hostname.")] = None
     spare_nodes: Annotated[int | None, option("N", "How many more nodes wait to replace lost ones.")] = None
     node_timeout: Annotated[
-        float | None, option("SECONDS", f"A node silent for so long is lost; by default {Cluster.timeout:g}.")
+        str | None, option("TIME", f"A node silent for so long is lost; by default {Cluster.timeout:g}s.")
     ] = None
     buddy_memory: Annotated[
         str | None, option("SIZE", "Memory for a buddy's checkpoint; by default a quarter of what is free.")
@@ -66,8 +65,9 @@ class NodeFlags:
         if not 0 <= rank <= (last := nodes + spares - 1):
             raise UsageError(f"--node-rank must be from 0 to {last}, not {rank}; see --spare-nodes")
         _check_address(address)
-        timeout = base.timeout if self.node_timeout is None else self.node_timeout
-        if not _SHORTEST_TIMEOUT <= timeout < math.inf:
+        given = self.node_timeout
+        timeout = base.timeout if given is None else flags.duration("--node-timeout", given)
+        if timeout < _SHORTEST_TIMEOUT:
             raise UsageError(f"--node-timeout must be {_SHORTEST_TIMEOUT:g} seconds or more, not {timeout:g}")
         name = socket.gethostname() if self.node_name is None else self.node_name
         if not (name and name.isprintable() and len(name) <= 255):

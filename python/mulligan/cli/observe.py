@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _WATCH_SECONDS = 0.5
 _TIMEOUT_SECONDS, _STALE_SECONDS = 30.0, 3.0
+_PROTECTIONS = "none", "memory", "peer"
 
 
 def status(
@@ -100,6 +101,7 @@ def _status(folder: JobFolder, timeout: float = _TIMEOUT_SECONDS) -> Mapping[str
     last = {entry["event"]: entry for entry in journal.last_run(entries)}
     saved = [entry.get("step") for entry in entries if journal.is_resumable(entry)]
     exportable = [entry["step"] for entry in entries if entry["event"] == "checkpoint" and entry.get("step")]
+    finished = last.get("finished", {})
     return {
         "state": "finished",
         "recoveries": sum(entry["event"] == "recovered" for entry in entries),
@@ -107,10 +109,17 @@ def _status(folder: JobFolder, timeout: float = _TIMEOUT_SECONDS) -> Mapping[str
         "checkpoint_step": saved[-1] if saved else None,
         "export_step": exportable[-1] if exportable else None,
         "checkpoint_progress": None,
-        "exit_code": last.get("finished", {}).get("exit_code"),
-        "steps": last.get("finished", {}).get("steps"),
+        "exit_code": finished.get("exit_code"),
+        "steps": finished.get("steps"),
         "reason": last.get("stopped", {}).get("reason"),
+        **_weakest_protection(finished.get("ranks")),
     }
+
+
+def _weakest_protection(ranks: object) -> dict[str, Any]:
+    rows = [each for each in ranks if isinstance(each, dict)] if isinstance(ranks, list) else []
+    weakest = next((row for name in _PROTECTIONS for row in rows if row.get("protection") == name), {})
+    return {name: weakest.get(name) for name in ("protection", "protection_reason")}
 
 
 def _watch(folder: JobFolder) -> Iterator[Mapping[str, Any]]:

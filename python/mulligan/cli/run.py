@@ -1,7 +1,6 @@
 """`mulligan run` and `mulligan resume`: from flags to settings."""
 
 import contextlib
-import math
 import os
 import signal
 import sys
@@ -17,7 +16,7 @@ from mulligan.cli.flags import JobFlags, option
 from mulligan.cli.nodes import NodeFlags
 from mulligan.errors import Unavailable, UsageError, say
 from mulligan.host import disks
-from mulligan.host.memory import MIB, format_size
+from mulligan.host.memory import KIB, MIB, format_size
 from mulligan.job import build_store
 from mulligan.job.settings import Settings, new_job_name
 from mulligan.launch import preflight, scheduler, wrapper
@@ -33,13 +32,14 @@ def run(
     ] = None,
     job_dir: Annotated[Path | None, option("DIR", "Where the job keeps its socket and journal.")] = None,
     mode: Annotated[
-        str, option("transparent|user", "With a proxy, or with a script that registers its state.")
+        str,
+        option("transparent|user", "With a proxy, or with a script that registers its state.", flags.word),
     ] = Settings.mode,
     job: JobFlags,
     keep_checkpoints: Annotated[int, option("N", "Checkpoints to keep.")] = Settings.checkpoints_kept,
     hang_timeout: Annotated[
-        float, option("SECONDS", "How long a busy device may make no progress.")
-    ] = Settings.hang_timeout,
+        str, option("TIME", "How long a busy device may make no progress.")
+    ] = f"{Settings.hang_timeout:g}s",
     snapshot_every: Annotated[str, option("STEPS|auto", "Steps between snapshots in host memory.")] = "auto",
     log_budget: Annotated[
         str, option("SIZE", "The most shared memory that each rank's log may take.")
@@ -52,9 +52,11 @@ def run(
         bool, typer.Option("--no-validate", help="Do not replay steps to prove that recovery would be exact.")
     ] = False,
     validate_every: Annotated[
-        str, option("STEPS|auto", "Steps between replays that check the arithmetic.")
+        str, option("STEPS|auto", "Steps between replays that check the arithmetic.", flags.word)
     ] = "auto",
-    sdc_every: Annotated[str, option("STEPS|auto|off", "Steps between checks for corruption.")] = "auto",
+    sdc_every: Annotated[
+        str, option("STEPS|auto|off", "Steps between checks for corruption.", flags.word)
+    ] = "auto",
     move_stragglers: Annotated[
         bool, typer.Option("--move-stragglers", help="Move a rank whose GPU is steadily slow to a spare.")
     ] = False,
@@ -75,8 +77,7 @@ def run(
         raise UsageError(f"--mode must be transparent or user, not {mode!r}")
     if is_user := mode == "user":
         job.check_user_mode(context)
-    if not 0 < hang_timeout < math.inf:
-        raise UsageError(f"--hang-timeout must be a positive number of seconds, not {hang_timeout:g}")
+    hang_seconds = flags.duration("--hang-timeout", hang_timeout)
     flags.check_range("--max-recoveries", max_recoveries, 0)
     flags.check_range("--keep-checkpoints", keep_checkpoints, 1)
     if no_validate and validate_every != "auto":
@@ -91,12 +92,14 @@ def run(
         command=resolved,
         job=scheduled.job or new_job_name(),
         mode="user" if is_user else "transparent",
-        hang_timeout=hang_timeout,
+        hang_timeout=hang_seconds,
         snapshot_every=flags.steps("--snapshot-every", snapshot_every),
         snapshot_disk=sys.maxsize,  # `apply` lowers it to what is free
         checkpoints_kept=keep_checkpoints,
-        log_budget=flags.size("--log-budget", log_budget, _SMALLEST_LOG_BUDGET) // MIB * MIB,
-        copy_budget=flags.size("--copy-budget", copy_budget),
+        log_budget=flags.size("--log-budget", log_budget, _SMALLEST_LOG_BUDGET, may_be_zero=False)
+        // MIB
+        * MIB,
+        copy_budget=flags.size("--copy-budget", copy_budget, KIB),
         max_recoveries=max_recoveries,
         validate=not no_validate,
         validate_every=flags.steps("--validate-every", validate_every),

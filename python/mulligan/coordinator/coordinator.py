@@ -157,8 +157,7 @@ class Coordinator:
         ):
             part.cancel()
         self._crashes.end()
-        for trainer in list(self._ranks):
-            self._retire(trainer)
+        self._retire(self._ranks)
         if not self._is_stopping:
             report_missed(self._injections.pending.values(), self.note)
             if not (self._ranks.have_begun or self._rewinds.is_restoring or self._rewinds.is_possible):
@@ -399,10 +398,10 @@ class Coordinator:
                 is_needed = (
                     self._is_stopping or self._crashes.is_deciding or self._checkpointer.needs(group[0])
                 )
-                for member in group:
-                    if not is_needed:
-                        self._retire(member)
-                    elif not self._is_stopping:  # a launcher's next try needs the GPU
+                if not is_needed:
+                    self._retire(group)
+                elif not self._is_stopping:  # a launcher's next try needs the GPU
+                    for member in group:
                         member.node.order(orders.KillProxy(member.number))
                 return
             self._snapshot_policy.review(group, now)
@@ -422,15 +421,16 @@ class Coordinator:
             self._crashes.on_named(each)
         self._injections.check_pending()
 
-    def _retire(self, trainer: Trainer) -> None:
-        self._recoveries.forget(trainer)
-        if not self._rewinds.is_restoring:  # or else it comes back, with its counts
-            self._ranks.add_to_summary(trainer)
-        self._joins.retire(trainer)
-        self._forget(trainer)
-        trainer.node.order(orders.Remove(trainer.number))
-        if not self._ranks:
-            self._crashes.on_all_retired()
+    def _retire(self, trainers: Iterable[Trainer]) -> None:
+        for trainer, protection in status.protections(self._ranks, trainers).items():
+            self._recoveries.forget(trainer)
+            if not self._rewinds.is_restoring:  # or else it comes back, with its counts
+                self._ranks.add_to_summary(trainer, protection)
+            self._joins.retire(trainer)
+            self._forget(trainer)
+            trainer.node.order(orders.Remove(trainer.number))
+            if not self._ranks:
+                self._crashes.on_all_retired()
 
     def _forget(self, trainer: Trainer) -> None:
         self._gate_driver.cancel(Group([trainer]))

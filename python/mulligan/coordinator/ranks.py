@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from mulligan.coordinator import roles
@@ -55,6 +55,7 @@ class _Finished(NamedTuple):
     calls: int
     round_trips: int
     steps: int
+    protection: Mapping[str, str]
     node: Node
     ancestors: tuple[int, ...]
     """If one of these turns out to be a rank, this was its helper."""
@@ -169,7 +170,7 @@ class Ranks:
             trainer.rank = next(free)
         return changed
 
-    def add_to_summary(self, trainer: Trainer) -> None:
+    def add_to_summary(self, trainer: Trainer, protection: Mapping[str, str]) -> None:
         if trainer.is_helper:
             return
         shared, node = trainer.shared, trainer.node
@@ -180,7 +181,7 @@ class Ranks:
             self._finished = list(kept)
         counts = shared.calls, shared.round_trips, shared.iterations_logged
         ancestors = () if roles.has_peers(trainer) else trainer.origin.ancestors
-        self._finished.append(_Finished(trainer.rank, *counts, node, ancestors))
+        self._finished.append(_Finished(trainer.rank, *counts, protection, node, ancestors))
 
     @property
     def steps_done(self) -> int:
@@ -188,11 +189,12 @@ class Ranks:
         return max((each.steps for each in self._finished), default=0)
 
     def summary(self) -> dict[str, Any]:
-        totals: dict[int, dict[str, int]] = {}
+        totals: dict[int, dict[str, Any]] = {}
         for each in self._finished:
             total = totals.setdefault(each.rank, {"rank": each.rank, "calls": 0, "round_trips": 0})
             total["calls"] += each.calls
             total["round_trips"] += each.round_trips
+            total |= each.protection
         return {"steps": self.steps_done, "ranks": [totals[rank] for rank in sorted(totals)]}
 
     def groups(self) -> list[Group]:

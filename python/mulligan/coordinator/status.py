@@ -1,5 +1,6 @@
 """What `mulligan status` shows."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from mulligan.coordinator.ranks import Group, Ranks
@@ -7,6 +8,9 @@ from mulligan.coordinator.recovery import planner
 from mulligan.coordinator.steps.snapshot_policy import SnapshotPolicy
 from mulligan.job.outcome import Source
 from mulligan.protocol.trainer import Trainer
+
+ProtectionFields = dict[str, str]
+"""The fields `protection` and `protection_reason`."""
 
 
 def protection_of(trainer: Trainer, group: Group) -> tuple[Source | None, str]:
@@ -40,45 +44,47 @@ def lapse_of(trainer: Trainer, group: Group) -> str:
     return reason if protection is None else ""
 
 
-def ranks_status(ranks: Ranks, snapshot_policy: SnapshotPolicy) -> list[dict[str, Any]]:
-    known: dict[object, tuple[Source | None, str]] = {}
-    rows = []
-    for trainer in sorted(ranks.without_helpers, key=lambda trainer: trainer.rank):
+def protections(ranks: Ranks, trainers: Iterable[Trainer]) -> dict[Trainer, ProtectionFields]:
+    """Replicas have one answer, and finding it takes a plan for all ranks."""
+    known: dict[object, ProtectionFields] = {}
+    found = {}
+    for trainer in trainers:
         points, group = trainer.points, ranks.group_of(trainer)
-        # Replicas have one answer, and finding it takes a plan for all ranks.
         weights = points.inputs, points.seal and points.seal.sums
         if (key := (group[0], weights, trainer.updates.reason, trainer.has_moved_on)) not in known:
-            known[key] = protection_of(trainer, group)
-        rows.append(_row(trainer, snapshot_policy.seconds_between(trainer), *known[key]))
-    return rows
+            source, reason = protection_of(trainer, group)
+            known[key] = {"protection": source.value if source else "none", "protection_reason": reason}
+        found[trainer] = known[key]
+    return found
+
+
+def ranks_status(ranks: Ranks, snapshot_policy: SnapshotPolicy) -> list[dict[str, Any]]:
+    found = protections(ranks, sorted(ranks.without_helpers, key=lambda trainer: trainer.rank))
+    return [_row(each, snapshot_policy.seconds_between(each), found[each]) for each in found]
 
 
 def helpers_status(ranks: Ranks) -> list[dict[str, Any]]:
-    rows = []
-    for helper in (each for each in ranks if each.is_helper):
-        protection, reason = protection_of(helper, ranks.group_of(helper))
-        rows.append({"rank": helper.helped and helper.helped.rank, **_process(helper, protection, reason)})
-    return rows
+    found = protections(ranks, (each for each in ranks if each.is_helper))
+    return [{"rank": each.helped and each.helped.rank, **_process(each), **found[each]} for each in found]
 
 
-def _process(trainer: Trainer, protection: Source | None, reason: str) -> dict[str, Any]:
+def _process(trainer: Trainer) -> dict[str, Any]:
     return {
         "node": trainer.node.name,
         "gpu": trainer.gpus_in_use[0],
         "trainer_pid": trainer.pid,
         "proxy_pid": trainer.proxy_pid,
-        "protection": protection.value if protection else "none",
-        "protection_reason": reason,
     }
 
 
-def _row(trainer: Trainer, interval: float, protection: Source | None, reason: str) -> dict[str, Any]:
+def _row(trainer: Trainer, interval: float, protection: ProtectionFields) -> dict[str, Any]:
     shared, points = trainer.shared, trainer.points
     snapshot_step = points.snapshot.iteration.number if points.snapshot else None
     return {
         "rank": trainer.rank,
         "step": shared.iteration,
-        **_process(trainer, protection, reason),
+        **_process(trainer),
+        **protection,
         "gpu_uuid": trainer.node.uuids[trainer.gpus_in_use[0]],
         "slowness": trainer.slowness,
         "calls": shared.calls,

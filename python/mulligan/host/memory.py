@@ -1,5 +1,6 @@
 """Amounts of host memory: how users write them, how we print them, and how much there is."""
 
+import math
 import re
 from collections.abc import Iterator
 from fractions import Fraction
@@ -21,12 +22,12 @@ _CACHE = ("inactive_file", "active_file")
 
 
 def parse_size(text: str) -> int:
-    """Read `4096`, `64MiB`, `2G` or `1.5GB` as bytes. Every unit is a power of 1024."""
-    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([KMGT])(?:I?B)?|B)?", text.strip().upper())
+    """Read `4096`, `64MiB`, `10Gi`, `2G` or `1.5GB` as bytes. Every unit is a power of 1024."""
+    match = re.fullmatch(r"([0-9]{0,20}\.?[0-9]{1,20}) *(?:([KMGT])I?)?B?", text.strip().upper())
     if not match:
         raise ValueError(f"{text!r} is not a size; write it like 64MiB or 2G")
     number, prefix = match.groups()
-    return int(Fraction(number) * (1 << 10 * (_PREFIXES.index(prefix) + 1) if prefix else 1))
+    return math.ceil(Fraction(number) * (1 << 10 * (_PREFIXES.index(prefix) + 1) if prefix else 1))
 
 
 def format_size(size: int) -> str:

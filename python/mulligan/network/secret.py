@@ -1,5 +1,6 @@
 """Finds the secret that a job's nodes share."""
 
+import codecs
 import contextlib
 import os
 import secrets
@@ -12,6 +13,8 @@ VARIABLE = "MULLIGAN_SECRET"
 _SHORTEST = 32
 _LONGEST = 64 << 10
 _OPEN_TO_OTHERS = 0o066
+_FROM_EDITORS = b"\r\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16
+"""The bytes by which the same ASCII text differs between line endings and between Unicode's encodings."""
 
 
 def load(path: Path | None) -> bytes:
@@ -60,8 +63,8 @@ def _is_kubernetes_volume(path: Path) -> bool:
 def _checked(secret: bytes, source: str) -> bytes:
     if len(secret) > _LONGEST:
         raise MulliganError(f"the secret in {source} is over {_LONGEST >> 10} KiB; is this the right one?")
-    if len(secret.strip()) < _SHORTEST:
+    if len(secret := secret.translate(None, _FROM_EDITORS).strip()) < _SHORTEST:
         raise MulliganError(
             f"the secret in {source} has under {_SHORTEST} characters; make one with `openssl rand -hex 32`"
         )
-    return secret.strip()
+    return secret

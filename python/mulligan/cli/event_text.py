@@ -1,0 +1,51 @@
+"""Words a journal's entry for people. A field's name says how to show it, so a new event needs no code."""
+
+import shlex
+from collections.abc import Iterator
+
+from mulligan.cli.flags import format_duration
+from mulligan.host.memory import format_size
+from mulligan.job.history import Entry, format_ranks, number, ranks_of
+
+_FIRST = "fault", "result", "ranks", "step"
+_SENTENCES = "finding", "detail", "error", "reason"
+# Programs use these.
+_LEFT_OUT = "event", "time", "format", "gpu_uuid", "stacks", *_SENTENCES
+
+
+def lines(entry: Entry) -> Iterator[str]:
+    """The figures, and then each sentence and stack on lines of its own."""
+    names = dict.fromkeys([*_FIRST, *entry])
+    fields = (_field(name, entry.get(name)) for name in names if name not in _LEFT_OUT)
+    yield ", ".join(filter(None, fields))
+    yield from (str(entry[name]) for name in _SENTENCES if entry.get(name))
+    for each in stacks if isinstance(stacks := entry.get("stacks"), list) else ():
+        if isinstance(each, dict):
+            yield next(lines({name: value for name, value in each.items() if name != "stack"}))
+            yield from (f"  {line}" for line in str(each.get("stack", "")).splitlines())
+
+
+def _field(name: str, value: object) -> str:
+    """Empty for one that says nothing."""
+    words = name.replace("_", " ")
+    match value:
+        case None | "" | []:
+            return ""
+        case bool():
+            return f"{words}: {'yes' if value else 'no'}"
+        case str() if name in _FIRST:
+            return value
+        case int() if name.endswith("bytes") and value >= 0:
+            return f"{words.removesuffix('bytes')}{format_size(value)}"
+        case int() | float() if name.endswith("seconds"):
+            return f"{words.removesuffix('seconds')}{format_duration(number(value))}"
+        case list() if name.endswith("ranks") or name == "waiting":
+            ranks = ranks_of({"ranks": value})
+            return f"{words if len(ranks) > 1 else words.removesuffix('s')} {format_ranks(ranks)}"
+        case list() if name in ("gpus", "spares"):
+            return f"{words} {len(value)}"
+        case list():
+            return f"{words} {shlex.join(map(str, value))}"
+        case dict():  # the phases of a recovery
+            return f"{words} ({', '.join(_field(f'{key}_seconds', each) for key, each in value.items())})"
+    return f"{words} {value}"
