@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import json
 import os
 import time
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from mulligan.coordinator.coordinator import Coordinator
 from mulligan.coordinator.ranks import Group
 from mulligan.errors import MulliganError, Suspended, say
 from mulligan.host.pause_detector import PauseDetector
+from mulligan.job.journal import is_resumable
 from mulligan.job.settings import Settings
 from mulligan.job_folder import JobFolder
 from mulligan.network.link import Link
@@ -407,12 +409,17 @@ class CoordinatorServer(Coordinator):
             self.stop(f"{told}, and there is no checkpoint to go back to (see --checkpoint-every)")
 
     def _publish_soon(self) -> None:
-        """Node 0's journal is the one that people follow. The others get their entries with a keepalive."""
+        """Node 0's journal is the one that people follow. The others get their entries with a keepalive.
+
+        They hear of a checkpoint at once, since it decides their exit status if node 0 is lost.
+        """
 
         def publish() -> None:
             self._is_publishing = False
             if self._first and not self.is_ending:
-                self._send_keepalive(self._first)
+                is_urgent = any(map(is_resumable, map(json.loads, self.wal.public[self._first.entries :])))
+                for node in self._membership.connected.values() if is_urgent else [self._first]:
+                    self._send_keepalive(node)
 
         if not self._is_publishing:
             self._is_publishing = True

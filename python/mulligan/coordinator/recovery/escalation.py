@@ -113,7 +113,8 @@ class Escalation:
         return self._counts[FaultKind.HANG]
 
     def note(self, failure: RankFailure) -> None:
-        self._interrupted[failure.trainer] = failure.span.stop
+        """A replay may be interrupted sooner than the run before it, whose work is then still to do."""
+        self._interrupted[failure.trainer] = max(failure.span.stop, self._interrupted.get(failure.trainer, 0))
 
     def reset(self) -> None:
         for record in (self._interrupted, self._counts, self._reports, self._with_strike):
