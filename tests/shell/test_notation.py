@@ -27,7 +27,7 @@ def test_times():
         0.25: ("250ms", ".25", "0.25 S", "2.5e-1"),
         300: ("300", "300.", "300s", "5m", "5min", "5 Minutes", " 5M "),
         5400: ("1.5h", "1h30m", "1 hour 30 mins"),
-        604_800: ("7d", "7 days"),
+        604_800: ("7d", "7 days", "1w"),
     }.items():
         assert {flags.duration("--time", text) for text in texts} == {seconds}
     for text in ("", "-1", "nan", "inf", "5 months", "1h30", "m", "1:30"):

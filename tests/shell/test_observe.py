@@ -85,15 +85,15 @@ def test_followers_see_the_job_to_its_end(node):
 def test_events_are_worded_for_people(capsys):
     recovered = {"ranks": [0, 1, 2, 5], "step": 7, "fault": "kill", "exact": True, "reason": "a\x1b[2Jb"}
     recovered |= {"seconds": 2.25, "phases": {"restart": 0.5}, "helpers": [], "new_bytes": 3 << 30}
-    stalled = {"ranks": [1], "stacks": [{"pids": [4, 5], "stack": "one\n  two"}]}
+    stalled = {"ranks": [1], "waiting": [0], "stacks": [{"pids": [4, 5], "stack": "one\n  two"}]}
     damaged = {"ranks": "x", "seconds": -1, "bytes": -1, "stacks": [1], "phases": {"a": None}}
     entries = {"recovered": recovered, "host_stall": stalled, "damaged": damaged}
     display.show_entries({"event": name, "time": 0, **fields} for name, fields in entries.items())
     day, *lines = capsys.readouterr().out.splitlines()
     assert day[:3] in ("196", "197") and [line[10:] for line in lines[:-1]] == [
         "recovered: kill, ranks 0-2, 5, step 7, exact: yes, 2.25 s, phases (restart 500 ms), new 3 GiB",
-        "a\\x1b[2Jb",
-        "host_stall: rank 1",
+        "reason: a\\x1b[2Jb",
+        "host_stall: rank 1, waiting rank 0",
         "pids 4 5",
         "  one",
         "    two",

@@ -21,7 +21,7 @@ from mulligan.launch import gpus, preflight
         ("run --sim-gpus two true", {}, 2, "--sim-gpus"),
         ("run --sim-gpus 17 true", {}, 2, "from 1 to 16"),
         ("run --hang-timeout nan true", {}, 2, "is not a time"),
-        ("run --snapshot-memory 64 true", {}, 2, "0 or at least 1 MiB, not 64 B"),
+        ("run --snapshot-memory 64 true", {}, 2, "0 or at least 1 MiB, not '64'"),
         ("run --snapshot-every 0 true", {}, 2, "positive"),
         ("run --log-budget 1M true", {}, 2, "at least 4 MiB"),
         ("run --log-budget 999T true", {}, 1, "too little shared memory"),

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 from mulligan.cli.flags import format_duration
 from mulligan.host.memory import format_size
-from mulligan.job.history import Entry, format_ranks, number, ranks_of
+from mulligan.job.history import Entry, format_ranks, number
 
 _FIRST = "fault", "result", "ranks", "step"
 _SENTENCES = "finding", "detail", "error", "reason"
+_CLEARER_NAMES = {"pause": "pause_seconds", "waiting": "waiting_ranks", "step_seconds": "step_time_seconds"}
 # Programs use these.
-_LEFT_OUT = "event", "time", "format", "gpu_uuid", "stacks", *_SENTENCES
+_LEFT_OUT = "event", "time", "format", "stacks", *_SENTENCES
 
 
 def lines(entry: Entry) -> Iterator[str]:
@@ -18,7 +19,7 @@ def lines(entry: Entry) -> Iterator[str]:
     names = dict.fromkeys([*_FIRST, *entry])
     fields = (_field(name, entry.get(name)) for name in names if name not in _LEFT_OUT)
     yield ", ".join(filter(None, fields))
-    yield from (str(entry[name]) for name in _SENTENCES if entry.get(name))
+    yield from (f"{name}: {entry[name]}" for name in _SENTENCES if entry.get(name))
     for each in stacks if isinstance(stacks := entry.get("stacks"), list) else ():
         if isinstance(each, dict):
             yield next(lines({name: value for name, value in each.items() if name != "stack"}))
@@ -27,6 +28,7 @@ def lines(entry: Entry) -> Iterator[str]:
 
 def _field(name: str, value: object) -> str:
     """Empty for one that says nothing."""
+    name = _CLEARER_NAMES.get(name, name)
     words = name.replace("_", " ")
     match value:
         case None | "" | []:
@@ -39,9 +41,10 @@ def _field(name: str, value: object) -> str:
             return f"{words.removesuffix('bytes')}{format_size(value)}"
         case int() | float() if name.endswith("seconds"):
             return f"{words.removesuffix('seconds')}{format_duration(number(value))}"
-        case list() if name.endswith("ranks") or name == "waiting":
-            ranks = ranks_of({"ranks": value})
-            return f"{words if len(ranks) > 1 else words.removesuffix('s')} {format_ranks(ranks)}"
+        case list() if name.endswith(("ranks", "steps")):
+            given = [each.get("rank") if isinstance(each, dict) else each for each in value]
+            numbers = [each for each in given if isinstance(each, int)]
+            return f"{words if len(numbers) > 1 else words.removesuffix('s')} {format_ranks(numbers)}"
         case list() if name in ("gpus", "spares"):
             return f"{words} {len(value)}"
         case list():

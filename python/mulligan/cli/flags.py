@@ -21,12 +21,14 @@ from mulligan.job.settings import Settings, default_snapshot_memory
 _MOST_SIMULATED_GPUS = 16
 _WARNING_SIGNALS = ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGQUIT")
 _TIME_UNITS = {"d": 86400.0, "h": 3600.0, "min": 60.0, "s": 1.0, "ms": 0.001}
-_TIME_NAMES = {
-    **dict.fromkeys(("d", "day", "days"), "d"),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), "h"),
-    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), "min"),
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), "s"),
-    "ms": "ms",
+_SECONDS_IN = {
+    **_TIME_UNITS,
+    **dict.fromkeys(("y", "year", "years"), 365 * 86400.0),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86400.0),
+    **dict.fromkeys(("day", "days"), 86400.0),
+    **dict.fromkeys(("hr", "hrs", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("m", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("sec", "secs", "second", "seconds"), 1.0),
 }
 _NUMBER = r"(?:[0-9]{1,12}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})(?:e[+-]?[0-9]{1,2})?"
 _TIME_PART = f"({_NUMBER}) *([a-z]+) *"
@@ -66,7 +68,7 @@ def size(flag: str, text: str, least: int = MIB, may_be_zero: bool = True) -> in
         raise UsageError(f"{flag}: {error}") from None
     if amount < least and (amount or not may_be_zero):
         allowed = "0 or " * may_be_zero + f"at least {format_size(least)}"
-        raise UsageError(f"{flag} must be {allowed}, not {format_size(amount)}; write it like 64MiB or 2G")
+        raise UsageError(f"{flag} must be {allowed}, not {text!r}; write it like 64MiB or 2G")
     return amount
 
 
@@ -124,9 +126,9 @@ def duration(flag: str, text: str, may_be_zero: bool = False) -> float:
     parts = re.findall(_TIME_PART, given) if re.fullmatch(f"(?:{_TIME_PART})+", given) else []
     if re.fullmatch(_NUMBER, given):
         parts = [(given, "s")]
-    if not parts or any(unit not in _TIME_NAMES for _, unit in parts):
+    if not parts or any(unit not in _SECONDS_IN for _, unit in parts):
         raise UsageError(f"{flag}: {text!r} is not a time; write it like 250ms, 90s, 30min, 12h or 7d")
-    seconds = sum(float(number) * _TIME_UNITS[_TIME_NAMES[unit]] for number, unit in parts)
+    seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
     if not (seconds or may_be_zero):
         raise UsageError(f"{flag} must be more than 0")
     return seconds

@@ -118,6 +118,7 @@ def _status(folder: JobFolder, timeout: float = _TIMEOUT_SECONDS) -> Mapping[str
 
 def _weakest_protection(ranks: object) -> dict[str, Any]:
     rows = [each for each in ranks if isinstance(each, dict)] if isinstance(ranks, list) else []
+    rows.sort(key=lambda row: not row.get("protection_reason"))  # a replica may come with a caveat
     weakest = next((row for name in _PROTECTIONS for row in rows if row.get("protection") == name), {})
     return {name: weakest.get(name) for name in ("protection", "protection_reason")}
 
