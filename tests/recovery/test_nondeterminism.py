@@ -136,7 +136,8 @@ def test_calls_that_no_longer_fit_save_the_job_and_name_the_line(cluster, tmp_pa
 
 @variation
 def test_or_go_back_to_a_checkpoint():
-    with Cluster("--checkpoint-every", "4", gpus=1, environment=VARYING) as cluster:
+    flags = "--checkpoint-every", "4", "--snapshot-every", "1000"  # so that the replay has steps to drift in
+    with Cluster(*flags, gpus=1, environment=VARYING) as cluster:
         result = cluster.run("routing", ranks=1, faults=["kill:step=7"])
         assert result.succeeded and [entry["source"] for entry in result.recoveries] == ["disk"], str(result)
         assert starting(result, "misrouted") == ["misrouted 0"]
