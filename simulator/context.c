@@ -100,7 +100,8 @@ static int gpu_named(const char *name, size_t length) {
     return -1;
 }
 
-/* As with the vendor's driver, the list ends at its first invalid entry, and a repeat voids it. */
+/* As with the vendor's driver, the list ends at its first invalid entry, and a repeat voids it. The driver
+   does not find a GPU that has fallen off the bus. */
 static void read_visible_devices(void) {
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
     visible = 0;
@@ -113,7 +114,7 @@ static void read_visible_devices(void) {
     for (; list; list = strchr(list, ',')) {
         list += strspn(list, visible ? ", " : " ");
         int gpu = gpu_named(list, strcspn(list, ", "));
-        if (gpu < 0)
+        if (gpu < 0 || (machine()->board && suffers(gpu, LOST)))
             return;
         for (int device = 0; device < visible; device++)
             if (contexts[device].gpu == gpu) {

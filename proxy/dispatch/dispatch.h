@@ -178,6 +178,8 @@ typedef struct {
 
     mg_kept_messages messages;
 
+    int ordinals[MG_MAX_DEVICES]; // the driver's number for each of the script's devices, or -1 if it is lost
+
     uint32_t kernel;
     int device;
     uint64_t address; // of MG_TAINTED
@@ -212,6 +214,7 @@ uint64_t mg_scan_update(uint64_t position, uint32_t thread, uint64_t *calls);
 // A digest of an update's calls and kernels, or 0 if one is damaged.
 uint64_t mg_update_shape(uint64_t position, uint64_t end);
 bool mg_only_reads_follow(void); // from the cursor to the tail
+int mg_ordinal(int64_t device);
 bool mg_use_device(int device);
 bool mg_has_context(void);
 // A stream for Python to put work on. The next drain includes it.

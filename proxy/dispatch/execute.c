@@ -46,8 +46,8 @@ static bool enqueue(const mg_record *record, cudaStream_t on) {
     case MG_OP_copy:
         // Between devices that are not peers, only this call can copy mapped memory.
         if (copy->dst_device != copy->src_device)
-            return CALL(RUNTIME, cudaMemcpyPeerAsync, (void *)copy->dst, (int)copy->dst_device,
-                        (void *)copy->src, (int)copy->src_device, copy->bytes, on);
+            return CALL(RUNTIME, cudaMemcpyPeerAsync, (void *)copy->dst, mg_ordinal(copy->dst_device),
+                        (void *)copy->src, mg_ordinal(copy->src_device), copy->bytes, on);
         return CALL(RUNTIME, cudaMemcpyAsync, (void *)copy->dst, (void *)copy->src, copy->bytes,
                     cudaMemcpyDeviceToDevice, on);
     case MG_OP_copy_2d:

@@ -110,6 +110,8 @@ bool read_recipe(mg_item *recipe, const mg_kept *place);
 // streams.c
 bool set_limit(const mg_set_limit *request);
 bool real_stream(uint32_t stream, cudaStream_t *real);
+// For a question about a device. PyTorch asks about them all, so another GPU answers for one that is lost.
+int answering_ordinal(int64_t device);
 bool real_event(uint32_t number, int device, cudaEvent_t *real);
 
 // spans.c

@@ -24,7 +24,7 @@ static cudaError_t register_piece(const lender *owner, uint64_t bytes) {
     char *start = in_proxy(owner->address + owner->registered);
     (void)madvise(start, bytes, MADV_POPULATE_WRITE); // or the driver would, with its lock held
     mg_begin_setup(MG_PINNING);
-    cudaError_t status = NEED(cudaSetDevice)(owner->device);
+    cudaError_t status = NEED(cudaSetDevice)(mg_ordinal(owner->device));
     if (!status)
         status = NEED(cudaHostRegister)(start, bytes, cudaHostRegisterPortable);
     mg_end_setup(MG_PINNING);

@@ -18,8 +18,17 @@ bool mg_has_context(void) {
     return current_device >= 0;
 }
 
+int mg_ordinal(int64_t device) {
+    return device >= 0 && device < MG_MAX_DEVICES ? state.ordinals[device] : MG_MAX_DEVICES;
+}
+
+int answering_ordinal(int64_t device) {
+    int ordinal = mg_ordinal(device);
+    return ordinal < 0 ? 0 : ordinal;
+}
+
 static bool select_device(int device) {
-    if (!CALL(RUNTIME, cudaSetDevice, device))
+    if (!CALL(RUNTIME, cudaSetDevice, mg_ordinal(device)))
         return false;
     current_device = device;
     return true;

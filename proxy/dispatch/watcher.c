@@ -13,7 +13,7 @@ static void *watch(void *unused) {
         while (LOAD(orders) == served)
             futex_sleep(&orders, served, 3600 * SECONDS);
         // An error is the loop's to find.
-        if (!vendor.cudaSetDevice(watched_device))
+        if (!vendor.cudaSetDevice(mg_ordinal(watched_device)))
             (void)vendor.cudaEventSynchronize(watched);
         STORE(served, served + 1);
         futex_bump(&state.channel->work);

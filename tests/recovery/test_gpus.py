@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import pytest
 from mulligan.errors import MulliganError
 from mulligan_sim import machine
 from tests.harness.cluster import Cluster, wait_for
-from tests.harness.tiers import variation
+from tests.harness.tiers import variation, variations
 
 _OTHER_PROGRAM = """
 import ctypes, sys
@@ -73,6 +74,35 @@ def test_lost_gpus_move_to_the_spares_until_none_is_left(tmp_path):
         assert all(uuid == uuids[int(gpu)] for uuid, gpu, *_ in told) and [uuids[0], "0", "48", "0"] in told
         assert [gpu for _, gpu, _, retired in told if retired == "1"] == ["1", "2", "0", "4"]
         assert "failed with status 3" in result.said
+
+
+@pytest.mark.parametrize("flags", ["--spare-gpus=1", *variations("--share-gpus")])
+def test_a_new_proxy_finds_its_gpu_behind_a_lost_one(flags):
+    """The driver reads CUDA_VISIBLE_DEVICES only as far as a GPU that has fallen off the bus."""
+    with Cluster(flags, gpus=2) as cluster:
+        expected = cluster.clean("plain")
+        run = cluster.start("plain", hold_after="step 3")
+        run.await_lines("step 3")
+        cluster.sabotage("vanish", 0)
+        wait_for(lambda: run.events("recovered") or cluster.has_reply(), "the move")
+        os.kill(run.rank(1)["proxy_pid"], signal.SIGKILL)
+        wait_for(lambda: run.events("recovered")[1:] or cluster.has_reply(), "the second recovery")
+        assert run.rank(1)["gpu"] == 1
+        result = run.wait()
+    assert result.succeeded and result.lines == expected, str(result)
+    assert [each["fault"] for each in result.named("fault")] == ["lost", "kill"], str(result)
+
+
+@variation
+def test_a_job_whose_only_gpu_is_lost_before_it_is_used_gets_another():
+    with Cluster(gpus=2, environment={"MULLIGAN_SIM_PLACEMENT": "0"}) as cluster:
+        cluster.variables["CUDA_VISIBLE_DEVICES"] = "0"
+        expected = cluster.clean("plain", ranks=1)
+        cluster.sabotage("vanish", 0)
+        wait_for(lambda: any(each["event"] == "bad_gpu" for each in cluster.events()), "the loss")
+        result = cluster.run("plain", ranks=1)
+    assert result.succeeded and result.lines == expected, str(result)
+    assert [(each["retired"], each["gpu"]) for each in result.named("moved")] == [(0, 1)], str(result)
 
 
 @variation

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from mulligan.errors import MulliganError
-from mulligan.job import build_store, debug_switches, quantized, trial_notes
+from mulligan.job import build_store, debug_switches, device_numbers, quantized, trial_notes
 from mulligan.job.build_store import SHIM
 from mulligan.job.machine import Machine
 from mulligan.job.settings import Settings
@@ -43,9 +43,9 @@ def for_job(base: Mapping[str, str], settings: Settings, machine: Machine) -> di
 
 
 def for_proxy(
-    trainer: Mapping[str, str], gpus: Sequence[int], machine: Machine, epoch: int, is_sharing: bool = False
+    trainer: Mapping[str, str], devices: Mapping[str, str], machine: Machine, epoch: int, is_sharing: bool
 ) -> dict[str, str]:
-    """The trainer's environment at its first use of CUDA, without the shim."""
+    """The trainer's environment at its first use of CUDA, without the shim, and with the variables `devices`."""
     preloads = [path for path in re.split(r"[\s:]+", trainer.get("LD_PRELOAD", "")) if SHIM.name not in path]
     # NCCL lets two ranks share a GPU only as two hosts.
     identity = dict.fromkeys(("NCCL_HOSTID", "MULLIGAN_HOSTID"), os.urandom(16).hex()) if is_sharing else {}
@@ -55,7 +55,7 @@ def for_proxy(
         **machine.device_environment,
         "LD_PRELOAD": ":".join(preloads),
         "MULLIGAN_SHIM": "off",  # this job may be a program of another
-        "CUDA_VISIBLE_DEVICES": ",".join(machine.gpus[gpu] for gpu in gpus),
+        **devices,
     }
 
 
@@ -65,6 +65,7 @@ def for_guest(
     """For another node's trainer. What names a machine or its network cards is as this agent was given it."""
     ours = {name: os.environ[name] for name in _HOST_SETTINGS if name in os.environ}
     theirs = {name: value for name, value in trainer.items() if name != "NCCL_HOSTID"}
+    devices = device_numbers.variables([machine.gpus[gpu] for gpu in gpus])
     return for_proxy(
-        theirs | ours | {"MULLIGAN_HOST_SETTINGS": json.dumps(ours)}, gpus, machine, epoch, is_sharing
+        theirs | ours | {"MULLIGAN_HOST_SETTINGS": json.dumps(ours)}, devices, machine, epoch, is_sharing
     )

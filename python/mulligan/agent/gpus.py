@@ -2,11 +2,12 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from mulligan.agent import health
 from mulligan.agent.bad_gpu_hook import BadGpuHook
 from mulligan.agent.health import GpuReading, Health
+from mulligan.job import device_numbers
 from mulligan.job.machine import Machine
 from mulligan.protocol.orders import HealthyGpu
 
@@ -111,6 +112,16 @@ class Gpus:
     def broken(self) -> list[int]:
         """The job's other GPUs."""
         return [gpu for gpu in self._machine.visible if gpu not in self.healthy()]
+
+    def shown_to_proxy(self, gpus: Sequence[int]) -> dict[str, str]:
+        """The variables that give a new proxy these GPUs as its devices."""
+        broken = {self.uuids[gpu] for gpu in gpus if gpu in self.retired or self._readings[gpu].is_unreadable}
+        lost = {
+            self.uuids[gpu]
+            for gpu in gpus
+            if self._readings[gpu].is_lost or self.retired.get(gpu) == _IS_LOST
+        }
+        return device_numbers.variables([self.uuids[gpu] for gpu in gpus], broken, lost)
 
     def describe(self) -> tuple[HealthyGpu, ...]:
         readings, occupied = ((gpu, self._readings[gpu]) for gpu in self.healthy()), self.occupied()

@@ -8,7 +8,7 @@ import itertools
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,12 +89,12 @@ class StandbyPool:
         started = self._pop(setup.key(has_driver=True)) if is_replacement else None
         return started or self._pop(setup.key(has_driver=False)) or Standby(setup)
 
-    def refill(self, working: Mapping[int, Setup]) -> None:
+    def refill(self, working: Iterable[tuple[int, Setup]]) -> None:
         """For a moment when no recovery needs the CPU. It is given the ranks' proxies, by pid."""
         if not self._is_due:
             return
         self._is_due, wanted = False, list[Standby]()
-        for has_driver, (pid, used) in itertools.product(self._kinds, working.items()):
+        for has_driver, (pid, used) in itertools.product(self._kinds, working):
             setup = used._replace(environment=debug_switches.without_logs(used.environment))
             key = setup.key(has_driver)
             if all(each.key != key for each in wanted):

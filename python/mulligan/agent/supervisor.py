@@ -8,7 +8,7 @@ import os
 import signal
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
 from mulligan._native import lib
@@ -262,11 +262,11 @@ class Supervisor:
         shared = trainer.shared
         shared.activity, shared.draining, shared.issuing, shared.setup = lib.MG_WAITING, 0, 0, 0
         trainer.started = time.monotonic(), shared.progress
-        gpus, is_sharing = (
-            trainer.borrowed_gpus or trainer.gpus,
-            trainer.is_sharing or bool(trainer.borrowed_gpus),
+        devices = self.gpus.shown_to_proxy(trainer.borrowed_gpus or trainer.gpus)
+        is_sharing = trainer.is_sharing or bool(trainer.borrowed_gpus)
+        variables = environment.for_proxy(
+            trainer.environment, devices, self._machine, shared.epoch, is_sharing
         )
-        variables = environment.for_proxy(trainer.environment, gpus, self._machine, shared.epoch, is_sharing)
         stores = trainer.private_stores, trainer.pool, self._board
         choices = self._choices[trainer.pid] if replacement else {}
         every = self.settings.sdc_every
@@ -420,8 +420,14 @@ class Supervisor:
                     self._report(trainer, orders.NeedsGpu())
             self._limit_logs()
             if not self._recovering and any(each.shared.step for each in self.trainers.values()):
-                setups = self._setups.items()
-                self._standby.refill({each.proxy_pid: setup for each, setup in setups if not each.is_helper})
+                self._standby.refill(self._next_setups())
+
+    def _next_setups(self) -> Iterator[tuple[int, Setup]]:
+        """What each rank's next proxy would get, by the pid of this one. A GPU may have been lost since."""
+        for trainer, setup in self._setups.items():
+            if not trainer.is_helper:
+                variables = {**setup.environment, **self.gpus.shown_to_proxy(trainer.gpus)}
+                yield trainer.proxy_pid, setup._replace(environment=variables)
 
     def _limit_logs(self) -> None:
         """To what host memory can spare. A log at its limit waits, and is trimmed."""

@@ -31,6 +31,7 @@ _INDICES = {
     "int32_t peer": "a->peer >= 0",
     "mg_reduction op": "a->op.op >= -1 && a->op.op < ncclNumOps",
 }
+_DEVICES = ("dev", "device", "peerDevice", "dstDevice", "srcDevice")  # parameters that are device numbers
 _EXPORT = '__attribute__((visibility("default")))'
 _NEVER_IN_A_GRAPH = ("upload", "download", "fence", "graph_launch")
 
@@ -67,6 +68,11 @@ def _argument(call: Queued, parameter: Parameter) -> _Argument:
         return _Argument(f"uint64_t {name}", f"a.{name} = (uint64_t){name};", f"(void *)a->{name}")
     width = "int64_t" if kind in _WIDE else "int32_t"
     return _Argument(f"{width} {name}", f"a.{name} = ({width}){name};", f"({kind})a->{name}")
+
+
+def _for_vendor(parameter: Parameter, value: str, translate: str) -> str:
+    """The proxy counts devices as the script does, and its driver may count them otherwise."""
+    return f"{translate}({value})" if parameter.name in _DEVICES and not parameter.is_pointer else value
 
 
 def _switch(function: str, cases: Iterable[str], default: str) -> str:
@@ -233,7 +239,7 @@ class Generator:
             parts.append(f'    {{"{library}", "{call.name}", (void **)&vendor.{call.name}}},')
         parts.append("    {0}};")
         for call in self._called:
-            names = ", ".join(parameter.name for parameter in call.parameters)
+            names = ", ".join(_for_vendor(each, each.name, "mg_ordinal") for each in call.parameters)
             parts.append(f"{self._binding(call)} {{ return NEED({call.name})({names}); }}")
         queued, queries = self._table.queued, self._table.queries
         record, unknown = "const mg_record *record", "unknown_record()"
@@ -265,7 +271,10 @@ class Generator:
 
     def _serve(self, call: Query) -> str:
         declaration = self._declared[call.name]
-        arguments = [f"&reply->{p.name}" if p.is_pointer else f"a->{p.name}" for p in declaration.parameters]
+        arguments = [
+            f"&reply->{p.name}" if p.is_pointer else _for_vendor(p, f"a->{p.name}", "answering_ordinal")
+            for p in declaration.parameters
+        ]
         lines = ["(void)a;", f"{self._reply(call)} *reply = (void *)state.channel->reply;"]
         if call.context:
             lines.append("if (!mg_use_device(record->device)) return false;")

@@ -12,6 +12,7 @@ from typing import NoReturn
 from mulligan._native import ffi, lib
 from mulligan.faults import FaultKind
 from mulligan.host import binding, variables
+from mulligan.job import device_numbers
 from mulligan.job.machine import LIBRARIES
 from mulligan.protocol import messages
 from mulligan.protocol.channel import DamagedLog
@@ -105,17 +106,21 @@ def _stand_by(link: Link) -> messages.Start:
     binding.adopt(start.binding)
     # NCCL reads its own at the first call, which is still to come. The driver's are the same, if it has.
     variables.replace(start.environment)
+    state.ordinals = device_numbers.ordinals(start.environment, lib.MG_MAX_DEVICES)
     return start
 
 
 def _start_driver(is_replacement: bool) -> None:
-    """For a replacement, a failure is not fatal: the driver has worked before, and may only need time."""
+    """For a replacement, a failure is not fatal: the driver has worked before, and may only need time.
+
+    Nor is it if all the trainer's GPUs are lost, since a recovery may find it another.
+    """
     state.channel.activity = lib.MG_BUSY
     try:
         with allow_slow():
             vendor.call("cuInit", 0)
     except VendorError as error:
-        if is_replacement:
+        if is_replacement or 0 not in state.ordinals:
             raise
         raise Fatal(
             f"the CUDA driver does not start ({error}); see what `nvidia-smi` and `mulligan doctor` say"

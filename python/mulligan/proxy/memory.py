@@ -138,7 +138,7 @@ class Memory:
         if device not in self._properties:
             wanted = ffi.new("CUmemAllocationProp *")
             wanted.type = lib.CU_MEM_ALLOCATION_TYPE_PINNED
-            wanted.location.type, wanted.location.id = lib.CU_MEM_LOCATION_TYPE_DEVICE, device
+            wanted.location = lib.CU_MEM_LOCATION_TYPE_DEVICE, lib.mg_ordinal(device)
             # Memory from cudaMalloc can be registered with a network card, and NCCL counts on that.
             attribute = lib.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
             wanted.allocFlags.gpuDirectRDMACapable = result("int", "cuDeviceGetAttribute", attribute, device)
@@ -155,6 +155,6 @@ class Memory:
     def _grant(self, segment: Segment, devices: Iterable[int]) -> None:
         for device in devices:
             access = ffi.new("CUmemAccessDesc *")
-            access.location.type, access.location.id = lib.CU_MEM_LOCATION_TYPE_DEVICE, device
+            access.location = lib.CU_MEM_LOCATION_TYPE_DEVICE, lib.mg_ordinal(device)
             access.flags = lib.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
             call("cuMemSetAccess", segment.address, segment.bytes, access, 1)

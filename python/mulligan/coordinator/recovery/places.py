@@ -35,7 +35,7 @@ def gpus_of(job: JobState) -> dict[Place, Gpu]:
     gpus, occupied, active = dict[Place, Gpu](), set[Place](), set(job.nodes.active)
     ranks = [each for each in job.ranks.without_helpers if each.alive]
     expected = max((each.world_size or 1 for each in ranks), default=1)
-    have_come = sum(bool(each.shared.devices_used) for each in ranks) >= expected
+    have_come = sum(bool(each.shared.devices_used) or len(each.gpus) == 1 for each in ranks) >= expected
     for node in job.nodes.with_gpus():
         has_begun = have_come or any(each.shared.steps_logged for each in node.members)
         is_starting = node in active and not has_begun
