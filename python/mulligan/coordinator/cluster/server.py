@@ -342,6 +342,11 @@ class CoordinatorServer(Coordinator):
     def _is_returning(self) -> bool:
         return not self.is_ready.is_set()
 
+    @property
+    def _is_calm(self) -> bool:
+        """Until all nodes are back, GPUs look free and stages seem to have lost their neighbours."""
+        return super()._is_calm and not self._is_returning
+
     # Agents that go.
 
     async def _watch(self) -> None:
