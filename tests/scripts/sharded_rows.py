@@ -28,8 +28,8 @@ for step in range(t.STEPS):
         own.biases.data.mul_(0.5)
     rows = torch.tensor([0, 1, 2 + step]).to(t.DEVICE)
     outputs = top(own.table(rows) + own.biases[rows, None])
-    if "sizes" in WORDS:
-        outputs = outputs + own.biases.detach().unique().mean()
+    if "sizes" in WORDS:  # one that older weights change, and their low bits do not
+        outputs = outputs + own.biases.detach().sign().abs().cumsum(0).unique().mean() / ROWS
     t.say("used", step, (own.biases != 0).sum().item(), outputs.sum().item())
     outputs.square().mean().backward()
     table = torch.cat([own.table.weight, optimizer.state[own.table.weight].get("sum", own.table.weight)], 1)
