@@ -98,6 +98,8 @@ class Stage(contextlib.AsyncExitStack):
         super().__init__()
         self.errors = []
         """What has reached the loop's exception handler. A test takes out those that it expects."""
+        self._servers = []
+        """The collector would take a held-up cable with its tasks, and that is reported as an error."""
 
     async def server(self, port=0, credentials=CREDENTIALS, host="127.0.0.1", **options):
         side = Side()
@@ -113,6 +115,7 @@ class Stage(contextlib.AsyncExitStack):
         return side
 
     async def listen(self, serve):
+        self._servers.append(serve)
         listener = await asyncio.start_server(serve, "127.0.0.1", 0)
         self.callback(listener.close)
         return listener.sockets[0].getsockname()[1]
@@ -156,7 +159,7 @@ def staged(test):
         async with Stage() as stage:
             asyncio.get_running_loop().set_exception_handler(lambda _, error: stage.errors.append(error))
             await asyncio.wait_for(test(stage, **arguments), TIMEOUT)
-        assert not stage.errors
+        assert not stage.errors, stage.errors
 
     @functools.wraps(test)
     def plain(**arguments):
