@@ -94,6 +94,7 @@ def test_a_wheel_and_a_bundle(reader):
             about = f"Metadata-Version: 2.1\nName: {package.name}\nVersion: {package.version}\n"
             wheel.writestr(f"{name}.dist-info/METADATA", about)
             wheel.writestr(f"{name}.dist-info/WHEEL", "Wheel-Version: 1.0\n")
+            wheel.writestr(f"{name}.dist-info/RECORD", "")
     reader.environment["PIP_FIND_LINKS"] = str(index)
     reader.types("make wheel", timeout=BUILD_SECONDS)
     assert {path.suffix for path in reader.folder.glob("dist/*")} == {".gz", ".whl"}
