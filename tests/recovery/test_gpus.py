@@ -85,12 +85,13 @@ def test_a_new_proxy_finds_its_gpu_behind_a_lost_one(flags):
         run.await_lines("step 3")
         cluster.sabotage("vanish", 0)
         wait_for(lambda: run.events("recovered") or cluster.has_reply(), "the move")
-        os.kill(run.rank(1)["proxy_pid"], signal.SIGKILL)
-        wait_for(lambda: run.events("recovered")[1:] or cluster.has_reply(), "the second recovery")
+        for count in (1, 2):  # the first may get a standby whose driver has started before the loss
+            os.kill(run.rank(1)["proxy_pid"], signal.SIGKILL)
+            wait_for(lambda at=count: run.events("recovered")[at:] or cluster.has_reply(), "the recovery")
         assert run.rank(1)["gpu"] == 1
         result = run.wait()
     assert result.succeeded and result.lines == expected, str(result)
-    assert [each["fault"] for each in result.named("fault")] == ["lost", "kill"], str(result)
+    assert [each["fault"] for each in result.named("fault")] == ["lost", "kill", "kill"], str(result)
 
 
 @variation

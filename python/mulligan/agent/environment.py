@@ -45,7 +45,7 @@ def for_job(base: Mapping[str, str], settings: Settings, machine: Machine) -> di
 def for_proxy(
     trainer: Mapping[str, str], devices: Mapping[str, str], machine: Machine, epoch: int, is_sharing: bool
 ) -> dict[str, str]:
-    """The trainer's environment at its first use of CUDA, without the shim, and with the variables `devices`."""
+    """The trainer's environment at its first use of CUDA, without the shim. `devices` name its GPUs."""
     preloads = [path for path in re.split(r"[\s:]+", trainer.get("LD_PRELOAD", "")) if SHIM.name not in path]
     # NCCL lets two ranks share a GPU only as two hosts.
     identity = dict.fromkeys(("NCCL_HOSTID", "MULLIGAN_HOSTID"), os.urandom(16).hex()) if is_sharing else {}
