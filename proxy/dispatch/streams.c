@@ -19,12 +19,13 @@ bool mg_has_context(void) {
 }
 
 int mg_ordinal(int64_t device) {
-    return device >= 0 && device < MG_MAX_DEVICES ? state.ordinals[device] : MG_MAX_DEVICES;
+    return state.ordinals[device];
 }
 
 int answering_ordinal(int64_t device) {
-    int ordinal = mg_ordinal(device);
-    return ordinal < 0 ? 0 : ordinal;
+    if (device < 0 || device >= MG_MAX_DEVICES)
+        return (int)device; // for the driver to refuse
+    return state.ordinals[device] < 0 ? 0 : state.ordinals[device];
 }
 
 static bool select_device(int device) {
