@@ -4,6 +4,7 @@ import os
 import signal
 
 from tests.harness.cluster import script_path
+from tests.harness.descriptors import open_files
 from tests.harness.nodes import nodes
 from tests.harness.tiers import variation
 
@@ -25,7 +26,7 @@ def test_a_proxy_whose_host_misses_the_freeze_delivers_nothing_and_is_ended_ther
 
         os.kill(agent, signal.SIGCONT)
         job.until(lambda: remote not in job.hosts[1].processes(), "the end of the orphan")
-        job.until(lambda: "mulligan-mirror" not in str(files_of(agent)), "the mirror's memory to be freed")
+        job.until(lambda: not open_files(agent, "mulligan-mirror"), "the mirror's memory to be freed")
         job.release(6)
         assert job.wait()[0] == 0, job
         assert set(job.lines()) == fault_free(2, "reads_a_sum"), job
@@ -51,7 +52,3 @@ def test_a_hosts_xid_moves_a_rank_on_and_a_kernel_that_reads_pinned_memory_suspe
         job.until_empty()
         job.resume()
         assert set(job.wait().values()) == {0} and job.lines() == ["step 0 4.0", "step 1 4.0", "ok"], job
-
-
-def files_of(pid):
-    return [os.path.realpath(each.path) for each in os.scandir(f"/proc/{pid}/fd")]

@@ -2,9 +2,9 @@
 
 import os
 import signal
-from pathlib import Path
 
 from tests.harness.cluster import script_path
+from tests.harness.descriptors import open_files
 from tests.harness.nodes import nodes
 from tests.harness.tiers import variation
 
@@ -26,7 +26,7 @@ def await_copies(job, neighbours, step):
 
 def copies_at(job, holder):
     agent = job.events("started", holder)[0]["agent_pid"]
-    return [each for each in Path(f"/proc/{agent}/fd").iterdir() if "mirror-pool" in str(each.resolve())]
+    return open_files(agent, "mirror-pool")
 
 
 def damage_copy(job, holder):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.cluster import GPT, ROOT, TIMEOUT, wait_for
+from tests.harness.descriptors import open_files
 from tests.harness.shell import TORCHRUN, TWO_RANKS, Shell
 from tests.harness.tiers import variation, variations
 
@@ -29,13 +30,6 @@ def read_until_held(job, ranks):
         lines.append(job.stdout.readline())
         assert lines[-1], job.stderr.read()
     return lines
-
-
-def open_files(pid):
-    """They come and go, as in a standby that is importing its modules."""
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            yield os.readlink(link)
 
 
 def test_a_killed_proxy_changes_no_line_and_the_trainer_never_sees_a_driver(shell):
@@ -112,7 +106,7 @@ def test_nothing_is_left_behind(shell, how):
     read_until_held(job, 1)
     assert shell.json("status")[0]["ranks"][0]["proxy_pid"] in shell.processes()
     # No file of the job's has a name, so none can outlive its processes.
-    held = [path for pid in shell.processes() for path in open_files(pid)]
+    held = [path for pid in shell.processes() for path in open_files(pid).values()]
     assert all(
         path.endswith("(deleted)") for path in held if path.startswith("/dev/shm/") and path[9:] not in named
     )

@@ -1,7 +1,6 @@
 """From the step hooks, through the log and the catalog, to state dicts."""
 
 import contextlib
-import os
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from mulligan.protocol.channel import Channel, trailer
 from mulligan.proxy.updates import read_state
 from tests.export.host import Memory, assert_same, export
 from tests.harness.cluster import Cluster
+from tests.harness.descriptors import open_files
 
 JOB = Path(__file__).with_name("gpu_job.py")
 
@@ -29,8 +29,7 @@ class Rank:
     """A trainer that is held after its last step, seen as the agent sees it."""
 
     def __init__(self, run, rank, stack):
-        links = Path(f"/proc/{run.rank(rank)['proxy_pid']}/fd").iterdir()
-        files = {os.readlink(link): link for link in links}
+        files = {name: link for link, name in open_files(run.rank(rank)["proxy_pid"]).items()}
         paths = [
             next(files[name] for name in files if word in name)
             for word in ("mulligan-channel", "mulligan-log", "mulligan-catalog")

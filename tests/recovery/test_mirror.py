@@ -37,6 +37,7 @@ from mulligan.protocol.mirroring import File
 from mulligan.protocol.points import Point, RecoveryPoints
 from mulligan.protocol.pool import NO_FILE, Pool
 from tests.harness.cluster import Cluster, wait_for
+from tests.harness.descriptors import open_files
 from tests.harness.tiers import variation
 
 
@@ -69,8 +70,7 @@ def test_loans_and_snapshots_are_safe_at_home_when_the_host_is_lost(cluster):
     (host,) = forwarders(cluster, "host")
     os.kill(host, signal.SIGSTOP)  # or it would notice, and end before all its files are empty
     wait_for(lambda: is_stopped(host), "the forwarder to stop")
-    held = Path(f"/proc/{host}/fd").iterdir()
-    files = [each.open("r+b") for each in held if re.search("mirror-(pool|store|catalog)", os.readlink(each))]
+    files = [each.open("r+b") for each in open_files(host, "mirror-(pool|store|catalog)")]
     assert files
     for file in files:  # nothing of the mirror is left to recover from
         with file:

@@ -2,13 +2,13 @@
 
 import os
 import signal
-from pathlib import Path
 
 import pytest
 from mulligan._native import ffi, lib
 
 from mulligan.protocol.channel import CHANNEL_BYTES, map_file
 from tests.harness.cluster import Cluster, wait_for
+from tests.harness.descriptors import open_files
 from tests.harness.tiers import variation
 from tests.recovery.test_layouts import status_when_held
 
@@ -48,7 +48,7 @@ def test_a_stage_goes_on_at_its_neighbour_and_leaves_when_its_gpu_is_back(cluste
 
 
 def channel_of(proxy):
-    path = next(each for each in Path(f"/proc/{proxy}/fd").iterdir() if "-channel" in os.readlink(each))
+    path = next(iter(open_files(proxy, "-channel")))
     with path.open("r+b") as file:
         return ffi.cast("mg_channel *", map_file(file.fileno(), CHANNEL_BYTES))
 

@@ -3,7 +3,6 @@
 import os
 import signal
 from contextlib import closing
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +14,7 @@ from mulligan.protocol.messages import Alone, Restore
 from mulligan.protocol.points import Count, Point
 from mulligan.protocol.trainer import StageState
 from tests.harness.cluster import Cluster, wait_for
+from tests.harness.descriptors import open_files
 from tests.harness.tiers import variation, variations
 from tests.recovery.test_layouts import status_when_held
 
@@ -79,7 +79,7 @@ def test_room_is_made_for_messages_that_span_pages(cluster):
 
 
 def messages_file(proxy):
-    return next(each for each in Path(f"/proc/{proxy}/fd").iterdir() if "-messages" in os.readlink(each))
+    return next(iter(open_files(proxy, "-messages")))
 
 
 def test_a_damaged_message_sends_every_stage_back(cluster):
