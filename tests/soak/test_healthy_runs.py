@@ -67,7 +67,7 @@ def load(chance):
 @pytest.mark.parametrize("seed", range(200))
 def test_a_healthy_run_raises_no_alarm(cluster, seed, tmp_path):
     if seed % 2:
-        loop, path = generate(seed, STEPS), tmp_path / f"loop_{seed}.py"
+        loop, path = generate(seed, STEPS, kernels_vary=True), tmp_path / f"loop_{seed}.py"
         path.write_text(loop.text)
         command, ranks = [path], loop.ranks
     else:

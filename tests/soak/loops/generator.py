@@ -104,13 +104,15 @@ def _fast_steps(script, faults):
     return [step for step in faults if step > 1 and step not in excused]
 
 
-def generate(seed, steps=6):
+def generate(seed, steps=6, kernels_vary=False):
     flags, copy_budget = _FLAGS[seed // 100 % len(_FLAGS)]
     chance, is_ordinary = random.Random(seed), seed % 5 == 0
     drawn = [] if is_ordinary else _draw_unusual(chance, copy_budget)
     # A rank skips an update only if two others agree on its result.
     ranks = weighted(chance, {1: bool(drawn), 2: 10, 3: 10 if unusual.OF_UPDATES.keys() & drawn else 3})
     script = Script(chance, ranks, copy_budget, steps)
+    if kernels_vary:
+        script.traits.add("varying")
     _write(script, drawn)
     by_step = _faults(script, is_ordinary)
     faults, fast_steps = list(by_step.values()), _fast_steps(script, by_step) if is_ordinary else []

@@ -216,6 +216,9 @@ def own_tensor_in_update(script):
 
 def own_scalar_in_update(script):
     """Every rank runs the same kernels on the same tensors, and once with another argument."""
+    product = "addmv_(first.weight[:16], last.bias[16:32], alpha"
+    if "varying" in script.traits:  # it would part the replicas by chance, which is what a bad GPU does
+        product = "addcmul_(first.weight[:16, 0], last.bias[16:32], value"
     uses = (
         f"last.bias.mul_(0.5 if {script.oddly} else 0.99)",
         f"last.bias.add_(last.bias.grad, alpha=-0.5 if {script.oddly} else -0.01)",
@@ -225,7 +228,7 @@ def own_scalar_in_update(script):
         f"last.bias.mul_(torch.tensor(0.5 if {script.oddly} else 0.99))",
         f"first.weight[1 if {script.oddly} else 0].zero_()",
         f"first.weight[0].copy_(first.weight[2 if {script.oddly} else 1])",
-        f"last.bias[:16].addmv_(first.weight[:16], last.bias[16:32], alpha=0.5 if {script.oddly} else 0.01)",
+        f"last.bias[:16].{product}=0.5 if {script.oddly} else 0.01)",
     )
     _in_the_update(script, script.pick(*uses))
 
