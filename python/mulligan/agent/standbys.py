@@ -17,7 +17,7 @@ import msgspec
 
 from mulligan.host import processes
 from mulligan.host.binding import Binding
-from mulligan.job import debug_switches
+from mulligan.job import debug_switches, device_numbers
 from mulligan.protocol import messages, wire
 
 # Isolated, so that nothing in the job's folder or environment can be imported in place of our own modules.
@@ -28,7 +28,6 @@ _IMPORT_PATHS = (
     Path(msgspec.__file__).parents[1],
 )
 _COMMAND = sys.executable, "-I", "-S", "-c"
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _READ_EARLY = "LD_", "GLIBC_", "CUDA_", "CUBLAS", "NVIDIA_", "__NV"
 _EXIT_SECONDS = 2.0
 
@@ -44,7 +43,8 @@ class Setup(NamedTuple):
         """What cannot be changed once it is loaded. A preload of the user's may have read any variable."""
         read = ("",) if self.environment.get("LD_PRELOAD") else _READ_EARLY
         early = {name: value for name, value in self.environment.items() if name.startswith(read)}
-        visible = early.pop(_VISIBLE, None)
+        early.pop(device_numbers.DEVICES, None)
+        visible = early.pop(device_numbers.VISIBLE, None)
         return early, self.libraries, (visible, self.binding) if has_driver else None
 
 
@@ -82,6 +82,7 @@ class StandbyPool:
         self._kinds = (True, False) if has_spares else (True,)
         self._standbys: list[Standby] = []
         self._is_due = False
+        self._healthy: Sequence[int] = ()
 
     def take(self, setup: Setup, is_replacement: bool) -> Standby:
         """A new one, if none fits. A first proxy starts the driver itself, as its trainer would have."""
@@ -89,11 +90,14 @@ class StandbyPool:
         started = self._pop(setup.key(has_driver=True)) if is_replacement else None
         return started or self._pop(setup.key(has_driver=False)) or Standby(setup)
 
-    def refill(self, working: Iterable[tuple[int, Setup]]) -> None:
-        """For a moment when no recovery needs the CPU. It is given the ranks' proxies, by pid."""
-        if not self._is_due:
+    def refill(self, working: Iterable[tuple[int, Setup]], healthy: Sequence[int]) -> None:
+        """For a moment when no recovery needs the CPU. It is given the ranks' proxies, by pid.
+
+        A GPU that goes or returns changes the list that a new proxy's driver must have read.
+        """
+        if not self._is_due and healthy == self._healthy:
             return
-        self._is_due, wanted = False, list[Standby]()
+        self._is_due, self._healthy, wanted = False, healthy, list[Standby]()
         for has_driver, (pid, used) in itertools.product(self._kinds, working):
             setup = used._replace(environment=debug_switches.without_logs(used.environment))
             key = setup.key(has_driver)

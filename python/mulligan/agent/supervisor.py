@@ -420,7 +420,7 @@ class Supervisor:
                     self._report(trainer, orders.NeedsGpu())
             self._limit_logs()
             if not self._recovering and any(each.shared.step for each in self.trainers.values()):
-                self._standby.refill(self._next_setups())
+                self._standby.refill(self._next_setups(), self.gpus.healthy())
 
     def _next_setups(self) -> Iterator[tuple[int, Setup]]:
         """What each rank's next proxy would get, by the pid of this one. A GPU may have been lost since."""

@@ -72,7 +72,8 @@ def _argument(call: Queued, parameter: Parameter) -> _Argument:
 
 def _for_vendor(parameter: Parameter, value: str, translate: str) -> str:
     """The proxy counts devices as the script does, and its driver may count them otherwise."""
-    return f"{translate}({value})" if parameter.name in _DEVICES and not parameter.is_pointer else value
+    is_device = parameter.name in _DEVICES and parameter.type in ("int", "CUdevice")
+    return f"{translate}({value})" if is_device else value
 
 
 def _switch(function: str, cases: Iterable[str], default: str) -> str:
