@@ -9,11 +9,11 @@ from mulligan.agent.trainer import LocalTrainer
 from mulligan.checkpoints.manifest import SavedTrainer
 from mulligan.errors import MulliganError
 from mulligan.host.memory import format_size
+from mulligan.job.device_numbers import VISIBLE
 from mulligan.protocol import orders
 
 _CONTEXT_BYTES = 768 << 20  # generous for a context, NCCL's buffers and the libraries' kernels
 _CONTEXT_SHARE = 0.25
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class User(Protocol):
@@ -69,8 +69,8 @@ class GpuAllocator:
 
     def follow_rank(self, trainer: LocalTrainer) -> None:
         """A new helper finds its rank's GPU under the same device number, wherever the rank has moved."""
-        rank, visible = self._rank_of(trainer), trainer.environment.get(_VISIBLE)
-        if rank and rank.environment.get(_VISIBLE) == visible and len(rank.gpus) == len(trainer.gpus):
+        rank, visible = self._rank_of(trainer), trainer.environment.get(VISIBLE)
+        if rank and rank.environment.get(VISIBLE) == visible and len(rank.gpus) == len(trainer.gpus):
             for device in rank.devices_in_use:
                 trainer.move(trainer.gpus[device], rank.gpus[device])
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pynvml
 
 from mulligan.errors import MulliganError
+from mulligan.job.device_numbers import VISIBLE
 from mulligan.job.machine import Machine
 
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _NO_UUID = "GPU-00000000-0000-0000-0000-"
 _NO_MIG = "Mulligan does not support MIG, and needs whole GPUs"
 
@@ -84,11 +84,11 @@ def visible_gpus(gpus: Sequence[str], variable: str | None) -> list[int]:
 
 def hold_back_spares(machine: Machine, count: int, variable: str | None) -> Machine:
     if any(entry.strip().startswith("MIG-") for entry in (variable or "").split(",")):
-        raise MulliganError(f"{_VISIBLE}={variable!r} names a MIG instance: {_NO_MIG}")
+        raise MulliganError(f"{VISIBLE}={variable!r} names a MIG instance: {_NO_MIG}")
     visible = visible_gpus(machine.gpus, variable)
     if not visible:
         raise MulliganError(
-            f"no GPU: {_VISIBLE}={variable!r} hides all {len(machine.gpus)}; unset it"
+            f"no GPU: {VISIBLE}={variable!r} hides all {len(machine.gpus)}; unset it"
             " (it applies to --sim-gpus too)"
         )
     machine = dataclasses.replace(machine, visible=tuple(visible))
@@ -96,7 +96,7 @@ def hold_back_spares(machine: Machine, count: int, variable: str | None) -> Mach
         return machine
     if count >= len(visible):
         raise MulliganError(f"--spare-gpus {count} leaves the job none of {len(visible)} GPUs; lower it")
-    environment = machine.trainer_environment | {_VISIBLE: ",".join(map(str, visible[:-count]))}
+    environment = machine.trainer_environment | {VISIBLE: ",".join(map(str, visible[:-count]))}
     return dataclasses.replace(machine, spares=tuple(visible[-count:]), trainer_environment=environment)
 
 
@@ -134,7 +134,7 @@ def _with_gpus(machine: Machine, spare_gpus: int, simulated: bool) -> Machine:
     with contextlib.suppress(pynvml.NVMLError):  # the first proxy will say what is wrong with libcuda
         # This asks libcuda, so a compatibility package counts.
         machine = dataclasses.replace(machine, driver=pynvml.nvmlSystemGetCudaDriverVersion_v2())
-    machine = hold_back_spares(dataclasses.replace(machine, gpus=gpus), spare_gpus, os.environ.get(_VISIBLE))
+    machine = hold_back_spares(dataclasses.replace(machine, gpus=gpus), spare_gpus, os.environ.get(VISIBLE))
     if all(_is_partitioned(gpus[gpu]) for gpu in machine.visible):
         raise MulliganError(f"every visible GPU is in MIG mode: {_NO_MIG}")
     return machine
